@@ -1,0 +1,1 @@
+"""Finding, grouping and hashing a run's checkpoints."""

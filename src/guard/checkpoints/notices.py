@@ -1,0 +1,41 @@
+"""What the checkpoint tracker tells the supervisor, from the helper process that it runs in."""
+
+from msgspec import Struct
+
+from guard.runs.records import Checkpoint
+
+
+class Recorded(Struct, tag=True):
+    """A line was added to checkpoints.jsonl: a new version, or news of an earlier one."""
+
+    checkpoint: Checkpoint
+
+
+class Saving(Struct, tag=True):
+    """A save began, or the last one under way ended. A folder's save spans all its files."""
+
+    active: bool
+
+
+class Places(Struct, tag=True):
+    """The existing folders that the run is known to write to, so that their disks are watched."""
+
+    folders: list[str]
+
+
+class Trouble(Struct, tag=True):
+    """A warning for the user. The supervisor gives each `kind` once."""
+
+    kind: str
+    message: str
+
+
+class Progress(Struct, tag=True):
+    """How far long work has come. Shown only while guard waits for it, at exit."""
+
+    label: str
+    done_bytes: int
+    total_bytes: int
+
+
+Notice = Recorded | Saving | Places | Trouble | Progress

@@ -1,0 +1,1 @@
+"""Units, errors, settings and the one atomic write."""

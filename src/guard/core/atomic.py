@@ -1,0 +1,45 @@
+"""The one way guard replaces a file: a reader, or a crash, sees all of the old or of the new."""
+
+import os
+from _thread import get_ident
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import BufferedWriter
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: Path, *, sync: bool = True, mode: int = 0o666) -> Iterator[BufferedWriter]:
+    """Yield a file that takes the place of `path` if the block ends without an exception.
+
+    With `sync`, the bytes and the rename are on the disk by then, and so survive a power loss.
+    """
+    folder = os.path.dirname(path) or "."
+    draft = f"{folder}/.guard-{os.getpid()}-{get_ident():x}-{os.urandom(4).hex()}.tmp"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            yield file
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(draft, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(draft)
+        raise
+    if sync:
+        sync_folder(folder)
+
+
+def write_atomic(path: Path, data: bytes, *, sync: bool = True, mode: int = 0o666) -> None:
+    with replacing(path, sync=sync, mode=mode) as file:
+        file.write(data)
+
+
+def sync_folder(folder: Path | str) -> None:
+    """Make the folder's new, renamed and removed entries durable."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

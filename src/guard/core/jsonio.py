@@ -1,0 +1,73 @@
+"""guard's JSON: strict, typed, and able to carry file names that are not UTF-8.
+
+Python gives such a name lone surrogates, which JSON spells `\\udcff` and msgspec refuses. So the
+standard library writes, and reads whatever has them; msgspec reads the rest, several times faster.
+"""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+
+def encode(value: object, *, pretty: bool = False) -> bytes:
+    """`value` as JSON that ends in a newline. NaN and the infinities become strings."""
+    text = json.dumps(to_plain(value), indent=2 if pretty else None, ensure_ascii=False)
+    return text.encode(errors="backslashreplace") + b"\n"
+
+
+def to_plain(value: object) -> Any:
+    """`value` as the dicts, lists and scalars that its JSON would parse to."""
+    return _strict(msgspec.to_builtins(value, enc_hook=str, str_keys=True))
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    """Parse and check `data`. Raises ValueError if it is not JSON of that shape."""
+    try:
+        if b"\\udc" in data:
+            return from_plain(json.loads(data), kind)
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+
+
+def from_plain(value: object, kind: type[T]) -> T:
+    """The reverse of `to_plain`."""
+    return msgspec.convert(value, kind)
+
+
+def append_line(path: Path, *values: object) -> None:
+    """Add records to a JSON Lines file, after closing any line that a crash left unfinished."""
+    with path.open("a+b") as file:
+        end = file.tell()
+        unfinished = end > 0 and os.pread(file.fileno(), 1, end - 1) != b"\n"
+        file.write(b"\n" * unfinished + b"".join(map(encode, values)))
+
+
+def read_lines(path: Path, kind: type[T]) -> Iterator[T]:
+    """The whole records of a JSON Lines file, which need not exist."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                if line.endswith(b"\n"):
+                    yield decode(line, kind)
+            except ValueError:
+                continue  # cut short by a crash or a full disk
+
+
+def _strict(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_strict(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return value

@@ -1,0 +1,82 @@
+"""What guard reads about processes from /proc. The keeper imports this, so it stays light.
+
+psutil lists children by reading every process on the machine, 23 ms among 520; the `children`
+files take 0.5 ms.
+"""
+
+import os
+from collections import namedtuple
+
+Stat = namedtuple("Stat", "state parent group cpu_ticks threads start_ticks")
+
+
+def read(path: str) -> bytes:
+    """A file of /proc or /sys, or nothing if it is gone or closed to us."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(descriptor, 65536), b""))
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""
+
+
+def stat(pid: int) -> Stat | None:
+    return parse_stat(read(f"/proc/{pid}/stat"))
+
+
+def parse_stat(data: bytes) -> Stat | None:
+    field = data.rpartition(b") ")[2].split(None, 20)  # the name before it may hold anything
+    if len(field) < 20:
+        return None
+    cpu_ticks = int(field[11]) + int(field[12])
+    return Stat(
+        field[0].decode(), int(field[1]), int(field[2]), cpu_ticks, int(field[17]), int(field[19])
+    )
+
+
+def running(pid: int, start_ticks: int | None = None) -> bool:
+    """Whether `pid` has yet to exit and, given its start time, is still the same process."""
+    found = stat(pid)
+    if found is None or start_ticks not in (None, found.start_ticks):
+        return False
+    return found.state not in "ZX" or found.threads > 1  # a main thread can exit before the rest
+
+
+def children(pid: int) -> list[int]:
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+    return [
+        int(child) for tid in threads for child in read(f"/proc/{pid}/task/{tid}/children").split()
+    ]
+
+
+def descendants(*roots: int) -> list[int]:
+    """The roots and everything below them, parents first."""
+    found = list(roots)
+    for pid in found:
+        found.extend(children(pid))
+    return list(dict.fromkeys(found))
+
+
+def command_line(pid: int) -> list[str]:
+    return os.fsdecode(read(f"/proc/{pid}/cmdline")).rstrip("\0").split("\0")
+
+
+def environment(pid: int) -> dict[str, str]:
+    """The environment that the process started with."""
+    entries = os.fsdecode(read(f"/proc/{pid}/environ")).split("\0")
+    return dict(entry.split("=", 1) for entry in entries if "=" in entry)
+
+
+def fields(data: bytes) -> dict[str, int]:
+    """The numbers in a `Name: 123 kB` or `name 123` file, with kB turned into bytes."""
+    rows = (line.split() for line in data.decode(errors="replace").splitlines())
+    return {
+        row[0].rstrip(":"): int(row[1]) * (1024 if row[-1] == "kB" else 1)
+        for row in rows
+        if len(row) > 1 and row[1].isdigit()
+    }

@@ -1,0 +1,16 @@
+"""Users' text on a terminal."""
+
+
+def printable(text: str) -> str:
+    """`text` with control characters and undecodable bytes spelled out, so that it stays text."""
+    return "".join(c if c.isprintable() else _spelled(c) for c in text)
+
+
+def plural(count: int, noun: str, nouns: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
+
+
+def _spelled(character: str) -> str:
+    if "\udc80" <= character <= "\udcff":
+        return f"\\x{ord(character) - 0xDC00:02x}"
+    return character.encode("unicode_escape").decode()

@@ -1,0 +1,1 @@
+"""Limits, readings and time in; decisions out. No I/O and no clock."""

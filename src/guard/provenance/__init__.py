@@ -1,0 +1,1 @@
+"""Where a run came from: git, environment, configs and inputs, with secrets redacted."""

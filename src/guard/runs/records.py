@@ -1,0 +1,270 @@
+"""The records in a run folder. docs/records.md describes each field.
+
+These are a stored format: add fields with defaults, and never rename or retype one.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+SCHEMA_VERSION = 1
+
+State = Literal[
+    "queued",
+    "running",
+    "paused",
+    "parked",
+    "stopping",
+    "completed",
+    "failed",
+    "stopped",
+    "interrupted",
+    "lost",
+]
+LIVE_STATES = frozenset({"queued", "running", "paused", "parked", "stopping"})
+
+Role = Literal["resume", "weights", "artifact"]
+CheckpointState = Literal["intact", "torn", "unchecked", "missed"]
+
+# A number, or "NaN", "Infinity" or "-Infinity".
+Metrics = dict[str, int | float | str]
+
+
+class Reason(Struct, frozen=True):
+    kind: str
+    message: str
+    advice: str | None = None
+
+
+class Gpu(Struct, kw_only=True):
+    uuid: str
+    index: int | None = None  # as nvidia-smi numbers it, which is not CUDA's order
+    name: str | None = None
+    temperature_c: float | None = None
+    slowdown_temperature_c: float | None = None
+    vram_bytes: int | None = None  # this run's own
+    vram_used_bytes: int | None = None
+    vram_total_bytes: int | None = None
+    power_w: float | None = None
+    utilization_percent: float | None = None
+    lost: bool = False
+
+
+class CheckpointFile(Struct, kw_only=True):
+    path: str  # relative to the checkpoint's `path`
+    size_bytes: int
+    sha256: str
+
+
+class Checkpoint(Struct, kw_only=True):
+    """One version of a checkpoint. A later record with the same `number` replaces this one."""
+
+    schema_version: int = SCHEMA_VERSION
+    number: int
+    attempt: int = 1
+    path: str
+    step: int | None = None
+    role: Role = "artifact"
+    size_bytes: int | None = None
+    sha256: str | None = None
+    state: CheckpointState
+    problem: str | None = None  # why it is torn or missed
+    present: bool = True
+    stored: bool = False
+    owner: Literal["run", "unknown"] = "run"
+    written_at: str
+    files: list[CheckpointFile] | None = None
+
+
+class Limits(Struct, kw_only=True):
+    """The limits in force. None is off; a temperature of "auto" follows each card."""
+
+    gpu_pause_temp_c: float | Literal["auto"] | None = None
+    gpu_resume_temp_c: float | Literal["auto"] | None = None
+    gpu_abort_temp_c: float | Literal["auto"] | None = None
+    max_vram_bytes: int | None = None
+    max_vram_fraction: float | None = None
+    max_ram_bytes: int | None = None
+    max_system_ram_fraction: float | None = None
+    min_disk_bytes: int | None = None
+    min_disk_fraction: float | None = None
+    timeout_s: float | None = None
+    stall_timeout_s: float | None = None
+    max_pause_s: float | Literal["auto"] | None = None
+    grace_s: float = 60.0
+    stop_signal: str = "TERM"
+
+
+class Peaks(Struct, kw_only=True):
+    ram_bytes: int | None = None
+    system_ram_fraction: float | None = None
+    cpu_percent: float | None = None
+    temperature_c: float | None = None
+    vram_bytes: int | None = None
+    power_w: float | None = None
+
+
+class Search(Struct, kw_only=True):
+    """Where the user said to look for checkpoints. Folders are absolute."""
+
+    watch: list[str] = []
+    watch_only: bool = False
+    ignore: list[str] = []
+    pattern: list[str] = []
+    group: list[str] = []
+
+
+class Process(Struct, kw_only=True):
+    pid: int
+    start_ticks: int
+
+
+class Supervisor(Struct, kw_only=True):
+    """Who writes a live record. A pid means nothing without the host, boot and start time."""
+
+    host: str
+    machine_id: str | None = None
+    boot_id: str
+    process: Process
+    control: str | None = None  # the name of its abstract Unix socket
+
+
+class Attempt(Struct, kw_only=True):
+    number: int
+    started_at: str
+    ended_at: str | None = None
+    duration_s: float | None = None
+    paused_s: float = 0.0
+    state: State = "running"
+    reason: Reason | None = None
+    exit_code: int | None = None
+    command: list[str] = []
+    supervisor: Supervisor | None = None
+    resumed_from: int | None = None  # a checkpoint's `number`
+
+
+class Parent(Struct, kw_only=True):
+    run_id: str
+    kind: str
+    step: int | None = None
+    checkpoint_sha256: str | None = None
+
+
+class Input(Struct, kw_only=True):
+    """A config file or a dataset that the run read."""
+
+    kind: Literal["config", "data"]
+    path: str
+    sha256: str | None = None
+    size_bytes: int | None = None
+    file_count: int | None = None  # for a folder
+    copy: str | None = None  # where its redacted copy lies, under inputs/
+    problem: str | None = None  # why it could not be read or parsed
+    changed: bool = False  # between the start of the run and the end of its reading
+
+
+class Redaction(Struct, kw_only=True):
+    """Where a secret was left out."""
+
+    source: Literal["command", "config", "env", "git_url", "git_diff"]
+    key: str
+    index: int | None = None  # in `command`
+    path: str | None = None  # of the file
+
+
+class Git(Struct, kw_only=True):
+    root: str
+    branch: str | None = None
+    remote_url: str | None = None
+    diff: str | None = None  # where the uncommitted changes lie, under inputs/
+    diff_sha256: str | None = None
+    left_out: list[str] = []  # changed files that the diff lacks, being too large or secret
+    changed: bool = False  # between the start of the run and the taking of the diff
+
+
+class Environment(Struct, kw_only=True):
+    """That of the child's interpreter, not guard's."""
+
+    python: str | None = None
+    python_version: str | None = None
+    torch_version: str | None = None
+    cuda_version: str | None = None
+    rocm_version: str | None = None
+    driver_version: str | None = None
+    platform: str | None = None
+    packages: str | None = None  # where the package list lies, under inputs/
+    packages_sha256: str | None = None
+    variables: dict[str, str] = {}
+    changed: bool = False  # packages, between the start of the run and their listing
+
+
+class Hardware(Struct, kw_only=True):
+    host: str | None = None
+    cpu: str | None = None
+    cpu_count: int | None = None
+    ram_total_bytes: int | None = None
+    gpus: list[Gpu] = []
+
+
+class Manifest(Struct, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    guard_version: str | None = None
+    run_id: str
+    name: str
+    state: State
+    reason: Reason | None = None
+    exit_code: int | None = None
+    command: list[str]  # as typed, with its placeholders; each attempt has the one that ran
+    cwd: str
+    started_at: str
+    ended_at: str | None = None
+    duration_s: float | None = None
+    git_sha: str | None = None
+    git_dirty: bool | None = None
+    git: Git | None = None
+    config: dict[str, Any] = {}
+    seed: int | None = None
+    env: Environment = field(default_factory=Environment)
+    hardware: Hardware = field(default_factory=Hardware)
+    options: dict[str, Any] = {}  # guard's settings that were given, as typed
+    limits: Limits = field(default_factory=Limits)
+    search: Search = field(default_factory=Search)
+    peaks: Peaks = field(default_factory=Peaks)
+    metrics: Metrics = {}
+    inputs: list[Input] = []
+    redactions: list[Redaction] = []
+    warnings: list[str] = []
+    checkpoints: list[Checkpoint] = []
+    artifact_hashes: dict[str, str] = {}
+    parent: Parent | None = None
+    attempts: list[Attempt] = []
+
+
+class Status(Struct, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    run_id: str
+    attempt: int
+    state: State
+    reason: Reason | None = None
+    time: str
+    pid: int | None = None
+    elapsed_s: float = 0.0
+    paused_s: float = 0.0
+    ram_bytes: int | None = None
+    system_ram_fraction: float | None = None
+    cpu_percent: float | None = None
+    disk_free_bytes: int | None = None
+    gpus: list[Gpu] = []
+    checkpoint: Checkpoint | None = None
+    protected_checkpoint: Checkpoint | None = None
+    metrics: Metrics = {}
+    peaks: Peaks = field(default_factory=Peaks)  # since the previous line of status.jsonl
+
+
+class Event(Struct, kw_only=True):
+    schema_version: int = SCHEMA_VERSION
+    time: str
+    attempt: int
+    event: str  # started, paused, resumed, stopping, signal, killed, warning, checkpoint, ended
+    kind: str | None = None  # a reason's kind, or what a warning is about
+    message: str

@@ -1,0 +1,1 @@
+"""Memory, disk and GPUs, as readings. What cannot be read is None, never zero."""

@@ -1,0 +1,1 @@
+"""One run: the loop, the process tree, the terminal, signals and the keeper."""

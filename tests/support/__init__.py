@@ -1,0 +1,1 @@
+"""What tests share: waiting for conditions, and a project to run the real command in."""
