@@ -1,0 +1,47 @@
+"""Which files processes hold open for writing. The keeper imports this, so it stays light."""
+
+import os
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+
+from guard.checkpoints.names import is_part_of_a_save
+
+_NOT_ON_A_DISK = ("/dev/", "/proc/", "/sys/")
+
+
+def being_written(pids: Iterable[int], patterns: Sequence[str]) -> dict[str, int]:
+    """The size of each checkpoint, or draft or part of one, that these processes are writing."""
+    return {
+        path: size_bytes
+        for path, size_bytes in open_for_writing(pids)
+        if is_part_of_a_save(path, patterns)
+    }
+
+
+def open_for_writing(pids: Iterable[int]) -> Iterator[tuple[str, int]]:
+    """The path and size of each regular file that these processes could write to."""
+    for pid in pids:
+        try:
+            folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY | os.O_DIRECTORY)
+        except OSError:
+            continue
+        try:
+            yield from filter(None, (_written(folder, name) for name in os.listdir(folder)))
+        except OSError:
+            pass  # it exited meanwhile
+        finally:
+            os.close(folder)
+
+
+def _written(folder: int, descriptor: str) -> tuple[str, int] | None:
+    try:
+        path = os.readlink(descriptor, dir_fd=folder)
+        if path[0] != "/" or (path.startswith(_NOT_ON_A_DISK) and path[:9] != "/dev/shm/"):
+            return None
+        # The link's own permissions mirror how the file was opened, which saves reading fdinfo.
+        if not os.lstat(descriptor, dir_fd=folder).st_mode & stat.S_IWUSR:
+            return None
+        found = os.stat(descriptor, dir_fd=folder)
+    except OSError:
+        return None
+    return (path, found.st_size) if stat.S_ISREG(found.st_mode) and found.st_nlink else None
