@@ -1,0 +1,94 @@
+"""The Python that the child runs under, which need not be guard's own."""
+
+import os
+from pathlib import Path
+
+from guard.core.errors import StartError
+from guard.core.project import upward
+from guard.provenance import invocation
+
+_PROJECT_RUNNERS = ("uv", "pdm")
+_ENVIRONMENT_RUNNERS = ("conda", "mamba", "micromamba", "pixi", "poetry", "pipenv")
+
+
+def choose_python(flag: str | None, cwd: Path) -> str:
+    """The interpreter for a .py script. Its path is not resolved: that would leave a venv."""
+    if flag is not None:
+        return _named(flag, cwd)
+    environments = [os.environ.get("VIRTUAL_ENV"), _conda_environment()]
+    found = (
+        _first_python([cwd / folder for folder in environments if folder])
+        or _project_python(cwd)
+        or _which("python", cwd)
+        or _which("python3", cwd)
+    )
+    if not found:
+        raise StartError("found no python or python3 on PATH; name one with --python", 127)
+    return found
+
+
+def python_of(command: list[str], cwd: Path) -> str | None:
+    """The interpreter that a command other than a .py script will use, if that can be told."""
+    programs = invocation.split(command).programs
+    runners = {os.path.basename(program) for program in programs}
+    if runners.intersection(_ENVIRONMENT_RUNNERS):
+        return None  # they pick an environment by rules of their own
+    if runners.intersection(_PROJECT_RUNNERS):
+        return _project_python(cwd)
+    for program in programs:
+        path = _which(program, cwd)
+        if path and (python := path if invocation.is_python(path) else _shebang(path, cwd)):
+            return python
+    try:
+        return choose_python(None, cwd)
+    except StartError:
+        return None
+
+
+def _named(flag: str, cwd: Path) -> str:
+    typed = os.path.expanduser(flag)
+    path = cwd / typed
+    if found := _which(typed, cwd) or _first_python([path]) or _which(str(path), cwd):
+        return found
+    if os.path.isdir(path):
+        raise StartError(f"--python {flag}: that folder has no working bin/python", 127)
+    if os.path.exists(path):
+        raise StartError(f"--python {flag}: that file is not executable", 126)
+    raise StartError(f"--python {flag}: no such interpreter, command or environment", 127)
+
+
+def _conda_environment() -> str | None:
+    """Base is left out: it is active in every shell, without anyone having chosen it."""
+    return None if os.environ.get("CONDA_DEFAULT_ENV") == "base" else os.environ.get("CONDA_PREFIX")
+
+
+def _project_python(cwd: Path) -> str | None:
+    return _first_python([folder / ".venv" for folder in upward(cwd)])
+
+
+def _first_python(environments: list[Path]) -> str | None:
+    return _first_executable([folder / "bin/python" for folder in environments])
+
+
+def _which(program: str, cwd: Path) -> str | None:
+    # shutil.which would cost the start 3 ms, for shutil's imports.
+    folders = [""] if "/" in program else os.get_exec_path()
+    return _first_executable([cwd / folder / program for folder in folders])
+
+
+def _first_executable(paths: list[Path]) -> str | None:
+    return next((str(p) for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), None)
+
+
+def _shebang(path: str, cwd: Path) -> str | None:
+    try:
+        with open(path, "rb") as file:
+            first, second, *_ = [*os.fsdecode(file.read(4096)).split("\n"), ""]
+    except OSError:
+        return None
+    if not first.startswith("#!"):
+        return None
+    words = first[2:].split()
+    if second.startswith("'''exec' "):  # how installers spell a path that is long or has spaces
+        words = [second.removeprefix("'''exec' ").partition(' "$0"')[0].strip("\"'")]
+    return next((_which(word, cwd) for word in words if invocation.is_python(word)), None)

@@ -1,0 +1,118 @@
+"""Secrets left out of what guard records.
+
+Each secret becomes MARKER and nothing else changes, not even the number of lines. The nth marker
+in an argument or a file belongs to the nth Redaction with that `index` or `path`.
+"""
+
+import os
+
+from guard.provenance.secret_names import MARKER, has_hint, is_secret
+from guard.runs.records import Redaction
+
+# What text must hold for secret_spans to find anything in it without a telling name.
+_SHAPE_HINTS = (
+    *("://", "hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "wandb_v1_"),
+    *("sk-", "AIza", "AKIA", "ASIA", "xox", "eyJ", "Bearer ", "hooks", "-----BEGIN"),
+)
+
+
+class Redactor:
+    """Finds secrets by name and by shape, and remembers them, to know them under other names."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, str] = {}
+        for name, value in os.environ.items():
+            if is_secret(name, value):
+                self.remember(name, value)
+
+    def remember(self, key: str, value: str) -> None:
+        # A password such as "1234" or "postgres" also occurs where it is no secret.
+        if len(value) >= (16 if value.isalpha() or value.isdigit() else 8) and value != MARKER:
+            self._known.setdefault(value, key)
+
+    def text(self, text: str, *, code: bool = False) -> tuple[str, list[str]]:
+        """`text` redacted, and the key of each marker put in it."""
+        spans = []
+        if _worth_scanning(text):
+            # Compiling its patterns takes milliseconds, which a usual start need not pay.
+            from guard.provenance import secret_spans
+
+            spans = list(secret_spans.find(text, code=code))
+        for start, end, key in spans:
+            if key != "url_user":  # which may be just a name
+                self.remember(key, text[start:end])
+        for value, key in self._known.items():
+            start = text.find(value)
+            while start >= 0:
+                spans.append((start, start + len(value), key))
+                start = text.find(value, start + len(value))
+        return _masked(text, spans)
+
+    def value(self, name: str, value: str) -> tuple[str, list[str]]:
+        """The same for the whole value of a setting."""
+        if is_secret(name, value):
+            self.remember(name, value)
+            return MARKER, [name]
+        return self.text(value)
+
+    def command(self, argv: list[str]) -> tuple[list[str], list[Redaction]]:
+        pairs = list(zip(["", *argv], argv, strict=False))
+        for previous, argument in pairs:
+            self._argument(previous, argument)  # learn them all: a secret may be repeated earlier
+        results = [self._argument(previous, argument) for previous, argument in pairs]
+        return [argument for argument, _ in results], [
+            Redaction(source="command", key=key, index=index)
+            for index, (_, keys) in enumerate(results)
+            for key in keys
+        ]
+
+    def _argument(self, previous: str, argument: str) -> tuple[str, list[str]]:
+        is_option = argument.startswith("--") or (argument.startswith("-") and len(argument) == 2)
+        # `--token VALUE`, or `HUB.TOKEN VALUE` as yacs takes it.
+        named = previous.startswith("-") or ("." in previous and previous.isupper())
+        if named and _is_name(previous) and not is_option and is_secret(previous, argument):
+            return self.value(previous.lstrip("-"), argument)
+        name, equals, value = argument.partition("=")
+        starts_a_shell_line = name.isupper() and previous.endswith("c") and " " in value
+        if equals and _is_name(name) and not starts_a_shell_line:
+            value, keys = self.value(name.lstrip("-+"), value)
+            return f"{name}={value}", keys
+        return self.text(argument)
+
+
+def redact_command(argv: list[str]) -> tuple[list[str], list[Redaction]]:
+    return Redactor().command(argv)
+
+
+def redact_text(text: str, command: list[str] | None = None) -> str:
+    """A line of output, fit to quote in a record. Give the unredacted `command` that printed it,
+    and its secrets are known even where the line does not name them."""
+    redactor = Redactor()
+    redactor.command(command or [])
+    return redactor.text(text)[0]
+
+
+def _is_name(text: str) -> bool:
+    return len(text) > 0 and all(letter.isalnum() or letter in "_-.+" for letter in text)
+
+
+def _worth_scanning(text: str) -> bool:
+    named = has_hint(text) and any(separator in text for separator in "=: \n")
+    return named or any(hint in text for hint in _SHAPE_HINTS)
+
+
+def _masked(text: str, spans: list[tuple[int, int, str]]) -> tuple[str, list[str]]:
+    merged: list[tuple[int, int, str]] = []
+    for start, end, key in sorted(spans, key=lambda span: span[0]):
+        if merged and start < merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(end, merged[-1][1]), merged[-1][2])
+        else:
+            merged.append((start, end, key))
+    pieces, keys, done = [], [], 0
+    for start, end, key in merged:
+        lines = text[start:end].split("\n")
+        masked = (line.replace(line.strip(), MARKER) if line.strip() else line for line in lines)
+        pieces += [text[done:start], "\n".join(masked)]
+        keys += [key for line in lines if line.strip()]
+        done = end
+    return "".join(pieces) + text[done:], keys
