@@ -1,0 +1,103 @@
+"""How much memory is left: the machine's, or that of the cgroup with the least room.
+
+In a container /proc/meminfo describes the host, so the cgroups are read as well. Near a limit this
+is polled 200 times a second, hence the open descriptors and the parsing of a few fields only.
+"""
+
+import os
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from guard.core import procfs
+from guard.core.units import KIB
+from guard.sensors.cgroups import Cgroup, memory_cgroups
+
+
+class MemoryReading(NamedTuple):
+    total_bytes: int
+    available_bytes: int
+    held_bytes: int  # the whole machine's anonymous and shared memory, which cannot be dropped
+
+
+class SystemMemory:
+    def __init__(self, root: Path = Path("/")) -> None:
+        meminfo = root / "proc/meminfo"
+        self._meminfo = _PolledFile(meminfo)
+        machine_bytes = procfs.fields(procfs.read(str(meminfo))).get("MemTotal", 0)
+        limits = map(_Limit, memory_cgroups(root))
+        self._limits = [limit for limit in limits if limit.is_below(machine_bytes)]
+
+    def read(self) -> MemoryReading:
+        """Raises OSError if the machine's own figures cannot be read."""
+        data = self._meminfo.read()
+        try:
+            total = _number(data, b"MemTotal:") * KIB
+            available = _number(data, b"MemAvailable:") * KIB
+            held = (_number(data, b"AnonPages:") + _number(data, b"Shmem:")) * KIB
+        except ValueError as error:
+            raise OSError(f"{self._meminfo.path}: {error}") from None
+        for limit in self._limits:
+            try:
+                limit_bytes, room_bytes = limit.read()
+            except (OSError, ValueError):
+                continue  # the cgroup was removed, or its limit lifted
+            if room_bytes < available:
+                total, available = limit_bytes, room_bytes
+        return MemoryReading(total, available, held)
+
+
+class _Limit:
+    """One cgroup's memory limit, and the room under it."""
+
+    def __init__(self, cgroup: Cgroup) -> None:
+        folder, v2 = cgroup.path, cgroup.version == 2
+        self._limit = _PolledFile(folder / ("memory.max" if v2 else "memory.limit_in_bytes"))
+        self._usage = _PolledFile(folder / ("memory.current" if v2 else "memory.usage_in_bytes"))
+        self._stat = _PolledFile(folder / "memory.stat")
+        # Not `file` or `cache`: those include tmpfs and shared memory, which cannot be dropped.
+        self._reclaimable = (
+            (b"active_file ", b"inactive_file ", b"slab_reclaimable ")
+            if v2
+            else (b"total_active_file ", b"total_inactive_file ")
+        )
+        # Version 1 also tells the limits of ancestors that a container cannot see.
+        self._has_hidden_limits = cgroup.topmost and not v2
+
+    def is_below(self, machine_bytes: int) -> bool:
+        try:
+            return self.read()[0] < machine_bytes
+        except (OSError, ValueError):
+            return False
+
+    def read(self) -> tuple[int, int]:
+        """The limit and the room, in bytes. Raises ValueError if the limit is `max`."""
+        limit = int(self._limit.read())
+        used = int(self._usage.read())
+        stat = self._stat.read()
+        if self._has_hidden_limits:
+            with suppress(ValueError):
+                limit = min(limit, _number(stat, b"hierarchical_memory_limit "))
+        used -= sum(_number(stat, name) for name in self._reclaimable)
+        return limit, max(0, limit - max(0, used))
+
+
+class _PolledFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor: int | None = None
+
+    def read(self) -> bytes:
+        """The contents now, with a newline before the first line as before every other."""
+        if self._descriptor is None:
+            self._descriptor = os.open(self.path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
+        return b"\n" + os.pread(self._descriptor, 16 * KIB, 0)
+
+
+def _number(data: bytes, name: bytes) -> int:
+    start = data.find(b"\n" + name)
+    if start < 0:
+        raise ValueError(f"no {name.decode().strip(': ')} in it")
+    return int(data[start + 1 + len(name) : data.index(b"\n", start + 1)].removesuffix(b"kB"))
