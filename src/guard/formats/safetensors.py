@@ -1,0 +1,66 @@
+"""safetensors: eight bytes of length, a JSON header, then the tensors with no gaps."""
+
+import math
+from typing import Annotated
+
+import msgspec
+
+from guard.formats.layout import (
+    DTYPES,
+    ITEM_BYTES,
+    Contents,
+    Tensor,
+    Torn,
+    Unchecked,
+    Window,
+    dense_strides,
+    find_step,
+    names_optimizer,
+)
+
+_DTYPES = {theirs: name for name, theirs, _, _ in DTYPES if theirs}
+_Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=64)]
+    data_offsets: tuple[_Size, _Size]
+
+
+def looks_like_safetensors(head: bytes) -> bool:
+    return head[4:8] == bytes(4) and head[8:10] == b'{"'
+
+
+def read_safetensors(window: Window) -> Contents:
+    start = 8 + int.from_bytes(window.read(0, 8), "little")
+    try:
+        header = msgspec.json.decode(window.read(8, start - 8), type=dict[str, msgspec.Raw])
+        metadata = msgspec.json.decode(
+            header.pop("__metadata__", b"{}"), type=dict[str, str] | None
+        )
+        entries = {name: msgspec.json.decode(raw, type=_Entry) for name, raw in header.items()}
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        raise Torn("its header is damaged") from None
+    except RecursionError:
+        raise Unchecked("its header is nested too deeply") from None
+    tensors, end = [], start
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        tensors.append(_tensor(name, entry, window, start))
+        if tensors[-1].offset != end:
+            raise Torn("its tensors overlap or leave gaps")
+        end += tensors[-1].size_bytes
+    if end != window.size_bytes:
+        raise Torn(f"{window.size_bytes - end:,} bytes follow its last tensor")
+    step = find_step(dict((metadata or {}).items()))
+    return Contents("safetensors", tensors, step, any(map(names_optimizer, entries)), bool(tensors))
+
+
+def _tensor(name: str, entry: _Entry, window: Window, start: int) -> Tensor:
+    first, last = entry.data_offsets
+    place = window.part(start + first, last - first)
+    dtype = _DTYPES.get(entry.dtype, entry.dtype.lower())
+    if dtype in ITEM_BYTES and math.prod(entry.shape) * ITEM_BYTES[dtype] != place.size_bytes:
+        raise Torn("one of its tensors does not have the size of its shape")
+    strides = dense_strides(entry.shape)
+    return Tensor(name, dtype, entry.shape, strides, 0, place.start, place.size_bytes)
