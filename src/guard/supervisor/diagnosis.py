@@ -1,0 +1,155 @@
+"""Why a child failed by itself, from the evidence that it left."""
+
+import re
+import signal
+
+from guard.core.units import MIB, format_size
+from guard.runs.records import Reason
+from guard.sensors.oom import OomEvidence
+from guard.supervisor.tracebacks import Error, Tail
+
+__all__ = ["OomEvidence", "diagnose", "suggests_kill"]
+
+_GPU_MEMORY = re.compile(
+    r"(?:CUDA|HIP)(?: error:)? out of memory|(?:torch|cupy)[\w.]*\.OutOfMemoryError"
+    r"|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED|CUDA_ERROR_OUT_OF_MEMORY|Cuda failure.*out of memory"
+    r"|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating tensor"  # JAX, TensorFlow
+)
+_GPU_GONE = re.compile(r"GPU is lost|fallen off the bus")
+_SHM_REFUSED = re.compile(
+    r"(?:allocate shared memory\(shm\) for|write to) file </torch_\w+>: No space left"
+    r"|Error while creating shared memory segment /dev/shm/nccl"
+)
+_WORKER_BUS_ERROR = re.compile(r"bus error encountered in worker|killed by signal: Bus error")
+_WORKER_KILLED = re.compile(r"is killed by signal: Killed|terminated with code -9\b")
+_SHELL_SAW_KILL = re.compile(r"(?:: line \d+: +\d+ |^)Killed(?:  |$)")
+
+# The dead have given their shared memory back by now, so this is no more than "small": Docker's
+# /dev/shm is 64 MiB.
+_SMALL_SHM_BYTES = 256 * MIB
+_MAX_QUOTE = 300
+
+_CRASH = "Native code crashed; PYTHONFAULTHANDLER=1 shows the Python line that called it."
+_SIGNAL_ADVICE: dict[int, str] = {
+    signal.SIGKILL: "Nothing shows that memory ran out; another process may have sent it.",
+    signal.SIGBUS: "A mapped file was cut short or unreachable, or /dev/shm was full.",
+    signal.SIGILL: "A library may be built for a newer processor than this one.",
+    signal.SIGSEGV: _CRASH,
+    signal.SIGABRT: _CRASH,
+    signal.SIGFPE: _CRASH,
+}
+_ERROR_ADVICE = {
+    r"^MemoryError|DefaultCPUAllocator: |_ArrayMemoryError": (
+        "It asked for more RAM than it could have; lower the batch size or load less at once."
+    ),
+    r"No space left on device|Disk quota exceeded": "Free some disk space, or write elsewhere.",
+    r"Too many open files": "Raise the limit with `ulimit -n`, or use fewer loader workers.",
+    r"^ModuleNotFoundError": "Install it, or choose another environment with --python.",
+    r"device-side assert|illegal memory access": "CUDA_LAUNCH_BLOCKING=1 shows the line at fault.",
+}
+
+
+def diagnose(
+    returncode: int,
+    output_tail: str,
+    *,
+    oom_killed: bool,
+    shm_free_bytes: int | None,
+    gpu_lost: bool,
+) -> Reason:
+    """`returncode` is as in subprocess: negative for a signal."""
+    if oom_killed:
+        return Reason(
+            "kernel_oom",
+            "memory ran out, and the kernel killed a process of the run",
+            "Lower the batch size or the number of loader workers; --max-ram stops a run while it "
+            "can still save.",
+        )
+    tail = Tail(output_tail)
+    number = _own_signal(returncode) or tail.worker_signal()
+    # An error can lead to an abort. Any other signal is not its doing.
+    has_last_words = number in (None, signal.SIGABRT)
+    error = tail.fatal_error() if has_last_words else None
+    last_words = error.text if error else tail.last_line * has_last_words
+    if gpu_lost or _GPU_GONE.search(last_words):
+        return Reason(
+            "gpu_lost",
+            "the driver lost contact with a GPU",
+            "Look for Xid errors in `dmesg`, and check the card's power and cooling; it usually "
+            "needs a reboot.",
+        )
+    return (
+        _gpu_memory(last_words)
+        or _shared_memory(tail, last_words, number, shm_free_bytes)
+        or (_signalled(returncode, number) if number else _exited(returncode, error))
+    )
+
+
+def suggests_kill(returncode: int, output_tail: str) -> bool:
+    """Whether the child or one of its workers died of SIGKILL, as the OOM killer's victims do."""
+    tail = Tail(output_tail)
+    error = tail.fatal_error()
+    return bool(
+        signal.SIGKILL in (_own_signal(returncode), tail.worker_signal())
+        or _WORKER_KILLED.search(error.text if error else tail.last_line)
+        or (error and "exited unexpectedly" in error.line and "by signal" not in error.text)
+        or _SHELL_SAW_KILL.search(tail.last_line)
+    )
+
+
+def _own_signal(returncode: int) -> int | None:
+    if returncode < 0:
+        return -returncode
+    return returncode - 128 if 128 < returncode <= 128 + signal.SIGSYS else None
+
+
+def _gpu_memory(last_words: str) -> Reason | None:
+    if not _GPU_MEMORY.search(last_words):
+        return None
+    wanted = re.search(r"Tried to allocate ([\d.]{1,20} \w{1,5})", last_words)
+    return Reason(
+        "cuda_oom",
+        "the GPU ran out of memory" + (f" when asked for {wanted[1]} more" if wanted else ""),
+        "Lower the batch size or accumulate gradients, and check that no other job is on the card.",
+    )
+
+
+def _shared_memory(
+    tail: Tail, last_words: str, number: int | None, free_bytes: int | None
+) -> Reason | None:
+    # A worker reports the cause itself, and the trainer then only that the worker is missing.
+    evidence = tail.text if "DataLoader" in last_words else last_words
+    small = free_bytes is not None and free_bytes < _SMALL_SHM_BYTES
+    if _SHM_REFUSED.search(evidence):
+        message = "/dev/shm ran out of room"
+    elif _WORKER_BUS_ERROR.search(evidence):
+        message = "a loader worker died of a bus error, the sign of a full /dev/shm"
+    elif number == signal.SIGBUS and small:
+        message = "it died of a bus error, the sign of a full /dev/shm"
+    else:
+        return None
+    return Reason(
+        "shm_full",
+        message + ("" if free_bytes is None else f" ({format_size(free_bytes)} free)"),
+        "Enlarge /dev/shm (in Docker, --shm-size), or use fewer loader workers or smaller batches.",
+    )
+
+
+def _signalled(returncode: int, number: int) -> Reason:
+    name = next((s.name for s in signal.Signals if s == number), f"signal {number}")
+    if returncode < 0:
+        message = f"killed by {name}"
+    elif _own_signal(returncode):
+        message = f"exited with status {returncode}, which stands for {name}"
+    else:
+        message = f"a worker was killed by {name}"
+    return Reason("signal", message, _SIGNAL_ADVICE.get(number))
+
+
+def _exited(returncode: int, error: Error | None) -> Reason:
+    message = f"exited with status {returncode}"
+    if error is None:
+        return Reason("exit", message)
+    quote = error.line if len(error.line) <= _MAX_QUOTE else error.line[: _MAX_QUOTE - 1] + "…"
+    advice = (text for pattern, text in _ERROR_ADVICE.items() if re.search(pattern, error.line))
+    return Reason("exit", f"{message}: {quote}", next(advice, None))
