@@ -213,6 +213,12 @@ def test_a_familiar_exception_gets_advice():
     assert why(1, traceback("KeyError: 'lr'")).advice is None
 
 
+def test_a_secret_in_an_exception_is_not_quoted():
+    message = why(1, traceback("OSError: cannot reach https://ann:hunter22@example.com/x")).message
+    assert "example.com" in message
+    assert "hunter22" not in message
+
+
 PIECES = [traceback(OOM), traceback("E: " + "x" * 900), torchrun_report(-9), CAUSED, "[rank0]: "]
 
 
