@@ -1,0 +1,32 @@
+"""guard logs: what a run's script printed."""
+
+import sys
+from pathlib import Path
+
+import click
+
+from guard.cli.common import run_argument, runs_dir_option, say
+from guard.runs.lookup import find_run
+from guard.workflows.output import read_output
+
+
+@click.command()
+@run_argument
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
+@runs_dir_option
+def logs(reference: str | None, follow: bool, runs_dir: Path) -> None:
+    """Print what a run's script printed, byte for byte.
+
+    RUN is an id, a unique prefix, a name or a folder. Left out, it is the newest run.
+
+    \b
+    Example:
+      guard logs -f
+    """
+    for chunk in read_output(find_run(runs_dir, reference), follow=follow, on_gap=_warn_of_gap):
+        sys.stdout.buffer.write(chunk)
+        sys.stdout.buffer.flush()
+
+
+def _warn_of_gap() -> None:
+    say("the log rotated faster than it was read, so some output may be missing; see --max-log")

@@ -1,0 +1,150 @@
+"""What a run is doing now, for whoever looks at it from outside."""
+
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from guard.core import clock
+from guard.runs.folder import RecordError, RunFolder
+from guard.runs.liveness import liveness
+from guard.runs.lookup import all_runs
+from guard.runs.records import LIVE_STATES, Checkpoint, Manifest, Metrics, Reason, State, Status
+from guard.supervisor.recovery import current_manifest
+
+POLL_S = 0.2
+_STALE_AFTER_S = 120  # NFS may show a file as it was a minute ago, and the hosts' clocks differ
+
+
+@dataclass
+class Look:
+    run: RunFolder
+    manifest: Manifest
+    status: Status  # agrees with the manifest about whether, and how, the run ended
+    other_host: str | None  # where it is live, if that is not here
+
+    @property
+    def live(self) -> bool:
+        return self.manifest.state in LIVE_STATES
+
+    @property
+    def stale(self) -> bool:
+        """It has gone quiet on another host, which alone can tell whether it is lost."""
+        return self.other_host is not None and clock.age_s(self.status.time) > _STALE_AFTER_S
+
+
+class Summary(Struct, kw_only=True):
+    """A run in a listing: the few fields of its manifest that are quick to read."""
+
+    run_id: str
+    name: str
+    state: State
+    stale: bool = False
+    reason: Reason | None = None
+    exit_code: int | None = None
+    started_at: str
+    ended_at: str | None = None
+    duration_s: float | None = None
+    git_sha: str | None = None
+    git_dirty: bool | None = None
+    metrics: Metrics = {}
+
+
+class Unreadable(Struct, kw_only=True):
+    run_id: str
+    state: None = None
+    problem: str
+
+
+def look(run: RunFolder) -> Look:
+    manifest = current_manifest(run)
+    _check_time(run, manifest.started_at)
+    supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
+    other_host = None
+    if manifest.state in LIVE_STATES and supervisor and liveness(run, supervisor) == "elsewhere":
+        other_host = supervisor.host
+    return Look(run, manifest, _status(run, manifest), other_host)
+
+
+def watch(run: RunFolder) -> Iterator[Look]:
+    """A look several times a second. The last is at the run once it has ended."""
+    while (seen := look(run)).live:
+        yield seen
+        time.sleep(POLL_S)
+    yield seen
+
+
+def as_found(seen: Look, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """An ended run's record does not know what has been deleted since."""
+    if seen.live:
+        return checkpoints
+    return [
+        replace(c, present=c.present and os.path.exists(seen.run.resolve(c.path)))
+        for c in checkpoints
+    ]
+
+
+def summaries(runs_dir: Path) -> list[Summary | Unreadable]:
+    """Every run, oldest first."""
+    found = [_summary(run) for run in all_runs(runs_dir)]
+    # An id gives the start only to the second.
+    return sorted(found, key=lambda s: (s.run_id.partition("__")[0], getattr(s, "started_at", "")))
+
+
+def _summary(run: RunFolder) -> Summary | Unreadable:
+    try:
+        summary = run.read_manifest_as(Summary)
+        _check_time(run, summary.started_at)
+        summary.run_id = run.id  # a folder that was copied or renamed goes by its own name
+        if summary.state not in LIVE_STATES:
+            return summary
+        seen = look(run)
+    except RecordError as error:
+        return Unreadable(run_id=run.id, problem=str(error))
+    return replace(
+        summary,
+        state=seen.status.state,
+        stale=seen.stale,
+        reason=seen.status.reason,
+        exit_code=seen.manifest.exit_code,
+        ended_at=seen.manifest.ended_at,
+        duration_s=seen.status.elapsed_s or None,
+        metrics=seen.status.metrics,
+    )
+
+
+def _status(run: RunFolder, manifest: Manifest) -> Status:
+    """status.json is not synced, so after a crash it may be missing, or behind the manifest."""
+    attempt = manifest.attempts[-1] if manifest.attempts else None
+    number = attempt.number if attempt else 1
+    status = run.read_status()
+    if status is None or status.attempt != number:
+        started_at = attempt.started_at if attempt else manifest.started_at
+        status = Status(
+            run_id=run.id,
+            attempt=number,
+            state=manifest.state,
+            reason=manifest.reason,
+            time=manifest.ended_at or started_at,
+        )
+    _check_time(run, status.time)
+    if manifest.state in LIVE_STATES:
+        return replace(status, metrics=status.metrics or manifest.metrics)
+    return replace(
+        status,
+        state=manifest.state,
+        reason=manifest.reason,
+        elapsed_s=manifest.duration_s or status.elapsed_s,
+        metrics=manifest.metrics or status.metrics,
+    )
+
+
+def _check_time(run: RunFolder, stamp: str) -> None:
+    try:
+        clock.epoch_s(stamp)
+    except ValueError:
+        raise RecordError(f"the record of {run.id} is damaged: {stamp!r} is not a time") from None

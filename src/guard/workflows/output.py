@@ -1,0 +1,75 @@
+"""Reading what a script printed, across the rotations of its log."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from io import FileIO
+from pathlib import Path
+
+from guard.runs.folder import RunFolder
+from guard.runs.records import LIVE_STATES
+from guard.supervisor.recovery import current_manifest
+from guard.workflows.looking import POLL_S
+
+_CHUNK_BYTES = 1 << 20
+
+
+def read_output(run: RunFolder, *, follow: bool, on_gap: Callable[[], None]) -> Iterator[bytes]:
+    """All that is kept and, with `follow`, all that comes until the run ends."""
+    files: list[FileIO] = []  # the last stays open, so that no newer file can take its inode
+    try:
+        while True:
+            ended = not follow or current_manifest(run).state not in LIVE_STATES
+            _add_newer(files, _open_logs(run), on_gap)
+            idle = True
+            for file in files:
+                while chunk := file.read(_CHUNK_BYTES):
+                    idle = False
+                    yield chunk
+            if ended:
+                return
+            _close(files[:-1])
+            del files[:-1]
+            if idle:
+                time.sleep(POLL_S)
+    finally:
+        _close(files)
+
+
+def _open_logs(run: RunFolder) -> list[FileIO]:
+    """The older and the newer log, as they were at one moment between two rotations."""
+    while True:
+        older, newer, older_again = map(
+            _open, (run.older_log_file, run.log_file, run.older_log_file)
+        )
+        steady = _inode(older) == _inode(older_again)
+        _close([older_again] if steady else [older, newer, older_again])
+        if steady:
+            return [file for file in (older, newer) if file]
+
+
+def _add_newer(files: list[FileIO], found: list[FileIO], on_gap: Callable[[], None]) -> None:
+    if files and found:
+        inodes, last = [_inode(file) for file in found], _inode(files[-1])
+        known = inodes.index(last) + 1 if last in inodes else 0
+        if not known:
+            on_gap()
+        _close(found[:known])
+        del found[:known]
+    files.extend(found)
+
+
+def _open(path: Path) -> FileIO | None:
+    try:
+        return FileIO(path)
+    except FileNotFoundError:
+        return None
+
+
+def _inode(file: FileIO | None) -> int | None:
+    return os.fstat(file.fileno()).st_ino if file else None
+
+
+def _close(files: Iterable[FileIO | None]) -> None:
+    for file in filter(None, files):
+        file.close()
