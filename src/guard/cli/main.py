@@ -9,7 +9,7 @@ import click
 
 from guard import __version__
 from guard.core.errors import GuardError
-from guard.core.text import printable
+from guard.core.text import spoken
 
 # Section of --help → command → where its click command is defined, under guard.cli.
 _COMMANDS = {
@@ -82,6 +82,5 @@ def main() -> None:
 
 
 def _fail(message: str, exit_code: int) -> None:
-    lines = "\n       ".join(map(printable, message.split("\n")))
-    click.echo(f"guard: {lines}", err=True)
+    click.echo(spoken(*message.split("\n")), err=True)
     sys.exit(exit_code)

@@ -1,1 +1,1 @@
-"""Units, errors, settings and the one atomic write."""
+"""Units, errors, JSON and the one atomic write."""

@@ -7,7 +7,7 @@ files take 0.5 ms.
 import os
 from collections import namedtuple
 
-Stat = namedtuple("Stat", "state parent group cpu_ticks threads start_ticks")
+Stat = namedtuple("Stat", "state parent threads start_ticks wait_status")
 
 
 def read(path: str) -> bytes:
@@ -23,35 +23,32 @@ def read(path: str) -> bytes:
 
 
 def stat(pid: int) -> Stat | None:
-    return parse_stat(read(f"/proc/{pid}/stat"))
-
-
-def parse_stat(data: bytes) -> Stat | None:
-    field = data.rpartition(b") ")[2].split(None, 20)  # the name before it may hold anything
-    if len(field) < 20:
+    field = read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()  # the name may hold anything
+    if len(field) < 50:
         return None
-    cpu_ticks = int(field[11]) + int(field[12])
-    return Stat(
-        field[0].decode(), int(field[1]), int(field[2]), cpu_ticks, int(field[17]), int(field[19])
-    )
+    return Stat(field[0].decode(), int(field[1]), int(field[17]), int(field[19]), int(field[49]))
+
+
+def alive(found: Stat) -> bool:
+    return found.state not in "ZX" or found.threads > 1  # a main thread can exit before the rest
 
 
 def running(pid: int, start_ticks: int | None = None) -> bool:
     """Whether `pid` has yet to exit and, given its start time, is still the same process."""
     found = stat(pid)
-    if found is None or start_ticks not in (None, found.start_ticks):
-        return False
-    return found.state not in "ZX" or found.threads > 1  # a main thread can exit before the rest
+    return found is not None and alive(found) and start_ticks in (None, found.start_ticks)
+
+
+def threads(pid: int) -> list[str]:
+    try:
+        return os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
 
 
 def children(pid: int) -> list[int]:
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return []
-    return [
-        int(child) for tid in threads for child in read(f"/proc/{pid}/task/{tid}/children").split()
-    ]
+    lists = (read(f"/proc/{pid}/task/{tid}/children") for tid in threads(pid))
+    return [int(child) for listed in lists for child in listed.split()]
 
 
 def descendants(*roots: int) -> list[int]:

@@ -6,6 +6,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else _spelled(c) for c in text)
 
 
+def spoken(*lines: str) -> str:
+    """A message of guard's own, for stderr."""
+    return "guard: " + "\n       ".join(map(printable, lines))
+
+
 def plural(count: int, noun: str, nouns: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
 

@@ -2,7 +2,7 @@
 
 import re
 
-KIB, MIB, GIB, TIB = (1024**power for power in range(1, 5))
+KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 
 _NUMBER = r"(\d{1,20}(?:\.\d*)?|\.\d+)"
 _SIZES = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}

@@ -1,1 +1,1 @@
-"""The run folder: records and lookup."""
+"""The run folder and the settings of a run: records and lookup."""

@@ -73,6 +73,7 @@ class RunFolder:
 
     @property
     def lock_file(self) -> Path:
+        """There from the start of an attempt until its record is finished."""
         return self.path / ".lock"
 
     @property
@@ -109,8 +110,11 @@ class RunFolder:
         except ValueError as error:
             raise RecordError(f"{self.manifest_file} is damaged: {error}") from None
 
-    def write_manifest(self, manifest: Manifest) -> None:
-        write_atomic(self.manifest_file, jsonio.encode(manifest, pretty=True))
+    def write_manifest(self, manifest: Manifest, *, sync: bool = True) -> None:
+        write_atomic(self.manifest_file, jsonio.encode(manifest, pretty=True), sync=sync)
+
+    def write_status(self, status: Status) -> None:
+        write_atomic(self.status_file, jsonio.encode(status), sync=False)
 
     def read_status(self) -> Status | None:
         """The newest status. It is not synced to disk, so a power loss can leave none."""

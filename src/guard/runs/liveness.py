@@ -47,6 +47,9 @@ def take_lock(run: RunFolder) -> int | None:
         return None
     except OSError:
         pass  # a filesystem without locks, as Lustre can be: the pid alone tells
+    if os.fstat(descriptor).st_nlink == 0:  # its last holder finished, and removed it, just now
+        os.close(descriptor)
+        return take_lock(run)
     return descriptor
 
 

@@ -103,6 +103,15 @@ class Peaks(Struct, kw_only=True):
     vram_bytes: int | None = None
     power_w: float | None = None
 
+    def merged(self, other: "Peaks") -> "Peaks":
+        return Peaks(
+            **{f: highest(getattr(self, f), getattr(other, f)) for f in self.__struct_fields__}
+        )
+
+
+def highest(*readings: float | None) -> Any:
+    return max([reading for reading in readings if reading is not None], default=None)
+
 
 class Search(Struct, kw_only=True):
     """Where the user said to look for checkpoints. Folders are absolute."""
@@ -138,6 +147,7 @@ class Attempt(Struct, kw_only=True):
     state: State = "running"
     reason: Reason | None = None
     exit_code: int | None = None
+    child_exit_code: int | None = None  # differs from guard's when a limit stopped it
     command: list[str] = []
     supervisor: Supervisor | None = None
     resumed_from: int | None = None  # a checkpoint's `number`

@@ -1,9 +1,160 @@
 """Finishing the record of a run whose guard died."""
 
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from guard.core import clock, jsonio, procfs
+from guard.core.errors import GuardError
 from guard.runs.folder import RunFolder
-from guard.runs.records import Manifest
+from guard.runs.liveness import liveness, take_lock, this_supervisor
+from guard.runs.lookup import all_runs
+from guard.runs.records import LIVE_STATES, Event, Manifest, Peaks, Reason, Status, Supervisor
+from guard.supervisor.ending import Ending, final_manifest
+
+_STOPPED_BY_KEEPER = Reason("guard_died", "guard was killed, so the run was stopped")
+_ALL_KILLED = Reason("guard_died", "guard and its keeper were killed")
+_MACHINE_WENT_DOWN = Reason("guard_died", "the machine went down while the run was live")
+# A save can be newer than the last status, which is neither constant nor synced to disk.
+_UNRECORDED_S = 60.0
 
 
 def current_manifest(run: RunFolder) -> Manifest:
     """The run's manifest, after finishing it if the run turns out to be lost."""
-    return run.read_manifest()
+    manifest = run.read_manifest()
+    supervisor = _supervisor(manifest)
+    if supervisor is None or liveness(run, supervisor) != "dead":
+        return manifest
+    try:
+        lock = take_lock(run)
+    except OSError:  # someone else's run, or a read-only disk: it can only be shown as lost
+        return final_manifest(run, manifest, _ending(run, manifest, _cause(supervisor)))
+    if lock is None:
+        return manifest
+    try:
+        return finish_lost(run, watched_to_the_end=False)
+    finally:
+        os.close(lock)
+
+
+def finish_all_lost(runs_dir: Path) -> None:
+    for run in all_runs(runs_dir):
+        if os.path.exists(run.lock_file):
+            with suppress(GuardError, OSError):
+                current_manifest(run)
+
+
+def announce_death(run: RunFolder) -> None:
+    if (status := run.read_status()) and status.state in LIVE_STATES:
+        now = clock.stamp()
+        elapsed_s = round(status.elapsed_s + clock.age_s(status.time), 1)
+        run.write_status(
+            replace(
+                status, state="stopping", reason=_STOPPED_BY_KEEPER, time=now, elapsed_s=elapsed_s
+            )
+        )
+
+
+def finish_lost(run: RunFolder, *, watched_to_the_end: bool) -> Manifest:
+    """With the run's lock held: stop what is left of it, hash what it saved, and call it lost."""
+    manifest = run.read_manifest()
+    if supervisor := _supervisor(manifest):
+        reason = _STOPPED_BY_KEEPER if watched_to_the_end else _cause(supervisor)
+        until_now = watched_to_the_end or _stop_survivors(manifest, supervisor)
+        ending = _ending(run, manifest, reason, until_now=until_now)
+        _last_scan(run, manifest, clock.stamp(clock.epoch_s(ending.ended_at) + _UNRECORDED_S))
+        manifest = final_manifest(run, replace(manifest, peaks=_peaks(run, manifest)), ending)
+        with suppress(OSError):
+            os.truncate(run.lock_file, 0)  # gives up the room that was set aside for this
+        run.write_manifest(manifest)
+        _publish(run, manifest, ending, reason)
+    run.lock_file.unlink(missing_ok=True)
+    return manifest
+
+
+def _supervisor(manifest: Manifest) -> Supervisor | None:
+    live = manifest.state in LIVE_STATES and manifest.attempts
+    return manifest.attempts[-1].supervisor if live else None
+
+
+def _cause(supervisor: Supervisor) -> Reason:
+    return _ALL_KILLED if supervisor.boot_id == this_supervisor().boot_id else _MACHINE_WENT_DOWN
+
+
+def _ending(run: RunFolder, manifest: Manifest, reason: Reason, until_now: bool = False) -> Ending:
+    attempt, status = manifest.attempts[-1], _last_status(run, manifest)
+    seen_at, elapsed_s = (status.time, status.elapsed_s) if status else (attempt.started_at, 0.0)
+    if until_now:
+        seen_at, elapsed_s = clock.stamp(), elapsed_s + clock.age_s(seen_at)
+    return Ending("lost", reason, None, seen_at, elapsed_s, status.paused_s if status else 0.0)
+
+
+def _last_status(run: RunFolder, manifest: Manifest) -> Status | None:
+    status = run.read_status()
+    if status is None:
+        for status in jsonio.read_lines(run.history_file, Status):  # noqa: B007
+            pass
+    return status if status and status.attempt == manifest.attempts[-1].number else None
+
+
+def _peaks(run: RunFolder, manifest: Manifest) -> Peaks:
+    peaks = manifest.peaks
+    for status in jsonio.read_lines(run.history_file, Status):
+        peaks = peaks.merged(status.peaks)
+    return peaks
+
+
+def _stop_survivors(manifest: Manifest, supervisor: Supervisor) -> bool:
+    """With no keeper above them, the run's processes are known by the mark that they inherited."""
+    from guard.supervisor.job import MARK_VARIABLE
+    from guard.supervisor.orphaned import stop_tree
+    from guard.supervisor.tree import Tree
+
+    def marked() -> list[int]:
+        pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
+        return [pid for pid in pids if procfs.environment(pid).get(MARK_VARIABLE) == mark]
+
+    mark = supervisor.control
+    if mark is None or os.environ.get(MARK_VARIABLE) == mark or not marked():
+        return False
+    stop_tree(
+        Tree(marked),
+        child=None,
+        signal_name=manifest.limits.stop_signal,
+        grace_s=manifest.limits.grace_s,
+        patterns=manifest.search.pattern,
+    )
+    return True
+
+
+def _last_scan(run: RunFolder, manifest: Manifest, until: str) -> None:
+    from guard.checkpoints.tracker import Tracker
+
+    tracker = Tracker(run, manifest, pids=list, notify=lambda _: None, until=until)
+    tracker.finish()
+    tracker.run()
+
+
+def _publish(run: RunFolder, manifest: Manifest, ending: Ending, reason: Reason) -> None:
+    attempt = manifest.attempts[-1].number
+    status = Status(
+        run_id=run.id,
+        attempt=attempt,
+        state="lost",
+        reason=reason,
+        time=ending.ended_at,
+        elapsed_s=round(ending.duration_s, 1),
+        paused_s=ending.paused_s,
+        checkpoint=replace(manifest.checkpoints[-1], files=None) if manifest.checkpoints else None,
+        metrics=manifest.metrics,
+    )
+    message = f"lost: {reason.message}"
+    event = Event(
+        time=clock.stamp(), attempt=attempt, event="ended", kind=reason.kind, message=message
+    )
+    with suppress(OSError):
+        run.write_status(status)
+        jsonio.append_line(run.history_file, status)
+        jsonio.append_line(run.events_file, event)

@@ -1,0 +1,93 @@
+"""From settings to the limits in force."""
+
+from typing import NamedTuple
+
+from guard.core.errors import UsageError
+from guard.core.units import GIB, format_size
+from guard.runs.records import Gpu, Limits
+from guard.runs.settings import Settings
+
+_SYSTEM_RAM_RESERVE = 0.1
+_LARGEST_RESERVE_BYTES = 8 * GIB
+_RESUME_BELOW_PAUSE_C = 7
+_PAUSE_BELOW_SLOWDOWN_C = 5
+_ASSUMED_SLOWDOWN_C = 87  # for `auto` on a card that states none, which gives the defaults
+
+
+class Temperatures(NamedTuple):
+    pause_c: float | None
+    resume_c: float | None
+    abort_c: float | None
+
+
+def limits_from(settings: Settings, ram_total_bytes: int) -> Limits:
+    """Raises UsageError for settings that contradict each other."""
+    pause, resume, abort = (settings[f"gpu-{name}-temp"] for name in ("pause", "resume", "abort"))
+    if pause == "auto" and "gpu-abort-temp" not in settings.given:
+        abort = "auto"
+    _check_temperatures(pause, resume, abort, "gpu-pause-temp" in settings.given)
+    if resume in (None, "auto"):
+        resume = pause - _RESUME_BELOW_PAUSE_C if isinstance(pause, float) else pause
+    max_ram, max_vram, min_disk = (settings[name] for name in ("max-ram", "max-vram", "min-disk"))
+    return Limits(
+        gpu_pause_temp_c=pause,
+        gpu_resume_temp_c=resume,
+        gpu_abort_temp_c=abort,
+        max_vram_bytes=max_vram if isinstance(max_vram, int) else None,
+        max_vram_fraction=max_vram if isinstance(max_vram, float) else None,
+        max_ram_bytes=int(max_ram * ram_total_bytes) if isinstance(max_ram, float) else max_ram,
+        max_system_ram_fraction=_system_ram_fraction(settings, ram_total_bytes),
+        min_disk_bytes=min_disk if isinstance(min_disk, int) else None,
+        min_disk_fraction=min_disk if isinstance(min_disk, float) else None,
+        timeout_s=settings["timeout"],
+        stall_timeout_s=settings["stall-timeout"],
+        max_pause_s=settings["max-pause"],
+        grace_s=settings["grace"],
+        stop_signal=settings["stop-signal"],
+    )
+
+
+def temperatures(limits: Limits, gpu: Gpu) -> Temperatures:
+    """The limits for one card, with `auto` worked out."""
+    slowdown = gpu.slowdown_temperature_c or _ASSUMED_SLOWDOWN_C
+    pause, resume, abort = (
+        limits.gpu_pause_temp_c,
+        limits.gpu_resume_temp_c,
+        limits.gpu_abort_temp_c,
+    )
+    pause = slowdown - _PAUSE_BELOW_SLOWDOWN_C if pause == "auto" else pause
+    if resume == "auto" or (pause and resume and resume >= pause):
+        resume = pause and pause - _RESUME_BELOW_PAUSE_C
+    return Temperatures(pause, resume, slowdown if abort == "auto" else abort)
+
+
+def reserve_bytes(limits: Limits, ram_total_bytes: int) -> int | None:
+    """The RAM that must stay available on the machine."""
+    fraction = limits.max_system_ram_fraction
+    return None if fraction is None else int((1 - fraction) * ram_total_bytes)
+
+
+def least_free_bytes(limits: Limits, disk_total_bytes: int) -> int:
+    return limits.min_disk_bytes or int((limits.min_disk_fraction or 0) * disk_total_bytes)
+
+
+def _system_ram_fraction(settings: Settings, total_bytes: int) -> float | None:
+    if "max-system-ram" not in settings.given:
+        return 1 - min(_SYSTEM_RAM_RESERVE, _LARGEST_RESERVE_BYTES / total_bytes)
+    share: int | float | None = settings["max-system-ram"]
+    if not isinstance(share, int):
+        return share
+    if share > total_bytes:
+        raise UsageError(f"--max-system-ram is more than the {format_size(total_bytes)} there is")
+    return share / total_bytes
+
+
+def _check_temperatures(pause: object, resume: object, abort: object, pause_given: bool) -> None:
+    if pause is None and resume is not None:
+        raise UsageError("--gpu-resume-temp means nothing with --gpu-pause-temp none")
+    if not isinstance(pause, float):
+        return
+    if isinstance(resume, float) and resume >= pause:
+        raise UsageError(f"--gpu-resume-temp {resume:g} must be under --gpu-pause-temp {pause:g}")
+    if isinstance(abort, float) and pause_given and pause >= abort:
+        raise UsageError(f"--gpu-pause-temp {pause:g} must be under --gpu-abort-temp {abort:g}")

@@ -1,0 +1,57 @@
+"""What the policy is told, and what it answers."""
+
+from msgspec import Struct
+
+from guard.runs.records import Gpu, Reason
+
+
+class Machine(Struct, frozen=True):
+    """The RAM of the machine or container."""
+
+    total_bytes: int
+    available_bytes: int
+
+    @property
+    def used_bytes(self) -> int:
+        return self.total_bytes - self.available_bytes
+
+
+class Ram(Struct, frozen=True):
+    """The tree's RAM. Cheap counters give only a range, which a measurement closes."""
+
+    estimate_bytes: int
+    at_least_bytes: int
+    at_most_bytes: int
+
+
+class Disk(Struct, frozen=True):
+    folder: str
+    free_bytes: int
+    total_bytes: int
+
+
+class Readings(Struct, kw_only=True):
+    """The newest of everything. What is unknown is None, or missing from its list."""
+
+    machine: Machine | None = None
+    ram: Ram | None = None
+    cpu_percent: float | None = None
+    gpus: list[Gpu] = []
+    disks: list[Disk] = []
+    active_s: float = 0.0  # since the start, pauses aside
+    silent_s: float = 0.0  # of those, since the last output, metric or checkpoint
+    several_ranks: bool = False
+    paused_by_hand: bool = False
+    last_save: tuple[str, int] | None = None  # absolute path, bytes
+
+
+class Verdict(Struct, kw_only=True):
+    holds: list[Reason] = []  # pause for as long as there is one
+    stop: Reason | None = None
+    urgent: bool = False  # the stop may take URGENT_STOP_S at most
+    no_room: Reason | None = None  # not even for a save: a stop kills at once
+    confirm_ram: bool = False  # the tree may be over its limit: freeze it and measure
+    warnings: dict[str, str] = {}  # by kind, each to be given once
+
+
+URGENT_STOP_S = 10.0

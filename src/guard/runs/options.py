@@ -1,0 +1,126 @@
+"""Every setting of a run. Each is a flag of `guard exec` and a key of guard.toml."""
+
+import signal
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from guard.core.units import MIB, parse_duration, parse_percent, parse_size, parse_temperature
+
+Section = Literal["Everyday options", "More limits", "Stopping", "Checkpoints", "The record"]
+
+
+class Option(Struct, frozen=True):
+    name: str
+    metavar: str | None  # None for a switch
+    section: Section
+    help: str
+    parse: Callable[[str], Any] = str
+    default: str | None = None
+    many: bool = False
+    path: bool = False  # in a settings file, relative to that file
+
+
+def _limit(parse: Callable[[str], Any], *, auto: bool = False) -> Callable[[str], Any]:
+    def parse_limit(text: str) -> Any:
+        word = text.strip().lower()
+        if word in ("none", "off"):
+            return None
+        if auto and word == "auto":
+            return word
+        if not (value := parse(text)):
+            raise ValueError("0 is no limit to run under; to turn it off, write none")
+        return value
+
+    return parse_limit
+
+
+def _share(text: str) -> int | float:
+    """Bytes as an int, or a fraction of the whole as a float."""
+    return parse_percent(text) if text.strip().endswith("%") else parse_size(text)
+
+
+def _log_size(text: str) -> int:
+    if (size := parse_size(text)) < MIB:
+        raise ValueError(f"{text!r} is less than the least, 1M")
+    return size
+
+
+def _signal_name(text: str) -> str:
+    name = text.strip().upper().removeprefix("SIG")
+    for known in signal.Signals:
+        if name in (known.name[3:], str(known.value)):
+            if known.name[3:] in ("STOP", "TSTP", "TTIN", "TTOU", "CONT"):
+                raise ValueError(f"{known.name} cannot ask a process to end; try TERM or INT")
+            return known.name[3:]
+    raise ValueError(f"{text!r} is not a signal; write one like TERM, INT or USR1")
+
+
+def parse_switch(text: str) -> bool:
+    word = text.strip().lower()
+    if word not in ("true", "yes", "on", "false", "no", "off"):
+        raise ValueError(f"{text!r} is neither true nor false")
+    return word in ("true", "yes", "on")
+
+
+def _switch(name: str, section: Section, help: str) -> Option:
+    return Option(name, None, section, help, parse_switch, "false")
+
+
+_SHARE = _limit(_share)
+_DURATION = _limit(parse_duration)
+_HEAT = _limit(parse_temperature, auto=True)
+
+# fmt: off
+_TABLE = (
+    Option("name", "NAME", "Everyday options", "Name the run.  [default: the script's name]"),
+    Option("max-ram", "SIZE", "Everyday options",
+           "Stop when the run's processes hold this much RAM: 12G, or 80%.", _SHARE),
+    Option("max-vram", "SIZE", "Everyday options",
+           "Stop when the run holds this much of any one card's memory.", _SHARE),
+    Option("gpu-pause-temp", "°C", "Everyday options",
+           "Pause while a card is this hot; auto follows the card's own limit.", _HEAT, "82"),
+    Option("timeout", "TIME", "Everyday options",
+           "Stop after this long, pauses aside: 90m, 1h30m.", _DURATION),
+    Option("python", "PATH", "Everyday options",
+           "The interpreter for a .py script.  [default: the active environment's]", path=True),
+
+    Option("gpu-resume-temp", "°C", "More limits",
+           "End the pause here.  [default: 7 under the pause]", _HEAT),
+    Option("gpu-abort-temp", "°C", "More limits",
+           "Stop, with at most 10 s of grace.", _HEAT, "87"),
+    Option("max-system-ram", "SIZE", "More limits",
+           "Pause when the machine uses this much.  [default: 90%, or all but 8G]", _SHARE),
+    Option("min-disk", "SIZE", "More limits",
+           "Pause when a disk that the run writes to has less free.", _SHARE, "256M"),
+    Option("stall-timeout", "TIME", "More limits",
+           "Stop after this long with no output, metric or checkpoint.", _DURATION),
+    Option("max-pause", "TIME", "More limits",
+           "Stop when a limit has paused it this long; auto is 8m with several ranks.",
+           _limit(parse_duration, auto=True), "auto"),
+    _switch("wait", "More limits", "If the machine is at a limit, wait instead of refusing."),
+    _switch("no-cgroup", "More limits", "Do without the kernel's backstop."),
+
+    Option("stop-signal", "NAME", "Stopping", "What asks a trainer to end.", _signal_name, "TERM"),
+    Option("grace", "TIME", "Stopping",
+           "How long it then has, or longer while a save grows.", parse_duration, "60s"),
+
+    Option("watch", "DIR", "Checkpoints", "Also look for checkpoints here.", many=True, path=True),
+    _switch("watch-only", "Checkpoints", "Look only in --watch folders and the run's output/."),
+    Option("ignore", "GLOB", "Checkpoints", "These files are not checkpoints.", many=True),
+    Option("pattern", "GLOB", "Checkpoints", "These files are checkpoints too.", many=True),
+    Option("group", "GLOB", "Checkpoints", "These sibling files are one checkpoint.", many=True),
+
+    Option("config", "FILE", "The record",
+           "Record a config file that the command does not name.", many=True, path=True),
+    Option("input", "PATH", "The record", "Record the hash of a dataset.", many=True, path=True),
+    Option("max-log", "SIZE", "The record",
+           "Keep at most this much of the newest output.", _limit(_log_size), "256M"),
+    Option("runs-dir", "DIR", "The record",
+           "Where runs are kept.  [default: the nearest guard-runs]", path=True),
+    _switch("quiet", "The record", "Say nothing but warnings and what a limit did."),
+)
+# fmt: on
+
+OPTIONS = {option.name: option for option in _TABLE}

@@ -1,0 +1,121 @@
+"""Settings: flags, then the project's guard.toml, then the user's config.toml, then defaults."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from guard.core.errors import UsageError
+from guard.core.project import upward
+from guard.core.units import MIB
+from guard.runs.lookup import default_runs_dir
+from guard.runs.options import OPTIONS, Option
+
+Typed = str | list[str]  # a value as the user typed it
+
+_LARGEST_FILE_BYTES = MIB
+
+
+class Settings:
+    """Checked settings for a run in `cwd`. Index it by an option's name for the parsed value."""
+
+    def __init__(self, flags: Mapping[str, Typed], cwd: Path) -> None:
+        self.cwd = cwd
+        self.given: dict[str, Typed] = {}
+        self._values = {
+            name: _parse(option, option.default or ([] if option.many else None), "")
+            for name, option in OPTIONS.items()
+        }
+        for file in _settings_files(cwd):
+            self._apply(_read(file), f"{file}: ")
+        if runs_dir := os.environ.get("GUARD_RUNS_DIR"):
+            self._apply({"runs-dir": runs_dir}, "")
+        self._apply(flags, "--")
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def paths(self, name: str) -> list[str]:
+        return [os.path.normpath(self.cwd / os.path.expanduser(path)) for path in self[name]]
+
+    @property
+    def runs_dir(self) -> Path:
+        given: str | None = self["runs-dir"]
+        if given is None:
+            return default_runs_dir(self.cwd)
+        return (self.cwd / os.path.expanduser(given)).resolve()
+
+    def _apply(self, layer: Mapping[str, Typed], source: str) -> None:
+        for name, typed in layer.items():
+            self._values[name] = _parse(OPTIONS[name], typed, source)
+            self.given[name] = typed
+
+
+def _parse(option: Option, typed: Typed | None, source: str) -> Any:
+    try:
+        if isinstance(typed, list):
+            return [_parse(option, item, source) for item in typed]
+        if typed is not None and not typed.strip():
+            raise ValueError("the value is empty")
+        return None if typed is None else option.parse(typed)
+    except ValueError as error:
+        raise UsageError(f"{source}{option.name}: {error}") from None
+
+
+def _settings_files(cwd: Path) -> list[Path]:
+    """Those that exist, the weakest first."""
+    config_home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    project = [file for f in upward(cwd) if os.path.exists(file := f / "guard.toml")]
+    user = Path(config_home, "guard", "config.toml")
+    return [user] * os.path.exists(user) + project[:1]
+
+
+def _read(file: Path) -> dict[str, Typed]:
+    layer: dict[str, Typed] = {}
+    for key, value in _load_toml(file).items():
+        name = "-".join(key.lower().replace("_", " ").split()).removeprefix("--")
+        if isinstance(value, dict):
+            raise UsageError(f"{file}: settings go at the top level, not under [{key}]")
+        if name not in OPTIONS:
+            raise UsageError(f"{file}: unknown setting {key!r}; did you mean {_nearest(name)!r}?")
+        if name in layer:
+            raise UsageError(f"{file}: {name} is set twice, the second time as {key!r}")
+        layer[name] = _as_typed(OPTIONS[name], value, file)
+    return layer
+
+
+def _load_toml(file: Path) -> dict[str, Any]:
+    import tomllib  # 8 ms that a start with no settings file is spared
+
+    try:
+        if file.stat().st_size > _LARGEST_FILE_BYTES:
+            raise UsageError(f"{file} is over 1 MiB, too large for a settings file")
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{file} is not UTF-8 text; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f'{file}: {error}. A setting is written like max-ram = "8G"') from None
+
+
+def _as_typed(option: Option, value: object, file: Path) -> Typed:
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, list | dict) for item in items) or (items is value and not option.many):
+        raise UsageError(f"{file}: {option.name} takes {'text' if option.many else 'one value'}")
+    texts = [str(item) for item in items]
+    if option.path:
+        texts = [_from_file(option, text, file) for text in texts]
+    return texts if option.many else texts[0]
+
+
+def _from_file(option: Option, path: str, file: Path) -> str:
+    beside = file.parent / os.path.expanduser(path)
+    on_path = option.name == "python" and "/" not in path and not os.path.exists(beside)
+    return path if on_path or not path.strip() else str(beside)
+
+
+def _nearest(name: str) -> str:
+    from difflib import get_close_matches
+
+    return get_close_matches(name, OPTIONS, n=1, cutoff=0)[0]

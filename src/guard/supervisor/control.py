@@ -1,0 +1,105 @@
+"""Pausing, resuming and stopping a run from another terminal.
+
+The line is an abstract Unix socket, so it needs no file: it works on NFS, on a full disk and under
+a long path. Such a socket has no permissions, so each end checks who the other is.
+"""
+
+import os
+import signal
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from guard.core import jsonio, procfs
+from guard.core.errors import GuardError
+from guard.runs.records import Supervisor
+
+Action = Literal["pause", "resume", "stop", "stop-after-checkpoint", "kill"]
+
+_TIMEOUT_S = 30.0
+_LONGEST_LINE_BYTES = 1 << 16
+
+
+class Reply(Struct):
+    message: str
+    ok: bool = True
+
+
+class _Order(Struct):
+    action: Action
+
+
+class Request(NamedTuple):
+    action: Action
+    answer: Callable[[Reply], None]
+
+
+class ControlServer:
+    def __init__(self, descriptor: int, post: Callable[[Request], None]) -> None:
+        self._listener, self._post = socket.socket(fileno=descriptor), post
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def close(self) -> None:
+        with self._listener, suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+
+    def _serve(self) -> None:
+        with suppress(OSError):
+            while True:
+                line, _ = self._listener.accept()
+                with line, suppress(OSError, ValueError, Empty):
+                    line.sendall(jsonio.encode(self._reply(line)))
+
+    def _reply(self, line: socket.socket) -> Reply:
+        if _peer(line).uid not in (os.geteuid(), 0):
+            return Reply("only the run's owner can control it", ok=False)
+        line.settimeout(_TIMEOUT_S)
+        order = jsonio.decode(_read_line(line), _Order)
+        replies: SimpleQueue[Reply] = SimpleQueue()
+        self._post(Request(order.action, replies.put))
+        return replies.get(timeout=_TIMEOUT_S)
+
+
+def ask(supervisor: Supervisor, action: Action) -> str:
+    """Have a live run's guard do this, and return what it says. Raises GuardError if it won't."""
+    process = supervisor.process
+    try:
+        with socket.socket(socket.AF_UNIX) as line:
+            line.settimeout(_TIMEOUT_S)
+            line.connect(f"\0{supervisor.control}")
+            if _peer(line).pid != process.pid:
+                raise ConnectionError
+            if (stat := procfs.stat(process.pid)) and stat.state == "T":
+                if action == "pause":
+                    return "already paused, by Ctrl-Z"
+                os.kill(process.pid, signal.SIGCONT)
+            with suppress(BrokenPipeError):  # refused unheard; the reply says why
+                line.sendall(jsonio.encode(_Order(action)))
+            reply = jsonio.decode(_read_line(line), Reply)
+    except (OSError, ValueError):
+        message = f"the run's guard (pid {process.pid}) does not answer; see guard status"
+        raise GuardError(message) from None
+    if not reply.ok:
+        raise GuardError(reply.message)
+    return reply.message
+
+
+class _Peer(NamedTuple):
+    pid: int
+    uid: int
+    gid: int
+
+
+def _peer(line: socket.socket) -> _Peer:
+    return _Peer(*struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)))
+
+
+def _read_line(line: socket.socket) -> bytes:
+    with line.makefile("rb") as file:
+        return file.readline(_LONGEST_LINE_BYTES)

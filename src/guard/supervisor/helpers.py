@@ -1,0 +1,102 @@
+"""Starting helper processes, and hearing from them.
+
+Slow work has processes of its own, at nice 10. A thread would not do: one at low priority holds
+the GIL while it waits for a core, and so delayed the loop by 0.4 s.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from guard.checkpoints.notices import Notice
+from guard.core import jsonio, procfs
+from guard.runs.records import Manifest
+from guard.supervisor.tree import Tree
+
+_NICE = 10
+
+
+class Brief(Struct):
+    """The first line that a helper reads. Each line after it is an order, as a JSON string."""
+
+    run: str
+    manifest: Manifest
+    keeper_pid: int
+    details: Any = None
+
+
+class Patch(Struct, tag=True):
+    """New values for fields of the manifest."""
+
+    fields: dict[str, Any]
+
+
+class HelperEnded(NamedTuple):
+    helper: "Helper"
+    finished: bool
+
+
+class Finished(Struct, tag=True):
+    """A helper's last line, unless it died."""
+
+
+class Helper:
+    """One of the jobs in helper_main.py. It ends when done, or as soon as guard does."""
+
+    def __init__(
+        self, job: str, brief: Brief, environment: Mapping[str, str], post: Callable[[object], None]
+    ) -> None:
+        self.job = job
+        self._orders: SimpleQueue[object] = SimpleQueue()
+        (their_input, orders), (notices, their_output) = os.pipe(), os.pipe()
+        # It inherits guard's blocked signals, and so outlives a SIGTERM sent to the whole job.
+        self.pid = os.posix_spawn(
+            sys.executable,
+            [sys.executable, "-P", "-m", "guard.supervisor.helper_main", job],
+            environment,
+            file_actions=[
+                (os.POSIX_SPAWN_DUP2, their_input, 0),
+                (os.POSIX_SPAWN_DUP2, their_output, 1),
+                (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
+            ],
+            setpgroup=0,
+        )
+        self._start = procfs.stat(self.pid)
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, self.pid, max(_NICE, os.nice(0)))
+        os.close(their_input)
+        os.close(their_output)
+        self.tell(brief)
+        threading.Thread(target=self._speak, args=(orders,), daemon=True).start()
+        threading.Thread(target=self._listen, args=(notices, post), daemon=True).start()
+
+    def tell(self, order: object) -> None:
+        self._orders.put(order)
+
+    def kill(self) -> None:
+        if self._start and procfs.running(self.pid, self._start.start_ticks):
+            Tree(lambda: [self.pid]).kill()
+
+    def _speak(self, descriptor: int) -> None:
+        with suppress(OSError), open(descriptor, "wb") as orders:
+            while (order := self._orders.get()) is not None:
+                orders.write(jsonio.encode(order))
+                orders.flush()
+
+    def _listen(self, descriptor: int, post: Callable[[object], None]) -> None:
+        kinds: Any = Notice | Patch | Finished
+        notice = None
+        with open(descriptor, "rb") as notices:
+            for line in notices:
+                with suppress(ValueError):
+                    post(notice := jsonio.decode(line, kinds))
+        self.tell(None)
+        with suppress(ChildProcessError):
+            os.waitpid(self.pid, 0)
+        post(HelperEnded(self, isinstance(notice, Finished)))

@@ -1,0 +1,104 @@
+"""What to run, and the checks that it can be run at all."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec import Struct
+
+from guard.core.errors import StartError, UsageError
+from guard.provenance.interpreter import choose_python
+from guard.runs.folder import RunFolder
+from guard.runs.records import Parent, Search
+from guard.runs.settings import Settings
+from guard.supervisor import systemd
+
+_PLACEHOLDER = r"(?<!\$)\{(output_dir|run_id|checkpoint)\}"  # ${...} is Hydra's
+
+
+class Job(Struct, kw_only=True):
+    command: list[str]  # as typed
+    settings: Settings
+    environment: Mapping[str, str]
+    run: RunFolder | None = None  # an ended run, to add an attempt to
+    checkpoint: Path | None = None  # to start from
+    resumed_from: int | None = None  # its number, if it is the run's own
+    parent: Parent | None = None
+
+    @property
+    def cwd(self) -> Path:
+        return self.settings.cwd
+
+    @property
+    def name(self) -> str:
+        scripts = (word for word in self.command if re.fullmatch(r"[^-\s]\S*\.(py|sh)", word))
+        return str(self.settings["name"] or Path(next(scripts, self.command[0])).stem)
+
+    @property
+    def search(self) -> Search:
+        settings = self.settings
+        return Search(
+            watch=settings.paths("watch"),
+            watch_only=settings["watch-only"],
+            ignore=settings["ignore"],
+            pattern=settings["pattern"],
+            group=settings["group"],
+        )
+
+    def python(self) -> str | None:
+        """The interpreter, if the command is a Python script."""
+        if not self.command[0].lower().endswith(".py"):
+            return None
+        script = self.cwd / self.command[0]
+        if not os.path.isfile(script):
+            raise StartError(f"{self.command[0]}: no such script", 127)
+        if not os.access(script, os.R_OK):
+            raise StartError(f"{self.command[0]}: permission denied", 126)
+        return choose_python(self.settings["python"], self.cwd)
+
+    def executable(self) -> str:
+        """The file that any other command names, found as a shell would."""
+        name = self.command[0]
+        folders = [""] if "/" in name else os.get_exec_path(self.environment)
+        paths = [path for f in folders if os.path.isfile(path := self.cwd / f / name)]
+        if runnable := [path for path in paths if os.access(path, os.X_OK)]:
+            return str(runnable[0])
+        if paths:
+            raise StartError(f"{name}: permission denied; make it executable with chmod +x", 126)
+        if name and os.path.isdir(self.cwd / name):
+            if self.settings["watch-only"]:
+                raise UsageError(f"--watch-only takes no folder; write --watch {name} --watch-only")
+            raise StartError(f"{name} is a folder, not a script or a command", 126)
+        beside = f"; did you mean ./{name}?" if os.path.isfile(self.cwd / name) else ""
+        raise StartError(f"{name}: command not found{beside}", 127)
+
+    def arguments(self, run: RunFolder) -> list[str]:
+        values = {
+            "output_dir": str(run.output_dir),
+            "run_id": run.id,
+            "checkpoint": str(self.checkpoint or ""),
+        }
+        return [
+            re.sub(_PLACEHOLDER, lambda match: values[match[1]], word) if "{" in word else word
+            for word in self.command
+        ]
+
+    def child_environment(self, run: RunFolder, mark: str) -> dict[str, str]:
+        withheld = (*systemd.VARIABLES, "GUARD_CHECKPOINT")
+        environment = {k: v for k, v in self.environment.items() if k not in withheld}
+        if not os.isatty(1):
+            # Python holds back 8 KiB of piped output, which would look like a stall.
+            environment.setdefault("PYTHONUNBUFFERED", "1")
+        if self.checkpoint:
+            environment["GUARD_CHECKPOINT"] = str(self.checkpoint)
+        return environment | {
+            "GUARD_RUN_ID": run.id,
+            "GUARD_RUN_DIR": str(run.path),
+            "GUARD_OUTPUT_DIR": str(run.output_dir),
+            "GUARD_METRICS_FILE": str(run.metrics_file),
+            MARK_VARIABLE: mark,
+        }
+
+
+MARK_VARIABLE = "GUARD_MARK"  # how an attempt's processes are found if the keeper dies with guard

@@ -1,0 +1,138 @@
+"""A live run's record: what the loop knows, turned into a manifest, a status and events."""
+
+import time
+from typing import Any
+
+from msgspec.structs import replace
+
+from guard.core import clock, jsonio
+from guard.policy.readings import Readings
+from guard.runs.ledger import artifact_hashes
+from guard.runs.records import Checkpoint, Event, Manifest, Peaks, Reason, State, Status, highest
+from guard.supervisor.inbox import Voice
+from guard.supervisor.recorder import Recorder
+
+STATUS_EVERY_S = 1.0
+_HISTORY_EVERY_S = 5.0
+_SLACK_S = 0.05  # so that a reading that comes a little early is not kept waiting
+_LISTED_CHECKPOINTS = 100
+_MOST_WARNINGS = 100
+
+
+class Journal:
+    """Never changes a record that it has handed to the recorder, but replaces it."""
+
+    def __init__(self, manifest: Manifest, pid: int, recorder: Recorder, voice: Voice) -> None:
+        self.manifest, self.recorder, self.voice = manifest, recorder, voice
+        self.attempt = manifest.attempts[-1].number
+        self.paused_s = 0.0
+        self._pid = pid
+        self._began_s = time.monotonic()
+        self._status_at_s = self._history_at_s = float("-inf")
+        self._readings = Readings()
+        self._recent_peaks = Peaks()
+        self._warned: set[str] = set()
+        self.update()
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._began_s
+
+    @property
+    def status_due_in_s(self) -> float:
+        return self._status_at_s + STATUS_EVERY_S - time.monotonic()
+
+    def update(self, **fields: Any) -> None:
+        self.manifest = replace(self.manifest, **fields)
+        self.recorder.manifest(self.manifest)
+
+    def patch(self, fields: dict[str, Any]) -> None:
+        """Take in fields that a helper sent as JSON."""
+        self.manifest = jsonio.from_plain(jsonio.to_plain(self.manifest) | fields, Manifest)
+        self.update()
+
+    def change_state(self, state: State, reason: Reason | None) -> None:
+        self.update(state=state, reason=reason)
+        self._status_at_s = self._history_at_s = float("-inf")
+        self.publish()
+
+    def new_event(self, event: str, message: str, kind: str | None = None) -> Event:
+        now = clock.stamp()
+        return Event(time=now, attempt=self.attempt, event=event, kind=kind, message=message)
+
+    def event(self, event: str, message: str, kind: str | None = None) -> None:
+        self.recorder.event(self.new_event(event, message, kind))
+
+    def warn(self, kind: str, message: str) -> None:
+        """Once for each kind."""
+        if kind in self._warned or len(self._warned) >= _MOST_WARNINGS:
+            return
+        self._warned.add(kind)
+        self.voice.say(f"warning: {message}")
+        self.event("warning", message, kind.partition(":")[0])
+        self.update(warnings=list(dict.fromkeys([*self.manifest.warnings, message])))
+
+    def checkpoint(self, checkpoint: Checkpoint) -> None:
+        by_number = {c.number: c for c in (*self.manifest.checkpoints, checkpoint)}
+        listed = [by_number[number] for number in sorted(by_number)[-_LISTED_CHECKPOINTS:]]
+        self.update(checkpoints=listed, artifact_hashes=artifact_hashes(listed))
+
+    def observe(self, readings: Readings) -> None:
+        self._readings = readings
+        self._recent_peaks = self._recent_peaks.merged(_as_peaks(readings))
+
+    def publish(self) -> bool:
+        """Write the status if it is due, and tell whether it was."""
+        now_s = time.monotonic()
+        if self.status_due_in_s > _SLACK_S:
+            return False
+        keep = now_s - self._history_at_s >= _HISTORY_EVERY_S - _SLACK_S
+        self.recorder.status(self.status(), keep=keep)
+        self._status_at_s = now_s
+        if keep:
+            self.manifest = replace(self.manifest, peaks=self.peaks)
+            self._history_at_s, self._recent_peaks = now_s, Peaks()
+        return True
+
+    @property
+    def peaks(self) -> Peaks:
+        return self.manifest.peaks.merged(self._recent_peaks)
+
+    def status(self) -> Status:
+        manifest, readings, now = self.manifest, self._readings, _as_peaks(self._readings)
+        stored = [c for c in manifest.checkpoints if c.stored]
+        return Status(
+            run_id=manifest.run_id,
+            attempt=self.attempt,
+            state=manifest.state,
+            reason=manifest.reason,
+            time=clock.stamp(),
+            pid=self._pid,
+            elapsed_s=round(self.elapsed_s, 1),
+            paused_s=round(self.paused_s, 1),
+            ram_bytes=now.ram_bytes,
+            system_ram_fraction=now.system_ram_fraction,
+            cpu_percent=now.cpu_percent,
+            disk_free_bytes=min((disk.free_bytes for disk in readings.disks), default=None),
+            gpus=readings.gpus,
+            checkpoint=_newest(manifest.checkpoints),
+            protected_checkpoint=_newest(stored),
+            metrics=manifest.metrics,
+            peaks=self._recent_peaks,
+        )
+
+
+def _newest(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    return replace(checkpoints[-1], files=None) if checkpoints else None
+
+
+def _as_peaks(readings: Readings) -> Peaks:
+    machine, gpus = readings.machine, readings.gpus
+    return Peaks(
+        ram_bytes=readings.ram.estimate_bytes if readings.ram else None,
+        system_ram_fraction=round(machine.used_bytes / machine.total_bytes, 4) if machine else None,
+        cpu_percent=readings.cpu_percent,
+        temperature_c=highest(*(gpu.temperature_c for gpu in gpus)),
+        vram_bytes=highest(*(gpu.vram_bytes for gpu in gpus)),
+        power_w=highest(*(gpu.power_w for gpu in gpus)),
+    )

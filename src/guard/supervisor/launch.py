@@ -1,0 +1,203 @@
+"""From a job to a running child. All of this delays the start, so it does and imports little."""
+
+import os
+import signal
+import time
+from _socket import AF_UNIX, socket  # the `socket` module would add 4 ms
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from guard import __version__
+from guard.core import clock
+from guard.core.errors import GuardError, ResourceLimitError, StartError
+from guard.policy.judge import refusal
+from guard.policy.limits import limits_from
+from guard.policy.readings import Machine, Readings
+from guard.provenance.opening import Opening, Request
+from guard.provenance.redaction import redact_command
+from guard.runs.creation import create_run, mark_latest
+from guard.runs.folder import RunFolder
+from guard.runs.liveness import take_lock, this_supervisor
+from guard.runs.records import Attempt, Limits, Manifest
+from guard.sensors.system import SystemMemory
+from guard.supervisor import cgroup, systemd
+from guard.supervisor.gpu_sampler import GpuSampler
+from guard.supervisor.inbox import Inbox, Signalled, Voice
+from guard.supervisor.job import Job
+from guard.supervisor.spawn import Child, Keeper
+from guard.supervisor.terminal import Streams
+
+_FIRST_GPU_READING_S = 3.0  # a driver that takes longer does not hold up the start
+_ENDS_A_WAIT = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Interrupted(Exception):
+    """A signal came while there was no child to pass it to."""
+
+    def __init__(self, number: signal.Signals) -> None:
+        self.number = number
+
+
+class Launched(NamedTuple):
+    job: Job
+    folder: RunFolder
+    manifest: Manifest
+    lock: int
+    control: int  # a listening socket
+    keeper: Keeper
+    streams: Streams
+    cgroup: cgroup.JobCgroup | None
+    system: SystemMemory
+    held_bytes: int  # the machine's anonymous and shared memory, before the child
+    gpus: GpuSampler
+    provenance: Request
+
+
+def launch(job: Job, inbox: Inbox, voice: Voice) -> Launched:
+    """Start the child, or raise GuardError and leave the runs folder as it was."""
+    with ExitStack() as undo:
+        gpus = GpuSampler(job.environment)
+        undo.callback(gpus.close)
+        settings, system = job.settings, SystemMemory()
+        memory = system.read()
+        limits = limits_from(settings, memory.total_bytes)
+        python = job.python()
+        executable = python or job.executable()
+        opening = Opening(
+            job.command, job.cwd, configs=settings["config"], inputs=settings["input"]
+        )
+        if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
+            raise StartError("this kernel does not list children in /proc (CONFIG_PROC_CHILDREN)")
+        _admit(job, limits, system, gpus, inbox, voice)
+
+        mark = f"guard-{os.urandom(12).hex()}"
+        control = socket(AF_UNIX)
+        control.bind(f"\0{mark}")
+        control.listen()
+        try:
+            folder, lock = _claim(job, opening, undo)
+            argv = ([python] if python else []) + job.arguments(folder)
+            manifest = _open_attempt(job, folder, opening, limits, argv, mark, undo)
+        except OSError as error:
+            where = job.run.path if job.run else settings.runs_dir
+            raise StartError(f"cannot write to {where}: {error.strerror}; see --runs-dir") from None
+
+        backstop = None if settings["no-cgroup"] else cgroup.claim(limits, memory.total_bytes)
+        child = Child(
+            executable,
+            argv,
+            str(job.cwd),
+            job.child_environment(folder, mark),
+            inbox.original_mask,
+            backstop.procs_file if backstop else None,
+        )
+        held_bytes, streams = system.read().held_bytes, Streams()
+        keeper = Keeper(child, streams, lock, _keeper_orders(job, folder, limits))
+        undo.pop_all()
+    mark_latest(folder)
+    return Launched(
+        *(job, folder, manifest, lock, control.detach(), keeper, streams, backstop),
+        *(system, held_bytes, gpus, opening.request(python)),
+    )
+
+
+def wait_unless_signalled(inbox: Inbox, seconds: float) -> None:
+    """Sleep between children. Raises Interrupted."""
+    deadline_s = time.monotonic() + seconds
+    while (left_s := deadline_s - time.monotonic()) > 0:
+        message = inbox.take(left_s)
+        if isinstance(message, Signalled) and message.number in _ENDS_A_WAIT:
+            raise Interrupted(message.number)
+
+
+def _admit(
+    job: Job, limits: Limits, system: SystemMemory, gpus: GpuSampler, inbox: Inbox, voice: Voice
+) -> None:
+    gpus.answered.wait(_FIRST_GPU_READING_S)
+    waiting = False
+    while True:
+        machine = Machine(*system.read()[:2])
+        reason = refusal(limits, Readings(machine=machine, gpus=gpus.latest))
+        if reason is None:
+            return
+        if not job.settings["wait"]:
+            raise ResourceLimitError(f"not started: {reason.message}. To wait, add --wait.")
+        if not waiting:
+            voice.say(f"waiting to start: {reason.message}.")
+            waiting = True
+        systemd.Systemd(systemd.own_variables()).ready(f"waiting to start: {reason.message}")
+        wait_unless_signalled(inbox, 0.5)
+
+
+def _claim(job: Job, opening: Opening, undo: ExitStack) -> tuple[RunFolder, int]:
+    folder = job.run or create_run(job.settings.runs_dir, job.name, opening.commit, undo)
+    lock = take_lock(folder)
+    if lock is None:
+        raise GuardError(f"{folder.id} is live already")
+    undo.callback(os.close, lock)
+    undo.callback(folder.lock_file.unlink, missing_ok=True)
+    return folder, lock
+
+
+def _open_attempt(
+    job: Job,
+    folder: RunFolder,
+    opening: Opening,
+    limits: Limits,
+    argv: list[str],
+    mark: str,
+    undo: ExitStack,
+) -> Manifest:
+    now = clock.stamp()
+    if job.run:
+        manifest = folder.read_manifest()
+        undo.callback(folder.write_manifest, manifest)
+    else:
+        manifest = Manifest(
+            run_id=folder.id,
+            name=job.name,
+            state="running",
+            command=opening.command,
+            cwd=str(job.cwd),
+            started_at=now,
+            git_sha=opening.commit,
+            redactions=opening.redactions,
+            parent=job.parent,
+        )
+    attempt = Attempt(
+        number=len(manifest.attempts) + 1,
+        started_at=now,
+        command=redact_command(argv)[0],
+        supervisor=this_supervisor(control=mark),
+        resumed_from=job.resumed_from,
+    )
+    manifest = replace(
+        manifest,
+        guard_version=__version__,
+        state="running",
+        reason=None,
+        exit_code=None,
+        ended_at=None,
+        options=job.settings.given,
+        limits=limits,
+        search=job.search,
+        attempts=[*manifest.attempts, attempt],
+    )
+    # A new run's is synced by the recorder, once the child is running.
+    folder.write_manifest(manifest, sync=job.run is not None)
+    return manifest
+
+
+def _keeper_orders(job: Job, folder: RunFolder, limits: Limits) -> dict[str, object]:
+    return {
+        "run": str(folder.path),
+        "log": str(folder.log_file),
+        "max_log_bytes": job.settings["max-log"],
+        "heartbeat": limits.stall_timeout_s is not None,
+        "stop_signal": limits.stop_signal,
+        "grace_s": limits.grace_s,
+        "patterns": job.settings["pattern"],
+        "systemd": systemd.own_variables(),
+    }

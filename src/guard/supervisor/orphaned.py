@@ -1,0 +1,68 @@
+"""Stopping a tree whose guard has died."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from guard.core import procfs
+from guard.supervisor.keeper import Duties
+from guard.supervisor.stopping import Stop
+from guard.supervisor.systemd import Systemd
+from guard.supervisor.tree import Tree
+
+
+def take_over(orders: dict[str, Any], duties: Duties) -> None:
+    """In the keeper: no limit holds any more, so stop the tree gracefully and finish the record."""
+    duties.relay.hurry()
+    systemd = Systemd(orders["systemd"])
+    systemd.stay_alive("guard died; stopping the run")
+    stop_tree(
+        Tree(lambda: procfs.children(os.getpid())),
+        child=orders["child"],
+        signal_name=None if duties.asked else orders["stop_signal"],
+        grace_s=orders["grace_s"],
+        patterns=orders["patterns"],
+        begun=lambda: _announce(Path(orders["run"])),
+    )
+    duties.reap()
+    duties.relay.drain()
+
+    from guard.runs.folder import RunFolder
+    from guard.supervisor.recovery import finish_lost
+
+    with suppress(Exception):  # nobody is left to tell, and the next guard command tries again
+        finish_lost(RunFolder(Path(orders["run"])), watched_to_the_end=True)
+    duties.relay.flush()
+
+
+def stop_tree(
+    tree: Tree,
+    *,
+    child: int | None,
+    signal_name: str | None,
+    grace_s: float,
+    patterns: Sequence[str],
+    begun: Callable[[], None] = lambda: None,
+) -> None:
+    due = threading.Event()
+    stop = Stop(tree, grace_s=grace_s, patterns=patterns, wake=due.set, report=lambda *_: None)
+    stop.ask(child, signal.Signals[f"SIG{signal_name}"] if signal_name else None)
+    announcing = threading.Thread(target=begun, daemon=True)
+    announcing.start()
+    while not stop.done:
+        due.wait(0.2)
+        due.clear()
+        stop.advance()
+    announcing.join()
+
+
+def _announce(run_path: Path) -> None:
+    from guard.runs.folder import RunFolder
+    from guard.supervisor.recovery import announce_death
+
+    with suppress(OSError):
+        announce_death(RunFolder(run_path))

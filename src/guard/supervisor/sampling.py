@@ -1,0 +1,118 @@
+"""Sampling RAM, CPU and disks. Whatever can block has a thread of its own."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from guard.checkpoints.notices import Trouble
+from guard.core.units import GIB
+from guard.policy.limits import least_free_bytes
+from guard.policy.memory import safe_interval_s
+from guard.policy.readings import Disk, Machine, Ram
+from guard.runs.records import Limits
+from guard.sensors.disk import read_disks
+from guard.sensors.system import SystemMemory
+from guard.sensors.tree_usage import TreeUsage
+from guard.supervisor.cgroup import JobCgroup
+
+_SLOWEST_S = 1.0
+_FASTEST_WRITE_BYTES_PER_S = 4 * GIB
+_DISK_INTERVALS_S = 0.1, 3.0
+
+
+class MemorySample(NamedTuple):
+    machine: Machine | None
+    ram: Ram | None
+    cpu_percent: float | None
+
+
+class Measured(NamedTuple):
+    ram: Ram
+
+
+class Sampler:
+    def __init__(
+        self,
+        limits: Limits,
+        system: SystemMemory,
+        usage: TreeUsage,
+        cgroup: JobCgroup | None,
+        folder: str,
+        post: Callable[[object], None],
+    ) -> None:
+        self._limits, self._system, self._usage, self._cgroup = limits, system, usage, cgroup
+        self._post = post
+        self._folders = [folder]
+        self._closed = False
+        self._measure, self._read_disks = threading.Event(), threading.Event()
+        self._cpu_percent: float | None = None
+        self._cpu_then = time.monotonic(), 0.0
+        self.disks: list[Disk] = []
+        for sample in (self._sample_memory, self._measure_memory, self._sample_disks):
+            threading.Thread(target=self._repeat, args=(sample,), daemon=True).start()
+
+    def measure_now(self) -> None:
+        self._measure.set()
+
+    def watch_disks_under(self, folders: list[str]) -> None:
+        self._folders = list(dict.fromkeys([self._folders[0], *folders]))
+        self._read_disks.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._measure.set()
+        self._read_disks.set()
+
+    def _repeat(self, sample: Callable[[], None]) -> None:
+        while not self._closed:
+            try:
+                sample()
+            except Exception as error:  # a sensor must never end a run
+                message = f"a sensor failed ({error!r}), so a limit may not hold. It is retried."
+                self._post(Trouble(f"sensor:{sample.__name__}", message))
+                if sample != self._sample_disks:
+                    self._post(MemorySample(None, None, None))
+                time.sleep(_SLOWEST_S)
+
+    def _sample_memory(self) -> None:
+        total_bytes, available_bytes, held_bytes = self._system.read()
+        machine = Machine(total_bytes, available_bytes)
+        if self._cgroup and (exact := self._cgroup.ram_bytes()) is not None:
+            self._usage.refresh()
+            ram = Ram(exact, exact, exact)
+        else:
+            ram = self._usage.read(held_bytes)
+            if self._usage.measurement_due():
+                self._measure.set()
+        self._post(MemorySample(machine, ram, self._cpu()))
+        time.sleep(min(_SLOWEST_S, safe_interval_s(self._limits, machine, ram.at_most_bytes)))
+
+    def _cpu(self) -> float | None:
+        (then_s, cpu_then_s), now_s = self._cpu_then, time.monotonic()
+        if now_s - then_s >= _SLOWEST_S * 0.9:
+            self._cpu_percent = round(100 * (self._usage.cpu_s - cpu_then_s) / (now_s - then_s), 1)
+            self._cpu_then = now_s, self._usage.cpu_s
+        return self._cpu_percent
+
+    def _measure_memory(self) -> None:
+        self._measure.wait()
+        if not self._closed and not self._cgroup:
+            ram = self._usage.measure()
+            self._measure.clear()
+            self._post(Measured(ram))
+        else:
+            self._measure.clear()
+
+    def _sample_disks(self) -> None:
+        self._read_disks.clear()
+        self.disks = read_disks(self._folders)
+        rooms = [d.free_bytes - least_free_bytes(self._limits, d.total_bytes) for d in self.disks]
+        room_bytes = min(rooms, default=_FASTEST_WRITE_BYTES_PER_S)
+        shortest_s, longest_s = _DISK_INTERVALS_S
+        if room_bytes < 0:
+            self._post(None)  # the loop need not wait for its next reading to act
+            self._read_disks.wait(_SLOWEST_S / 2)
+        else:
+            interval_s = room_bytes / _FASTEST_WRITE_BYTES_PER_S
+            self._read_disks.wait(min(max(interval_s, shortest_s), longest_s))

@@ -1,0 +1,175 @@
+"""One attempt at a run, from its first instant to its finished record."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from guard.checkpoints.notices import Progress
+from guard.core import clock
+from guard.provenance.redaction import redact_text
+from guard.runs.folder import RunFolder
+from guard.runs.records import Manifest, Reason, State
+from guard.supervisor.control import ControlServer, Reply, Request
+from guard.supervisor.diagnosis import OomEvidence, diagnose, suggests_kill
+from guard.supervisor.ending import Ending, final_manifest, last_words
+from guard.supervisor.inbox import Inbox, Signalled, Voice
+from guard.supervisor.journal import Journal
+from guard.supervisor.launch import Launched
+from guard.supervisor.loop import Loop
+from guard.supervisor.recorder import Recorder
+
+ShowProgress = Callable[[], AbstractContextManager[Callable[[str, int, int], None]]]
+
+_ANSWER_TO_INTERRUPT_S = 30.0  # a script that exits this soon after a Ctrl-C exited because of it
+_DRAIN_S = 20.0
+_ENDED_BY_PEOPLE = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Outcome(NamedTuple):
+    run: RunFolder
+    manifest: Manifest
+    ending: Ending
+
+
+def supervise(run: Launched, inbox: Inbox, voice: Voice, progress: ShowProgress) -> Outcome:
+    """See a launched child through. If this raises, the keeper stops the run."""
+    recorder = Recorder(run.folder, run.lock, inbox.post)
+    journal = Journal(run.manifest, run.keeper.child_pid, recorder, voice)
+    loop = Loop(run, inbox, journal)
+    oom = OomEvidence()
+    control = ControlServer(run.control, inbox.post)
+    journal.event("started", f"attempt {journal.attempt} started, as pid {run.keeper.child_pid}")
+    loop.run()
+
+    ended_at, duration_s = clock.stamp(), journal.elapsed_s
+    closing = _Closing(run, inbox, loop, journal)
+    closing.await_record(progress)
+    code = _returncode(run, loop)
+    state, reason = _verdict(run, loop, code, closing.tail, oom, closing.began_s)
+    ending = Ending(state, reason, code, ended_at, duration_s, journal.paused_s)
+    manifest = _finish_record(run.folder, journal, ending)
+    control.close()
+
+    closing.await_reader()
+    run.keeper.dismiss()
+    loop.terminal.close()
+    run.streams.close()
+    if run.cgroup:
+        run.cgroup.remove()
+    words = last_words(run.folder, manifest)
+    loop.systemd.alive(words[0])
+    (voice.say if state == "stopped" else voice.mention)(*words)
+    voice.flush()
+    return Outcome(run.folder, manifest, ending)
+
+
+class _Closing:
+    """The waits that follow the end of the tree. Ctrl-C cuts each of them short."""
+
+    def __init__(self, run: Launched, inbox: Inbox, loop: Loop, journal: Journal) -> None:
+        self._inbox, self._loop, self._journal = inbox, loop, journal
+        self._show: Callable[[str, int, int], None] = lambda *_: None
+        self._drained = self._flushed = self._terminated = False
+        self.began_s = time.monotonic()
+        self.tail = ""
+        run.keeper.tell("drain")
+        loop.crew.tell("finish")
+
+    def await_record(self, progress: ShowProgress) -> None:
+        crew = self._loop.crew
+        self._until(lambda: self._drained or time.monotonic() - self.began_s > _DRAIN_S)
+        with progress() as self._show:
+            if not self._until(lambda: not crew.busy):
+                crew.dismiss()
+                message = "Ctrl-C cut the hashing short, so the record may lack the last of it."
+                self._journal.warn("cut_short", message)
+
+    def await_reader(self) -> None:
+        self._until(lambda: self._flushed or self._terminated or not self._drained)
+
+    def _until(self, done: Callable[[], bool]) -> bool:
+        while not done():
+            self._loop.systemd.stopping("finishing the record")
+            match message := self._inbox.take(1.0):
+                case Signalled(number):
+                    self._terminated |= number in _ENDED_BY_PEOPLE
+                    if number == signal.SIGINT and time.monotonic() - self.began_s > 1:
+                        return False  # an earlier one was meant for the script
+                case Request(action, answer):
+                    answer(Reply("the run is ending already", action not in ("pause", "resume")))
+                case Progress(label, done_bytes, total_bytes):
+                    self._show(label, done_bytes, total_bytes)
+                case ("drained", bytes(tail)):
+                    self._drained, self.tail = True, tail.decode(errors="replace")
+                case ("flushed",):
+                    self._flushed = True
+                case _:
+                    self._loop.hear(message)
+        return True
+
+
+def _returncode(run: Launched, loop: Loop) -> int | None:
+    """The child's; but for a shell or launcher that a stop killed, that of its trainers."""
+    child, stop = run.keeper.child_pid, loop.stop
+    if stop is None or not stop.trainers or child in stop.trainers:
+        return loop.exit_codes.get(child)
+    known = stop.trainer_codes | loop.exit_codes
+    codes = [known[pid] for pid in stop.trainers if pid in known]
+    return next(filter(None, codes), 0) if codes else loop.exit_codes.get(child)
+
+
+def _verdict(
+    run: Launched, loop: Loop, code: int | None, tail: str, oom: OomEvidence, ended_s: float
+) -> tuple[State, Reason | None]:
+    if loop.cause:
+        return loop.cause
+    if code is None:
+        return "failed", Reason("exit", "the script ended, but its exit status could not be had")
+    number: int | None = -code if -code in _ENDED_BY_PEOPLE else None
+    if loop.interruption and ended_s - loop.interruption[0] < _ANSWER_TO_INTERRUPT_S:
+        passed_on = loop.interruption[1]
+        # Under a SIGHUP that it ignores, a script goes on to its own end.
+        number = number if passed_on == signal.SIGHUP and code == 0 else passed_on
+    if number == signal.SIGINT:
+        return "interrupted", Reason("user", "Ctrl-C was pressed")
+    if number:
+        return "interrupted", Reason("signal", f"ended by {signal.Signals(number).name}")
+    if code == 0:
+        return "completed", None
+    killed = suggests_kill(code, tail)
+    reason = diagnose(
+        code,
+        tail,
+        oom_killed=killed
+        and (run.cgroup.oom_killed() if run.cgroup else oom.killed(loop.last_pids)),
+        shm_free_bytes=_shm_free_bytes(),
+        gpu_lost=any(gpu.lost for gpu in loop.readings.gpus),
+    )
+    return "failed", replace(reason, message=redact_text(reason.message))
+
+
+def _shm_free_bytes() -> int | None:
+    with suppress(OSError):
+        space = os.statvfs("/dev/shm")
+        return space.f_bavail * space.f_frsize
+    return None
+
+
+def _finish_record(run: RunFolder, journal: Journal, ending: Ending) -> Manifest:
+    journal.manifest = final_manifest(run, replace(journal.manifest, peaks=journal.peaks), ending)
+    status = replace(
+        journal.status(), elapsed_s=round(ending.duration_s, 1), ram_bytes=None, cpu_percent=None
+    )
+    reason = ending.reason
+    message = f"{ending.state}: {reason.message}" if reason else ending.state
+    event = journal.new_event("ended", message, reason.kind if reason else None)
+    try:
+        journal.recorder.finish(journal.manifest, status, event)
+    except OSError as error:
+        journal.voice.say(f"warning: cannot write {run.manifest_file}: {error.strerror}.")
+    return journal.manifest
