@@ -22,12 +22,12 @@ _DRAFT = re.compile(
     r"|~$"
 )
 _FOLDER = re.compile(
-    r"(?:checkpoint|ckpt|chkpt|(?:global[-_]?)?step|iter(?:ation)?|epoch)[-_=]?\d+"
+    r"(?:(?:checkpoint|ckpt|chkpt|global[-_]?step)[-_=]?|(?:step|iter|iteration|epoch)[-_=])\d+"
     r"(?:[-_](?:step|iter|epoch)[-_=]?\d+)?(?:\.ckpt)?"
     r"|checkpoint[-_](?:best|last|final)|.+\.ckpt"
 )
 _STEP = re.compile(r"(?<![a-z])(?:global_?)?(?:step|iter|iteration|update)s?[-_=]?(\d{1,18})(?!\d)")
-_COUNTED = re.compile(r"(?:checkpoint|ckpt|chkpt|model)[-_]?(\d{1,18})(?:\.[a-z][\w.]*)?")
+_COUNTED = re.compile(r"(?:checkpoint|ckpt|chkpt|model)[-_]?(\d{1,18})(?:[-_.](?!of-)[a-z].*)?")
 
 
 def matches(path: str, globs: Sequence[str]) -> bool:
@@ -78,3 +78,8 @@ def counted_step(name: str) -> int | None:
     """The number in `ckpt_400.pt`, which is a step unless the contents say otherwise."""
     found = _COUNTED.fullmatch(name.lower())
     return int(found[1]) if found else None
+
+
+def within(path: str, folder: str) -> bool:
+    """Whether `path` is `folder` or lies under it."""
+    return path == folder or path.startswith(folder.rstrip("/") + "/")

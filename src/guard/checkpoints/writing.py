@@ -12,14 +12,14 @@ _NOT_ON_A_DISK = ("/dev/", "/proc/", "/sys/")
 def being_written(pids: Iterable[int], patterns: Sequence[str]) -> dict[str, int]:
     """The size of each checkpoint, or draft or part of one, that these processes are writing."""
     return {
-        path: size_bytes
-        for path, size_bytes in open_for_writing(pids)
+        path: found.st_size
+        for path, found in open_for_writing(pids)
         if is_part_of_a_save(path, patterns)
     }
 
 
-def open_for_writing(pids: Iterable[int]) -> Iterator[tuple[str, int]]:
-    """The path and size of each regular file that these processes could write to."""
+def open_for_writing(pids: Iterable[int]) -> Iterator[tuple[str, os.stat_result]]:
+    """Each regular file that these processes could write to."""
     for pid in pids:
         try:
             folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY | os.O_DIRECTORY)
@@ -33,7 +33,7 @@ def open_for_writing(pids: Iterable[int]) -> Iterator[tuple[str, int]]:
             os.close(folder)
 
 
-def _written(folder: int, descriptor: str) -> tuple[str, int] | None:
+def _written(folder: int, descriptor: str) -> tuple[str, os.stat_result] | None:
     try:
         path = os.readlink(descriptor, dir_fd=folder)
         if path[0] != "/" or (path.startswith(_NOT_ON_A_DISK) and path[:9] != "/dev/shm/"):
@@ -44,4 +44,4 @@ def _written(folder: int, descriptor: str) -> tuple[str, int] | None:
         found = os.stat(descriptor, dir_fd=folder)
     except OSError:
         return None
-    return (path, found.st_size) if stat.S_ISREG(found.st_mode) and found.st_nlink else None
+    return (path, found) if stat.S_ISREG(found.st_mode) and found.st_nlink else None

@@ -1,0 +1,333 @@
+"""Finding and recording a run's checkpoints as they are written."""
+
+import os
+import select
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from guard.checkpoints import arguments
+from guard.checkpoints.book import Book
+from guard.checkpoints.events import Event, Events, Kind
+from guard.checkpoints.finder import Finder, Scan
+from guard.checkpoints.names import within
+from guard.checkpoints.notices import Notice, Places, Progress, Saving, Trouble
+from guard.checkpoints.owners import Owners
+from guard.checkpoints.pace import Pace
+from guard.checkpoints.reader import Reader
+from guard.checkpoints.saves import Saves
+from guard.checkpoints.units import Snapshot, Units, is_group, location, parent
+from guard.checkpoints.window import Window
+from guard.checkpoints.writing import open_for_writing
+from guard.runs.folder import RunFolder
+from guard.runs.records import Checkpoint, Manifest
+
+_SLICE_S = 0.05  # of scanning, between looks at events
+_HURRIED_S = 0.2
+_LONGEST_NAP_S = 0.5
+_FINAL_FAILURES = 3
+
+
+class Tracker:
+    """Writes the run's checkpoints.jsonl and SHA256SUMS, carrying on from what they hold.
+
+    `pids` lists the live tree. Files written after `until` are not the run's. `notify` is called
+    only on the thread that calls `run`.
+    """
+
+    def __init__(
+        self,
+        run: RunFolder,
+        manifest: Manifest,
+        *,
+        pids: Callable[[], list[int]],
+        notify: Callable[[Notice], None],
+        until: str | None = None,
+    ) -> None:
+        attempt, search = manifest.attempts[-1], manifest.search
+        cwd = os.path.realpath(manifest.cwd)
+        asked = [os.path.realpath(folder) for folder in (str(run.output_dir), *search.watch)]
+        named = arguments.named_places(attempt.command, cwd)
+        self._run = run
+        self._pids = pids
+        self._send = notify
+        self._asked = asked
+        self._guessing = not search.watch_only
+        self._finished = self._hurried = self._saving = False
+        self._wakeup = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", 0)  # noqa: SIM115
+        self._told: set[str] = set()
+        self._known_pids: set[int] = set()
+        self._open_units: set[str] = set()
+        self._places: list[str] = []
+        self._idle_events = 0
+        self._scans: deque[Scan] = deque()
+        self._sweep: Scan | None = None
+        # Together, a few ten-thousandths of a core. Events do most of the finding.
+        self._sweeps = Pace(share=0.0001, shortest_s=5.0)
+        self._polls = Pace(share=0.0002, shortest_s=0.1, longest_s=30.0, eager=True)
+        self._sums = Pace(share=0.02, shortest_s=0.2)
+
+        self._units = Units(search)
+        self._window = Window(attempt.started_at, until)
+        self._events = Events(self._go_blind)
+        roots = [*asked, *named, cwd] if self._guessing else asked
+        self._finder = Finder(roots, self._units, self._window, self._events)
+        self._book = Book(run, self._notify)
+        self._owners = Owners(run, [*asked, *named], self._window.since_ns)
+        self._reader = Reader(self._units, self._wake)
+        self._saves = Saves(
+            run,
+            attempt.number,
+            units=self._units,
+            window=self._window,
+            book=self._book,
+            owners=self._owners,
+            reader=self._reader,
+            notify=self._notify,
+            on_ours=self._follow,
+        )
+
+    def run(self) -> None:
+        """Track until `finish`, then scan once more and leave the records final."""
+        with self._surviving():
+            self._book.load(self._unit_of_line)
+            for unit in self._book.units():
+                self._finder.add_home(parent(unit))
+        while not self._finished:
+            with self._surviving(pause_s=1.0):
+                self._look()
+                self._sleep()
+        self._conclude()
+        self._book.close()
+        self._reader.close()
+        self._events.close()
+
+    def finish(self) -> None:
+        """The tree is gone, so whatever is still incomplete is torn. For any thread."""
+        self._finished = True
+        self._wake()
+
+    def hurry(self) -> None:
+        """A stop is waiting on a save: look often from now on. For any thread."""
+        self._hurried = True
+        self._wake()
+
+    def _look(self) -> None:
+        self._hear()
+        if self._hurried:
+            for pace in (self._sweeps, self._polls):
+                pace.quicken(share=0.1, shortest_s=_HURRIED_S)
+        if self._sweep is None and self._sweeps.is_due():
+            self._sweep = self._sweep_everything()
+        self._scan_awhile()
+        self._collect(final=False)
+        self._advance(final=False)
+        if not self._scans:
+            self._book.announce()
+        self._report()
+        if self._book.is_behind and self._sums.is_due():
+            with self._sums.working():
+                self._book.save()
+            self._sums.rest(at_least_s=5.0 * self._book.is_behind)
+
+    def _sleep(self) -> None:
+        if self._scans or self._sweep:
+            return
+        now_s = time.monotonic()
+        times = [self._sweeps.due_s, self._polls.due_s]
+        times += [self._sums.due_s] * self._book.is_behind
+        times += [now_s + 1.0] * self._saving
+        if not self._reader.is_full:
+            times += (save.due_s for save in self._saves.pending.values() if not save.reading)
+        wait_s = max(0.0, min(times) - now_s)
+        # A log that is opened and closed at every step must not wake the tracker each time.
+        nap_s = min(
+            wait_s, self._idle_events / 500, _HURRIED_S if self._hurried else _LONGEST_NAP_S
+        )
+        if not (nap_s and self._wait(nap_s)):
+            self._wait(wait_s - nap_s, self._events.descriptor)
+
+    def _wait(self, timeout_s: float, descriptor: int = -1) -> bool:
+        """Sleep until woken or `descriptor` is readable. True if woken."""
+        poll = select.poll()
+        poll.register(self._wakeup, select.POLLIN)
+        if descriptor >= 0:
+            poll.register(descriptor, select.POLLIN)
+        return bool(poll.poll(timeout_s * 1000) and self._wakeup.read(8))
+
+    def _wake(self) -> None:
+        os.eventfd_write(self._wakeup.fileno(), 1)
+
+    def _hear(self) -> None:
+        if self._window.follow(time.time_ns(), time.clock_gettime_ns(time.CLOCK_BOOTTIME)):
+            self._sweeps.hasten()
+        heard: dict[str, set[Kind]] = {}
+        any_event = False
+        for event in self._events.read():
+            any_event = True
+            for unit in self._units_touched(event, heard):
+                heard.setdefault(unit, set()).add(event.kind)
+        self._idle_events = 0 if heard else self._idle_events + any_event
+        for unit, kinds in heard.items():
+            self._saves.examine(unit, kinds)
+
+    def _units_touched(self, event: Event, heard: dict[str, set[Kind]]) -> list[str]:
+        if event.kind == "lost":
+            self._sweeps.hasten()
+            return []
+        unit = self._finder.unit_of(event.path, is_folder=event.is_folder)
+        came = event.kind in ("created", "arrived")
+        if unit and event.is_folder and came:
+            self._events.watch_awhile(event.path)
+        elif not unit and (event.is_folder or (came and os.path.islink(event.path))):
+            self._scans.append(self._finder.scan_changed(event.path))
+            if event.kind == "left":
+                known = (*self._book.units(), *self._saves.pending, *heard)
+                return [unit for unit in known if within(location(unit), event.path)]
+        return [unit] if unit else []
+
+    def _sweep_everything(self) -> Scan:
+        yield from self._book.units()  # first, so that a rename is seen to leave before it arrives
+        yield from self._finder.scan_all()
+
+    def _scan_awhile(self) -> None:
+        end_s = time.monotonic() + _SLICE_S
+        while self._scans and self._scan(self._scans[0], end_s):
+            self._scans.popleft()
+        if self._sweep:
+            with self._sweeps.working():
+                done = self._scan(self._sweep, time.monotonic() + _SLICE_S)
+            if done:
+                self._sweep = None
+                self._sweeps.rest()
+
+    def _scan(self, scan: Scan, end_s: float) -> bool:
+        """Follow a scan until `end_s`. True if it is over."""
+        groups = set()  # each member yields its group, which is costly to examine
+        for unit in scan:
+            if unit and unit not in groups:
+                self._saves.examine(unit)
+                if is_group(unit):
+                    groups.add(unit)
+            if time.monotonic() > end_s:
+                return False
+        return True
+
+    def _poll_tree(self) -> None:
+        """Learn from the tree what it is writing, and where else it may."""
+        pids = self._pids()
+        if self._guessing and (new := set(pids) - self._known_pids):
+            for place in arguments.named_by(new):
+                if self._finder.add_root(place):
+                    self._owners.named.add(place)
+                    self._scans.append(self._finder.scan_changed(place))
+        self._known_pids = set(pids)
+        self._open_units = set()
+        for path, found in dict(open_for_writing(pids)).items():
+            if unit := self._finder.unit_of(path, anywhere=self._guessing):
+                self._open_units.add(unit)
+                self._owners.note_open(found.st_ino, "run")
+        for unit in self._open_units:
+            self._saves.examine(unit)
+
+    def _advance(self, *, final: bool) -> None:
+        now_s = float("inf") if final else time.monotonic()
+        waiting = any(not s.reading and s.due_s <= now_s for s in self._saves.pending.values())
+        if not final and (waiting or self._polls.is_due()):
+            with self._surviving(), self._polls.working():
+                self._poll_tree()
+            self._polls.rest()
+        if due := self._saves.due(now_s):
+            with self._surviving():
+                self._owners.refresh()
+        for unit in due:
+            if not self._reader.is_full:
+                self._saves.advance(unit, self._open_units, final=final)
+                if self._hurried and (save := self._saves.pending.get(unit)):
+                    save.due_s = min(save.due_s, now_s + _HURRIED_S)
+
+    def _collect(self, *, final: bool) -> None:
+        for result in self._reader.collect():
+            self._saves.conclude(result, final=final)
+            if result.snapshot.is_file and result.sha256 and not final:
+                self._events.watch_awhile(result.unit, is_folder=False)
+
+    def _follow(self, unit: str, snapshot: Snapshot) -> None:
+        """Keep an eye on where a save of this run's is going."""
+        if not (snapshot.is_file or is_group(unit)):
+            self._events.watch_awhile(unit)
+        if self._finder.add_home(parent(unit)) and not self._finder.covers(unit):
+            self._scans.append(self._finder.scan_home(parent(unit)))
+
+    def _report(self) -> None:
+        now_s = time.monotonic()
+        saving = any(save.is_under_way(now_s) for save in self._saves.pending.values())
+        if saving != self._saving:
+            self._saving = saving
+            self._notify(Saving(saving))
+        places = sorted({*filter(os.path.isdir, self._asked), *self._finder.homes})
+        if places != self._places:
+            self._places = places
+            self._notify(Places(list(filter(os.path.isdir, places))))
+
+    def _conclude(self) -> None:
+        start_bytes = self._reader.done_bytes
+        with self._surviving():
+            self._hear()
+        self._scans = deque([self._sweep_everything(), *self._scans])
+        self._sweep = None
+        for _ in range(_FINAL_FAILURES):
+            with self._surviving():
+                while self._scans or self._saves.pending:
+                    self._scan_awhile()
+                    if not self._scans:  # only then is the order of the saves known
+                        self._collect(final=True)
+                        self._advance(final=True)
+                        self._report_progress(start_bytes)
+                        self._wait(0.1 if self._reader.unfinished else 0.0)
+        with self._surviving():
+            self._book.announce()
+            self._book.save()
+        self._saves.pending.clear()
+        self._report()
+
+    def _report_progress(self, start_bytes: int) -> None:
+        waiting = (s.snapshot for s in self._saves.pending.values() if not s.reading)
+        total_bytes = self._reader.total_bytes + sum(s.size_bytes for s in waiting if s)
+        done_bytes = min(self._reader.done_bytes, total_bytes)
+        if total_bytes > start_bytes:
+            label = "hashing checkpoints"
+            self._notify(Progress(label, done_bytes - start_bytes, total_bytes - start_bytes))
+
+    def _unit_of_line(self, checkpoint: Checkpoint) -> str:
+        path = os.path.join(self._run.path, checkpoint.path)
+        if checkpoint.files and not self._units.is_checkpoint_folder(path):
+            return self._units.group_of(path, [file.path for file in checkpoint.files])
+        return path
+
+    def _go_blind(self) -> None:
+        self._sweeps.quicken(share=0.005, shortest_s=1.0)
+        if not self._finished:
+            message = (
+                "the system is out of inotify watches, so checkpoints are found by slower scans. "
+                "Raise fs.inotify.max_user_watches or max_user_instances."
+            )
+            self._notify(Trouble("inotify", message))
+
+    def _notify(self, notice: Notice) -> None:
+        if isinstance(notice, Trouble):
+            if notice.kind in self._told:
+                return
+            self._told.add(notice.kind)
+        with suppress(OSError):  # with the supervisor gone, the records still matter
+            self._send(notice)
+
+    @contextmanager
+    def _surviving(self, pause_s: float = 0.0) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            message = f"tracking checkpoints met an error, and goes on: {error!r}"
+            self._notify(Trouble("checkpoint_tracking", message))
+            self._wait(pause_s)
