@@ -131,7 +131,7 @@ def _shared_memory(
         return None
     return Reason(
         "shm_full",
-        message + ("" if free_bytes is None else f" ({format_size(free_bytes)} free)"),
+        message + ("" if free_bytes is None else f" ({format_size(free_bytes)} free now)"),
         "Enlarge /dev/shm (in Docker, --shm-size), or use fewer loader workers or smaller batches.",
     )
 
