@@ -1,0 +1,212 @@
+"""`guard store`: versions of checkpoints."""
+
+from pathlib import Path
+
+import click
+
+from guard.cli import store_output as output
+from guard.cli.common import json_option, print_json, runs_dir_option, say
+from guard.cli.progress import progress_bar
+from guard.core.errors import UsageError
+from guard.core.text import plural
+from guard.core.units import MIB, format_size
+from guard.store.api import Store
+
+# As for a run's --min-disk: under this, a live run on the same disk would be paused.
+_MIN_FREE_BYTES = 256 * MIB
+
+_path = click.Path(path_type=Path)
+_threads_option = click.option(
+    "--threads",
+    type=click.IntRange(1, 256),
+    metavar="N",
+    help="Threads to use.  [default: one a core, up to 6]",
+)
+
+
+@click.group()
+def store() -> None:
+    """Keep versions of checkpoints, deduplicated and compressed.
+
+    \b
+    Example:
+      guard store add out/ckpt.pt
+      guard store commit -m "after warm-up" --step 500
+      guard store checkout --step 500 --to warm.pt
+    """
+
+
+@store.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=_path)
+@click.option("--max", "smallest", is_flag=True, help="Take more time, for the smallest size.")
+@click.option("--no-compress", is_flag=True, help="Deduplicate only.")
+@click.option("--whole", is_flag=True, help="Treat files as plain bytes, not as tensors.")
+@click.option(
+    "--sparsify",
+    type=float,
+    metavar="FRACTION",
+    help="LOSSY: keep only this fraction of each float tensor.",
+)
+@click.option(
+    "--only", multiple=True, metavar="GLOB", help="Sparsify only tensors with such names."
+)
+@_threads_option
+@json_option
+@runs_dir_option
+def add(
+    paths: tuple[Path, ...],
+    smallest: bool,
+    no_compress: bool,
+    whole: bool,
+    sparsify: float | None,
+    only: tuple[str, ...],
+    threads: int | None,
+    as_json: bool,
+    runs_dir: Path,
+) -> None:
+    """Store files or folders, for the next commit.
+
+    \b
+    Example:
+      guard store add out/checkpoint-500
+    """
+    if smallest and no_compress:
+        raise UsageError("--max cannot go with --no-compress")
+    with progress_bar() as on_progress:
+        added = Store(runs_dir, threads=threads, min_free_bytes=_MIN_FREE_BYTES).add(
+            *paths,
+            whole=whole,
+            compression="max" if smallest else "none" if no_compress else "fast",
+            sparsify=sparsify,
+            only=only,
+            on_progress=on_progress,
+        )
+    for one in added:
+        if one.torn:
+            say(f"{one.file.path} is stored as it is, but it is torn: {one.torn}")
+    print_json(added) if as_json else output.added(added)
+
+
+@store.command()
+@click.option("-m", "--message", required=True, help="What this version is.")
+@click.option(
+    "--step", type=click.IntRange(0), metavar="N", help="[default: the step in the files]"
+)
+@click.option("--metric", "metrics", multiple=True, metavar="NAME=NUMBER", help="May be repeated.")
+@json_option
+@runs_dir_option
+def commit(
+    message: str, step: int | None, metrics: tuple[str, ...], as_json: bool, runs_dir: Path
+) -> None:
+    """Keep for good what was added since the last commit.
+
+    \b
+    Example:
+      guard store commit -m "after warm-up" --step 500 --metric loss=2.31
+    """
+    made = Store(runs_dir).commit(message, step=step, metrics=dict(map(_metric, metrics)))
+    print_json(made) if as_json else output.commits([made])
+
+
+def _metric(text: str) -> tuple[str, float]:
+    name, _, number = text.rpartition("=")
+    try:
+        if name.strip():
+            return name.strip(), float(number)
+    except ValueError:
+        pass
+    raise UsageError(f"{text!r} is not a metric; write one like --metric loss=2.31")
+
+
+@store.command()
+@json_option
+@runs_dir_option
+def status(as_json: bool, runs_dir: Path) -> None:
+    """Say which files are clean, changed, or added and not committed."""
+    with progress_bar() as on_progress:
+        files = Store(runs_dir).status(on_progress=on_progress)
+    print_json(files) if as_json else output.statuses(files)
+
+
+@store.command()
+@click.argument("path", required=False, type=_path)
+@json_option
+@runs_dir_option
+def log(path: Path | None, as_json: bool, runs_dir: Path) -> None:
+    """List the commits, or those of one file or folder, newest first."""
+    commits = Store(runs_dir).log(path)
+    print_json(commits) if as_json else output.commits(commits)
+
+
+@store.command()
+@click.argument("reference", metavar="[REF]", required=False)
+@click.option("--to", metavar="PATH", help="Where to write.  [default: where it came from]")
+@click.option("--step", type=click.IntRange(0), metavar="N", help="The version with this step.")
+@click.option("--force", is_flag=True, help="Overwrite files that are not in the store.")
+@_threads_option
+@json_option
+@runs_dir_option
+def checkout(
+    reference: str | None,
+    to: str | None,
+    step: int | None,
+    force: bool,
+    threads: int | None,
+    as_json: bool,
+    runs_dir: Path,
+) -> None:
+    """Bring back a version, byte for byte.
+
+    REF is a commit, a file's SHA-256 (or the start of either), a committed path, or a run:
+    RUN and RUN@last mean its last good checkpoint, and RUN@STEP that of a step.
+
+    \b
+    Example:
+      guard store checkout train@4000 --to step4000.pt
+    """
+    if to and to.endswith("/"):
+        Path(to).mkdir(parents=True, exist_ok=True)
+    with progress_bar() as on_progress:
+        files = Store(runs_dir, threads=threads).checkout(
+            reference, to=to, step=step, force=force, on_progress=on_progress
+        )
+    print_json(files) if as_json else output.restored(files)
+
+
+@store.command()
+@click.argument("path", required=False, type=_path)
+@json_option
+@runs_dir_option
+def size(path: Path | None, as_json: bool, runs_dir: Path) -> None:
+    """Show what the store saves, in all or on one file or folder."""
+    sizes = Store(runs_dir).size(path)
+    print_json(sizes) if as_json else output.sizes(sizes)
+
+
+@store.command()
+@_threads_option
+@json_option
+@runs_dir_option
+@click.pass_context
+def fsck(ctx: click.Context, threads: int | None, as_json: bool, runs_dir: Path) -> None:
+    """Check every version against its SHA-256. Exits 1 if any is damaged."""
+    with progress_bar() as on_progress:
+        checked = Store(runs_dir, threads=threads).fsck(on_progress=on_progress)
+    print_json(checked) if as_json else output.checked(checked)
+    if checked.damage:
+        ctx.exit(1)
+
+
+@store.command()
+@json_option
+@runs_dir_option
+def gc(as_json: bool, runs_dir: Path) -> None:
+    """Delete what no commit, added file or run needs."""
+    with progress_bar() as on_progress:
+        freed = Store(runs_dir).gc(on_progress=on_progress)
+    if as_json:
+        print_json(freed)
+    else:
+        click.echo(
+            f"deleted {plural(freed.versions, 'version')}; freed {format_size(freed.size_bytes)}"
+        )

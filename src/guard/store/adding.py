@@ -1,0 +1,153 @@
+"""`add`: storing files, and marking them for the next commit."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import structs
+
+from guard.core.errors import UsageError
+from guard.formats.inspection import inspect_file
+from guard.store.codec import Compression
+from guard.store.disk import Disk, OnProgress
+from guard.store.errors import ChangedError, StoreError
+from guard.store.files import Forerunners, Meter, open_regular, settled_signature, signature
+from guard.store.ingest import Ingest
+from guard.store.pieces import find_extents
+from guard.store.records import StoredFile, Tracked, Version
+from guard.store.results import Added
+from guard.store.sparsify import Sparsify, selects
+from guard.store.staging import Staging, staging
+
+
+@dataclass
+class Adder:
+    disk: Disk
+    threads: int
+    min_free_bytes: int
+    whole: bool
+    compression: Compression
+    sparsify: float | None
+    only: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if self.compression not in ("none", "fast", "max"):
+            raise UsageError(f"compression is none, fast or max, not {self.compression!r}")
+        if self.sparsify is None and self.only:
+            raise UsageError("--only picks the tensors to sparsify, so it needs --sparsify")
+        if self.sparsify is not None and not 0 < self.sparsify < 1:
+            raise UsageError("--sparsify takes the fraction to keep, between 0 and 1, such as 0.1")
+        if self.sparsify is not None and (self.whole or self.compression == "none"):
+            raise UsageError("--sparsify cannot go with --whole or --no-compress")
+
+    def add(self, paths: Iterable[Path], on_progress: OnProgress) -> list[Added]:
+        found = {self.disk.recorded(file): file for path in paths for file in self._expand(path)}
+        if self.sparsify is not None:
+            self._require_floats(found.values())
+        meter = Meter(on_progress, sum(file.stat().st_size for file in found.values()))
+        with self.disk.writing(on_progress):
+            known = {entry.file.path: entry for entry in self.disk.read_index().files}
+            forerunners = Forerunners()
+            for name, entry in known.items():
+                forerunners.note(name, entry.file.sha256)
+            done = []
+            for name, file in found.items():
+                advance = meter.counter(f"adding {file.name}")
+                entry, added = self._unchanged(known.get(name), file, advance) or self._store(
+                    name, file, forerunners.of(name), advance
+                )
+                forerunners.note(name, entry.file.sha256)
+                done.append((entry, added))
+            with self.disk.editing_index() as tracked:
+                number = self.disk.next_commit_number()
+                for entry, _ in done:
+                    tracked.pop(entry.file.path, None)  # so that it moves to the end
+                    tracked[entry.file.path] = structs.replace(entry, for_commit=number)
+        return [added for _, added in done]
+
+    def _unchanged(
+        self, entry: Tracked | None, path: Path, advance: Callable[[int], None]
+    ) -> tuple[Tracked, Added] | None:
+        if entry is None or entry.seen != signature(path):
+            return None
+        version = self.disk.find_version(entry.file.sha256)
+        if version is None or entry.seen_sha256 != version.sha256:
+            return None
+        advance(version.size_bytes)
+        return entry, Added(file=entry.file, written_bytes=0)
+
+    def _store(
+        self, name: str, path: Path, base_sha256: str | None, advance: Callable[[int], None]
+    ) -> tuple[Tracked, Added]:
+        before = settled_signature(path)
+        inspection = inspect_file(path)
+        with staging(self.disk, self.min_free_bytes) as stage, open_regular(path) as file:
+            extents = [] if self.whole else find_extents(file)
+            base = self.disk.find_version(base_sha256)
+            size_bytes = os.fstat(file.fileno()).st_size
+            version = self._ingest(stage).read(file, size_bytes, extents, base, advance)
+            if signature(path) != before:
+                raise ChangedError(f"{path} changed while it was read; add it once it is written")
+            written_bytes = stage.publish([version])
+        stored = _stored_file(name, version)
+        entry = Tracked(
+            file=stored,
+            for_commit=0,
+            step=inspection.step,
+            seen=before,
+            seen_sha256=stored.lossy_of or stored.sha256,
+        )
+        return entry, Added(
+            file=stored,
+            written_bytes=written_bytes,
+            torn=inspection.problem if inspection.state == "torn" else None,
+            losses=version.lossy.tensors if version.lossy else [],
+        )
+
+    def _ingest(self, stage: Staging) -> Ingest:
+        if self.sparsify is None:
+            return Ingest(stage, self.threads, self.compression)
+        return Sparsify(
+            stage, self.threads, self.compression, fraction=self.sparsify, only=self.only
+        )
+
+    def _require_floats(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            with open_regular(path) as file:
+                if any(selects(extent, self.only) for extent in find_extents(file)):
+                    return
+        matching = f" matches {' or '.join(self.only)}" if self.only else " is in these files"
+        raise UsageError(f"nothing to sparsify: no float tensor of 4 KiB or more{matching}")
+
+    def _expand(self, path: Path) -> list[Path]:
+        if path.resolve().is_relative_to(self.disk.path):
+            raise UsageError(f"{path} is part of the store")
+        if not path.is_dir():
+            if not path.is_file():
+                why = "is not a regular file" if path.exists() else "does not exist"
+                raise StoreError(f"{path} {why}")
+            return [path]
+        if files := sorted(self._walk(path), key=_in_number_order):
+            return files
+        raise StoreError(f"{path} has no files in it")
+
+    def _walk(self, folder: Path) -> Iterator[Path]:
+        for path in folder.iterdir():
+            if path.is_file():
+                yield path
+            elif path.is_dir() and not path.is_symlink() and path.name not in (".git", ".store"):
+                yield from self._walk(path)
+
+
+def _stored_file(name: str, version: Version) -> StoredFile:
+    lossy_of = version.lossy.original_sha256 if version.lossy else None
+    return StoredFile(
+        path=name, sha256=version.sha256, size_bytes=version.size_bytes, lossy_of=lossy_of
+    )
+
+
+def _in_number_order(path: Path) -> str:
+    """step900 before step1000, so that each is the base of the next."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), str(path))

@@ -1,0 +1,218 @@
+"""The store's Python API. Methods that code blocks import numpy when they are first called."""
+
+import io
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from guard.core.errors import UsageError
+from guard.runs.folder import RunFolder
+from guard.runs.lookup import default_runs_dir
+from guard.runs.records import Checkpoint
+from guard.store import history, holds, references, sizes, sweeping
+from guard.store.disk import Disk, OnProgress, no_progress
+from guard.store.records import Commit, Hold, HoldKind
+from guard.store.results import Added, Checked, FileStatus, Freed, Restored, Sizes
+from guard.store.workers import default_threads
+
+PathLike = str | os.PathLike[str]
+
+
+class Store:
+    """The checkpoint store of a runs folder. It is made by the first thing that is stored.
+
+    Any number of threads and processes may use it at once. Nothing that is written takes the disk
+    under `min_free_bytes`: NoRoomError comes first. Long methods call `on_progress(label,
+    done_bytes, total_bytes)` on the caller's thread, for each MiB and while they wait for another
+    user of the store; it can cancel them by raising, which loses nothing.
+    """
+
+    def __init__(
+        self,
+        runs_dir: PathLike | None = None,
+        *,
+        threads: int | None = None,
+        min_free_bytes: int = 0,
+    ) -> None:
+        if threads is not None and threads < 1:
+            raise UsageError(f"the store needs at least one thread, not {threads}")
+        folder = default_runs_dir(Path.cwd()) if runs_dir is None else Path(runs_dir).resolve()
+        self._disk = Disk(folder)
+        self._threads = threads or default_threads()
+        self._min_free_bytes = min_free_bytes
+
+    @property
+    def path(self) -> Path:
+        return self._disk.path
+
+    def add(
+        self,
+        *paths: PathLike,
+        whole: bool = False,
+        compression: Literal["none", "fast", "max"] = "fast",
+        sparsify: float | None = None,
+        only: str | Iterable[str] = (),
+        on_progress: OnProgress = no_progress,
+    ) -> list[Added]:
+        """Store files and folders, and mark them for the next commit.
+
+        `whole` looks for no tensors. `sparsify` is lossy: it keeps that fraction of the values of
+        each float tensor, or of those whose names match a glob in `only`.
+        """
+        from guard.store.adding import Adder
+
+        globs = (only,) if isinstance(only, str) else tuple(only)
+        adder = Adder(
+            self._disk, self._threads, self._min_free_bytes, whole, compression, sparsify, globs
+        )
+        return adder.add(map(Path, paths), on_progress)
+
+    def commit(
+        self, message: str, *, step: int | None = None, metrics: Mapping[str, float] | None = None
+    ) -> Commit:
+        """Keep for good what was added since the last commit. `step` defaults to the files' own."""
+        numbers = {name: float(value) for name, value in (metrics or {}).items()}
+        return history.commit(self._disk, message, step, {**numbers})
+
+    def status(self, *, on_progress: OnProgress = no_progress) -> list[FileStatus]:
+        """Each path that was ever added, against what is on disk."""
+        return history.status(self._disk, on_progress)
+
+    def log(self, path: PathLike | None = None) -> list[Commit]:
+        """The commits, newest first; with `path`, those with that file or a file in that folder."""
+        return history.log(self._disk, _path(path))
+
+    def checkout(
+        self,
+        reference: str | None = None,
+        *,
+        to: PathLike | None = None,
+        step: int | None = None,
+        force: bool = False,
+        on_progress: OnProgress = no_progress,
+    ) -> list[Restored]:
+        """Bring back a commit, a SHA-256, a committed path, RUN, RUN@STEP or RUN@last.
+
+        Files go where they came from, or to `to`. Each is verified before it is renamed into
+        place. Unless `force`, UnsavedError is raised rather than overwrite what is not stored.
+        """
+        from guard.store.checkout import Checkout
+
+        selection = references.resolve(self._disk, reference, step, on_progress)
+        return Checkout(self._disk, selection, self._threads, force, on_progress).write(_path(to))
+
+    def open(self, sha256: str) -> BinaryIO:
+        """A stored file as a seekable, read-only stream. No gc deletes it while it is open."""
+        from guard.store.reading import VersionReader
+
+        return io.BufferedReader(VersionReader(self._disk, sha256))
+
+    def size(self, path: PathLike | None = None) -> Sizes:
+        """Of the whole store, or of the versions of one file or folder and all that they need."""
+        return sizes.measure(self._disk, _path(path))
+
+    def fsck(self, *, on_progress: OnProgress = no_progress) -> Checked:
+        """Decode every version, and check it against its SHA-256."""
+        from guard.store.checking import fsck
+
+        return fsck(self._disk, self._threads, on_progress)
+
+    def gc(self, *, on_progress: OnProgress = no_progress) -> Freed:
+        """Delete all that no commit, added path or hold needs. Waits for adds under way."""
+        return sweeping.gc(self._disk, on_progress)
+
+    def store_checkpoint(
+        self,
+        run: RunFolder,
+        checkpoint: Checkpoint,
+        kind: HoldKind,
+        *,
+        delta: bool = True,
+        on_progress: OnProgress = no_progress,
+    ) -> Hold:
+        """Store a recorded checkpoint (a file, a folder or a group) and hold it for the run.
+
+        Raises ChangedError, having stored nothing, unless every file still has its recorded
+        SHA-256. A file that the store has already is not read. Every new block is decoded again,
+        and is on the disk when this returns, so an older copy may then be released.
+
+        The bases are the run's newest held files of like names, so release the older copy after
+        this call, not before. A difference keeps its bases alive, up to four of them. If the older
+        copy is about to be released, `delta=False` is quicker, and leaves one version on the disk
+        where there could be five.
+        """
+        from guard.store.keeping import keep
+
+        hold = holds.new_hold(run, checkpoint, kind, run)
+        keep(
+            self._disk,
+            hold,
+            run.resolve(checkpoint.path),
+            delta=delta,
+            threads=self._threads,
+            min_free_bytes=self._min_free_bytes,
+            on_progress=on_progress,
+        )
+        return hold
+
+    def hold(
+        self,
+        run: RunFolder,
+        checkpoint: Checkpoint,
+        kind: HoldKind,
+        *,
+        source: RunFolder | None = None,
+    ) -> Hold:
+        """Hold for `run` a checkpoint that is stored already, or raise NotStoredError.
+
+        `source` is the run that wrote it, if that is another: a branch holds its parent's. A
+        checkpoint can have a hold of each kind, and taking the same one twice changes nothing.
+        """
+        hold = holds.new_hold(run, checkpoint, kind, source or run)
+        with self._disk.writing():
+            holds.write_hold(self._disk, hold)
+        return hold
+
+    def holds(self, run: RunFolder) -> list[Hold]:
+        """What the run holds, in order of the checkpoints' numbers."""
+        return self._disk.read_holds(run.id)
+
+    def release(self, hold: Hold) -> None:
+        """Give up a hold, at once and without waiting. `reclaim` or `gc` then frees the space."""
+        holds.release(self._disk, hold)
+
+    def release_run(self, run: RunFolder) -> None:
+        """Give up all of a run's holds."""
+        holds.release_run(self._disk, run.id)
+
+    def reclaim(self, *, on_progress: OnProgress = no_progress) -> Freed:
+        """Delete what only released holds needed, and what killed writers left behind.
+
+        Cheap enough to call after every release. It waits for adds under way, and unlike `gc`
+        never touches a version that was added by hand and then replaced.
+        """
+        return sweeping.reclaim(self._disk, on_progress)
+
+    def restore(
+        self,
+        run: RunFolder,
+        checkpoint: Checkpoint,
+        to: PathLike | None = None,
+        *,
+        force: bool = False,
+        on_progress: OnProgress = no_progress,
+    ) -> list[Restored]:
+        """Check out a stored checkpoint of `run`, to where the run wrote it or to `to`.
+
+        `to` becomes the file, or the folder with the checkpoint's files; one file is put inside
+        `to` if that is an existing folder. Otherwise as `checkout`.
+        """
+        from guard.store.checkout import Checkout
+
+        selection = references.from_checkpoint(run, checkpoint)
+        return Checkout(self._disk, selection, self._threads, force, on_progress).write(_path(to))
+
+
+def _path(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path)

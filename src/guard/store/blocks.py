@@ -1,0 +1,101 @@
+"""A block's file: a checksum, a header that names its base, and the coded bytes."""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+
+from blake3 import blake3
+
+from guard.store.errors import DamagedError
+from guard.store.records import BLOCK_BYTES, ID_BYTES
+
+MAX_DEPTH = 4  # each link costs a checkout about as much as decoding the block alone
+
+Locate = Callable[[bytes], str]  # a block's id → the path of its file
+
+_CHECKSUM_BYTES = 8
+_HEADER = struct.Struct("<BBBI")  # prediction, arrangement, bytes in an element, bytes in all
+_BASE_AT = _CHECKSUM_BYTES + _HEADER.size
+
+
+class Prediction(IntEnum):
+    NONE = 0
+    FLOAT = 1  # none, but the sign bit is rotated so that the exponent fills a byte
+    BASE = 2
+    SPECTRUM = 3
+
+
+class Arrangement(IntEnum):
+    PLANES = 0
+    GROUPED = 1  # sorted by the exponent of the base
+    SPARSE = 2  # only the elements that differ from the prediction
+
+
+@dataclass(slots=True)
+class Block:
+    prediction: Prediction
+    arrangement: Arrangement
+    width: int
+    size_bytes: int
+    payload: bytes | memoryview
+    base: bytes = b""
+
+    def pack(self) -> bytes:
+        header = _HEADER.pack(self.prediction, self.arrangement, self.width, self.size_bytes)
+        checksum = blake3(header + self.base).update(self.payload).digest(_CHECKSUM_BYTES)
+        return b"".join((checksum, header, self.base, self.payload))
+
+
+def block_id(data: bytes) -> bytes:
+    return blake3(data).digest(ID_BYTES)
+
+
+def read_block(locate: Locate, id: bytes) -> Block:
+    data = memoryview(_read(locate, id, 2 * BLOCK_BYTES))
+    if (
+        len(data) < _BASE_AT
+        or blake3(data[_CHECKSUM_BYTES:]).digest(_CHECKSUM_BYTES) != data[:_CHECKSUM_BYTES]
+    ):
+        raise damaged(id)
+    prediction, arrangement, width, size_bytes = _HEADER.unpack_from(data, _CHECKSUM_BYTES)
+    if prediction > max(Prediction) or arrangement > max(Arrangement) or size_bytes > BLOCK_BYTES:
+        raise damaged(id)
+    end = _BASE_AT + ID_BYTES * (prediction == Prediction.BASE)
+    base = bytes(data[_BASE_AT:end])
+    return Block(
+        Prediction(prediction), Arrangement(arrangement), width, size_bytes, data[end:], base
+    )
+
+
+def chain(locate: Locate, id: bytes) -> list[bytes]:
+    """The block, its base, that one's base and so on, from their headers alone."""
+    ids = [id]
+    while len(ids) <= MAX_DEPTH + 1:
+        head = _read(locate, ids[-1], _BASE_AT + ID_BYTES)
+        if head[_CHECKSUM_BYTES : _CHECKSUM_BYTES + 1] != bytes([Prediction.BASE]):
+            return ids
+        ids.append(head[_BASE_AT:].ljust(ID_BYTES))
+    raise damaged(id)
+
+
+def is_sound(locate: Locate, id: bytes) -> bool:
+    """Whether the block and its bases are as they were written. Far cheaper than decoding."""
+    try:
+        for link in chain(locate, id):
+            read_block(locate, link)
+    except DamagedError:
+        return False
+    return True
+
+
+def damaged(id: bytes, how: str = "damaged") -> DamagedError:
+    return DamagedError(f"block {id.hex()} is {how}")
+
+
+def _read(locate: Locate, id: bytes, limit_bytes: int) -> bytes:
+    try:
+        with open(locate(id), "rb") as file:
+            return file.read(limit_bytes)
+    except FileNotFoundError:
+        raise damaged(id, "missing") from None

@@ -1,0 +1,119 @@
+"""Reading a file once, front to back, into staged blocks."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+from guard.store import codec
+from guard.store.blocks import MAX_DEPTH, block_id, chain
+from guard.store.codec import Base, Compression
+from guard.store.errors import ChangedError, DamagedError, StoreError
+from guard.store.pieces import cut, id_at
+from guard.store.records import BLOCK_BYTES, Extent, Version
+from guard.store.staging import Staging
+from guard.store.workers import in_order
+
+
+@dataclass(slots=True)
+class Job:
+    extent: Extent | None
+    data: bytes
+    base_id: bytes  # the same block of the same tensor in the previous version, or empty
+
+
+@dataclass
+class Ingest:
+    """Turns one file into a version. With `verify`, each new block is decoded again."""
+
+    staging: Staging
+    threads: int
+    compression: Compression = "fast"
+    verify: bool = False
+
+    def read(
+        self,
+        file: BinaryIO,
+        size_bytes: int,
+        extents: list[Extent],
+        base: Version | None,
+        advance: Callable[[int], None],
+    ) -> Version:
+        digest = hashlib.sha256()
+        ids: dict[int | None, bytearray] = defaultdict(bytearray)  # by the extent's offset
+
+        def take(length: int) -> bytes:
+            data = file.read(length)
+            if len(data) < length:
+                raise ChangedError(f"{file.name} shrank while it was read")
+            digest.update(data)
+            advance(length)
+            return data
+
+        file.seek(0)
+        jobs = _jobs(take, extents, size_bytes, base)
+        with closing(
+            in_order(lambda job: (job.extent, self.store(job)), jobs, self.threads)
+        ) as done:
+            for extent, id in done:
+                ids[extent.offset if extent else None] += id
+        for extent in extents:
+            extent.blocks = bytes(ids[extent.offset])
+        return Version(
+            sha256=digest.hexdigest(), size_bytes=size_bytes, extents=extents, rest=bytes(ids[None])
+        )
+
+    def store(self, job: Job) -> bytes:
+        """Stage the block unless the store has it, and return its id."""
+        id = block_id(job.data)
+        if self.staging.claim(id):
+            # A damaged block is replaced by one that stands alone, as others may be chained to it.
+            is_repair = self.staging.disk.has_block(id)
+            base = None if is_repair else self.load_base(job.base_id, len(job.data))
+            dtype = job.extent.dtype if job.extent else None
+            block = codec.encode(job.data, dtype, base, self.compression)
+            before = np.frombuffer(base.data, np.uint8) if base else None
+            if self.verify and codec.decode(block, before).tobytes() != job.data:
+                raise StoreError(
+                    "a block did not decode to its own bytes; check this machine's RAM"
+                )
+            self.staging.put(id, block)
+        return id
+
+    def load_base(self, base_id: bytes, size_bytes: int) -> Base | None:
+        """The base, read back from the store: that proves that it can be had at a checkout."""
+        disk = self.staging.disk
+        if not base_id or self.compression == "none":
+            return None
+        try:
+            if len(chain(disk.block_file, base_id)) > MAX_DEPTH:
+                return None
+            data = codec.load(disk.block_file, base_id)
+        except DamagedError:
+            return None
+        return Base(base_id, data) if len(data) == size_bytes else None
+
+
+def _jobs(
+    take: Callable[[int], bytes], extents: list[Extent], size_bytes: int, base: Version | None
+) -> Iterator[Job]:
+    earlier = {(e.name, e.dtype): e.blocks for e in base.extents} if base else {}
+    earlier_rest = base.rest if base else b""
+    rest, rest_number = bytearray(), 0
+    for piece in cut(extents, size_bytes):
+        data = take(piece.size_bytes)
+        if extent := piece.extent:
+            yield Job(
+                extent, data, id_at(earlier.get((extent.name, extent.dtype), b""), piece.number)
+            )
+            continue
+        rest += data
+        if len(rest) == BLOCK_BYTES:
+            yield Job(None, bytes(rest), id_at(earlier_rest, rest_number))
+            rest, rest_number = bytearray(), rest_number + 1
+    if rest:
+        yield Job(None, bytes(rest), id_at(earlier_rest, rest_number))

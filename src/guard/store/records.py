@@ -1,0 +1,111 @@
+"""What the store writes down beside its blocks. docs/store-format.md describes each field.
+
+These are a stored format: add fields with defaults, and never rename or retype one.
+"""
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from guard.runs.records import Checkpoint, Metrics
+
+BLOCK_BYTES = 1024 * 1024  # with its base and its planes, a block still fits a core's cache
+ID_BYTES = 20
+
+Sha256 = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+HoldKind = Literal["safety", "kept", "branch"]
+
+
+def split_ids(packed: bytes) -> Iterator[bytes]:
+    """Lists of block ids are packed end to end, which keeps a huge file's record small."""
+    return (packed[at : at + ID_BYTES] for at in range(0, len(packed), ID_BYTES))
+
+
+class Extent(Struct, kw_only=True, omit_defaults=True):
+    """The bytes of one tensor, cut into blocks."""
+
+    name: str
+    dtype: str
+    offset: int
+    size_bytes: int
+    blocks: bytes = b""
+
+
+class TensorLoss(Struct, kw_only=True):
+    """What sparsifying did to one tensor."""
+
+    name: str
+    method: Literal["difference", "spectrum", "mixed"]
+    relative_error: float  # the Euclidean norm of the error over that of the tensor
+    max_error: float
+
+
+class Lossy(Struct, kw_only=True):
+    original_sha256: Sha256
+    fraction: float
+    tensors: list[TensorLoss]
+
+
+class Version(Struct, kw_only=True):
+    """One file's content, named by its SHA-256."""
+
+    sha256: Sha256
+    size_bytes: int
+    extents: list[Extent]
+    rest: bytes  # the blocks of everything outside the extents, taken as one stream
+    bases: bytes = b""  # the other blocks that these are differences from, at any depth
+    lossy: Lossy | None = None
+
+    def blocks(self) -> Iterator[bytes]:
+        for packed in (self.rest, *(extent.blocks for extent in self.extents)):
+            yield from split_ids(packed)
+
+    def needs(self) -> Iterator[bytes]:
+        yield from self.blocks()
+        yield from split_ids(self.bases)
+
+
+class StoredFile(Struct, kw_only=True, frozen=True):
+    path: str  # relative to the folder that holds the runs folder if inside it, else absolute
+    sha256: Sha256  # of what a checkout gives
+    size_bytes: int
+    lossy_of: Sha256 | None = None  # the SHA-256 of the file that was sparsified into it
+
+
+class Commit(Struct, kw_only=True):
+    """The files that were added since the commit before."""
+
+    id: Sha256
+    number: int
+    time: str
+    message: str
+    step: int | None = None
+    metrics: Metrics = {}
+    files: list[StoredFile]
+
+
+class Tracked(Struct, kw_only=True):
+    """A path, as it was last added."""
+
+    file: StoredFile
+    for_commit: int  # the number of the commit that takes it
+    step: int | None = None
+    # While the file's size, times and inode are `seen`, its SHA-256 is `seen_sha256`.
+    seen: list[int] = []
+    seen_sha256: str = ""
+
+
+class Index(Struct):
+    files: list[Tracked] = []  # in the order in which they were last added
+
+
+class Hold(Struct, kw_only=True):
+    """A run's claim on a checkpoint, which keeps it in the store."""
+
+    run_id: str
+    kind: HoldKind
+    source_run_id: str  # the run that wrote it: another one, for a branch point
+    checkpoint: Checkpoint
+    # A path is relative to the checkpoint's own, and is empty if the checkpoint is one file.
+    files: list[StoredFile]

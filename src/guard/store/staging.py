@@ -1,0 +1,130 @@
+"""One addition to the store. Its blocks lie aside until all are durable, and only then move in.
+
+So a block in `blocks/` is never half-written, a base is always there before its differences, and
+calling an addition off is deleting a folder.
+"""
+
+import errno
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from guard.core.atomic import sync_folder, write_atomic
+from guard.core.units import MIB, format_size
+from guard.store import blocks
+from guard.store.disk import Disk, seal
+from guard.store.errors import NoRoomError
+from guard.store.records import Version
+from guard.store.workers import in_order
+
+_SYNC_THREADS = 8  # they only wait, and the filesystem commits their files together
+_SLACK_BYTES = MIB  # for folders, rounding to pages, and the small records that follow
+
+
+class Staging:
+    def __init__(self, disk: Disk, folder: Path, min_free_bytes: int) -> None:
+        self.disk = disk
+        self._written_bytes = 0
+        self._folder = folder
+        self._min_free_bytes = min_free_bytes
+        self._lock = threading.Lock()
+        self._writing_bytes = 0
+        self._claimed: set[bytes] = set()
+
+    def claim(self, id: bytes) -> bool:
+        """Whether the caller is to stage this block: no one else will, and none is in place."""
+        if blocks.is_sound(self.disk.block_file, id):
+            return False
+        with self._lock:
+            is_new = id not in self._claimed
+            self._claimed.add(id)
+        return is_new
+
+    def locate(self, id: bytes) -> str:
+        """Where a block lies, staged or not."""
+        return self._staged(id) if id in self._claimed else self.disk.block_file(id)
+
+    def put(self, id: bytes, block: blocks.Block) -> None:
+        data = block.pack()
+        with self._room_for(len(data)), open(self._staged(id), "wb") as file:
+            file.write(data)
+            file.flush()
+            # Starts writing it out now, and leaves the page cache to the trainer's dataset.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def publish(self, versions: list[Version]) -> int:
+        """Move in the new ones of these versions, blocks first. Returns the bytes written."""
+        versions = [version for version in versions if not self.disk.has_sound(version.sha256)]
+        if not versions:
+            return 0
+        new = sorted({id for version in versions for id in version.blocks() if id in self._claimed})
+        with closing(in_order(self._sync, new, _SYNC_THREADS)) as synced:
+            list(synced)
+        with self.disk.updating():
+            for id in new:
+                self._move_in(id)
+            for folder in {os.path.dirname(self.disk.block_file(id)) for id in new}:
+                sync_folder(folder)
+            sync_folder(self.disk.blocks_dir)
+            for version in versions:
+                # A reader's pin is on the record's file, so one that is in order is left there.
+                if not self.disk.has_sound(version.sha256):
+                    self._write_record(version)
+        return self._written_bytes
+
+    def _write_record(self, version: Version) -> None:
+        own = set(version.blocks())
+        links = {link for id in own for link in blocks.chain(self.disk.block_file, id)}
+        version.bases = b"".join(sorted(links - own))
+        record = seal(version)
+        with self._room_for(len(record)):
+            write_atomic(self.disk.version_file(version.sha256), record)
+
+    def _move_in(self, id: bytes) -> None:
+        # Another writer's copy may have become a base by now. Replacing it with one that has a
+        # base of its own could deepen that chain, or close a loop.
+        if not blocks.is_sound(self.disk.block_file, id):
+            os.makedirs(os.path.dirname(self.disk.block_file(id)), exist_ok=True)
+            os.replace(self._staged(id), self.disk.block_file(id))
+
+    def _sync(self, id: bytes) -> None:
+        with open(self._staged(id), "rb") as file:
+            os.fsync(file.fileno())
+
+    def _staged(self, id: bytes) -> str:
+        return f"{self._folder}/{id.hex()}"
+
+    @contextmanager
+    def _room_for(self, size_bytes: int) -> Iterator[None]:
+        with self._lock:
+            left_bytes = self.disk.free_bytes() - self._writing_bytes - size_bytes - _SLACK_BYTES
+            if left_bytes < self._min_free_bytes:
+                raise _no_room(self.disk, self._min_free_bytes)
+            self._writing_bytes += size_bytes
+        yield
+        with self._lock:
+            self._writing_bytes -= size_bytes
+            self._written_bytes += size_bytes
+
+
+@contextmanager
+def staging(disk: Disk, min_free_bytes: int) -> Iterator[Staging]:
+    """The caller holds `disk.writing()`."""
+    folder = Path(tempfile.mkdtemp(dir=disk.staging_dir))
+    try:
+        yield Staging(disk, folder, min_free_bytes)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise _no_room(disk, 0) from None
+        raise
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _no_room(disk: Disk, min_free_bytes: int) -> NoRoomError:
+    floor = f" without leaving less than {format_size(min_free_bytes)} free" * (min_free_bytes > 0)
+    return NoRoomError(f"there is no room in {disk.path}{floor}")

@@ -1,0 +1,103 @@
+"""Deleting what nothing keeps: everything for `gc`, and only what runs released for `reclaim`."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from guard.core.atomic import sync_folder
+from guard.store.disk import Disk, OnProgress, listing, read_record
+from guard.store.errors import DamagedError
+from guard.store.records import Hold
+from guard.store.results import Freed
+
+
+def gc(disk: Disk, on_progress: OnProgress) -> Freed:
+    if not disk.exists():
+        return Freed()
+    with disk.deleting(on_progress):
+        released = listing(disk.released_dir)
+        files = (path for folder in listing(disk.blocks_dir) for path in listing(folder))
+        ids = {id for path in files if (id := _block_id(path))}
+        freed = _sweep(disk, {path.name for path in listing(disk.versions_dir)}, ids, released)
+        drafts = [
+            *disk.path.glob(".guard-*"),
+            *disk.path.glob("*/.guard-*"),
+            *disk.holds_dir.glob("*/.guard-*"),
+        ]
+        freed.size_bytes += _delete(drafts)
+        return freed
+
+
+def reclaim(disk: Disk, on_progress: OnProgress) -> Freed:
+    """Reads the records, but lists no blocks, so its cost does not grow with the store's bytes."""
+    if not disk.exists() or not (listing(disk.released_dir) or listing(disk.staging_dir)):
+        return Freed()
+    with disk.deleting(on_progress):
+        released = listing(disk.released_dir)
+        hashes = {sha256 for path in released for sha256 in _held_hashes(path)}
+        versions = filter(None, map(disk.find_version, hashes))
+        return _sweep(
+            disk, hashes, {id for version in versions for id in version.needs()}, released
+        )
+
+
+def _sweep(disk: Disk, hashes: set[str], ids: set[bytes], released: list[Path]) -> Freed:
+    """Delete those of these versions and blocks that are not needed."""
+    freed, pinned = Freed(), set()
+    try:
+        for sha256 in hashes - disk.roots():
+            if (size_bytes := _delete_version(disk, sha256)) is None:
+                pinned.add(sha256)
+            else:
+                freed.versions += size_bytes > 0
+                freed.size_bytes += size_bytes
+        sync_folder(disk.versions_dir)  # no record may outlive its blocks, even in a power loss
+        for path in listing(disk.versions_dir):
+            ids.difference_update(disk.read_version(path.name).needs())
+    except DamagedError as error:
+        raise DamagedError(f"{error}. No block was deleted; see guard store fsck") from None
+    freed.size_bytes += _delete(Path(disk.block_file(id)) for id in ids)
+    for folder in listing(disk.staging_dir):  # left by writers that were killed
+        freed.size_bytes += _delete(listing(folder))
+        shutil.rmtree(folder, ignore_errors=True)
+    freed.size_bytes += _delete(path for path in released if not pinned & _held_hashes(path))
+    return freed
+
+
+def _delete_version(disk: Disk, sha256: str) -> int | None:
+    """The size of the record that was deleted, or None if a reader has it pinned."""
+    path = disk.version_file(sha256)
+    try:
+        with path.open("r+b") as record:
+            fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return _delete([path])
+    except BlockingIOError:
+        return None
+    except FileNotFoundError:
+        return 0
+
+
+def _held_hashes(path: Path) -> set[str]:
+    try:
+        return {file.sha256 for file in read_record(path, Hold).files}
+    except DamagedError:
+        return set()  # a gc will find what it held
+
+
+def _block_id(path: Path) -> bytes | None:
+    try:
+        return bytes.fromhex(path.name)
+    except ValueError:
+        return None
+
+
+def _delete(paths: Iterable[Path]) -> int:
+    size_bytes = 0
+    for path in paths:
+        with suppress(FileNotFoundError):
+            size_bytes += path.stat().st_size
+            os.unlink(path)
+    return size_bytes

@@ -1,0 +1,35 @@
+"""Spreading blocks over threads. numpy, zstd and the hashes all let go of the GIL."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Each thread takes some 10 MB, and past this many they only wait for the one SHA-256 of the file.
+_MAX_DEFAULT_THREADS = 6
+
+
+def default_threads() -> int:
+    return min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_THREADS)
+
+
+def in_order(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
+    """`map`, a few items ahead. Close it to be sure that no thread is still at work."""
+    if threads == 1:
+        yield from map(work, items)
+        return
+    pending: deque[Future[R]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > threads + 4:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
