@@ -18,14 +18,18 @@ _COMMANDS = {
         "pause": "control:pause",
         "resume": "control:resume",
         "stop": "control:stop",
+        "branch": "derive:branch",
+        "eval": "derive:evaluate",
     },
     "Look": {
         "status": "status:status",
         "ls": "listing:ls",
         "show": "show:show",
         "logs": "logs:logs",
+        "diff": "diff:diff",
+        "which": "which:which",
     },
-    "Prove": {"verify": "verify:verify"},
+    "Prove": {"verify": "verify:verify", "replay": "replay:replay"},
     "Keep": {"store": "store:store", "rm": "remove:rm"},
 }
 _TARGETS = {name: target for section in _COMMANDS.values() for name, target in section.items()}

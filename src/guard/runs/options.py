@@ -8,7 +8,9 @@ from msgspec import Struct
 
 from guard.core.units import MIB, parse_duration, parse_percent, parse_size, parse_temperature
 
-Section = Literal["Everyday options", "More limits", "Stopping", "Checkpoints", "The record"]
+Section = Literal[
+    "Everyday options", "More limits", "Stopping", "Checkpoints", "Resuming", "The record"
+]
 
 
 class Option(Struct, frozen=True):
@@ -45,6 +47,25 @@ def _log_size(text: str) -> int:
     if (size := parse_size(text)) < MIB:
         raise ValueError(f"{text!r} is less than the least, 1M")
     return size
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ValueError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _versions(text: str) -> int | str:
+    word = text.strip().lower()
+    if word not in ("auto", "all", "none") and not (word.isdecimal() and int(word)):
+        raise ValueError(f"{text!r} is not a number of versions above 0, all or none")
+    return int(word) if word.isdecimal() else word
+
+
+def _words(text: str) -> list[str]:
+    import shlex
+
+    return shlex.split(text)
 
 
 def _signal_name(text: str) -> str:
@@ -105,12 +126,24 @@ _TABLE = (
     Option("stop-signal", "NAME", "Stopping", "What asks a trainer to end.", _signal_name, "TERM"),
     Option("grace", "TIME", "Stopping",
            "How long it then has, or longer while a save grows.", parse_duration, "60s"),
+    _switch("stop-on-nan", "Stopping", "Stop when a loss is NaN or infinite."),
 
+    Option("keep", "N|all|none", "Checkpoints",
+           "Keep the newest versions in the store for good; auto holds only a safety copy.",
+           _versions, "auto"),
     Option("watch", "DIR", "Checkpoints", "Also look for checkpoints here.", many=True, path=True),
     _switch("watch-only", "Checkpoints", "Look only in --watch folders and the run's output/."),
     Option("ignore", "GLOB", "Checkpoints", "These files are not checkpoints.", many=True),
     Option("pattern", "GLOB", "Checkpoints", "These files are checkpoints too.", many=True),
     Option("group", "GLOB", "Checkpoints", "These sibling files are one checkpoint.", many=True),
+
+    Option("restart", "N", "Resuming",
+           "Resume by itself, up to N times, after a crash or a limit.", _count, "0"),
+    Option("resume-args", "ARGS", "Resuming",
+           "Added when there is a checkpoint: '--resume {checkpoint}'.", _words),
+    _switch("self-resuming", "Resuming", "The script finds its own checkpoint."),
+    Option("output-args", "ARGS", "Resuming",
+           "Added to keep a branch's output apart: '--out {output_dir}'.", _words),
 
     Option("config", "FILE", "The record",
            "Record a config file that the command does not name.", many=True, path=True),

@@ -18,7 +18,8 @@ class Crew:
         self._orders: list[str] = []
         self._restarts_left = _MOST_RESTARTS
         self._start("checkpoints")
-        self._start("provenance", run.provenance)
+        if run.job.run is None:  # a run's provenance is that of its first attempt
+            self._start("provenance", run.provenance)
         self._start("neighbours")
 
     @property

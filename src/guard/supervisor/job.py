@@ -25,6 +25,7 @@ class Job(Struct, kw_only=True):
     checkpoint: Path | None = None  # to start from
     resumed_from: int | None = None  # its number, if it is the run's own
     parent: Parent | None = None
+    warnings: list[str] = []  # to give and record once it has started
 
     @property
     def cwd(self) -> Path:
@@ -97,6 +98,7 @@ class Job(Struct, kw_only=True):
             "GUARD_RUN_DIR": str(run.path),
             "GUARD_OUTPUT_DIR": str(run.output_dir),
             "GUARD_METRICS_FILE": str(run.metrics_file),
+            "GUARD_STOP_SIGNAL": self.settings["stop-signal"],
             MARK_VARIABLE: mark,
         }
 

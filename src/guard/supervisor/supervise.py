@@ -44,6 +44,8 @@ def supervise(run: Launched, inbox: Inbox, voice: Voice, progress: ShowProgress)
     oom = OomEvidence()
     control = ControlServer(run.control, inbox.post)
     journal.event("started", f"attempt {journal.attempt} started, as pid {run.keeper.child_pid}")
+    for number, warning in enumerate(run.job.warnings):
+        journal.warn(f"start:{number}", warning)
     loop.run()
 
     ended_at, duration_s = clock.stamp(), journal.elapsed_s

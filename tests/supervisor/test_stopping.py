@@ -1,0 +1,153 @@
+import signal
+
+import pytest
+
+from support.trainers import (
+    FAMILY,
+    IDLE,
+    SAVER,
+    STUBBORN,
+    events,
+    finish,
+    frozen,
+    good_steps,
+    job,
+    outcome,
+    script,
+    start,
+    wait_frozen,
+    wait_statuses,
+    wait_thawed,
+)
+
+SLOW_SAVE = """
+from support.checkpoint_files import torch_bytes
+def slow_save(path, step, seconds):
+    data = torch_bytes(step=step, optimizer=True, size_bytes=40_000)
+    with open(path, "wb", buffering=0) as file:
+        for start in range(0, len(data), 2000):
+            file.write(data[start : start + 2000])
+            note("saving")
+            time.sleep(seconds / 40)
+"""
+
+
+def test_pause_and_resume_by_hand_reach_every_process(project):
+    guard = start(project, FAMILY)
+    project.guard("pause")
+    wait_frozen(project)
+    assert len(frozen(project)) == 4
+    assert project.wait_state("paused")["reason"]["kind"] == "user"
+    job(project)[0].resume()
+    wait_frozen(project)
+    project.guard("resume")
+    wait_thawed(project)
+    finish(project, guard)
+
+
+def test_a_paused_trainer_is_woken_to_save_and_is_not_completed_for_exiting_0(project):
+    guard = start(project, SAVER)
+    project.guard("pause")
+    assert "Last good checkpoint: last.pt, step 7" in project.guard("stop").stderr
+    assert guard.wait() == 0
+    assert outcome(project) == ("interrupted", "user")
+    assert "has ended (interrupted)" in project.guard("pause", expect=1).stderr
+
+
+def test_a_trainer_that_will_not_end_is_killed_after_the_grace(project):
+    guard = start(project, STUBBORN, "--grace", "1s")
+    project.guard("stop")
+    assert guard.wait() == 137
+    assert (project.path / "asked").exists()
+
+
+@pytest.mark.parametrize("impatience", ["ctrl-c", "--now"])
+def test_the_grace_can_be_cut_short(project, impatience):
+    guard = start(project, STUBBORN, "--grace", "1h")
+    project.guard("stop", "--no-wait")
+    project.wait_file("asked")
+    if impatience == "--now":
+        project.guard("stop", "--now")
+    else:
+        guard.send_signal(signal.SIGINT)
+    assert guard.wait() == 137
+
+
+def test_the_stop_signal_can_be_chosen(project):
+    body = f"signal.signal(signal.SIGUSR1, lambda *_: os._exit(42))\n{IDLE}"
+    guard = start(project, body, "--stop-signal", "usr1")
+    guard.terminate()
+    assert guard.wait() == 42
+
+
+def test_a_save_under_way_finishes_before_the_signal(project):
+    guard = start(
+        project, f"{SLOW_SAVE}\nnote('ready'); until('go'); slow_save('c.pt', 3, 2)\n{IDLE}"
+    )
+    project.write("go")
+    project.wait_file("saving")
+    guard.terminate()
+    assert guard.wait() == 143
+    assert good_steps(project) == [3]
+    assert "waiting" in events(project)
+
+
+def test_the_grace_stretches_while_a_save_grows(project):
+    handler = "signal.signal(signal.SIGTERM, lambda *_: (slow_save('c.pt', 3, 3), os._exit(0)))"
+    guard = start(project, f"{SLOW_SAVE}\n{handler}\n{IDLE}", "--grace", "1.5s")
+    guard.terminate()
+    assert guard.wait() == 0
+    assert good_steps(project) == [3]
+
+
+def test_stop_after_checkpoint_waits_for_the_next_one(project):
+    guard = start(
+        project, f"save('a.pt', step=1); note('ready'); until('go'); save('b.pt', step=2)\n{IDLE}"
+    )
+    project.guard("stop", "--after-checkpoint", "--no-wait")
+    wait_statuses(project)
+    assert project.status()["state"] == "running"
+    project.write("go")
+    assert guard.wait() == 143
+    assert good_steps(project) == [1, 2]
+
+
+def test_a_shell_does_not_go_on_and_its_pipeline_lets_the_trainer_save(project):
+    script(project, SAVER)
+    project.write("train.sh", "trap 'echo caught' TERM\npython train.py | tee log\ntouch next\n")
+    guard = project.start("exec", "bash", "train.sh")
+    project.wait_file("ready")
+    project.guard("pause")
+    wait_frozen(project)
+    project.guard("stop")
+    assert guard.wait() == 0
+    assert good_steps(project) == [7]
+    assert (project.path / "log").read_text() == "saving\n"
+    assert not (project.path / "next").exists()
+
+
+def test_a_shell_that_is_the_whole_job_gets_the_signal_itself(project):
+    guard = project.start(
+        "exec", "bash", "-c", "trap 'exit 9' TERM; : >ready; while :; do sleep .1; done"
+    )
+    project.wait_file("ready")
+    guard.terminate()
+    assert guard.wait() == 9
+
+
+def test_daemons_are_swept_when_the_script_ends_even_if_they_resist(project):
+    script(
+        project,
+        """
+        def daemon():
+            os.setsid()
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            if os.fork():
+                os._exit(0)
+        os.waitpid(spawn(daemon), 0)
+        """,
+    )
+    project.guard("exec", "--grace", "0.5", "train.py")
+    assert outcome(project) == ("completed", None)
+    assert events(project)[-3:] == ["swept", "killed", "ended"]
+    assert project.processes() == []
