@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
-from guard.checkpoints.names import within
+from guard.checkpoints.names import is_checkpoint_folder, within
 from guard.core import procfs
 
 _OUTPUT = re.compile(r"out|save|dest|result")
@@ -27,7 +27,8 @@ def named_places(command: Sequence[str], cwd: str) -> list[str]:
         certain = _OUTPUT.search(key)
         if certain or (_PLACE.search(key) and not _INPUT.search(key)):
             path = os.path.realpath(os.path.join(cwd, os.path.expanduser(value)))
-            if certain or not (within(cwd, path) or os.path.isfile(path)):
+            is_input = os.path.isfile(path) or is_checkpoint_folder(os.path.basename(path))
+            if certain or not (is_input or within(cwd, path)):
                 places[path] = None
     return list(places)
 

@@ -129,6 +129,7 @@ class Book:
         self._flush()
         try:
             if self._file:
+                self._open_again_if_lost()
                 os.fsync(self._file.fileno())
             with replacing(self._run.sums_file) as file:
                 file.writelines(self._sum_lines())

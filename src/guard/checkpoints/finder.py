@@ -31,7 +31,11 @@ _MOST_HOMES = 64
 class Finder:
     """Roots are searched to any depth. Homes, where a checkpoint was seen, are only listed."""
 
-    def __init__(self, roots: Iterable[str], units: Units, window: Window, events: Events) -> None:
+    def __init__(
+        self, roots: Iterable[str], units: Units, window: Window, events: Events, first_ns: int
+    ) -> None:
+        """`first_ns` is the start of the first attempt, whose files may since have been renamed."""
+        self._first_ns = first_ns
         self._roots = dict.fromkeys(roots)
         self.homes: dict[str, None] = {}
         self._units = units
@@ -185,7 +189,7 @@ class Finder:
         return target
 
     def _file_entry(self, entry: os.DirEntry[str]) -> str | None:
-        if entry.stat().st_ctime_ns < self._window.since_ns:
+        if entry.stat().st_ctime_ns < min(self._first_ns, self._window.since_ns):
             return None
         if entry.is_symlink():
             return self.unit_of(os.path.realpath(entry.path), anywhere=True)

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from guard.checkpoints.units import Snapshot
+from guard.core.units import MIB
 from guard.runs.records import Checkpoint
 
 # How long files must lie unchanged before they are read.
@@ -15,6 +16,8 @@ TORN_FOLDER_S = 600.0  # gathering an optimizer's state from all ranks can take 
 # How long a save counts as under way. Past these, it is a log or has been abandoned.
 _IDLE_FILE_S = 10.0
 _IDLE_FOLDER_S = 30.0
+_SMALL_SAVE_S = 60.0
+_SLOWEST_BYTES_S = MIB
 _LONGEST_SAVE_S = 900.0
 
 
@@ -42,8 +45,13 @@ class Pending(Struct, kw_only=True):
         if self.snapshot.is_file and self.torn and self.closed:
             return False
         idle_s = _IDLE_FILE_S if self.snapshot.is_file else _IDLE_FOLDER_S
-        return now_s - self.changed_s < idle_s and now_s - self.first_seen_s < _LONGEST_SAVE_S
+        longest_s = min(
+            _LONGEST_SAVE_S, _SMALL_SAVE_S + self.snapshot.size_bytes / _SLOWEST_BYTES_S
+        )
+        return now_s - self.changed_s < idle_s and now_s - self.first_seen_s < longest_s
 
     def look_again(self, now_s: float, latest_s: float = float("inf")) -> None:
         """Ever more rarely, so that a file held open for the whole run costs next to nothing."""
-        self.due_s = min(latest_s, now_s + min(30.0, max(0.1, (now_s - self.first_seen_s) / 10)))
+        longest_s = _IDLE_FILE_S / 4 if self.is_under_way(now_s) else 30.0
+        wait_s = min(longest_s, max(0.1, (now_s - self.first_seen_s) / 10))
+        self.due_s = min(latest_s, now_s + wait_s)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from guard.checkpoints import names
 from guard.checkpoints.hashing import Changed, hash_files
 from guard.checkpoints.trainers import TRAINERS, Trainer, fitting, trainer_of
-from guard.checkpoints.units import Snapshot, is_group, location, member_path
+from guard.checkpoints.units import Snapshot, is_group, location, member_path, shared_step
 from guard.core.units import MIB
 from guard.formats.inspection import inspect_distcp, inspect_file
 from guard.runs import ledger
@@ -64,7 +64,7 @@ def check(unit: str, snapshot: Snapshot, began_ns: int) -> Verdict:
     shards = {os.path.dirname(name) for name in paths if name.endswith(".distcp")}
     found = {folder: inspect_distcp(Path(location(unit), folder)) for folder in shards}
     for name, path in paths.items():
-        if not name.endswith(".distcp") and (not name or names.is_checkpoint_file(name, ())):
+        if not name.endswith(".distcp") and (not name or names.is_checkpoint_file(name, ["*.pkl"])):
             found[name] = inspect_file(Path(path))
     if not found:  # the user's own suffixes, which may still hold a format that guard knows
         others = ((name, inspect_file(Path(p))) for name, p in paths.items())
@@ -86,8 +86,10 @@ def check(unit: str, snapshot: Snapshot, began_ns: int) -> Verdict:
     label = os.path.basename(min(paths.values()) if is_group(unit) else unit)
     inner_step = next((part.step for part in found.values() if part.step is not None), None)
     steps = [names.labelled_step(label), stated_step]
-    if snapshot.is_file or is_group(unit):
+    if snapshot.is_file:
         steps += [inner_step, names.counted_step(label)]
+    elif is_group(unit):
+        steps += [inner_step, shared_step(label)]
     else:
         steps += [int(label) if label.isdecimal() else names.counted_step(label), inner_step]
     verdict.step = next((step for step in steps if step is not None), None)

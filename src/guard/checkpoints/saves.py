@@ -75,6 +75,14 @@ class Saves:
             save.moved = "left" in heard
             save.due_s = 0.0
 
+    def follow_rename(self, folder: str) -> None:
+        """If a folder that has just arrived is a recorded version, record its new name."""
+        snapshot = self._units.snapshot(folder)
+        moved = snapshot and self._book.reclaim(snapshot.signature)
+        if snapshot and moved:
+            self._units.renamed_folders.add(folder)
+            self._record_move(folder, moved, snapshot)
+
     def due(self, now_s: float) -> list[str]:
         """The saves to look at now, oldest first."""
         due = [(u, s) for u, s in self.pending.items() if not s.reading and s.due_s <= now_s]
@@ -84,7 +92,6 @@ class Saves:
     def advance(self, unit: str, open_units: Collection[str], *, final: bool) -> None:
         """Take a save one step on. With `final`, its writer is known to be gone."""
         save, now_s = self.pending[unit], time.monotonic()
-        save.look_again(now_s)
         try:
             snapshot = self._units.snapshot(unit)
         except OSError:
@@ -93,6 +100,7 @@ class Saves:
             self._vanished(unit, save)
             return
         save.update(snapshot, now_s)
+        save.look_again(now_s)
         is_draft = self._units.is_draft(unit, snapshot)
         if not is_draft and (moved := self._book.reclaim(snapshot.signature)):
             self._record_move(unit, moved, snapshot)
@@ -230,7 +238,7 @@ class Saves:
         self._book.record(unit, checkpoint, UNSEEN)
 
     def _record_move(self, unit: str, moved: Checkpoint, snapshot: Snapshot) -> None:
-        del self.pending[unit]
+        self.pending.pop(unit, None)
         name = os.path.basename(location(unit))
         steps = (names.labelled_step(name), moved.step, names.counted_step(name))
         step = next((step for step in steps if step is not None), None)

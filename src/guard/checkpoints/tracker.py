@@ -18,7 +18,7 @@ from guard.checkpoints.pace import Pace
 from guard.checkpoints.reader import Reader
 from guard.checkpoints.saves import Saves
 from guard.checkpoints.units import Snapshot, Units, is_group, location, parent
-from guard.checkpoints.window import Window
+from guard.checkpoints.window import Window, to_ns
 from guard.checkpoints.writing import open_for_writing
 from guard.runs.folder import RunFolder
 from guard.runs.records import Checkpoint, Manifest
@@ -72,7 +72,8 @@ class Tracker:
         self._window = Window(attempt.started_at, until)
         self._events = Events(self._go_blind)
         roots = [*asked, *named, cwd] if self._guessing else asked
-        self._finder = Finder(roots, self._units, self._window, self._events)
+        first_ns = to_ns(manifest.attempts[0].started_at)
+        self._finder = Finder(roots, self._units, self._window, self._events, first_ns)
         self._book = Book(run, self._notify)
         self._owners = Owners(run, [*asked, *named], self._window.since_ns)
         self._reader = Reader(self._units, self._wake)
@@ -163,14 +164,21 @@ class Tracker:
         if self._window.follow(time.time_ns(), time.clock_gettime_ns(time.CLOCK_BOOTTIME)):
             self._sweeps.hasten()
         heard: dict[str, set[Kind]] = {}
+        arrivals = []
         any_event = False
         for event in self._events.read():
             any_event = True
+            if event.is_folder and event.kind == "arrived":
+                arrivals.append(event.path)
             for unit in self._units_touched(event, heard):
                 heard.setdefault(unit, set()).add(event.kind)
         self._idle_events = 0 if heard else self._idle_events + any_event
         for unit, kinds in heard.items():
             self._saves.examine(unit, kinds)
+        if any("left" in kinds for kinds in heard.values()):
+            for folder in arrivals:
+                if folder not in heard:
+                    self._saves.follow_rename(folder)
 
     def _units_touched(self, event: Event, heard: dict[str, set[Kind]]) -> list[str]:
         if event.kind == "lost":
@@ -243,13 +251,15 @@ class Tracker:
                 self._owners.refresh()
         for unit in due:
             if not self._reader.is_full:
-                self._saves.advance(unit, self._open_units, final=final)
+                with self._giving_up_on(unit):
+                    self._saves.advance(unit, self._open_units, final=final)
                 if self._hurried and (save := self._saves.pending.get(unit)):
                     save.due_s = min(save.due_s, now_s + _HURRIED_S)
 
     def _collect(self, *, final: bool) -> None:
         for result in self._reader.collect():
-            self._saves.conclude(result, final=final)
+            with self._giving_up_on(result.unit):
+                self._saves.conclude(result, final=final)
             if result.snapshot.is_file and result.sha256 and not final:
                 self._events.watch_awhile(result.unit, is_folder=False)
 
@@ -277,7 +287,7 @@ class Tracker:
             self._hear()
         self._scans = deque([self._sweep_everything(), *self._scans])
         self._sweep = None
-        for _ in range(_FINAL_FAILURES):
+        for _ in range(_FINAL_FAILURES):  # again only finds work if an error cut it short
             with self._surviving():
                 while self._scans or self._saves.pending:
                     self._scan_awhile()
@@ -303,7 +313,9 @@ class Tracker:
     def _unit_of_line(self, checkpoint: Checkpoint) -> str:
         path = os.path.join(self._run.path, checkpoint.path)
         if checkpoint.files and not self._units.is_checkpoint_folder(path):
-            return self._units.group_of(path, [file.path for file in checkpoint.files])
+            if group := self._units.group_of(path, [file.path for file in checkpoint.files]):
+                return group
+            self._units.renamed_folders.add(path)
         return path
 
     def _go_blind(self) -> None:
@@ -322,6 +334,16 @@ class Tracker:
             self._told.add(notice.kind)
         with suppress(OSError):  # with the supervisor gone, the records still matter
             self._send(notice)
+
+    @contextmanager
+    def _giving_up_on(self, unit: str) -> Iterator[None]:
+        """One save's failure must not hold up the others. The next scan finds it again."""
+        with self._surviving():
+            try:
+                yield
+            except Exception:
+                self._saves.pending.pop(unit, None)
+                raise
 
     @contextmanager
     def _surviving(self, pause_s: float = 0.0) -> Iterator[None]:

@@ -7,7 +7,7 @@ of siblings, their folder, the rule that joins them and their step, with NULs be
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -47,7 +47,7 @@ class Snapshot(NamedTuple):
     @property
     def signature(self) -> int:
         """A positive number that changes with any write, and survives a rename."""
-        return hash(frozenset(self.files.items())) % 2**63 + 1
+        return hash(frozenset(self.files.items()) or self.saved_ns) % 2**63 + 1
 
 
 def location(unit: str) -> str:
@@ -75,6 +75,7 @@ class Units:
         self._patterns = [*search.pattern, *search.group]
         self._groups = search.group
         self._ignore = search.ignore
+        self.renamed_folders: set[str] = set()  # checkpoints, though their names no longer say so
 
     def ignores(self, path: str) -> bool:
         return bool(self._ignore) and names.matches(path, self._ignore)
@@ -86,6 +87,7 @@ class Units:
         name = names.undrafted(os.path.basename(path))
         return (
             names.is_checkpoint_folder(name)
+            or path in self.renamed_folders
             or ".orbax-checkpoint-tmp" in os.path.basename(path)
             or (name.isdigit() and os.path.exists(f"{path}/{ORBAX_SIGN}"))
         )
@@ -108,10 +110,10 @@ class Units:
         wanted = self.is_checkpoint_file(path) or self.is_checkpoint_file(final)
         return path if wanted and not self.ignores(final) else None
 
-    def group_of(self, folder: str, members: list[str]) -> str:
-        """The unit of a group that was recorded with these files."""
-        groups = filter(None, (self._group(folder, name) for name in members))
-        return next(groups, f"{folder}\0{members[0]}")
+    def group_of(self, folder: str, members: list[str]) -> str | None:
+        """The one group that all these files would be in."""
+        groups = {self._group(folder, name, members) for name in members}
+        return groups.pop() if len(groups) == 1 else None
 
     def snapshot(self, unit: str) -> Snapshot | None:
         """The unit as it is now, or None if there is no such checkpoint."""
@@ -134,14 +136,15 @@ class Units:
             return None
         return _snapshot(files, tensors or list(files.values()) or [found])
 
-    def _group(self, folder: str, name: str) -> str | None:
+    def _group(self, folder: str, name: str, siblings: Collection[str] = ()) -> str | None:
         for glob in self._groups:
             if names.matches(f"{folder}/{name}", [glob]) and not name.endswith(".tmp"):
-                return f"{folder}\0{glob}\0{_shared_step(name)}"
+                return f"{folder}\0{glob}\0{shared_step(name)}"
         if _MEMBER.fullmatch(name):
             for trainer in _GROUPING.values():
                 if fitting([name], trainer.members) and any(
-                    "*" in sign or os.path.exists(f"{folder}/{sign}") for sign in trainer.signs
+                    "*" in sign or sign in siblings or os.path.exists(f"{folder}/{sign}")
+                    for sign in trainer.signs
                 ):
                     return f"{folder}\0{trainer.name}"
         return None
@@ -169,13 +172,10 @@ def _snapshot(files: dict[str, os.stat_result], dated: list[os.stat_result]) -> 
     return Snapshot(stamps, max(min(f.st_mtime_ns, f.st_ctime_ns) for f in dated))
 
 
-def _shared_step(name: str) -> int | None:
+def shared_step(name: str) -> int | None:
     """The step that tells one group from the next. In `ckpt_0.pt` the number may be a rank."""
     stem, suffix = os.path.splitext(name)
     if (step := names.labelled_step(name)) is not None:
         return step
-    return None if suffix in names.SUFFIXES and _is_bare(stem) else names.counted_step(name)
-
-
-def _is_bare(stem: str) -> bool:
-    return re.fullmatch(r"[A-Za-z]+[-_]?\d+", stem) is not None
+    is_bare = suffix in names.SUFFIXES and re.fullmatch(r"[A-Za-z]+[-_]?\d+", stem)
+    return None if is_bare else names.counted_step(name)
