@@ -3,9 +3,11 @@
 import hashlib
 import os
 import shutil
+import time
 
 import pytest
 
+from guard.checkpoints.pending import FINISHED_S
 from guard.runs import ledger
 
 from support.checkpoint_files import torch_bytes, write_safetensors, write_torch
@@ -29,11 +31,10 @@ def test_a_folder_is_one_checkpoint_and_one_save(begin, cwd):
     run = begin().track()
     folder = start_trainer_save(cwd / "out/checkpoint-500")
     wait_for(run.savings)
-    (cwd / "marker.bin").write_bytes(b"recorded while the folder waits")
-    run.wait_count(1)
-    assert run.savings() == [True]
+    wait_for(lambda: time.time() - folder.stat().st_mtime > 3 * FINISHED_S)  # a lull in the save
+    assert (run.savings(), run.checkpoints()) == ([True], [])
     trainer_save(folder, 500)
-    _, found = run.wait_count(2)
+    [found] = run.wait_count(1)
     assert (found.path, found.step, found.role, found.state) == (
         str(folder),
         500,
@@ -46,7 +47,7 @@ def test_a_folder_is_one_checkpoint_and_one_save(begin, cwd):
     assert found.sha256 == hashlib.sha256(b"".join(lines)).hexdigest()
     wait_for(lambda: run.savings() == [True, False])
     run.finish()
-    assert run.check_sums() == 5
+    assert run.check_sums() == 4
 
 
 @pytest.mark.parametrize(

@@ -128,13 +128,14 @@ def test_of_two_live_runs_the_one_that_had_the_file_open_owns_it(begin, cwd):
     first, second = begin(), begin()
     writer = first.spawn(HELD_OPEN.format(path="x.pt") + "    pause()\n")
     first.supervised_by(this_supervisor(), writer.process.pid)
+    write_torch(second.folder.output_dir / "own.pt")
     first.track()
-    second.track()
+    second.track().wait_count(1)
     writer.go_on()
     first.finish()
     second.finish()
     assert first.table("owner") == [("x.pt", "run")]
-    assert second.table() == []
+    assert second.table() == ["output/own.pt"]
 
 
 def test_overwriting_an_earlier_runs_checkpoint_is_warned_of(begin, cwd):

@@ -81,6 +81,8 @@ class Finder:
 
     def scan_all(self) -> Scan:
         seen: set[str] = set()
+        for root in filter(os.path.isdir, self._roots):  # at once, however long the scan takes
+            self._events.watch(root, always=True)
         for root in list(self._roots):
             yield from self._scan_root(root, seen)
         for home in list(self.homes):

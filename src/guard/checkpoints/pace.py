@@ -1,8 +1,33 @@
-"""Repeating a chore no more often than its cost allows."""
+"""Sleeping, and repeating a chore no more often than its cost allows."""
 
+import os
+import select
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+
+class Bell:
+    """Ends a sleep from any thread."""
+
+    def __init__(self) -> None:
+        self._descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        weakref.finalize(self, os.close, self._descriptor)  # it may be rung after its work is over
+
+    def ring(self) -> None:
+        os.eventfd_write(self._descriptor, 1)
+
+    def wait(self, timeout_s: float, descriptor: int = -1) -> bool:
+        """Sleep until it rings or `descriptor` is readable. True if it rang."""
+        poll = select.poll()
+        poll.register(self._descriptor, select.POLLIN)
+        if descriptor >= 0:
+            poll.register(descriptor, select.POLLIN)
+        rang = self._descriptor in dict(poll.poll(timeout_s * 1000))
+        if rang:
+            os.eventfd_read(self._descriptor)
+        return rang
 
 
 class Pace:

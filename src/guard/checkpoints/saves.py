@@ -134,6 +134,10 @@ class Saves:
             self._record_read(result, save)
             self.examine(unit)  # events that came while it was read went to the old save
 
+    def abandon(self, unit: str) -> None:
+        """One save's failure must not hold up the others. The next scan finds it again."""
+        self.pending.pop(unit, None)
+
     def _is_recorded(self, unit: str, snapshot: Snapshot) -> bool:
         known = self._book.signature(unit)
         if known == UNSEEN:
@@ -169,8 +173,8 @@ class Saves:
         if snapshot.is_file:
             wait_s = pending.CLOSED_S if save.closed else pending.FINISHED_S
             wait_s = pending.TORN_FILE_S if save.torn else wait_s
-        elif save.torn:
-            wait_s = pending.TORN_FOLDER_S
+        elif save.torn or reading.unfinished(unit, snapshot, self._began_ns(save)):
+            save.torn, wait_s = True, pending.TORN_FOLDER_S
         else:
             trainer = reading.trainer_for(unit, snapshot)
             wait_s = pending.FINISHED_S if trainer and trainer.last else pending.FOLDER_S
@@ -189,14 +193,16 @@ class Saves:
         elif not snapshot.files and save.previous:  # emptied, and not removed
             self._dismiss(unit, snapshot)
         elif final or not is_draft:
-            began_ns = self._window.since_ns
-            if save.previous:
-                began_ns = to_ns(save.previous.written_at) + 10**6
+            began_ns = self._began_ns(save)
             accept_torn = final or save.torn or save.foreign
             self._reader.submit(
                 Reading(unit=unit, snapshot=snapshot, began_ns=began_ns, even_if_torn=accept_torn)
             )
             save.reading = True
+
+    def _began_ns(self, save: Pending) -> int:
+        """Files dated before this are left from an earlier save."""
+        return to_ns(save.previous.written_at) + 10**6 if save.previous else self._window.since_ns
 
     def _dismiss(self, unit: str, snapshot: Snapshot) -> None:
         del self.pending[unit]

@@ -1,11 +1,10 @@
 """Finding and recording a run's checkpoints as they are written."""
 
 import os
-import select
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from functools import partial
 
 from guard.checkpoints import arguments
 from guard.checkpoints.book import Book
@@ -13,8 +12,9 @@ from guard.checkpoints.events import Event, Events, Kind
 from guard.checkpoints.finder import Finder, Scan
 from guard.checkpoints.names import within
 from guard.checkpoints.notices import Notice, Places, Progress, Saving, Trouble
+from guard.checkpoints.outlet import Outlet
 from guard.checkpoints.owners import Owners
-from guard.checkpoints.pace import Pace
+from guard.checkpoints.pace import Bell, Pace
 from guard.checkpoints.reader import Reader
 from guard.checkpoints.saves import Saves
 from guard.checkpoints.units import Snapshot, Units, is_group, location, parent
@@ -51,12 +51,11 @@ class Tracker:
         named = arguments.named_places(attempt.command, cwd)
         self._run = run
         self._pids = pids
-        self._send = notify
+        self._outlet = Outlet(notify)
         self._asked = asked
         self._guessing = not search.watch_only
         self._finished = self._hurried = self._saving = False
-        self._wakeup = open(os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC), "r+b", 0)  # noqa: SIM115
-        self._told: set[str] = set()
+        self._bell = Bell()
         self._known_pids: set[int] = set()
         self._open_units: set[str] = set()
         self._places: list[str] = []
@@ -74,9 +73,9 @@ class Tracker:
         roots = [*asked, *named, cwd] if self._guessing else asked
         first_ns = to_ns(manifest.attempts[0].started_at)
         self._finder = Finder(roots, self._units, self._window, self._events, first_ns)
-        self._book = Book(run, self._notify)
+        self._book = Book(run, self._outlet.send)
         self._owners = Owners(run, [*asked, *named], self._window.since_ns)
-        self._reader = Reader(self._units, self._wake)
+        self._reader = Reader(self._units, self._bell.ring)
         self._saves = Saves(
             run,
             attempt.number,
@@ -85,18 +84,18 @@ class Tracker:
             book=self._book,
             owners=self._owners,
             reader=self._reader,
-            notify=self._notify,
+            notify=self._outlet.send,
             on_ours=self._follow,
         )
 
     def run(self) -> None:
         """Track until `finish`, then scan once more and leave the records final."""
-        with self._surviving():
+        with self._outlet.surviving():
             self._book.load(self._unit_of_line)
             for unit in self._book.units():
                 self._finder.add_home(parent(unit))
         while not self._finished:
-            with self._surviving(pause_s=1.0):
+            with self._outlet.surviving(lambda: self._bell.wait(1.0)):
                 self._look()
                 self._sleep()
         self._conclude()
@@ -107,12 +106,12 @@ class Tracker:
     def finish(self) -> None:
         """The tree is gone, so whatever is still incomplete is torn. For any thread."""
         self._finished = True
-        self._wake()
+        self._bell.ring()
 
     def hurry(self) -> None:
         """A stop is waiting on a save: look often from now on. For any thread."""
         self._hurried = True
-        self._wake()
+        self._bell.ring()
 
     def _look(self) -> None:
         self._hear()
@@ -146,19 +145,8 @@ class Tracker:
         nap_s = min(
             wait_s, self._idle_events / 500, _HURRIED_S if self._hurried else _LONGEST_NAP_S
         )
-        if not (nap_s and self._wait(nap_s)):
-            self._wait(wait_s - nap_s, self._events.descriptor)
-
-    def _wait(self, timeout_s: float, descriptor: int = -1) -> bool:
-        """Sleep until woken or `descriptor` is readable. True if woken."""
-        poll = select.poll()
-        poll.register(self._wakeup, select.POLLIN)
-        if descriptor >= 0:
-            poll.register(descriptor, select.POLLIN)
-        return bool(poll.poll(timeout_s * 1000) and self._wakeup.read(8))
-
-    def _wake(self) -> None:
-        os.eventfd_write(self._wakeup.fileno(), 1)
+        if not (nap_s and self._bell.wait(nap_s)):
+            self._bell.wait(wait_s - nap_s, self._events.descriptor)
 
     def _hear(self) -> None:
         if self._window.follow(time.time_ns(), time.clock_gettime_ns(time.CLOCK_BOOTTIME)):
@@ -243,22 +231,22 @@ class Tracker:
         now_s = float("inf") if final else time.monotonic()
         waiting = any(not s.reading and s.due_s <= now_s for s in self._saves.pending.values())
         if not final and (waiting or self._polls.is_due()):
-            with self._surviving(), self._polls.working():
+            with self._outlet.surviving(), self._polls.working():
                 self._poll_tree()
             self._polls.rest()
         if due := self._saves.due(now_s):
-            with self._surviving():
+            with self._outlet.surviving():
                 self._owners.refresh()
         for unit in due:
             if not self._reader.is_full:
-                with self._giving_up_on(unit):
+                with self._outlet.surviving(partial(self._saves.abandon, unit)):
                     self._saves.advance(unit, self._open_units, final=final)
                 if self._hurried and (save := self._saves.pending.get(unit)):
                     save.due_s = min(save.due_s, now_s + _HURRIED_S)
 
     def _collect(self, *, final: bool) -> None:
         for result in self._reader.collect():
-            with self._giving_up_on(result.unit):
+            with self._outlet.surviving(partial(self._saves.abandon, result.unit)):
                 self._saves.conclude(result, final=final)
             if result.snapshot.is_file and result.sha256 and not final:
                 self._events.watch_awhile(result.unit, is_folder=False)
@@ -275,28 +263,28 @@ class Tracker:
         saving = any(save.is_under_way(now_s) for save in self._saves.pending.values())
         if saving != self._saving:
             self._saving = saving
-            self._notify(Saving(saving))
+            self._outlet.send(Saving(saving))
         places = sorted({*filter(os.path.isdir, self._asked), *self._finder.homes})
         if places != self._places:
             self._places = places
-            self._notify(Places(list(filter(os.path.isdir, places))))
+            self._outlet.send(Places(list(filter(os.path.isdir, places))))
 
     def _conclude(self) -> None:
         start_bytes = self._reader.done_bytes
-        with self._surviving():
+        with self._outlet.surviving():
             self._hear()
         self._scans = deque([self._sweep_everything(), *self._scans])
         self._sweep = None
         for _ in range(_FINAL_FAILURES):  # again only finds work if an error cut it short
-            with self._surviving():
+            with self._outlet.surviving():
                 while self._scans or self._saves.pending:
                     self._scan_awhile()
                     if not self._scans:  # only then is the order of the saves known
                         self._collect(final=True)
                         self._advance(final=True)
                         self._report_progress(start_bytes)
-                        self._wait(0.1 if self._reader.unfinished else 0.0)
-        with self._surviving():
+                        self._bell.wait(0.1 if self._reader.unfinished else 0.0)
+        with self._outlet.surviving():
             self._book.announce()
             self._book.save()
         self._saves.pending.clear()
@@ -308,7 +296,7 @@ class Tracker:
         done_bytes = min(self._reader.done_bytes, total_bytes)
         if total_bytes > start_bytes:
             label = "hashing checkpoints"
-            self._notify(Progress(label, done_bytes - start_bytes, total_bytes - start_bytes))
+            self._outlet.send(Progress(label, done_bytes - start_bytes, total_bytes - start_bytes))
 
     def _unit_of_line(self, checkpoint: Checkpoint) -> str:
         path = os.path.join(self._run.path, checkpoint.path)
@@ -325,31 +313,4 @@ class Tracker:
                 "the system is out of inotify watches, so checkpoints are found by slower scans. "
                 "Raise fs.inotify.max_user_watches or max_user_instances."
             )
-            self._notify(Trouble("inotify", message))
-
-    def _notify(self, notice: Notice) -> None:
-        if isinstance(notice, Trouble):
-            if notice.kind in self._told:
-                return
-            self._told.add(notice.kind)
-        with suppress(OSError):  # with the supervisor gone, the records still matter
-            self._send(notice)
-
-    @contextmanager
-    def _giving_up_on(self, unit: str) -> Iterator[None]:
-        """One save's failure must not hold up the others. The next scan finds it again."""
-        with self._surviving():
-            try:
-                yield
-            except Exception:
-                self._saves.pending.pop(unit, None)
-                raise
-
-    @contextmanager
-    def _surviving(self, pause_s: float = 0.0) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            message = f"tracking checkpoints met an error, and goes on: {error!r}"
-            self._notify(Trouble("checkpoint_tracking", message))
-            self._wait(pause_s)
+            self._outlet.send(Trouble("inotify", message))

@@ -1,0 +1,30 @@
+"""The tracker's way out: its notices, and its failures as warnings."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from guard.checkpoints.notices import Notice, Trouble
+
+
+class Outlet:
+    def __init__(self, notify: Callable[[Notice], None]) -> None:
+        self._notify = notify
+        self._troubles: set[str] = set()
+
+    def send(self, notice: Notice) -> None:
+        if isinstance(notice, Trouble):
+            if notice.kind in self._troubles:
+                return
+            self._troubles.add(notice.kind)
+        with suppress(OSError):  # with the supervisor gone, the records still matter
+            self._notify(notice)
+
+    @contextmanager
+    def surviving(self, on_failure: Callable[[], object] | None = None) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            message = f"tracking checkpoints met an error, and goes on: {error!r}"
+            self.send(Trouble("checkpoint_tracking", message))
+            if on_failure:
+                on_failure()
