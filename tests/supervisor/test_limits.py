@@ -38,11 +38,13 @@ def leak(mib):
         pytest.param("[spawn(lambda: leak(120)) for _ in range(4)]", id="spread over workers"),
         pytest.param(
             "shared = bytearray(b'x') * (80 << 20)\n"
-            "[spawn(lambda: shared.__setitem__(slice(0, None, 4096), bytes(20480))) for _ in 'abcd']",
+            "def touch(): shared[::4096] = bytes(20480)\n"
+            "[spawn(touch) for _ in range(4)]",
             id="by copy-on-write",
         ),
         pytest.param(
-            "import mmap; m = mmap.mmap(-1, 400 << 20); [m.write(bytes(2**20)) for _ in range(400)]",
+            "import mmap; m = mmap.mmap(-1, 400 << 20)\n"
+            "[m.write(bytes(2**20)) for _ in range(400)]",
             id="in shared memory",
         ),
     ],

@@ -24,7 +24,7 @@ class Project:
         self.runs_dir = self.path / "guard-runs"
         self._home = home
         self._started = []
-        inherited = ("GUARD_", "CUDA_", "CONDA_", "NOTIFY_", "WATCHDOG_", "DBUS_", "XDG_")
+        inherited = ("GUARD_", "CUDA_", "CONDA_", "NOTIFY_", "WATCHDOG_", "DBUS_", "XDG_", "PYTHON")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(inherited)} | {
             "VIRTUAL_ENV": sys.prefix,
             "PATH": f"{BIN}:{os.environ['PATH']}",

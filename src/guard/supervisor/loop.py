@@ -6,6 +6,7 @@ are all behind threads or processes of their own.
 
 import signal
 import time
+from collections import deque
 from typing import Any, NamedTuple
 
 from guard.checkpoints.notices import Places, Recorded, Saving
@@ -30,6 +31,7 @@ from guard.supervisor.tree import Tree, send
 _GPU_OPTIONS = {"gpu-pause-temp", "gpu-abort-temp", "max-vram"}
 _LATE_READING_S = 0.1  # the loop turns with each reading, and by itself only if none comes
 _WITH_TERMINAL_LENT_S = 0.1
+_EVIDENCE_S = 60  # torchrun can outlive a killed rank by 30 s
 
 _BY_HAND = Reason("user", "guard pause was run", "Carry on with: guard resume")
 _BY_TERMINAL = Reason("user", "suspended from its terminal")
@@ -68,7 +70,7 @@ class Loop:
         self.cause: Cause | None = None
         self.exit_codes: dict[int, int] = {}  # of the child and, in a stop, of the trainers
         self.interruption: tuple[float, signal.Signals] | None = None  # the last one passed on
-        self.last_pids: set[int] = {self._child}
+        self._recent_pids: deque[list[int]] = deque(maxlen=_EVIDENCE_S)
 
     def run(self) -> None:
         """Return once the whole tree is gone."""
@@ -84,6 +86,10 @@ class Loop:
                 self._each_second()
         self._sampler.close()
         self._run.gpus.close()
+
+    @property
+    def last_pids(self) -> set[int]:
+        return {self._child}.union(*self._recent_pids)
 
     def hear(self, message: object) -> None:
         readings = self.readings
@@ -147,7 +153,7 @@ class Loop:
         gpus, warn = self._run.gpus, self._journal.warn
         (self.systemd.stopping if self.stop else self.systemd.alive)(self._one_line())
         if not self.stop:
-            self.last_pids = {self._child, *self._usage.pids}
+            self._recent_pids.append(self._usage.pids)
         if gpus.hung:
             message = "the GPU driver does not answer, so no GPU limit holds until it does."
             warn("gpu_hung", f"{message} The run and its other limits carry on.")

@@ -152,7 +152,7 @@ def _verdict(
         shm_free_bytes=_shm_free_bytes(),
         gpu_lost=any(gpu.lost for gpu in loop.readings.gpus),
     )
-    return "failed", replace(reason, message=redact_text(reason.message))
+    return "failed", replace(reason, message=redact_text(reason.message, run.job.command))
 
 
 def _shm_free_bytes() -> int | None:
