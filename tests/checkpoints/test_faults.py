@@ -28,8 +28,9 @@ def namespaces():
 
 def test_a_later_attempt_carries_on_from_the_ledger(begin, cwd):
     run = begin()
-    for name in ("kept", "touched", "pruned", "renamed", "overwritten"):
-        write_torch(cwd / f"{name}.pt", seed=len(name) + ord(name[0]))
+    now_s = time.time()
+    for seed, name in enumerate(("kept", "touched", "pruned", "renamed", "overwritten"), 1):
+        os.utime(write_torch(cwd / f"{name}.pt", seed=seed), (now_s, now_s))  # alike but for bytes
     run.finish()
     with run.folder.checkpoints_file.open("ab") as ledger:
         ledger.write(b'{"number": 6, "pa')

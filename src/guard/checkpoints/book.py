@@ -17,6 +17,8 @@ from guard.runs import ledger
 from guard.runs.folder import RunFolder
 from guard.runs.records import Checkpoint
 
+Likeness = tuple[int | None, str]  # what the ledger keeps of a snapshot: size and time
+
 UNSEEN = 0  # the signature of a version that an earlier tracker recorded
 _SIGNATURE_BITS = 64
 _MOST_DEPARTED = 1024
@@ -31,6 +33,7 @@ class Book:
         self._backlog = bytearray()  # lines that a full disk has yet to take
         self._held: dict[str, int] = {}  # by unit: its line's offset, then its signature
         self._departed: dict[int, int] = {}  # offsets by signature, in case it was a rename
+        self._departed_unseen: dict[Likeness, list[int]] = {}
         self._unannounced: dict[int, None] = {}
         self._last_number = 0
         self.sums_are_stale = True
@@ -92,9 +95,11 @@ class Book:
         offset, signature = divmod(self._held.pop(unit), 1 << _SIGNATURE_BITS)
         checkpoint = self._line(offset)
         self._unannounced[offset] = None
-        self._departed[signature or _likeness(checkpoint.size_bytes, checkpoint.written_at)] = (
-            offset
-        )
+        if signature == UNSEEN:
+            likeness = (checkpoint.size_bytes, checkpoint.written_at)
+            self._departed_unseen.setdefault(likeness, []).append(offset)
+        else:
+            self._departed[signature] = offset
         if len(self._departed) > _MOST_DEPARTED:
             del self._departed[next(iter(self._departed))]
         return checkpoint
@@ -106,13 +111,17 @@ class Book:
         self._unannounced.pop(offset, None)
         return self._line(offset)
 
-    def may_have_held(self, signature: int, size_bytes: int, written_at: str) -> bool:
-        return signature in self._departed or _likeness(size_bytes, written_at) in self._departed
+    def may_reclaim(self, signature: int, likeness: Likeness) -> bool:
+        return signature in self._departed or bool(self._departed_unseen.get(likeness))
 
-    def departed_like(self, size_bytes: int, written_at: str) -> Checkpoint | None:
-        """A version that left before this tracker saw it, and that such files may be."""
-        offset = self._departed.get(_likeness(size_bytes, written_at))
-        return None if offset is None else self._line(offset)
+    def reclaim_unseen(self, likeness: Likeness, sha256: str | None) -> Checkpoint | None:
+        """The version with these bytes that left before this tracker could see its files."""
+        offsets = self._departed_unseen.get(likeness, [])
+        for offset in offsets:
+            if (checkpoint := self._line(offset)).sha256 == sha256:
+                offsets.remove(offset)
+                return checkpoint
+        return None
 
     def announce(self) -> None:
         while self._unannounced:
@@ -187,7 +196,3 @@ class Book:
     def _complain(self, error: OSError) -> None:
         message = f"cannot record checkpoints in {self._run.path}: {error.strerror}."
         self._notify(Trouble("checkpoint_records", f"{message} The run goes on."))
-
-
-def _likeness(size_bytes: int | None, written_at: str) -> int:
-    return hash((size_bytes, written_at))

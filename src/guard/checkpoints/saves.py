@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from guard.checkpoints import names, pending, reading
-from guard.checkpoints.book import UNSEEN, Book
+from guard.checkpoints.book import UNSEEN, Book, Likeness
 from guard.checkpoints.events import Kind
 from guard.checkpoints.notices import Notice, Trouble
 from guard.checkpoints.owners import Owners
@@ -163,9 +163,10 @@ class Saves:
         if self._window.may_come_to_hold(snapshot.saved_ns):
             self._not_ours.add(snapshot.signature)
         # Not written by this attempt, but it may be a recorded version, moved or touched.
-        return previous is not None or self._book.may_have_held(
-            snapshot.signature, *_likeness(snapshot)
-        )
+        return self._may_be_recorded(snapshot, previous)
+
+    def _may_be_recorded(self, snapshot: Snapshot, previous: Checkpoint | None) -> bool:
+        return bool(previous) or self._book.may_reclaim(snapshot.signature, _likeness(snapshot))
 
     def _has_settled(self, unit: str, save: Pending, snapshot: Snapshot, now_s: float) -> bool:
         if any(member_path(unit, name) in self._owners.open_elsewhere for name in snapshot.files):
@@ -186,8 +187,8 @@ class Saves:
     def _read(
         self, unit: str, save: Pending, snapshot: Snapshot, *, is_draft: bool, final: bool
     ) -> None:
-        save.previous = save.previous or self._book.departed_like(*_likeness(snapshot))
-        if (save.foreign and not save.previous) or (is_draft and snapshot.is_file):
+        unwanted = save.foreign and not self._may_be_recorded(snapshot, save.previous)
+        if unwanted or (is_draft and snapshot.is_file):
             if final or not is_draft:
                 self._dismiss(unit, snapshot)
         elif not snapshot.files and save.previous:  # emptied, and not removed
@@ -259,7 +260,8 @@ class Saves:
             self._book.record(result.unit, line, result.snapshot.signature)
 
     def _record_read(self, result: Reading, save: Pending) -> None:
-        unit, snapshot, previous = result.unit, result.snapshot, save.previous
+        unit, snapshot = result.unit, result.snapshot
+        previous = self._book.reclaim_unseen(_likeness(snapshot), result.sha256) or save.previous
         self._book.announce()
         if previous and _is_same_version(previous, result):
             line = self._line(result, previous.number)
@@ -309,8 +311,7 @@ class Saves:
             self._notify(Trouble("checkpoint_overwritten", message))
 
 
-def _likeness(snapshot: Snapshot) -> tuple[int, str]:
-    """What the ledger keeps of a snapshot."""
+def _likeness(snapshot: Snapshot) -> Likeness:
     return snapshot.size_bytes, to_stamp(snapshot.modified_ns)
 
 
