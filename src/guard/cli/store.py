@@ -1,5 +1,6 @@
 """`guard store`: versions of checkpoints."""
 
+import os
 from pathlib import Path
 
 import click
@@ -34,6 +35,8 @@ def store() -> None:
       guard store commit -m "after warm-up" --step 500
       guard store checkout --step 500 --to warm.pt
     """
+    # The store has threads of its own. BLAS's would only spin, from the moment numpy is imported.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 @store.command()

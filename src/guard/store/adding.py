@@ -3,8 +3,10 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from msgspec import structs
 
@@ -49,16 +51,16 @@ class Adder:
         meter = Meter(on_progress, sum(file.stat().st_size for file in found.values()))
         with self.disk.writing(on_progress):
             known = {entry.file.path: entry for entry in self.disk.read_index().files}
-            forerunners = Forerunners()
+            forerunners = Forerunners[Tracked]()
             for name, entry in known.items():
-                forerunners.note(name, entry.file.sha256)
+                forerunners.note(name, entry)
             done = []
             for name, file in found.items():
                 advance = meter.counter(f"adding {file.name}")
                 entry, added = self._unchanged(known.get(name), file, advance) or self._store(
                     name, file, forerunners.of(name), advance
                 )
-                forerunners.note(name, entry.file.sha256)
+                forerunners.note(name, entry)
                 done.append((entry, added))
             with self.disk.editing_index() as tracked:
                 number = self.disk.next_commit_number()
@@ -79,15 +81,19 @@ class Adder:
         return entry, Added(file=entry.file, written_bytes=0)
 
     def _store(
-        self, name: str, path: Path, base_sha256: str | None, advance: Callable[[int], None]
+        self, name: str, path: Path, forerunner: Tracked | None, advance: Callable[[int], None]
     ) -> tuple[Tracked, Added]:
         before = settled_signature(path)
         inspection = inspect_file(path)
-        with staging(self.disk, self.min_free_bytes) as stage, open_regular(path) as file:
+        with (
+            staging(self.disk, self.min_free_bytes) as stage,
+            open_regular(path) as file,
+            self._open_unchanged(forerunner) as base_file,
+        ):
             extents = [] if self.whole else find_extents(file)
-            base = self.disk.find_version(base_sha256)
+            base = self.disk.find_version(forerunner.file.sha256 if forerunner else None)
             size_bytes = os.fstat(file.fileno()).st_size
-            version = self._ingest(stage).read(file, size_bytes, extents, base, advance)
+            version = self._ingest(stage, base_file).read(file, size_bytes, extents, base, advance)
             if signature(path) != before:
                 raise ChangedError(f"{path} changed while it was read; add it once it is written")
             written_bytes = stage.publish([version])
@@ -106,9 +112,17 @@ class Adder:
             losses=version.lossy.tensors if version.lossy else [],
         )
 
-    def _ingest(self, stage: Staging) -> Ingest:
+    def _open_unchanged(self, entry: Tracked | None) -> AbstractContextManager[BinaryIO | None]:
+        if entry and entry.seen_sha256 == entry.file.sha256:
+            path = self.disk.project / entry.file.path
+            with suppress(OSError):
+                if signature(path) == entry.seen:
+                    return open_regular(path)
+        return nullcontext()
+
+    def _ingest(self, stage: Staging, base_file: BinaryIO | None) -> Ingest:
         if self.sparsify is None:
-            return Ingest(stage, self.threads, self.compression)
+            return Ingest(stage, self.threads, self.compression, base_file=base_file)
         return Sparsify(
             stage, self.threads, self.compression, fraction=self.sparsify, only=self.only
         )

@@ -1,5 +1,6 @@
 """A block's file: a checksum, a header that names its base, and the coded bytes."""
 
+import os
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,8 +29,10 @@ class Prediction(IntEnum):
 
 class Arrangement(IntEnum):
     PLANES = 0
-    GROUPED = 1  # sorted by the exponent of the base
-    SPARSE = 2  # only the elements that differ from the prediction
+    SPARSE = 1  # only the elements that differ from the prediction
+    NIBBLES = 2  # two small differences to a byte, and the large ones apart
+    GROUPED_PLANES = 3  # in the order of the base's exponents
+    GROUPED_NIBBLES = 4
 
 
 @dataclass(slots=True)
@@ -69,7 +72,7 @@ def read_block(locate: Locate, id: bytes) -> Block:
 
 
 def chain(locate: Locate, id: bytes) -> list[bytes]:
-    """The block, its base, that one's base and so on, from their headers alone."""
+    """The ids of `read_chain`, from the blocks' headers alone."""
     ids = [id]
     while len(ids) <= MAX_DEPTH + 1:
         head = _read(locate, ids[-1], _BASE_AT + ID_BYTES)
@@ -79,14 +82,22 @@ def chain(locate: Locate, id: bytes) -> list[bytes]:
     raise damaged(id)
 
 
+def read_chain(locate: Locate, id: bytes) -> list[Block]:
+    """The block, its base, that one's base and so on, each checked against its checksum."""
+    links = [read_block(locate, id)]
+    while links[-1].base:
+        if len(links) > MAX_DEPTH:
+            raise damaged(id)
+        links.append(read_block(locate, links[-1].base))
+    return links
+
+
 def is_sound(locate: Locate, id: bytes) -> bool:
     """Whether the block and its bases are as they were written. Far cheaper than decoding."""
     try:
-        for link in chain(locate, id):
-            read_block(locate, link)
+        return bool(read_chain(locate, id))
     except DamagedError:
         return False
-    return True
 
 
 def damaged(id: bytes, how: str = "damaged") -> DamagedError:
@@ -95,7 +106,12 @@ def damaged(id: bytes, how: str = "damaged") -> DamagedError:
 
 def _read(locate: Locate, id: bytes, limit_bytes: int) -> bytes:
     try:
-        with open(locate(id), "rb") as file:
-            return file.read(limit_bytes)
+        descriptor = os.open(locate(id), os.O_RDONLY)
     except FileNotFoundError:
         raise damaged(id, "missing") from None
+    try:
+        return os.read(descriptor, min(limit_bytes, os.fstat(descriptor).st_size))
+    except OSError as error:  # such as a bad sector
+        raise damaged(id, f"unreadable: {error.strerror}") from None
+    finally:
+        os.close(descriptor)

@@ -17,14 +17,15 @@ from guard.store.blocks import (
     Locate,
     Prediction,
     block_id,
-    chain,
     damaged,
-    read_block,
+    read_chain,
 )
 from guard.store.planes import Array, Unpacker, bias
 
 Compression = Literal["none", "fast", "max"]
 
+_GROUPED = (Arrangement.GROUPED_PLANES, Arrangement.GROUPED_NIBBLES)
+_NIBBLES = (Arrangement.NIBBLES, Arrangement.GROUPED_NIBBLES)
 _SAMPLE_STRIDE = 29  # a prime, so that it falls in step with no tensor's rows
 _MIN_SAMPLE = 2048
 _MIN_GROUP = 2048  # elements that repay a code table of their own
@@ -49,17 +50,29 @@ def encode(data: bytes, dtype: str | None, base: Base | None, compression: Compr
         return _alone(values, dtype)
     before = np.frombuffer(base.data, values.dtype)
     if compression == "max":
-        arrangements = [Arrangement.PLANES, Arrangement.GROUPED]
-        if 2 * np.count_nonzero(values != before) < len(values):
-            arrangements.append(Arrangement.SPARSE)
-        tries = [difference(values, before, base.id, way) for way in arrangements]
-        return min(_alone(values, dtype), *tries, key=_cost)
-    if dtype and len(values) >= _MIN_SAMPLE * _SAMPLE_STRIDE:
-        sample, sample_before = values[::_SAMPLE_STRIDE].copy(), before[::_SAMPLE_STRIDE]
-        gain = _cost(difference(sample, sample_before, base.id)) / _cost(_alone(sample, dtype))
-        if abs(gain - 1) > 0.02:  # otherwise too close to call from a sample
-            return difference(values, before, base.id) if gain < 1 else _alone(values, dtype)
-    return min(_alone(values, dtype), difference(values, before, base.id), key=_cost)
+        return min(_alone(values, dtype), *_every_difference(values, before, base.id), key=_cost)
+    stride = _SAMPLE_STRIDE if dtype and len(values) >= _MIN_SAMPLE * _SAMPLE_STRIDE else 1
+    sample, sample_before = values[::stride].copy(), before[::stride]
+    way = (
+        Arrangement.NIBBLES if planes.suits_nibbles(sample - sample_before) else Arrangement.PLANES
+    )
+    if stride > 1:
+        share = _cost(difference(sample, sample_before, base.id, way)) / _cost(
+            _alone(sample, dtype)
+        )
+        if abs(share - 1) > 0.02:  # otherwise too close to call from a sample
+            return difference(values, before, base.id, way) if share < 1 else _alone(values, dtype)
+    return min(_alone(values, dtype), difference(values, before, base.id, way), key=_cost)
+
+
+def _every_difference(values: Array, before: Array, base_id: bytes) -> list[Block]:
+    change = values - before
+    ways = [Arrangement.PLANES, Arrangement.GROUPED_PLANES]
+    if planes.suits_nibbles(change):
+        ways = [Arrangement.NIBBLES, Arrangement.GROUPED_NIBBLES]
+    if 4 * np.count_nonzero(change) < len(values):
+        ways.append(Arrangement.SPARSE)
+    return [difference(values, before, base_id, way) for way in ways]
 
 
 def element_width(dtype: str | None) -> int:
@@ -67,29 +80,32 @@ def element_width(dtype: str | None) -> int:
     return ITEM_BYTES.get(dtype or "", 1) // (2 if dtype and dtype.startswith("complex") else 1)
 
 
-def difference(
-    values: Array, before: Array, base_id: bytes, arrangement: Arrangement = Arrangement.PLANES
-) -> Block:
-    change = values - before
-    if arrangement == Arrangement.SPARSE:
+def difference(values: Array, before: Array, base_id: bytes, way: Arrangement) -> Block:
+    change, cuts = values - before, []
+    if way in _GROUPED:
+        # The same step is many units in the last place of a small weight, and few of a large one.
+        exponents = _exponents(before)
+        change, cuts = change.take(exponents.argsort(kind="stable")), _cuts(exponents)
+    if way == Arrangement.SPARSE:
         payload = planes.pack_sparse(change)
+    elif way in _NIBBLES:
+        payload = planes.pack_nibbles(change, cuts)
     else:
         change += bias(values.itemsize)
-        if arrangement == Arrangement.GROUPED:
-            # The same step is many units in the last place of a small weight, and few of a large.
-            exponents = _exponents(before)
-            payload = planes.pack(change[exponents.argsort(kind="stable")], _cuts(exponents))
-        else:
-            payload = planes.pack(change)
-    return Block(Prediction.BASE, arrangement, values.itemsize, values.nbytes, payload, base_id)
+        payload = planes.pack(change, cuts)
+    return Block(Prediction.BASE, way, values.itemsize, values.nbytes, payload, base_id)
 
 
 def load(locate: Locate, id: bytes) -> bytes:
     """A block's bytes, checked against its id."""
+    return decode_chain(read_chain(locate, id), id)
+
+
+def decode_chain(links: list[Block], id: bytes) -> bytes:
     values = None
     try:
-        for link in reversed(chain(locate, id)):
-            values = decode(read_block(locate, link), values)
+        for link in reversed(links):
+            values = decode(link, values)
     except (ValueError, TypeError):
         raise damaged(id) from None
     if values is None or block_id(data := values.tobytes()) != id:
@@ -113,10 +129,12 @@ def decode(block: Block, base: Array | None) -> Array:
     before = base.view(f"<u{width}")
     if block.arrangement == Arrangement.SPARSE:
         values = unpacker.take_sparse(count, width)
+    elif block.arrangement in _NIBBLES:
+        values = unpacker.take_nibbles(count, width)
     else:
         values = unpacker.take(count, width)
         values -= bias(width)
-    if block.arrangement == Arrangement.GROUPED:
+    if block.arrangement in _GROUPED:
         values[_exponents(before).argsort(kind="stable")] = values.copy()
     values += before
     return values

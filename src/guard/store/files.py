@@ -7,11 +7,13 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Generic, TypeVar
 
 from guard.store.disk import OnProgress
 from guard.store.errors import StoreError
 from guard.store.records import BLOCK_BYTES
+
+T = TypeVar("T")
 
 _TICK_S = 0.02  # file times come from a clock that moves every 1 to 10 ms
 _COARSE_TICK_S = 2.0  # on filesystems that keep whole seconds
@@ -73,16 +75,16 @@ class Meter:
         return advance
 
 
-class Forerunners:
-    """Picks a file's base by its path. A poor pick costs time, but never bytes or correctness."""
+class Forerunners(Generic[T]):
+    """Picks a file's base by its path. A poor pick costs time and space, and nothing else."""
 
     def __init__(self) -> None:
-        self._newest: dict[tuple[str, ...], str] = {}
+        self._newest: dict[tuple[str, ...], T] = {}
 
-    def note(self, path: str, sha256: str) -> None:
-        self._newest.update(dict.fromkeys(_likenesses(path), sha256))
+    def note(self, path: str, version: T) -> None:
+        self._newest.update(dict.fromkeys(_likenesses(path), version))
 
-    def of(self, path: str) -> str | None:
+    def of(self, path: str) -> T | None:
         return next((self._newest[key] for key in _likenesses(path) if key in self._newest), None)
 
 

@@ -1,6 +1,7 @@
 """Reading a file once, front to back, into staged blocks."""
 
 import hashlib
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -10,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from guard.store import codec
-from guard.store.blocks import MAX_DEPTH, block_id, chain
+from guard.store.blocks import MAX_DEPTH, block_id, read_chain
 from guard.store.codec import Base, Compression
 from guard.store.errors import ChangedError, DamagedError, StoreError
 from guard.store.pieces import cut, id_at
@@ -24,6 +25,7 @@ class Job:
     extent: Extent | None
     data: bytes
     base_id: bytes  # the same block of the same tensor in the previous version, or empty
+    base_offset: int | None = None  # where that block lies in the previous version's file
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Ingest:
     threads: int
     compression: Compression = "fast"
     verify: bool = False
+    base_file: BinaryIO | None = None  # the previous version, if it is still on disk
 
     def read(
         self,
@@ -73,7 +76,7 @@ class Ingest:
         if self.staging.claim(id):
             # A damaged block is replaced by one that stands alone, as others may be chained to it.
             is_repair = self.staging.disk.has_block(id)
-            base = None if is_repair else self.load_base(job.base_id, len(job.data))
+            base = None if is_repair else self.load_base(job)
             dtype = job.extent.dtype if job.extent else None
             block = codec.encode(job.data, dtype, base, self.compression)
             before = np.frombuffer(base.data, np.uint8) if base else None
@@ -84,32 +87,41 @@ class Ingest:
             self.staging.put(id, block)
         return id
 
-    def load_base(self, base_id: bytes, size_bytes: int) -> Base | None:
-        """The base, read back from the store: that proves that it can be had at a checkout."""
-        disk = self.staging.disk
-        if not base_id or self.compression == "none":
+    def load_base(self, job: Job) -> Base | None:
+        """The job's base, if it has one of the same size whose chain is sound and has room."""
+        if not job.base_id or self.compression == "none":
             return None
         try:
-            if len(chain(disk.block_file, base_id)) > MAX_DEPTH:
+            links = read_chain(self.staging.disk.block_file, job.base_id)
+            if len(links) > MAX_DEPTH or links[0].size_bytes != len(job.data):
                 return None
-            data = codec.load(disk.block_file, base_id)
+            data = self._from_base_file(job) or codec.decode_chain(links, job.base_id)
         except DamagedError:
             return None
-        return Base(base_id, data) if len(data) == size_bytes else None
+        return Base(job.base_id, data)
+
+    def _from_base_file(self, job: Job) -> bytes | None:
+        """A third of the time of an add is otherwise spent on decoding its bases."""
+        if self.base_file is None or job.base_offset is None:
+            return None
+        data = os.pread(self.base_file.fileno(), len(job.data), job.base_offset)
+        return data if block_id(data) == job.base_id else None
 
 
 def _jobs(
     take: Callable[[int], bytes], extents: list[Extent], size_bytes: int, base: Version | None
 ) -> Iterator[Job]:
-    earlier = {(e.name, e.dtype): e.blocks for e in base.extents} if base else {}
+    earlier = {(e.name, e.dtype): e for e in base.extents} if base else {}
     earlier_rest = base.rest if base else b""
     rest, rest_number = bytearray(), 0
     for piece in cut(extents, size_bytes):
         data = take(piece.size_bytes)
         if extent := piece.extent:
-            yield Job(
-                extent, data, id_at(earlier.get((extent.name, extent.dtype), b""), piece.number)
-            )
+            job = Job(extent, data, b"")
+            if before := earlier.get((extent.name, extent.dtype)):
+                job.base_id = id_at(before.blocks, piece.number)
+                job.base_offset = before.offset + piece.number * BLOCK_BYTES
+            yield job
             continue
         rest += data
         if len(rest) == BLOCK_BYTES:

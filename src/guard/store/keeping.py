@@ -26,7 +26,7 @@ def keep(
 ) -> None:
     """Store the checkpoint at `root` and take the hold, all or nothing."""
     with disk.writing(on_progress), staging(disk, min_free_bytes) as stage:
-        forerunners = Forerunners()
+        forerunners = Forerunners[str]()
         for earlier in disk.read_holds(hold.run_id) if delta else ():
             for file in earlier.files:
                 forerunners.note(str(place_of(disk, earlier, file)), file.sha256)

@@ -17,6 +17,7 @@ Array = NDArray[Any]
 
 _RAW = 1 << 31  # in a section's length: its bytes follow as they are
 _WORTH_DECODING = 0.99
+_NIBBLE_ZERO, _ESCAPE = 7, 15
 
 
 class _Coders(threading.local):
@@ -67,6 +68,23 @@ def pack_sparse(values: Array) -> bytes:
     return pack(np.packbits(present)) + pack(values[present] + bias(values.itemsize))
 
 
+def pack_nibbles(values: Array, cuts: Sequence[int] = ()) -> bytes:
+    """Values from -7 to 7 two to a byte, then the others, whose nibble is 15.
+
+    A Huffman code spends at least a bit on a symbol, which is too much for one bf16 difference.
+    Pairs are a tenth smaller, and there are half as many to code.
+    """
+    nibbles = np.minimum(values + _NIBBLE_ZERO, _ESCAPE).astype(np.uint8)
+    others = values[np.flatnonzero(nibbles == _ESCAPE)]
+    pairs = (np.append(nibbles, np.uint8(0)) if len(nibbles) % 2 else nibbles).view("<u2")
+    packed = (pairs | pairs >> 4).astype(np.uint8)
+    return pack(packed, [cut // 2 for cut in cuts]) + pack(others + bias(values.itemsize))
+
+
+def suits_nibbles(values: Array) -> bool:
+    return bool(np.count_nonzero(values + _NIBBLE_ZERO < _ESCAPE) > 0.75 * len(values))
+
+
 def bias(width: int) -> int:
     """0x80 in every byte. Adding it keeps a small negative number out of the high planes."""
     return int.from_bytes(b"\x80" * width)
@@ -88,6 +106,17 @@ class Unpacker:
         present = np.unpackbits(self._plane(-(-count // 8)), count=count).view(bool)
         values = np.zeros(count, f"<u{width}")
         values[present] = self.take(int(np.count_nonzero(present)), width) - bias(width)
+        return values
+
+    def take_nibbles(self, count: int, width: int) -> Array:
+        pairs = self._plane(-(-count // 2)).astype("<u2")
+        pairs |= pairs << 4
+        pairs &= 0x0F0F
+        nibbles = pairs.view(np.uint8)[:count]
+        others = np.flatnonzero(nibbles == _ESCAPE)
+        values = nibbles.astype(f"<u{width}")
+        values -= _NIBBLE_ZERO
+        values[others] = self.take(len(others), width) - bias(width)
         return values
 
     def _plane(self, size_bytes: int) -> Array:

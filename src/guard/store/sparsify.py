@@ -125,7 +125,8 @@ class Sparsify(Ingest):
             links = chain(self.staging.disk.block_file, job.base_id) if job.base_id else [b""]
         except DamagedError:
             return None
-        return self.load_base(links[-1] if len(links) > MAX_DEPTH else links[0], len(job.data))
+        base_id = links[-1] if len(links) > MAX_DEPTH else links[0]
+        return self.load_base(Job(job.extent, job.data, base_id))
 
     def _count(self, extent: Extent, best: _Candidate | None, squared_norm: float) -> None:
         with self._lock:

@@ -53,7 +53,7 @@ class Staging:
         with self._room_for(len(data)), open(self._staged(id), "wb") as file:
             file.write(data)
             file.flush()
-            # Starts writing it out now, and leaves the page cache to the trainer's dataset.
+            # Starts writing it out now, so that there is little left to wait for at the end.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def publish(self, versions: list[Version]) -> int:

@@ -1,0 +1,181 @@
+"""All that a checkpoint holds, by name: its tensors, and the plain values beside them."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import BinaryIO
+
+from guard.formats import pickles, zips
+from guard.formats.layout import MAX_NESTING, MAX_PICKLE_OPCODES, Tensor, Unchecked, Window
+from guard.formats.pickles import Global, Instance, Persistent, as_mapping, read_pickle
+from guard.formats.safetensors import looks_like_safetensors, read_safetensors
+from guard.formats.torch_save import (
+    LEGACY_MAGIC,
+    find_pickle,
+    is_torch_archive,
+    read_archive,
+    read_legacy,
+)
+
+_BLOCK_BYTES = 1 << 20
+_ARRAY_MAKERS = ("_reconstruct", "_frombuffer")  # numpy's
+
+
+class Numbers(str):
+    """A digest of numbers that lie inside a pickle: a numpy array, or a quantized tensor's scale."""
+
+
+@dataclass
+class Holdings:
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    values: dict[str, object] = field(default_factory=dict)
+
+    def add(self, tensors: Iterable[Tensor], root: object, prefix: str = "") -> None:
+        for tensor in tensors:
+            name = _unused(_joined(prefix, tensor.name) or "tensor", self.tensors)
+            self.tensors[name] = replace(tensor, name=name)
+        for count, (name, value) in enumerate(_leaves(prefix, root, ())):
+            if count > MAX_PICKLE_OPCODES:
+                raise Unchecked(f"it is over the limit of {MAX_PICKLE_OPCODES:,} values")
+            self.values[_unused(name or "value", self.values)] = value
+
+
+def read_holdings(file: BinaryIO, labels: Mapping[int, str]) -> Holdings:
+    """Of a torch, safetensors, .distcp, pickle or JSON file. Raises Torn or Unchecked.
+
+    `labels` names the archives of a .distcp file by their offsets.
+    """
+    window, found = Window(file), Holdings()
+    head = window.head(32)
+    if head.startswith(zips.MAGIC):
+        _add_archives(found, zips.read_archives(window), labels)
+    elif LEGACY_MAGIC in head:
+        tensors = read_legacy(window).tensors
+        for _ in ("magic", "protocol", "system"):
+            window = Window(file, window.start + read_pickle(window).size_bytes)
+        found.add(tensors, _whole_pickle(window).root)
+    elif looks_like_safetensors(head):
+        tensors = read_safetensors(window).tensors
+        header = json.loads(window.read(8, int.from_bytes(head[:8], "little")))
+        found.add(tensors, header.get("__metadata__") or {})
+    elif b"\x80\x02" <= head[:2] <= b"\x80\x05":
+        pickle = _whole_pickle(window)
+        if pickle.size_bytes < window.size_bytes:
+            raise Unchecked("more follows its first pickle")
+        found.add([], pickle.root)
+    else:
+        try:
+            found.add([], json.loads(window.read(0, window.size_bytes)))
+        except (ValueError, RecursionError, Unchecked):
+            raise Unchecked("guard cannot read its format") from None
+    return found
+
+
+def distcp_labels(metadata: BinaryIO) -> dict[str, dict[int, str]]:
+    """For each file that a `.metadata` lists, the name of what lies at each offset."""
+    labels: dict[str, dict[int, str]] = {}
+    places = as_mapping(read_pickle(Window(metadata)).root).get("storage_data")
+    for index, place in as_mapping(places).items():
+        match as_mapping(index), as_mapping(place):
+            case {"fqn": str(name)}, {"relative_path": str(file), "offset": int(offset)}:
+                labels.setdefault(file, {})[offset] = name
+    return labels
+
+
+def _add_archives(
+    found: Holdings, archives: list[list[zips.Member]], labels: Mapping[int, str]
+) -> None:
+    offsets = sorted(labels)
+    for number, members in enumerate(archives):
+        if not is_torch_archive(members):
+            raise Unchecked("guard cannot read its format")
+        tensors, main = read_archive(members).tensors, find_pickle(members)
+        assert main, "read_archive has found it"
+        if len(offsets) == len(archives):
+            prefix = labels[offsets[number]]
+        else:
+            prefix = str(number) if len(archives) > 1 else ""
+        found.add([*tensors, *_unnamed(members, tensors)], _whole_pickle(main.data).root, prefix)
+
+
+def _unnamed(members: list[zips.Member], tensors: list[Tensor]) -> Iterator[Tensor]:
+    """Storages that no named tensor views, such as the scales of one quantized by channel."""
+    named = {tensor.offset for tensor in tensors}
+    for member in members:
+        name, data = member.name.partition("/")[2], member.data
+        if name.startswith(("data/", "constants/")) and data.start not in named:
+            yield Tensor(name, "uint8", (data.size_bytes,), (1,), 0, data.start, data.size_bytes)
+
+
+class _Digesting(pickles._Machine):
+    """Keeps a digest of each blob and long string, which the plain reader skips."""
+
+    def _read_value(self, code: int) -> bool:
+        if code not in pickles._BLOBS:
+            return super()._read_value(code)
+        self._stack.append(self._digest(self._integer(pickles._BLOBS[code])))
+        return True
+
+    def _text(self, size_bytes: int) -> str:
+        is_long = size_bytes > pickles._MAX_TEXT_BYTES
+        return self._digest(size_bytes) if is_long else super()._text(size_bytes)
+
+    def _digest(self, size_bytes: int) -> str:
+        digest = hashlib.sha256()
+        for start in range(0, size_bytes, _BLOCK_BYTES):
+            digest.update(self._take(min(_BLOCK_BYTES, size_bytes - start)))
+        return f"{digest.hexdigest()} ({size_bytes:,} bytes)"
+
+
+def _whole_pickle(window: Window) -> pickles.Pickle:
+    read_pickle(window)  # which says what is wrong with a damaged one
+    return _Digesting(window).run()
+
+
+def _leaves(name: str, value: object, above: tuple[int, ...]) -> Iterator[tuple[str, object]]:
+    if id(value) in above:
+        return
+    if len(above) > 2 * MAX_NESTING:
+        raise Unchecked(f"it is nested past the limit of {MAX_NESTING} objects")
+    above = (*above, id(value))
+    match value:
+        case Instance(Global(name=maker), args, state) if maker in _ARRAY_MAKERS:
+            yield name, _numbers((args, state), above)
+        case Instance(Global(name="_rebuild_qtensor"), (_, _, _, _, quantizer, *_)):
+            yield _joined(name, "quantizer"), _numbers(quantizer, above)
+        case Instance(Global(module, maker)) if module[:5] == "torch" and maker[:8] == "_rebuild":
+            pass  # a tensor
+        case Instance(Global(name="set" | "frozenset"), (list(items),)):
+            # The order of a set of strings changes from one process to the next.
+            yield name, sorted(repr(leaf) for _, leaf in _leaves("", items, above))
+        case Instance(_, args, state, items):
+            for part in (args[0] if isinstance(args, tuple) and len(args) == 1 else args, items):
+                yield from _leaves(name, part, above)
+            if state is not None:
+                yield from _leaves(name, state, above)
+        case dict() | list() | tuple():
+            entries = value.items() if isinstance(value, dict) else enumerate(value)
+            for index, (key, child) in enumerate(entries):
+                if key != "_metadata":  # the versions of a state dict's modules
+                    label = key if isinstance(key, str | int) else index
+                    yield from _leaves(_joined(name, str(label)), child, above)
+        case Global(module, attribute):
+            yield name, f"{module}.{attribute}"
+        case _ if not isinstance(value, Persistent):
+            yield name, value
+
+
+def _numbers(value: object, above: tuple[int, ...]) -> Numbers:
+    digest = hashlib.sha256()
+    for _, leaf in _leaves("", value, above):
+        digest.update(ascii(leaf).encode() + b"\0")
+    return Numbers(digest.hexdigest())
+
+
+def _joined(prefix: str, name: str) -> str:
+    return ".".join(filter(None, (prefix, name)))
+
+
+def _unused(name: str, taken: Mapping[str, object]) -> str:
+    return f"{name}#{len(taken)}" if name in taken else name
