@@ -11,8 +11,12 @@ from guard.runs.records import Redaction
 
 # What text must hold for secret_spans to find anything in it without a telling name.
 _SHAPE_HINTS = (
-    *("://", "hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "wandb_v1_"),
-    *("sk-", "AIza", "AKIA", "ASIA", "xox", "eyJ", "Bearer ", "hooks", "-----BEGIN"),
+    *("hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "wandb_v1_"),
+    *("AIza", "AKIA", "ASIA", "xox", "eyJ", "Bearer ", "hooks", "-----BEGIN"),
+)
+_CODE_SUFFIXES = (
+    *(".py", ".pyi", ".pyx", ".ipynb", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh"),
+    *(".rs", ".go", ".jl", ".lua", ".r", ".js", ".ts", ".java"),
 )
 
 
@@ -73,7 +77,7 @@ class Redactor:
         if named and _is_name(previous) and not is_option and is_secret(previous, argument):
             return self.value(previous.lstrip("-"), argument)
         name, equals, value = argument.partition("=")
-        starts_a_shell_line = name.isupper() and previous.endswith("c") and " " in value
+        starts_a_shell_line = previous in ("-c", "-lc", "-ec") and name.isupper() and " " in value
         if equals and _is_name(name) and not starts_a_shell_line:
             value, keys = self.value(name.lstrip("-+"), value)
             return f"{name}={value}", keys
@@ -92,13 +96,21 @@ def redact_text(text: str, command: list[str] | None = None) -> str:
     return redactor.text(text)[0]
 
 
+def is_code(path: str) -> bool:
+    """Whether the file is in a language that has to quote its strings."""
+    return path.lower().endswith(_CODE_SUFFIXES)
+
+
 def _is_name(text: str) -> bool:
     return len(text) > 0 and all(letter.isalnum() or letter in "_-.+" for letter in text)
 
 
 def _worth_scanning(text: str) -> bool:
     named = has_hint(text) and any(separator in text for separator in "=: \n")
-    return named or any(hint in text for hint in _SHAPE_HINTS)
+    in_url = "://" in text and "@" in text
+    # Unlike the others, this prefix ends everyday words: task-1, mask-rcnn.
+    prefixed = any(not before[-1:].isalnum() for before in text.split("sk-")[:-1])
+    return named or in_url or prefixed or any(hint in text for hint in _SHAPE_HINTS)
 
 
 def _masked(text: str, spans: list[tuple[int, int, str]]) -> tuple[str, list[str]]:

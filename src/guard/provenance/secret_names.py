@@ -3,6 +3,8 @@
 This runs before the child starts, so it uses no regular expressions.
 """
 
+from itertools import pairwise
+
 MARKER = "<redacted>"
 
 # Every secret's name has one of these in it, which rules most text out cheaply.
@@ -59,7 +61,7 @@ def is_secret_name(name: str) -> bool:
         return False
     if last == "token":
         return before not in _VOCABULARY
-    pairs = set(zip(parts, parts[1:], strict=False))
+    pairs = set(pairwise(parts))
     return (
         last in _LAST
         or parts in (["auth"], ["pass"])

@@ -58,6 +58,8 @@ _TO_LINE_END = re.compile(r"(?:(?![ \t]#)[^\r\n])*")
 _TO_NEXT_ITEM = re.compile(r"[^,}\]\r\n]*")
 _TO_NEXT_PARAMETER = re.compile(r"""[^\s&#"']*""")
 _TO_SPACE = re.compile(r"""[^\s"']*""")
+_SECTION = re.compile(r"^\[([\w.-]+)\].*((?:\n(?!\[).*)*)", re.MULTILINE)
+_SETTING = re.compile(r"""^[ \t]*[\w."-]+[ \t]*=[ \t]*["']?(.*?)["']?\r?$""", re.MULTILINE)
 _LINE = re.compile(r"[^\n]*\n([ \t]*)([^\r\n]*)")
 
 
@@ -70,6 +72,10 @@ def find(text: str, *, code: bool) -> Iterator[Span]:
         yield *shape.span(kind), kind
     if "://" in text:
         yield from _in_urls(text)
+    for section in _SECTION.finditer(text):  # of TOML or INI
+        if is_group_of_secrets(section[1]) and not code:
+            settings = _SETTING.finditer(text, *section.span(2))
+            yield from ((*s.span(1), section[1]) for s in settings if is_secret(section[1], s[1]))
 
 
 def _in_urls(text: str) -> Iterator[Span]:
@@ -149,8 +155,9 @@ def _block(text: str, start: int, before: str, name: str) -> Iterator[tuple[int,
     """A value that runs to the end of its line, and on over the lines indented under it."""
     end = start if text.startswith("#", start) else _end(_TO_LINE_END, text, start)
     first = text[start:end].strip()
-    if first.rstrip("+-0123456789") not in ("|", ">") and not first.startswith(("*", "!")):
-        yield _stripped(text, start, end)
+    is_alias = first.startswith("*") and f"&{first[1:]}" in text
+    if first.rstrip("+-0123456789") not in ("|", ">") and not is_alias:
+        yield _stripped(text, start + first.startswith(("'", '"')), end)
     while line := _LINE.match(text, end):
         end = line.end()
         if not line[2] or line[2].startswith("#"):

@@ -1,0 +1,138 @@
+"""The hash of a file or folder named by `--input`."""
+
+import hashlib
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from guard.checkpoints.hashing import Changed, hash_files
+from guard.checkpoints.notices import Notice, Progress
+from guard.core.units import GIB
+from guard.provenance.hash_cache import HashCache
+from guard.runs.records import Input
+
+_SKIPPED_FOLDERS = ("guard-runs", ".git", "__pycache__")
+_PROGRESS_EVERY_S = 0.2
+_SAVE_EVERY_S = 30  # so that an interrupted reading of a large dataset is not wasted
+_BATCH_FILES, _BATCH_BYTES = 1000, 8 * GIB
+
+
+class _File(NamedTuple):
+    path: str
+    size_bytes: int
+    key: str
+    changed: bool
+
+
+def record(path: str, runs_dir: Path, opened_ns: int, notify: Callable[[Notice], None]) -> Input:
+    entry = Input(kind="data", path=path)
+    try:
+        is_folder = os.path.isdir(path)
+        skipped = {_identity(os.stat(runs_dir))}
+        found = list(_walk(path, os.stat(path), skipped)) if is_folder else [(path, os.stat(path))]
+        files = [
+            _File(file, facts.st_size, HashCache.key(facts), facts.st_ctime_ns > opened_ns)
+            for file, facts in found
+            if stat.S_ISREG(facts.st_mode)
+        ]
+        entry.size_bytes = sum(file.size_bytes for file in files)
+        entry.file_count = len(files) if is_folder else None
+        entry.changed = any(facts.st_ctime_ns > opened_ns for _, facts in found)
+        hashes = _hashes(path, files, notify)
+        entry.sha256 = _of_folder(path, hashes) if is_folder else hashes[path]
+        entry.changed |= any(HashCache.key(os.stat(file.path)) != file.key for file in files)
+    except Changed as error:
+        entry.changed, entry.problem = True, str(error)
+    except OSError as error:
+        entry.changed |= isinstance(error, FileNotFoundError)
+        entry.problem = f"cannot read {error.filename or path}: {error.strerror}"
+    return entry
+
+
+def _identity(found: os.stat_result) -> tuple[int, int]:
+    return found.st_dev, found.st_ino
+
+
+def _walk(
+    folder: str, facts: os.stat_result, skipped: set[tuple[int, int]]
+) -> Iterator[tuple[str, os.stat_result]]:
+    """Regular files, through links as the script would read them, but never round a loop.
+
+    Folders come too, as their ctime tells of a removal: all but those that guard or Python may
+    have just made a folder in.
+    """
+    skipped = skipped | {_identity(facts)}
+    holds_skipped = False
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_symlink() and not os.path.exists(entry.path):
+                continue
+            found = os.stat(entry.path)
+            if stat.S_ISREG(found.st_mode):
+                yield entry.path, found
+            elif entry.name in _SKIPPED_FOLDERS or _identity(found) in skipped:
+                holds_skipped = True
+            elif stat.S_ISDIR(found.st_mode):
+                yield from _walk(entry.path, found, skipped)
+    if not holds_skipped:
+        yield folder, facts
+
+
+def _hashes(path: str, files: list[_File], notify: Callable[[Notice], None]) -> dict[str, str]:
+    cache = HashCache(path)
+    cache.keep_only({file.key for file in files})
+    hashes = {file.path: sha256 for file in files if (sha256 := cache.get(file.key))}
+    unread = [file for file in files if file.path not in hashes]
+    on_bytes = _reporter(os.path.basename(path), sum(file.size_bytes for file in unread), notify)
+    saved_s = time.monotonic()
+    try:
+        for batch in _batches(unread):
+            outcomes = hash_files([file.path for file in batch], on_bytes)
+            for file in batch:
+                if not isinstance(outcome := outcomes[file.path], str):
+                    raise outcome
+                hashes[file.path] = outcome
+                if not file.changed:  # one just written can change again within its ctime's tick
+                    cache.put(file.key, outcome)
+            if time.monotonic() - saved_s > _SAVE_EVERY_S:
+                cache.save()
+                saved_s = time.monotonic()
+    finally:
+        cache.save()
+    return hashes
+
+
+def _batches(files: list[_File]) -> Iterator[list[_File]]:
+    start = size_bytes = 0
+    for end, file in enumerate(files, 1):
+        size_bytes += file.size_bytes
+        if end == len(files) or end - start == _BATCH_FILES or size_bytes >= _BATCH_BYTES:
+            yield files[start:end]
+            start, size_bytes = end, 0
+
+
+def _reporter(
+    name: str, total_bytes: int, notify: Callable[[Notice], None]
+) -> Callable[[int], None]:
+    done_bytes, told_s = 0, time.monotonic()
+
+    def on_bytes(count: int) -> None:
+        nonlocal done_bytes, told_s
+        done_bytes += count
+        if done_bytes == total_bytes or time.monotonic() - told_s >= _PROGRESS_EVERY_S:
+            told_s = time.monotonic()
+            notify(Progress(f"hashing {name}", done_bytes, total_bytes))
+
+    return on_bytes
+
+
+def _of_folder(folder: str, hashes: dict[str, str]) -> str:
+    """The SHA-256 of what `sha256sum --zero` prints for its files, in the order of their names."""
+    digest = hashlib.sha256()
+    prefix = os.path.join(folder, "")
+    for path in sorted(hashes, key=os.fsencode):
+        digest.update(os.fsencode(f"{hashes[path]}  {path.removeprefix(prefix)}\0"))
+    return digest.hexdigest()
