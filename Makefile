@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-systemd bench lint
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -20,6 +20,14 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --timeout 0
+
+# In a virtual machine; see docs/systemd.md. Compiling there would be many times slower.
+test-systemd: $(READY)
+	$(BIN)/python -m compileall -q src tests/support
+	VM_TIMEOUT=2400 tests/vm/systemd-vm . tests/vm/suite.sh
+
+bench: $(READY)
+	$(BIN)/python benchmarks/supervisor.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

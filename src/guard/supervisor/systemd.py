@@ -6,7 +6,10 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
+from guard.core.text import printable
+
 VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID")  # guard's, never the child's
+_LONGEST_STATUS = 900  # characters; systemd ignores a message of more than 4096 bytes
 
 
 def own_variables() -> dict[str, str]:
@@ -46,7 +49,7 @@ class Systemd:
             threading.Thread(target=repeat, daemon=True).start()
 
     def _alive(self, status: str) -> list[str]:
-        return [f"STATUS={' '.join(status.split())}", *self._watchdog]
+        return [f"STATUS={printable(status)[:_LONGEST_STATUS]}", *self._watchdog]
 
     def _send(self, *lines: str) -> None:
         if not self._address:
@@ -54,5 +57,4 @@ class Systemd:
         import socket
 
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
-            message = "\n".join(lines).encode(errors="replace")
-            channel.sendto(message, socket.MSG_DONTWAIT, self._address)
+            channel.sendto("\n".join(lines).encode(), socket.MSG_DONTWAIT, self._address)
