@@ -126,6 +126,14 @@ def test_run_folders_leave_the_repository_clean(project):
     assert subprocess.check_output(["git", "status", "--porcelain"], cwd=project.path) == b""
 
 
+def test_a_secret_that_an_exception_repeats_stays_out_of_the_record(project):
+    script(project, "raise ValueError('.' * 180 + sys.argv[2] * 20)")
+    project.guard("exec", "train.py", "--hub_token", "swordfish42", expect=1)
+    assert "ValueError" in project.manifest()["reason"]["message"]
+    files = (path for path in project.latest.rglob("*") if path.is_file())
+    assert [path.name for path in files if b"sword" in path.read_bytes()] == ["output.log"]
+
+
 def test_the_supervisor_loads_nothing_heavy(project):
     guard = start(project, IDLE)
     with open(f"/proc/{guard.pid}/maps") as maps:

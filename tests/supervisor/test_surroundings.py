@@ -29,7 +29,7 @@ def disk(project):
 
 
 def start_on(disk, project, *arguments):
-    command = [*disk.enter, f"--wdns={project.path}", GUARD, "exec", *arguments]
+    command = [*disk.enter(project.path), GUARD, "exec", *arguments]
     guard = subprocess.Popen(command, env=project.env, stdin=subprocess.DEVNULL)
     project.wait_file("ready")
     return guard
@@ -69,7 +69,7 @@ def test_a_full_dev_shm_is_named(project):
         """,
     )
     with small_disk(Path("/dev/shm"), "1m") as shm:
-        command = [*shm.enter, f"--wdns={project.path}", GUARD, "exec", "train.py"]
+        command = [*shm.enter(project.path), GUARD, "exec", "train.py"]
         assert subprocess.run(command, env=project.env).returncode == 1
     assert outcome(project) == ("failed", "shm_full")
 

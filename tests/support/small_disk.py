@@ -9,11 +9,14 @@ import pytest
 
 
 class SmallDisk:
-    """`enter` is the prefix of a command that sees it at `mount`. The test sees it at `path`."""
+    """`enter(cwd)` prefixes a command that sees it at `mount`. The test sees it at `path`."""
 
     def __init__(self, pid, mount):
         self.mount, self.path = mount, Path(f"/proc/{pid}/root{mount}")
-        self.enter = ["nsenter", f"-t{pid}", "-U", "-m", "--preserve-credentials"]
+        self._pid = pid
+
+    def enter(self, cwd):
+        return ["nsenter", f"-t{self._pid}", "-U", "-m", "--preserve-credentials", f"--wdns={cwd}"]
 
     def fill(self):
         with pytest.raises(OSError) as error, (self.path / "filler").open("ab", 0) as filler:

@@ -1,4 +1,4 @@
-"""What the checkpoint tracker tells the supervisor, from the helper process that it runs in."""
+"""What work on checkpoints tells the supervisor, from the helper processes that it runs in."""
 
 from msgspec import Struct
 
@@ -38,4 +38,11 @@ class Progress(Struct, tag=True):
     total_bytes: int
 
 
-Notice = Recorded | Saving | Places | Trouble | Progress
+class Held(Struct, tag=True):
+    """The numbers of the checkpoints now in the store, and of those passed over since last told."""
+
+    numbers: list[int]
+    skipped: list[int]
+
+
+Notice = Recorded | Held | Saving | Places | Trouble | Progress

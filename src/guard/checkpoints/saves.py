@@ -20,6 +20,7 @@ from guard.runs.folder import RunFolder
 from guard.runs.records import Checkpoint, CheckpointState
 
 _FINAL_TRIES = 3
+_LONGEST_QUEUING_S = 2.0
 
 
 class Saves:
@@ -47,6 +48,7 @@ class Saves:
         self._on_ours = on_ours
         self._not_ours: set[int] = set()  # signatures
         self._warned_of_overwriting = False
+        self._queued_since_s = self._queued_until_s = self._looked_at_s = 0.0
         self.pending: dict[str, Pending] = {}
 
     def examine(self, unit: str, heard: Collection[Kind] = ()) -> None:
@@ -66,6 +68,8 @@ class Saves:
             save = Pending(snapshot=snapshot, first_seen_s=now_s, changed_s=now_s)
             save.previous = previous
             self.pending[unit] = save
+            if not heard:
+                self._queue_behind_finds(now_s)
         elif "written" in heard and save.closed and not save.reading and _replaces(snapshot, save):
             self._record_missed(unit, save, "it was overwritten before it could be read")
         save.update(snapshot, now_s)
@@ -85,6 +89,7 @@ class Saves:
 
     def due(self, now_s: float) -> list[str]:
         """The saves to look at now, oldest first."""
+        self._looked_at_s = now_s  # one moment for them all, or a later one could settle first
         due = [(u, s) for u, s in self.pending.items() if not s.reading and s.due_s <= now_s]
         due.sort(key=lambda item: item[1].snapshot.modified_ns if item[1].snapshot else 0)
         return [unit for unit, _ in due]
@@ -138,6 +143,16 @@ class Saves:
         """One save's failure must not hold up the others. The next scan finds it again."""
         self.pending.pop(unit, None)
 
+    def _queue_behind_finds(self, now_s: float) -> None:
+        """A file that a scan finds takes longer to settle than a newer one that is heard closing.
+
+        Numbers tell which version is the newest, so all wait, and are then read oldest first.
+        """
+        if now_s > self._queued_until_s:
+            self._queued_since_s = now_s
+        latest_s = self._queued_since_s + _LONGEST_QUEUING_S
+        self._queued_until_s = min(now_s + pending.FINISHED_S, latest_s)
+
     def _is_recorded(self, unit: str, snapshot: Snapshot) -> bool:
         known = self._book.signature(unit)
         if known == UNSEEN:
@@ -179,8 +194,11 @@ class Saves:
         else:
             trainer = reading.trainer_for(unit, snapshot)
             wait_s = pending.FINISHED_S if trainer and trainer.last else pending.FOLDER_S
-        if now_s < save.changed_s + wait_s:
-            save.look_again(now_s, save.changed_s + wait_s)
+        settled_s = max(save.changed_s + wait_s, self._queued_until_s)
+        if self._looked_at_s < settled_s:
+            save.look_again(now_s, settled_s)
+            if settled_s == self._queued_until_s:
+                save.due_s = settled_s
             return False
         return True
 

@@ -188,25 +188,25 @@ class Tracker:
         yield from self._finder.scan_all()
 
     def _scan_awhile(self) -> None:
-        end_s = time.monotonic() + _SLICE_S
+        end_s = time.thread_time() + _SLICE_S
         while self._scans and self._scan(self._scans[0], end_s):
             self._scans.popleft()
         if self._sweep:
             with self._sweeps.working():
-                done = self._scan(self._sweep, time.monotonic() + _SLICE_S)
+                done = self._scan(self._sweep, time.thread_time() + _SLICE_S)
             if done:
                 self._sweep = None
                 self._sweeps.rest()
 
     def _scan(self, scan: Scan, end_s: float) -> bool:
-        """Follow a scan until `end_s`. True if it is over."""
+        """Follow a scan until this thread's CPU time is `end_s`. True if it is over."""
         groups = set()  # each member yields its group, which is costly to examine
         for unit in scan:
             if unit and unit not in groups:
                 self._saves.examine(unit)
                 if is_group(unit):
                     groups.add(unit)
-            if time.monotonic() > end_s:
+            if time.thread_time() > end_s:
                 return False
         return True
 

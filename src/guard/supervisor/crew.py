@@ -1,65 +1,133 @@
 """A run's helpers, and what they tell it."""
 
 import os
+import time
 from collections.abc import Callable
 
-from guard.checkpoints.notices import Recorded, Trouble
-from guard.supervisor.helpers import Brief, Helper, HelperEnded, Patch
+from guard.checkpoints.notices import Held, Recorded, Trouble
+from guard.checkpoints.retention import worth_storing
+from guard.core.text import plural
+from guard.supervisor.helpers import Brief, Helper, HelperEnded, Idle, Logged, Patch
 from guard.supervisor.journal import Journal
 from guard.supervisor.launch import Launched
 
 _MOST_RESTARTS = 5
+_STORER_LINGERS_S = 5.0  # it holds numpy and its buffers, so it does not stay between saves
 
 
 class Crew:
+    """The tracker lasts as long as the run; the storer comes when there is something to store."""
+
     def __init__(self, run: Launched, journal: Journal, post: Callable[[object], None]) -> None:
         self._run, self._journal, self._post = run, journal, post
+        self._keep = run.job.settings["keep"]
         self._working: dict[str, Helper] = {}
-        self._orders: list[str] = []
+        self._tracker_orders: list[str] = []
         self._restarts_left = _MOST_RESTARTS
+        self._storer_idle_since_s: float | None = None
+        self._needs_last_look = self._news_to_store = self._keep != "none" and bool(run.job.run)
+        self._ending = False
+        self.keep_old_copies = False  # after a divergence, the newest checkpoint is not the best
         self._start("checkpoints")
         if run.job.run is None:  # a run's provenance is that of its first attempt
             self._start("provenance", run.provenance)
         self._start("neighbours")
+        self._store()
 
     @property
     def busy(self) -> bool:
         return bool(self._working)
 
-    def tell(self, order: str) -> None:
-        self._orders.append(order)
-        for helper in self._working.values():
-            helper.tell(order)
+    def hurry(self) -> None:
+        self._tell_tracker("hurry")
+
+    def finish(self) -> None:
+        self._ending = True
+        self._tell_tracker("finish")
+        self._store()
 
     def dismiss(self) -> None:
-        self._restarts_left = 0
         for helper in self._working.values():
             helper.kill()
         self._working.clear()
+
+    def each_second(self) -> None:
+        idle_since_s = self._storer_idle_since_s
+        if idle_since_s and time.monotonic() - idle_since_s > _STORER_LINGERS_S:
+            self._storer_idle_since_s = None
+            self._working["storing"].tell("leave")
 
     def hear(self, message: object) -> None:
         match message:
             case Recorded(checkpoint):
                 self._journal.checkpoint(checkpoint)
+                if checkpoint.present and worth_storing(checkpoint, self._keep):
+                    self._needs_last_look = self._news_to_store = True
+                    self._store()
+            case Held(numbers, skipped):
+                self._journal.stored(numbers)
+                if skipped:
+                    count = plural(len(skipped), "checkpoint")
+                    text = f"{count} came faster than guard could store: {_span(skipped)}"
+                    self._journal.event("skipped", text)
+            case Idle() if "storing" in self._working:
+                self._storer_idle_since_s = time.monotonic()
+                self._store()
             case Patch(fields):
                 self._journal.patch(fields)
+            case Logged(metrics):
+                self._journal.metrics(metrics)
             case Trouble(kind, text):
                 self._journal.warn(kind, text)
             case HelperEnded(helper, finished) if self._working.get(helper.job) is helper:
-                del self._working[helper.job]
-                self._run.keeper.not_ours.discard(helper.pid)
-                if not finished:
-                    self._replace(helper.job)
+                self._on_ended(helper, finished)
+
+    def _on_ended(self, helper: Helper, finished: bool) -> None:
+        del self._working[helper.job]
+        self._run.keeper.not_ours.discard(helper.pid)
+        if helper.job == "storing":
+            self._storer_idle_since_s = None
+        if not finished:
+            self._replace(helper.job)
+        self._store()
 
     def _replace(self, job: str) -> None:
-        again = job == "checkpoints" and self._restarts_left > 0
+        again = job in ("checkpoints", "storing") and self._restarts_left > 0
         outcome = "It is started again." if again else "The record will lack some of its work."
         self._journal.warn(f"helper:{job}", f"guard's {job} helper died. {outcome}")
-        if again:
-            self._restarts_left -= 1
-            self._start(job)
+        self._restarts_left -= again
+        if again and job == "storing":
+            self._needs_last_look = self._news_to_store = True
+        elif again and (tracker := self._start(job)):
+            for order in self._tracker_orders:
+                tracker.tell(order)
 
-    def _start(self, job: str, details: object = None) -> None:
+    def _store(self) -> None:
+        """Give the storer its next order, if there is one and it can take it."""
+        storer = self._working.get("storing")
+        if self._ending:
+            if "checkpoints" in self._working or not self._needs_last_look:
+                return
+            order = "mark" if self.keep_old_copies else "finish"
+            if storer and storer.last_order == "leave":
+                return  # its end brings us back here
+            self._needs_last_look = False
+        elif self._news_to_store and not self.keep_old_copies:
+            if storer and self._storer_idle_since_s is None:
+                return
+            order = "look"
+        else:
+            return
+        self._news_to_store, self._storer_idle_since_s = False, None
+        if storer := storer or self._start("storing"):
+            storer.tell(order)
+
+    def _tell_tracker(self, order: str) -> None:
+        self._tracker_orders.append(order)
+        if tracker := self._working.get("checkpoints"):
+            tracker.tell(order)
+
+    def _start(self, job: str, details: object = None) -> Helper | None:
         run = self._run
         brief = Brief(os.fspath(run.folder.path), self._journal.manifest, run.keeper.pid, details)
         try:
@@ -67,7 +135,10 @@ class Crew:
         except OSError as error:
             message = f"cannot start guard's {job} helper ({error.strerror}). The run carries on."
             self._journal.warn(f"helper:{job}", message)
-            return
+            return None
         run.keeper.not_ours.add(helper.pid)
-        for order in self._orders:
-            helper.tell(order)
+        return helper
+
+
+def _span(numbers: list[int]) -> str:
+    return f"number {numbers[0]}" + f" to {numbers[-1]}" * (len(numbers) > 1)

@@ -4,7 +4,6 @@ import re
 import signal
 
 from guard.core.units import MIB, format_size
-from guard.provenance.redaction import redact_text
 from guard.runs.records import Reason
 from guard.sensors.oom import OomEvidence
 from guard.supervisor.tracebacks import Error, Tail
@@ -151,7 +150,7 @@ def _exited(returncode: int, error: Error | None) -> Reason:
     message = f"exited with status {returncode}"
     if error is None:
         return Reason("exit", message)
-    quote = redact_text(error.line)  # before it is cut, which could disguise a secret
+    quote = error.line
     if len(quote) > _MAX_QUOTE:
         quote = quote[: _MAX_QUOTE - 1] + "…"
     advice = (text for pattern, text in _ERROR_ADVICE.items() if re.search(pattern, error.line))

@@ -79,7 +79,11 @@ def last_words(run: RunFolder, manifest: Manifest) -> list[str]:
         return [f"{manifest.state} in {duration}. {_harvest(run, manifest)}"]
     lines = [f"{manifest.state} after {duration}: {manifest.reason.message.rstrip('.')}."]
     lines += filter(None, [manifest.reason.advice])
-    return [*lines, _loss(run, manifest)]
+    lines.append(_loss(run, manifest))
+    good = last_good(manifest.checkpoints)
+    if good and good.role == "resume" and manifest.reason.kind != "diverged":
+        lines.append(f"Carry on with: guard resume {run.id}")
+    return lines
 
 
 def _harvest(run: RunFolder, manifest: Manifest) -> str:

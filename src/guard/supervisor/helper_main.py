@@ -6,12 +6,14 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 
-from guard.checkpoints.notices import Trouble
+from guard.checkpoints.notices import Notice, Places, Trouble
 from guard.core import jsonio, procfs
 from guard.runs.folder import RunFolder
-from guard.supervisor.helpers import Brief, Finished, Patch
+from guard.supervisor.helpers import Brief, Diverged, Finished, Idle, Logged, Patch
 
 _sending = threading.Lock()
 
@@ -42,14 +44,54 @@ def _provenance(run: RunFolder, brief: Brief) -> None:
 
 def _checkpoints(run: RunFolder, brief: Brief) -> None:
     from guard.checkpoints.tracker import Tracker
+    from guard.metrics.collector import Collector
 
     def pids() -> list[int]:
         parent = brief.keeper_pid if procfs.running(brief.keeper_pid) else os.getppid()
         return procfs.descendants(*(set(procfs.children(parent)) - {os.getpid()}))
 
-    tracker = Tracker(run, brief.manifest, pids=pids, notify=_send)
+    def notify(notice: Notice) -> None:
+        if isinstance(notice, Places):
+            folders[:] = notice.folders
+        _send(notice)
+
+    folders: list[str] = []
+    tracker = Tracker(run, brief.manifest, pids=pids, notify=notify)
+    collector = Collector(
+        run,
+        brief.manifest,
+        folders=folders.copy,
+        on_metrics=lambda metrics: _send(Logged(metrics)),
+        on_diverged=lambda message: _send(Diverged(message)),
+        on_trouble=lambda kind, message: _send(Trouble(kind, message)),
+    )
     _obey({"hurry": tracker.hurry, "finish": tracker.finish})
+    collecting = threading.Thread(target=collector.run, daemon=True)
+    collecting.start()
     tracker.run()
+    collector.finish()  # last, when every folder that the run wrote to is known
+    collecting.join()
+
+
+def _storing(run: RunFolder, brief: Brief) -> None:
+    from guard.checkpoints.keeping import Keeping
+
+    def finish() -> None:
+        try:
+            keeping.run_ended()  # at once, since it may cancel a copy that is under way
+        finally:
+            orders.put("finish")
+
+    keeping = Keeping(run, brief.manifest, _send)
+    orders: SimpleQueue[str] = SimpleQueue()
+    _obey({"finish": finish} | {o: partial(orders.put, o) for o in ("look", "mark", "leave")})
+    while (order := orders.get()) == "look":
+        keeping.catch_up()
+        _send(Idle())
+    if order == "finish":
+        keeping.catch_up()
+    if order != "leave":
+        keeping.mark_ledger()
 
 
 def _neighbours(run: RunFolder, brief: Brief) -> None:
@@ -59,11 +101,18 @@ def _neighbours(run: RunFolder, brief: Brief) -> None:
     finish_all_lost(run.runs_dir)
 
 
+_JOBS = {
+    "provenance": _provenance,
+    "checkpoints": _checkpoints,
+    "storing": _storing,
+    "neighbours": _neighbours,
+}
+
+
 def main() -> None:
-    job = {"provenance": _provenance, "checkpoints": _checkpoints, "neighbours": _neighbours}
     brief = jsonio.decode(sys.stdin.buffer.readline(), Brief)
     try:
-        job[sys.argv[1]](RunFolder(Path(brief.run)), brief)
+        _JOBS[sys.argv[1]](RunFolder(Path(brief.run)), brief)
         _send(Finished())
     except Exception as error:
         message = f"guard's work on {sys.argv[1]} failed ({error!r}). The run is not affected."

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from guard.checkpoints.notices import Notice
 from guard.core import jsonio, procfs
-from guard.runs.records import Manifest
+from guard.runs.records import Manifest, Metrics
 from guard.supervisor.tree import Tree
 
 _NICE = 10
@@ -35,6 +35,18 @@ class Patch(Struct, tag=True):
     """New values for fields of the manifest."""
 
     fields: dict[str, Any]
+
+
+class Logged(Struct, tag=True):
+    metrics: Metrics
+
+
+class Diverged(Struct, tag=True):
+    message: str
+
+
+class Idle(Struct, tag=True):
+    """The last order is done."""
 
 
 class HelperEnded(NamedTuple):
@@ -77,6 +89,7 @@ class Helper:
         threading.Thread(target=self._listen, args=(notices, post), daemon=True).start()
 
     def tell(self, order: object) -> None:
+        self.last_order = order
         self._orders.put(order)
 
     def kill(self) -> None:
@@ -90,13 +103,13 @@ class Helper:
                 orders.flush()
 
     def _listen(self, descriptor: int, post: Callable[[object], None]) -> None:
-        kinds: Any = Notice | Patch | Finished
+        kinds: Any = Notice | Patch | Logged | Diverged | Idle | Finished
         notice = None
         with open(descriptor, "rb") as notices:
             for line in notices:
                 with suppress(ValueError):
                     post(notice := jsonio.decode(line, kinds))
-        self.tell(None)
+        self._orders.put(None)
         with suppress(ChildProcessError):
             os.waitpid(self.pid, 0)
         post(HelperEnded(self, isinstance(notice, Finished)))

@@ -8,7 +8,17 @@ from msgspec.structs import replace
 from guard.core import clock, jsonio
 from guard.policy.readings import Readings
 from guard.runs.ledger import artifact_hashes
-from guard.runs.records import Checkpoint, Event, Manifest, Peaks, Reason, State, Status, highest
+from guard.runs.records import (
+    Checkpoint,
+    Event,
+    Manifest,
+    Metrics,
+    Peaks,
+    Reason,
+    State,
+    Status,
+    highest,
+)
 from guard.supervisor.inbox import Voice
 from guard.supervisor.recorder import Recorder
 
@@ -73,9 +83,21 @@ class Journal:
         self.update(warnings=list(dict.fromkeys([*self.manifest.warnings, message])))
 
     def checkpoint(self, checkpoint: Checkpoint) -> None:
-        by_number = {c.number: c for c in (*self.manifest.checkpoints, checkpoint)}
+        by_number = {c.number: c for c in self.manifest.checkpoints}
+        before = by_number.get(checkpoint.number)
+        stored = before is not None and before.stored and before.sha256 == checkpoint.sha256
+        by_number[checkpoint.number] = replace(checkpoint, stored=stored)
         listed = [by_number[number] for number in sorted(by_number)[-_LISTED_CHECKPOINTS:]]
         self.update(checkpoints=listed, artifact_hashes=artifact_hashes(listed))
+
+    def stored(self, numbers: list[int]) -> None:
+        held = set(numbers)
+        listed = [replace(c, stored=c.number in held) for c in self.manifest.checkpoints]
+        self.update(checkpoints=listed)
+
+    def metrics(self, metrics: Metrics) -> None:
+        """Too frequent to sync a manifest for: the status has them, and so will its next write."""
+        self.manifest = replace(self.manifest, metrics=metrics)
 
     def observe(self, readings: Readings) -> None:
         self._readings = readings

@@ -19,6 +19,7 @@ from guard.sensors.tree_usage import TreeUsage
 from guard.supervisor import roles, systemd
 from guard.supervisor.control import Action, Reply, Request
 from guard.supervisor.crew import Crew
+from guard.supervisor.helpers import Diverged, Logged
 from guard.supervisor.inbox import Inbox, Signalled
 from guard.supervisor.journal import Journal
 from guard.supervisor.launch import Launched
@@ -109,6 +110,11 @@ class Loop:
             case Recorded(checkpoint):
                 self.crew.hear(message)
                 self._on_checkpoint(checkpoint)
+            case Logged():
+                self.crew.hear(message)
+                self._active_at_s = readings.active_s
+            case Diverged(text):
+                self._on_divergence(text)
             case (str(report), *details):
                 self._on_keeper(report, *details)
             case _:
@@ -151,6 +157,7 @@ class Loop:
 
     def _each_second(self) -> None:
         gpus, warn = self._run.gpus, self._journal.warn
+        self.crew.each_second()
         (self.systemd.stopping if self.stop else self.systemd.alive)(self._one_line())
         if not self.stop:
             self._recent_pids.append(self._usage.pids)
@@ -185,7 +192,7 @@ class Loop:
             self.cause = cause
             stop.ask(self._child, signal.Signals[f"SIG{self._limits.stop_signal}"])
             self._run.keeper.tell("hurry")
-            self.crew.tell("hurry")
+            self.crew.hurry()
             self._journal.change_state("stopping", cause.reason)
             self._journal.event("stopping", cause.reason.message, cause.reason.kind)
             self._journal.voice.say(f"stopping: {cause.reason.message}.")
@@ -226,7 +233,8 @@ class Loop:
                 self._begin_stop(None)
 
     def _on_checkpoint(self, checkpoint: Checkpoint) -> None:
-        if checkpoint is not self._journal.manifest.checkpoints[-1] or not checkpoint.present:
+        newest = self._journal.manifest.checkpoints[-1]
+        if checkpoint.number != newest.number or not checkpoint.present:
             return  # news of an older one
         self._active_at_s = self.readings.active_s
         if checkpoint.state in ("torn", "missed") or checkpoint.role == "artifact":
@@ -236,6 +244,14 @@ class Loop:
         if self._stop_after_stamp and checkpoint.written_at >= self._stop_after_stamp:
             reason = Reason("user", "guard stop --after-checkpoint was run")
             self._begin_stop(Cause("interrupted", reason))
+
+    def _on_divergence(self, message: str) -> None:
+        self.crew.keep_old_copies = self._run.job.settings["stop-on-nan"]
+        if self.crew.keep_old_copies and not self.stop:
+            advice = "Go back to an earlier checkpoint with: guard branch RUN@STEP"
+            self._begin_stop(Cause("stopped", Reason("diverged", message, advice)))
+        else:
+            self._journal.warn("diverged", f"{message}. See --stop-on-nan.")
 
     def _on_signal(self, number: signal.Signals) -> None:
         if number == signal.SIGWINCH:
@@ -287,7 +303,7 @@ class Loop:
             return Reply("the run is ending already", ok=action == "stop-after-checkpoint")
         if action == "stop-after-checkpoint":
             self._stop_after_stamp = self._stop_after_stamp or clock.stamp()
-            self.crew.tell("hurry")
+            self.crew.hurry()
             self._journal.event("stop_requested", "to stop after the next checkpoint", "user")
             but = ", but it is paused now" if self._pause.cause else ""
             return Reply(f"stopping after the next checkpoint{but}")

@@ -64,7 +64,10 @@ def finish_lost(run: RunFolder, *, watched_to_the_end: bool) -> Manifest:
         reason = _STOPPED_BY_KEEPER if watched_to_the_end else _cause(supervisor)
         until_now = watched_to_the_end or _stop_survivors(manifest, supervisor)
         ending = _ending(run, manifest, reason, until_now=until_now)
-        _last_scan(run, manifest, clock.stamp(clock.epoch_s(ending.ended_at) + _UNRECORDED_S))
+        if supervisor.control:  # a notebook's run has only the files that it recorded itself
+            _last_scan(run, manifest, clock.stamp(clock.epoch_s(ending.ended_at) + _UNRECORDED_S))
+        if status := _last_status(run, manifest):
+            manifest = replace(manifest, metrics=status.metrics or manifest.metrics)
         manifest = final_manifest(run, replace(manifest, peaks=_peaks(run, manifest)), ending)
         with suppress(OSError):
             os.truncate(run.lock_file, 0)  # gives up the room that was set aside for this
@@ -130,11 +133,18 @@ def _stop_survivors(manifest: Manifest, supervisor: Supervisor) -> bool:
 
 
 def _last_scan(run: RunFolder, manifest: Manifest, until: str) -> None:
+    from guard.checkpoints.keeping import Keeping, keep_setting
     from guard.checkpoints.tracker import Tracker
 
     tracker = Tracker(run, manifest, pids=list, notify=lambda _: None, until=until)
     tracker.finish()
     tracker.run()
+    if keep_setting(manifest) != "none":
+        with suppress(GuardError, OSError):
+            keeping = Keeping(run, manifest, notify=lambda _: None)
+            keeping.run_ended()
+            keeping.catch_up()
+            keeping.mark_ledger()
 
 
 def _publish(run: RunFolder, manifest: Manifest, ending: Ending, reason: Reason) -> None:

@@ -80,7 +80,7 @@ class _Closing:
         self.began_s = time.monotonic()
         self.tail = ""
         run.keeper.tell("drain")
-        loop.crew.tell("finish")
+        loop.crew.finish()
 
     def await_record(self, progress: ShowProgress) -> None:
         crew = self._loop.crew
@@ -146,13 +146,13 @@ def _verdict(
     killed = suggests_kill(code, tail)
     reason = diagnose(
         code,
-        tail,
+        redact_text(tail, run.job.command),  # before a quotation is cut, which could hide a secret
         oom_killed=killed
         and (run.cgroup.oom_killed() if run.cgroup else oom.killed(loop.last_pids)),
         shm_free_bytes=_shm_free_bytes(),
         gpu_lost=any(gpu.lost for gpu in loop.readings.gpus),
     )
-    return "failed", replace(reason, message=redact_text(reason.message, run.job.command))
+    return "failed", reason
 
 
 def _shm_free_bytes() -> int | None:

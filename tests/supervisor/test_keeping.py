@@ -1,0 +1,148 @@
+"""The safety copy and --keep, in real runs."""
+
+import subprocess
+
+import pytest
+
+from guard.core.units import MIB
+
+from support.checkpoint_files import torch_bytes
+from support.project import GUARD
+from support.small_disk import small_disk
+from support.trainers import IDLE, events, finish, outcome, script, start, wait_warning
+from support.waiting import wait_for
+
+# Saves each step once the test lets it.
+STEPPED = """
+note("ready")
+for step in (1, 2, 3):
+    until(f"go{step}")
+    save(PATH.format(step=step), step=step, seed=step)
+until("end")
+"""
+
+
+def protected_step(project):
+    return (project.status()["protected_checkpoint"] or {}).get("step")
+
+
+def stored_steps(project):
+    return [c["step"] for c in project.manifest()["checkpoints"] if c["stored"]]
+
+
+def run_steps(project, path, *options):
+    guard = start(project, f"PATH = {path!r}\n{STEPPED}", *options)
+    for step in (1, 2, 3):
+        project.write(f"go{step}")
+        wait_for(lambda step=step: protected_step(project) == step)
+    finish(project, guard)
+
+
+def test_a_trainer_killed_while_overwriting_its_only_checkpoint_loses_nothing(project):
+    guard = start(
+        project,
+        """
+        save("ckpt.pt", step=1)
+        note("ready")
+        until("go")
+        with open("ckpt.pt", "wb", buffering=0) as file:
+            file.write(b"PK\\x03\\x04 half of step 2")
+            os.kill(os.getpid(), 9)
+        """,
+    )
+    wait_for(lambda: protected_step(project) == 1)
+    project.write("go")
+    assert guard.wait() == 137
+    assert [(c["state"], c["stored"]) for c in project.manifest()["checkpoints"]] == [
+        ("intact", True),
+        ("torn", False),
+    ]
+    project.guard("store", "gc")
+    project.guard("store", "checkout", project.latest.name)
+    assert (project.path / "ckpt.pt").read_bytes() == torch_bytes(step=1, optimizer=True)
+
+
+@pytest.mark.parametrize(
+    ("path", "keep", "expected"),
+    [
+        ("step-{step}.pt", "auto", []),
+        ("ckpt.pt", "auto", [3]),
+        ("ckpt.pt", "2", [2, 3]),
+        ("step-{step}.pt", "all", [1, 2, 3]),
+    ],
+)
+def test_what_stays_in_the_store_after_the_run(project, path, keep, expected):
+    run_steps(project, path, "--keep", keep)
+    assert stored_steps(project) == expected
+    assert len([*project.runs_dir.glob(".store/versions/*")]) == len(expected)
+    for step in expected:
+        project.guard("store", "checkout", f"train@{step}", "--to", f"back/{step}")
+        saved = torch_bytes(step=step, optimizer=True, seed=step)
+        assert (project.path / f"back/{step}").read_bytes() == saved
+
+
+def test_tomorrows_run_cannot_cost_todays_only_checkpoint(project):
+    script(project, "save('model.pt', step=int(sys.argv[1]))")
+    project.guard("exec", "--name", "today", "train.py", "1")
+    project.guard("exec", "train.py", "2")
+    project.guard("store", "checkout", "today", "--to", "back.pt")
+    assert (project.path / "back.pt").read_bytes() == torch_bytes(step=1, optimizer=True)
+
+
+def test_keep_none_makes_no_store(project):
+    project.guard("exec", "--keep", "none", script(project, "save('model.pt')"))
+    assert len(project.manifest()["checkpoints"]) == 1
+    assert not (project.runs_dir / ".store").exists()
+
+
+def test_a_trainer_that_outruns_the_store_has_its_newest_protected_and_the_skip_recorded(project):
+    guard = start(project, f"[save(f'step-{{n}}.pt', step=n) for n in range(40)]\n{IDLE}")
+    wait_for(lambda: protected_step(project) == 39)
+    wait_for(lambda: stored_steps(project) == [39])
+    finish(project, guard)
+    assert "skipped" in events(project)
+
+
+def test_a_copy_never_takes_the_disk_under_its_limit(project):
+    script(project, f"save('disk/ckpt.pt', size_bytes=3 << 19)\n{IDLE}")
+    with small_disk(project.path / "disk", "12m") as disk:
+        options = ["--min-disk", "5M", "--runs-dir", "disk/runs", "train.py"]
+        guard = subprocess.Popen(
+            [*disk.enter(project.path), GUARD, "exec", *options], env=project.env
+        )
+        project.runs_dir = disk.path / "runs"
+        run = wait_for(lambda: [*project.runs_dir.glob("2*/status.json")])[0].parent
+        wait_for(lambda: "no room to store" in str(project.manifest(run)["warnings"]))
+        project.write("end")
+        assert guard.wait() == 0
+        assert sum(f.stat().st_size for f in disk.path.glob("runs/.store/**/*")) < MIB
+
+
+def test_stop_on_nan_stops_and_keeps_the_copy_from_before(project):
+    guard = start(
+        project,
+        """
+        signal.signal(signal.SIGTERM, lambda *_: (save("ckpt.pt", step=2), os._exit(0)))
+        save("ckpt.pt", step=1)
+        print("step=1 loss=0.5")
+        note("ready")
+        until("go")
+        print("step=2 loss=nan")
+        until("end")
+        """,
+        "--stop-on-nan",
+    )
+    wait_for(
+        lambda: protected_step(project) == 1 and project.status()["metrics"].get("loss") == 0.5
+    )
+    project.write("go")
+    assert guard.wait() == 124
+    assert outcome(project) == ("stopped", "diverged")
+    assert project.manifest()["metrics"]["loss"] == "NaN"
+    assert stored_steps(project) == [1]
+
+
+def test_without_stop_on_nan_a_divergence_is_only_warned_of(project):
+    guard = start(project, f"print('step=2 loss=nan')\n{IDLE}")
+    wait_warning(project, "--stop-on-nan")
+    finish(project, guard)
