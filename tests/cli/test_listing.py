@@ -1,4 +1,4 @@
-from guard.runs.records import Reason
+from guard.runs.records import Parent, Reason
 
 from support.records import ago, make_run, set_status, update
 from support.screen import on_terminal, uncoloured_lines
@@ -46,3 +46,23 @@ def test_a_terminal_gets_colour_and_lines_that_fit(project):
     assert "loss=0.25" in output
     assert max(map(len, uncoloured_lines(output))) <= 80
     assert "\x1b" not in on_terminal(project, "ls", NO_COLOR="1")
+
+
+def test_the_tree_sets_each_run_under_its_parent(project):
+    root = make_run(project, "a")
+    branch = make_run(project, "b", parent=Parent(run_id=root.id, kind="branch", step=400))
+    make_run(project, "c", parent=Parent(run_id="removed", kind="eval"))
+    make_run(project, "d", parent=Parent(run_id=root.id, kind="replay"))
+    make_run(project, "e", parent=Parent(run_id=branch.id, kind="eval", step=9))
+    loop = make_run(project, "f")
+    update(loop, parent=Parent(run_id=loop.id, kind="branch"))
+    lines = project.guard("ls", "--tree").stdout.splitlines()[1:]
+    assert [line.partition("completed")[0].rstrip() for line in lines] == [
+        "20261225-000000__a__3f9c2ab",
+        "├ branch @400: 20261225-000001__b__3f9c2ab",
+        "│ └ eval @9: 20261225-000004__e__3f9c2ab",
+        "└ replay: 20261225-000003__d__3f9c2ab",
+        "20261225-000002__c__3f9c2ab (eval of removed)",
+        f"{loop.id} (branch of {loop.id})",
+    ]
+    assert [run["depth"] for run in project.json("ls", "--tree")] == [0, 1, 2, 1, 0, 0]

@@ -30,7 +30,7 @@ def test_each_changed_missing_or_unreadable_file_is_named(project):
     ]
     report = project.json("verify", expect=1)
     assert report["ok"] is False
-    assert report["files"][1]["sha256"] == hashlib.sha256(b"weightz").hexdigest()
+    assert report["runs"][0]["files"][1]["sha256"] == hashlib.sha256(b"weightz").hexdigest()
 
 
 def test_a_torn_checkpoint_that_matches_is_not_called_good(project):

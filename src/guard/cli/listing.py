@@ -1,5 +1,6 @@
 """guard ls: every run, one to a line."""
 
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 
@@ -8,17 +9,21 @@ import click
 from guard.cli import wording
 from guard.cli.common import json_option, print_json, runs_dir_option, say
 from guard.cli.layout import GAP, Cell, cells, clipped, columns, emit, heading, table
+from guard.core.jsonio import to_plain
 from guard.core.units import format_duration
+from guard.workflows.lineage import Place, lineage
 from guard.workflows.looking import Summary, Unreadable, summaries
 
 _LEAST_ID_CELLS = 32  # the start, a short name and the commit
 _LEAST_METRIC_CELLS = 11  # loss=0.1234
+_MOST_STEMS = 12  # a longer chain of branches is indented no further
 
 
 @click.command()
+@click.option("--tree", is_flag=True, help="Set each branch, eval and replay under its parent.")
 @json_option
 @runs_dir_option
-def ls(as_json: bool, runs_dir: Path) -> None:
+def ls(tree: bool, as_json: bool, runs_dir: Path) -> None:
     """List the runs, oldest first.
 
     \b
@@ -26,7 +31,9 @@ def ls(as_json: bool, runs_dir: Path) -> None:
       guard ls | grep failed
     """
     runs = summaries(runs_dir)
-    if as_json:
+    if tree and runs:
+        _print_tree(lineage(runs_dir, runs), as_json)
+    elif as_json:
         print_json(runs)
     elif runs:
         emit(_table(runs))
@@ -37,8 +44,31 @@ def ls(as_json: bool, runs_dir: Path) -> None:
             say(run.problem)
 
 
-def _table(runs: list[Summary | Unreadable]) -> list[str]:
+def _print_tree(places: list[Place], as_json: bool) -> None:
+    if as_json:
+        print_json([to_plain(p.run) | {"parent": p.parent, "depth": p.depth} for p in places])
+    else:
+        emit(_table([place.run for place in places], list(_branches(places))))
+
+
+def _branches(places: list[Place]) -> Iterator[str]:
+    stems: list[str] = []
+    for place in places:
+        del stems[max(place.depth - 1, 0) :]
+        label = place.run.run_id
+        if parent := place.parent:
+            how = parent.kind + ("" if parent.step is None else f" @{parent.step}")
+            label = f"{how}: {label}" if place.depth else f"{label} ({how} of {parent.run_id})"
+        if place.depth:
+            label = "".join(stems[-_MOST_STEMS:]) + ("└ " if place.last else "├ ") + label
+            stems.append("  " if place.last else "│ ")
+        yield label
+
+
+def _table(runs: list[Summary | Unreadable], labels: Sequence[str] = ()) -> list[str]:
     rows = [heading("RUN", "STATE", "TOOK", "AGE"), *map(_row, runs)]
+    for row, label in zip(rows[1:], labels, strict=False):
+        row[0] = Cell(label)
     metrics = [wording.metric_pairs(r.metrics) if isinstance(r, Summary) else [] for r in runs]
     room = _fit(rows, reserved=len(GAP) + _LEAST_METRIC_CELLS if any(metrics) else 0)
     times = range(2, len(rows[0]))

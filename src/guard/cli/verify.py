@@ -1,74 +1,65 @@
-"""guard verify: whether a run's files are still the ones that it recorded."""
+"""guard verify: whether runs' files are still the ones recorded, and whether the runs agree."""
 
-from collections import Counter
-from functools import partial
 from pathlib import Path
 
 import click
 
-from guard.cli.common import json_option, print_json, run_argument, runs_dir_option, say
-from guard.cli.layout import Cell, emit, styled, table
+from guard.cli.common import runs_dir_option, say
 from guard.cli.progress import progress_bar
-from guard.cli.wording import place
-from guard.core.text import plural
-from guard.runs.folder import RunFolder
+from guard.cli.verdicts import check_output, deliver, field_options, report_options
+from guard.core.errors import UsageError
 from guard.runs.lookup import find_run
 from guard.runs.records import LIVE_STATES
-from guard.supervisor.recovery import current_manifest
-from guard.workflows import verify as workflow
-from guard.workflows.verify import FileCheck
+from guard.workflows.compare.fields import Fields
+from guard.workflows.compare.report import verify_folders, verify_runs
 
 
 @click.command()
-@run_argument
-@json_option
+@click.argument("references", metavar="[RUN]...", nargs=-1)
+@field_options
+@click.option(
+    "--record",
+    metavar="NAME",
+    help="Take plain folders instead of runs, each with its hashes in the JSON file NAME.",
+)
+@report_options
 @runs_dir_option
-def verify(reference: str | None, as_json: bool, runs_dir: Path) -> None:
-    """Check a run's files against the hashes in its manifest.
+def verify(
+    references: tuple[str, ...],
+    match: tuple[str, ...],
+    ignore: tuple[str, ...],
+    record: str | None,
+    output: Path | None,
+    as_json: bool,
+    runs_dir: Path,
+) -> None:
+    """Check runs' files against their hashes, and that the runs agree.
 
-    RUN is an id, a unique prefix, a name or a folder. Left out, it is the newest run. Exits 1 if a
-    file has changed, is missing or cannot be read.
+    RUN is an id, a unique prefix, a name or a folder. Left out, it is the newest run. Each run
+    after the first is compared with the first: its inputs, its final metrics, and its checkpoints
+    step by step. Exits 1 if a file has changed, the runs differ, or there is nothing to compare.
 
     \b
-    Example:
+    Examples:
       guard verify baseline && cp out/final.pt /mnt/release/
+      guard verify baseline again --ignore hardware --output proof.json
+      guard verify --record training.json results/a results/b
     """
-    run = find_run(runs_dir, reference)
-    manifest = current_manifest(run)
-    with progress_bar() as report:
-        checks = workflow.verify(run, manifest, partial(report, "Verifying"))
-    ok = all(check.outcome == "matches" for check in checks)
-    if as_json:
-        print_json({"run_id": run.id, "ok": ok, "files": checks})
-    else:
-        rows = [_row(run, check) for check in checks if check.outcome != "matches" or check.torn]
-        emit([*table(rows), _verdict(run, checks, has_checkpoints=bool(manifest.artifact_hashes))])
-    if not ok:
-        if manifest.state in LIVE_STATES:
-            say("the run is still live, so it may have just replaced or pruned these itself")
+    fields = Fields(match, ignore)
+    if (match or ignore) and len(references) < 2:
+        raise UsageError("--match and --ignore are for comparing; name at least two runs")
+    check_output(output)
+    runs = [] if record else [find_run(runs_dir, name) for name in references or [None]]
+    with progress_bar() as on_progress:
+        if record:
+            report = verify_folders(
+                list(map(Path, references or ["."])), record, fields, on_progress
+            )
+        else:
+            report = verify_runs(runs, fields, on_progress)
+    deliver(report, output, as_json)
+    for run, checked in zip(runs, report.runs, strict=False):
+        if not checked.ok and run.read_manifest().state in LIVE_STATES:
+            say(f"{run.id} is still live, so it may have just replaced or pruned these itself")
+    if not report.ok:
         raise click.exceptions.Exit(1)
-
-
-def _row(run: RunFolder, check: FileCheck) -> list[Cell]:
-    path = place(run.resolve(check.path))
-    if check.outcome == "matches":
-        return [Cell("torn", "yellow"), Cell(f"{path} (unchanged, but it was never whole)")]
-    return [
-        Cell(check.outcome, "red"),
-        Cell(f"{path} ({check.problem})" if check.problem else path),
-    ]
-
-
-def _verdict(run: RunFolder, checks: list[FileCheck], *, has_checkpoints: bool) -> str:
-    faults = Counter(check.outcome for check in checks if check.outcome != "matches")
-    files = plural(len(checks), "file")
-    if faults:
-        counts = ", ".join(f"{count:,} {outcome}" for outcome, count in faults.items())
-        verdict = styled(f"of {files}, {counts}", "red")
-    elif has_checkpoints:
-        verdict = styled(f"{files} unchanged", "green")
-    elif checks:
-        verdict = f"no checkpoints to check; {plural(len(checks), 'other file')} unchanged"
-    else:
-        verdict = "nothing to check: it records no files"
-    return f"{styled(run.id, 'bold')}  {verdict}"

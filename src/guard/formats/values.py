@@ -23,7 +23,7 @@ _ARRAY_MAKERS = ("_reconstruct", "_frombuffer")  # numpy's
 
 
 class Numbers(str):
-    """A digest of numbers that lie inside a pickle: a numpy array, or a quantized tensor's scale."""
+    """A digest of numbers inside a pickle: a numpy array, or a quantized tensor's scale."""
 
 
 @dataclass

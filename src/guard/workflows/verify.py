@@ -21,14 +21,25 @@ class FileCheck(Struct, kw_only=True):
     sha256: str | None = None
     problem: str | None = None  # why it could not be hashed
     torn: bool = False  # part of a checkpoint that was already torn when it was recorded
+    artifact: bool = True  # made by the run, unlike its recorded diff and package list
 
 
 def verify(
     run: RunFolder, manifest: Manifest, on_progress: Callable[[int, int], None]
 ) -> list[FileCheck]:
     """Read every file again. `on_progress` is told the bytes done and the bytes in all."""
-    expected = _recorded_hashes(manifest)
-    paths = {recorded: run.resolve(recorded) for recorded in expected}
+    checks = check_files(run.path, _recorded_hashes(manifest), on_progress)
+    torn = {p for c in manifest.checkpoints if c.state == "torn" for p in file_hashes(c).items()}
+    for check in checks:
+        check.torn = (check.path, check.expected_sha256) in torn
+        check.artifact = check.path in manifest.artifact_hashes
+    return checks
+
+
+def check_files(
+    folder: Path, expected: dict[str, str], on_progress: Callable[[int, int], None]
+) -> list[FileCheck]:
+    paths = {recorded: folder / recorded for recorded in expected}
     done_bytes, total_bytes = 0, sum(map(_size_bytes, set(paths.values())))
 
     def advance(count: int) -> None:
@@ -37,11 +48,7 @@ def verify(
         on_progress(done_bytes, total_bytes)
 
     found = hash_files(paths.values(), advance)
-    checks = [_check(recorded, expected[recorded], found[path]) for recorded, path in paths.items()]
-    torn = {p for c in manifest.checkpoints if c.state == "torn" for p in file_hashes(c).items()}
-    for check in checks:
-        check.torn = (check.path, check.expected_sha256) in torn
-    return checks
+    return [_check(recorded, expected[recorded], found[path]) for recorded, path in paths.items()]
 
 
 def _recorded_hashes(manifest: Manifest) -> dict[str, str]:

@@ -1,0 +1,86 @@
+"""guard diff: how two runs, or two checkpoints, differ."""
+
+import os
+from pathlib import Path
+
+import click
+
+from guard.cli.common import json_option, print_json, runs_dir_option
+from guard.cli.differences import comparison_lines
+from guard.cli.layout import emit, section, styled
+from guard.cli.progress import progress_bar
+from guard.cli.verdicts import field_options
+from guard.core.errors import GuardError
+from guard.workflows.compare.comparison import check_fields, compare
+from guard.workflows.compare.fields import Fields
+from guard.workflows.compare.runs import of_run
+from guard.workflows.compare.subjects import Subject, of_path
+from guard.workflows.selection import OnProgress, candidates, split_reference
+
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan", "d": "bold"}
+
+
+@click.command()
+@click.argument("first", metavar="A")
+@click.argument("second", metavar="B")
+@field_options
+@json_option
+@runs_dir_option
+def diff(
+    first: str,
+    second: str,
+    match: tuple[str, ...],
+    ignore: tuple[str, ...],
+    as_json: bool,
+    runs_dir: Path,
+) -> None:
+    """Show how two runs or checkpoints differ, with the code diff.
+
+    A and B are each a RUN, a RUN@STEP, RUN@last or RUN@best, or a checkpoint's file or folder. A
+    whole run that is set beside one checkpoint stands for its last. Exits 1 unless they agree.
+
+    \b
+    Examples:
+      guard diff baseline lower-lr
+      guard diff baseline@400 ~/Downloads/model.safetensors
+    """
+    fields = Fields(match, ignore)
+    with progress_bar() as on_progress:
+        a, b = (_subject(runs_dir, name, on_progress) for name in (first, second))
+        if a.lone != b.lone:
+            a, b = map(_last_checkpoint, (a, b))
+        check_fields(fields, [a, b])
+        comparison = compare(a, b, fields, on_progress, with_diff=True)
+    if as_json:
+        print_json(comparison)
+    else:
+        patch = (comparison.code_diff or "").removesuffix("\n").split("\n")
+        code = [styled(line.expandtabs(), _DIFF_STYLES.get(line[0])) for line in patch if line]
+        emit([*comparison_lines(comparison), *section("Code", code)])
+    if not comparison.ok:
+        raise click.exceptions.Exit(1)
+
+
+def _subject(runs_dir: Path, name: str, on_progress: OnProgress) -> Subject:
+    if os.path.isfile(name) or _is_checkpoint_folder(runs_dir, name):
+        return of_path(Path(name), on_progress)
+    run, pick = split_reference(runs_dir, name)
+    return of_run(run, candidates(run, pick)[0] if pick else None)
+
+
+def _is_checkpoint_folder(runs_dir: Path, name: str) -> bool:
+    """A run's name wins over a folder of the same name, which `./name` asks for."""
+    if not os.path.isdir(name):
+        return False
+    try:
+        run, _ = split_reference(runs_dir, name)
+        manifest = run.read_manifest()
+    except GuardError:
+        return not os.path.exists(Path(name, "checkpoints.jsonl"))  # or it is a damaged run
+    return run.path != Path(name).resolve() and name not in (run.id, manifest.name)
+
+
+def _last_checkpoint(subject: Subject) -> Subject:
+    if subject.lone or not subject.run:
+        return subject
+    return of_run(subject.run, candidates(subject.run, "last")[0])

@@ -1,0 +1,1 @@
+"""Whether two runs, or two checkpoints, agree; and if not, where they part."""
