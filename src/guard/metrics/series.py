@@ -51,7 +51,7 @@ class Series:
         self._latest.clear()
         for point in history.read_history(self._run):
             for identity, value in _values(point, ""):
-                self._latest[value.name] = value
+                self._set_latest(value)
                 if point.attempt == self._attempt:
                     self._recorded.setdefault(identity, value)
                     if self._recorded[identity].source == value.source:
@@ -140,8 +140,13 @@ class Series:
         shown = self._latest.get(value.name)
         if shown and shown.source != value.source and _steps_ahead(shown, value) > 0:
             return False
-        self._latest[value.name] = value
+        self._set_latest(value)
         return True
+
+    def _set_latest(self, value: _Value) -> None:
+        if value.step is None and (shown := self._latest.get(value.name)):
+            value = value._replace(step=shown.step)  # it has come at least that far
+        self._latest[value.name] = value
 
     def _without_outranked(self, point: Point) -> Point:
         if point.attempt != self._attempt:
