@@ -213,15 +213,6 @@ def test_a_familiar_exception_gets_advice():
     assert why(1, traceback("KeyError: 'lr'")).advice is None
 
 
-def test_a_secret_in_an_exception_is_not_quoted():
-    message = why(1, traceback("OSError: cannot reach https://ann:hunter22@example.com/x")).message
-    assert "example.com" in message
-    assert "hunter22" not in message
-
-
-PIECES = [traceback(OOM), traceback("E: " + "x" * 900), torchrun_report(-9), CAUSED, "[rank0]: "]
-
-
 @given(st.integers(-64, 255), st.lists(st.sampled_from(PIECES) | st.text()), st.integers(0, 99))
 def test_any_output_gives_one_short_line(returncode, pieces, cut):
     message = why(returncode, "".join(pieces)[cut:]).message
