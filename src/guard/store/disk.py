@@ -13,6 +13,7 @@ from blake3 import blake3
 
 from guard.core import jsonio
 from guard.core.atomic import sync_folder, write_atomic
+from guard.runs.creation import make_runs_dir
 from guard.store.blocks import is_sound
 from guard.store.errors import DamagedError, NotStoredError, StoreError
 from guard.store.records import Commit, Hold, Index, Tracked, Version
@@ -58,10 +59,11 @@ class Disk:
     def create(self) -> None:
         """Make whatever is missing: git and some copying tools leave out empty folders."""
         is_new = not self.exists()
+        make_runs_dir(self.runs_dir)
         for name in _FOLDERS:
             (self.path / name).mkdir(parents=True, exist_ok=True)
         if is_new:
-            (self.path / ".gitignore").write_text("*\n")
+            (self.path / ".gitignore").write_text("*\n")  # the runs folder's may be the user's own
             write_atomic(self.path / "format", FORMAT)
             sync_folder(self.runs_dir)
 

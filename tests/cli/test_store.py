@@ -1,0 +1,57 @@
+import os
+
+import pytest
+
+from support.stores import flip_bit, model_bytes, save, sha256
+
+
+def test_a_version_is_added_committed_listed_and_brought_back(project):
+    path = save(project.path / "out/ckpt.safetensors", model_bytes(5))
+    short = sha256(model_bytes(5))[:12]
+    assert project.guard("store", "add", "out").stdout.startswith(f"{short}  out/ckpt.safetensors")
+    assert project.guard("store", "status").stdout == "added    out/ckpt.safetensors\n"
+    commit = project.json("store", "commit", "-m", "warm \x1b[31m", "--metric", "val/loss = 2.5")
+    assert (commit["step"], commit["metrics"]) == (5, {"val/loss": 2.5})
+    assert "step 5  val/loss=2.5  warm \\x1b[31m\n" in project.guard("store", "log", "out").stdout
+
+    path.unlink()
+    assert project.guard("store", "checkout", "--step", 5).stdout.startswith("restored out/ckpt")
+    project.guard("store", "checkout", short, "--to", "new/")
+    assert (
+        path.read_bytes() == (project.path / "new/ckpt.safetensors").read_bytes() == model_bytes(5)
+    )
+    stages = [line.split()[0] for line in project.guard("store", "size").stdout.splitlines()]
+    assert stages == ["original", "deduplicated", "sparsified", "compressed"]
+    assert project.guard("store", "gc").stdout == "deleted 0 versions; freed 0 B\n"
+
+    flip_bit(next(project.runs_dir.glob(".store/blocks/*/*")), -1)
+    found = project.guard("store", "fsck", expect=1).stdout
+    assert f"affects out/ckpt.safetensors in commit {commit['id'][:12]}" in found
+
+
+def test_add_says_what_is_lossy_and_what_is_torn(project):
+    save(project.path / "m.safetensors", model_bytes(0))
+    save(project.path / os.fsdecode(b"cut\xff.safetensors"), model_bytes(0)[:999])
+    done = project.guard("store", "add", ".", "--sparsify", 0.5, "--only", "head")
+    assert "m.safetensors  156 KiB, lossy" in done.stdout
+    assert [line.split()[-2:] for line in done.stdout.splitlines() if "error" in line] == [
+        ["spectrum", "head"]
+    ]
+    assert "cut\\xff.safetensors is stored as it is, but it is torn" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "exit_code", "message"),
+    [
+        (["add", "nothing.pt"], 1, "nothing.pt does not exist"),
+        (["add", ".", "--max", "--no-compress"], 2, "--max cannot go with"),
+        (["commit", "-m", "x"], 1, "nothing new to commit"),
+        (["commit", "-m", "x", "--metric", "loss"], 2, "--metric loss=2.31"),
+        (["checkout"], 2, "name a commit"),
+        (["checkout", "abcdef"], 1, "no commit, stored file or run 'abcdef'"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_makes_no_store(project, arguments, exit_code, message):
+    done = project.guard("store", *arguments, expect=exit_code)
+    assert message in done.stderr and done.stderr.count("\n") == 1
+    assert not project.runs_dir.exists()
