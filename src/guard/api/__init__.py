@@ -1,0 +1,1 @@
+"""What a training script or a notebook may call. `guard` exports it."""

@@ -1,0 +1,53 @@
+"""Where the calling process finds itself: under guard or not, and which rank it is."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from guard.core.text import spoken
+
+if TYPE_CHECKING:
+    from guard.api.recording import Recording
+
+recordings: "list[Recording]" = []  # of this process's open RunManifests, the newest last
+os.register_at_fork(after_in_child=recordings.clear)
+
+_warned: set[str] = set()
+
+
+def supervised_run() -> Path | None:
+    folder = os.environ.get("GUARD_RUN_DIR")
+    return Path(folder) if folder else None
+
+
+def runs_dir() -> Path:
+    from guard.runs.settings import Settings
+
+    run = supervised_run()
+    return run.parent if run else Settings({}, Path.cwd()).runs_dir
+
+
+def distributed() -> ModuleType | None:
+    """torch.distributed, if the script has made a process group with it."""
+    module = sys.modules.get("torch.distributed")
+    return module if module and module.is_available() and module.is_initialized() else None
+
+
+def is_first_rank() -> bool:
+    if group := distributed():
+        return bool(group.get_rank() == 0)
+    # A scheduler's own task numbers are no ranks: its tasks may be separate runs.
+    if os.environ.get("WORLD_SIZE", "1") == "1":
+        return True
+    return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))
+
+
+def warn_once(kind: str, message: str) -> None:
+    """Not through `warnings`, which a script may have turned into exceptions."""
+    if kind not in _warned:
+        _warned.add(kind)
+        with suppress(OSError, ValueError):
+            print(spoken(f"warning: {message}"), file=sys.stderr)
