@@ -15,6 +15,9 @@ from guard.runs.settings import Settings
 from guard.supervisor import systemd
 
 _PLACEHOLDER = r"(?<!\$)\{(output_dir|run_id|checkpoint)\}"  # ${...} is Hydra's
+_TAKES_A_CHECKPOINT = (
+    r"(?i)-r|-[\w.-]*(resum|ckpt|checkpoint|load|restor|init|from|weight|model|contin|snap)[\w.-]*"
+)
 
 
 class Job(Struct, kw_only=True):
@@ -22,7 +25,7 @@ class Job(Struct, kw_only=True):
     settings: Settings
     environment: Mapping[str, str]
     run: RunFolder | None = None  # an ended run, to add an attempt to
-    checkpoint: Path | None = None  # to start from
+    checkpoint: Path | None = None  # to start from; if relative, to the run's folder
     resumed_from: int | None = None  # its number, if it is the run's own
     parent: Parent | None = None
     warnings: list[str] = []  # to give and record once it has started
@@ -78,11 +81,12 @@ class Job(Struct, kw_only=True):
         values = {
             "output_dir": str(run.output_dir),
             "run_id": run.id,
-            "checkpoint": str(self.checkpoint or ""),
+            "checkpoint": str(run.path / self.checkpoint) if self.checkpoint else "",
         }
+        words = self.command if self.checkpoint else _without_checkpoint(self.command)
         return [
             re.sub(_PLACEHOLDER, lambda match: values[match[1]], word) if "{" in word else word
-            for word in self.command
+            for word in words
         ]
 
     def child_environment(self, run: RunFolder, mark: str) -> dict[str, str]:
@@ -92,7 +96,7 @@ class Job(Struct, kw_only=True):
             # Python holds back 8 KiB of piped output, which would look like a stall.
             environment.setdefault("PYTHONUNBUFFERED", "1")
         if self.checkpoint:
-            environment["GUARD_CHECKPOINT"] = str(self.checkpoint)
+            environment["GUARD_CHECKPOINT"] = str(run.path / self.checkpoint)
         return environment | {
             "GUARD_RUN_ID": run.id,
             "GUARD_RUN_DIR": str(run.path),
@@ -101,6 +105,21 @@ class Job(Struct, kw_only=True):
             "GUARD_STOP_SIGNAL": self.settings["stop-signal"],
             MARK_VARIABLE: mark,
         }
+
+
+def mentions(words: list[str], placeholder: str) -> bool:
+    return any(placeholder in re.findall(_PLACEHOLDER, word) for word in words)
+
+
+def _without_checkpoint(command: list[str]) -> list[str]:
+    """With none to give, `--resume {checkpoint}` goes: few scripts take an empty path for none."""
+    kept = command[:1]
+    for word in command[1:]:
+        if word == "{checkpoint}" and re.fullmatch(_TAKES_A_CHECKPOINT, kept[-1]):
+            kept.pop()
+        elif not ("={checkpoint}" in word and re.fullmatch(r"[-+\w.]+=\{checkpoint\}", word)):
+            kept.append(word)
+    return kept
 
 
 MARK_VARIABLE = "GUARD_MARK"  # how an attempt's processes are found if the keeper dies with guard

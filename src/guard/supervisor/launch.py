@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from _socket import AF_UNIX, socket  # the `socket` module would add 4 ms
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from guard.policy.judge import refusal
 from guard.policy.limits import limits_from
 from guard.policy.readings import Machine, Readings
 from guard.provenance.opening import Opening, Request
-from guard.provenance.redaction import redact_command
+from guard.provenance.redaction import redact_command, redact_text
 from guard.runs.creation import create_run, mark_latest
 from guard.runs.folder import RunFolder
 from guard.runs.liveness import take_lock, this_supervisor
@@ -30,13 +31,16 @@ from guard.supervisor.spawn import Child, Keeper
 from guard.supervisor.terminal import Streams
 
 _FIRST_GPU_READING_S = 3.0  # a driver that takes longer does not hold up the start
-_ENDS_A_WAIT = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+OnFolder = Callable[[RunFolder], None]
 
 
-class Interrupted(Exception):
+class Interrupted(SystemExit):
     """A signal came while there was no child to pass it to."""
 
     def __init__(self, number: signal.Signals) -> None:
+        super().__init__(128 + number)
         self.number = number
 
 
@@ -55,7 +59,7 @@ class Launched(NamedTuple):
     provenance: Request
 
 
-def launch(job: Job, inbox: Inbox, voice: Voice) -> Launched:
+def launch(job: Job, inbox: Inbox, voice: Voice, on_folder: list[OnFolder]) -> Launched:
     """Start the child, or raise GuardError and leave the runs folder as it was."""
     with ExitStack() as undo:
         gpus = GpuSampler(job.environment)
@@ -65,9 +69,8 @@ def launch(job: Job, inbox: Inbox, voice: Voice) -> Launched:
         limits = limits_from(settings, memory.total_bytes)
         python = job.python()
         executable = python or job.executable()
-        opening = Opening(
-            job.command, job.cwd, configs=settings["config"], inputs=settings["input"]
-        )
+        configs, inputs = ([], []) if job.run else (settings["config"], settings["input"])
+        opening = Opening(job.command, job.cwd, configs=configs, inputs=inputs)
         if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
             raise StartError("this kernel does not list children in /proc (CONFIG_PROC_CHILDREN)")
         _admit(job, limits, system, gpus, inbox, voice)
@@ -78,6 +81,8 @@ def launch(job: Job, inbox: Inbox, voice: Voice) -> Launched:
         control.listen()
         try:
             folder, lock = _claim(job, opening, undo)
+            for prepare in on_folder:
+                prepare(folder)
             argv = ([python] if python else []) + job.arguments(folder)
             manifest = _open_attempt(job, folder, opening, limits, argv, mark, undo)
         except OSError as error:
@@ -103,13 +108,15 @@ def launch(job: Job, inbox: Inbox, voice: Voice) -> Launched:
     )
 
 
-def wait_unless_signalled(inbox: Inbox, seconds: float) -> None:
-    """Sleep between children. Raises Interrupted."""
+def wait(inbox: Inbox, seconds: float) -> None:
+    """Sleep between children, and leave the inbox empty. Raises Interrupted."""
     deadline_s = time.monotonic() + seconds
-    while (left_s := deadline_s - time.monotonic()) > 0:
-        message = inbox.take(left_s)
-        if isinstance(message, Signalled) and message.number in _ENDS_A_WAIT:
+    while True:
+        message = inbox.take(deadline_s - time.monotonic())
+        if isinstance(message, Signalled) and message.number in ENDING_SIGNALS:
             raise Interrupted(message.number)
+        if message is None and time.monotonic() >= deadline_s:
+            return
 
 
 def _admit(
@@ -128,7 +135,7 @@ def _admit(
             voice.say(f"waiting to start: {reason.message}.")
             waiting = True
         systemd.Systemd(systemd.own_variables()).ready(f"waiting to start: {reason.message}")
-        wait_unless_signalled(inbox, 0.5)
+        wait(inbox, 0.5)
 
 
 def _claim(job: Job, opening: Opening, undo: ExitStack) -> tuple[RunFolder, int]:
@@ -180,7 +187,7 @@ def _open_attempt(
         reason=None,
         exit_code=None,
         ended_at=None,
-        options=job.settings.given,
+        options=_recorded_options(job),
         limits=limits,
         search=job.search,
         attempts=[*manifest.attempts, attempt],
@@ -188,6 +195,14 @@ def _open_attempt(
     # A new run's is synced by the recorder, once the child is running.
     folder.write_manifest(manifest, sync=job.run is not None)
     return manifest
+
+
+def _recorded_options(job: Job) -> dict[str, object]:
+    """Those that hold arguments for the script may hold its secrets."""
+    return {
+        name: redact_text(str(typed), job.settings[name]) if name.endswith("-args") else typed
+        for name, typed in job.settings.given.items()
+    }
 
 
 def _keeper_orders(job: Job, folder: RunFolder, limits: Limits) -> dict[str, object]:

@@ -2,37 +2,82 @@
 
 import os
 import signal
-from typing import TYPE_CHECKING, NoReturn
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NoReturn, Self
 
-from guard.supervisor.inbox import Inbox, Voice
+from guard.supervisor.inbox import Inbox, Signalled, Voice
 from guard.supervisor.job import Job
-from guard.supervisor.launch import Interrupted, launch
+from guard.supervisor.launch import ENDING_SIGNALS, Interrupted, OnFolder, launch, wait
 from guard.supervisor.terminal import fill_standard_streams
 
 if TYPE_CHECKING:
     from guard.supervisor.supervise import Outcome, ShowProgress
 
+_SIGNAL_FORGOTTEN_S = 120.0  # a script that lives on this long has dealt with a Ctrl-C or a hang-up
+
 
 class Session:
-    """Takes over the process's signals for good, so there is one, made before any thread."""
+    """Takes over the process's signals for good, so there is one, made before any thread.
+
+    Importing numpy starts threads, so that must come after. Between attempts, a signal that would
+    end a program raises Interrupted from `run`, `wait` and `progress`. Used as a context manager,
+    the session lets that unwind the block, and then dies of the signal.
+    """
 
     def __init__(self, *, quiet: bool, progress: "ShowProgress") -> None:
         fill_standard_streams()
-        self.inbox, self.voice = Inbox(), Voice(quiet=quiet)
-        self._progress = progress
+        self.inbox, self.voice = _HeedingInbox(), Voice(quiet=quiet)
+        self.show_progress = progress
+        self._on_folder: list[OnFolder] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, Interrupted):
+            self.die_of(error.number)
+        self.voice.flush()
 
     def run(self, job: Job) -> "Outcome":
         """Raises GuardError if the job cannot start."""
-        try:
-            launched = launch(job, self.inbox, self.voice)
-        except Interrupted as interruption:
-            self.die_of(interruption.number)
+        self.wait(0)  # also discards what is left of the attempt before
+        launched = launch(job, self.inbox, self.voice, self._on_folder)
         attempt = launched.manifest.attempts[-1].number
         self.voice.mention(f"run {launched.folder.id}" + f", attempt {attempt}" * (attempt > 1))
 
         from guard.supervisor.supervise import supervise  # not before the child has started
 
-        return supervise(launched, self.inbox, self.voice, self._progress)
+        return supervise(launched, self.inbox, self.voice, self.show_progress)
+
+    def wait(self, seconds: float) -> None:
+        wait(self.inbox, seconds)
+
+    @contextmanager
+    def progress(self) -> Iterator[Callable[[str, int, int], None]]:
+        """Yield a function for long work to report to, through which a signal ends that work."""
+
+        def report(label: str, done_bytes: int, total_bytes: int) -> None:
+            self.wait(0)
+            show(label, done_bytes, total_bytes)
+
+        with self.show_progress() as show:
+            yield report
+
+    @contextmanager
+    def before_each_child(self, on_folder: OnFolder) -> Iterator[None]:
+        """Within the block, `on_folder` is given each job's run before its child starts."""
+        self._on_folder.append(on_folder)
+        try:
+            yield
+        finally:
+            self._on_folder.remove(on_folder)
+
+    @property
+    def asked_to_end(self) -> bool:
+        """Whether someone has, even if a crash or a limit got there first."""
+        return time.monotonic() < self.inbox.asked_until_s
 
     def exit_as(self, outcome: "Outcome") -> NoReturn:
         if outcome.ending.by_sigint:
@@ -49,3 +94,17 @@ class Session:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
             signal.raise_signal(number)
         os._exit(128 + number)
+
+
+class _HeedingInbox(Inbox):
+    asked_until_s = float("-inf")
+
+    def take(self, timeout_s: float) -> object:
+        message = super().take(timeout_s)
+        number = message.number if isinstance(message, Signalled) else None
+        # A control.Request is known by its field, as importing it would delay the start.
+        if number == signal.SIGTERM or getattr(message, "action", "").startswith(("stop", "kill")):
+            self.asked_until_s = float("inf")
+        elif number in ENDING_SIGNALS:
+            self.asked_until_s = max(self.asked_until_s, time.monotonic() + _SIGNAL_FORGOTTEN_S)
+        return message

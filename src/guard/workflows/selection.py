@@ -19,8 +19,10 @@ from guard.runs.folder import RunFolder
 from guard.runs.ledger import file_hashes, read_checkpoints
 from guard.runs.lookup import find_run
 from guard.runs.records import Checkpoint
-from guard.store import NotStoredError, Store
+from guard.store import Store
+from guard.store.disk import Disk
 from guard.supervisor.recovery import current_manifest
+from guard.workflows.ranking import abandoned, by_loss
 
 OnProgress = Callable[[str, int, int], None]  # label, bytes done, bytes in all
 
@@ -39,7 +41,7 @@ def select(runs_dir: Path, reference: str | None) -> tuple[RunFolder, Checkpoint
     """The run and checkpoint of RUN, RUN@last, RUN@STEP or RUN@best. RUN may be left out.
 
     It goes by the records and reads no checkpoint. A torn one is never picked, and one whose owner
-    is unknown only by its step.
+    is unknown only by its step. The best has the lowest validation loss, or else the lowest loss.
     """
     run, pick = split_reference(runs_dir, reference)
     return run, candidates(run, pick)[0]
@@ -62,7 +64,9 @@ def split_reference(runs_dir: Path, reference: str | None) -> tuple[RunFolder, s
 def candidates(run: RunFolder, pick: str | None) -> list[Checkpoint]:
     """The checkpoints that would do for `pick`, the most fitting first. Never empty."""
     recorded = recorded_checkpoints(run)
-    usable = sorted((c for c in recorded if is_usable(run, c)), key=_merit, reverse=True)
+    left_behind = abandoned(current_manifest(run).attempts, recorded)
+    usable = [c for c in recorded if is_usable(run, c)]
+    usable.sort(key=lambda c: _merit(c, c.number not in left_behind), reverse=True)
     if pick is not None and pick.isdecimal():
         if found := [c for c in usable if c.step == int(pick)]:
             return found
@@ -70,6 +74,8 @@ def candidates(run: RunFolder, pick: str | None) -> list[Checkpoint]:
     own = [c for c in usable if c.owner == "run"]
     if not own:
         raise GuardError(_why_none(run, recorded, usable))
+    if pick == "best":
+        return by_loss(run, [c for c in own if c.number not in left_behind])
     return own
 
 
@@ -88,14 +94,9 @@ def is_usable(run: RunFolder, checkpoint: Checkpoint) -> bool:
 
 
 def is_stored(run: RunFolder, checkpoint: Checkpoint) -> bool:
-    """The store is asked, not the record: a branch's hold or `guard store add` may keep it too."""
-    store = Store(run.runs_dir)
-    try:
-        for sha256 in file_hashes(checkpoint).values():
-            store.open(sha256).close()
-    except NotStoredError:
-        return False
-    return True
+    """The store is asked, not the record: `guard store add` may have kept it too."""
+    disk = Disk(run.runs_dir)
+    return all(disk.version_file(sha256).exists() for sha256 in file_hashes(checkpoint).values())
 
 
 def differing_files(
@@ -125,12 +126,20 @@ def materialized(
     if not differing_files(run, checkpoint, on_progress):
         yield run.resolve(checkpoint.path)
         return
-    for leftover in run.path.glob(".restored-*"):
+    with scratch_folder(run) as scratch:
+        yield restore_into(run, checkpoint, scratch, on_progress)
+
+
+@contextmanager
+def scratch_folder(run: RunFolder) -> Iterator[Path]:
+    """A place for copies, on the run's disk. What a killed guard left in one is removed."""
+    for leftover in run.path.glob(".scratch-[0-9]*-*"):
         if not procfs.running(int(leftover.name.split("-")[1])):
             shutil.rmtree(leftover, ignore_errors=True)
-    scratch = run.path / f".restored-{os.getpid()}-{os.urandom(4).hex()}"
+    scratch = run.path / f".scratch-{os.getpid()}-{os.urandom(4).hex()}"
+    scratch.mkdir()
     try:
-        yield restore_into(run, checkpoint, scratch, on_progress)
+        yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -166,9 +175,10 @@ def shown(path: Path | str) -> str:
         return os.fspath(path)
 
 
-def _merit(checkpoint: Checkpoint) -> tuple[bool, bool, bool, bool, int]:
-    c = checkpoint
-    return c.owner == "run", c.state == "intact", c.role == "resume", c.role == "weights", c.number
+def _merit(checkpoint: Checkpoint, is_current: bool) -> tuple[int, ...]:
+    role = ("artifact", "weights", "resume").index(checkpoint.role)
+    sure = checkpoint.owner == "run", checkpoint.state == "intact"
+    return *sure, role, is_current, checkpoint.number
 
 
 def _why_no_step(

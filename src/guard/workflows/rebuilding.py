@@ -1,0 +1,186 @@
+"""A run's job, made again from its record.
+
+    secrets = Secrets(typed)                               # from guard.workflows.supplying
+    job = recorded_job(run, flags, secrets)                # a new run, unless you set `job.run`
+    with saved_configs(run, job, secrets) as job:
+        session.run(job)
+
+The job has the real command with its placeholders, and the run's directory, settings, interpreter
+and variables. Whatever could not be as it was is in `job.warnings`.
+"""
+
+import os
+import re
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from guard.checkpoints.hashing import Changed, hash_file
+from guard.core.errors import GuardError
+from guard.provenance.interpreter import python_of
+from guard.provenance.opening import MAX_CONFIG_BYTES
+from guard.provenance.redaction import is_code
+from guard.provenance.secret_names import MARKER
+from guard.runs.folder import RunFolder
+from guard.runs.options import OPTIONS
+from guard.runs.records import Input, Manifest
+from guard.runs.settings import Settings, Typed
+from guard.supervisor.job import Job
+from guard.workflows.selection import shown
+from guard.workflows.supplying import Secrets, secrets_in
+
+# These belong to a shell or to one launch, and would be wrong in another.
+_PASSING_VARIABLES = r"PATH|VIRTUAL_ENV|CONDA_.*|MASTER_.*|.*RANK|WORLD_SIZE|SLURM_.*|WANDB_SERVICE"
+
+
+def recorded_job(
+    run: RunFolder,
+    flags: Mapping[str, Typed],
+    secrets: Secrets,
+    *,
+    without: Collection[str] = (),
+    cwd: Path | None = None,
+) -> Job:
+    """`flags` win over the recorded settings, of which those named in `without` are dropped.
+
+    `cwd` stands in for the run's directory. Raises GuardError.
+    """
+    manifest = run.read_manifest()
+    if not manifest.command or not manifest.attempts or not manifest.attempts[-1].command:
+        raise GuardError(f"{run.id} was not started by guard exec, so it has no command to run")
+    cwd = cwd or Path(manifest.cwd)
+    if not os.path.isdir(cwd):
+        raise GuardError(f"{run.id} ran in {cwd}, which is gone; put it back, or link to it there")
+    of_command = [r for r in manifest.redactions if r.source == "command"]
+    command = secrets.filled(manifest.command, [r.key for r in of_command], "the command")
+    options = {n: v for n, v in manifest.options.items() if n in OPTIONS and n not in without}
+    options |= {name: _from_here(name, typed) for name, typed in flags.items()}
+    if command[0].lower().endswith(".py") and "python" not in flags:
+        options["python"] = recorded_python(manifest)
+    for name, typed in options.items():
+        if MARKER in typed:
+            raise GuardError(f"--{name} had a secret, which guard did not record; give it again")
+    environment, warnings = _environment(manifest, command, cwd, secrets)
+    settings = Settings(options | {"runs-dir": str(run.runs_dir)}, cwd)
+    return Job(command=command, settings=settings, environment=environment, warnings=warnings)
+
+
+def recorded_python(manifest: Manifest) -> str:
+    """The interpreter of a .py script's last attempt."""
+    python = manifest.attempts[-1].command[0]
+    if not os.access(python, os.X_OK):
+        raise GuardError(f"the run's interpreter, {python}, is gone; name another with --python")
+    return python
+
+
+@contextmanager
+def saved_configs(
+    run: RunFolder, job: Job, secrets: Secrets, *, as_now: Collection[str] = ()
+) -> Iterator[Job]:
+    """Yield `job` with the saved copy in the place of each config file that has changed.
+
+    Those named in `as_now` are left as they are. A copy with its secrets put back is kept out of
+    the run's folder, and goes when the block ends.
+    """
+    manifest = run.read_manifest()
+    command, warnings = job.command, []
+    wanted_now = {os.path.abspath(os.path.expanduser(path)) for path in as_now}
+    with tempfile.TemporaryDirectory(prefix="guard-") as private:
+        for number, entry in enumerate(manifest.inputs):
+            if entry.kind != "config" or _is_unchanged(entry):
+                continue
+            change = f"the config {shown(entry.path)} " + (
+                "has changed" if os.path.exists(entry.path) else "is gone"
+            )
+            is_named = _pointing(command, job.cwd, entry.path, "") != command
+            if entry.path in wanted_now or not is_named or not _has_copy(run, entry):
+                warnings.append(f"{change} since the run began, and is taken as it is now.")
+                continue
+            copy = _usable_copy(run, manifest, entry, secrets, Path(private, str(number)))
+            command = _pointing(command, job.cwd, entry.path, str(copy))
+            other = f" To use it as it is now, add --config {shown(entry.path)}"
+            warnings.append(
+                f"{change}, so the run's saved copy is used." + other * os.path.exists(entry.path)
+            )
+        yield replace(job, command=command, warnings=[*job.warnings, *warnings])
+
+
+def _from_here(name: str, typed: Typed) -> Typed:
+    """A path that is typed now is relative to where it is typed."""
+    if isinstance(typed, list):
+        return [str(_from_here(name, item)) for item in typed]
+    on_path = name == "python" and "/" not in typed and not os.path.exists(typed)
+    is_path = OPTIONS[name].path and typed.strip() and not on_path
+    return os.path.abspath(os.path.expanduser(typed)) if is_path else typed
+
+
+def _environment(
+    manifest: Manifest, command: list[str], cwd: Path, secrets: Secrets
+) -> tuple[dict[str, str], list[str]]:
+    """A new terminal has neither the run's CUDA_VISIBLE_DEVICES nor its activated environment."""
+    environment, warnings, restored = dict(os.environ), [], []
+    for name, value in manifest.env.variables.items():
+        if re.fullmatch(_PASSING_VARIABLES, name):
+            continue
+        if MARKER in value:
+            environment.update((name, secret) for secret in secrets.values(name))
+            if name not in environment:
+                warnings.append(f"{name} held a secret, and is not set now; see --secret.")
+        elif name not in environment:
+            environment[name] = value
+            restored.append(name)
+        elif environment[name] != value:
+            warnings.append(f"{name} has changed since the run began, when it was {value}.")
+    if restored:
+        warnings.append(f"set again as when the run began: {', '.join(restored)}.")
+    python = manifest.env.python
+    is_found = command[0].lower().endswith(".py") or python == python_of(command, cwd)
+    if python and not is_found and os.access(python, os.X_OK):
+        environment["PATH"] = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])
+    return environment, warnings
+
+
+def _is_unchanged(entry: Input) -> bool:
+    with suppress(OSError, Changed):
+        return hash_file(entry.path) == entry.sha256
+    return False
+
+
+def _has_copy(run: RunFolder, entry: Input) -> bool:
+    return entry.copy is not None and run.resolve(entry.copy).is_file()
+
+
+def _usable_copy(
+    run: RunFolder, manifest: Manifest, entry: Input, secrets: Secrets, private: Path
+) -> Path:
+    copy = run.resolve(entry.copy or "")
+    keys = [r.key for r in manifest.redactions if r.source == "config" and r.path == entry.path]
+    if not keys:
+        return copy
+    found = {}
+    with suppress(OSError), open(entry.path, "rb") as file:
+        text_now = file.read(MAX_CONFIG_BYTES).decode(errors="replace")
+        found = secrets_in(text_now, code=is_code(entry.path))
+    saved = copy.read_bytes().decode(errors="replace")
+    [text] = secrets.filled([saved], keys, f"the config {shown(entry.path)}", found)
+    private.mkdir()
+    (private / copy.name).write_bytes(os.fsencode(text))
+    return private / copy.name
+
+
+def _pointing(command: list[str], cwd: Path, old: str, new: str) -> list[str]:
+    """With `new` wherever the file `old` is named: alone, after = or @, or in a list."""
+    real = os.path.realpath(old)
+
+    def swapped(piece: str) -> str:
+        names_it = piece and os.path.realpath(cwd / os.path.expanduser(piece)) == real
+        return new if names_it else piece
+
+    def word_swapped(word: str) -> str:
+        whole = swapped(word)
+        return whole if whole != word else "".join(map(swapped, re.split(r"([=,]|^@)", word)))
+
+    return [command[0], *map(word_swapped, command[1:])]
