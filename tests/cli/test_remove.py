@@ -1,3 +1,5 @@
+import shutil
+
 from guard.runs.liveness import this_supervisor
 from guard.runs.records import Attempt, Parent
 from guard.store import Store
@@ -33,3 +35,12 @@ def test_rm_refuses_a_live_run_and_never_guesses_one(project):
     project.guard("rm", expect=2)
     project.guard("rm", "", expect=2)
     assert run.manifest_file.exists()
+
+
+def test_rm_frees_the_copies_of_a_run_whose_folder_was_deleted_by_hand(project):
+    run, store = make_run(project.runs_dir), Store(project.runs_dir)
+    store.store_checkpoint(run, record(run, save(project.path / "c.pt", model_bytes(1)), 1), "kept")
+    shutil.rmtree(run.path)
+    assert store.gc().versions == 0
+    project.guard("rm", run.id)
+    assert block_files(store) == []

@@ -55,3 +55,10 @@ def test_a_mistake_gets_one_line_and_makes_no_store(project, arguments, exit_cod
     done = project.guard("store", *arguments, expect=exit_code)
     assert message in done.stderr and done.stderr.count("\n") == 1
     assert not project.runs_dir.exists()
+
+
+def test_add_keeps_to_the_projects_min_disk(project):
+    project.write("guard.toml", 'min-disk = "100%"')
+    save(project.path / "m.pt", model_bytes(0))
+    assert "no room" in project.guard("store", "add", "m.pt", expect=1).stderr
+    project.guard("store", "add", "m.pt", "--min-disk", "none")

@@ -79,6 +79,7 @@ def test_the_original_of_a_lossy_version_does_not_count_as_saved(store, home):
     assert [file.state for file in store.status()] == ["clean"]
     with pytest.raises(UnsavedError):
         store.checkout(commit.id)
+    assert store.add("m.pt", sparsify=0.1)[0].file == added.file
     assert store.add("m.pt")[0].file.sha256 == sha256(model_bytes(0))
 
 

@@ -38,11 +38,17 @@ def rm(reference: str, runs_dir: Path) -> None:
     """
     if not reference.strip():
         raise click.UsageError("name the run to remove")
-    run = find_run(runs_dir, reference)
-    _refuse_if_needed(run)
-    store = Store(run.runs_dir)
-    store.release_run(run)
-    _remove_folder(run)
+    run = RunFolder(runs_dir / reference)
+    if reference == run.id and not run.path.exists() and Store(runs_dir).holds(run):
+        store = Store(runs_dir)  # its folder was deleted by hand, and only its holds are left
+        store.release_run(run)
+    else:
+        run = find_run(runs_dir, reference)
+        _refuse_if_needed(run)
+        store = Store(run.runs_dir)
+        doomed = _take_away(run)
+        store.release_run(run)
+        shutil.rmtree(doomed)
     with progress_bar() as on_progress:
         freed = store.reclaim(on_progress=on_progress)
     also = f", and freed {format_size(freed.size_bytes)} in the store" if freed.versions else ""
@@ -69,8 +75,8 @@ def _parent_id(run: RunFolder) -> str | None:
     return parent.run_id if parent else None
 
 
-def _remove_folder(run: RunFolder) -> None:
-    """Renamed first, so that no command ever sees half a run."""
+def _take_away(run: RunFolder) -> Path:
+    """Rename the folder out of sight, so that no command ever sees half a run."""
     doomed = run.runs_dir / f".removing-{run.id}"
     run.path.rename(doomed)
     latest = run.runs_dir / "latest"
@@ -80,4 +86,4 @@ def _remove_folder(run: RunFolder) -> None:
             other for other in all_runs(run.runs_dir) if os.path.exists(other.manifest_file)
         ]:
             mark_latest(others[-1])
-    shutil.rmtree(doomed)
+    return doomed

@@ -1,6 +1,7 @@
 """`guard store`: versions of checkpoints."""
 
 import os
+import shutil
 from pathlib import Path
 
 import click
@@ -10,11 +11,9 @@ from guard.cli.common import json_option, print_json, runs_dir_option, say
 from guard.cli.progress import progress_bar
 from guard.core.errors import UsageError
 from guard.core.text import plural
-from guard.core.units import MIB, format_size
+from guard.core.units import format_size
+from guard.runs.settings import Settings
 from guard.store.api import Store
-
-# As for a run's --min-disk: under this, a live run on the same disk would be paused.
-_MIN_FREE_BYTES = 256 * MIB
 
 _path = click.Path(path_type=Path)
 _threads_option = click.option(
@@ -53,6 +52,9 @@ def store() -> None:
 @click.option(
     "--only", multiple=True, metavar="GLOB", help="Sparsify only tensors with such names."
 )
+@click.option(
+    "--min-disk", metavar="SIZE", help="Leave this much of the disk free.  [default: 256M]"
+)
 @_threads_option
 @json_option
 @runs_dir_option
@@ -63,6 +65,7 @@ def add(
     whole: bool,
     sparsify: float | None,
     only: tuple[str, ...],
+    min_disk: str | None,
     threads: int | None,
     as_json: bool,
     runs_dir: Path,
@@ -76,7 +79,9 @@ def add(
     if smallest and no_compress:
         raise UsageError("--max cannot go with --no-compress")
     with progress_bar() as on_progress:
-        added = Store(runs_dir, threads=threads, min_free_bytes=_MIN_FREE_BYTES).add(
+        added = Store(
+            runs_dir, threads=threads, min_free_bytes=_floor_bytes(min_disk, runs_dir)
+        ).add(
             *paths,
             whole=whole,
             compression="max" if smallest else "none" if no_compress else "fast",
@@ -88,6 +93,15 @@ def add(
         if one.torn:
             say(f"{one.file.path} is stored as it is, but it is torn: {one.torn}")
     print_json(added) if as_json else output.added(added)
+
+
+def _floor_bytes(flag: str | None, runs_dir: Path) -> int:
+    """The same setting as a run's: under it, a live run on this disk would be paused."""
+    floor = Settings({} if flag is None else {"min-disk": flag}, Path.cwd())["min-disk"]
+    if isinstance(floor, float):
+        nearest = next(folder for folder in (runs_dir, *runs_dir.parents) if folder.exists())
+        return round(floor * shutil.disk_usage(nearest).total)
+    return floor or 0
 
 
 @store.command()

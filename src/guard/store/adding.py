@@ -75,10 +75,13 @@ class Adder:
         if entry is None or entry.seen != signature(path):
             return None
         version = self.disk.find_version(entry.file.sha256)
-        if version is None or entry.seen_sha256 != version.sha256:
+        if version is None or entry.seen_sha256 != (entry.file.lossy_of or entry.file.sha256):
+            return None
+        lossy = version.lossy if entry.file.lossy_of else None
+        if lossy and (lossy.fraction, lossy.only) != (self.sparsify, self.only):
             return None
         advance(version.size_bytes)
-        return entry, Added(file=entry.file, written_bytes=0)
+        return entry, Added(file=entry.file, written_bytes=0, losses=lossy.tensors if lossy else [])
 
     def _store(
         self, name: str, path: Path, forerunner: Tracked | None, advance: Callable[[int], None]

@@ -35,7 +35,7 @@ class Disk:
     def __init__(self, runs_dir: Path) -> None:
         self.runs_dir = runs_dir
         self.project = runs_dir.parent
-        self.path = runs_dir / ".store"
+        self.path = (runs_dir / ".store").resolve()  # it may be a link to a larger disk
         self.index_file = self.path / "index"
         self.blocks_dir = self.path / "blocks"
         self.versions_dir = self.path / "versions"

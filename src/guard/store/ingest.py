@@ -101,7 +101,7 @@ class Ingest:
         return Base(job.base_id, data)
 
     def _from_base_file(self, job: Job) -> bytes | None:
-        """A third of the time of an add is otherwise spent on decoding its bases."""
+        """Reading a base is quicker than decoding its chain."""
         if self.base_file is None or job.base_offset is None:
             return None
         data = os.pread(self.base_file.fileno(), len(job.data), job.base_offset)

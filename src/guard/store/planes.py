@@ -74,11 +74,13 @@ def pack_nibbles(values: Array, cuts: Sequence[int] = ()) -> bytes:
     A Huffman code spends at least a bit on a symbol, which is too much for one bf16 difference.
     Pairs are a tenth smaller, and there are half as many to code.
     """
-    nibbles = np.minimum(values + _NIBBLE_ZERO, _ESCAPE).astype(np.uint8)
-    others = values[np.flatnonzero(nibbles == _ESCAPE)]
+    shifted = values + _NIBBLE_ZERO
+    others = np.flatnonzero(shifted >= _ESCAPE)
+    nibbles = shifted.astype(np.uint8)
+    nibbles[others] = _ESCAPE
     pairs = (np.append(nibbles, np.uint8(0)) if len(nibbles) % 2 else nibbles).view("<u2")
     packed = (pairs | pairs >> 4).astype(np.uint8)
-    return pack(packed, [cut // 2 for cut in cuts]) + pack(others + bias(values.itemsize))
+    return pack(packed, [cut // 2 for cut in cuts]) + pack(values[others] + bias(values.itemsize))
 
 
 def suits_nibbles(values: Array) -> bool:

@@ -44,6 +44,7 @@ class TensorLoss(Struct, kw_only=True):
 class Lossy(Struct, kw_only=True):
     original_sha256: Sha256
     fraction: float
+    only: tuple[str, ...] = ()
     tensors: list[TensorLoss]
 
 

@@ -46,10 +46,14 @@ def resolve(
             raise UsageError(f"{reference} already picks a checkpoint, so leave out --step")
         step = None if picked[2] == "last" else int(picked[2])
         return _by_run(disk, find_run(disk.runs_dir, picked[1] or None), step, on_progress)
-    found = (_by_hash(disk, reference) if step is None else None) or _by_history(
-        disk, Path(reference), step
-    )
-    return found or _by_run(disk, _run(disk, reference, step), step, on_progress)
+    if step is None and (by_hash := _by_hash(disk, reference)):
+        return by_hash
+    try:
+        return _by_run(disk, _run(disk, reference, step), step, on_progress)
+    except NotStoredError:
+        if by_path := _by_history(disk, Path(reference), step):
+            return by_path
+        raise
 
 
 def from_checkpoint(run: RunFolder, checkpoint: Checkpoint) -> Selection:

@@ -19,10 +19,10 @@ from typing import BinaryIO, Literal
 import numpy as np
 
 from guard.formats import zips
-from guard.formats.layout import Window
+from guard.formats.layout import Torn, Unchecked, Window
 from guard.store import codec, planes, spectrum
 from guard.store.blocks import MAX_DEPTH, Arrangement, Block, Prediction, block_id, chain
-from guard.store.errors import DamagedError
+from guard.store.errors import ChangedError, DamagedError
 from guard.store.ingest import Ingest, Job
 from guard.store.pieces import cut
 from guard.store.planes import Array
@@ -81,7 +81,10 @@ class Sparsify(Ingest):
         if version.sha256 != original_sha256:
             losses = [_loss(extent.name, self._tallies[extent.offset]) for extent in changed]
             version.lossy = Lossy(
-                original_sha256=original_sha256, fraction=self.fraction, tensors=losses
+                original_sha256=original_sha256,
+                fraction=self.fraction,
+                only=self.only,
+                tensors=losses,
             )
         return version
 
@@ -142,13 +145,17 @@ class Sparsify(Ingest):
         window = Window(file)
         if window.head(4) != zips.MAGIC:
             return
-        members = {m.data.start: m for archive in zips.read_archives(window) for m in archive}
+        try:
+            members = {m.data.start: m for archive in zips.read_archives(window) for m in archive}
+            places = [members[extent.offset].crc_offsets for extent in changed]
+        except (Torn, Unchecked, KeyError):
+            raise ChangedError(f"{file.name} changed while it was read") from None
         patches: dict[int, int] = {}
-        for extent in changed:
+        for extent, offsets in zip(changed, places, strict=True):
             crc = 0
             for id in split_ids(extent.blocks):
                 crc = zlib.crc32(codec.load(self.staging.locate, id), crc)
-            for offset in members[extent.offset].crc_offsets:
+            for offset in offsets:
                 patches.update(enumerate(crc.to_bytes(4, "little"), offset))
         edits: dict[int, dict[int, int]] = defaultdict(dict)  # block of the rest → place → byte
         gaps = [piece for piece in cut(version.extents, version.size_bytes) if not piece.extent]
