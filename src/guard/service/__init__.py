@@ -1,0 +1,1 @@
+"""The daemon and its queue: admission, recovery, the unit file and metrics."""
