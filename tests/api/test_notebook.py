@@ -74,7 +74,7 @@ def test_a_dead_kernels_run_is_lost_and_takes_no_file_that_it_never_recorded(pro
 import guard, os, pathlib
 run = guard.RunManifest().begin()
 run.record_metrics(step=1, loss=0.5)
-guard.save(b"mine", "mine.bin")
+guard.save(b"mine", "mine.txt")
 pathlib.Path("other.bin").write_bytes(b"another cell's")
 os.kill(os.getpid(), 9)
 """
@@ -82,7 +82,7 @@ os.kill(os.getpid(), 9)
     (listed,) = project.json("ls")
     assert (listed["name"], listed["state"]) == ("notebook", "lost")
     assert listed["metrics"] == {"step": 1, "loss": 0.5}
-    assert list(project.manifest()["artifact_hashes"]) == ["output/mine.bin"]
+    assert list(project.manifest()["artifact_hashes"]) == ["output/mine.txt"]
 
 
 def test_under_guard_it_joins_the_supervised_run(project):

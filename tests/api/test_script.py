@@ -5,8 +5,11 @@ import subprocess
 import sys
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import guard
+from guard.api.stopping import _Agreement
 from guard.checkpoints.writing import being_written
 
 from support.project import ROOT
@@ -152,6 +155,18 @@ def test_ranks_stop_at_one_step_though_one_is_signalled_and_only_the_first_write
     lines = project.record("metrics.jsonl")
     assert [(line["step"], line["loss"]) for line in lines] == [(n, 0) for n in range(step + 1)]
     assert len(project.json("ls")) == 1
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), max_size=40), st.integers(0, 40))
+def test_in_any_order_of_calls_each_ranks_nth_answer_is_the_same(calls, signalled_at):
+    from torch.distributed import HashStore
+
+    store, ranks, answers = HashStore(), [_Agreement() for _ in range(3)], [[], [], []]
+    for index, (rank, heard) in enumerate(calls):
+        answers[rank].append(ranks[rank].answer(store, heard and index >= signalled_at))
+    longest = max(answers, key=len)
+    assert all(own == longest[: len(own)] for own in answers)
+    assert any(ranks[0].answer(store, heard=True) for _ in range(len(longest) + 1))
 
 
 def test_a_save_that_fails_leaves_the_old_file_and_no_draft(tmp_path):

@@ -1,10 +1,12 @@
 import json
 import math
 import os
+import subprocess
 import time
 
 import pytest
 
+from guard.core import procfs
 from guard.metrics.files import logged_file
 
 from support.collecting import append, collect, collecting, latest, log, series, start_run
@@ -143,6 +145,13 @@ def test_a_table_reads_the_same_however_it_is_saved(project, text):
     assert series(run) == [(10, 0.5), (20, 0.25)]
 
 
+def test_points_beside_decimal_commas_group_thousands(project):
+    run = start_run(project)
+    append(run.output_dir / "log.csv", "step;loss\n1.000;1.200,5\n2 000;0,25\n")
+    collect(run)
+    assert series(run) == [(1000, 1200.5), (2000, 0.25)]
+
+
 def test_tables_of_data_are_not_metrics(project):
     run = start_run(project)
     append(run.output_dir / "predictions.csv", "id,score\n1,0.5\n")
@@ -222,3 +231,17 @@ def test_a_log_beside_a_runs_checkpoints_is_that_runs(project):
         append(path, f"step,loss\n{version},0.5\n")
     collect(run, [project.path / "lightning_logs/version_0/checkpoints"])
     assert series(run) == [(0, 0.5)]
+
+
+@pytest.mark.parametrize("writer_is_ours", [True, False])
+def test_an_event_file_is_the_runs_whose_process_it_is_named_after(project, writer_is_ours):
+    run, other = start_run(project), start_run(project)
+    with writer(project.path / "runs") as board:
+        board.add_scalar("loss", 0.5, 1)
+    variables = {"GUARD_RUN_DIR": str((run if writer_is_ours else other).path)}
+    with subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, env=variables) as process:
+        (path,) = (project.path / "runs").iterdir()
+        path.rename(path.with_name(f"events.out.tfevents.1.host.lan.{process.pid}.0"))
+        wait_for(lambda: procfs.environment(process.pid) == variables)
+        assert collect(run).troubles == []
+    assert series(run) == [(1, 0.5)] * writer_is_ours

@@ -16,7 +16,7 @@ from guard.metrics.points import Point, number, point_of
 _MOST_TITLE_LINES = 8
 _MOST_HEADER_BYTES = 64 * KIB
 _LOG_NAME = re.compile(r"(metric|result|log|history|progress|stats|loss|summary)[^/]*$", re.I)
-_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d[\d.\s]*,\d+([eE][-+]?\d+)?")
 
 
 class _Header(NamedTuple):
@@ -64,14 +64,12 @@ class Table(Source):
         if any(cells[len(header.columns) :]):
             self.problem = "a row has more cells than the header has names. Such rows are skipped"
             cells = []
-        for index, cell in enumerate(cells):
-            if not _DECIMAL_COMMA.fullmatch(cell):
-                continue
-            if header.delimiter == ";":
-                cells[index] = cell.replace(",", ".")
-            else:
-                self.problem = f"{cell} is skipped: write numbers with a point, and no commas"
         cells = [cell.removesuffix("%") for cell in cells]
+        if with_comma := next(filter(_DECIMAL_COMMA.fullmatch, cells), None):
+            if header.delimiter == ";":  # as a spreadsheet writes 1.000,5
+                cells = [re.sub(r"[.\s]", "", cell).replace(",", ".") for cell in cells]
+            else:
+                self.problem = f"{with_comma} is skipped: write numbers with a point, and no commas"
         return point_of(zip(header.columns, cells, strict=False), "csv", written_s)
 
 

@@ -1,0 +1,141 @@
+"""The machine, for a script: what it has, whether it is fit to start on, and what fits in it."""
+
+import gc
+import operator
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+
+from guard.api import context
+from guard.core import procfs
+from guard.core.errors import GuardError, ResourceLimitError
+from guard.policy.limits import limits_from
+from guard.policy.suggestions import VRAM_TARGET_FRACTION, ram_target_bytes
+from guard.runs.folder import RunFolder
+from guard.runs.records import Limits
+from guard.runs.settings import Settings, Typed
+from guard.sensors.system import SystemMemory
+from guard.supervisor.diagnosis import diagnose
+from guard.workflows.calibration.search import largest_fitting, ran_out_of_memory
+from guard.workflows.profile import HardwareProfile, take_profile
+from guard.workflows.readiness import breach
+
+_LIMITS = (
+    *("max-ram", "max-vram", "max-system-ram", "min-disk"),
+    *("gpu-pause-temp", "gpu-resume-temp", "gpu-abort-temp"),
+)
+
+
+def hardware_profile() -> HardwareProfile:
+    """What `guard profile --json` prints, as attributes, with this interpreter's torch."""
+    return take_profile(sys.executable, Path.cwd(), context.runs_dir())
+
+
+def assert_within_limits(
+    *,
+    max_system_ram: str | None = None,
+    gpu_abort_temp: float | str | None = None,
+    min_disk: str | None = None,
+) -> None:
+    """Raise ResourceLimitError if the machine is too full or too hot to start training.
+
+    Each limit is written as its flag is. Left out, it is the run's, or else that of guard.toml.
+    """
+    given = {"max-system-ram": max_system_ram, "min-disk": min_disk}
+    flags = {name: str(value) for name, value in given.items() if value is not None}
+    if gpu_abort_temp is not None:  # the pause plays no part here, and must not contradict it
+        flags |= {"gpu-abort-temp": str(gpu_abort_temp)}
+        flags |= {"gpu-pause-temp": "none", "gpu-resume-temp": "none"}
+    if reason := breach(_limits(flags), os.environ, Path.cwd()):
+        raise ResourceLimitError(reason.message)
+
+
+def calibrate_batch_size(
+    trial_fn: Callable[[int], object], candidates: Iterable[int], repeats: int = 2
+) -> int:
+    """The largest candidate for which `trial_fn(size)` stays inside the RAM and VRAM targets.
+
+    `trial_fn` should take a few training steps. An exception other than running out of memory is
+    raised as it is. Raises ResourceLimitError if no candidate fits.
+    """
+    sizes = sorted(set(map(operator.index, candidates)))
+    if not sizes or sizes[0] < 1 or repeats < 1:
+        raise ValueError("give at least one candidate; each, and repeats, must be 1 or more")
+    limits = _limits({})
+
+    def survives(size: int) -> bool:
+        _release_memory()
+        return _completes(trial_fn, size) and _ram_held(limits) and _vram_held(limits)
+
+    try:
+        largest = largest_fitting(sizes, survives, first=sizes[0], repeats=repeats)
+    finally:
+        _release_memory()
+    if largest is None:
+        raise ResourceLimitError(f"even a batch of {sizes[0]} is too large")
+    return largest
+
+
+def _limits(flags: dict[str, str]) -> Limits:
+    of_the_run: dict[str, Typed] = {}
+    if folder := context.supervised_run():
+        with suppress(GuardError):
+            options = RunFolder(folder).read_manifest().options
+            of_the_run = {name: options[name] for name in _LIMITS if name in options}
+    return limits_from(Settings(of_the_run | flags, Path.cwd()), SystemMemory().read().total_bytes)
+
+
+def _completes(trial_fn: Callable[[int], object], size: int) -> bool:
+    try:
+        trial_fn(size)
+    except MemoryError:
+        return False
+    except Exception as error:
+        text = "".join(traceback.format_exception(error))
+        reason = diagnose(1, text, oom_killed=False, shm_free_bytes=None, gpu_lost=False)
+        if not ran_out_of_memory(reason):
+            raise
+        return False
+    return True
+
+
+def _release_memory() -> None:
+    """Free what the last trial left, and start the peaks afresh."""
+    gc.collect()
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM, and nothing else
+    if cuda := _cuda():
+        cuda.empty_cache()
+        for device in _devices_in_use(cuda):
+            cuda.reset_peak_memory_stats(device)
+
+
+def _ram_held(limits: Limits) -> bool:
+    status = procfs.fields(procfs.read("/proc/self/status"))
+    target_bytes = limits.max_ram_bytes or ram_target_bytes(SystemMemory().read().total_bytes)
+    return status.get("VmHWM", 0) - status.get("RssFile", 0) < target_bytes
+
+
+def _vram_held(limits: Limits) -> bool:
+    if (cuda := _cuda()) is None:
+        return True
+    fraction = limits.max_vram_fraction or VRAM_TARGET_FRACTION
+    return all(
+        cuda.max_memory_reserved(device)
+        < (limits.max_vram_bytes or fraction * cuda.get_device_properties(device).total_memory)
+        for device in _devices_in_use(cuda)
+    )
+
+
+def _cuda() -> ModuleType | None:
+    """torch.cuda, if the script has used it."""
+    cuda = sys.modules.get("torch.cuda")
+    return cuda if cuda and cuda.is_initialized() else None
+
+
+def _devices_in_use(cuda: ModuleType) -> list[int]:
+    return [device for device in range(cuda.device_count()) if cuda.max_memory_reserved(device)]
