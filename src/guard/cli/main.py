@@ -26,11 +26,26 @@ _COMMANDS = {
         "ls": "listing:ls",
         "show": "show:show",
         "logs": "logs:logs",
+        "top": "top:top",
+        "report": "report:report",
         "diff": "diff:diff",
         "which": "which:which",
     },
     "Prove": {"verify": "verify:verify", "replay": "replay:replay"},
-    "Keep": {"store": "store:store", "rm": "remove:rm"},
+    "Keep": {
+        "store": "store:store",
+        "push": "remote:push",
+        "pull": "remote:pull",
+        "rm": "remove:rm",
+    },
+    "Machine": {
+        "profile": "profile:profile",
+        "calibrate": "calibrate:calibrate",
+        "daemon": "daemon:daemon",
+        "submit": "submit:submit",
+        "queue": "queue:queue",
+        "service": "service:service",
+    },
 }
 _TARGETS = {name: target for section in _COMMANDS.values() for name, target in section.items()}
 

@@ -9,8 +9,20 @@ from msgspec import Struct
 from guard.core.units import MIB, parse_duration, parse_percent, parse_size, parse_temperature
 
 Section = Literal[
-    "Everyday options", "More limits", "Stopping", "Checkpoints", "Resuming", "The record"
+    "Everyday options",
+    "More limits",
+    "Stopping",
+    "Checkpoints",
+    "Resuming",
+    "Telling others",
+    "The record",
 ]
+
+
+HOOK_EVENTS = (
+    *("started", "paused", "parked", "resumed", "checkpoint", "warning", "stopping", "ended"),
+    *("completed", "failed", "stopped", "interrupted", "lost", "all"),
+)
 
 
 class Option(Struct, frozen=True):
@@ -66,6 +78,19 @@ def _words(text: str) -> list[str]:
     import shlex
 
     return shlex.split(text)
+
+
+def _hook(text: str) -> tuple[str, str]:
+    event, _, command = (part.strip() for part in text.partition("="))
+    if event.lower() not in HOOK_EVENTS or not command:
+        raise ValueError(f"write EVENT=COMMAND, where EVENT is one of {', '.join(HOOK_EVENTS)}")
+    return event.lower(), command
+
+
+def _wandb_project(text: str) -> str:
+    if len(parts := text.strip().split("/")) != 2 or not all(parts):
+        raise ValueError(f"{text!r} is not written as ENTITY/PROJECT")
+    return text.strip()
 
 
 def _signal_name(text: str) -> str:
@@ -144,6 +169,13 @@ _TABLE = (
     _switch("self-resuming", "Resuming", "The script finds its own checkpoint."),
     Option("output-args", "ARGS", "Resuming",
            "Added to keep a branch's output apart: '--out {output_dir}'.", _words),
+
+    Option("on", "EVENT=COMMAND", "Telling others",
+           "Run a command with the event as JSON on stdin: paused, failed, ended, all…",
+           _hook, many=True),
+    Option("push", "REMOTE", "Telling others", "Mirror the record and checkpoints as they appear."),
+    Option("wandb", "ENTITY/PROJECT", "Telling others",
+           "Log config, metrics and readings to Weights & Biases.", _wandb_project),
 
     Option("config", "FILE", "The record",
            "Record a config file that the command does not name.", many=True, path=True),

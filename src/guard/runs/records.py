@@ -275,6 +275,6 @@ class Event(Struct, kw_only=True):
     schema_version: int = SCHEMA_VERSION
     time: str
     attempt: int
-    event: str  # started, paused, resumed, stopping, signal, killed, warning, checkpoint, ended
+    event: str
     kind: str | None = None  # a reason's kind, or what a warning is about
     message: str

@@ -20,9 +20,19 @@ from guard.core import jsonio, procfs
 from guard.core.errors import GuardError
 from guard.runs.records import Supervisor
 
-Action = Literal["pause", "resume", "stop", "stop-after-checkpoint", "kill"]
+Action = Literal[
+    "pause",
+    "release-gpu",
+    "resume",
+    "stop",
+    "stop-after-checkpoint",
+    "kill",
+    "park",  # the queue's own release-gpu, which only "unpark" undoes
+    "unpark",
+]
 
 _TIMEOUT_S = 30.0
+_MOVING_VRAM_S = 1300.0  # a move that is under way, and then the one asked for
 _LONGEST_LINE_BYTES = 1 << 16
 
 
@@ -53,8 +63,11 @@ class ControlServer:
         with suppress(OSError):
             while True:
                 line, _ = self._listener.accept()
-                with line, suppress(OSError, ValueError, Empty):
-                    line.sendall(jsonio.encode(self._reply(line)))
+                threading.Thread(target=self._converse, args=(line,), daemon=True).start()
+
+    def _converse(self, line: socket.socket) -> None:
+        with line, suppress(OSError, ValueError, Empty):
+            line.sendall(jsonio.encode(self._reply(line)))
 
     def _reply(self, line: socket.socket) -> Reply:
         if _peer(line).uid not in (os.geteuid(), 0):
@@ -63,7 +76,7 @@ class ControlServer:
         order = jsonio.decode(_read_line(line), _Order)
         replies: SimpleQueue[Reply] = SimpleQueue()
         self._post(Request(order.action, replies.put))
-        return replies.get(timeout=_TIMEOUT_S)
+        return replies.get(timeout=_patience_s(order.action))
 
 
 def ask(supervisor: Supervisor, action: Action) -> str:
@@ -71,7 +84,7 @@ def ask(supervisor: Supervisor, action: Action) -> str:
     process = supervisor.process
     try:
         with socket.socket(socket.AF_UNIX) as line:
-            line.settimeout(_TIMEOUT_S)
+            line.settimeout(_patience_s(action))
             line.connect(f"\0{supervisor.control}")
             if _peer(line).pid != process.pid:
                 raise ConnectionError
@@ -88,6 +101,10 @@ def ask(supervisor: Supervisor, action: Action) -> str:
     if not reply.ok:
         raise GuardError(reply.message)
     return reply.message
+
+
+def _patience_s(action: Action) -> float:
+    return _MOVING_VRAM_S if action in ("release-gpu", "park", "resume") else _TIMEOUT_S
 
 
 class _Peer(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from guard.checkpoints.notices import Held, Recorded, Trouble
 from guard.checkpoints.retention import worth_storing
 from guard.core.text import plural
-from guard.supervisor.helpers import Brief, Helper, HelperEnded, Idle, Logged, Patch
+from guard.supervisor.helpers import FOLLOWERS, Brief, Helper, HelperEnded, Idle, Logged, Patch
 from guard.supervisor.journal import Journal
 from guard.supervisor.launch import Launched
 
@@ -32,11 +32,23 @@ class Crew:
         if run.job.run is None:  # a run's provenance is that of its first attempt
             self._start("provenance", run.provenance)
         self._start("neighbours")
+        for option in FOLLOWERS:
+            if value := run.job.settings[option]:
+                self._start(option, value)
         self._store()
 
     @property
     def busy(self) -> bool:
-        return bool(self._working)
+        """Whether the record has yet to get some of their work."""
+        return any(job not in FOLLOWERS for job in self._working)
+
+    @property
+    def following(self) -> bool:
+        return any(job in FOLLOWERS for job in self._working)
+
+    def finish_followers(self) -> None:
+        for job in FOLLOWERS.keys() & self._working.keys():
+            self._working[job].tell("finish")
 
     def hurry(self) -> None:
         self._tell_tracker("hurry")

@@ -12,7 +12,7 @@ from guard.core.text import plural
 from guard.core.units import format_duration
 from guard.runs.folder import RunFolder
 from guard.runs.ledger import artifact_hashes, last_good, read_checkpoints
-from guard.runs.records import Manifest, Reason, State
+from guard.runs.records import Event, Manifest, Reason, State
 
 LIMIT_EXIT_CODE = 124
 
@@ -69,6 +69,17 @@ def final_manifest(run: RunFolder, live: Manifest, ending: Ending) -> Manifest:
         checkpoints=checkpoints,
         artifact_hashes=artifact_hashes(checkpoints),
         attempts=attempts,
+    )
+
+
+def ended_event(manifest: Manifest) -> Event:
+    reason = manifest.reason
+    return Event(
+        time=clock.stamp(),
+        attempt=manifest.attempts[-1].number,
+        event="ended",
+        kind=reason.kind if reason else None,
+        message=f"{manifest.state}: {reason.message}" if reason else manifest.state,
     )
 
 

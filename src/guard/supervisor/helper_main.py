@@ -7,19 +7,21 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from queue import SimpleQueue
 
 from guard.checkpoints.notices import Notice, Places, Trouble
 from guard.core import jsonio, procfs
 from guard.runs.folder import RunFolder
-from guard.supervisor.helpers import Brief, Diverged, Finished, Idle, Logged, Patch
+from guard.supervisor.helpers import FOLLOWERS, Brief, Diverged, Finished, Idle, Logged, Patch
 
+_TO_GUARD = 3  # not stdout, which libraries print to
 _sending = threading.Lock()
 
 
 def _send(notice: object) -> None:
-    with _sending, suppress(BrokenPipeError), open(1, "wb", closefd=False) as guard:
+    with _sending, suppress(BrokenPipeError), open(_TO_GUARD, "wb", closefd=False) as guard:
         guard.write(jsonio.encode(notice))
 
 
@@ -101,7 +103,15 @@ def _neighbours(run: RunFolder, brief: Brief) -> None:
     finish_all_lost(run.runs_dir)
 
 
-_JOBS = {
+def _follow(option: str, run: RunFolder, brief: Brief) -> None:
+    ended = threading.Event()
+    _obey({"finish": ended.set})
+    follower = import_module(FOLLOWERS[option])
+    follower.follow(run, brief.manifest, brief.details, ended=ended, notify=_send)
+
+
+_JOBS: dict[str, Callable[[RunFolder, Brief], None]] = {
+    **{option: partial(_follow, option) for option in FOLLOWERS},
     "provenance": _provenance,
     "checkpoints": _checkpoints,
     "storing": _storing,
@@ -110,6 +120,7 @@ _JOBS = {
 
 
 def main() -> None:
+    os.set_inheritable(_TO_GUARD, False)
     brief = jsonio.decode(sys.stdin.buffer.readline(), Brief)
     try:
         _JOBS[sys.argv[1]](RunFolder(Path(brief.run)), brief)

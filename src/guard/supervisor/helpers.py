@@ -21,6 +21,12 @@ from guard.supervisor.tree import Tree
 
 _NICE = 10
 
+# Helpers that pass a run on to somewhere else, by the option that asks for one. They belong to a
+# higher layer, and so are known here only by name. Each module has a function
+#   follow(run, manifest, value, *, ended: threading.Event, notify: Callable[[Notice], None])
+# that reads the run's folder, and returns soon after `ended` says that the record is final.
+FOLLOWERS = {"push": "guard.remotes.mirror", "wandb": "guard.remotes.wandb_logging"}
+
 
 class Brief(Struct):
     """The first line that a helper reads. Each line after it is an order, as a JSON string."""
@@ -74,8 +80,9 @@ class Helper:
             environment,
             file_actions=[
                 (os.POSIX_SPAWN_DUP2, their_input, 0),
-                (os.POSIX_SPAWN_DUP2, their_output, 1),
-                (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
+                (os.POSIX_SPAWN_DUP2, their_output, 3),
+                (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+                (os.POSIX_SPAWN_DUP2, 1, 2),
             ],
             setpgroup=0,
         )

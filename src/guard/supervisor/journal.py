@@ -1,6 +1,7 @@
 """A live run's record: what the loop knows, turned into a manifest, a status and events."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -36,6 +37,7 @@ class Journal:
         self.manifest, self.recorder, self.voice = manifest, recorder, voice
         self.attempt = manifest.attempts[-1].number
         self.paused_s = 0.0
+        self.listeners: list[Callable[[Event, Manifest], None]] = []
         self._pid = pid
         self._began_s = time.monotonic()
         self._status_at_s = self._history_at_s = float("-inf")
@@ -47,6 +49,10 @@ class Journal:
     @property
     def elapsed_s(self) -> float:
         return time.monotonic() - self._began_s
+
+    @property
+    def active_s(self) -> float:
+        return self.elapsed_s - self.paused_s
 
     @property
     def status_due_in_s(self) -> float:
@@ -71,7 +77,12 @@ class Journal:
         return Event(time=now, attempt=self.attempt, event=event, kind=kind, message=message)
 
     def event(self, event: str, message: str, kind: str | None = None) -> None:
-        self.recorder.event(self.new_event(event, message, kind))
+        self.recorder.event(record := self.new_event(event, message, kind))
+        self.tell_listeners(record)
+
+    def tell_listeners(self, event: Event) -> None:
+        for listener in self.listeners:
+            listener(event, self.manifest)
 
     def warn(self, kind: str, message: str) -> None:
         """Once for each kind."""

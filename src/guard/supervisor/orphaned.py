@@ -6,13 +6,17 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from guard.core import procfs
 from guard.supervisor.keeper import Duties
 from guard.supervisor.stopping import Stop
 from guard.supervisor.systemd import Systemd
 from guard.supervisor.tree import Tree
+
+if TYPE_CHECKING:  # these would delay the signal
+    from guard.runs.folder import RunFolder
+    from guard.runs.records import Manifest
 
 
 def take_over(orders: dict[str, Any], duties: Duties) -> None:
@@ -22,6 +26,7 @@ def take_over(orders: dict[str, Any], duties: Duties) -> None:
     systemd.stay_alive("guard died; stopping the run")
     stop_tree(
         Tree(lambda: procfs.children(os.getpid())),
+        Path(orders["run"]),
         child=orders["child"],
         signal_name=None if duties.asked else orders["stop_signal"],
         grace_s=orders["grace_s"],
@@ -35,12 +40,15 @@ def take_over(orders: dict[str, Any], duties: Duties) -> None:
     from guard.supervisor.recovery import finish_lost
 
     with suppress(Exception):  # nobody is left to tell, and the next guard command tries again
-        finish_lost(RunFolder(Path(orders["run"])), watched_to_the_end=True)
+        run = RunFolder(Path(orders["run"]))
+        if (manifest := finish_lost(run, watched_to_the_end=True)).state == "lost":
+            _tell_hooks(orders, run, manifest)
     duties.relay.flush()
 
 
 def stop_tree(
     tree: Tree,
+    run_path: Path,
     *,
     child: int | None,
     signal_name: str | None,
@@ -48,6 +56,8 @@ def stop_tree(
     patterns: Sequence[str],
     begun: Callable[[], None] = lambda: None,
 ) -> None:
+    if os.path.exists(run_path / ".parked"):
+        _unpark_or_kill(tree, run_path)
     due = threading.Event()
     stop = Stop(tree, grace_s=grace_s, patterns=patterns, wake=due.set, report=lambda *_: None)
     stop.ask(child, signal.Signals[f"SIG{signal_name}"] if signal_name else None)
@@ -58,6 +68,33 @@ def stop_tree(
         due.clear()
         stop.advance()
     announcing.join()
+
+
+def _unpark_or_kill(tree: Tree, run_path: Path) -> None:
+    """Without its VRAM a trainer cannot save, and would only hang in its next CUDA call."""
+    import subprocess
+
+    from guard.supervisor import mover
+
+    tree.thaw()
+    with suppress(OSError, subprocess.SubprocessError):
+        command = mover.command("restore", run_path)
+        subprocess.run(command, capture_output=True, timeout=mover.LONGEST_MOVE_S)
+    if mover.parked_file(run_path).exists():
+        tree.kill()
+        mover.parked_file(run_path).unlink()
+
+
+def _tell_hooks(orders: dict[str, Any], run: "RunFolder", manifest: "Manifest") -> None:
+    from guard.supervisor.ending import ended_event
+    from guard.supervisor.hooks import Hooks
+
+    done = threading.Event()
+    hooks = Hooks(orders.get("hooks", ()), run, os.environ, post=lambda _: done.set())
+    hooks.fire(ended_event(manifest), manifest)
+    while hooks.busy:
+        done.wait(0.1)
+        done.clear()
 
 
 def _announce(run_path: Path) -> None:

@@ -1,9 +1,9 @@
-"""A pause, which lasts until the last of its causes lets go."""
+"""A pause: freezing the tree, saying so, and counting the time."""
 
 import time
 
 from guard.core.units import format_duration
-from guard.runs.records import Reason
+from guard.runs.records import Reason, State
 from guard.supervisor.journal import Journal
 from guard.supervisor.terminal import Terminal
 from guard.supervisor.tree import Tree
@@ -23,18 +23,20 @@ class Pause:
     def frozen(self) -> bool:
         return self._frozen_at_s is not None
 
-    def hold(self, causes: list[Reason], *, unannounced: bool = False) -> None:
-        """Freeze or thaw to follow `causes`. `unannounced` freezes with no change of state."""
+    @property
+    def reprieved(self) -> bool:
+        return time.monotonic() < self._awake_until_s
+
+    def set_frozen(self, frozen: bool) -> None:
         now_s = time.monotonic()
-        if (causes and now_s >= self._awake_until_s) or unannounced:
-            if self._frozen_at_s is None or now_s - self._frozen_at_s >= _REFREEZE_EVERY_S:
-                self._tree.freeze()
-                self._frozen_at_s = now_s
-                self._terminal.reclaim(now=True)  # a frozen child cannot pass on a Ctrl-C
-        elif self.frozen:
-            self._tree.thaw()
+        if not frozen:
+            if self.frozen:
+                self._tree.thaw()
             self._frozen_at_s = None
-        self._announce(causes[0] if causes else None)
+        elif self._frozen_at_s is None or now_s - self._frozen_at_s >= _REFREEZE_EVERY_S:
+            self._tree.freeze()
+            self._frozen_at_s = now_s
+            self._terminal.reclaim(now=True)  # a frozen child cannot pass on a Ctrl-C
 
     def reprieve(self) -> None:
         """Let the tree run for a moment, so that it can answer a Ctrl-C."""
@@ -55,7 +57,8 @@ class Pause:
         self.account()
         self.cause = self._frozen_at_s = None
 
-    def _announce(self, cause: Reason | None) -> None:
+    def announce(self, cause: Reason | None, state: State) -> None:
+        """Record the foremost cause of the pause, or that it is over."""
         if cause == self.cause:
             return
         self.account()
@@ -68,7 +71,7 @@ class Pause:
             return
         if not was_paused:
             self._began_s = time.monotonic()
-        journal.change_state("paused", cause)
-        journal.event("paused", cause.message, cause.kind)
+        journal.change_state(state, cause)
+        journal.event(state, cause.message, cause.kind)
         if cause.advice:
-            journal.voice.say(f"paused: {cause.message}. {cause.advice}")
+            journal.voice.say(f"{state}: {cause.message}. {cause.advice}")

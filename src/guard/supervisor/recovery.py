@@ -11,8 +11,8 @@ from guard.core.errors import GuardError
 from guard.runs.folder import RunFolder
 from guard.runs.liveness import liveness, take_lock, this_supervisor
 from guard.runs.lookup import all_runs
-from guard.runs.records import LIVE_STATES, Event, Manifest, Peaks, Reason, Status, Supervisor
-from guard.supervisor.ending import Ending, final_manifest
+from guard.runs.records import LIVE_STATES, Manifest, Peaks, Reason, Status, Supervisor
+from guard.supervisor.ending import Ending, ended_event, final_manifest
 
 _STOPPED_BY_KEEPER = Reason("guard_died", "guard was killed, so the run was stopped")
 _ALL_KILLED = Reason("guard_died", "guard and its keeper were killed")
@@ -62,7 +62,7 @@ def finish_lost(run: RunFolder, *, watched_to_the_end: bool) -> Manifest:
     manifest = run.read_manifest()
     if supervisor := _supervisor(manifest):
         reason = _STOPPED_BY_KEEPER if watched_to_the_end else _cause(supervisor)
-        until_now = watched_to_the_end or _stop_survivors(manifest, supervisor)
+        until_now = watched_to_the_end or _stop_survivors(run, manifest, supervisor)
         ending = _ending(run, manifest, reason, until_now=until_now)
         if supervisor.control:  # a notebook's run has only the files that it recorded itself
             _last_scan(run, manifest, clock.stamp(clock.epoch_s(ending.ended_at) + _UNRECORDED_S))
@@ -109,7 +109,7 @@ def _peaks(run: RunFolder, manifest: Manifest) -> Peaks:
     return peaks
 
 
-def _stop_survivors(manifest: Manifest, supervisor: Supervisor) -> bool:
+def _stop_survivors(run: RunFolder, manifest: Manifest, supervisor: Supervisor) -> bool:
     """With no keeper above them, the run's processes are known by the mark that they inherited."""
     from guard.supervisor.job import MARK_VARIABLE
     from guard.supervisor.orphaned import stop_tree
@@ -124,6 +124,7 @@ def _stop_survivors(manifest: Manifest, supervisor: Supervisor) -> bool:
         return False
     stop_tree(
         Tree(marked),
+        run.path,
         child=None,
         signal_name=manifest.limits.stop_signal,
         grace_s=manifest.limits.grace_s,
@@ -160,11 +161,7 @@ def _publish(run: RunFolder, manifest: Manifest, ending: Ending, reason: Reason)
         checkpoint=replace(manifest.checkpoints[-1], files=None) if manifest.checkpoints else None,
         metrics=manifest.metrics,
     )
-    message = f"lost: {reason.message}"
-    event = Event(
-        time=clock.stamp(), attempt=attempt, event="ended", kind=reason.kind, message=message
-    )
     with suppress(OSError):
         run.write_status(status)
         jsonio.append_line(run.history_file, status)
-        jsonio.append_line(run.events_file, event)
+        jsonio.append_line(run.events_file, ended_event(manifest))

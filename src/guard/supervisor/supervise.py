@@ -15,11 +15,13 @@ from guard.provenance.redaction import redact_text
 from guard.runs.folder import RunFolder
 from guard.runs.records import Manifest, Reason, State
 from guard.supervisor.control import ControlServer, Reply, Request
+from guard.supervisor.course import Course
 from guard.supervisor.diagnosis import OomEvidence, diagnose, suggests_kill
-from guard.supervisor.ending import Ending, final_manifest, last_words
+from guard.supervisor.ending import Ending, ended_event, final_manifest, last_words
+from guard.supervisor.hooks import Hooks
 from guard.supervisor.inbox import Inbox, Signalled, Voice
 from guard.supervisor.journal import Journal
-from guard.supervisor.launch import Launched
+from guard.supervisor.launch import ENDING_SIGNALS, Launched
 from guard.supervisor.loop import Loop
 from guard.supervisor.recorder import Recorder
 
@@ -27,7 +29,6 @@ ShowProgress = Callable[[], AbstractContextManager[Callable[[str, int, int], Non
 
 _ANSWER_TO_INTERRUPT_S = 30.0  # a script that exits this soon after a Ctrl-C exited because of it
 _DRAIN_S = 20.0
-_ENDED_BY_PEOPLE = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Outcome(NamedTuple):
@@ -40,6 +41,9 @@ def supervise(run: Launched, inbox: Inbox, voice: Voice, progress: ShowProgress)
     """See a launched child through. If this raises, the keeper stops the run."""
     recorder = Recorder(run.folder, run.lock, inbox.post)
     journal = Journal(run.manifest, run.keeper.child_pid, recorder, voice)
+    spare = run.keeper.not_ours.add
+    hooks = Hooks(run.job.settings["on"], run.folder, run.job.environment, inbox.post, spare)
+    journal.listeners.append(hooks.fire)
     loop = Loop(run, inbox, journal)
     oom = OomEvidence()
     control = ControlServer(run.control, inbox.post)
@@ -50,16 +54,18 @@ def supervise(run: Launched, inbox: Inbox, voice: Voice, progress: ShowProgress)
 
     ended_at, duration_s = clock.stamp(), journal.elapsed_s
     closing = _Closing(run, inbox, loop, journal)
+    loop.course.parking.close()
     closing.await_record(progress)
-    code = _returncode(run, loop)
+    code = _returncode(loop.course)
     state, reason = _verdict(run, loop, code, closing.tail, oom, closing.began_s)
     ending = Ending(state, reason, code, ended_at, duration_s, journal.paused_s)
     manifest = _finish_record(run.folder, journal, ending)
     control.close()
 
     closing.await_reader()
+    closing.await_followers(hooks, progress)
     run.keeper.dismiss()
-    loop.terminal.close()
+    loop.course.terminal.close()
     run.streams.close()
     if run.cgroup:
         run.cgroup.remove()
@@ -94,16 +100,24 @@ class _Closing:
     def await_reader(self) -> None:
         self._until(lambda: self._flushed or self._terminated or not self._drained)
 
+    def await_followers(self, hooks: Hooks, progress: ShowProgress) -> None:
+        """Those that pass the finished record on."""
+        crew = self._loop.crew
+        crew.finish_followers()
+        with progress() as self._show:
+            if not self._until(lambda: not crew.following and not hooks.busy):
+                crew.dismiss()
+
     def _until(self, done: Callable[[], bool]) -> bool:
         while not done():
             self._loop.systemd.stopping("finishing the record")
             match message := self._inbox.take(1.0):
                 case Signalled(number):
-                    self._terminated |= number in _ENDED_BY_PEOPLE
+                    self._terminated |= number in ENDING_SIGNALS
                     if number == signal.SIGINT and time.monotonic() - self.began_s > 1:
                         return False  # an earlier one was meant for the script
                 case Request(action, answer):
-                    answer(Reply("the run is ending already", action not in ("pause", "resume")))
+                    answer(Reply("the run is ending already", action.startswith(("stop", "kill"))))
                 case Progress(label, done_bytes, total_bytes):
                     self._show(label, done_bytes, total_bytes)
                 case ("drained", bytes(tail)):
@@ -115,26 +129,27 @@ class _Closing:
         return True
 
 
-def _returncode(run: Launched, loop: Loop) -> int | None:
+def _returncode(course: Course) -> int | None:
     """The child's; but for a shell or launcher that a stop killed, that of its trainers."""
-    child, stop = run.keeper.child_pid, loop.stop
+    child, stop, exit_codes = course.child, course.stop, course.exit_codes
     if stop is None or not stop.trainers or child in stop.trainers:
-        return loop.exit_codes.get(child)
-    known = stop.trainer_codes | loop.exit_codes
+        return exit_codes.get(child)
+    known = stop.trainer_codes | exit_codes
     codes = [known[pid] for pid in stop.trainers if pid in known]
-    return next(filter(None, codes), 0) if codes else loop.exit_codes.get(child)
+    return next(filter(None, codes), 0) if codes else exit_codes.get(child)
 
 
 def _verdict(
     run: Launched, loop: Loop, code: int | None, tail: str, oom: OomEvidence, ended_s: float
 ) -> tuple[State, Reason | None]:
-    if loop.cause:
-        return loop.cause
+    if loop.course.cause:
+        return loop.course.cause
     if code is None:
         return "failed", Reason("exit", "the script ended, but its exit status could not be had")
-    number: int | None = -code if -code in _ENDED_BY_PEOPLE else None
-    if loop.interruption and ended_s - loop.interruption[0] < _ANSWER_TO_INTERRUPT_S:
-        passed_on = loop.interruption[1]
+    number: int | None = -code if -code in ENDING_SIGNALS else None
+    interruption = loop.signals.interruption
+    if interruption and ended_s - interruption[0] < _ANSWER_TO_INTERRUPT_S:
+        passed_on = interruption[1]
         # Under a SIGHUP that it ignores, a script goes on to its own end.
         number = number if passed_on == signal.SIGHUP and code == 0 else passed_on
     if number == signal.SIGINT:
@@ -167,11 +182,10 @@ def _finish_record(run: RunFolder, journal: Journal, ending: Ending) -> Manifest
     status = replace(
         journal.status(), elapsed_s=round(ending.duration_s, 1), ram_bytes=None, cpu_percent=None
     )
-    reason = ending.reason
-    message = f"{ending.state}: {reason.message}" if reason else ending.state
-    event = journal.new_event("ended", message, reason.kind if reason else None)
+    event = ended_event(journal.manifest)
     try:
         journal.recorder.finish(journal.manifest, status, event)
     except OSError as error:
         journal.voice.say(f"warning: cannot write {run.manifest_file}: {error.strerror}.")
+    journal.tell_listeners(event)
     return journal.manifest

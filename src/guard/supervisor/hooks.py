@@ -1,0 +1,103 @@
+"""Running the user's --on commands. An event reaches one as JSON on stdin, and in no other way."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from queue import Full, Queue
+
+from guard.checkpoints.notices import Trouble
+from guard.core import jsonio
+from guard.runs.folder import RunFolder
+from guard.runs.records import Event, Manifest
+
+TIMEOUT_S = 30.0
+_MOST_WAITING = 100
+
+
+class Hooks:
+    """Each command has a thread, so it gets its events in order and delays nothing else."""
+
+    def __init__(
+        self,
+        hooks: Sequence[Sequence[str]],
+        run: RunFolder,
+        environment: Mapping[str, str],
+        post: Callable[[Trouble | None], None],
+        started: Callable[[int], None] = lambda pid: None,
+    ) -> None:
+        self._hooks, self._run, self._post, self._started = hooks, run, post, started
+        self._environment = {**environment, "GUARD_RUN_ID": run.id, "GUARD_RUN_DIR": str(run.path)}
+        self._queues: dict[str, Queue[tuple[str, str, bytes]]] = {}
+
+    @property
+    def busy(self) -> bool:
+        return any(queue.unfinished_tasks for queue in self._queues.values())
+
+    def fire(self, event: Event, manifest: Manifest) -> None:
+        names = {event.event, "all", *[manifest.state] * (event.event == "ended")}
+        for command in dict.fromkeys(command for name, command in self._hooks if name in names):
+            details = jsonio.to_plain(event) | {
+                "run_id": manifest.run_id,
+                "name": manifest.name,
+                "run_dir": str(self._run.path),
+                "state": manifest.state,
+                "exit_code": manifest.exit_code,
+                "metrics": manifest.metrics,
+            }
+            if command not in self._queues:
+                self._queues[command] = Queue(_MOST_WAITING)
+                threading.Thread(target=self._work, args=(command,), daemon=True).start()
+            try:
+                self._queues[command].put_nowait(
+                    (event.event, manifest.cwd, jsonio.encode(details))
+                )
+            except Full:
+                self._complain(event.event, "cannot keep up, and misses events")
+
+    def _work(self, command: str) -> None:
+        queue = self._queues[command]
+        while True:
+            name, cwd, details = queue.get()
+            try:
+                if problem := self._call(command, cwd, details):
+                    self._complain(name, problem)
+            except OSError as error:
+                self._complain(name, f"could not be run ({error.strerror})")
+            queue.task_done()
+            self._post(None)  # someone may be waiting for `busy` to end
+
+    def _call(self, command: str, cwd: str, details: bytes) -> str | None:
+        with open(os.memfd_create("event"), "w+b", buffering=0) as event:
+            event.write(details)
+            event.seek(0)
+            pid = os.posix_spawn(
+                "/bin/sh",
+                ["sh", "-c", 'cd -- "$0"; exec /bin/sh -c "$1"', cwd, command],
+                self._environment,
+                file_actions=[
+                    (os.POSIX_SPAWN_DUP2, event.fileno(), 0),
+                    (os.POSIX_SPAWN_DUP2, 2, 1),  # stdout is the script's alone
+                ],
+                setpgroup=0,
+                setsigmask=(),
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+            )
+        self._started(pid)
+        deadline_s = time.monotonic() + TIMEOUT_S
+        with suppress(ChildProcessError):  # with the keeper dead, guard's own reaper may be first
+            while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                if time.monotonic() > deadline_s:
+                    os.killpg(pid, signal.SIGKILL)
+                    os.waitpid(pid, 0)
+                    return f"was killed after {TIMEOUT_S:g} s"
+                time.sleep(0.05)
+            if code := os.waitstatus_to_exitcode(ended[1]):
+                return f"exited with status {code}"
+        return None
+
+    def _complain(self, name: str, problem: str) -> None:
+        # Not the command itself, which may hold a token.
+        self._post(Trouble(f"hook:{name}", f"a hook for {name} {problem}. The run carries on."))

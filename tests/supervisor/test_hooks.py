@@ -1,0 +1,43 @@
+import json
+
+from support.trainers import IDLE, finish, script, start, wait_frozen, wait_warning
+from support.waiting import wait_for
+
+
+def heard(project):
+    path = project.path / "heard"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def test_events_arrive_in_order_as_json_and_are_never_pasted_into_a_shell(project):
+    name = "$(touch pasted); `touch pasted`"
+    hooks = [f"--on={event}=cat >> heard" for event in ("started", "checkpoint", "failed", "ended")]
+    hooks += ["--on", "completed=touch completed"]
+    script(project, "save('a.pt'); sys.exit(3)")
+    project.guard("exec", "--name", name, *hooks, "train.py", expect=3)
+    assert [event["event"] for event in heard(project)] == ["started", "checkpoint", "ended"]
+    last = heard(project)[-1]
+    assert (last["name"], last["state"], last["exit_code"]) == (name, "failed", 3)
+    assert not (project.path / "pasted").exists()
+    assert not (project.path / "completed").exists()
+
+
+def test_a_stuck_or_failing_hook_delays_no_pause(project):
+    stuck = "started=until [ -e end ]; do sleep 0.05; done"
+    guard = start(project, IDLE, "--on", stuck, "--on", "paused=exit 7")
+    project.guard("pause")
+    wait_frozen(project)
+    wait_warning(project, "a hook for paused exited with status 7")
+    project.guard("resume")
+    finish(project, guard)
+
+
+def test_the_keeper_tells_of_a_lost_run(project):
+    start(project, IDLE, "--on", "lost=cat >> heard").kill()
+    assert wait_for(lambda: heard(project))[0]["kind"] == "guard_died"
+
+
+def test_a_hooks_command_stays_out_of_the_record(project):
+    project.guard("exec", "--on", "ended=false https://hooks.example.org/T0/swordfish", "true")
+    files = (path for path in project.latest.rglob("*") if path.is_file())
+    assert not any(b"swordfish" in path.read_bytes() for path in files)

@@ -1,0 +1,133 @@
+import pytest
+
+from guard.core.units import GIB, MIB
+from guard.runs.folder import RunFolder
+from guard.supervisor.control import ask
+
+from support.libcuda import CHECKPOINTED, CUDA_TRAINER, RUNNING, Driver
+from support.nvml import Cards
+from support.trainers import (
+    events,
+    finish,
+    frozen,
+    good_steps,
+    outcome,
+    start,
+    wait_frozen,
+    wait_statuses,
+)
+from support.waiting import wait_for
+
+BORROWER = 1
+
+
+@pytest.fixture
+def cards(project, tmp_path):
+    return Cards(project, tmp_path)
+
+
+@pytest.fixture
+def driver(project, cards):
+    with Driver(project, cards) as driver:
+        yield driver
+
+
+def train(project, driver, *options, vram_bytes=GIB):
+    guard = start(project, CUDA_TRAINER, *options)
+    pid = project.status()["pid"]
+    driver.allocate(pid, vram_bytes)
+    return guard, pid
+
+
+def test_a_parked_run_leaves_the_card_and_is_restored_only_once_its_vram_is_free(
+    project, cards, driver
+):
+    guard, pid = train(project, driver, "--max-ram", "100M")
+    project.guard("pause")  # the driver's calls would block on it for ever
+    project.guard("pause", "--release-gpu")
+    assert driver.state(pid) == CHECKPOINTED
+    project.wait_state("parked")
+    wait_frozen(project)
+
+    driver.allocate(BORROWER, 22 * GIB + 600 * MIB)  # enough but for what the driver reserves
+    cards.set(0, temperature=90)
+    assert "when that is free" in project.guard("resume").stderr
+    wait_statuses(project, 3)
+    assert (project.status()["state"], "Restore" in driver.calls) == ("parked", False)
+
+    cards.set(0, temperature=50)
+    driver.allocate(BORROWER, 0)
+    project.wait_state("running")
+    assert driver.state(pid) == RUNNING
+    finish(project, guard)
+
+
+def test_the_ram_that_holds_its_vram_is_not_held_against_it(project, driver):
+    guard, _ = train(project, driver, "--max-ram", "100M")
+    driver.may_checkpoint.clear()
+    parker = project.start("pause", "--release-gpu")
+    wait_for(lambda: "Checkpoint" in driver.calls)
+    project.write(f"checkpointed{project.status()['pid']}")
+    wait_for(lambda: project.status()["ram_bytes"] > 300 * MIB)
+    driver.may_checkpoint.set()
+    assert parker.wait() == 0
+    project.guard("resume")
+    finish(project, guard)
+
+
+def test_the_queues_hold_and_the_users_are_separate(project, driver):
+    guard, pid = train(project, driver)
+    supervisor = RunFolder(project.latest).read_manifest().attempts[-1].supervisor
+    ask(supervisor, "park")
+    assert "higher priority" in project.guard("resume", expect=1).stderr
+    project.guard("pause")
+    ask(supervisor, "unpark")
+    assert project.wait_state("paused")["reason"]["kind"] == "user"
+    assert driver.state(pid) == RUNNING
+    project.guard("resume")
+    finish(project, guard)
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "words"),
+    [
+        ("ram", "RAM has room for"),
+        ("no vram", "none of its processes"),
+        ("ranks", "several ranks"),
+        ("managed", "managed memory"),
+    ],
+)
+def test_a_run_that_cannot_be_parked_is_left_running(project, driver, obstacle, words):
+    project.env["WORLD_SIZE"] = "2" if obstacle == "ranks" else "1"
+    driver.managed_memory = obstacle == "managed"
+    vram_bytes = {"ram": 1 << 50, "no vram": 0}.get(obstacle, GIB)
+    guard, pid = train(project, driver, vram_bytes=vram_bytes)
+    assert words in project.guard("pause", "--release-gpu", expect=1).stderr
+    assert (driver.state(pid), frozen(project)) == (RUNNING, [False])
+    finish(project, guard)
+    assert "parked" not in events(project)
+
+
+@pytest.mark.parametrize("borrowed", [False, True])
+@pytest.mark.parametrize("end", ["terminate", "kill"])
+def test_ending_a_parked_run_lets_it_save_if_it_can_and_never_hangs(project, driver, end, borrowed):
+    guard, _ = train(project, driver, "--grace", "1h")
+    project.guard("pause", "--release-gpu")
+    driver.allocate(BORROWER, 23 * GIB * borrowed)
+    getattr(guard, end)()
+    wait_for(lambda: not project.processes())
+    assert outcome(project)[0] == {"terminate": "interrupted", "kill": "lost"}[end]
+    assert good_steps(project) == ([] if borrowed else [7])
+    assert ("Restore" in driver.calls) != borrowed
+
+
+def test_guard_dying_in_the_middle_of_a_move_still_lets_the_trainer_save(project, driver):
+    guard, _ = train(project, driver, "--grace", "1h")
+    driver.may_checkpoint.clear()
+    project.start("pause", "--release-gpu")
+    wait_for(lambda: "Checkpoint" in driver.calls)
+    guard.kill()
+    guard.wait()
+    driver.may_checkpoint.set()
+    wait_for(lambda: not project.processes())
+    assert good_steps(project) == [7]
