@@ -125,7 +125,7 @@ def test_arguments_arrive_as_typed_and_a_limit_fails_the_unit_with_124(project, 
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        (None, "No such file"),
+        (None, ".sh: No such file"),
         ("cd /nowhere\narguments=(true)\n", "cd: /nowhere: No such file"),
         ("cd /\n", "must set arguments="),
     ],
@@ -135,8 +135,7 @@ def test_a_faulty_job_file_fails_the_start_and_the_journal_says_why(unit, text, 
         unit.file.write_text(text)
     with pytest.raises(subprocess.CalledProcessError):
         user_systemctl("start", unit.name)
-    main_process = f"_PID={unit['ExecMainPID']}"
-    eventually(lambda: complaint in output("journalctl", main_process, "--output=cat"))
+    eventually(lambda: complaint in output("journalctl", "--identifier=guard-job"))
 
 
 def test_the_kernel_killing_one_worker_ends_neither_guard_nor_the_run(project, unit):
