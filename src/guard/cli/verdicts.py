@@ -74,11 +74,30 @@ def deliver(report: Report, output: Path | None, as_json: bool) -> None:
         lines = [line for checked in report.runs for line in _file_lines(checked)]
         for comparison in report.comparisons:
             lines += ["", *comparison_lines(comparison)]
-        if not report.ok and report.comparisons and all(c.ok for c in report.comparisons):
+        if (
+            report.comparisons
+            and not all(run.ok for run in report.runs)
+            and all(c.ok for c in report.comparisons)
+        ):
             lines.append(styled("But the files are not all as they were recorded.", "red"))
-        emit(lines)
+        emit([*lines, *_resume_lines(report)])
     if output:
         write_atomic(output, jsonio.encode(report, pretty=True))
+
+
+def _resume_lines(report: Report) -> list[str]:
+    if report.resume is None:
+        return []
+    if report.resume.unproven:
+        return [styled(f"Resuming is not proven: {report.resume.unproven}.", "red")]
+    step = report.resume.from_step
+    what = "Killed and resumed" + ("" if step is None else f" from step {step}")
+    if report.ok:
+        return [styled(f"{what}: the script resumes exactly.", "green")]
+    first = report.comparisons[0].first_difference
+    if first and first.step is not None and step is not None and first.step <= step:
+        return [f"{what}, but it differed by then, so the run itself does not repeat."]
+    return [f"{what}. If a replay without --interrupt agrees, the resume is to blame."]
 
 
 def _file_lines(checked: Checked) -> list[str]:

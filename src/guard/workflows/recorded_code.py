@@ -12,6 +12,7 @@ from guard.checkpoints.hashing import hash_file
 from guard.core.errors import GuardError
 from guard.runs.folder import RunFolder
 from guard.runs.records import Manifest
+from guard.workflows.replay.mirror import as_original
 
 
 class Scratch:
@@ -78,7 +79,7 @@ class Scratch:
 def root_of(manifest: Manifest) -> Path:
     if manifest.git is None:
         raise GuardError(f"{manifest.run_id} was not run in a git repository")
-    return Path(manifest.git.root)
+    return Path(as_original(manifest.git.root))  # a replay's checkout does not last
 
 
 def _git_folder(root: Path) -> Path:

@@ -9,7 +9,7 @@ from guard.workflows.compare.findings import (
     Verdict,
 )
 from guard.workflows.compare.inputs import compare_inputs
-from guard.workflows.compare.metrics import first_parting, is_result, shares_results
+from guard.workflows.compare.metrics import final_differences, first_parting, shares_results
 from guard.workflows.compare.pairing import pair_checkpoints
 from guard.workflows.compare.subjects import Subject
 from guard.workflows.selection import OnProgress
@@ -30,7 +30,7 @@ def compare(
     if a.lone and b.lone:
         pairs, unpaired = list(zip(a.checkpoints, b.checkpoints, strict=False)), []
     checkpoints = [compare_checkpoints((a, x), (b, y), fields, on_progress) for x, y in pairs]
-    metrics = fields.differences(a.metrics, b.metrics, is_result)
+    metrics = final_differences(a, b, fields)
     if any(metric.counts and None not in (metric.a, metric.b) for metric in metrics):
         verdict = _verdict(checkpoints, unpaired, by_metrics="different")
     else:

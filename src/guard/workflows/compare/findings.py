@@ -82,6 +82,13 @@ class Checked(Struct, kw_only=True):
     files: list[FileCheck]
 
 
+class Resume(Struct, kw_only=True):
+    """What `guard replay --interrupt` did."""
+
+    from_step: int | None
+    unproven: str | None  # why agreement would say nothing of resuming
+
+
 class Report(Struct, kw_only=True):
     schema_version: int = 1
     guard_version: str
@@ -91,3 +98,4 @@ class Report(Struct, kw_only=True):
     ignore: list[str]
     runs: list[Checked]
     comparisons: list[Comparison]  # of the first run with each of the others
+    resume: Resume | None = None

@@ -10,7 +10,7 @@ from guard.metrics.history import read_history
 from guard.provenance.secret_names import words
 from guard.runs.folder import RunFolder
 from guard.workflows.compare.fields import Fields, same
-from guard.workflows.compare.findings import MetricParting
+from guard.workflows.compare.findings import Difference, MetricParting
 from guard.workflows.compare.subjects import Subject
 
 # A metric with one of these in its name tells of the machine, and differs on every run.
@@ -27,6 +27,20 @@ _Pending = OrderedDict[tuple[int, str], float]
 
 def is_result(name: str) -> bool:
     return "loss" in name.lower() or _SPEED_WORDS.isdisjoint(words(name))
+
+
+def final_differences(a: Subject, b: Subject, fields: Fields) -> list[Difference]:
+    def by_default(name: str) -> bool:
+        return is_result(name) and not any(_is_of_one_attempt(s, name) for s in (a, b))
+
+    return fields.differences(a.metrics, b.metrics, by_default)
+
+
+def _is_of_one_attempt(subject: Subject, name: str) -> bool:
+    """Hugging Face's closing `train_loss` leaves out the steps from before a resume."""
+    was_resumed = subject.manifest is not None and len(subject.manifest.attempts) > 1
+    is_closing = any(other.endswith("train_runtime") for other in subject.metrics)
+    return was_resumed and is_closing and name.endswith("train_loss")
 
 
 def shares_results(a: Subject, b: Subject, fields: Fields) -> bool:

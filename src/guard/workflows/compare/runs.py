@@ -12,6 +12,7 @@ from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
 from guard.supervisor.recovery import current_manifest
 from guard.workflows.compare.fields import flattened
 from guard.workflows.compare.subjects import Subject, saved
+from guard.workflows.replay.mirror import as_original
 from guard.workflows.selection import recorded_checkpoints
 
 _INPUTS = ("code", "config", "seed", "data", "packages", "hardware")
@@ -28,7 +29,7 @@ def of_run(run: RunFolder, only: Checkpoint | None = None) -> Subject:
     return Subject(
         label=run.id,
         checkpoints=[saved(run, checkpoint) for checkpoint in usable],
-        inputs=dict(inputs),
+        inputs={name: as_original(v) if isinstance(v, str) else v for name, v in inputs},
         fields=dict.fromkeys(_INPUTS, True) | {"variables": False},
         metrics={} if only else dict(flattened("metrics", manifest.metrics)),
         notes=[f"{run.id} {gap}" for gap in _gaps(manifest, len(versions) - len(usable))],

@@ -1,0 +1,115 @@
+"""guard replay: run it again from its record, and verify the result against the original."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from guard.cli.common import run_argument
+from guard.cli.launching import (
+    dry_run_option,
+    in_place_option,
+    open_session,
+    runs_dir_of,
+    secret_option,
+    starting,
+)
+from guard.cli.run_options import RunCommand, given_flags
+from guard.cli.verdicts import check_output, deliver, field_options, report_options
+from guard.runs.lookup import find_run
+from guard.workflows.compare.fields import Fields
+from guard.workflows.compare.report import verify_runs
+from guard.workflows.protection import plan_lines
+from guard.workflows.replay.interrupting import with_resume
+from guard.workflows.replay.planning import Wishes, prepared
+from guard.workflows.replay.running import run_replay
+from guard.workflows.selection import no_progress
+from guard.workflows.supplying import Secrets
+
+
+@click.command(cls=RunCommand, without=("input", "config", "restart", "ignore"))
+@run_argument
+@click.option(
+    "--interrupt", is_flag=True, help="Kill it after a checkpoint and resume it, to test resuming."
+)
+@click.option(
+    "--input",
+    "extra_inputs",
+    metavar="PATH",
+    multiple=True,
+    type=click.Path(exists=True, path_type=Path),
+    help="Also put this in the checkout, as it is now.",
+)
+@field_options
+@report_options
+@dry_run_option
+@in_place_option
+@secret_option
+def replay(
+    reference: str | None,
+    interrupt: bool,
+    extra_inputs: tuple[Path, ...],
+    match: tuple[str, ...],
+    ignore: tuple[str, ...],
+    output: Path | None,
+    as_json: bool,
+    dry_run: bool,
+    in_place: bool,
+    secrets: tuple[str, ...],
+    **parameters: Any,
+) -> None:
+    """Run it again from its record, and verify the result.
+
+    The replay is a run of its own, in a scratch checkout of the recorded commit and diff, with the
+    original's --input data, interpreter and limits. Exits 0 only if the two agree.
+
+    \b
+    Examples:
+      guard replay baseline
+      guard replay baseline --interrupt --resume-args '--resume {checkpoint}'
+    """
+    wishes = Wishes(
+        flags=given_flags(parameters),
+        secrets=Secrets(secrets),
+        fields=Fields(match, ignore),
+        extra_inputs=list(extra_inputs),
+        interrupt=interrupt,
+        in_place=in_place,
+    )
+    check_output(output)
+    with starting():
+        original = find_run(runs_dir_of(dict(wishes.flags)), reference)
+        if dry_run:
+            with prepared(original, wishes, no_progress) as planned:
+                click.echo("\n".join(plan_lines(planned.plan)))
+            return
+    with open_session(dict(wishes.flags)) as session:
+        with starting(), ExitStack() as stack:
+            with session.progress() as on_progress:
+                planned = stack.enter_context(prepared(original, wishes, on_progress))
+            if as_json:
+                stack.enter_context(_stdout_to_stderr())
+            outcome, unproven = run_replay(session, planned, wishes)
+        if outcome.manifest.state != "completed" and not unproven:
+            session.voice.say("the replay did not complete, so it is not verified.")
+            session.exit_as(outcome)
+        with session.progress() as on_progress:
+            report = verify_runs([original, outcome.run], wishes.fields, on_progress)
+    deliver(with_resume(report, outcome.run, unproven) if interrupt else report, output, as_json)
+    if not report.ok or unproven:
+        raise click.exceptions.Exit(1)
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """So that the script's output does not mix with the report."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
