@@ -1,13 +1,17 @@
 """guard pause, resume and stop."""
 
 import os
+import signal
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
 from guard.cli.common import run_argument, runs_dir_option, say
+from guard.cli.launching import in_place_option, open_session, runs_dir_of, secret_option, starting
+from guard.cli.run_options import RunCommand, given_flags
 from guard.core.errors import GuardError, UsageError
 from guard.runs.folder import RecordError, RunFolder
 from guard.runs.liveness import liveness
@@ -16,6 +20,7 @@ from guard.runs.records import LIVE_STATES
 from guard.supervisor.control import Action, ask
 from guard.supervisor.ending import last_words
 from guard.supervisor.recovery import current_manifest
+from guard.workflows.claims import claim_on
 
 
 @click.command()
@@ -26,12 +31,47 @@ def pause(reference: str | None, runs_dir: Path) -> None:
     order(run_to_change(runs_dir, reference), "pause")
 
 
-@click.command()
-@run_argument
-@runs_dir_option
-def resume(reference: str | None, runs_dir: Path) -> None:
-    """Wake a run that guard pause froze."""
-    order(run_to_change(runs_dir, reference), "resume")
+@click.command(cls=RunCommand, without=("name", "input"))
+@click.argument("reference", metavar="[RUN[@STEP]]", required=False)
+@secret_option
+@in_place_option
+def resume(
+    reference: str | None, secrets: tuple[str, ...], in_place: bool, **parameters: Any
+) -> None:
+    """Carry on an ended run from its checkpoint, or wake a paused one.
+
+    An ended run gets a new attempt, from its newest intact checkpoint, with its recorded command,
+    directory, config and limits. Options given now win. --config FILE takes that file as it is
+    now, where the run's saved copy would be used.
+
+    \b
+    Examples:
+      guard resume
+      guard resume baseline --max-ram 16G --resume-args '--resume {checkpoint}'
+    """
+    # Imported here, so that they do not delay a pause or a stop.
+    from guard.workflows.carrying_on import carry_on, job_to_resume
+    from guard.workflows.selection import split_reference
+    from guard.workflows.supplying import Secrets
+
+    flags, supplied = given_flags(parameters), Secrets(secrets)
+    runs_dir = runs_dir_of(flags)
+    run, pick = (
+        split_reference(runs_dir, reference) if reference else (run_to_change(runs_dir, None), None)
+    )
+    if current_manifest(run).state in LIVE_STATES:
+        if pick or flags.keys() - {"runs-dir", "quiet"}:
+            raise GuardError(f"{run.id} is live, so it keeps its settings; first: guard stop")
+        order(run, "resume")
+        return
+    as_now = list(flags.get("config", ()))
+    with starting():
+        job = job_to_resume(run, pick, flags, supplied)
+        with open_session(flags) as session:
+            outcome = carry_on(
+                session, run, job, supplied, pick=pick, as_now=as_now, in_place=in_place
+            )
+    session.exit_as(outcome)
 
 
 @click.command()
@@ -52,6 +92,11 @@ def stop(
     if after_checkpoint and now:
         raise UsageError("give either --after-checkpoint or --now")
     run = run_to_change(runs_dir, reference)
+    if _call_off_restart(run):
+        while not no_wait and _resumer(run):
+            time.sleep(0.1)
+        say(f"{run.id} will not be restarted.")
+        return
     order(run, "kill" if now else "stop-after-checkpoint" if after_checkpoint else "stop")
     if no_wait:
         return
@@ -61,17 +106,31 @@ def stop(
 
 
 def run_to_change(runs_dir: Path, reference: str | None) -> RunFolder:
-    """The run named; or else the only live one; or else the newest."""
+    """The run named; or else the only one that is live, or about to be; or else the newest."""
     if reference is not None:
         return find_run(runs_dir, reference)
     live = []
     for run in all_runs(runs_dir):
         with suppress(RecordError):
-            if os.path.exists(run.lock_file) and current_manifest(run).state in LIVE_STATES:
+            is_locked = os.path.exists(run.lock_file)
+            if (is_locked and current_manifest(run).state in LIVE_STATES) or _resumer(run):
                 live.append(run)
     if len(live) > 1:
         raise UsageError("\n".join(["several runs are live; name one:", *(r.id for r in live)]))
     return live[0] if live else find_run(runs_dir, None)
+
+
+def _resumer(run: RunFolder) -> int | None:
+    """The pid of a guard that is between two attempts at the run."""
+    claim = claim_on(run)
+    return claim.by.process.pid if claim and claim.purpose == "resume" else None
+
+
+def _call_off_restart(run: RunFolder) -> bool:
+    if pid := _resumer(run):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+    return pid is not None
 
 
 def order(run: RunFolder, action: Action) -> None:

@@ -28,6 +28,7 @@ from guard.runs.ledger import last_good, read_checkpoints
 from guard.runs.lookup import find_run
 from guard.runs.records import Checkpoint, Event, Manifest
 from guard.runs.settings import Settings
+from guard.workflows.advice import carry_on_commands
 from guard.workflows.looking import Look, as_found, look
 
 _MOST_ROWS = 8
@@ -170,4 +171,5 @@ def _next(seen: Look) -> list[str]:
             return [f"guard resume {run}"]
         return [f"guard status --follow {run}", f"guard logs -f {run}"]
     verify = [f"guard verify {run}"] if seen.manifest.artifact_hashes else []
-    return verify if verify and status.state == "completed" else [f"guard logs {run}", *verify]
+    logs = [] if verify and status.state == "completed" else [f"guard logs {run}"]
+    return [*carry_on_commands(seen.run, seen.manifest, run), *logs, *verify]

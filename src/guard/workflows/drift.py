@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from guard.checkpoints.notices import Notice, Progress
@@ -84,7 +85,8 @@ def _packages(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) -> I
     python = job.python() or before.python
     if not os.access(python, os.X_OK):
         python = python_of(job.command, job.cwd) or python
-    environment.add_python(after, now, python, job.cwd, 0, Redactor())
+    with _variables(job.environment):  # PYTHONPATH decides what the interpreter finds
+        environment.add_python(after, now, python, job.cwd, 0, Redactor())
     if (python, after.python_version) != (before.python, before.python_version):
         yield (
             f"the interpreter has changed since the run began: it was {before.python} "
@@ -98,6 +100,17 @@ def _packages(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) -> I
     ]
     if changes:
         yield f"packages have changed since the run began: {_some(changes)}."
+
+
+@contextmanager
+def _variables(variables: Mapping[str, str]) -> Iterator[None]:
+    added = variables.keys() - os.environ.keys()
+    os.environ.update({name: variables[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
 
 
 def _versions(run: RunFolder, listing: str) -> dict[str, str]:

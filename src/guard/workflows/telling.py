@@ -14,6 +14,8 @@ from guard.runs.folder import RunFolder
 from guard.supervisor.job import Job, mentions
 from guard.workflows.scripts import recipe_of, script_text, with_options
 
+SELF_RESUMING_MARKER = ".self-resuming"  # left in the run's folder by guard.checkpoint()
+
 _RESUME_FLAG = r"--[\w.-]*(?:resume|restore|continue)[\w-]*|--(?:ckpt|checkpoint|load)(?:[-_]path)?"
 _ASKS_GUARD = r"GUARD_CHECKPOINT|\bguard\.checkpoint\("
 
@@ -39,7 +41,7 @@ def resume_arguments(job: Job, run: RunFolder | None) -> list[str] | None:
     """What to add when there is a checkpoint, or None if no way is known."""
     if job.settings["resume-args"]:
         return list(job.settings["resume-args"])
-    uses_api = run is not None and (run.path / ".self-resuming").exists()
+    uses_api = run is not None and (run.path / SELF_RESUMING_MARKER).exists()
     if mentions(job.command, "checkpoint") or job.settings["self-resuming"] or uses_api:
         return []
     recipe = recipe_of(job)

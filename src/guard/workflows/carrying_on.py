@@ -1,0 +1,83 @@
+"""guard resume, for a run that has ended."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from guard.core.errors import GuardError
+from guard.runs.folder import RunFolder
+from guard.runs.records import Manifest
+from guard.runs.settings import Typed
+from guard.supervisor.job import Job
+from guard.supervisor.session import Session
+from guard.workflows.clearing import wait_until_clear
+from guard.workflows.protection import make_plan
+from guard.workflows.putting_back import protected
+from guard.workflows.rebuilding import recorded_job
+from guard.workflows.restarting import restarted
+from guard.workflows.resuming import reference, resume_once
+from guard.workflows.selection import recorded_checkpoints
+from guard.workflows.supplying import Secrets
+from guard.workflows.telling import resume_arguments
+
+if TYPE_CHECKING:
+    from guard.supervisor.supervise import Outcome
+
+
+def job_to_resume(
+    run: RunFolder, pick: str | None, flags: Mapping[str, Typed], secrets: Secrets
+) -> Job:
+    """Raises GuardError for a run that is not one to resume."""
+    manifest = run.read_manifest()
+    _refuse_if_finished(run, manifest, pick)
+    # --config says which to take as they are now. The run's record of its configs stays.
+    job = recorded_job(run, {name: v for name, v in flags.items() if name != "config"}, secrets)
+    if not recorded_checkpoints(run) and resume_arguments(job, run) is None:
+        # It may have saved in a way that guard does not see, and would then write over that.
+        raise GuardError(
+            f"guard saw no checkpoint of {run.id}, and knows no way to resume its script.\n"
+            f"To start it afresh: guard exec {shlex.join(manifest.command)}\n"
+            f"If it finds its own: guard resume {reference(run, None)} --self-resuming"
+        )
+    return replace(job, run=run)
+
+
+def carry_on(
+    session: Session,
+    run: RunFolder,
+    job: Job,
+    secrets: Secrets,
+    *,
+    pick: str | None,
+    as_now: list[str],
+    in_place: bool,
+) -> "Outcome":
+    with ExitStack() as stack:
+        parent = run.read_manifest().parent
+        original = RunFolder(run.runs_dir / parent.run_id) if parent else None
+        if original and os.path.exists(original.manifest_file):
+            plan = make_plan(original, job, in_place=in_place)
+            stack.enter_context(protected(session, plan))
+            job = plan.job
+        wait = partial(wait_until_clear, session, run, job, only_drain=True)
+        outcome = resume_once(session, run, job, secrets, pick=pick, as_now=as_now, wait=wait)
+        return restarted(session, job, outcome, secrets, as_now)
+
+
+def _refuse_if_finished(run: RunFolder, manifest: Manifest, pick: str | None) -> None:
+    if manifest.parent and manifest.parent.kind == "eval":
+        raise GuardError(
+            f"{run.id} is an evaluation; run guard eval again, or name the run to resume, "
+            f"as in: guard resume {manifest.parent.run_id}"
+        )
+    if manifest.state == "completed" and pick is None:
+        raise GuardError(
+            f"{run.id} has completed.\n"
+            f"To train on with other arguments: guard branch {reference(run, None)} -- ARGS\n"
+            f"To resume it even so: guard resume {reference(run, 'last')}"
+        )

@@ -1,0 +1,198 @@
+"""A new attempt at an ended run, from its newest intact checkpoint."""
+
+import os
+import shlex
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from guard.core.errors import GuardError
+from guard.runs.folder import RecordError, RunFolder
+from guard.runs.lookup import all_runs
+from guard.runs.records import LIVE_STATES, Checkpoint
+from guard.supervisor.job import Job, mentions
+from guard.supervisor.recovery import current_manifest
+from guard.supervisor.session import Session
+from guard.workflows import moving, selection
+from guard.workflows.claims import claimed
+from guard.workflows.drift import drift
+from guard.workflows.putting_back import put_back
+from guard.workflows.ranking import abandoned
+from guard.workflows.rebuilding import saved_configs
+from guard.workflows.selection import OnProgress, describe, differing_files, recorded_checkpoints
+from guard.workflows.starting_copy import copy_into, starting_copy
+from guard.workflows.supplying import Secrets
+from guard.workflows.telling import asks_guard, looks_in_output, told
+
+if TYPE_CHECKING:
+    from guard.supervisor.supervise import Outcome
+
+
+def resume_once(
+    session: Session,
+    run: RunFolder,
+    job: Job,
+    secrets: Secrets,
+    *,
+    pick: str | None = None,
+    as_now: Collection[str] = (),
+    wait: Callable[[], None] = lambda: None,
+) -> "Outcome":
+    """Run `job`, which has the run's real command, as its next attempt. Raises GuardError.
+
+    `pick` is what followed the @. `wait` is called once it is known that the run can be resumed,
+    and before any file is touched.
+    """
+    with ExitStack() as stack:
+        claim = stack.enter_context(ExitStack())
+        claim.enter_context(claimed(run, "resume"))
+        put_back(session, run)
+        points = resume_points(run, pick)
+        if points:
+            job = told(run, job, retry=f"guard resume {reference(run, pick)}")
+        wait()
+        _refuse_if_shared(run)
+        job = stack.enter_context(saved_configs(run, job, secrets, as_now=as_now))
+        with session.progress() as on_progress:
+            warnings = [*job.warnings, *drift(run, job, on_progress)]
+            job = _from_first_of(points, run, replace(job, warnings=warnings), session, on_progress)
+        # From then on the run's own lock keeps others out, and the claim would outlast it.
+        stack.enter_context(session.before_each_child(lambda _: claim.close()))
+        return session.run(replace(job, run=run))
+
+
+def resume_points(run: RunFolder, pick: str | None = None) -> list[Checkpoint]:
+    """Those to try, the best first; none if the run has saved nothing that could be lost.
+
+    Raises GuardError if it has, but nothing that guard would resume from unasked.
+    """
+    if pick is not None:
+        return selection.candidates(run, pick)[:1]
+    if not any(map(_may_hold_work, recorded_checkpoints(run))):
+        return []
+    found = selection.candidates(run, None)
+    if points := [c for c in found if _is_resume_point(c)]:
+        return points
+    raise GuardError(
+        f"{run.id} has nothing left that is known to be a resume point: "
+        f"{describe(run, found[0])} {_shortcoming(found[0])}.\n"
+        f"To resume from it even so: guard resume {reference(run, 'last')}"
+    )
+
+
+def reference(run: RunFolder, pick: str | None) -> str:
+    return shlex.quote(f"{run.id}@{pick}" if pick else run.id)
+
+
+def _may_hold_work(checkpoint: Checkpoint) -> bool:
+    is_model = checkpoint.state == "intact" and checkpoint.role != "artifact"
+    return is_model or checkpoint.state == "unchecked"
+
+
+def _is_resume_point(checkpoint: Checkpoint) -> bool:
+    return checkpoint.state == "intact" and checkpoint.role == "resume"
+
+
+def _shortcoming(checkpoint: Checkpoint) -> str:
+    if checkpoint.state == "unchecked":
+        return "is in a format that guard cannot check"
+    return "has no optimizer state that guard can see"
+
+
+def _refuse_if_shared(run: RunFolder) -> None:
+    ours = {path for c in recorded_checkpoints(run) for path in moving.files_of(run, c)}
+    for other in all_runs(run.runs_dir):
+        with suppress(RecordError):
+            if not os.path.exists(other.lock_file) or other.id == run.id:
+                continue
+            theirs = (c for c in recorded_checkpoints(other) if c.present)
+            shared = next((c for c in theirs if ours & moving.files_of(other, c)), None)
+            if shared and current_manifest(other).state in LIVE_STATES:
+                path = selection.shown(other.resolve(shared.path))
+                raise GuardError(
+                    f"{other.id} is live and also saves to {path}, so each would overwrite the "
+                    "other. Wait for it, or use guard branch with --output-args"
+                )
+
+
+def _from_first_of(
+    points: list[Checkpoint], run: RunFolder, job: Job, session: Session, on_progress: OnProgress
+) -> Job:
+    """`job`, starting from the first of these whose bytes can be had."""
+    chosen, failed, problems = None, [], []
+    for point in points:
+        try:
+            for message in moving.bring_home(run, point, on_progress):
+                session.voice.say(message)
+        except GuardError as error:
+            failed.append(point)
+            problems.append(str(error))
+        else:
+            chosen = point
+            break
+    if points and chosen is None:
+        raise GuardError(f"no checkpoint of {run.id} can be had: {problems[0]}")
+    for spoiled in _spoiled(run, chosen, failed):
+        session.voice.say(moving.set_aside(run, spoiled, on_progress))
+        moving.amend(run, [replace(spoiled, present=False)])
+    if chosen is None:
+        return _from_its_start(run, job, session, on_progress)
+    session.voice.mention(f"resuming from {describe(run, chosen)}.")
+    return replace(
+        job,
+        checkpoint=run.resolve(chosen.path),
+        resumed_from=chosen.number,
+        warnings=[*job.warnings, *_doubts(run, job, chosen)],
+    )
+
+
+def _spoiled(
+    run: RunFolder, chosen: Checkpoint | None, failed: list[Checkpoint]
+) -> list[Checkpoint]:
+    """Newer saves that are torn or changed. A script that finds its own would take one of them."""
+    newest = chosen.number if chosen else 0
+    newer = [c for c in recorded_checkpoints(run) if c.number > newest and c.owner == "run"]
+    torn = [c for c in newer if c.present and c.state == "torn" and not differing_files(run, c)]
+    in_use = moving.files_of(run, chosen) if chosen else set()
+    return [
+        c
+        for c in (*failed, *torn)
+        if os.path.lexists(run.resolve(c.path)) and not in_use & moving.files_of(run, c)
+    ]
+
+
+def _doubts(run: RunFolder, job: Job, chosen: Checkpoint) -> list[str]:
+    recorded, name = recorded_checkpoints(run), describe(run, chosen)
+    left_behind = abandoned(run.read_manifest().attempts, recorded)
+    newer = [
+        c
+        for c in recorded
+        if _is_resume_point(c) and c.number > chosen.number and c.number not in left_behind
+    ]
+    doubts = [] if _is_resume_point(chosen) else [f"{name} {_shortcoming(chosen)}."]
+    if not newer:
+        return doubts
+    last = newer[-1]
+    if last.owner != "run":
+        return [*doubts, f"{describe(run, last)} is newer, but another run may have written it."]
+    if not selection.is_usable(run, last):
+        return [*doubts, f"{describe(run, last)} was newer, but is gone or has changed."]
+    if last.present and not (mentions(job.command, "checkpoint") or asks_guard(job)):
+        doubts.append(f"a script that finds its own may take {describe(run, last)} instead.")
+    return doubts
+
+
+def _from_its_start(run: RunFolder, job: Job, session: Session, on_progress: OnProgress) -> Job:
+    copy = starting_copy(run)
+    if copy is None:
+        session.voice.say("the run has no good checkpoint, so it starts from the beginning.")
+        return replace(job, checkpoint=None)
+    if differing_files(run, copy, on_progress):
+        raise GuardError(f"{describe(run, copy)} is gone or has changed; branch the parent again")
+    job = told(run, job)
+    if looks_in_output(job) and not os.path.lexists(run.output_dir / os.path.basename(copy.path)):
+        copy_into(run, copy, run.output_dir, on_progress)
+    session.voice.say("the branch has no good checkpoint yet, so it starts from its parent's.")
+    return replace(job, checkpoint=run.resolve(copy.path))
