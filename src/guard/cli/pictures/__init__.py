@@ -1,0 +1,1 @@
+"""Drawing: the frames of guard top, and the page of guard report."""

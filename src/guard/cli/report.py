@@ -1,0 +1,77 @@
+"""guard report: runs as one HTML page."""
+
+import os
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from guard.cli.common import runs_dir_option
+from guard.cli.wording import place
+from guard.core.atomic import write_atomic
+from guard.core.errors import GuardError, UsageError
+from guard.runs.lookup import find_run
+
+_OPENING = "<!doctype html>\n<!-- guard report -->\n"  # by which an earlier one is known
+
+
+@click.command()
+@click.argument("references", metavar="[RUN]...", nargs=-1)
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    help="Where to write it; - for stdout.  [default: in the first run's folder]",
+)
+@click.option("--force", is_flag=True, help="Replace a file that is not an earlier report.")
+@runs_dir_option
+def report(references: tuple[str, ...], output: str | None, force: bool, runs_dir: Path) -> None:
+    """Write an HTML page of one run, or several side by side.
+
+    The page needs no other file and no network. Its path is printed.
+
+    \b
+    Example:
+      guard report baseline wider -o comparison.html
+    """
+    if find_spec("matplotlib") is None:
+        raise GuardError(
+            "a report needs matplotlib, which is guard's plots extra. In a clone of guard, run: "
+            'pip install ".[plots]"'
+        )
+    from guard.cli.pictures.subject import COLOURS, read_subjects
+
+    found = (find_run(runs_dir, reference) for reference in references or [None])
+    runs = list({run.path: run for run in found}.values())
+    if len(runs) > len(COLOURS):
+        raise UsageError(f"a report shows at most {len(COLOURS)} runs, and these are {len(runs)}")
+    default = runs[0].path / ("report.html" if len(runs) == 1 else "comparison.html")
+    path = None if output == "-" else Path(os.path.realpath(output or default))
+    if path:
+        _check_target(path, force)
+
+    from guard.cli.pictures.page import page
+
+    data = page(read_subjects(runs), _OPENING).encode()
+    if path:
+        _write(path, data)
+    sys.stdout.buffer.write(os.fsencode(place(path)) + b"\n" if path else data)
+    sys.stdout.buffer.flush()
+
+
+def _check_target(path: Path, force: bool) -> None:
+    if not path.exists():
+        return
+    if not path.is_file():
+        raise UsageError(f"{place(path)} is not a file; name one with -o, or - for stdout")
+    with path.open("rb") as file:
+        if not force and file.read(len(_OPENING)) not in (b"", _OPENING.encode()):
+            raise GuardError(f"{place(path)} exists, and is no report; to replace it, add --force")
+
+
+def _write(path: Path, data: bytes) -> None:
+    try:
+        write_atomic(path, data, sync=False)
+    except OSError as error:
+        raise GuardError(f"cannot write {place(path)}: {error.strerror}; see -o") from None

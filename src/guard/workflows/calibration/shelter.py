@@ -1,0 +1,248 @@
+"""Keeping trials from costing a checkpoint.
+
+guard's protection is that of a run's checkpoints, and those at risk here may belong to no run. So
+they are recorded as a run of their own, beside the trials in a hidden runs folder.
+"""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from guard.checkpoints.hashing import Changed
+from guard.checkpoints.reading import digest
+from guard.checkpoints.units import Snapshot, location
+from guard.core import clock, jsonio
+from guard.core.errors import GuardError
+from guard.core.text import plural
+from guard.core.units import GIB
+from guard.provenance import invocation
+from guard.provenance.redaction import redact_command
+from guard.runs.folder import RunFolder
+from guard.runs.lookup import all_runs
+from guard.runs.records import LIVE_STATES, Checkpoint, CheckpointFile, Manifest
+from guard.supervisor.job import Job, mentions
+from guard.supervisor.recovery import current_manifest
+from guard.supervisor.session import Session
+from guard.workflows import moving
+from guard.workflows.calibration.existing import find_existing, places_to_search
+from guard.workflows.protection import WAYS_OUT, Plan, Risk, make_plan, put_back_promise
+from guard.workflows.putting_back import is_displaced, protected, put_back_command
+from guard.workflows.selection import shown
+
+FOLDER_PREFIX = ".calibration-"
+
+_RUNS_CONSULTED = 200
+_MOST_CHECKPOINTS = 1000  # more than that are a dataset
+# A script that takes an output folder may use it only for logs. This much is quick to store.
+_STORED_REGARDLESS_BYTES = 2 * GIB
+
+
+class _Earlier(Struct):
+    state: str
+    command: list[str]
+    cwd: str
+    checkpoints: list[Checkpoint] = []
+
+    @property
+    def saved_outside(self) -> list[str]:
+        return [c.path for c in self.checkpoints if os.path.isabs(c.path)]
+
+
+class Shelter:
+    """Making one changes nothing, and raises GuardError if trials cannot be made harmless."""
+
+    def __init__(self, session: Session, job: Job, *, in_place: bool) -> None:
+        self._session, self._job = session, job
+        earlier = _recent_runs(job.settings.runs_dir)
+        same = [e for e in earlier.values() if _script(e.command) == _script(job.command)]
+        strayed = [e for e in same if e.saved_outside and e.cwd == str(job.cwd)]
+        known = {os.path.dirname(path) for e in strayed for path in e.saved_outside}
+        self._places = [*places_to_search(job), *sorted(known)]
+        self._found = self._find()
+        # Whether {output_dir} works is for the script's last run to say, if that tried it.
+        untried = [word for word in job.command if not mentions([word], "output_dir")]
+        self._before = strayed[-1].command if strayed and strayed[-1] is same[-1] else untried
+        if not mentions(self._before, "output_dir"):
+            self._before = untried
+        live = [run for run, e in earlier.items() if self._is_in_the_way(run, e)]
+        self.plan = self._make_plan(live, in_place)
+        self._tidies = not in_place and not live
+        self._record = RunFolder(Path())
+
+    @contextmanager
+    def opened(self) -> Iterator[Path]:
+        """Yield a runs folder for the trials. Afterwards each checkpoint is as it was."""
+        with ExitStack() as stack:
+            folder = stack.enter_context(self._scratch_folder())
+            risks = [Risk(self._record, self._hashed())] if self.plan.to_store else []
+            _record(self._record, self._job, self._before, risks[0].checkpoints if risks else [])
+            self.plan = replace(self.plan, to_store=risks)
+            stack.enter_context(protected(self._session, self.plan))
+            yield folder
+
+    def tidy(self) -> None:
+        """Undo a trial's saves, or a script that finds its own checkpoint would go on from them."""
+        if not self._tidies:
+            return
+        now = find_existing(self._job, self._places, heed=lambda: None)
+        for unit in now.keys() - self._found.keys():
+            moving.move(self._record, _checkpoint(0, unit, now[unit]), self._set_aside)
+        changed = [unit for unit, was in self._found.items() if _differ(was, now.get(unit))]
+        if changed and not self.plan.to_store:
+            names = ", ".join(shown(location(unit)) for unit in changed[:3])
+            raise GuardError(
+                f"{names} changed during a trial, though its output was sent elsewhere. If the "
+                "script did that, it does not save where it is told to."
+            )
+        stored = dict(zip(self._found, self._stored, strict=False))
+        with self._session.show_progress() as on_progress:
+            for unit in changed:
+                list(moving.bring_home(self._record, stored[unit], on_progress))
+        if changed:
+            again = find_existing(self._job, self._places, heed=lambda: None)
+            self._found = {unit: again.get(unit, was) for unit, was in self._found.items()}
+
+    @property
+    def _stored(self) -> list[Checkpoint]:
+        return [checkpoint for risk in self.plan.to_store for checkpoint in risk.checkpoints]
+
+    @property
+    def _set_aside(self) -> Path:
+        return self._record.path / "set-aside"
+
+    def _find(self) -> dict[str, Snapshot]:
+        return find_existing(self._job, self._places, heed=lambda: self._session.wait(0))
+
+    def _is_in_the_way(self, run: RunFolder, earlier: _Earlier) -> bool:
+        if earlier.state not in LIVE_STATES - {"queued"}:
+            return False
+        found = set(map(location, self._found))
+        is_near = earlier.cwd == str(self._job.cwd) or not found.isdisjoint(earlier.saved_outside)
+        return is_near and current_manifest(run).state in LIVE_STATES
+
+    def _make_plan(self, live: list[RunFolder], in_place: bool) -> Plan:
+        found = [_checkpoint(n, *item) for n, item in enumerate(self._found.items(), 1)]
+        with tempfile.TemporaryDirectory() as folder:
+            draft = RunFolder(Path(folder, "existing"))
+            _record(draft, self._job, self._before, found)
+            plan = make_plan(draft, self._job, in_place=in_place)
+        for run in live:
+            make_plan(run, self._job, in_place=in_place)  # for its refusal
+            if plan.to_store and any(
+                os.path.isabs(c.path) for c in run.read_manifest().checkpoints
+            ):
+                raise GuardError(f"{run.id} is saving where a trial might.\n{WAYS_OUT}")
+        if plan.to_store and len(found) > _MOST_CHECKPOINTS:
+            raise GuardError(
+                f"{plural(len(found), 'file')} here could be checkpoints, too many to store first. "
+                f"Leave a dataset out with --ignore GLOB.\n{WAYS_OUT}"
+            )
+        is_small = sum(c.size_bytes or 0 for c in found) <= _STORED_REGARDLESS_BYTES
+        is_small &= 0 < len(found) <= _MOST_CHECKPOINTS
+        if is_small and not (plan.to_store or live or in_place):
+            risks = [Risk(draft, found)]
+            writes = f"{plan.writes}; in case it strays, {put_back_promise(risks)}"
+            return replace(plan, writes=writes, to_store=risks)
+        return plan
+
+    def _hashed(self) -> list[Checkpoint]:
+        total_bytes, done_bytes = sum(s.size_bytes for s in self._found.values()), 0
+
+        def advance(count: int) -> None:
+            nonlocal done_bytes
+            done_bytes += count
+            on_progress("reading checkpoints", done_bytes, total_bytes)
+
+        hashed = []
+        with self._session.progress() as on_progress:
+            for number, (unit, snapshot) in enumerate(self._found.items(), 1):
+                try:
+                    sha256, files = digest(unit, snapshot, advance)
+                except (Changed, OSError) as error:
+                    raise GuardError(f"cannot store a checkpoint: {error}\n{WAYS_OUT}") from None
+                hashed.append(
+                    replace(_checkpoint(number, unit, snapshot), sha256=sha256, files=files)
+                )
+        return hashed
+
+    @contextmanager
+    def _scratch_folder(self) -> Iterator[Path]:
+        runs_dir, voice = self._job.settings.runs_dir, self._session.voice
+        for left in runs_dir.glob(f"{FOLDER_PREFIX}*/existing"):
+            if is_displaced(RunFolder(left)):
+                command = put_back_command(RunFolder(left))
+                raise GuardError(
+                    "another calibration is under way, or was killed with checkpoints in its "
+                    f"care. If it was killed, run: {command}"
+                )
+        is_new = not runs_dir.exists()
+        runs_dir.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=FOLDER_PREFIX, dir=runs_dir))
+        (folder / ".gitignore").write_text("*\n")
+        self._record = RunFolder(folder / "existing")
+        try:
+            yield folder
+        finally:
+            if self._set_aside.exists():
+                voice.say(f"what was saved during the trials is in {shown(self._set_aside)}.")
+            elif not is_displaced(self._record):
+                shutil.rmtree(folder, ignore_errors=True)
+            if is_new:
+                with suppress(OSError):
+                    runs_dir.rmdir()
+
+
+def _recent_runs(runs_dir: Path) -> dict[RunFolder, _Earlier]:
+    runs = all_runs(runs_dir)
+    older_but_live = [run for run in runs[:-_RUNS_CONSULTED] if run.lock_file.exists()]
+    found = {}
+    for run in [*older_but_live, *runs[-_RUNS_CONSULTED:]]:
+        with suppress(GuardError):
+            found[run] = run.read_manifest_as(_Earlier)
+    return found
+
+
+def _script(command: list[str]) -> list[str]:
+    return invocation.split(command).programs[-1:]
+
+
+def _differ(was: Snapshot, now: Snapshot | None) -> bool:
+    return now is None or was.files != now.files
+
+
+def _checkpoint(number: int, unit: str, snapshot: Snapshot) -> Checkpoint:
+    """With its hashes still to be taken."""
+    files = [
+        CheckpointFile(path=name, size_bytes=file.size_bytes, sha256="unread")
+        for name, file in snapshot.files.items()
+    ]
+    return Checkpoint(
+        number=number,
+        path=location(unit),
+        size_bytes=snapshot.size_bytes,
+        sha256="unread",
+        state="unchecked",
+        written_at=clock.stamp(snapshot.modified_ns / 1e9),
+        files=None if snapshot.is_file else files,
+    )
+
+
+def _record(run: RunFolder, job: Job, command: list[str], checkpoints: list[Checkpoint]) -> None:
+    run.path.mkdir()
+    manifest = Manifest(
+        run_id=run.id,
+        name=run.id,
+        state="completed",
+        command=redact_command(command)[0],
+        cwd=str(job.cwd),
+        started_at=clock.stamp(),
+        checkpoints=checkpoints,
+    )
+    run.write_manifest(manifest)
+    jsonio.append_line(run.checkpoints_file, *checkpoints)
