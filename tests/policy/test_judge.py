@@ -120,6 +120,20 @@ def test_short_memory_pauses_at_once_and_stops_only_the_run_that_caused_it(limit
     assert story(Judge(limits()), timeline) == f"run run run pause pause {last}"
 
 
+def test_a_run_that_has_been_flat_for_hours_is_not_blamed_for_anothers_slow_leak(limits):
+    timeline = [(0, memory(1, 5)), *((s, memory(86, 5)) for s in range(60, 9000, 60))]
+    timeline += [(9000 + s, memory(86, 5 + s / 1024)) for s in range(1100)]
+    assert set(story(Judge(limits()), timeline).split()) == {"run", "pause"}
+
+
+def test_the_default_disk_limit_fits_a_small_filesystem_but_a_given_one_is_kept(limits):
+    shm = [(0, Readings(disks=[Disk("/dev/shm", 60 * MIB, 64 * MIB)]))]
+    assert [story(Judge(limits(**flags)), shm) for flags in ({}, {"min_disk": "1G"})] == [
+        "run",
+        "pause",
+    ]
+
+
 def test_only_a_reading_with_room_ends_a_memory_pause(limits):
     timeline = enumerate([memory(1, 92), Readings(), memory(1, 90.99), memory(1, 90)])
     assert story(Judge(limits()), timeline) == "pause pause pause run"

@@ -213,6 +213,9 @@ def test_a_familiar_exception_gets_advice():
     assert why(1, traceback("KeyError: 'lr'")).advice is None
 
 
+PIECES = [traceback(OOM), traceback("E: " + "x" * 900), torchrun_report(-9), CAUSED, "[rank0]: "]
+
+
 @given(st.integers(-64, 255), st.lists(st.sampled_from(PIECES) | st.text()), st.integers(0, 99))
 def test_any_output_gives_one_short_line(returncode, pieces, cut):
     message = why(returncode, "".join(pieces)[cut:]).message

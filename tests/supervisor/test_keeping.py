@@ -82,7 +82,7 @@ def test_what_stays_in_the_store_after_the_run(project, path, keep, expected):
 
 
 def test_tomorrows_run_cannot_cost_todays_only_checkpoint(project):
-    script(project, "save('model.pt', step=int(sys.argv[1]))")
+    script(project, "save('gpt2.pt', step=int(sys.argv[1]))")
     project.guard("exec", "--name", "today", "train.py", "1")
     project.guard("exec", "train.py", "2")
     project.guard("store", "checkout", "today", "--to", "back.pt")

@@ -66,11 +66,19 @@ def test_a_leak_is_stopped(project, body):
             "m = mmap.mmap(f.fileno(), 0, prot=mmap.PROT_READ); m[::4096]",
             id="a mapped dataset",
         ),
+        pytest.param(
+            "held = b'x' * (150 << 20); os.mkfifo('never')  # holds its child before exec\n"
+            "import ctypes, threading; libc = ctypes.CDLL(None); actions = bytes(256)\n"
+            "libc.posix_spawn_file_actions_addopen(actions, 9, b'never', 0, 0)\n"
+            "arguments = bytes(8), b'/bin/true', actions, None, bytes(8), None\n"
+            "threading.Thread(target=libc.posix_spawn, args=arguments, daemon=True).start()",
+            id="a subprocess that has yet to exec",
+        ),
     ],
 )
 def test_shared_and_droppable_pages_are_not_held_against_a_run(project, body):
     guard = start(project, f"{body}\n{IDLE}", "--max-ram", "250M")
-    wait_statuses(project)
+    wait_statuses(project, 3)
     finish(project, guard)
     assert "paused" not in events(project)
 

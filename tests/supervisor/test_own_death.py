@@ -86,7 +86,8 @@ def test_a_killed_helper_is_replaced(project):
 
 
 def test_after_a_power_loss_the_next_command_finishes_the_record(project):
-    guard = start(project, f"save('last.pt', step=4)\n{IDLE}")
+    guard = start(project, f"save('last.pt', step=4); print('step=4 loss=0.5')\n{IDLE}")
+    wait_for((project.latest / "output.log").read_text)
     lose_power(project, guard)
     with open("/proc/self/stat") as stat:  # its pid and start time recur after the reboot
         start_ticks = int(stat.read().rpartition(") ")[2].split()[19])
@@ -99,6 +100,7 @@ def test_after_a_power_loss_the_next_command_finishes_the_record(project):
     assert outcome(project) == ("lost", "guard_died")
     assert "machine went down" in project.manifest()["reason"]["message"]
     assert good_steps(project) == [4]
+    assert project.manifest()["metrics"] == {"step": 4, "loss": 0.5}
 
 
 def test_a_reused_pid_does_not_pass_for_guard_even_to_the_next_exec(project):
@@ -127,3 +129,13 @@ def test_a_frozen_tree_that_outlived_guard_and_keeper_is_stopped_by_the_next_com
     assert len(job(project)) == 2
     wait_for(lambda: project.json("status")["state"] == "lost")
     assert job(project) == []
+
+
+@pytest.mark.parametrize("end", ["terminate", "kill"])
+def test_guard_ended_while_it_hashes_a_dataset_still_records_how_the_script_ended(project, end):
+    os.truncate(project.write("dataset"), 1 << 40)
+    guard = project.start("exec", "--input", "dataset", "sh", "-c", "exit 3")
+    wait_for(lambda: project.manifest().get("attempts", [{}])[0].get("ended_at"))
+    getattr(guard, end)()
+    wait_for(lambda: not project.processes())
+    assert (*outcome(project), project.manifest()["exit_code"]) == ("failed", "exit", 3)

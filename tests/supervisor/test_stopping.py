@@ -19,6 +19,7 @@ from support.trainers import (
     wait_statuses,
     wait_thawed,
 )
+from support.waiting import wait_for
 
 SLOW_SAVE = """
 from support.checkpoint_files import torch_bytes
@@ -151,3 +152,56 @@ def test_daemons_are_swept_when_the_script_ends_even_if_they_resist(project):
     assert outcome(project) == ("completed", None)
     assert events(project)[-3:] == ["swept", "killed", "ended"]
     assert project.processes() == []
+
+
+def test_a_trainer_under_a_python_wrapper_is_the_one_asked(project):
+    script(project, SAVER, "inner.py")
+    guard = start(project, "subprocess.run([sys.executable, 'inner.py']); note('next')")
+    guard.terminate()
+    assert guard.wait() == 0
+    assert good_steps(project) == [7]
+    assert not (project.path / "next").exists()
+
+
+def test_a_save_that_outlives_its_script_is_not_torn_and_what_is_left_is_named(project):
+    script(project, f"{SLOW_SAVE}\nspawn(lambda: slow_save('c.pt', 3, 4)); until('saving')")
+    assert "left python" in project.guard("exec", "train.py").stderr
+    assert good_steps(project) == [3]
+
+
+def test_stop_after_checkpoint_holds_out_for_a_resume_point(project):
+    body = """
+        from support.checkpoint_files import write_torch
+        save("last.pt", step=1); note("ready"); until("go")
+        write_torch("best.pt", step=2); until("more")
+        save("last.pt", step=2); until("end")
+        """
+    guard = start(project, body)
+    wait_for(lambda: good_steps(project))
+    project.guard("stop", "--after-checkpoint", "--no-wait")
+    project.write("go")
+    wait_for(lambda: good_steps(project) == [1, 2])
+    project.write("more")
+    assert guard.wait() == 143
+    assert good_steps(project) == [1, 2, 2]
+
+
+@pytest.mark.parametrize("options", [[], ["--ignore", "*.h5"]])
+def test_a_log_with_a_checkpoints_name_does_not_put_off_the_stop(project, options):
+    body = """
+        with open("preds.h5", "wb", buffering=0) as file:
+            note("ready")
+            while file.write(b"x"):
+                time.sleep(0.05)
+        """
+    guard = start(project, body, "--grace", "1s", *options)
+    guard.terminate()
+    assert guard.wait() == 143
+    assert ("waiting" in events(project)) == (not options)
+
+
+def test_a_typo_in_the_settings_does_not_keep_a_run_from_being_stopped(project):
+    guard = start(project, IDLE)
+    project.write("guard.toml", 'max-rma = "8G"')
+    assert "max-rma" in project.guard("stop").stderr
+    assert guard.wait() == 143

@@ -36,12 +36,14 @@ def start_on(disk, project, *arguments):
 
 
 def test_a_filling_checkpoint_disk_warns_then_pauses_until_there_is_room(project, disk):
-    script(project, f"save('disk/a.pt', size_bytes=4 << 20)\n{IDLE}")
+    script(project, f"save('disk/out/a.pt', size_bytes=4 << 20)\n{IDLE}")
     guard = start_on(disk, project, "--min-disk", "2M", "train.py")
     wait_warning(project, "will not fit")
     disk.fill()
     wait_frozen(project)
     assert project.wait_state("paused")["reason"]["kind"] == "disk"
+    (disk.path / "out/a.pt").unlink()
+    (disk.path / "out").rmdir()
     disk.free()
     wait_thawed(project)
     finish(project, guard)

@@ -193,3 +193,11 @@ def test_limits_hold_for_a_script_that_outlives_its_terminal(shell, project, pre
     wait_for(lambda: not job(project))
     project.wait_state("stopped")
     assert (project.latest / "output.log").read_text() == "on\n"
+
+
+def test_input_works_under_a_wrapper_that_ignores_job_control(shell, project):
+    shell.sendline(f"guard exec timeout 99 python {script(project, 'print(input(1 + 1).upper())')}")
+    shell.expect(r"\n2")
+    shell.sendline("ada")
+    shell.expect_exact("ADA")
+    assert exit_status(shell) == 0

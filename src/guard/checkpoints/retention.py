@@ -1,10 +1,11 @@
 """Which of a run's checkpoints belong in the store. Pure."""
 
 import os
-from collections import Counter
+import re
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
+from guard.checkpoints.names import counted_step, labelled_step
 from guard.runs.records import Checkpoint
 
 if TYPE_CHECKING:
@@ -31,8 +32,7 @@ def wanted(
     # Weights saved after the resume point are newer, but no substitute for it.
     safety = [c for c in safe if c.role == "resume"][:1] + safe[:1]
     if ended:
-        versions = Counter(c.path for c in checkpoints)
-        safety = [c for c in safety if not c.present or _gets_overwritten(c, versions[c.path])]
+        safety = [c for c in safety if not c.present or _gets_overwritten(c, checkpoints)]
     holds: dict[int, HoldKind] = {c.number: "safety" for c in safety}
     if keep == "auto":
         return holds
@@ -42,7 +42,13 @@ def wanted(
     return holds | {c.number: "kept" for c in kept}
 
 
-def _gets_overwritten(checkpoint: Checkpoint, versions: int) -> bool:
+def _gets_overwritten(checkpoint: Checkpoint, everything: Sequence[Checkpoint]) -> bool:
     """It was in this run; or it has a fixed name, in a folder that the next run will share."""
-    numbered = any(letter.isdigit() for letter in os.path.basename(checkpoint.path).rsplit(".")[0])
-    return versions > 1 or (os.path.isabs(checkpoint.path) and not numbered)
+    path, name = checkpoint.path, os.path.basename(checkpoint.path)
+    others = [c.path for c in everything if c is not checkpoint]
+    if path in others:
+        return True
+    shape = re.sub(r"\d+", "0", path)
+    in_a_series = any(re.sub(r"\d+", "0", other) == shape for other in others)
+    numbered = in_a_series or labelled_step(name) is not None or counted_step(name) is not None
+    return os.path.isabs(path) and not numbered

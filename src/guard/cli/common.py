@@ -1,17 +1,26 @@
 """Options and output that commands share."""
 
+import os
 import sys
 from pathlib import Path
 
 import click
 
 from guard.core import jsonio
+from guard.core.errors import UsageError
 from guard.core.text import spoken
+from guard.runs.lookup import default_runs_dir
 from guard.runs.settings import Settings
 
 
 def _runs_dir(ctx: click.Context, param: click.Parameter, flag: str | None) -> Path:
-    return Settings({} if flag is None else {"runs-dir": flag}, Path.cwd()).runs_dir
+    if given := flag or os.environ.get("GUARD_RUNS_DIR"):
+        return Path(os.path.realpath(os.path.expanduser(given)))
+    try:
+        return Settings({}, Path.cwd()).runs_dir
+    except UsageError as error:  # a typo in guard.toml must not keep anyone from stopping a run
+        say(f"warning: {error}")
+        return default_runs_dir(Path.cwd())
 
 
 # Passes the command `runs_dir: Path`: absolute, and not necessarily there yet.

@@ -7,7 +7,9 @@ files take 0.5 ms.
 import os
 from collections import namedtuple
 
-Stat = namedtuple("Stat", "state parent threads start_ticks wait_status")
+_PF_FORKNOEXEC = 0x40
+
+Stat = namedtuple("Stat", "state parent threads start_ticks wait_status has_execed")
 
 
 def read(path: str) -> bytes:
@@ -26,7 +28,9 @@ def stat(pid: int) -> Stat | None:
     field = read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()  # the name may hold anything
     if len(field) < 50:
         return None
-    return Stat(field[0].decode(), int(field[1]), int(field[17]), int(field[19]), int(field[49]))
+    parent, flags, threads, start_ticks, wait_status = (int(field[i]) for i in (1, 6, 17, 19, 49))
+    has_execed = not flags & _PF_FORKNOEXEC
+    return Stat(field[0].decode(), parent, threads, start_ticks, wait_status, has_execed)
 
 
 def alive(found: Stat) -> bool:
@@ -37,6 +41,12 @@ def running(pid: int, start_ticks: int | None = None) -> bool:
     """Whether `pid` has yet to exit and, given its start time, is still the same process."""
     found = stat(pid)
     return found is not None and alive(found) and start_ticks in (None, found.start_ticks)
+
+
+def signal_is(disposition: str, pid: int, number: int) -> bool:
+    """Whether the process has that signal "Cgt" (caught) or "Ign" (ignored)."""
+    mask = read(f"/proc/{pid}/status").partition(f"Sig{disposition}:".encode())[2].split()[:1]
+    return bool(mask and int(mask[0], 16) >> (number - 1) & 1)
 
 
 def threads(pid: int) -> list[str]:

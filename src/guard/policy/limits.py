@@ -9,6 +9,7 @@ from guard.runs.settings import Settings
 
 _SYSTEM_RAM_RESERVE = 0.1
 _LARGEST_RESERVE_BYTES = 8 * GIB
+_SMALL_DISK_RESERVE = 0.25  # the default alone would pause for ever on a 64 MiB /dev/shm
 _RESUME_BELOW_PAUSE_C = 7
 _PAUSE_BELOW_SLOWDOWN_C = 5
 _ASSUMED_SLOWDOWN_C = 87  # for `auto` on a card that states none, which gives the defaults
@@ -29,6 +30,7 @@ def limits_from(settings: Settings, ram_total_bytes: int) -> Limits:
     if resume in (None, "auto"):
         resume = pause - _RESUME_BELOW_PAUSE_C if isinstance(pause, float) else pause
     max_ram, max_vram, min_disk = (settings[name] for name in ("max-ram", "max-vram", "min-disk"))
+    disk_fraction = min_disk if isinstance(min_disk, float) else None
     return Limits(
         gpu_pause_temp_c=pause,
         gpu_resume_temp_c=resume,
@@ -38,7 +40,7 @@ def limits_from(settings: Settings, ram_total_bytes: int) -> Limits:
         max_ram_bytes=int(max_ram * ram_total_bytes) if isinstance(max_ram, float) else max_ram,
         max_system_ram_fraction=_system_ram_fraction(settings, ram_total_bytes),
         min_disk_bytes=min_disk if isinstance(min_disk, int) else None,
-        min_disk_fraction=min_disk if isinstance(min_disk, float) else None,
+        min_disk_fraction=disk_fraction if "min-disk" in settings.given else _SMALL_DISK_RESERVE,
         timeout_s=settings["timeout"],
         stall_timeout_s=settings["stall-timeout"],
         max_pause_s=settings["max-pause"],
@@ -68,7 +70,9 @@ def reserve_bytes(limits: Limits, ram_total_bytes: int) -> int | None:
 
 
 def least_free_bytes(limits: Limits, disk_total_bytes: int) -> int:
-    return limits.min_disk_bytes or int((limits.min_disk_fraction or 0) * disk_total_bytes)
+    """The lesser of the two forms of the limit, if it has both."""
+    share_bytes = int((limits.min_disk_fraction or 0) * disk_total_bytes)
+    return min(filter(None, (limits.min_disk_bytes, share_bytes)), default=0)
 
 
 def _system_ram_fraction(settings: Settings, total_bytes: int) -> float | None:

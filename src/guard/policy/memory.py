@@ -13,6 +13,7 @@ _PATIENCE_S = 10.0
 _RELIEF_BYTES = 64 * MIB  # beyond the limit, so that a pause does not flap
 _NOISE_BYTES = 32 * MIB
 _RECENT_S = 2.0
+_CLIMB_STEP_S = 600.0
 
 # One thread with huge pages grew 11.7 GiB/s. Sampling sleeps no longer than that would take.
 _FASTEST_GROWTH_BYTES_PER_S = 12 * GIB
@@ -31,7 +32,7 @@ class MemoryPolicy:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._short: tuple[float, Reason] | None = None  # since when, and why
-        self._at_ease: _Split | None = None  # the last time that there was plenty
+        self._climb: deque[_Split] = deque(maxlen=6)  # since there was plenty, or for an hour
         self._recent: deque[_Split] = deque(maxlen=2)
 
     def judge(self, readings: Readings, now_s: float, stopping: bool, verdict: Verdict) -> None:
@@ -76,22 +77,24 @@ class MemoryPolicy:
             verdict.stop = verdict.stop or Reason("system_ram", message)
 
     def _remember(self, split: _Split, plenty: bool) -> None:
-        if plenty or self._at_ease is None:
-            self._at_ease = split
+        if plenty:
+            self._climb.clear()
+        if not self._climb or split.at_s - self._climb[-1].at_s >= _CLIMB_STEP_S:
+            self._climb.append(split)
         if not self._recent or split.at_s - self._recent[-1].at_s >= _RECENT_S:
             self._recent.append(split)
 
     def _run_caused_it(self, now: _Split) -> bool:
         """Whether the run made most of the climb, and nobody else gave the last push."""
-        if self._at_ease is None:
+        if not self._climb:
             return False
 
         def lead_bytes(then: _Split) -> int:
             return (now.run_bytes - then.run_bytes) - (now.others_bytes - then.others_bytes)
 
-        grew = now.run_bytes - self._at_ease.run_bytes > _NOISE_BYTES
+        grew = now.run_bytes - self._climb[0].run_bytes > _NOISE_BYTES
         recent = self._recent[0]
-        return grew and lead_bytes(self._at_ease) > 0 and lead_bytes(recent) > -_NOISE_BYTES
+        return grew and lead_bytes(self._climb[0]) > 0 and lead_bytes(recent) > -_NOISE_BYTES
 
 
 def machine_short(limits: Limits, machine: Machine) -> Reason | None:

@@ -38,7 +38,7 @@ def find_run(runs_dir: Path, reference: str | None) -> RunFolder:
     if reference is None:
         return _newest(runs_dir)
     for path in (runs_dir / reference, Path(reference)):
-        run = RunFolder(path.resolve())
+        run = RunFolder(Path(os.path.realpath(path)))
         if os.path.exists(run.manifest_file):
             return run
     runs = all_runs(runs_dir)
@@ -55,7 +55,7 @@ def find_run(runs_dir: Path, reference: str | None) -> RunFolder:
 
 
 def _newest(runs_dir: Path) -> RunFolder:
-    latest = RunFolder((runs_dir / "latest").resolve())
+    latest = RunFolder(Path(os.path.realpath(runs_dir / "latest")))
     if latest.runs_dir == runs_dir and os.path.exists(latest.manifest_file):
         return latest
     if runs := all_runs(runs_dir):

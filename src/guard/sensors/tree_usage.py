@@ -52,13 +52,13 @@ class TreeUsage:
         """`machine_held_bytes` is all anonymous and shared memory. It alone shows copy-on-write."""
         with self._lock:
             before = self._members
-            self.refresh()
+            self._refresh()
             held = machine_held_bytes or self._held_bytes
             self._carry_forward(before, held - self._held_bytes)
             self._held_bytes = held
             return self._range()
 
-    def refresh(self) -> None:
+    def _refresh(self) -> None:
         """Bring `pids` and `cpu_s` up to date.
 
         A process that has used no CPU has neither grown nor forked, and nothing has forked while
@@ -90,21 +90,25 @@ class TreeUsage:
             return waited_s >= max(1.0, self._cost_s * _RATION_IN_DOUBT)
         return waited_s >= max(30.0, self._cost_s * _RATION_OTHERWISE)
 
-    def measure(self) -> Ram:
-        """The memory that the kernel cannot drop, with shared pages counted once."""
+    def measure(self, *, decisive: bool) -> Ram:
+        """The memory that the kernel cannot drop, with shared pages counted once.
+
+        Only a measurement that was asked for to decide, as a rule of a frozen tree, is certain.
+        """
         began_s = time.thread_time()
         pids = procfs.descendants(*self._roots())
-        shares = {pid: _proportional_bytes(pid) for pid in pids}
+        shares = {pid: _proportional_bytes(pid) for pid in pids if not _borrows_memory(pid)}
         if pids != procfs.descendants(*self._roots()):
             # A fork or an exit shifts shares between readings, and could count a page twice.
             return self._unsettled(sum(shares.values()))
         with self._lock:
-            self.refresh()
+            self._refresh()
             total = self._estimate_bytes = self._measured_bytes = sum(shares.values())
             self._held_when_measured = self._held_bytes
             self._measured_at_s, self._cost_s = time.monotonic(), time.thread_time() - began_s
             self._in_doubt = False
-        return Ram(total, total, total)
+            floor = total if decisive else min(total, self._range().at_least_bytes)
+        return Ram(total, floor, total)
 
     def _unsettled(self, total_bytes: int) -> Ram:
         with self._lock:
@@ -149,6 +153,18 @@ def _counters(pid: int, cpu_ns: int) -> _Counters:
     pages = procfs.read(f"/proc/{pid}/statm").split()
     resident, shared = (int(pages[1]), int(pages[2])) if pages else (0, 0)
     return _Counters(cpu_ns, (resident - shared) * _PAGE_BYTES, resident * _PAGE_BYTES)
+
+
+def _borrows_memory(pid: int) -> bool:
+    """Between vfork and exec, as under `subprocess`, a child reports all of its parent's PSS.
+
+    A fork differs from its parent at once, because it gets no page tables for mapped files.
+    """
+    if (stat := procfs.stat(pid)) is None:
+        return False
+    order = (stat.parent, pid, stat.parent)
+    before, own, after = (procfs.read(f"/proc/{p}/statm").split()[0:3:2] for p in order)
+    return own in (before, after) and not stat.has_execed
 
 
 def _proportional_bytes(pid: int) -> int:

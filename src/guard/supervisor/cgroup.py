@@ -31,6 +31,7 @@ class JobCgroup:
         """Raises OSError if the cgroup cannot be made."""
         self._path, self._limits, self._ram_total_bytes = path, limits, ram_total_bytes
         self._max_bytes: int | None = None
+        self._ram_counts = True
         self.procs_file = f"{path}/cgroup.procs"
         os.mkdir(path)
         self._place_backstop(uncounted_bytes=0)
@@ -44,6 +45,12 @@ class JobCgroup:
         with suppress(OSError):
             self._place_backstop(uncounted_bytes=max(0, int(charged) - held_bytes))
         return held_bytes
+
+    def enforce_max_ram(self, enforced: bool) -> None:
+        """Not while the RAM holds a parked run's VRAM."""
+        if enforced != self._ram_counts:
+            self._ram_counts = enforced
+            self.ram_bytes()
 
     def holds(self, pids: Iterable[int]) -> bool:
         """Whether the counters cover them all. A snap, for one, moves to a scope of its own."""
@@ -74,14 +81,14 @@ class JobCgroup:
         make room for them, a dataset larger than the limit would be read from disk every epoch.
         """
         bounds = []
-        if limit_bytes := self._limits.max_ram_bytes:
+        if self._ram_counts and (limit_bytes := self._limits.max_ram_bytes):
             allowance_bytes = uncounted_bytes // _STEP_BYTES * _STEP_BYTES + _MARGIN_BYTES
             bounds.append(int(limit_bytes * ROOM_TO_SAVE) + allowance_bytes)
         if (reserve := reserve_bytes(self._limits, self._ram_total_bytes)) is not None:
             bounds.append(self._ram_total_bytes - reserve // 3)
-        if bounds and min(bounds) != self._max_bytes:
-            _write(f"{self._path}/memory.max", min(bounds))
-            self._max_bytes = min(bounds)
+        if (max_bytes := min(bounds, default=None)) != self._max_bytes:
+            _write(f"{self._path}/memory.max", max_bytes or "max")
+            self._max_bytes = max_bytes
 
 
 def claim(limits: Limits, ram_total_bytes: int) -> JobCgroup | None:

@@ -90,7 +90,7 @@ def ask(supervisor: Supervisor, action: Action) -> str:
                 raise ConnectionError
             if (stat := procfs.stat(process.pid)) and stat.state == "T":
                 if action == "pause":
-                    return "already paused, by Ctrl-Z"
+                    raise GuardError("the run is suspended by Ctrl-Z, until fg or bg there")
                 os.kill(process.pid, signal.SIGCONT)
             with suppress(BrokenPipeError):  # refused unheard; the reply says why
                 line.sendall(jsonio.encode(_Order(action)))

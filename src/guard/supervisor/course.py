@@ -105,6 +105,8 @@ class Course:
     def _follow_parking(self) -> None:
         parking, cause = self.parking, self._stop_once_restored
         parking.advance(self._readings, self.tree.pids)
+        if self._run.cgroup:
+            self._run.cgroup.enforce_max_ram(parking.ram_counts)
         if parking.broken:
             self.kill(Cause("failed", Reason("parking", parking.broken)), "it can never go on")
         elif cause and parking.lacks_room:
@@ -118,6 +120,7 @@ class Course:
             self.tree,
             grace_s=self._limits.grace_s,
             patterns=self._run.manifest.search.pattern,
+            ignore=self._run.manifest.search.ignore,
             wake=lambda: self._post(None),
             report=self._on_stop_step,
         )
@@ -140,6 +143,9 @@ class Course:
         elif self._verdict.urgent:
             stop.within(URGENT_STOP_S)
         stop.advance()
+        if stop.abandoned:
+            message = f"the script ended and left {stop.abandoned} running, which guard stopped."
+            self._journal.warn("abandoned", f"{message} For `&` in a shell script, add `wait`.")
 
     def _on_stop_step(self, step: str, message: str) -> None:
         if step == "unkillable":

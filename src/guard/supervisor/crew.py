@@ -58,10 +58,9 @@ class Crew:
         self._tell_tracker("finish")
         self._store()
 
-    def dismiss(self) -> None:
-        for helper in self._working.values():
-            helper.kill()
-        self._working.clear()
+    def dismiss(self, only: str | None = None) -> None:
+        for job in [job for job in self._working if only in (None, job)]:
+            self._working.pop(job).kill()
 
     def each_second(self) -> None:
         idle_since_s = self._storer_idle_since_s

@@ -12,7 +12,7 @@ from guard.core.text import plural
 from guard.core.units import format_duration
 from guard.runs.folder import RunFolder
 from guard.runs.ledger import artifact_hashes, last_good, read_checkpoints
-from guard.runs.records import Event, Manifest, Reason, State
+from guard.runs.records import Attempt, Event, Manifest, Reason, State
 
 LIMIT_EXIT_CODE = 124
 
@@ -39,15 +39,7 @@ class Ending(NamedTuple):
         return self.returncode == -signal.SIGINT and self.state != "stopped"
 
 
-def final_manifest(run: RunFolder, live: Manifest, ending: Ending) -> Manifest:
-    """`live`, with the attempt closed and every checkpoint listed."""
-    try:
-        recorded = read_checkpoints(run)
-    except OSError:
-        recorded = []
-    # The live list has what a full disk kept out of the ledger.
-    by_number = {c.number: c for c in (*live.checkpoints, *recorded)}
-    checkpoints = [by_number[number] for number in sorted(by_number)]
+def closed_attempts(live: Manifest, ending: Ending) -> list[Attempt]:
     attempt = replace(
         live.attempts[-1],
         state=ending.state,
@@ -58,7 +50,19 @@ def final_manifest(run: RunFolder, live: Manifest, ending: Ending) -> Manifest:
         duration_s=round(ending.duration_s, 3),
         paused_s=round(ending.paused_s, 3),
     )
-    attempts = [*live.attempts[:-1], attempt]
+    return [*live.attempts[:-1], attempt]
+
+
+def final_manifest(run: RunFolder, live: Manifest, ending: Ending) -> Manifest:
+    """`live`, with the attempt closed and every checkpoint listed."""
+    try:
+        recorded = read_checkpoints(run)
+    except OSError:
+        recorded = []
+    # The live list has what a full disk kept out of the ledger.
+    by_number = {c.number: c for c in (*live.checkpoints, *recorded)}
+    checkpoints = [by_number[number] for number in sorted(by_number)]
+    attempts = closed_attempts(live, ending)
     return replace(
         live,
         state=ending.state,

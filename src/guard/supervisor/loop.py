@@ -6,6 +6,8 @@ are all behind threads or processes of their own.
 
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from msgspec.structs import replace
@@ -32,6 +34,7 @@ from guard.supervisor.signals import Signals
 _GPU_OPTIONS = {"gpu-pause-temp", "gpu-abort-temp", "max-vram"}
 _LATE_READING_S = 0.1  # the loop turns with each reading, and by itself only if none comes
 _WITH_TERMINAL_LENT_S = 0.1
+_BREATH_S = 0.01
 _EVIDENCE_S = 60  # torchrun can outlive a killed rank by 30 s
 
 
@@ -68,14 +71,28 @@ class Loop:
             wait_s = self._journal.status_due_in_s + _LATE_READING_S
             if course.terminal.lent:
                 wait_s = min(wait_s, _WITH_TERMINAL_LENT_S)
-            self.hear(self._inbox.take(wait_s))
-            self._decide()
-            if self._journal.publish():
-                self._each_second()
+            self.hear(self._inbox.take(max(wait_s, _BREATH_S)))
+            with self._surviving():
+                self._decide()
+            with self._surviving():
+                if self._journal.publish():
+                    self._each_second()
         self._sampler.close()
         self._run.gpus.close()
 
     def hear(self, message: object) -> None:
+        with self._surviving():
+            self._dispatch(message)
+
+    @contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a fault of guard's own must not end a healthy run
+            message = f"guard met an error of its own ({error!r}). The run carries on."
+            self._journal.warn(f"internal:{type(error).__name__}", message)
+
+    def _dispatch(self, message: object) -> None:
         readings = self.readings
         match message:
             case MemorySample():
@@ -110,6 +127,8 @@ class Loop:
         readings, course = self.readings, self.course
         course.pause.account()
         readings.gpus, readings.disks = self._run.gpus.latest, self._sampler.disks
+        if course.folder_saving:
+            self._note_life()
         readings.active_s = self._journal.active_s
         readings.silent_s = readings.active_s - self._heard_at_s
         readings.paused_by_hand = course.paused_by_hand or course.parking.active
@@ -126,8 +145,6 @@ class Loop:
     def _judged(self) -> Readings:
         """A parked run answers neither for the RAM that holds its VRAM, nor for its card's heat."""
         parking = self.course.parking
-        if self._run.cgroup:
-            self._run.cgroup.ram_counts = parking.ram_counts
         if parking.ram_counts:
             return self.readings
         return replace(self.readings, ram=None, gpus=[] if parking.parked else self.readings.gpus)
@@ -135,6 +152,7 @@ class Loop:
     def _each_second(self) -> None:
         gpus, warn = self._run.gpus, self._journal.warn
         self.crew.each_second()
+        self.signals.each_second()
         (self.systemd.stopping if self.course.ending else self.systemd.alive)(self._one_line())
         if not self.course.stop:
             self._recent_pids.append(self._usage.pids)

@@ -28,9 +28,11 @@ def take_over(orders: dict[str, Any], duties: Duties) -> None:
         Tree(lambda: procfs.children(os.getpid())),
         Path(orders["run"]),
         child=orders["child"],
-        signal_name=None if duties.asked else orders["stop_signal"],
+        signal_name=orders["stop_signal"],
+        asked=duties.asked,
         grace_s=orders["grace_s"],
         patterns=orders["patterns"],
+        ignore=orders.get("ignore", ()),
         begun=lambda: _announce(Path(orders["run"])),
     )
     duties.reap()
@@ -41,8 +43,8 @@ def take_over(orders: dict[str, Any], duties: Duties) -> None:
 
     with suppress(Exception):  # nobody is left to tell, and the next guard command tries again
         run = RunFolder(Path(orders["run"]))
-        if (manifest := finish_lost(run, watched_to_the_end=True)).state == "lost":
-            _tell_hooks(orders, run, manifest)
+        if run.lock_file.exists():  # or else guard had finished the record
+            _tell_hooks(orders, run, finish_lost(run, watched_to_the_end=True))
     duties.relay.flush()
 
 
@@ -51,16 +53,25 @@ def stop_tree(
     run_path: Path,
     *,
     child: int | None,
-    signal_name: str | None,
+    signal_name: str,
+    asked: bool = False,
     grace_s: float,
     patterns: Sequence[str],
+    ignore: Sequence[str],
     begun: Callable[[], None] = lambda: None,
 ) -> None:
     if os.path.exists(run_path / ".parked"):
         _unpark_or_kill(tree, run_path)
     due = threading.Event()
-    stop = Stop(tree, grace_s=grace_s, patterns=patterns, wake=due.set, report=lambda *_: None)
-    stop.ask(child, signal.Signals[f"SIG{signal_name}"] if signal_name else None)
+    stop = Stop(
+        tree,
+        grace_s=grace_s,
+        patterns=patterns,
+        ignore=ignore,
+        wake=due.set,
+        report=lambda *_: None,
+    )
+    stop.ask(child, signal.Signals[f"SIG{signal_name}"], asked=asked)
     announcing = threading.Thread(target=begun, daemon=True)
     announcing.start()
     while not stop.done:

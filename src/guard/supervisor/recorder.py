@@ -85,6 +85,8 @@ class Recorder:
                 self._write()
             except OSError as error:
                 self._recover_from(error)
+            except Exception as error:
+                self._post(Trouble("records", f"cannot write the run's records ({error!r})."))
             for flush in flushes:
                 flush.set()
 

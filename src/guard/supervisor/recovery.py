@@ -11,11 +11,12 @@ from guard.core.errors import GuardError
 from guard.runs.folder import RunFolder
 from guard.runs.liveness import liveness, take_lock, this_supervisor
 from guard.runs.lookup import all_runs
-from guard.runs.records import LIVE_STATES, Manifest, Peaks, Reason, Status, Supervisor
+from guard.runs.records import LIVE_STATES, Manifest, Metrics, Peaks, Reason, Status, Supervisor
 from guard.supervisor.ending import Ending, ended_event, final_manifest
 
 _STOPPED_BY_KEEPER = Reason("guard_died", "guard was killed, so the run was stopped")
 _ALL_KILLED = Reason("guard_died", "guard and its keeper were killed")
+_RECORDER_DIED = Reason("guard_died", "the process that was recording it ended without finalize()")
 _MACHINE_WENT_DOWN = Reason("guard_died", "the machine went down while the run was live")
 # A save can be newer than the last status, which is neither constant nor synced to disk.
 _UNRECORDED_S = 60.0
@@ -66,13 +67,14 @@ def finish_lost(run: RunFolder, *, watched_to_the_end: bool) -> Manifest:
         ending = _ending(run, manifest, reason, until_now=until_now)
         if supervisor.control:  # a notebook's run has only the files that it recorded itself
             _last_scan(run, manifest, clock.stamp(clock.epoch_s(ending.ended_at) + _UNRECORDED_S))
-        if status := _last_status(run, manifest):
+            manifest = replace(manifest, metrics=_last_metrics(run, manifest))
+        elif status := _last_status(run, manifest):
             manifest = replace(manifest, metrics=status.metrics or manifest.metrics)
         manifest = final_manifest(run, replace(manifest, peaks=_peaks(run, manifest)), ending)
         with suppress(OSError):
             os.truncate(run.lock_file, 0)  # gives up the room that was set aside for this
         run.write_manifest(manifest)
-        _publish(run, manifest, ending, reason)
+        _publish(run, manifest, ending)
     run.lock_file.unlink(missing_ok=True)
     return manifest
 
@@ -83,11 +85,16 @@ def _supervisor(manifest: Manifest) -> Supervisor | None:
 
 
 def _cause(supervisor: Supervisor) -> Reason:
-    return _ALL_KILLED if supervisor.boot_id == this_supervisor().boot_id else _MACHINE_WENT_DOWN
+    if supervisor.boot_id != this_supervisor().boot_id:
+        return _MACHINE_WENT_DOWN
+    return _ALL_KILLED if supervisor.control else _RECORDER_DIED
 
 
 def _ending(run: RunFolder, manifest: Manifest, reason: Reason, until_now: bool = False) -> Ending:
     attempt, status = manifest.attempts[-1], _last_status(run, manifest)
+    if attempt.ended_at:  # the script had ended, and guard died over the last of the hashing
+        times = attempt.ended_at, attempt.duration_s or 0.0, attempt.paused_s
+        return Ending(attempt.state, attempt.reason, attempt.child_exit_code, *times)
     seen_at, elapsed_s = (status.time, status.elapsed_s) if status else (attempt.started_at, 0.0)
     if until_now:
         seen_at, elapsed_s = clock.stamp(), elapsed_s + clock.age_s(seen_at)
@@ -129,6 +136,7 @@ def _stop_survivors(run: RunFolder, manifest: Manifest, supervisor: Supervisor) 
         signal_name=manifest.limits.stop_signal,
         grace_s=manifest.limits.grace_s,
         patterns=manifest.search.pattern,
+        ignore=manifest.search.ignore,
     )
     return True
 
@@ -148,13 +156,30 @@ def _last_scan(run: RunFolder, manifest: Manifest, until: str) -> None:
             keeping.mark_ledger()
 
 
-def _publish(run: RunFolder, manifest: Manifest, ending: Ending, reason: Reason) -> None:
+def _last_metrics(run: RunFolder, manifest: Manifest) -> Metrics:
+    from guard.metrics.collector import Collector
+
+    heard = [manifest.metrics]
+    collector = Collector(
+        run,
+        manifest,
+        folders=list,
+        on_metrics=heard.append,
+        on_diverged=lambda _: None,
+        on_trouble=lambda *_: None,
+    )
+    collector.finish()
+    collector.run()
+    return heard[-1]
+
+
+def _publish(run: RunFolder, manifest: Manifest, ending: Ending) -> None:
     attempt = manifest.attempts[-1].number
     status = Status(
         run_id=run.id,
         attempt=attempt,
-        state="lost",
-        reason=reason,
+        state=ending.state,
+        reason=ending.reason,
         time=ending.ended_at,
         elapsed_s=round(ending.duration_s, 1),
         paused_s=ending.paused_s,

@@ -25,7 +25,11 @@ class Requests:
             self._course.parking.when_settled(request.answer)
 
     def on_good_checkpoint(self, checkpoint: Checkpoint) -> None:
-        if self._stop_after_stamp and checkpoint.written_at >= self._stop_after_stamp:
+        if not self._stop_after_stamp or checkpoint.written_at < self._stop_after_stamp:
+            return
+        # Weights alone, such as best.pt, do not save a run that has resume points.
+        resumable = any(c.role == "resume" for c in self._journal.manifest.checkpoints)
+        if checkpoint.owner == "run" and (checkpoint.role == "resume" or not resumable):
             reason = Reason("user", "guard stop --after-checkpoint was run")
             self._course.begin_stop(Cause("interrupted", reason))
 

@@ -21,6 +21,7 @@ _LAUNCHERS = {
 # In `python train.py | tee log`, a trainer that lost its reader would die before it saved.
 _PLUMBING = {"tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "ts", "tr", "cut", "tail"}
 _PLUMBING |= {"head", "gzip", "zstd", "logger", "sleep"}
+_PYTHON = r"python[\d.]*t?"
 _COLLECTIVE_THREADS = (b"pt_nccl", b"pt_gloo", b"gloo_tcp")
 
 
@@ -28,38 +29,71 @@ class Roles(NamedTuple):
     trainers: list[int]
     shells: list[int]
     launchers: list[int]
+    wrappers: list[int]  # those launchers that are someone's own script, and might do anything next
 
 
-def assign(members: dict[int, procfs.Stat], child: int | None) -> Roles:
+def assign(members: dict[int, procfs.Stat], child: int | None, stop_signal: int) -> Roles:
     """The trainers are the topmost processes that are not merely shells or launchers.
 
     Daemons that have left the child's subtree are no trainers while it lives: a save may need them.
     """
-    roles = Roles([], [], [])
+    roles = Roles([], [], [], [])
     tops = (
         [child] if child in members else [p for p, s in members.items() if s.parent not in members]
     )
     for pid in tops:
-        _descend(pid, members, roles)
+        _descend(pid, members, stop_signal, roles)
     if not roles.trainers:  # a shell script can be the whole job
-        return Roles(tops, [], [])
+        return Roles(tops, [], [], [])
     return roles
 
 
-def _descend(pid: int, members: dict[int, procfs.Stat], roles: Roles) -> None:
-    name = _program(procfs.command_line(pid))
-    if name in _SHELLS or name in _LAUNCHERS:
-        (roles.shells if name in _SHELLS else roles.launchers).append(pid)
-        for child in (child for child, stat in members.items() if stat.parent == pid):
-            _descend(child, members, roles)
-    elif name not in _PLUMBING:
+def _descend(pid: int, members: dict[int, procfs.Stat], number: int, roles: Roles) -> None:
+    name = program(pid)
+    if name in _PLUMBING:
+        return
+    if name in _SHELLS:
+        roles.shells.append(pid)
+    elif name in _LAUNCHERS:
+        roles.launchers.append(pid)
+    elif _only_wraps(pid, members, number):
+        roles.launchers.append(pid)
+        roles.wrappers.append(pid)
+    else:
         roles.trainers.append(pid)
+        return
+    for child in _children(pid, members):
+        if pid not in roles.wrappers or _would_save(child, members, number):
+            _descend(child, members, number, roles)
 
 
-def _program(command: list[str]) -> str:
-    """The program's name or, for Python, that of its script or module."""
+def _only_wraps(pid: int, members: dict[int, procfs.Stat], number: int) -> bool:
+    """The parent in mp.spawn, or a script that runs the trainer: the signal would just kill it."""
+    if procfs.signal_is("Cgt", pid, number):
+        return False
+    return any(_would_save(child, members, number) for child in _children(pid, members))
+
+
+def _would_save(pid: int, members: dict[int, procfs.Stat], number: int) -> bool:
+    """Whether it, or something below it, is a Python that handles the signal and loads no data."""
+    if procfs.read(f"/proc/{pid}/comm").startswith(b"pt_data_worker"):
+        return False
+    is_python = re.fullmatch(_PYTHON, os.path.basename(procfs.command_line(pid)[0]))
+    started_apart = members[pid].has_execed or _has_process_group(pid)
+    if is_python and started_apart and procfs.signal_is("Cgt", pid, number):
+        return True
+    return any(_would_save(child, members, number) for child in _children(pid, members))
+
+
+def _children(pid: int, members: dict[int, procfs.Stat]) -> list[int]:
+    return [child for child, stat in members.items() if stat.parent == pid]
+
+
+def program(pid: int) -> str:
+    """The program's name or, for a launcher written in Python, that of its script or module."""
+    command = procfs.command_line(pid)
     name = os.path.basename(command[0]).lstrip("-")
-    if not re.fullmatch(r"python[\d.]*t?", name):
+    if not re.fullmatch(_PYTHON, name):
         return name
     arguments = iter(command[1:])
     for argument in arguments:

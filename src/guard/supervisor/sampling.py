@@ -19,6 +19,7 @@ from guard.supervisor.cgroup import JobCgroup
 _SLOWEST_S = 1.0
 _FASTEST_WRITE_BYTES_PER_S = 4 * GIB
 _DISK_INTERVALS_S = 0.1, 3.0
+_MOST_SHORT_FOLDERS = 100
 
 
 class MemorySample(NamedTuple):
@@ -44,7 +45,7 @@ class Sampler:
         self._limits, self._system, self._usage, self._cgroup = limits, system, usage, cgroup
         self._post = post
         self._folders = [folder]
-        self._closed = False
+        self._closed = self._decisive = self._counted_by_kernel = False
         self._measure, self._read_disks = threading.Event(), threading.Event()
         self._cpu_percent: float | None = None
         self._cpu_then = time.monotonic(), 0.0
@@ -53,6 +54,7 @@ class Sampler:
             threading.Thread(target=self._repeat, args=(sample,), daemon=True).start()
 
     def measure_now(self) -> None:
+        self._decisive = True
         self._measure.set()
 
     def watch_disks_under(self, folders: list[str]) -> None:
@@ -78,13 +80,15 @@ class Sampler:
     def _sample_memory(self) -> None:
         total_bytes, available_bytes, held_bytes = self._system.read()
         machine = Machine(total_bytes, available_bytes)
-        if self._cgroup and (exact := self._cgroup.ram_bytes()) is not None:
-            self._usage.refresh()
+        ram = self._usage.read(held_bytes)
+        exact = self._cgroup.ram_bytes() if self._cgroup else None
+        self._counted_by_kernel = bool(
+            exact and self._cgroup and self._cgroup.holds(self._usage.pids)
+        )
+        if exact and self._counted_by_kernel:
             ram = Ram(exact, exact, exact)
-        else:
-            ram = self._usage.read(held_bytes)
-            if self._usage.measurement_due():
-                self._measure.set()
+        elif self._usage.measurement_due():
+            self._measure.set()
         self._post(MemorySample(machine, ram, self._cpu()))
         time.sleep(min(_SLOWEST_S, safe_interval_s(self._limits, machine, ram.at_most_bytes)))
 
@@ -97,16 +101,23 @@ class Sampler:
 
     def _measure_memory(self) -> None:
         self._measure.wait()
-        if not self._closed and not self._cgroup:
-            ram = self._usage.measure()
-            self._measure.clear()
+        decisive, ram = self._decisive, None
+        if not self._closed and not self._counted_by_kernel:
+            ram = self._usage.measure(decisive=decisive)
+        self._decisive = False
+        self._measure.clear()
+        if ram:
             self._post(Measured(ram))
-        else:
-            self._measure.clear()
 
     def _sample_disks(self) -> None:
         self._read_disks.clear()
-        self.disks = read_disks(self._folders)
+        # A disk that is short stays watched, or a pause could outlast the folder that began it.
+        short = [
+            disk.folder
+            for disk in self.disks
+            if disk.free_bytes < 2 * least_free_bytes(self._limits, disk.total_bytes)
+        ]
+        self.disks = read_disks(dict.fromkeys([*self._folders, *short[:_MOST_SHORT_FOLDERS]]))
         rooms = [d.free_bytes - least_free_bytes(self._limits, d.total_bytes) for d in self.disks]
         room_bytes = min(rooms, default=_FASTEST_WRITE_BYTES_PER_S)
         shortest_s, longest_s = _DISK_INTERVALS_S

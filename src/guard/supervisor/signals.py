@@ -17,11 +17,14 @@ from guard.supervisor.journal import Journal
 from guard.supervisor.parking import BY_HAND
 from guard.supervisor.tree import send
 
+_ANSWER_S = 60.0
+
 
 class Signals:
     def __init__(self, course: Course, journal: Journal) -> None:
         self._course, self._journal, self._terminal = course, journal, course.terminal
-        self.interruption: tuple[float, signal.Signals] | None = None  # the last one passed on
+        self._answer_s = max(_ANSWER_S, journal.manifest.limits.grace_s)
+        self._interruption: tuple[float, signal.Signals] | None = None  # the last one passed on
 
     def on_signal(self, number: signal.Signals) -> None:
         course = self._course
@@ -42,9 +45,10 @@ class Signals:
                 self._terminal.forward(number)
         elif number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
             self._terminal.forward(number)
-            self.interruption = time.monotonic(), number
+            self._interruption = time.monotonic(), number
             course.pause.reprieve()
             if number != signal.SIGHUP:
+                course.paused_by_hand = False
                 course.parking.wishes.discard(BY_HAND)
         elif stat := procfs.stat(course.child):
             send(number, [(course.child, stat)])
@@ -60,6 +64,21 @@ class Signals:
         elif not course.pause.frozen:
             self._terminal.lend()
             self._terminal.forward(signal.SIGCONT)
+
+    def each_second(self) -> None:
+        course = self._course
+        if self._interruption and course.folder_saving and self.answering():
+            self._interruption = time.monotonic(), self._interruption[1]  # still saving its answer
+            if course.pause.reprieved:
+                course.pause.reprieve()
+        if not course.stop and not course.pause.frozen and self._terminal.is_owed:
+            self.on_child_suspended(signal.SIGTTIN)
+
+    def answering(self) -> signal.Signals | None:
+        """The signal, passed on lately, that an exit now would be the script's answer to."""
+        if self._interruption and time.monotonic() - self._interruption[0] < self._answer_s:
+            return self._interruption[1]
+        return None
 
     def _suspend(self, number: signal.Signals) -> None:
         """No limit holds while guard is stopped, so the whole tree stops with it."""

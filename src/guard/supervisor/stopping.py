@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from guard.checkpoints.names import matches
 from guard.checkpoints.writing import being_written
 from guard.core import procfs
 from guard.supervisor import roles
@@ -18,6 +19,9 @@ from guard.supervisor.tree import Tree, open_pidfd, send
 
 LONGEST_SAVE_S = 600.0  # what a growing save may add, before the signal and again after the grace
 _SAVE_PATIENCE_S = 5.0  # a save that has not grown for this long is not waited for
+# Past this and the grace, a file that grows more slowly is taken for a log, such as `preds.h5`.
+_SLOW_SAVE_S, _SLOWEST_SAVE_BYTES_PER_S = 10.0, 1 << 20
+_MOST_NAMED = 5
 _FIRST_LOOK_S = 1.0  # to learn whether a save is under way, on a disk that may hang
 _LAUNCHER_FREEZE_S = 1.0  # by then, a rank with no handler has died
 _LEFTOVER_GRACE_S = 5.0
@@ -37,37 +41,41 @@ class Stop:
         *,
         grace_s: float,
         patterns: Sequence[str],
+        ignore: Sequence[str],
         wake: Callable[[], None],
         report: Callable[[str, str], None],
     ) -> None:
         self._tree, self._grace_s, self._report = tree, grace_s, report
-        self._step: Callable[[float], None] = self._sweep
+        self._step: Callable[[float], None] = self._let_save_finish
         self._step_began_s = self._grew_at_s = time.monotonic()
         self._last_moment_s = float("inf")
         self._signal: signal.Signals | None = None
         self._members: dict[int, procfs.Stat] = {}
-        self._roles = roles.Roles([], [], [])
+        self._roles = roles.Roles([], [], [], [])
         self._pidfds: list[int] = []
         self._sizes: dict[str, int] | None = None
         self._awaited: dict[str, int] | None = None
+        self._grown_bytes = 0
+        self._ignore = ignore
+        self._logs: set[str] = set()  # named like checkpoints, but open for too long to be saves
         self._launchers_frozen = False
         self.folder_saving = False  # told by the tracker: between two files, nothing is open
         self.trainer_codes: dict[int, int] = {}
+        self.abandoned = ""  # what a script that ended by itself had left running
         self.done = False
         threading.Thread(target=self._watch, args=(patterns, wake), daemon=True).start()
 
-    def ask(self, child: int | None, number: signal.Signals | None) -> None:
+    def ask(self, child: int | None, number: signal.Signals, *, asked: bool = False) -> None:
         """Begin with the trainers. Without this, a stop only sweeps up after a child that ended.
 
-        With no signal, they have been asked already and are only waited for.
+        If they have been `asked` already, they are only waited for.
         """
         self._tree.freeze()
-        self._signal, self._members = number, self._tree.members()
-        self._roles = roles.assign(self._members, child)
+        self._signal, self._members = None if asked else number, self._tree.members()
+        self._roles = roles.assign(self._members, child, number)
         self._pidfds = [fd for pid in self.trainers if (fd := open_pidfd(pid)) is not None]
         self._launchers_frozen = True
         self._send(signal.SIGKILL, self._roles.shells)
-        self._enter(self._let_save_finish)
 
     @property
     def trainers(self) -> list[int]:
@@ -101,20 +109,28 @@ class Stop:
 
     def _let_save_finish(self, now_s: float) -> None:
         sizes, waited_s = self._sizes, now_s - self._step_began_s
-        if sizes is None and waited_s < _FIRST_LOOK_S:
+        # Leftovers get as long to end by themselves, as multiprocessing's resource tracker does.
+        if (sizes is None or not self.trainers) and waited_s < _FIRST_LOOK_S:
             return
         first_look = self._awaited is None
         sizes = sizes or {}
         # Only the save under way counts: one that shrinks has been started again.
         before = sizes if self._awaited is None else self._awaited
         self._awaited = {p: sizes[p] for p, size in before.items() if sizes.get(p, -1) >= size}
-        time_left = waited_s < min(LONGEST_SAVE_S, self._last_moment_s - now_s)
+        self._grown_bytes += sum(size - before[p] for p, size in self._awaited.items())
+        earned_s = max(self._grace_s, _SLOW_SAVE_S) + self._grown_bytes / _SLOWEST_SAVE_BYTES_PER_S
+        time_left = waited_s < min(earned_s, LONGEST_SAVE_S, self._last_moment_s - now_s)
         if (self._awaited or self.folder_saving) and self._growing(now_s) and time_left:
             if first_look:
                 self._report("waiting", "waiting for the checkpoint that is being written")
-                self._tree.thaw()
+                self._tree.thaw(but=self._roles.wrappers)
             return
-        self._signal_trainers()
+        self._logs = set(self._awaited)
+        if self.trainers:
+            self._signal_trainers()
+        else:
+            self._grace_s = min(self._grace_s, _LEFTOVER_GRACE_S)
+            self._sweep(left_by_script=True)
 
     def _signal_trainers(self) -> None:
         self._send(signal.SIGSTOP, self._roles.launchers)
@@ -132,8 +148,9 @@ class Stop:
                 self.trainer_codes[pid] = os.waitstatus_to_exitcode(stat.wait_status)
         if not any(procfs.running(pid, self._members[pid].start_ticks) for pid in stats):
             self._send(signal.SIGKILL, self._roles.launchers)
-            self._step = self._sweep
-            self._sweep(now_s)
+            rest_s = self._grace_s - (now_s - self._step_began_s)
+            self._grace_s = max(rest_s, min(self._grace_s, _LEFTOVER_GRACE_S))
+            self._sweep(left_by_script=False)
         elif self._overdue(now_s, self._grace_s):
             self.kill("the grace ran out")
         else:
@@ -148,24 +165,20 @@ class Stop:
             self._members[s].parent in self._roles.launchers for s in self._roles.shells
         )
         early = now_s - self._step_began_s < _LAUNCHER_FREEZE_S
-        frozen = early or shell_rank or any(self.trainer_codes.values())
+        frozen = early or shell_rank or any([*self._roles.wrappers, *self.trainer_codes.values()])
         if frozen != self._launchers_frozen:
             self._send(signal.SIGSTOP if frozen else signal.SIGCONT, self._roles.launchers)
             self._launchers_frozen = frozen
 
-    def _sweep(self, now_s: float) -> None:
+    def _sweep(self, *, left_by_script: bool) -> None:
         leftovers = self._tree.members()
-        # Lightning's rank 0 passes the signal on, and its ranks get the rest of their grace.
-        self._grace_s = max(
-            min(self._grace_s, _LEFTOVER_GRACE_S),
-            self._grace_s - (now_s - self._step_began_s)
-            if roles.several_ranks([*leftovers])
-            else 0,
-        )
+        strays = {pid: roles.program(pid) for pid in leftovers if pid not in self._roles.launchers}
+        names = ", ".join(f"{name} ({pid})" for pid, name in [*strays.items()][:_MOST_NAMED])
         send(signal.SIGTERM, leftovers.items())
         self._tree.thaw()
-        if strays := [pid for pid in leftovers if pid not in self._roles.launchers]:
-            self._report("swept", f"sent SIGTERM to what was left: {', '.join(map(str, strays))}")
+        if strays:
+            self._report("swept", f"sent SIGTERM to what was left: {names}")
+        self.abandoned = names if left_by_script else ""
         self._enter(self._await_leftovers)
 
     def _await_leftovers(self, now_s: float) -> None:
@@ -192,7 +205,10 @@ class Stop:
 
     def _watch(self, patterns: Sequence[str], wake: Callable[[], None]) -> None:
         while not self.done:
-            sizes = being_written(self._tree.pids(), patterns)
+            written = being_written(self._tree.pids(), patterns).items()
+            sizes = {
+                p: n for p, n in written if p not in self._logs and not matches(p, self._ignore)
+            }
             if sizes and sizes != self._sizes:
                 self._grew_at_s = time.monotonic()
             self._sizes = sizes

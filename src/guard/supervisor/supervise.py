@@ -17,7 +17,7 @@ from guard.runs.records import Manifest, Reason, State
 from guard.supervisor.control import ControlServer, Reply, Request
 from guard.supervisor.course import Course
 from guard.supervisor.diagnosis import OomEvidence, diagnose, suggests_kill
-from guard.supervisor.ending import Ending, ended_event, final_manifest, last_words
+from guard.supervisor.ending import Ending, closed_attempts, ended_event, final_manifest, last_words
 from guard.supervisor.hooks import Hooks
 from guard.supervisor.inbox import Inbox, Signalled, Voice
 from guard.supervisor.journal import Journal
@@ -27,7 +27,7 @@ from guard.supervisor.recorder import Recorder
 
 ShowProgress = Callable[[], AbstractContextManager[Callable[[str, int, int], None]]]
 
-_ANSWER_TO_INTERRUPT_S = 30.0  # a script that exits this soon after a Ctrl-C exited because of it
+_DATASET_PATIENCE_S = 5.0  # once guard has been told to end
 _DRAIN_S = 20.0
 
 
@@ -55,10 +55,14 @@ def supervise(run: Launched, inbox: Inbox, voice: Voice, progress: ShowProgress)
     ended_at, duration_s = clock.stamp(), journal.elapsed_s
     closing = _Closing(run, inbox, loop, journal)
     loop.course.parking.close()
-    closing.await_record(progress)
+    answering = loop.signals.answering()
+    closing.await_log()
     code = _returncode(loop.course)
-    state, reason = _verdict(run, loop, code, closing.tail, oom, closing.began_s)
+    state, reason = _verdict(run, loop, code, closing.tail, oom, answering)
     ending = Ending(state, reason, code, ended_at, duration_s, journal.paused_s)
+    # Hashing can take long. If guard is killed meanwhile, this says how the run really ended.
+    journal.update(attempts=closed_attempts(journal.manifest, ending))
+    closing.await_record(progress)
     manifest = _finish_record(run.folder, journal, ending)
     control.close()
 
@@ -82,23 +86,27 @@ class _Closing:
     def __init__(self, run: Launched, inbox: Inbox, loop: Loop, journal: Journal) -> None:
         self._inbox, self._loop, self._journal = inbox, loop, journal
         self._show: Callable[[str, int, int], None] = lambda *_: None
-        self._drained = self._flushed = self._terminated = False
-        self.began_s = time.monotonic()
+        self._drained = self._flushed = self._impatient = False
+        cause = loop.course.cause
+        self._terminated = cause is not None and cause.reason.kind == "signal"
+        self._began_s = time.monotonic()
         self.tail = ""
         run.keeper.tell("drain")
         loop.crew.finish()
 
+    def await_log(self) -> None:
+        self._until(lambda: self._drained or time.monotonic() - self._began_s > _DRAIN_S)
+
     def await_record(self, progress: ShowProgress) -> None:
         crew = self._loop.crew
-        self._until(lambda: self._drained or time.monotonic() - self.began_s > _DRAIN_S)
         with progress() as self._show:
             if not self._until(lambda: not crew.busy):
                 crew.dismiss()
-                message = "Ctrl-C cut the hashing short, so the record may lack the last of it."
+                message = "the hashing was cut short, so the record may lack the last of it."
                 self._journal.warn("cut_short", message)
 
     def await_reader(self) -> None:
-        self._until(lambda: self._flushed or self._terminated or not self._drained)
+        self._until(lambda: self._flushed or self._impatient or not self._drained)
 
     def await_followers(self, hooks: Hooks, progress: ShowProgress) -> None:
         """Those that pass the finished record on."""
@@ -111,13 +119,18 @@ class _Closing:
     def _until(self, done: Callable[[], bool]) -> bool:
         while not done():
             self._loop.systemd.stopping("finishing the record")
+            told_to_end = self._terminated or self._impatient
+            if told_to_end and time.monotonic() - self._began_s > _DATASET_PATIENCE_S:
+                self._loop.crew.dismiss("provenance")
             match message := self._inbox.take(1.0):
                 case Signalled(number):
-                    self._terminated |= number in ENDING_SIGNALS
-                    if number == signal.SIGINT and time.monotonic() - self.began_s > 1:
+                    self._impatient |= number in ENDING_SIGNALS
+                    if number == signal.SIGINT and time.monotonic() - self._began_s > 1:
                         return False  # an earlier one was meant for the script
                 case Request(action, answer):
                     answer(Reply("the run is ending already", action.startswith(("stop", "kill"))))
+                    if action == "kill":
+                        return False
                 case Progress(label, done_bytes, total_bytes):
                     self._show(label, done_bytes, total_bytes)
                 case ("drained", bytes(tail)):
@@ -140,18 +153,15 @@ def _returncode(course: Course) -> int | None:
 
 
 def _verdict(
-    run: Launched, loop: Loop, code: int | None, tail: str, oom: OomEvidence, ended_s: float
+    run: Launched, loop: Loop, code: int | None, tail: str, oom: OomEvidence, answering: int | None
 ) -> tuple[State, Reason | None]:
     if loop.course.cause:
         return loop.course.cause
     if code is None:
         return "failed", Reason("exit", "the script ended, but its exit status could not be had")
     number: int | None = -code if -code in ENDING_SIGNALS else None
-    interruption = loop.signals.interruption
-    if interruption and ended_s - interruption[0] < _ANSWER_TO_INTERRUPT_S:
-        passed_on = interruption[1]
-        # Under a SIGHUP that it ignores, a script goes on to its own end.
-        number = number if passed_on == signal.SIGHUP and code == 0 else passed_on
+    if answering and not (answering == signal.SIGHUP and code == 0):  # which it may have ignored
+        number = answering
     if number == signal.SIGINT:
         return "interrupted", Reason("user", "Ctrl-C was pressed")
     if number:
@@ -163,7 +173,7 @@ def _verdict(
         code,
         redact_text(tail, run.job.command),  # before a quotation is cut, which could hide a secret
         oom_killed=killed
-        and (run.cgroup.oom_killed() if run.cgroup else oom.killed(loop.last_pids)),
+        and (bool(run.cgroup and run.cgroup.oom_killed()) or oom.killed(loop.last_pids)),
         shm_free_bytes=_shm_free_bytes(),
         gpu_lost=any(gpu.lost for gpu in loop.readings.gpus),
     )

@@ -94,7 +94,7 @@ class Terminal:
         if self._lent_until_s is None:
             return
         self.resize()
-        due = time.monotonic() >= self._lent_until_s and not self._does_job_control()
+        due = time.monotonic() >= self._lent_until_s and not self._never_asks()
         foreground = self._foreground()
         if (now or due) and foreground in (self._group, os.getpgrp(), None):
             if foreground == self._group:
@@ -114,11 +114,13 @@ class Terminal:
         if self._tty is not None:
             os.close(self._tty)
 
-    def _does_job_control(self) -> bool:
-        """An interactive shell ignores SIGTTIN, and so would never ask for the terminal again."""
-        status = procfs.read(f"/proc/{self._group}/status")
-        ignored = status.partition(b"SigIgn:")[2].split()[:1]
-        return bool(ignored and int(ignored[0], 16) >> (signal.SIGTTIN - 1) & 1)
+    @property
+    def is_owed(self) -> bool:
+        return not self.lent and self._foreground() == os.getpgrp() and self._never_asks()
+
+    def _never_asks(self) -> bool:
+        """A child that ignores SIGTTIN, as `timeout` and shells do, is not stopped by a read."""
+        return procfs.signal_is("Ign", self._group, signal.SIGTTIN)
 
     def _foreground(self) -> int | None:
         with suppress(OSError):
