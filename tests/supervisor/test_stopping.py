@@ -150,7 +150,7 @@ def test_daemons_are_swept_when_the_script_ends_even_if_they_resist(project):
     )
     project.guard("exec", "--grace", "0.5", "train.py")
     assert outcome(project) == ("completed", None)
-    assert events(project)[-3:] == ["swept", "killed", "ended"]
+    assert events(project)[-4:] == ["swept", "warning", "killed", "ended"]
     assert project.processes() == []
 
 
