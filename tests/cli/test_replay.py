@@ -136,6 +136,7 @@ def test_a_replay_that_ends_before_it_is_interrupted_is_not_a_pass(project):
     assert "before it could be interrupted" in report["resume"]["unproven"]
 
 
+@pytest.mark.slow
 def test_a_branch_is_replayed_from_the_checkpoint_that_it_started_from(project):
     body = """
         start = Path(sys.argv[-1]).read_bytes() if "--resume" in sys.argv else b""

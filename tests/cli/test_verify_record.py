@@ -35,6 +35,14 @@ def test_plain_folders_are_held_to_their_records_and_to_each_other(project):
     assert not project.runs_dir.exists()
 
 
+def test_a_listed_log_counts_unless_it_is_ignored(project):
+    for name in "ab":
+        log = hashlib.sha256(project.write(f"{name}/train.log", name).read_bytes()).hexdigest()
+        folder(project, name, artifact_hashes={"model.pt": SHA, "train.log": log})
+    assert "differ at train.log" in verify(project, "a", "b", expect=1)
+    verify(project, "a", "b", "--ignore", "values.train.log")
+
+
 @pytest.mark.parametrize(
     "record",
     [

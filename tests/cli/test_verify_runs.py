@@ -1,5 +1,6 @@
 import hashlib
 import json
+import pickle
 
 import numpy as np
 
@@ -139,3 +140,20 @@ def test_a_folder_differs_by_its_weights_and_not_by_its_logs(project):
     assert [c["verdict"] for c in found] == ["identical_tensors", "different", "different"]
     assert found[1]["first_difference"]["tensors"][0]["file"] == "model.safetensors"
     assert found[2]["first_difference"]["hash_only"] == "ema.msgpack: guard cannot read its format"
+
+
+def test_a_file_of_settings_counts_only_where_there_are_no_weights(project):
+    for name, seeds in (("a", {1: 1}), ("b", {1: 1}), ("c", {}), ("d", {})):
+        settings = pickle.dumps({"output_dir": name})
+        path = project.path / name / "training_args.bin"
+        add_checkpoint(run_with(project, name, seeds), path, settings, role="artifact")
+    assert "output_dir  a → b (not counted)" in project.guard("verify", "a", "b").stdout
+    assert comparison(project, "c", "d", expect=1)["verdict"] == "different"
+
+
+def test_agreeing_settings_do_not_stand_in_for_weights_that_only_one_run_has(project):
+    a, b = (run_with(project, name, {1: 1}) for name in "ab")
+    add_checkpoint(a, project.path / "a/final.pt", role="weights")
+    for run in (a, b):
+        add_checkpoint(run, run.output_dir / "training_args.bin", role="artifact")
+    assert comparison(project, "a", "b", expect=1)["verdict"] == "undecided"

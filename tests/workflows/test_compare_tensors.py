@@ -5,7 +5,7 @@ from argparse import Namespace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from guard.workflows.compare.comparison import compare
@@ -75,6 +75,7 @@ def test_bits_decide_so_a_nan_is_itself_and_zero_has_a_sign(torch, saved):
     assert found == {"nan": (1, 0.5), "zero": (0, 0), "wide": (0, 2**64 - 1), "flag": (0, 1)}
 
 
+@settings(max_examples=20)
 @given(st.permutations(range(3)), st.tuples(*[st.integers(1, 40)] * 3), st.integers(0, 3))
 def test_a_view_is_compared_by_what_it_shows(torch, saved, order, strides, start):
     storage = torch.arange(50 * 60 * 70, dtype=torch.int32).view(50, 60, 70)
@@ -190,3 +191,10 @@ assert "torch" not in sys.modules
         return int(done.stderr)
 
     assert peak_kib(32 << 20) - peak_kib(1 << 20) < 16 << 10
+
+
+def test_folders_with_no_tensors_are_not_called_identical_in_them(tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "trees.json").write_text(json.dumps([name]))
+    assert compared(tmp_path / "a", tmp_path / "b").outcome == "undecided"

@@ -18,6 +18,7 @@ from guard.workflows.compare.findings import (
 _MOST_ROWS = 12  # of any one list; the JSON has the rest
 _MOST_TENSORS = 5
 _VALUE_CELLS = 40
+_FIELD_CHARACTERS = 56
 _OUTCOMES = {
     "identical_bytes": Cell("identical bytes", "green"),
     "identical_tensors": Cell("identical tensors", "green"),
@@ -58,12 +59,18 @@ def _shortened(rows: list[list[Cell]], total: int, most: int = _MOST_ROWS) -> li
 
 def _difference_rows(differences: list[Difference], total: int = 0) -> list[list[Cell]]:
     rows = [
-        [Cell(d.field), Cell(_change(d))]
+        [Cell(_field(d)), Cell(_change(d))]
         if d.counts
-        else [Cell(d.field, "dim"), Cell(f"{_change(d)} (not counted)", "dim")]
+        else [Cell(_field(d), "dim"), Cell(f"{_change(d)} (not counted)", "dim")]
         for d in sorted(differences, key=lambda d: not d.counts)
     ]
     return _shortened(rows, total or len(rows))
+
+
+def _field(difference: Difference) -> str:
+    """A long name loses its middle, which says the least."""
+    name, half = difference.field, _FIELD_CHARACTERS // 2
+    return name if len(name) <= _FIELD_CHARACTERS else f"{name[: half - 1]}…{name[-half:]}"
 
 
 def _change(difference: Difference) -> str:

@@ -49,7 +49,7 @@ class _Pair:
         self._a, self._b = a[1], b[1]
         self._tensors: list[TensorDifference] = []
         self._values: list[Difference] = []
-        self._compared = 0
+        self._compared = self._skipped = 0
         self._gone: str | None = None
         self._opaque: str | None = None
         self._shares_weights = False  # a file that may hold tensors has the same bytes in both
@@ -91,7 +91,9 @@ class _Pair:
     def _outcome(self) -> Outcome:
         if self._tensors or self._opaque or any(value.counts for value in self._values):
             return "different"
-        if self._gone or not (self._compared or self._shares_weights):
+        # With no tensor compared, only a lone file that has none can be said to agree.
+        is_plain_file = "" in self._a.files and not self._skipped
+        if self._gone or not (self._compared or self._shares_weights or is_plain_file):
             return "undecided"
         return "identical_tensors"
 
@@ -136,6 +138,7 @@ class _Pair:
         tied: dict[tuple[Tensor, Tensor], TensorDifference | None] = {}
         for name in a.tensors | b.tensors:
             if not self._fields.counts(f"tensors.{name}"):
+                self._skipped += 1
                 continue
             if name in a.tensors and name in b.tensors:
                 views = replace(a.tensors[name], name=""), replace(b.tensors[name], name="")
@@ -156,7 +159,9 @@ class _Pair:
     def _compare_values(self, file: str, a: Holdings, b: Holdings) -> None:
         # Paths, times and counters differ between runs that are the same in all that matters.
         # But where there are no tensors, the values are the checkpoint.
-        is_all = not file and not a.tensors
+        is_plain = not file and not a.tensors and not b.tensors
+        is_all = is_plain and not self._a.beside_weights
+        label = self._a.path.name if is_plain else file
         for name in a.values | b.values:
             first, second = a.values.get(name), b.values.get(name)
             if isinstance(first, Numbers) or isinstance(second, Numbers):
@@ -164,7 +169,7 @@ class _Pair:
                     found = TensorDifference(name=name, problem=_NUMBERS_DIFFER)
                     self._add_tensor(name, file, None if first == second else found)
             elif not same(first, second):
-                field = ".".join(filter(None, ("values", file, name)))
+                field = ".".join(filter(None, ("values", label, name)))
                 is_step = name in STEP_KEYS and None not in (first, second)
                 counts = self._fields.counts(field, is_all or is_step)
                 self._values.append(Difference(field=field, a=first, b=second, counts=counts))

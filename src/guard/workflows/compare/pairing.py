@@ -68,9 +68,11 @@ def _unpaired(
 ) -> list[Unpaired]:
     last_step = max((saved.step for saved in every if saved.step is not None), default=None)
 
+    newest = next((saved for saved in reversed(every) if not saved.beside_weights), None)
+
     def is_last(saved: Saved) -> bool:
         if saved.step is None:
-            return saved is every[-1]
+            return saved is newest
         return saved.step == last_step and last_step not in paired_steps
 
     return [Unpaired(side=side, step=s.step, path=str(s.path), last=is_last(s)) for s in left]

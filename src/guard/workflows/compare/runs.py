@@ -26,9 +26,13 @@ def of_run(run: RunFolder, only: Checkpoint | None = None) -> Subject:
     versions = [only] if only else recorded_checkpoints(run)
     usable = [c for c in versions if c.sha256 and c.state != "torn" and (only or c.owner == "run")]
     inputs = (pair for root in _inputs(run, manifest) for pair in flattened(*root))
+    checkpoints = [saved(run, checkpoint) for checkpoint in usable]
+    has_weights = any(c.role != "artifact" for c in usable)
+    for checkpoint, recorded in zip(checkpoints, usable, strict=True):
+        checkpoint.beside_weights = has_weights and recorded.role == "artifact"
     return Subject(
         label=run.id,
-        checkpoints=[saved(run, checkpoint) for checkpoint in usable],
+        checkpoints=checkpoints,
         inputs={name: as_original(v) if isinstance(v, str) else v for name, v in inputs},
         fields=dict.fromkeys(_INPUTS, True) | {"variables": False},
         metrics={} if only else dict(flattened("metrics", manifest.metrics)),

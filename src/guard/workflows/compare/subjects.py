@@ -26,6 +26,7 @@ class Saved:
     path: Path
     step: int | None
     files: dict[str, File]  # by name within it; a lone file's is ""
+    beside_weights: bool = False  # such as training_args.bin: it has no tensors, and others do
 
 
 @dataclass
