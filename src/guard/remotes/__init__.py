@@ -1,0 +1,1 @@
+"""Taking runs to other places, and bringing them back."""
