@@ -7,8 +7,12 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "GuardError": "guard.core.errors",
+    "ResourceLimitError": "guard.core.errors",
     "RunManifest": "guard.api.notebook",
+    "assert_within_limits": "guard.api.machine",
+    "calibrate_batch_size": "guard.api.machine",
     "checkpoint": "guard.api.script",
+    "hardware_profile": "guard.api.machine",
     "load_modules": "guard.api.modules",
     "log": "guard.api.script",
     "output_dir": "guard.api.script",
