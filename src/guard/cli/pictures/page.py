@@ -86,7 +86,7 @@ def _summary(subjects: Sequence[Subject]) -> str:
         )
         rows += [f"<td>{_text(column[number] or '–')}" for column in texts.values()]
     notes = [
-        f"<p>{_name(subject)}: {_text(reason.message.rstrip('.'))}. {_text(reason.advice or '')}</p>"
+        f"<p>{_name(subject)}: {_text(reason.message.rstrip('.'))}.</p>"
         for subject in subjects
         if (reason := subject.seen.status.reason)
     ]
