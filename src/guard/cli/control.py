@@ -25,10 +25,11 @@ from guard.workflows.claims import claim_on
 
 @click.command()
 @run_argument
+@click.option("--release-gpu", is_flag=True, help="Also move its VRAM to RAM, to empty the card.")
 @runs_dir_option
-def pause(reference: str | None, runs_dir: Path) -> None:
+def pause(reference: str | None, release_gpu: bool, runs_dir: Path) -> None:
     """Freeze every process of a run, until guard resume."""
-    order(run_to_change(runs_dir, reference), "pause")
+    order(run_to_change(runs_dir, reference), "release-gpu" if release_gpu else "pause")
 
 
 @click.command(cls=RunCommand, without=("name", "input"))

@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from guard.core.errors import StartError, UsageError
+from guard.metrics.files import logged_file
 from guard.provenance.interpreter import choose_python
 from guard.runs.folder import RunFolder
 from guard.runs.records import Parent, Search
@@ -89,7 +90,7 @@ class Job(Struct, kw_only=True):
             for word in words
         ]
 
-    def child_environment(self, run: RunFolder, mark: str) -> dict[str, str]:
+    def child_environment(self, run: RunFolder, attempt: int, mark: str) -> dict[str, str]:
         withheld = (*systemd.VARIABLES, "GUARD_CHECKPOINT")
         environment = {k: v for k, v in self.environment.items() if k not in withheld}
         if not os.isatty(1):
@@ -101,7 +102,7 @@ class Job(Struct, kw_only=True):
             "GUARD_RUN_ID": run.id,
             "GUARD_RUN_DIR": str(run.path),
             "GUARD_OUTPUT_DIR": str(run.output_dir),
-            "GUARD_METRICS_FILE": str(run.metrics_file),
+            "GUARD_METRICS_FILE": str(logged_file(run, attempt)),
             "GUARD_STOP_SIGNAL": self.settings["stop-signal"],
             MARK_VARIABLE: mark,
         }

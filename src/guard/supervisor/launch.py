@@ -94,7 +94,7 @@ def launch(job: Job, inbox: Inbox, voice: Voice, on_folder: list[OnFolder]) -> L
             executable,
             argv,
             str(job.cwd),
-            job.child_environment(folder, mark),
+            job.child_environment(folder, manifest.attempts[-1].number, mark),
             inbox.original_mask,
             backstop.procs_file if backstop else None,
         )
@@ -198,10 +198,11 @@ def _open_attempt(
 
 
 def _recorded_options(job: Job) -> dict[str, object]:
-    """Those that hold arguments for the script may hold its secrets."""
+    """Those that hold arguments for the script may hold its secrets. So may any hook."""
     return {
         name: redact_text(str(typed), job.settings[name]) if name.endswith("-args") else typed
         for name, typed in job.settings.given.items()
+        if name != "on"
     }
 
 
@@ -214,5 +215,7 @@ def _keeper_orders(job: Job, folder: RunFolder, limits: Limits) -> dict[str, obj
         "stop_signal": limits.stop_signal,
         "grace_s": limits.grace_s,
         "patterns": job.settings["pattern"],
+        "ignore": job.settings["ignore"],
+        "hooks": job.settings["on"],
         "systemd": systemd.own_variables(),
     }

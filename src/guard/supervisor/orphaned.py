@@ -32,7 +32,7 @@ def take_over(orders: dict[str, Any], duties: Duties) -> None:
         asked=duties.asked,
         grace_s=orders["grace_s"],
         patterns=orders["patterns"],
-        ignore=orders.get("ignore", ()),
+        ignore=orders["ignore"],
         begun=lambda: _announce(Path(orders["run"])),
     )
     duties.reap()
@@ -101,7 +101,7 @@ def _tell_hooks(orders: dict[str, Any], run: "RunFolder", manifest: "Manifest") 
     from guard.supervisor.hooks import Hooks
 
     done = threading.Event()
-    hooks = Hooks(orders.get("hooks", ()), run, os.environ, post=lambda _: done.set())
+    hooks = Hooks(orders["hooks"], run, os.environ, post=lambda _: done.set())
     hooks.fire(ended_event(manifest), manifest)
     while hooks.busy:
         done.wait(0.1)
