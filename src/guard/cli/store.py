@@ -20,7 +20,7 @@ _threads_option = click.option(
     "--threads",
     type=click.IntRange(1, 256),
     metavar="N",
-    help="Threads to use.  [default: one a core, up to 6]",
+    help="Threads to use.  [default: one a core, up to 4]",
 )
 
 

@@ -9,8 +9,8 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-# Each thread takes some 10 MB, and past this many they only wait for the one SHA-256 of the file.
-_MAX_DEFAULT_THREADS = 6
+# A thread takes up to 18 MB, at the smallest size: six came to 145 MB in all.
+_MAX_DEFAULT_THREADS = 4
 
 
 def default_threads() -> int:

@@ -1,0 +1,138 @@
+"""Blocks as they are coded, on their way from one store to another."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import NamedTuple
+
+from guard.core.atomic import sync_folder
+from guard.runs.folder import RunFolder
+from guard.runs.records import Checkpoint
+from guard.store import blocks, codec, holds, reading, sweeping
+from guard.store.disk import Disk, OnProgress, no_progress
+from guard.store.errors import DamagedError, NotStoredError
+from guard.store.keeping import keep
+from guard.store.records import Version
+from guard.store.staging import Staging, staging
+from guard.store.workers import default_threads, in_order
+
+_DTYPE_OF_WIDTH = {1: None, 2: "float16", 4: "float32", 8: "float64"}
+
+
+class Coded(NamedTuple):
+    id: bytes
+    base: bytes  # empty if it stands alone
+    data: bytes | memoryview  # the block's file
+
+
+@contextmanager
+def lent(
+    run: RunFolder, checkpoint: Checkpoint, min_free_bytes: int, on_progress: OnProgress
+) -> Iterator[list[Version]]:
+    """The checkpoint's versions, which stay in the store until the block ends.
+
+    If it is not stored, it is for that long only. Raises ChangedError and NoRoomError.
+    """
+    disk = Disk(run.runs_dir)
+    hashes = dict.fromkeys(file.sha256 for file in holds.files_of(checkpoint))
+    with ExitStack() as pins:
+        pins.callback(_reclaim, disk)
+        try:
+            for sha256 in hashes:
+                pins.enter_context(reading.pin(disk, sha256))
+        except NotStoredError:
+            # The hold goes at once and the pins stand in, so that a kill leaves only garbage.
+            holder = RunFolder(run.runs_dir / f"push-{os.urandom(8).hex()}")
+            try:
+                keep(
+                    disk,
+                    holds.new_hold(holder, checkpoint, "safety", run),
+                    run.resolve(checkpoint.path),
+                    delta=False,
+                    threads=default_threads(),
+                    min_free_bytes=min_free_bytes,
+                    on_progress=on_progress,
+                )
+                for sha256 in hashes:
+                    pins.enter_context(reading.pin(disk, sha256))
+            finally:
+                holds.release_run(disk, holder.id)
+        yield [disk.read_version(sha256) for sha256 in hashes]
+
+
+def _reclaim(disk: Disk) -> None:
+    with suppress(DamagedError, OSError):  # the next one will try again
+        sweeping.reclaim(disk, no_progress)
+
+
+def depths(disk: Disk, versions: list[Version]) -> dict[bytes, int]:
+    """Every block that they need, in the files' order, and how many bases lie under it."""
+    found: dict[bytes, int] = {}
+    for id in (id for version in versions for id in version.blocks()):
+        if id not in found:
+            links = blocks.chain(disk.block_file, id)
+            found.update((link, depth) for depth, link in enumerate(reversed(links)))
+    return found
+
+
+def export(disk: Disk, id: bytes) -> Coded:
+    """Raises DamagedError rather than pass damage on."""
+    block = blocks.read_block(disk.block_file, id)
+    return Coded(id, block.base, block.pack())
+
+
+def receive(disk: Disk, arrivals: list[Coded], min_free_bytes: int) -> None:
+    """Take in blocks whose bases are in the store. Each is decoded and checked against its id.
+
+    They belong to no version yet. So they outlast an interruption, but not a gc.
+    """
+    with disk.writing(), staging(disk, min_free_bytes) as stage:
+        new = [coded for coded in arrivals if stage.claim(coded.id)]
+        with closing(in_order(lambda c: _stage(stage, c), new, default_threads())) as staged:
+            list(staged)
+        places = {coded.id: disk.block_file(coded.id) for coded in new}
+        with disk.updating():
+            for id, place in places.items():
+                if not blocks.is_sound(disk.block_file, id):
+                    os.makedirs(os.path.dirname(place), exist_ok=True)
+                    os.replace(stage.locate(id), place)
+            for folder in {disk.blocks_dir, *map(os.path.dirname, places.values())}:
+                sync_folder(folder)
+
+
+def _stage(stage: Staging, coded: Coded) -> None:
+    with open(os.memfd_create("block"), "wb") as file:  # blocks are read by path
+        file.write(coded.data)
+        file.flush()
+        block = blocks.read_block(lambda _: f"/proc/self/fd/{file.fileno()}", coded.id)
+    bases = blocks.read_chain(stage.disk.block_file, block.base) if block.base else []
+    data = codec.decode_chain([block, *bases], coded.id)
+    # Here its base may have a longer chain than there; or it mends a block that others stand on.
+    if len(bases) > blocks.MAX_DEPTH or (bases and stage.disk.has_block(coded.id)):
+        block = codec.encode(data, _DTYPE_OF_WIDTH[block.width], None, "fast")
+    stage.put(coded.id, block)
+    with open(stage.locate(coded.id), "rb") as staged:
+        os.fsync(staged.fileno())
+
+
+def adopt(
+    disk: Disk, version: Version, min_free_bytes: int, advance: Callable[[int], None]
+) -> None:
+    """Record a version whose blocks have been received, if they add up to its SHA-256.
+
+    The caller holds `disk.writing()`, until something holds the version.
+    """
+    digest, size_bytes = hashlib.sha256(), 0
+    with (
+        suppress(IndexError, ValueError, IsADirectoryError),  # a record that makes no sense
+        closing(reading.chunks(disk.block_file, version, default_threads())) as chunks,
+    ):
+        for chunk in chunks:
+            digest.update(chunk)
+            size_bytes += len(chunk)
+            advance(len(chunk))
+    if (digest.hexdigest(), size_bytes) != (version.sha256, version.size_bytes):
+        raise DamagedError(f"the blocks of {version.sha256[:12]} do not add up to its SHA-256")
+    with staging(disk, min_free_bytes) as stage:
+        stage.publish([version])
