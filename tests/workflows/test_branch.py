@@ -1,5 +1,7 @@
 import json
 import shlex
+import shutil
+import signal
 import subprocess
 
 from support.checkpoint_files import torch_bytes
@@ -108,3 +110,19 @@ def test_eval_gets_a_copy_and_the_config_and_cannot_harm_the_original(project):
     assert manifest["metrics"]["val_loss"] == 0.25
     assert contents(project.path / "out") == before
     assert not (project.latest / "inputs/checkpoint").exists()
+
+
+def test_putting_back_that_fails_after_ctrl_c_says_how_to_finish_it(project):
+    project.guard("exec", "--name", "base", *RESUME_ARGS, trainer(project), "--steps", 2)
+    out, before = project.path / "out", contents(project.path / "out")
+    project.write("hold-3")
+    guard = project.start("branch", "--", "--steps", 3, stderr=subprocess.PIPE, text=True)
+    project.wait_file("holding")
+    shutil.rmtree(out)
+    out.write_text("in the way")
+    guard.send_signal(signal.SIGINT)
+    advice = guard.communicate()[1].partition("To try again: guard ")[2]
+    out.unlink()
+    project.guard("store", "gc")
+    project.guard(*shlex.split(advice))
+    assert contents(out) == before

@@ -38,6 +38,16 @@ def test_a_restart_waits_for_the_card_to_drain_and_cool(project, tmp_path):
     assert [a["state"] for a in project.manifest()["attempts"]] == ["stopped", "completed"]
 
 
+def test_a_save_torn_in_place_gives_way_to_the_safety_copy(project):
+    command = trainer(project, "hold-2", "tear-2"), "--file", "ckpt.pt"
+    guard = project.start("exec", "--restart", 1, *RESUME_ARGS, *command)
+    wait_for(lambda: project.status().get("protected_checkpoint"))
+    (project.path / "hold-2").unlink()
+    assert guard.wait() == 0
+    assert started_from(project) == [0, 1]
+    assert (project.latest / "set-aside/ckpt.pt").stat().st_size == 500
+
+
 def test_it_gives_up_on_attempts_that_make_no_progress(project):
     done = project.guard("exec", "--restart", 9, "sh", "-c", "exit 7", expect=7)
     assert "knows no way to tell this script its checkpoint" in done.stderr
