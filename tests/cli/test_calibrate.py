@@ -125,6 +125,21 @@ def test_the_next_trial_waits_until_the_card_has_drained(project, tmp_path):
     assert len(notes(project)) == 3
 
 
+def test_a_silent_script_is_judged_by_the_whole_card_where_its_share_is_unknown(project, tmp_path):
+    cards = Cards(project, tmp_path)
+    cards.set(0, processes=None, used=GIB, utilization=95)
+    script(project, "note(os.getpid())\nsignal.pause()")
+    options = "--candidates=1,2", "--repeats=1", "--trial-time=0.1"
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    guard = project.start("calibrate", *options, "train.py", *BATCH, **pipes)
+    pid = int(wait_for(lambda: notes(project)[1:])[0])
+    cards.set(0, used=23 * GIB, utilization=0)
+    wait_for(lambda: not os.path.exists(f"/proc/{pid}"))
+    cards.set(0, used=GIB)
+    out, err = guard.communicate(timeout=100)
+    assert out == "Largest batch: 1\n" and "GPU 0 holds 23 GiB in all" in err
+
+
 SAVES_AND_PRUNES = """
 import shutil
 note(Path("out/ckpt.pt").read_text() + "," + "+".join(sorted(os.listdir("out"))))
@@ -147,6 +162,21 @@ def test_checkpoints_that_no_run_made_are_as_they_were_for_each_trial_and_after(
     assert notes(project) == ["out/ckpt.pt,checkpoint-5+ckpt.pt"] * 2
     assert sorted(os.listdir(project.path / "out")) == ["checkpoint-5", "ckpt.pt"]
     assert "set-aside" in done.stderr
+
+
+def test_an_old_checkpoint_that_a_trial_links_to_is_not_taken_for_its_own(project):
+    file = project.write("../zoo/base.pt", "mine")
+    script(project, f"os.symlink({str(file.parent)!r}, 'zoo')")
+    calibrate(project, "--candidates=4", "--repeats=1")
+    assert file.read_text() == "mine"
+
+
+def test_a_redirected_trial_saves_into_a_folder_that_is_deleted(project):
+    file = project.write("out/ckpt.pt", "mine")
+    script(project, "Path(sys.argv[4], 'ckpt.pt').write_text('trial')")
+    options = "--candidates=4", "--repeats=1", "--output-args=--out {output_dir}"
+    calibrate(project, *options, arguments=["--out", "out"])
+    assert file.read_text() == "mine" and not project.runs_dir.exists()
 
 
 def test_ctrl_c_ends_the_calibration_and_puts_checkpoints_back(project):

@@ -82,7 +82,7 @@ def test_thinning_keeps_the_highest_and_the_lowest():
     for x in range(20_000):
         series.add(x, {777: -5, 778: math.inf}.get(x, 1), 0, peak=9 if x == 12_345 else None)
     thinned = thin(series)
-    assert len(thinned.x) <= STRETCHES + 1
+    assert len(thinned.x) == STRETCHES
     assert (thinned.low.min(), thinned.high.max()) == (-5, 9)
 
 
@@ -116,6 +116,7 @@ def test_hostile_words_stay_text_and_the_page_asks_for_nothing(project):
 
     done = project.guard("report", run.id, other.id, "-o", "-")
     page = Page(done.stdout)
+    assert "$x$ is first NaN or infinite at step 1." in done.stdout
     assert not done.stderr and secret not in done.stdout
     assert not {"script", "img", "image", "iframe", "a", "object"} & set(page.tags)
     links = [value for name, value in page.attributes if name.endswith(("href", "src"))]

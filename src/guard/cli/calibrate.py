@@ -32,8 +32,8 @@ _SETTINGS = {
     *("gpu-pause-temp", "gpu-resume-temp", "gpu-abort-temp", "min-disk", "stall-timeout"),
     *("watch", "watch-only", "ignore", "pattern", "runs-dir"),
 }
-_FIRST, _LARGEST, _MOST = 8, 65536, 2**31
-_COUNT = click.IntRange(1, _MOST)
+_FIRST, _LARGEST = 8, 65536
+_COUNT = click.IntRange(min=1)
 
 
 def _duration(ctx: click.Context, param: click.Parameter, text: str | None) -> float | None:

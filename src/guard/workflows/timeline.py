@@ -67,6 +67,7 @@ def read_timeline(seen: Look) -> Timeline:
         timeline.start_s = clock.epoch_s(attempts[0].started_at)
     _add_readings(timeline, seen.run)
     for point in read_history(seen.run):
+        timeline.end_s = max(timeline.end_s, point.time_s - timeline.start_s)
         for name, value in point.values.items():
             timeline.by_time[name].add(point.time_s - timeline.start_s, value, point.attempt)
             if point.step is not None:

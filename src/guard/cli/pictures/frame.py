@@ -192,9 +192,11 @@ def _heat_limit(limits: Limits, gpu: Gpu) -> float | None:
 def _of(used_bytes: float | None, limit_bytes: float | None) -> str | None:
     if used_bytes is None or not limit_bytes:
         return wording.size("{}", used_bytes)
-    if not GIB <= limit_bytes < 1024 * GIB:
+    if not GIB <= limit_bytes < 1024 * GIB or 0 < used_bytes < GIB:
         return f"{format_size(used_bytes)}/{format_size(limit_bytes)}"
-    return f"{used_bytes / GIB:.{0 if used_bytes >= 100 * GIB else 1}f}/{format_size(limit_bytes)}"
+    return (
+        f"{used_bytes / GIB:.{1 if 0 < used_bytes < 100 * GIB else 0}f}/{format_size(limit_bytes)}"
+    )
 
 
 def _padded(text: str, room: int) -> str:
@@ -204,6 +206,8 @@ def _padded(text: str, room: int) -> str:
 
 def _rendered(line: Line, columns: int | None) -> str:
     parts, room = [], columns or 10**9
+    while line and not line[-1].text.strip():
+        line = line[:-1]
     is_cut = cells("".join(cell.text for cell in line).rstrip()) > room
     for text, style in line:
         if is_cut and cells(text) >= room:

@@ -25,7 +25,7 @@ _MOST_EVENTS = 100
 _LONGEST_TEXT = 1000
 _KEY = (
     '<p class="key"><span><i class="pause"></i>paused</span>'
-    '<span><i class="gap"></i>not running</span><span><i class="limit"></i>limit</span>'
+    '<span><i class="gap"></i>no record</span><span><i class="limit"></i>limit</span>'
     '<span><b class="saved">▼</b> checkpoint</span><span><b class="torn">×</b> torn</span>'
     '<span><i class="range"></i>lowest to highest reading</span></p>'
 )
@@ -115,9 +115,19 @@ def _metrics(subjects: Sequence[Subject]) -> str:
     key = "".join(f"<span>{_name(subject)}</span>" for subject in subjects if len(subjects) > 1)
     undrawn = len(drawable) - len(charts)
     note = f'<p class="note">Not drawn: {plural(undrawn, "more metric")}.</p>' * bool(undrawn)
+    note += "".join(_not_finite(s, name) for name in drawable[:_MOST_CHARTS] for s in subjects)
     last = _table("Last value", subjects, [(n, [_last(s, n) for s in subjects]) for n in names])
     grid = _grid([f"<figure>{chart}</figure>" for chart in charts], per_row)
     return f'<section><h2>Metrics</h2><p class="key">{key}</p>{grid}{note}{last}</section>'
+
+
+def _not_finite(subject: Subject, name: str) -> str:
+    """A plot can show such values only as a hole."""
+    series = subject.timeline.by_step.get(name)
+    points = zip(series.x, series.values, strict=True) if series else ()
+    if (step := next((x for x, value in points if not math.isfinite(value)), None)) is None:
+        return ""
+    return f"<p>{_name(subject)}: {_text(name)} is first NaN or infinite at step {step:,.0f}.</p>"
 
 
 def _details(subjects: Sequence[Subject]) -> str:

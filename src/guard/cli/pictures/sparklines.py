@@ -9,6 +9,7 @@ from guard.cli.layout import Cell
 _BARS = "▁▂▃▄▅▆▇█"
 _NO_READING = "·"
 _NEAR_LIMIT = 0.9
+_LATE_S = 3  # a new stretch is shown only once a reading can have come for it
 
 
 def by_time(readings: Mapping[int, float], end_s: float, span_s: float, width: int) -> list[float]:
@@ -17,7 +18,7 @@ def by_time(readings: Mapping[int, float], end_s: float, span_s: float, width: i
     The stretches are fixed to the clock, so that the bars move along and do not flicker.
     """
     stretch_s, bins = span_s / width, [math.nan] * width
-    first = int(end_s / stretch_s) - width + 1
+    first = int((end_s - _LATE_S) / stretch_s) - width + 1
     for at_s, value in readings.items():
         if (index := min(width - 1, int(at_s / stretch_s) - first)) >= 0:
             bins[index] = value if math.isnan(bins[index]) else max(bins[index], value)

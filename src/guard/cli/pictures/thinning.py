@@ -34,7 +34,7 @@ def thin(series: Series) -> Thinned:
     values, peaks = np.where(known, values, np.nan), np.where(known, peaks, np.nan)
     stretch = np.arange(len(x), dtype=float)
     if len(x) > STRETCHES:
-        stretch = np.floor((x - x.min()) / (np.ptp(x) or 1) * STRETCHES)
+        stretch = np.floor((x - x.min()) / (np.ptp(x) or 1) * STRETCHES).clip(max=STRETCHES - 1)
     starts = np.flatnonzero(np.r_[True, (np.diff(stretch) != 0) | (np.diff(pieces) != 0)])
     counts = np.add.reduceat(known.astype(float), starts)
     thinned = (

@@ -21,25 +21,30 @@ _DATASET_FILE = re.compile(
     r"(?i)(?!.*(?:ckpt|checkpoint|model))(?:.*/)?data(?:sets?)?/.*\.(?:bin|npz|h5)"
 )
 _ABOUT_OUTPUT = re.compile(r"(?i)out|save|ckpt|checkpoint|result")
+_ABOUT_INPUT = re.compile(r"(?i)pretrain|name_or_path")
+_NO_OUTPUT_FOLDER = re.compile(r"/[^/]*|/(?:proc|sys)/.*")
 _DISTANT_PATH = re.compile(r"""(?<=["'\s=])(?:~|\.\.)?/[^\s"'{$*,;)]+""")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".py", ".ini", ".cfg")
 
 
-def places_to_search(job: Job) -> list[str]:
-    """Where guard exec would look, and any other place that the script or its configs spell out."""
+def own_places(job: Job) -> list[str]:
+    """Where guard exec would look for this job's checkpoints."""
     search, cwd = job.search, os.path.realpath(job.cwd)
     watched = [os.path.realpath(folder) for folder in search.watch]
-    if search.watch_only:
-        return watched
+    return watched if search.watch_only else [cwd, *watched, *named_places(job.command, cwd)]
+
+
+def spelled_places(job: Job) -> list[str]:
+    """Those outside the project that the script or its configs seem to name for output."""
     lines = (line for text in _texts(job) for line in text.splitlines())
-    spelled = (
+    paths = (
         os.path.realpath(job.cwd / os.path.expanduser(path))
         for line in lines
-        if _ABOUT_OUTPUT.search(line)
+        if _ABOUT_OUTPUT.search(line) and not _ABOUT_INPUT.search(line)
         for path in _DISTANT_PATH.findall(line.replace("\0", " "))
     )
-    distant = [path for path in spelled if path.count("/") > 1 and not within(cwd, path)]
-    return [cwd, *watched, *named_places(job.command, cwd), *distant]
+    cwd = os.path.realpath(job.cwd)
+    return [path for path in paths if not (_NO_OUTPUT_FOLDER.fullmatch(path) or within(cwd, path))]
 
 
 def find_existing(job: Job, places: list[str], heed: Callable[[], None]) -> dict[str, Snapshot]:

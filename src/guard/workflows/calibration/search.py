@@ -1,6 +1,5 @@
 """Which batch size to try next, and what counts as too large."""
 
-import math
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
@@ -53,9 +52,9 @@ def accumulation(effective_batch: int, fitting: Sequence[int]) -> tuple[int, int
     near = fitting[bisect_left(fitting, min(largest, effective_batch) / 2) :]
     size = next((size for size in reversed(near) if effective_batch % size == 0), None)
     if size is None:
-        steps = math.ceil(effective_batch / largest)
+        steps = -(-effective_batch // largest)
         size = fitting[bisect_left(fitting, effective_batch / steps)]
-    return size, math.ceil(effective_batch / size)
+    return size, -(-effective_batch // size)
 
 
 def ran_out_of_memory(reason: Reason) -> bool:

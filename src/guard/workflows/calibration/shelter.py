@@ -7,6 +7,7 @@ they are recorded as a run of their own, beside the trials in a hidden runs fold
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from guard.checkpoints.hashing import Changed
+from guard.checkpoints.names import within
 from guard.checkpoints.reading import digest
 from guard.checkpoints.units import Snapshot, location
 from guard.core import clock, jsonio
@@ -30,14 +32,14 @@ from guard.supervisor.job import Job, mentions
 from guard.supervisor.recovery import current_manifest
 from guard.supervisor.session import Session
 from guard.workflows import moving
-from guard.workflows.calibration.existing import find_existing, places_to_search
+from guard.workflows.calibration.existing import find_existing, own_places, spelled_places
 from guard.workflows.protection import WAYS_OUT, Plan, Risk, make_plan, put_back_promise
 from guard.workflows.putting_back import is_displaced, protected, put_back_command
 from guard.workflows.selection import shown
 
-FOLDER_PREFIX = ".calibration-"
-
+_FOLDER_PREFIX = ".calibration-"
 _RUNS_CONSULTED = 200
+_CLOCK_SLACK_NS = 2 * 10**9  # some filesystems keep coarse times
 _MOST_CHECKPOINTS = 1000  # more than that are a dataset
 # A script that takes an output folder may use it only for logs. This much is quick to store.
 _STORED_REGARDLESS_BYTES = 2 * GIB
@@ -63,7 +65,9 @@ class Shelter:
         same = [e for e in earlier.values() if _script(e.command) == _script(job.command)]
         strayed = [e for e in same if e.saved_outside and e.cwd == str(job.cwd)]
         known = {os.path.dirname(path) for e in strayed for path in e.saved_outside}
-        self._places = [*places_to_search(job), *sorted(known)]
+        self._own_places = [*own_places(job), *sorted(known)]
+        self._places = self._own_places + spelled_places(job) * (not job.search.watch_only)
+        self._began_ns = time.time_ns() - _CLOCK_SLACK_NS
         self._found = self._find()
         # Whether {output_dir} works is for the script's last run to say, if that tried it.
         untried = [word for word in job.command if not mentions([word], "output_dir")]
@@ -72,7 +76,7 @@ class Shelter:
             self._before = untried
         live = [run for run, e in earlier.items() if self._is_in_the_way(run, e)]
         self.plan = self._make_plan(live, in_place)
-        self._tidies = not in_place and not live
+        self._tidies = not in_place and bool(self.plan.to_store or not live)
         self._record = RunFolder(Path())
 
     @contextmanager
@@ -92,7 +96,8 @@ class Shelter:
             return
         now = find_existing(self._job, self._places, heed=lambda: None)
         for unit in now.keys() - self._found.keys():
-            moving.move(self._record, _checkpoint(0, unit, now[unit]), self._set_aside)
+            if self._is_a_trials(unit, now[unit]):
+                moving.move(self._record, _checkpoint(0, unit, now[unit]), self._set_aside)
         changed = [unit for unit, was in self._found.items() if _differ(was, now.get(unit))]
         if changed and not self.plan.to_store:
             names = ", ".join(shown(location(unit)) for unit in changed[:3])
@@ -118,6 +123,11 @@ class Shelter:
 
     def _find(self) -> dict[str, Snapshot]:
         return find_existing(self._job, self._places, heed=lambda: self._session.wait(0))
+
+    def _is_a_trials(self, unit: str, snapshot: Snapshot) -> bool:
+        """Not an old file that a new link leads to, nor a save in a folder that may be shared."""
+        is_near = any(within(location(unit), place) for place in self._own_places)
+        return is_near and snapshot.saved_ns >= self._began_ns
 
     def _is_in_the_way(self, run: RunFolder, earlier: _Earlier) -> bool:
         if earlier.state not in LIVE_STATES - {"queued"}:
@@ -174,7 +184,7 @@ class Shelter:
     @contextmanager
     def _scratch_folder(self) -> Iterator[Path]:
         runs_dir, voice = self._job.settings.runs_dir, self._session.voice
-        for left in runs_dir.glob(f"{FOLDER_PREFIX}*/existing"):
+        for left in runs_dir.glob(f"{_FOLDER_PREFIX}*/existing"):
             if is_displaced(RunFolder(left)):
                 command = put_back_command(RunFolder(left))
                 raise GuardError(
@@ -183,7 +193,7 @@ class Shelter:
                 )
         is_new = not runs_dir.exists()
         runs_dir.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=FOLDER_PREFIX, dir=runs_dir))
+        folder = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=runs_dir))
         (folder / ".gitignore").write_text("*\n")
         self._record = RunFolder(folder / "existing")
         try:
