@@ -93,5 +93,7 @@ def test_the_recorded_bytes_come_from_the_file_or_else_the_store(project, run):
     assert not path.exists()
     assert home.read_bytes() == b"other"
 
+    draft = project.write(".guard-99999999-7f-d9e4a77b.tmp", "left by a guard that was killed")
     assert "set-aside/20.pt" in "".join(bring_home(run, checkpoint, no_progress))
     assert (home.read_bytes(), (run.path / "set-aside/20.pt").read_bytes()) == (b"at 20", b"other")
+    assert not draft.exists()

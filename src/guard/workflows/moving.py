@@ -1,6 +1,6 @@
 """Moving an ended run's checkpoints, and bringing them back, with its records kept true.
 
-Nothing here deletes or overwrites: what is in the way is renamed.
+No one's file is deleted or overwritten here: what is in the way is renamed.
 """
 
 import errno
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from guard.checkpoints.names import is_checkpoint_folder, undrafted
 from guard.checkpoints.window import to_ns
-from guard.core import jsonio
+from guard.core import jsonio, procfs
 from guard.core.errors import GuardError
 from guard.runs import ledger
 from guard.runs.folder import RunFolder
@@ -42,6 +42,7 @@ def bring_home(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) 
     if differing := differing_files(run, checkpoint, on_progress):
         if not is_stored(run, checkpoint):
             raise UnavailableError(unavailable(run, checkpoint))
+        _remove_drafts({path.parent for path in differing})
         if any(map(os.path.lexists, differing)):
             yield set_aside(run, checkpoint, on_progress)
         Store(run.runs_dir).restore(run, checkpoint, home, on_progress=on_progress)
@@ -104,6 +105,14 @@ def amend(run: RunFolder, changed: list[Checkpoint]) -> None:
     finally:
         run.lock_file.unlink(missing_ok=True)
         os.close(lock)
+
+
+def _remove_drafts(folders: set[Path]) -> None:
+    """Those of a guard that was killed while it restored a file."""
+    for draft in (draft for folder in folders for draft in folder.glob(".guard-[0-9]*-*-*.tmp")):
+        pid = draft.name.split("-")[1]
+        if pid.isdecimal() and not procfs.running(int(pid)):
+            draft.unlink(missing_ok=True)
 
 
 def _is_group(checkpoint: Checkpoint) -> bool:
