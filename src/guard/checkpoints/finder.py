@@ -10,7 +10,7 @@ from guard.checkpoints.events import Events
 from guard.checkpoints.names import within
 from guard.checkpoints.units import Units, parent
 from guard.checkpoints.window import Window
-from guard.runs.lookup import RUNS_DIR_NAME
+from guard.runs.lookup import RUNS_DIR_NAME, is_run
 
 # A scan yields None now and then, so that its caller can put it aside.
 Scan = Iterator[str | None]
@@ -32,10 +32,17 @@ class Finder:
     """Roots are searched to any depth. Homes, where a checkpoint was seen, are only listed."""
 
     def __init__(
-        self, roots: Iterable[str], units: Units, window: Window, events: Events, first_ns: int
+        self,
+        roots: Iterable[str],
+        units: Units,
+        window: Window,
+        events: Events,
+        first_ns: int,
+        runs_dir: str,
     ) -> None:
         """`first_ns` is the start of the first attempt, whose files may since have been renamed."""
         self._first_ns = first_ns
+        self._runs_dir = runs_dir
         self._roots = dict.fromkeys(roots)
         self.homes: dict[str, None] = {}
         self._units = units
@@ -205,8 +212,10 @@ class Finder:
         return path
 
     def _skips(self, folder: str) -> bool:
-        name = os.path.basename(folder)
-        return self._is_private(folder) or name == RUNS_DIR_NAME or bool(_RUN_ID.match(name))
+        above, name = os.path.split(folder)
+        if self._is_private(folder) or name == RUNS_DIR_NAME or _RUN_ID.match(name):
+            return True
+        return above == self._runs_dir and is_run(folder)
 
     def _is_private(self, folder: str) -> bool:
         name = os.path.basename(folder)

@@ -72,7 +72,8 @@ class Tracker:
         self._events = Events(self._go_blind)
         roots = [*asked, *named, cwd] if self._guessing else asked
         first_ns = to_ns(manifest.attempts[0].started_at)
-        self._finder = Finder(roots, self._units, self._window, self._events, first_ns)
+        runs_dir = os.path.realpath(run.runs_dir)
+        self._finder = Finder(roots, self._units, self._window, self._events, first_ns, runs_dir)
         self._book = Book(run, self._outlet.send)
         self._owners = Owners(run, [*asked, *named], self._window.since_ns)
         self._reader = Reader(self._units, self._bell.ring)

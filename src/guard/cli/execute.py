@@ -19,11 +19,17 @@ if TYPE_CHECKING:
 
 @click.command("exec", cls=RunCommand, context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, metavar="SCRIPT_OR_COMMAND [ARGS]...")
-def execute(command: tuple[str, ...], **parameters: Any) -> None:
+@click.option(
+    "--run-id",
+    metavar="ID",
+    help="The run's id. Given again, it resumes that run; on several nodes, it makes them one run.",
+)
+def execute(command: tuple[str, ...], run_id: str | None, **parameters: Any) -> None:
     """Run a script or a command under guard.
 
     Everything after the script is the script's. In its arguments, {output_dir}, {run_id} and
-    {checkpoint} are replaced. Each option is also a key of guard.toml; none turns a limit off.
+    {checkpoint} are replaced. Each option but --run-id is also a key of guard.toml; none turns a
+    limit off.
 
     \b
     Examples:
@@ -31,16 +37,37 @@ def execute(command: tuple[str, ...], **parameters: Any) -> None:
       guard exec --max-ram 12G torchrun --nproc-per-node 2 train.py
     """
     settings = Settings(given_flags(parameters), Path.cwd())
-    job = Job(command=list(command), settings=settings, environment=dict(os.environ))
+    job = Job(command=list(command), settings=settings, environment=dict(os.environ), run_id=run_id)
+    in_slurm = "SLURM_JOB_ID" in os.environ
+    if in_slurm:
+        from guard.workflows.slurm import allocation
+
+        job = allocation.prepare(job)
     with Session(quiet=settings["quiet"], progress=progress_bar) as session:
-        outcome = _with_restarts(session, job) if settings["restart"] else session.run(job)
+        outcome = _run(session, job)
+        if in_slurm:
+            allocation.conclude(session, job, outcome)
     session.exit_as(outcome)
 
 
-def _with_restarts(session: Session, job: Job) -> "Outcome":
+def _run(session: Session, job: Job) -> "Outcome":
+    if job.run_id is None:
+        return _start(session, job)
+
+    from guard.cli.launching import starting
+    from guard.workflows.named import run_named
+
+    with starting():
+        return run_named(session, job, _start)
+
+
+def _start(session: Session, job: Job) -> "Outcome":
+    if not job.settings["restart"]:
+        return session.run(job)
+
     # Imported here, so that they do not delay a plain start.
     from guard.workflows.restarting import restart_warnings, restarted
     from guard.workflows.supplying import Secrets
 
-    outcome = session.run(replace(job, warnings=restart_warnings(job)))
+    outcome = session.run(replace(job, warnings=[*job.warnings, *restart_warnings(job)]))
     return restarted(session, job, outcome, Secrets())

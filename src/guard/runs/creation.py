@@ -7,8 +7,13 @@ from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 
+from guard.core.errors import GuardError
 from guard.runs.folder import RunFolder
 from guard.runs.lookup import RUNS_DIR_NAME
+
+
+class IdTakenError(GuardError):
+    """By another guard just now, or by something that is no run."""
 
 
 def create_run(runs_dir: Path, name: str, commit: str | None, undo: ExitStack) -> RunFolder:
@@ -25,6 +30,19 @@ def create_run(runs_dir: Path, name: str, commit: str | None, undo: ExitStack) -
         with suppress(FileExistsError):
             run.path.mkdir()
             break
+    undo.callback(_discard, run)
+    furnish(run)
+    return run
+
+
+def create_named_run(runs_dir: Path, run_id: str, undo: ExitStack) -> RunFolder:
+    """As `create_run`, under an id that the user chose."""
+    run = RunFolder(runs_dir / run_id)
+    make_runs_dir(runs_dir)
+    try:
+        run.path.mkdir()
+    except FileExistsError:
+        raise IdTakenError(f"{run.path} is there already; choose another --run-id") from None
     undo.callback(_discard, run)
     furnish(run)
     return run

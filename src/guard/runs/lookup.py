@@ -1,6 +1,7 @@
 """Finding the runs folder, and the run that a user means."""
 
 import os
+import re
 from pathlib import Path
 
 from msgspec import Struct
@@ -10,6 +11,8 @@ from guard.core.project import upward
 from guard.runs.folder import RecordError, RunFolder
 
 RUNS_DIR_NAME = "guard-runs"
+
+_HEAD_BYTES = 256
 
 
 class _Label(Struct):
@@ -24,13 +27,31 @@ def default_runs_dir(cwd: Path) -> Path:
 
 
 def all_runs(runs_dir: Path) -> list[RunFolder]:
-    """The runs in order of their ids, which is by start, to the second."""
+    """The runs in order of their ids, which is by start for those that guard made up."""
     try:
         with os.scandir(runs_dir) as entries:
-            names = [e.name for e in entries if e.is_dir(follow_symlinks=False) and "__" in e.name]
+            folders = [e.name for e in entries if e.is_dir(follow_symlinks=False)]
     except FileNotFoundError:
         return []
+    names = [name for name in folders if "__" in name or is_run(runs_dir / name)]
     return [RunFolder(runs_dir / name) for name in sorted(names) if not name.startswith(".")]
+
+
+def is_run(folder: Path | str) -> bool:
+    """--run-id gives a folder any name, and the user's own folders may have a manifest.json too."""
+    try:
+        with open(f"{folder}/manifest.json", "rb", buffering=0) as manifest:
+            head = manifest.read(_HEAD_BYTES)
+    except OSError:
+        return False
+    return b'"schema_version"' in head and b'"guard_version"' in head
+
+
+def start_order(run_id: str, started_at: str) -> tuple[str, str]:
+    """An id that guard made up gives the start, but only to the second."""
+    made_up = re.match(r"\d{8}-\d{6}(?=__)", run_id)
+    second = made_up[0] if made_up else re.sub("[-:]", "", started_at[:19]).replace("T", "-")
+    return second, started_at
 
 
 def find_run(runs_dir: Path, reference: str | None) -> RunFolder:
@@ -59,8 +80,13 @@ def _newest(runs_dir: Path) -> RunFolder:
     if latest.runs_dir == runs_dir and os.path.exists(latest.manifest_file):
         return latest
     if runs := all_runs(runs_dir):
-        return runs[-1]
+        return max(runs, key=_start)
     raise GuardError(f"no runs in {runs_dir}; start one with: guard exec train.py")
+
+
+def _start(run: RunFolder) -> tuple[str, str]:
+    label = _label(run)
+    return start_order(run.id, label.started_at if label else "")
 
 
 def _label(run: RunFolder) -> _Label | None:

@@ -25,7 +25,8 @@ class Job(Struct, kw_only=True):
     command: list[str]  # as typed
     settings: Settings
     environment: Mapping[str, str]
-    run: RunFolder | None = None  # an ended run, to add an attempt to
+    run_id: str | None = None  # the user's choice, where guard would make one up
+    run: RunFolder | None = None  # an ended or a queued run, to add an attempt to
     checkpoint: Path | None = None  # to start from; if relative, to the run's folder
     resumed_from: int | None = None  # its number, if it is the run's own
     parent: Parent | None = None

@@ -18,7 +18,7 @@ from guard.policy.limits import limits_from
 from guard.policy.readings import Machine, Readings
 from guard.provenance.opening import Opening, Request
 from guard.provenance.redaction import redact_command, redact_text
-from guard.runs.creation import create_run, mark_latest
+from guard.runs.creation import create_named_run, create_run, mark_latest
 from guard.runs.folder import RunFolder
 from guard.runs.liveness import take_lock, this_supervisor
 from guard.runs.records import Attempt, Limits, Manifest
@@ -69,7 +69,8 @@ def launch(job: Job, inbox: Inbox, voice: Voice, on_folder: list[OnFolder]) -> L
         limits = limits_from(settings, memory.total_bytes)
         python = job.python()
         executable = python or job.executable()
-        configs, inputs = ([], []) if job.run else (settings["config"], settings["input"])
+        is_new = job.run is None or not job.run.read_manifest().attempts
+        configs, inputs = (settings["config"], settings["input"]) if is_new else ([], [])
         opening = Opening(job.command, job.cwd, configs=configs, inputs=inputs)
         if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
             raise StartError("this kernel does not list children in /proc (CONFIG_PROC_CHILDREN)")
@@ -102,6 +103,8 @@ def launch(job: Job, inbox: Inbox, voice: Voice, on_folder: list[OnFolder]) -> L
         keeper = Keeper(child, streams, lock, _keeper_orders(job, folder, limits))
         undo.pop_all()
     mark_latest(folder)
+    if is_new:
+        job = replace(job, run=None)  # a queued run had only its folder
     return Launched(
         *(job, folder, manifest, lock, control.detach(), keeper, streams, backstop),
         *(system, held_bytes, gpus, opening.request(python)),
@@ -138,8 +141,16 @@ def _admit(
         wait(inbox, 0.5)
 
 
+def _folder(job: Job, opening: Opening, undo: ExitStack) -> RunFolder:
+    if job.run:
+        return job.run
+    if job.run_id:
+        return create_named_run(job.settings.runs_dir, job.run_id, undo)
+    return create_run(job.settings.runs_dir, job.name, opening.commit, undo)
+
+
 def _claim(job: Job, opening: Opening, undo: ExitStack) -> tuple[RunFolder, int]:
-    folder = job.run or create_run(job.settings.runs_dir, job.name, opening.commit, undo)
+    folder = _folder(job, opening, undo)
     lock = take_lock(folder)
     if lock is None:
         raise GuardError(f"{folder.id} is live already")
@@ -158,10 +169,10 @@ def _open_attempt(
     undo: ExitStack,
 ) -> Manifest:
     now = clock.stamp()
-    if job.run:
-        manifest = folder.read_manifest()
+    manifest = folder.read_manifest() if job.run else None
+    if manifest:
         undo.callback(folder.write_manifest, manifest)
-    else:
+    if manifest is None or not manifest.attempts:
         manifest = Manifest(
             run_id=folder.id,
             name=job.name,

@@ -20,10 +20,10 @@ from guard.workflows.protection import make_plan
 from guard.workflows.putting_back import protected
 from guard.workflows.rebuilding import recorded_job
 from guard.workflows.restarting import restarted
-from guard.workflows.resuming import reference, resume_once
+from guard.workflows.resuming import reference, resume_once, resume_points
 from guard.workflows.selection import recorded_checkpoints
 from guard.workflows.supplying import Secrets
-from guard.workflows.telling import resume_arguments
+from guard.workflows.telling import resume_arguments, told
 
 if TYPE_CHECKING:
     from guard.supervisor.supervise import Outcome
@@ -37,14 +37,29 @@ def job_to_resume(
     _refuse_if_finished(run, manifest, pick)
     # --config says which to take as they are now. The run's record of its configs stays.
     job = recorded_job(run, {name: v for name, v in flags.items() if name != "config"}, secrets)
+    _refuse_if_unseen(run, manifest, job, f"guard resume {reference(run, None)}")
+    return replace(job, run=run)
+
+
+def refuse_unless_resumable(run: RunFolder, job: Job, *, retry: str) -> None:
+    """For a job that was typed again, and not rebuilt. Advice is added to the command `retry`."""
+    manifest = run.read_manifest()
+    if manifest.state == "completed":
+        raise GuardError(f"{run.id} has completed; for a new run, choose another --run-id")
+    _refuse_if_finished(run, manifest, None)
+    _refuse_if_unseen(run, manifest, job, retry)
+    if resume_arguments(job, run) is None and resume_points(run):
+        told(run, job, retry=retry)
+
+
+def _refuse_if_unseen(run: RunFolder, manifest: Manifest, job: Job, retry: str) -> None:
     if not recorded_checkpoints(run) and resume_arguments(job, run) is None:
         # It may have saved in a way that guard does not see, and would then write over that.
         raise GuardError(
             f"guard saw no checkpoint of {run.id}, and knows no way to resume its script.\n"
             f"To start it afresh: guard exec {shlex.join(manifest.command)}\n"
-            f"If it finds its own: guard resume {reference(run, None)} --self-resuming"
+            f"If it finds its own: {retry} --self-resuming"
         )
-    return replace(job, run=run)
 
 
 def carry_on(

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from guard.core import clock
 from guard.runs.folder import RecordError, RunFolder
 from guard.runs.liveness import liveness
-from guard.runs.lookup import all_runs
+from guard.runs.lookup import all_runs, start_order
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest, Metrics, Reason, State, Status
 from guard.supervisor.recovery import current_manifest
 
@@ -91,8 +91,7 @@ def as_found(seen: Look, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
 def summaries(runs_dir: Path) -> list[Summary | Unreadable]:
     """Every run, oldest first."""
     found = [_summary(run) for run in all_runs(runs_dir)]
-    # An id gives the start only to the second.
-    return sorted(found, key=lambda s: (s.run_id.partition("__")[0], getattr(s, "started_at", "")))
+    return sorted(found, key=lambda s: start_order(s.run_id, getattr(s, "started_at", "")))
 
 
 def _summary(run: RunFolder) -> Summary | Unreadable:

@@ -1,0 +1,70 @@
+"""guard exec --run-id: a new run under that id, or the next attempt at the run that has it."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from guard.core.errors import GuardError, UsageError
+from guard.provenance.redaction import redact_command
+from guard.runs.folder import RunFolder
+from guard.runs.lookup import is_run
+from guard.runs.records import LIVE_STATES, Manifest
+from guard.supervisor.job import Job
+from guard.supervisor.session import Session
+
+if TYPE_CHECKING:
+    from guard.supervisor.supervise import Outcome
+
+Start = Callable[[Session, Job], "Outcome"]
+
+_LONGEST_ID = 100
+
+
+def run_named(session: Session, job: Job, start: Start) -> "Outcome":
+    """`start` runs a job that is new. Raises GuardError."""
+    run = RunFolder(job.settings.runs_dir / checked_id(job.run_id or ""))
+    return _lead(session, run, job, start)
+
+
+def checked_id(run_id: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", run_id) or len(run_id) > _LONGEST_ID:
+        raise UsageError(
+            f"--run-id: {run_id[: _LONGEST_ID + 1]!r} is not an id. It takes up to {_LONGEST_ID} "
+            "letters, digits, dots, dashes and underscores, and starts with a letter or a digit"
+        )
+    if run_id == "latest":
+        raise UsageError("--run-id: 'latest' is the link to the newest run; choose another id")
+    return run_id
+
+
+def _lead(session: Session, run: RunFolder, job: Job, start: Start) -> "Outcome":
+    if not is_run(run.path):
+        return start(session, job)
+
+    # Imported here, so that they do not delay a new run.
+    from guard.supervisor.recovery import current_manifest
+    from guard.workflows.carrying_on import carry_on, refuse_unless_resumable
+    from guard.workflows.supplying import Secrets
+
+    manifest = current_manifest(run)
+    _refuse_if_live(run, manifest)
+    refuse_unless_resumable(run, job, retry=f"guard exec --run-id {run.id}")
+    if os.path.realpath(manifest.cwd) != os.path.realpath(job.cwd):
+        raise GuardError(f"{run.id} ran in {manifest.cwd}; resume it from there")
+    warnings = list(job.warnings)
+    if redact_command(job.command)[0] != manifest.command:
+        warnings.append(f"the command has changed. It was: {shlex.join(manifest.command)}")
+    job = replace(job, run=run, warnings=warnings)
+    as_now = job.settings.paths("config")
+    return carry_on(session, run, job, Secrets(), pick=None, as_now=as_now, in_place=False)
+
+
+def _refuse_if_live(run: RunFolder, manifest: Manifest) -> None:
+    if manifest.state in LIVE_STATES:
+        supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
+        where = f", on {supervisor.host}" if supervisor else ""
+        raise GuardError(f"{run.id} is live already{where}; see guard status {run.id}")
