@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from guard.core import jsonio
 from guard.core.atomic import sync_folder, write_atomic
@@ -30,12 +31,13 @@ class Start(Struct, kw_only=True):
 
     token: str
     boot_id: str
-    given_at_s: float  # on that boot's monotonic clock
     cards: list[str] = []  # UUIDs
     variables: dict[str, str] = {}  # that show the job those cards alone
     process: Process | None = None
+    restarts: bool = False  # so the end of its script may not be the end of the job
     parked: bool = False  # by the daemon, for a job of higher priority
     ended_at_shutdown: bool = False
+    problem: str | None = None  # why its script could not be started
 
 
 class Entry(Struct, kw_only=True):
@@ -61,6 +63,10 @@ class Entry(Struct, kw_only=True):
     @property
     def run(self) -> RunFolder:
         return RunFolder(Path(self.runs_dir, self.run_id))
+
+    @property
+    def earlier_attempts(self) -> int:
+        return self.resume_after or 0
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -139,6 +145,27 @@ class Queue:
 
     def save(self, entry: Entry) -> None:
         write_atomic(self._file(entry.run_id, "job"), jsonio.encode(entry), mode=0o600)
+
+    def swap(self, old: Entry, new: Entry | None) -> bool:
+        """Replace or remove a job, taking the lock for it. False if it is no longer `old`."""
+        with self.locked():
+            if self.entry(old.run_id) != old:
+                return False
+            if new:
+                self.save(new)
+            else:
+                self.remove([old.run_id])
+            return True
+
+    def amend_start(self, run_id: str, token: str, **changes: object) -> Start | None:
+        """Change a start, taking the lock for it. None if the start has been withdrawn."""
+        with self.locked():
+            entry = self.entry(run_id)
+            if entry is None or entry.start is None or entry.start.token != token:
+                return None
+            start = replace(entry.start, **changes)
+            self.save(replace(entry, start=start))
+            return start
 
     def remove(self, run_ids: Iterable[str]) -> None:
         for run_id in run_ids:

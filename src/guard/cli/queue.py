@@ -1,0 +1,122 @@
+"""guard queue."""
+
+import click
+
+from guard.cli import wording
+from guard.cli.common import json_option, print_json, say
+from guard.cli.layout import GAP, Cell, cells, clipped, columns, emit, heading, styled, table
+from guard.core.errors import UsageError
+from guard.core.text import plural
+from guard.service import editing
+from guard.service.listing import Listed, listed
+from guard.service.machine import read_status
+from guard.service.queue import Entry, Queue, queued_jobs
+
+NO_DAEMON = (
+    "no daemon is running, so no job will start.",
+    "Start one with: guard service install, or guard daemon",
+)
+PRIORITY = click.IntRange(-1_000_000, 1_000_000)
+
+_STYLES = {"started": "cyan", "parked": "yellow", "held": "red"}
+_job_argument = click.argument("reference", metavar="JOB")
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def queue(ctx: click.Context, as_json: bool) -> None:
+    """List, reorder and cancel the submitted jobs.
+
+    Alone, it lists those of every project, in order. JOB is an id, a unique prefix or a name.
+
+    \b
+    Examples:
+      guard queue
+      guard queue front baseline
+    """
+    if ctx.invoked_subcommand:
+        return
+    files, daemon = Queue(), read_status()
+    jobs = listed(files.entries(), daemon)
+    if as_json:
+        print_json(jobs)
+    elif jobs:
+        emit(_lines(jobs))
+    else:
+        say("the queue is empty.")
+    for problem in files.problems:
+        say(f"warning: {problem}.")
+    if any(job.state == "held" for job in jobs):
+        say("a held job starts once that run is resumed and completes, or by: guard queue release")
+    if daemon is None and any(job.state != "started" for job in jobs):
+        say(*NO_DAEMON)
+
+
+@queue.command()
+@click.argument("references", nargs=-1, metavar="[JOB]...")
+@click.option("--all", "everything", is_flag=True, help="Every job that has not started.")
+def cancel(references: tuple[str, ...], everything: bool) -> None:
+    """Take jobs out of the queue."""
+    if everything == bool(references):
+        raise UsageError("name the jobs to cancel, or give --all")
+    jobs = editing.cancel(Queue(), references or None)
+    say(f"cancelled {jobs[0].run_id if len(jobs) == 1 else plural(len(jobs), 'job')}.")
+
+
+@queue.command()
+@_job_argument
+def front(reference: str) -> None:
+    """Put a job before the others of its priority."""
+    _say_place(editing.move(Queue(), reference, to_front=True))
+
+
+@queue.command()
+@_job_argument
+def back(reference: str) -> None:
+    """Put a job behind the others of its priority."""
+    _say_place(editing.move(Queue(), reference, to_front=False))
+
+
+@queue.command(context_settings={"ignore_unknown_options": True})  # -1 is no option
+@_job_argument
+@click.argument("value", type=PRIORITY, metavar="P")
+def priority(reference: str, value: int) -> None:
+    """Change a job's priority. Higher goes first."""
+    _say_place(editing.prioritise(Queue(), reference, value))
+
+
+@queue.command()
+@_job_argument
+def release(reference: str) -> None:
+    """Let a job start without the runs that it was to come after."""
+    _say_place(editing.release(Queue(), reference))
+
+
+def _say_place(entry: Entry) -> None:
+    ahead = sum(other.rank < entry.rank for other in queued_jobs())
+    say(f"{entry.run_id} " + (f"has {plural(ahead, 'job')} ahead of it." if ahead else "is first."))
+
+
+def _lines(jobs: list[Listed]) -> list[str]:
+    rows = [heading("JOB", "STATE", "PRIORITY", "GPUS", "AGE"), *map(_row, jobs)]
+    lines, room = [], columns()
+    for line, job in zip(table(rows, right=(2, 3, 4)), [None, *jobs], strict=True):
+        note = _note(job) if job else ""
+        if cells(click.unstyle(line) + GAP + note) <= room:
+            lines.append((line + GAP + styled(note, "dim")) if note else line)
+        else:
+            lines += [line, GAP + styled(clipped(note, room - len(GAP)), "dim")][: 1 + bool(note)]
+    return lines
+
+
+def _row(job: Listed) -> list[Cell]:
+    state = Cell(job.state, _STYLES.get(job.state))
+    figures = str(job.priority), str(job.gpus), wording.age(job.submitted_at)
+    return [Cell(job.run_id), state, *map(Cell, figures)]
+
+
+def _note(job: Listed) -> str:
+    resuming = job.resuming and job.state == "queued"
+    parts = ["to be resumed" * resuming, job.reason, "preemptible" * job.preemptible]
+    return "; ".join(filter(None, parts))

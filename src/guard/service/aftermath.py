@@ -1,0 +1,73 @@
+"""Deciding whether a job that was cut short is resumed.
+
+A process of its own, because finishing a lost run's record hashes its checkpoints, which takes
+time and memory that the daemon does not have.
+"""
+
+import sys
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from guard.core import jsonio
+from guard.core.errors import GuardError
+from guard.provenance.redaction import redact_text
+from guard.runs.records import LIVE_STATES, Event, Manifest
+from guard.service import manager
+from guard.service.log import log
+from guard.service.marks import mark_ended
+from guard.service.queue import Entry, Queue, Start
+from guard.service.runner import job_of
+from guard.supervisor.recovery import _STOPPED_BY_KEEPER, current_manifest
+from guard.workflows.restarting import MOST_IDLE_ATTEMPTS, idle_attempts
+from guard.workflows.resuming import resume_points
+from guard.workflows.telling import resume_arguments
+
+
+def main(state: str, run_id: str, token: str, witnessed: str) -> None:
+    """`witnessed` is "yes" if the daemon lived through the job's end, as it does no reboot."""
+    queue = Queue(Path(state))
+    entry = queue.entry(run_id)
+    if entry is None or entry.start is None or entry.start.token != token:
+        return
+    manifest = current_manifest(entry.run)
+    if manifest.state in LIVE_STATES:
+        return  # another guard is finishing its record, or has resumed it
+    try:
+        _check_cause(entry, entry.start, manifest, witnessed=witnessed == "yes")
+        _check_way(queue, entry, manifest)
+    except GuardError as error:
+        why = redact_text(str(error).partition("\n")[0].rstrip("."))
+        mark_ended(entry.run, "gave_up", f"Not resumed: {why}.")
+        log(f"{run_id} is left {manifest.state}: {why}.")
+        with queue.locked():
+            queue.remove([run_id])
+        return
+    mark_ended(entry.run, "queued", "It is in the queue, to be resumed; see guard queue.")
+    log(f"{run_id} was {manifest.state}, and will be resumed.")
+    with queue.locked():
+        queue.save(replace(entry, start=None, false_starts=0, resume_after=len(manifest.attempts)))
+
+
+def _check_cause(entry: Entry, start: Start, manifest: Manifest, *, witnessed: bool) -> None:
+    for event in jsonio.read_lines(entry.run.events_file, Event):
+        is_stop = event.event in ("stopping", "stop_requested") and event.kind != "signal"
+        if is_stop and event.attempt == len(manifest.attempts):
+            raise GuardError(f"it was being stopped already ({event.message})")
+    if start.ended_at_shutdown:
+        return
+    if manifest.reason == _STOPPED_BY_KEEPER or (witnessed and not manager.is_going_down()):
+        raise GuardError("it was killed while the machine stayed up")
+
+
+def _check_way(queue: Queue, entry: Entry, manifest: Manifest) -> None:
+    if not resume_points(entry.run):
+        raise GuardError("it has no checkpoint to resume from")
+    if resume_arguments(job_of(entry, queue.launch(entry.run_id)), entry.run) is None:
+        raise GuardError("guard knows no way to tell this script its checkpoint; see --resume-args")
+    if idle_attempts(manifest, 1) >= MOST_IDLE_ATTEMPTS:  # it may be what brings the machine down
+        raise GuardError(f"{MOST_IDLE_ATTEMPTS} attempts in a row made no progress")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,147 @@
+"""The jobs that the daemon has started: giving a start, and clearing up when its process ends."""
+
+import os
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from guard.core import procfs
+from guard.core.errors import GuardError
+from guard.runs.folder import RecordError
+from guard.runs.liveness import liveness, this_supervisor
+from guard.runs.records import LIVE_STATES, Gpu, Manifest, Reason
+from guard.service import starting
+from guard.service.admission import label
+from guard.service.log import log
+from guard.service.marks import mark_ended, mark_unstarted
+from guard.service.queue import Entry, Queue, Start
+
+_SIGNED_WITHIN_S = 120.0
+_MOST_FALSE_STARTS = 3
+
+
+class Tenancy:
+    """All that matters is in the queue's files, so the daemon may be killed between any lines."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue, self._boot_id = queue, this_supervisor().boot_id
+        # Each of these is by token.
+        self._given_at_s: dict[str, float] = {}
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._aftermaths: dict[str, subprocess.Popen[bytes]] = {}
+        self._witnessed: set[str] = set()
+
+    def start(self, entry: Entry, gpus: Sequence[Gpu], variables: dict[str, str]) -> bool:
+        """False if the job has been changed since `entry` was read."""
+        token, cards = os.urandom(8).hex(), [gpu.uuid for gpu in gpus]
+        start = Start(token=token, boot_id=self._boot_id, cards=cards, variables=variables)
+        if not self._queue.swap(entry, started := replace(entry, start=start)):
+            return False
+        where = f" on {', '.join(map(label, gpus))}" * bool(gpus)
+        log(f"{'resuming' if entry.resume_after else 'starting'} {entry.run_id}{where}.")
+        self._given_at_s[token] = time.monotonic()
+        self._witnessed.add(token)
+        try:
+            if child := starting.start(self._queue, entry.run_id, token):
+                self._children[token] = child
+        except GuardError as error:
+            self._false_start(started, str(error))
+        return True
+
+    def is_occupant(self, entry: Entry, start: Start) -> bool:
+        """Whether the job still needs its place. One that has ended is cleared up."""
+        if start.process is None:
+            return self._may_yet_sign(entry, start)
+        process = start.process
+        if start.boot_id == self._boot_id and procfs.running(process.pid, process.start_ticks):
+            self._witnessed.add(start.token)
+            return True
+        # What the process wrote with its last breath may be newer than `entry`.
+        return self._queue.entry(entry.run_id) != entry or self._settle(entry, start)
+
+    def forget_all_but(self, tokens: set[str]) -> None:
+        self._witnessed &= tokens
+        self._given_at_s = {t: at_s for t, at_s in self._given_at_s.items() if t in tokens}
+        for processes in (self._children, self._aftermaths):
+            for token in [t for t, p in processes.items() if t not in tokens and _has_ended(p)]:
+                del processes[token]
+
+    def _may_yet_sign(self, entry: Entry, start: Start) -> bool:
+        given_at_s, child = self._given_at_s.get(start.token), self._children.get(start.token)
+        if given_at_s is None:  # by a daemon that may have died before it started anything
+            self._queue.swap(entry, replace(entry, start=None))
+        elif (child and _has_ended(child)) or time.monotonic() - given_at_s > _SIGNED_WITHIN_S:
+            self._false_start(entry, "guard's own process did not come up")
+        return True
+
+    def _settle(self, entry: Entry, start: Start) -> bool:
+        try:
+            manifest = entry.run.read_manifest()
+        except RecordError as error:
+            # After a boot, its disk may have yet to be mounted.
+            if start.token in self._witnessed and self._queue.swap(entry, None):
+                log(f"{entry.run_id} has ended, but {error}.")
+            return False
+        if len(manifest.attempts) == entry.earlier_attempts:
+            self._settle_unstarted(entry, start)
+            return True
+        supervisor = manifest.attempts[-1].supervisor
+        if manifest.state in LIVE_STATES and supervisor:
+            return liveness(entry.run, supervisor) != "dead" or self._look_into(entry, start)
+        if manifest.state == "lost" or start.ended_at_shutdown:
+            return self._look_into(entry, start)
+        if self._queue.swap(entry, None):
+            log(_ending(manifest))
+        return False
+
+    def _settle_unstarted(self, entry: Entry, start: Start) -> None:
+        """An attempt is on the disk before its script starts, so this one's never did."""
+        if start.problem:
+            self._give_up(entry, start.problem)
+        elif start.token in self._witnessed and not start.ended_at_shutdown:
+            self._false_start(entry, "guard's own process died")
+        else:
+            self._queue.swap(entry, replace(entry, start=None))
+
+    def _look_into(self, entry: Entry, start: Start) -> bool:
+        """The job keeps its place meanwhile, so that it is not overtaken after a reboot."""
+        process = self._aftermaths.get(start.token)
+        if process and process.poll() and self._queue.swap(entry, None):
+            log(f"{entry.run_id} is not resumed: its record could not be finished.")
+        elif process is None or (process.poll() == 0 and self._queue.entry(entry.run_id) == entry):
+            command = starting.program("aftermath", self._queue, entry.run_id, start.token)
+            witnessed = "yes" if start.token in self._witnessed else "no"
+            self._aftermaths[start.token] = subprocess.Popen([*command, witnessed], cwd="/")
+        return True
+
+    def _false_start(self, entry: Entry, why: str) -> None:
+        if entry.false_starts + 1 >= _MOST_FALSE_STARTS:
+            self._give_up(entry, why)
+        elif self._queue.swap(
+            entry, replace(entry, start=None, false_starts=entry.false_starts + 1)
+        ):
+            log(f"{entry.run_id} did not start, and goes back in the queue: {why}.")
+
+    def _give_up(self, entry: Entry, why: str) -> None:
+        with self._queue.locked():
+            if self._queue.entry(entry.run_id) != entry:
+                return
+            if entry.resume_after is not None:
+                mark_ended(entry.run, "gave_up", f"Not resumed: {why.rstrip('.')}.")
+            else:
+                with suppress(OSError):
+                    mark_unstarted(entry.run, "failed", Reason("not_started", why))
+            self._queue.remove([entry.run_id])
+        log(f"{entry.run_id} could not be started: {why.rstrip('.')}.")
+
+
+def _has_ended(process: "subprocess.Popen[bytes]") -> bool:
+    return process.poll() is not None
+
+
+def _ending(manifest: Manifest) -> str:
+    because = f": {manifest.reason.message.rstrip('.')}" if manifest.reason else ""
+    return f"{manifest.run_id} {manifest.state}{because}."

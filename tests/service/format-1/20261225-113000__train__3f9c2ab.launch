@@ -1,0 +1,1 @@
+{"format": 1, "command": ["sh", "-c", "echo $GREETING > greeting"], "cwd": "PROJECT", "flags": {"max-ram": "256M", "ignore": ["*.bin"], "runs-dir": "PROJECT/guard-runs"}, "environment": {"PATH": "/usr/bin:/bin", "GREETING": "hello", "TEST_PROJECT": "PROJECT/..", "XDG_CONFIG_HOME": "PROJECT/../config", "XDG_CACHE_HOME": "PROJECT/../cache"}, "umask": 18, "open_files": 1024}

@@ -1,0 +1,22 @@
+"""What needs a real systemd is in tests/vm/guest_daemon.py."""
+
+import sys
+from pathlib import Path
+
+from support.project import BIN, ROOT
+
+
+def test_the_unit_is_the_shipped_one_with_this_guard_and_this_queue(project):
+    env = project.env | {"XDG_STATE_HOME": '/100% "é"'}
+    done = project.guard("service", "install", "--print", "--share-with", "$a b", env=env)
+    shipped = (ROOT / "systemd/guard.service").read_text().splitlines()
+    command, variable = (line for line in done.stdout.splitlines() if line not in shipped)
+    assert Path(command.removeprefix("ExecStart=").split()[0]).samefile(sys.executable)
+    assert command.endswith(' -m guard daemon --cpu-jobs=1 "--share-with=$$a b"')
+    assert variable == r'Environment="XDG_STATE_HOME=/100%% \x22\xc3\xa9\x22"'
+
+
+def test_without_systemd_nothing_is_written_and_the_other_way_is_named(project):
+    done = project.guard("service", "install", env=project.env | {"PATH": str(BIN)}, expect=1)
+    assert "nohup guard daemon" in done.stderr
+    assert not Path(project.env["XDG_CONFIG_HOME"]).exists()
