@@ -3,13 +3,17 @@
 import os
 import pickle
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from guard.api import context
 from guard.core.errors import GuardError, UsageError
+from guard.core.text import spoken
 from guard.runs.records import Checkpoint
+from guard.runs.settings import Settings
+from guard.workflows.fetching import fetch
 from guard.workflows.selection import materialized, select
 
 if TYPE_CHECKING:
@@ -44,12 +48,17 @@ def load_modules(
     _refuse_overlap(own, names)
     chosen: Tensors = {}
     for reference, prefixes in wanted.items():
+        fetch(Settings({}, Path.cwd()), context.runs_dir(), os.fspath(reference), _say)
         run, checkpoint = select(context.runs_dir(), os.fspath(reference))
         with materialized(run, checkpoint) as path:
             saved = _unnested(_read(path, checkpoint), names[reference])
         chosen |= _fitting(reference, saved, own, prefixes)
     model.load_state_dict(chosen, strict=False)
     return names
+
+
+def _say(message: str) -> None:
+    print(spoken(message), file=sys.stderr)
 
 
 def _listed(reference: str, prefixes: str | Iterable[str]) -> list[str]:

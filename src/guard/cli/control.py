@@ -10,7 +10,14 @@ from typing import Any
 import click
 
 from guard.cli.common import run_argument, runs_dir_option, say
-from guard.cli.launching import in_place_option, open_session, runs_dir_of, secret_option, starting
+from guard.cli.launching import (
+    fetch,
+    in_place_option,
+    open_session,
+    runs_dir_of,
+    secret_option,
+    starting,
+)
 from guard.cli.run_options import RunCommand, given_flags
 from guard.core.errors import GuardError, UsageError
 from guard.runs.folder import RecordError, RunFolder
@@ -52,14 +59,19 @@ def resume(
     """
     # Imported here, so that they do not delay a pause or a stop.
     from guard.workflows.carrying_on import carry_on, job_to_resume
+    from guard.workflows.fetching import take_over
     from guard.workflows.selection import split_reference
     from guard.workflows.supplying import Secrets
 
     flags, supplied = given_flags(parameters), Secrets(secrets)
     runs_dir = runs_dir_of(flags)
+    with starting():
+        fetch(flags, reference)
     run, pick = (
         split_reference(runs_dir, reference) if reference else (run_to_change(runs_dir, None), None)
     )
+    with starting():
+        take_over(run, say)
     if current_manifest(run).state in LIVE_STATES:
         if pick or flags.keys() - {"runs-dir", "quiet"}:
             raise GuardError(f"{run.id} is live, so it keeps its settings; first: guard stop")

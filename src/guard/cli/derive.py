@@ -8,6 +8,7 @@ import click
 from guard.cli.common import say
 from guard.cli.launching import (
     dry_run_option,
+    fetch,
     in_place_option,
     open_session,
     runs_dir_of,
@@ -61,6 +62,7 @@ def branch(
         _put_back(find_run(runs_dir_of(flags), reference))
         return
     with starting(), ExitStack() as stack:
+        fetch(flags, reference)
         origin = Origin(*select(runs_dir_of(flags), reference))
         planning = branch_plan(origin, list(arguments), flags, supplied, in_place=in_place)
         if dry_run:
@@ -115,6 +117,7 @@ def evaluate(
     """
     flags = given_flags(parameters)
     with starting(), ExitStack() as stack:
+        fetch(flags, reference)
         origin = Origin(*select(runs_dir_of(flags), reference))
         planning = eval_plan(origin, list(command), flags, in_place=in_place)
         if dry_run:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from guard.cli.common import say
 from guard.cli.progress import progress_bar
 from guard.core.errors import GuardError, StartError
 from guard.runs.settings import Settings, Typed
@@ -29,6 +30,15 @@ dry_run_option = click.option(
 def runs_dir_of(flags: dict[str, Typed]) -> Path:
     """Also checks the flags, so that a mistyped one is the first thing to be said."""
     return Settings(flags, Path.cwd()).runs_dir
+
+
+def fetch(flags: dict[str, Typed], reference: str | None) -> None:
+    """Get the run and checkpoint from a remote, if they are not here."""
+    from guard.workflows import fetching
+
+    settings = Settings(flags, Path.cwd())
+    with progress_bar() as on_progress:
+        fetching.fetch(settings, settings.runs_dir, reference, say, on_progress)
 
 
 def open_session(flags: dict[str, Typed]) -> Session:

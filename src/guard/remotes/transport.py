@@ -11,7 +11,7 @@ the same meanwhile. docs/remote-format.md has the layout.
 
 from collections.abc import Collection, Iterable
 from importlib import import_module
-from typing import Protocol
+from typing import Protocol, cast
 
 from guard.core.errors import GuardError
 
@@ -69,15 +69,13 @@ class Transport(Protocol):
 def connect(url: str) -> Transport:
     """`url` is an absolute path, or has a known scheme. See `Settings.remote`."""
     if url.startswith("/"):
-        transport: Transport = import_module("guard.remotes.folder").connect(url)
-        return transport
+        return cast(Transport, import_module("guard.remotes.folder").connect(url))
     scheme = url.partition("://")[0]
     extra, module = _SCHEMES[scheme]
     try:
-        transport = import_module(module).connect(url)
+        return cast(Transport, import_module(module).connect(url))
     except ModuleNotFoundError as error:
         raise RemoteError(
             f"{scheme}:// needs {error.name}, which is not installed. "
             f'In a clone of guard, run: pip install ".[{extra}]"'
         ) from None
-    return transport

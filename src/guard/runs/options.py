@@ -7,6 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from guard.core.units import MIB, parse_duration, parse_percent, parse_size, parse_temperature
+from guard.runs.addresses import parse_remote
 
 Section = Literal[
     "Everyday options",
@@ -169,11 +170,13 @@ _TABLE = (
     _switch("self-resuming", "Resuming", "The script finds its own checkpoint."),
     Option("output-args", "ARGS", "Resuming",
            "Added to keep a branch's output apart: '--out {output_dir}'.", _words),
+    Option("remote", "REMOTE", "Resuming", "Where to fetch a run that is not here.", parse_remote),
 
     Option("on", "EVENT=COMMAND", "Telling others",
            "Run a command with the event as JSON on stdin: paused, failed, ended, all…",
            _hook, many=True),
-    Option("push", "REMOTE", "Telling others", "Mirror the record and checkpoints as they appear."),
+    Option("push", "REMOTE", "Telling others", "Mirror the record and checkpoints as they appear.",
+           parse_remote),
     Option("wandb", "ENTITY/PROJECT", "Telling others",
            "Log config, metrics and readings to Weights & Biases.", _wandb_project),
 

@@ -8,6 +8,7 @@ from typing import Any
 from guard.core.errors import UsageError
 from guard.core.project import upward
 from guard.core.units import MIB
+from guard.runs.addresses import anchored, is_name, parse_remote
 from guard.runs.lookup import default_runs_dir
 from guard.runs.options import OPTIONS, Option
 
@@ -26,11 +27,16 @@ class Settings:
             name: _parse(option, option.default or ([] if option.many else None), "")
             for name, option in OPTIONS.items()
         }
+        self.remotes: dict[str, str] = {}
         for file in _settings_files(cwd):
-            self._apply(_read(file), f"{file}: ")
+            document = _load_toml(file)
+            self.remotes |= _take_remotes(document, file)
+            self._apply(_read(document, file), f"{file}: ")
         if runs_dir := os.environ.get("GUARD_RUNS_DIR"):
             self._apply({"runs-dir": runs_dir}, "")
         self._apply(flags, "--")
+        if self["push"]:
+            self.remote(self["push"])  # a mistyped name is better found before the run than in it
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
@@ -44,6 +50,28 @@ class Settings:
         if given is None:
             return default_runs_dir(self.cwd)
         return (self.cwd / os.path.expanduser(given)).resolve()
+
+    @property
+    def default_remote(self) -> str | None:
+        """The `remote` setting, else `push`, else the only one that has a name."""
+        only = next(iter(self.remotes)) if len(self.remotes) == 1 else None
+        return self["remote"] or self["push"] or only
+
+    def remote(self, typed: str) -> str:
+        """The URL or the absolute folder that a remote's name, URL or path stands for."""
+        try:
+            address = parse_remote(typed) or "none"
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        if not is_name(address):
+            return anchored(address, self.cwd)
+        if address not in self.remotes:
+            known = f" ({', '.join(self.remotes)})" if self.remotes else ""
+            raise UsageError(
+                f"no remote {address!r} under [remotes] in guard.toml{known}; "
+                f"for a folder, write ./{address}"
+            )
+        return self.remotes[address]
 
     def _apply(self, layer: Mapping[str, Typed], source: str) -> None:
         for name, typed in layer.items():
@@ -70,9 +98,35 @@ def _settings_files(cwd: Path) -> list[Path]:
     return [user] * os.path.exists(user) + project[:1]
 
 
-def _read(file: Path) -> dict[str, Typed]:
+def _take_remotes(document: dict[str, Any], file: Path) -> dict[str, str]:
+    remotes = {}
+    for key in [key for key in document if key.strip().lower() == "remotes"]:
+        table = document.pop(key)
+        if not isinstance(table, dict):
+            raise UsageError(f'{file}: write [remotes], and under it NAME = "URL or folder"')
+        for name, typed in table.items():
+            remotes[name] = _named_remote(name, typed, file)
+    return remotes
+
+
+def _named_remote(name: str, typed: object, file: Path) -> str:
+    try:
+        if name.lower().replace("_", "-") in OPTIONS:
+            raise ValueError("this is a setting, so it goes above [remotes]")
+        if not is_name(name):
+            raise ValueError("a name has only letters, digits, - and _")
+        address = parse_remote(typed) if isinstance(typed, str) else None
+        if not address:
+            raise ValueError("write a URL or a folder, in quotes")
+    except ValueError as error:
+        shown = name if is_name(name) else "a key"  # it may be a URL, with a password
+        raise UsageError(f"{file}: {shown} under [remotes]: {error}") from None
+    return anchored(address, file.parent)
+
+
+def _read(document: dict[str, Any], file: Path) -> dict[str, Typed]:
     layer: dict[str, Typed] = {}
-    for key, value in _load_toml(file).items():
+    for key, value in document.items():
         name = "-".join(key.lower().replace("_", " ").split()).removeprefix("--")
         if isinstance(value, dict):
             raise UsageError(f"{file}: settings go at the top level, not under [{key}]")
@@ -106,6 +160,8 @@ def _as_typed(option: Option, value: object, file: Path) -> Typed:
     texts = [str(item) for item in items]
     if option.path:
         texts = [_from_file(option, text, file) for text in texts]
+    elif option.parse is parse_remote:
+        texts = [t if is_name(t.strip()) else anchored(t.strip(), file.parent) for t in texts]
     return texts if option.many else texts[0]
 
 

@@ -97,7 +97,7 @@ def receive(disk: Disk, arrivals: list[Coded], min_free_bytes: int) -> None:
                 if not blocks.is_sound(disk.block_file, id):
                     os.makedirs(os.path.dirname(place), exist_ok=True)
                     os.replace(stage.locate(id), place)
-            for folder in {disk.blocks_dir, *map(os.path.dirname, places.values())}:
+            for folder in {str(disk.blocks_dir), *map(os.path.dirname, places.values())}:
                 sync_folder(folder)
 
 

@@ -24,6 +24,7 @@ from guard.provenance.interpreter import python_of
 from guard.provenance.opening import MAX_CONFIG_BYTES
 from guard.provenance.redaction import is_code
 from guard.provenance.secret_names import MARKER
+from guard.remotes.settling import ran_elsewhere
 from guard.runs.folder import RunFolder
 from guard.runs.options import OPTIONS
 from guard.runs.records import Input, Manifest
@@ -51,6 +52,8 @@ def recorded_job(
     manifest = run.read_manifest()
     if not manifest.command or not manifest.attempts or not manifest.attempts[-1].command:
         raise GuardError(f"{run.id} was not started by guard exec, so it has no command to run")
+    if is_foreign := ran_elsewhere(run, manifest):
+        manifest = _for_this_machine(manifest)
     cwd = cwd or Path(manifest.cwd)
     if not os.path.isdir(cwd):
         raise GuardError(f"{run.id} ran in {cwd}, which is gone; put it back, or link to it there")
@@ -58,7 +61,7 @@ def recorded_job(
     command = secrets.filled(manifest.command, [r.key for r in of_command], "the command")
     options = {n: v for n, v in manifest.options.items() if n in OPTIONS and n not in without}
     options |= {name: _from_here(name, typed) for name, typed in flags.items()}
-    if command[0].lower().endswith(".py") and "python" not in flags:
+    if command[0].lower().endswith(".py") and "python" not in flags and not is_foreign:
         options["python"] = recorded_python(manifest)
     for name, typed in options.items():
         if MARKER in typed:
@@ -106,6 +109,23 @@ def saved_configs(
                 f"{change}, so the run's saved copy is used." + other * os.path.exists(entry.path)
             )
         yield replace(job, command=command, warnings=[*job.warnings, *warnings])
+
+
+def _for_this_machine(manifest: Manifest) -> Manifest:
+    """Without another machine's interpreter, nor the variables that name its folders and cards."""
+    program, *arguments = manifest.command
+    is_gone = os.path.isabs(program) and not program.endswith(".py") and not os.path.exists(program)
+    variables = {
+        name: value
+        for name, value in manifest.env.variables.items()
+        if "/" not in value and not name.endswith("_VISIBLE_DEVICES")
+    }
+    return replace(
+        manifest,
+        command=[os.path.basename(program) if is_gone else program, *arguments],
+        options={name: typed for name, typed in manifest.options.items() if name != "python"},
+        env=replace(manifest.env, python=None, variables=variables),
+    )
 
 
 def _from_here(name: str, typed: Typed) -> Typed:

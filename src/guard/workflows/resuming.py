@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from guard.core.errors import GuardError
+from guard.remotes.settling import former_path, origin_of
 from guard.runs.folder import RecordError, RunFolder
 from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES, Checkpoint
@@ -24,7 +25,7 @@ from guard.workflows.rebuilding import saved_configs
 from guard.workflows.selection import OnProgress, describe, differing_files, recorded_checkpoints
 from guard.workflows.starting_copy import copy_into, starting_copy
 from guard.workflows.supplying import Secrets
-from guard.workflows.telling import asks_guard, looks_in_output, told
+from guard.workflows.telling import SELF_RESUMING_MARKER, asks_guard, looks_in_output, told
 
 if TYPE_CHECKING:
     from guard.supervisor.supervise import Outcome
@@ -52,6 +53,7 @@ def resume_once(
         points = resume_points(run, pick)
         if points:
             job = told(run, job, retry=f"guard resume {reference(run, pick)}")
+            _refuse_if_unfindable(run, job, points[0], pick)
         wait()
         _refuse_if_shared(run)
         job = stack.enter_context(saved_configs(run, job, secrets, as_now=as_now))
@@ -99,6 +101,24 @@ def _shortcoming(checkpoint: Checkpoint) -> str:
     if checkpoint.state == "unchecked":
         return "is in a format that guard cannot check"
     return "has no optimizer state that guard can see"
+
+
+def _refuse_if_unfindable(run: RunFolder, job: Job, point: Checkpoint, pick: str | None) -> None:
+    """A pulled record never has guard write outside the runs folder, where the script may look."""
+    origin, former = origin_of(run), former_path(point)
+    uses_api = (run.path / SELF_RESUMING_MARKER).exists()
+    if origin is None or former is None or uses_api or not looks_in_output(job):
+        return
+    inside = os.path.relpath(former, origin.cwd)
+    place = former if inside.startswith("..") else str(job.cwd / inside)
+    if differing_files(run, replace(point, path=place)):
+        source = reference(run, "last" if point.step is None else str(point.step))
+        raise GuardError(
+            f"the script looks for its checkpoint at {selection.shown(place)}, and guard puts what "
+            "it pulled outside the runs folder only when told to:\n"
+            f"  guard store checkout {source} --to {shlex.quote(selection.shown(place))}\n"
+            f"  guard resume {reference(run, pick)}"
+        )
 
 
 def _refuse_if_shared(run: RunFolder) -> None:

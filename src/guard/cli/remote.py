@@ -1,0 +1,139 @@
+"""guard push and guard pull."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import click
+
+from guard.cli.common import json_option, print_json, runs_dir_option, say
+from guard.cli.progress import progress_bar
+from guard.core.errors import GuardError, UsageError
+from guard.core.text import plural
+from guard.core.units import format_size
+from guard.remotes import pulling, pushing
+from guard.remotes.remote import Remote
+from guard.runs.addresses import is_name
+from guard.runs.folder import RunFolder
+from guard.runs.lookup import find_run
+from guard.runs.records import Checkpoint
+from guard.runs.settings import Settings
+from guard.supervisor.recovery import current_manifest
+from guard.workflows import fetching
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="[RUN]... [REMOTE]")
+@click.option("--all", "everything", is_flag=True, help="Send every checkpoint that is on disk.")
+@click.option("--force", is_flag=True, help="Replace a copy there that has other work.")
+@json_option
+@runs_dir_option
+def push(
+    words: tuple[str, ...], everything: bool, force: bool, as_json: bool, runs_dir: Path
+) -> None:
+    """Copy runs and their checkpoints to a remote.
+
+    It sends the record, the resume point, newer weights and all that the store holds for the run,
+    less what the remote has. REMOTE is a name under [remotes] in guard.toml, a folder,
+    s3://BUCKET/FOLDER, sftp://USER@HOST/FOLDER or wandb://ENTITY/PROJECT.
+
+    \b
+    Example:
+      guard push baseline s3://my-bucket/runs
+    """
+    references, remote = _parse(words, runs_dir)
+    runs = {run.id: run for run in map(partial(find_run, runs_dir), references or [None])}
+    results = []
+    with remote:
+        for run in runs.values():
+            current_manifest(run)  # so that a lost run goes as lost
+            with progress_bar() as on_progress:
+                pushed = pushing.push(
+                    run, remote, everything=everything, force=force, on_progress=on_progress
+                )
+            results.append(pushed)
+            sent = f"{format_size(pushed.sent_bytes)} sent; it has {_count(pushed.checkpoints)}"
+            done = f"pushed {run.id} to {remote.name}: {sent}."
+            say(done if pushed.changed else f"{remote.name} already has {run.id}.")
+    if as_json:
+        print_json(results)
+    if problems := [problem for pushed in results for problem in pushed.problems]:
+        raise GuardError("\n".join(problems))
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="[RUN[@STEP]] [REMOTE]")
+@click.option("--take-over", is_flag=True, help="Its machine is gone: end it, to resume it here.")
+@click.option("--force", is_flag=True, help="Replace a copy here that has other work.")
+@json_option
+@runs_dir_option
+def pull(
+    words: tuple[str, ...], take_over: bool, force: bool, as_json: bool, runs_dir: Path
+) -> None:
+    """Fetch a run and its checkpoints from a remote.
+
+    Everything is checked, goes into the runs folder only, and is not run. With @STEP, @last or
+    @best, only that checkpoint comes. The project that you pull in stands in for the run's own.
+
+    \b
+    Example:
+      guard pull baseline s3://my-bucket/runs
+    """
+    references, remote = _parse(words, runs_dir)
+    if len(references) > 1:
+        raise UsageError("pull takes one run, and then the remote")
+    name, pick = fetching.split(references[0] if references else None)
+    choose = partial(fetching.picked, pick) if pick else pulling.everything
+    with remote, progress_bar() as on_progress:
+        pulled = pulling.pull(
+            name, remote, runs_dir, Path.cwd(), choose=choose, force=force, on_progress=on_progress
+        )
+    received = f"{format_size(pulled.received_bytes)}, with {_count(pulled.checkpoints)}"
+    done = f"pulled {pulled.run_id} from {remote.name}: {received}."
+    say(done if pulled.changed else f"{remote.name} has nothing new of {pulled.run_id}.")
+    if take_over:
+        fetching.take_over(RunFolder(Path(pulled.path)), say, at_once=True)
+    if as_json:
+        print_json(pulled)
+    if pick and not pulled.checkpoints:
+        raise GuardError(f"{remote.name} has no checkpoint {pulled.run_id}@{pick}")
+
+
+def _parse(words: tuple[str, ...], runs_dir: Path) -> tuple[list[str | None], Remote]:
+    """The last word is the remote, unless it can only be a run and there is a default."""
+    settings, references = Settings({}, Path.cwd()), list(words)
+    if words and _is_remote(words[-1], settings):
+        name = references.pop()
+    elif settings.default_remote and not _is_stray(words, runs_dir):
+        name = settings.default_remote
+    elif len(words) > 1:
+        name = references.pop()  # which is refused, with the names that would do
+    else:
+        raise UsageError('name a remote, or set one in guard.toml: remote = "s3://BUCKET/FOLDER"')
+    if any("://" in reference for reference in references):
+        raise UsageError("the remote goes last, after the runs")
+    address = settings.remote(name)
+    if Path(address).is_relative_to(runs_dir):
+        raise UsageError(f"{name} is inside the runs folder; choose another place")
+    return [*references], Remote(address, name)
+
+
+def _is_remote(word: str, settings: Settings) -> bool:
+    is_path = "/" in word or word in (".", "..", "~")
+    is_run = os.path.exists(os.path.join(word, "manifest.json"))
+    return word in settings.remotes or ":" in word or (is_path and not is_run)
+
+
+def _is_stray(words: tuple[str, ...], runs_dir: Path) -> bool:
+    """Whether a word after a run is no run either, and so is most likely a mistyped remote."""
+    if len(words) < 2 or not is_name(words[-1]):
+        return False
+    try:
+        find_run(runs_dir, words[-1])
+    except GuardError:
+        return True
+    return False
+
+
+def _count(checkpoints: list[Checkpoint]) -> str:
+    return plural(len(checkpoints), "checkpoint") if checkpoints else "no checkpoint"

@@ -1,0 +1,64 @@
+"""A folder as a remote: another disk, or a network mount."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from guard.core.atomic import sync_folder, write_atomic
+from guard.remotes.transport import MissingError, UnreachableError
+
+
+def connect(path: str) -> "Folder":
+    return Folder(Path(path))
+
+
+class Folder:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def list(self, folder: str) -> dict[str, int]:
+        sizes = {}
+        with (
+            self._failures(),
+            suppress(FileNotFoundError),
+            os.scandir(self._root / folder) as found,
+        ):
+            for entry in found:
+                with suppress(FileNotFoundError):
+                    sizes[f"{folder}/{entry.name}"] = entry.stat().st_size
+        return sizes
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        with self._failures():
+            with suppress(FileNotFoundError), open(self._root / name, "rb") as file:
+                file.seek(start)
+                return file.read(-1 if end is None else end - start)
+            raise MissingError(f"it has no {name}")
+
+    def write(self, objects: Iterable[tuple[str, bytes]]) -> None:
+        for name, data in objects:
+            with self._failures():
+                for folder in reversed(Path(name).parents):
+                    with suppress(FileExistsError):
+                        (self._root / folder).mkdir()
+                        sync_folder((self._root / folder).parent)
+                write_atomic(self._root / name, data)
+
+    def delete(self, names: Collection[str]) -> None:
+        with self._failures():
+            for name in names:
+                (self._root / name).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """Nothing is held open."""
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
+        # Making its parents could fill this disk with what was meant for one that is not mounted.
+        if not os.path.isdir(self._root.parent):
+            raise UnreachableError(f"there is no folder {self._root.parent}; is it mounted?")
+        try:
+            yield
+        except OSError as error:
+            raise UnreachableError(error.strerror) from None

@@ -1,0 +1,122 @@
+"""guard exec --push. It has a process of its own, so no outage or hang can reach the training."""
+
+import shlex
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from guard.checkpoints.notices import Notice, Progress, Trouble
+from guard.core.errors import GuardError
+from guard.core.units import format_duration
+from guard.remotes.pushing import DivergedError, push
+from guard.remotes.remote import Remote
+from guard.remotes.transport import UnreachableError
+from guard.runs.folder import RunFolder
+from guard.runs.records import Manifest
+from guard.runs.settings import Settings
+from guard.store.disk import Disk
+from guard.store.files import signature
+
+RECORD_EVERY_S = 60.0  # when no checkpoint comes sooner
+_LOOK_EVERY_S = 0.5
+_FIRST_RETRY_S = 2.0
+_STALL_AT_EXIT_S = 60.0
+_LONGEST_AT_EXIT_S = 900.0
+
+
+def follow(
+    run: RunFolder,
+    manifest: Manifest,
+    value: str,
+    *,
+    ended: threading.Event,
+    notify: Callable[[Notice], None],
+) -> None:
+    mirror = _Mirror(run, Path(manifest.cwd), value, ended, notify)
+    # A thread, because a read from a dead network mount never returns.
+    worker = threading.Thread(target=mirror.work, daemon=True)
+    worker.start()
+    ended.wait()
+    ended_s = time.monotonic()
+    while worker.is_alive():
+        now_s = time.monotonic()
+        if now_s - max(ended_s, mirror.advanced_s) > _STALL_AT_EXIT_S:
+            mirror.problem = f"{value}: no answer for {format_duration(_STALL_AT_EXIT_S)}"
+            break
+        if now_s - ended_s > _LONGEST_AT_EXIT_S:
+            mirror.problem = f"{value}: not done after {format_duration(_LONGEST_AT_EXIT_S)}"
+            break
+        worker.join(_LOOK_EVERY_S)
+    if mirror.problem:
+        command = shlex.join(["guard", "push", str(run.path), value])
+        message = f"the run is not all pushed ({mirror.problem}). To finish: {command}"
+        notify(Trouble("push:exit", message))
+
+
+class _Mirror:
+    def __init__(
+        self,
+        run: RunFolder,
+        cwd: Path,
+        name: str,
+        ended: threading.Event,
+        notify: Callable[[Notice], None],
+    ) -> None:
+        self._run, self._cwd, self._name, self._ended, self._notify = run, cwd, name, ended, notify
+        self.advanced_s = 0.0
+        self.problem: str | None = "nothing was sent"
+
+    def work(self) -> None:
+        try:
+            with Remote(Settings({}, self._cwd).remote(self._name), self._name) as remote:
+                if self._while_live(remote):
+                    self._push(remote)
+        except DivergedError as error:
+            self.problem = None  # the same push would fail again, and this says what would not
+            self._notify(Trouble("push:diverged", f"mirroring has stopped: {error}"))
+        except Exception as error:
+            self.problem = str(error) if isinstance(error, GuardError | OSError) else repr(error)
+            if not self._ended.is_set():
+                self._notify(Trouble("push:stopped", f"mirroring has stopped: {self.problem}"))
+
+    def _while_live(self, remote: Remote) -> bool:
+        """Push until the run ends. Returns whether a last push is worth waiting for."""
+        pushed, due_s, retry_s = None, 0.0, _FIRST_RETRY_S
+        while not self._ended.is_set():
+            news = self._news()
+            if time.monotonic() >= due_s or (news != pushed and retry_s == _FIRST_RETRY_S):
+                began_s = time.monotonic()
+                try:
+                    self._push(remote)
+                    pushed, wait_s, retry_s = news, RECORD_EVERY_S, _FIRST_RETRY_S
+                except DivergedError:
+                    raise
+                except (GuardError, OSError) as error:
+                    self.problem = str(error)
+                    if self._ended.is_set():  # a timeout is not sat through twice
+                        return time.monotonic() - max(began_s, self.advanced_s) < _FIRST_RETRY_S * 5
+                    kind = "outage" if isinstance(error, UnreachableError) else "refused"
+                    message = f"cannot push ({error}). The run carries on, and guard keeps trying."
+                    self._notify(Trouble(f"push:{kind}", message))
+                    wait_s, retry_s = retry_s, min(2 * retry_s, RECORD_EVERY_S)
+                due_s = time.monotonic() + wait_s
+            self._ended.wait(_LOOK_EVERY_S)
+        return True
+
+    def _news(self) -> list[list[int]]:
+        """Changes when a checkpoint is recorded or stored."""
+        holds = Disk(self._run.runs_dir).holds_dir / self._run.id
+        return [signature(self._run.checkpoints_file), signature(holds)]
+
+    def _push(self, remote: Remote) -> None:
+        pushed = push(self._run, remote, mirroring=True, on_progress=self._advance)
+        self.advanced_s = time.monotonic()
+        self.problem = next(iter(pushed.problems), None)
+        if self.problem and not self._ended.is_set():
+            self._notify(Trouble("push:checkpoint", f"{self.problem}. The run carries on."))
+
+    def _advance(self, label: str, done_bytes: int, total_bytes: int) -> None:
+        self.advanced_s = time.monotonic()
+        if self._ended.is_set():
+            self._notify(Progress(label, done_bytes, total_bytes))

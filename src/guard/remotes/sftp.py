@@ -1,0 +1,173 @@
+"""A folder on an SSH server, with the keys, known hosts and aliases that `ssh` itself uses.
+
+Not fsspec's SFTP: that accepts any host key, and reports a broken connection as a missing file.
+"""
+
+import logging
+import os
+import posixpath
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import paramiko
+
+from guard.remotes.transport import TIMEOUT_S, MissingError, RemoteError, UnreachableError
+
+_KNOWN_HOSTS = "~/.ssh/known_hosts"
+_ALL_USERS_KNOWN_HOSTS = "/etc/ssh/ssh_known_hosts"
+
+logging.getLogger("paramiko").addHandler(logging.NullHandler())  # or it prints tracebacks
+
+
+def connect(url: str) -> "Server":
+    client = paramiko.SSHClient()
+    try:
+        with _failures():
+            _log_in(client, url)
+            return Server(client, "/" + url.split("/", 3)[3])
+    except BaseException:
+        client.close()
+        raise
+
+
+class _RefuseUnknown:
+    def __init__(self, command: str) -> None:
+        self._command = command
+
+    def missing_host_key(self, client: Any, hostname: str, key: Any) -> None:
+        raise RemoteError(
+            f"the host key of {hostname} ({key.fingerprint}) is not a known one. "
+            f"Check it, and accept it once with: {self._command}"
+        )
+
+
+def _log_in(client: Any, url: str) -> None:
+    try:
+        address = urlsplit(url)
+        port, file = address.port, os.path.expanduser("~/.ssh/config")
+        config = (
+            paramiko.SSHConfig.from_path(file) if os.path.exists(file) else paramiko.SSHConfig()
+        )
+        alias = address.netloc.rpartition("@")[2].removesuffix(f":{port}").strip("[]")
+        host = config.lookup(alias)
+        port = port or int(host.get("port", 22))
+        _load_known_hosts(client, host)
+    except (ValueError, paramiko.ConfigParseError, paramiko.hostkeys.InvalidHostKey) as error:
+        raise RemoteError(f"cannot use the port, or the files in ~/.ssh: {error}") from None
+    client.set_missing_host_key_policy(_RefuseUnknown(f"ssh -p {port} {alias}"))
+    if host.get("proxyjump", "none") != "none":
+        raise RemoteError("ProxyJump is not supported; write ProxyCommand ssh -W %h:%p JUMP_HOST")
+    proxy = host.get("proxycommand")
+    client.connect(
+        host["hostname"],
+        port,
+        username=address.username or host.get("user"),
+        key_filename=[key for key in host.get("identityfile", ()) if os.path.exists(key)],
+        sock=paramiko.ProxyCommand(proxy) if proxy else None,
+        **{f"{stage}timeout": TIMEOUT_S for stage in ("", "banner_", "auth_", "channel_")},
+    )
+
+
+def _load_known_hosts(client: Any, host: Any) -> None:
+    files = [*host.get("userknownhostsfile", _KNOWN_HOSTS).split(), _ALL_USERS_KNOWN_HOSTS]
+    for path in filter(os.path.isfile, map(os.path.expanduser, files)):
+        with open(path, errors="replace") as lines:
+            for line in lines:  # one by one, as paramiko refuses a file that has @cert-authority
+                with suppress(paramiko.SSHException, paramiko.hostkeys.InvalidHostKey, ValueError):
+                    if line.strip()[:1] in ("", "#", "@"):
+                        continue
+                    entry = paramiko.hostkeys.HostKeyEntry.from_line(line.strip())
+                    for name in entry.hostnames if entry else ():
+                        client.get_host_keys().add(name, entry.key.get_name(), entry.key)
+
+
+class Server:
+    def __init__(self, client: Any, root: str) -> None:
+        self._client = client
+        self._root = posixpath.normpath(f".{root[2:]}" if f"{root}/".startswith("/~/") else root)
+        self._sftp = client.open_sftp()
+        self._sftp.get_channel().settimeout(TIMEOUT_S)
+        self._made: set[str] = set()
+
+    def list(self, folder: str) -> dict[str, int]:
+        with _failures(), suppress(FileNotFoundError):
+            found = self._sftp.listdir_attr(f"{self._root}/{folder}")
+            return {f"{folder}/{entry.filename}": entry.st_size for entry in found}
+        return {}
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        with _failures():
+            with suppress(FileNotFoundError), self._sftp.open(f"{self._root}/{name}") as file:
+                size_bytes = file.stat().st_size
+                length = min(size_bytes, size_bytes if end is None else end) - start
+                data: bytes = next(file.readv([(start, length)])) if length > 0 else b""
+                if len(data) < length:
+                    raise EOFError
+                return data
+            raise MissingError(f"it has no {name}")
+
+    def write(self, objects: Iterable[tuple[str, bytes]]) -> None:
+        for name, data in objects:
+            with _failures():
+                self._put(name, data)
+
+    def delete(self, names: Collection[str]) -> None:
+        for name in names:
+            with _failures(), suppress(FileNotFoundError):
+                self._sftp.remove(f"{self._root}/{name}")
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _put(self, name: str, data: bytes) -> None:
+        path = f"{self._root}/{name}"
+        self._make(posixpath.dirname(path))
+        draft = f"{posixpath.dirname(path)}/.guard-{os.urandom(8).hex()}.tmp"
+        with self._sftp.open(draft, "wb") as file:
+            file.set_pipelined()
+            file.write(memoryview(data))
+        if self._sftp.stat(draft).st_size != len(data):  # a pipelined write can fail unheard
+            self._sftp.remove(draft)
+            raise RemoteError("the server did not take all that was sent; is its disk full?")
+        self._sftp.posix_rename(draft, path)
+
+    def _make(self, folder: str) -> None:
+        if folder in self._made:
+            return
+        if folder != self._root:
+            self._make(posixpath.dirname(folder))
+        try:
+            self._sftp.mkdir(folder)
+        except FileNotFoundError:
+            raise RemoteError(f"the server has no folder {posixpath.dirname(folder)}") from None
+        except OSError as error:  # the protocol has no word for "it exists"
+            try:
+                self._sftp.stat(folder)
+            except FileNotFoundError:
+                raise error from None
+        self._made.add(folder)
+
+
+@contextmanager
+def _failures() -> Iterator[None]:
+    try:
+        yield
+    except paramiko.BadHostKeyException as error:
+        raise RemoteError(
+            f"the host key of {error.hostname} is not the one in known_hosts. Someone may be "
+            "posing as it; ask its owner"
+        ) from None
+    except PermissionError:
+        raise RemoteError("permission denied") from None
+    except (paramiko.SSHException, paramiko.SFTPError, OSError, EOFError) as error:
+        # After the server has refused a key, paramiko tries to read its file as each other kind.
+        words = ("authentication", "private key", "key file", "unpack requires", "encountered")
+        if isinstance(error, paramiko.SSHException) and any(w in str(error).lower() for w in words):
+            raise RemoteError(
+                "the server accepted no key; add one with ssh-add, or as IdentityFile in "
+                "~/.ssh/config"
+            ) from None
+        why = getattr(error, "strerror", None) or str(error) or "the connection broke"
+        raise UnreachableError(f"cannot reach the server ({why.strip(': ')})") from None
