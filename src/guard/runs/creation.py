@@ -22,8 +22,7 @@ def create_run(runs_dir: Path, name: str, commit: str | None, undo: ExitStack) -
     Unwinding `undo` removes the run again, and the runs folder if nothing else is in it.
     """
     start = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-    slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "run"
-    run_id = f"{start}__{slug}__{commit[:7] if commit else 'nogit'}"
+    run_id = f"{start}__{slug(name)}__{commit[:7] if commit else 'nogit'}"
     make_runs_dir(runs_dir)
     for number in count(1):
         run = RunFolder(runs_dir / (run_id if number == 1 else f"{run_id}-{number}"))
@@ -33,6 +32,10 @@ def create_run(runs_dir: Path, name: str, commit: str | None, undo: ExitStack) -
     undo.callback(_discard, run)
     furnish(run)
     return run
+
+
+def slug(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "run"
 
 
 def create_named_run(runs_dir: Path, run_id: str, undo: ExitStack) -> RunFolder:

@@ -79,6 +79,11 @@ class Session:
         """Whether someone has, even if a crash or a limit got there first."""
         return time.monotonic() < self.inbox.asked_until_s
 
+    @property
+    def told_to_stop(self) -> bool:
+        """Whether guard stop was run, even if a signal got there first."""
+        return self.inbox.told_to_stop
+
     def exit_as(self, outcome: "Outcome") -> NoReturn:
         if outcome.ending.by_sigint:
             self.die_of(signal.SIGINT)
@@ -98,12 +103,14 @@ class Session:
 
 class _HeedingInbox(Inbox):
     asked_until_s = float("-inf")
+    told_to_stop = False
 
     def take(self, timeout_s: float) -> object:
         message = super().take(timeout_s)
         number = message.number if isinstance(message, Signalled) else None
         # A control.Request is known by its field, as importing it would delay the start.
-        if number == signal.SIGTERM or getattr(message, "action", "").startswith(("stop", "kill")):
+        self.told_to_stop |= getattr(message, "action", "").startswith(("stop", "kill"))
+        if number == signal.SIGTERM or self.told_to_stop:
             self.asked_until_s = float("inf")
         elif number in ENDING_SIGNALS:
             self.asked_until_s = max(self.asked_until_s, time.monotonic() + _SIGNAL_FORGOTTEN_S)

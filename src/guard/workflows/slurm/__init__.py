@@ -1,0 +1,1 @@
+"""Running under Slurm: writing the job, stopping in time, requeueing and resuming."""
