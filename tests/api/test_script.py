@@ -203,3 +203,22 @@ def test_one_seed_repeats_python_numpy_and_torch():
     assert not set(draws(7)) & set(draws(8))
     with pytest.raises(guard.GuardError, match="from 0 to"):
         guard.seed_everything(-1)
+
+
+def test_a_value_with_no_name_costs_a_warning_and_the_first_seed_counts_in_a_comparison(project):
+    project.write("torch.py", "def manual_seed(seed): pass")
+    body = """
+        import guard, os
+        guard.seed_everything(int(os.environ["CHOSEN"]))
+        guard.seed_everything(0)
+        guard.log(0.5, loss=0.25)
+    """
+    script = project.write("train.py", body)
+    for seed in "12":
+        done = project.guard(
+            "exec", "--name", f"s{seed}", script, env=project.env | {"CHOSEN": seed}
+        )
+        assert "no name is not logged" in done.stderr
+    [found] = project.json("verify", "s1", "s2", expect=1)["comparisons"]
+    assert found["verdict"] == "identical_metrics"
+    assert found["inputs"] == [{"field": "seed", "a": 1, "b": 2, "counts": True}]

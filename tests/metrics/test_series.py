@@ -79,13 +79,32 @@ def test_metrics_that_cannot_be_written_are_still_reported_and_are_written_later
         ({"train/box_loss": math.inf, "acc": 0.5}, ["train/box_loss is infinite at step 7"]),
         ({"val_loss": math.nan}, ["val_loss is NaN at step 7"]),
         ({"loss": 0.5, "val_loss": math.nan}, []),
-        ({"best_val_loss": math.inf}, []),
+        ({"loss": 0.5, "mask_loss": math.nan}, []),
+        ({"d_loss": 0.5, "g_loss": math.nan}, ["g_loss is NaN at step 7"]),
+        ({"best_val_loss": math.inf, "max_loss": math.inf}, []),
         ({"grad_norm": math.inf, "loss_scale": math.inf, "f1": math.nan}, []),
     ],
 )
 def test_only_a_loss_that_is_not_finite_is_divergence(project, values, said):
     run = start_run(project)
     log(run, {"step": 7, **values}, {"step": 8, "acc": 0.5})
+    assert collect(run).diverged == said
+
+
+@pytest.mark.parametrize(
+    ("printed", "said"),
+    [
+        ("step 9, loss 0.5, best val loss: inf", []),
+        ("step 9, best train loss: inf", []),
+        ("last loss = inf", []),
+        ("step=3 loss=0.5\nstep=3 val_loss=nan", []),
+        ("loss=0.5\nloss=inf", ["loss is infinite"]),
+        ("loss=nan", ["loss is NaN"]),
+    ],
+)
+def test_a_starting_value_or_an_unmeasured_set_is_not_divergence(project, printed, said):
+    run = start_run(project)
+    append(run.log_file, f"{printed}\n")
     assert collect(run).diverged == said
 
 

@@ -68,6 +68,31 @@ def test_what_a_branch_overwrites_or_prunes_is_put_back_even_if_guard_is_killed(
     project.guard("verify", "base-branch")
 
 
+def test_a_redirect_that_may_miss_the_checkpoints_is_not_relied_on(project):
+    project.guard("exec", "--name", "base", *RESUME_ARGS, trainer(project), "--out", "out")
+    before = contents(project.path / "out")
+    said = project.guard("branch", "base@1", "--", "--logdir", "{output_dir}", "--seed", 9).stderr
+    assert contents(project.path / "out") == before
+    assert "overwrote" not in said
+    for option, is_stored in (("--output", True), ("--out", False)):
+        asked = "base", "--dry-run", "--output-args", f"{option} {{output_dir}}"
+        assert ("stored first" in project.guard("branch", *asked).stdout) == is_stored
+
+
+def test_a_later_run_in_the_same_folder_loses_nothing_to_a_branch_or_a_resume(project):
+    project.guard("exec", "--name", "old", *RESUME_ARGS, trainer(project, "crash-2"), expect=3)
+    later = "--resume", "out/step-1.pt", "--seed", 50
+    project.guard("exec", "--name", "later", "train.py", *later)
+    before = contents(project.path / "out")
+    project.guard("branch", "old", "--", "--prune", "--steps", 2)
+    assert contents(project.path / "out") == before
+
+    assert "the store now keeps its 2 checkpoints" in project.guard("resume", "old").stderr
+    assert contents(project.path / "out") != before
+    project.guard("store", "checkout", "later@2", "--to", "back.pt")
+    assert (project.path / "back.pt").read_bytes() == before["step-2.pt"]
+
+
 def test_a_branch_that_crashes_before_saving_restarts_from_its_copy_by_a_recipe(project):
     body = """
         # exec(open('configurator.py').read())

@@ -2,6 +2,8 @@ import shlex
 import subprocess
 import sys
 
+import pytest
+
 from support.checkpoint_files import torch_bytes, write_torch
 from support.resumable import RESUME_ARGS, contents, started_from, starts, trainer
 from support.trainers import good_steps, outcome, script
@@ -130,3 +132,17 @@ def test_weights_alone_are_resumed_from_only_when_asked_and_by_a_script_using_th
     assert f"guard resume {project.latest.name}@last" in refusal
     project.guard("resume", "@last")
     assert (project.path / "given").read_text() == str(project.path / "weights.pt")
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("ckpt-5.pkl", "--pattern 'ckpt-*.pkl'"), ("ckpt.pt", "@last")]
+)
+def test_a_save_that_guard_does_not_know_as_one_is_not_started_over(project, name, said):
+    body = f"""
+        import pickle
+        Path({name!r}).write_bytes(pickle.dumps({{"weights": [0.5]}}))
+        sys.exit(3)
+    """
+    command = "exec", "--restart", 1, *RESUME_ARGS, script(project, body)
+    assert said in project.guard(*command, expect=3).stderr
+    assert len(project.manifest()["attempts"]) == 1

@@ -16,6 +16,7 @@ from typing import Any, SupportsIndex
 from guard.api import context
 from guard.core.atomic import sync_folder
 from guard.core.errors import UsageError
+from guard.runs import notes
 
 
 def log(values: Mapping[str, Any] | None = None, /, *, step: Any = None, **named: Any) -> None:
@@ -87,6 +88,8 @@ def seed_everything(seed: SupportsIndex) -> int:
         import_module("torch").manual_seed(number)
     if context.recordings:
         context.recordings[-1].update(seed=number)
+    elif (run := context.supervised_run()) and context.is_first_rank():
+        notes.note_seed(run, number)
     return number
 
 
@@ -94,6 +97,9 @@ def numbers(
     values: Mapping[str, Any] | None, step: Any, named: dict[str, Any]
 ) -> dict[str, object]:
     """The arguments of `log` as strict JSON. What is no number costs a warning, not the run."""
+    if values is not None and not isinstance(values, Mapping):
+        context.warn_once("name", "a value with no name is not logged; write guard.log(loss=…).")
+        values = None
     return dict(_numbers({**(values or {}), **named, **({} if step is None else {"step": step})}))
 
 
@@ -107,7 +113,7 @@ def _numbers(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
                 item = value.item() if hasattr(value, "item") else value
                 number = int(item) if isinstance(item, int) else float(item)
                 yield name, number if math.isfinite(number) else json.dumps(number)
-            except (TypeError, ValueError, RuntimeError, OverflowError):
+            except Exception:  # each library has its own, and none is worth the run
                 context.warn_once("number", f"{name} is not one number, so it is not logged.")
 
 

@@ -13,7 +13,7 @@ from guard.checkpoints.units import Snapshot, location, member_path
 from guard.checkpoints.window import to_ns
 from guard.checkpoints.writing import open_for_writing
 from guard.core import jsonio, procfs
-from guard.runs import ledger
+from guard.runs import ledger, notes
 from guard.runs.folder import RecordError, RunFolder
 from guard.runs.liveness import liveness
 from guard.runs.lookup import all_runs
@@ -112,6 +112,8 @@ class Owners:
             claims = self._claims_of(run)
             if not any(hash(path) in claims for path in paths):
                 continue
+            if os.path.exists(run.path / notes.PUT_BACK):
+                return None  # what was there is in the store, and will be put back
             for theirs in ledger.read_checkpoints(run):
                 # A live run may have seen the overwrite already, and marked its version as gone.
                 held = theirs.present or run.id in self._rivals

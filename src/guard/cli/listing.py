@@ -32,7 +32,7 @@ def ls(tree: bool, as_json: bool, runs_dir: Path) -> None:
     """
     runs = summaries(runs_dir)
     if tree and runs:
-        _print_tree(lineage(runs_dir, runs), as_json)
+        _print_tree(lineage(runs), as_json)
     elif as_json:
         print_json(runs)
     elif runs:

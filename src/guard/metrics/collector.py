@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from guard.metrics.divergence import divergence
+from guard.metrics.divergence import Divergence
 from guard.metrics.following import Source
 from guard.metrics.series import MOST_NAMES, Series
 from guard.metrics.sources import Sources
@@ -42,6 +42,7 @@ class Collector:
         self._run, self._manifest, self._folders = run, manifest, folders
         self._on_metrics, self._on_diverged, self._on_trouble = on_metrics, on_diverged, on_trouble
         self._series = Series(run, manifest.attempts[-1].number)
+        self._divergence = Divergence()
         self._finished = threading.Event()
         self._told: set[str] = set()
         self._diverged = self._has_news = self._doubt_settled = False
@@ -121,7 +122,8 @@ class Collector:
                 name in self._lineage.doubtful for name in point.values
             )
             # A saved history may begin with another run's, so only its end counts.
-            verdict = divergence(news) or (None if point.source == "trainer_state" else verdict)
+            earlier = None if point.source == "trainer_state" else verdict
+            verdict = self._divergence.of(news) or earlier
             if count % _POINTS_A_WRITE == 0:
                 with self._surviving():
                     self._series.save()

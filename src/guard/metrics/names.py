@@ -25,7 +25,10 @@ _SETTING = re.compile(
 _COMPANIONS = (("epoch",), ("lr",), ("learning", "rate"), ("grad", "norm"), ("train", "runtime"))
 _SECRET_ANYWHERE = re.compile(r"passw|passphrase|secret|credential|apikey")
 _SECRET_LAST = re.compile(r"\w*token|(access|auth|private)?key|pwd|pin|otp|auth|cookie")
-_NOT_THE_LOSS_ITSELF = {"best", "min", "lowest", "prev", "previous", "old", "std", "var", "delta"}
+_NOT_THE_LOSS_ITSELF = {
+    *("best", "min", "minimum", "lowest", "max", "maximum", "prev", "previous", "old"),
+    *("std", "var", "delta", "ratio"),
+}
 _HELD_OUT = {"val", "valid", "validation", "eval", "test", "dev"}
 
 
@@ -78,6 +81,11 @@ def is_loss(name: str) -> bool:
     parts = words(name)
     named = any(map(_LOSS.fullmatch, parts))
     return named and _NOT_THE_LOSS_ITSELF.isdisjoint(parts) and not is_setting(name)
+
+
+def is_whole_loss(name: str) -> bool:
+    """`loss` and `train/total_loss` are; `mask_loss` and `val_loss` are not."""
+    return set(words(name)) - {"train", "training", "total", "step"} == {"loss"}
 
 
 def is_held_out(name: str) -> bool:

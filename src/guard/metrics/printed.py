@@ -21,7 +21,9 @@ _BREAKS = re.compile(r"[\r\n\x08]+")
 _PAIR = re.compile(
     r"""
     (?<![\w/.@-])
-    (?:(?P<split>train|training|val|valid|validation|test|eval|best|min|lowest|grad|learning)\ )?
+    (?P<before>
+      (?:(?:best|min|minimum|lowest|max|maximum|prev|previous)\ )?
+      (?:(?:train|training|val|valid|validation|test|eval|grad|learning)\ )?)
     (?P<name>[a-z_][\w/.@-]{0,80}+)
     (?:["']?\ *+(?P<sign>[=:])\s*+|\ ++)
     (?:tensor\(|np\.float\d\d\(|["'\[])?\ *+
@@ -108,5 +110,4 @@ def _fields(line: str) -> list[tuple[str, str]]:
 
 
 def _name(pair: re.Match[str]) -> str:
-    name = pair["name"].rstrip(".-")
-    return f"{pair['split']}_{name}" if pair["split"] else name
+    return pair["before"].replace(" ", "_") + pair["name"].rstrip(".-")

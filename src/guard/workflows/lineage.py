@@ -1,12 +1,8 @@
 """Runs in the order of their family tree."""
 
 from collections import defaultdict
-from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Struct
-
-from guard.runs.folder import RecordError, RunFolder
 from guard.runs.records import Parent
 from guard.workflows.looking import Summary, Unreadable
 
@@ -18,13 +14,9 @@ class Place(NamedTuple):
     last: bool  # among its parent's children
 
 
-class _Origin(Struct):
-    parent: Parent | None = None
-
-
-def lineage(runs_dir: Path, runs: list[Summary | Unreadable]) -> list[Place]:
+def lineage(runs: list[Summary | Unreadable]) -> list[Place]:
     """Each run, followed by its descendants. One whose parent is gone stands on its own."""
-    parents = {run.run_id: _parent(RunFolder(runs_dir / run.run_id)) for run in runs}
+    parents = {run.run_id: run.parent if isinstance(run, Summary) else None for run in runs}
     children = defaultdict(list)
     roots = []
     for run in runs:
@@ -42,10 +34,3 @@ def lineage(runs_dir: Path, runs: list[Summary | Unreadable]) -> list[Place]:
                 newest_first = enumerate(reversed(children[run.run_id]))
                 waiting += [(child, depth + 1, index == 0) for index, child in newest_first]
     return list(places.values())
-
-
-def _parent(run: RunFolder) -> Parent | None:
-    try:
-        return run.read_manifest_as(_Origin).parent
-    except RecordError:
-        return None

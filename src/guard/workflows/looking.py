@@ -13,7 +13,16 @@ from guard.core import clock
 from guard.runs.folder import RecordError, RunFolder
 from guard.runs.liveness import liveness
 from guard.runs.lookup import all_runs, start_order
-from guard.runs.records import LIVE_STATES, Checkpoint, Manifest, Metrics, Reason, State, Status
+from guard.runs.records import (
+    LIVE_STATES,
+    Checkpoint,
+    Manifest,
+    Metrics,
+    Parent,
+    Reason,
+    State,
+    Status,
+)
 from guard.supervisor.recovery import current_manifest
 
 POLL_S = 0.2
@@ -52,6 +61,7 @@ class Summary(Struct, kw_only=True):
     git_sha: str | None = None
     git_dirty: bool | None = None
     metrics: Metrics = {}
+    parent: Parent | None = None
 
 
 class Unreadable(Struct, kw_only=True):

@@ -23,8 +23,8 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from guard.checkpoints.arguments import named_places
 from guard.checkpoints.names import within
-from guard.core import jsonio
 from guard.core.errors import GuardError
 from guard.core.text import plural, printable
 from guard.core.units import format_size
@@ -36,6 +36,7 @@ from guard.supervisor.job import Job, mentions
 from guard.supervisor.recovery import current_manifest
 from guard.workflows.claims import busy_with, claim_on
 from guard.workflows.moving import place_of
+from guard.workflows.neighbours import neighbours, saved_outside
 from guard.workflows.scripts import given_values, recipe_of, script_text, with_options
 from guard.workflows.selection import recorded_checkpoints, shown
 
@@ -44,6 +45,7 @@ WAYS_OUT = (
     "'--out {output_dir}'; or add --in-place, to let it write there."
 )
 _ASKS_FOR_OUTPUT = r"GUARD_OUTPUT_DIR|\bguard\.(output_dir|save)\("
+_NOT_FOR_CHECKPOINTS = r"log|tensorboard|\btb|wandb|cache|sample|plot|metric|te?mp|profil"
 
 
 class Risk(Struct):
@@ -60,13 +62,18 @@ class Plan(Struct, kw_only=True):
 def make_plan(
     original: RunFolder, job: Job, *, in_place: bool = False, output_args: list[str] | None = None
 ) -> Plan:
-    """`output_args` stands in for the job's setting. The original's ancestors are protected too."""
+    """`output_args` stands in for the job's setting. The original's ancestors are protected too,
+    and so are the runs that have saved in its place."""
     recipe = recipe_of(job)
     goes_home = bool(recipe and recipe.remembers_output and (job.checkpoint or job.run))
-    risks = [risk for run in _lineage(original) if (risk := _risk(run, goes_home)).checkpoints]
+    risks = _risks(original, job, goes_home)
     given = job.settings["output-args"] if output_args is None else output_args
     if not goes_home and (plan := _redirected(original, job, given or [], risks)):
-        return plan
+        if not (risks and _may_miss(original, plan.job, given or [], risks)):
+            return plan
+        if given and any(_busy(risk.run) for risk in risks):
+            return plan  # nothing can be stored, and the user has said how
+        job = plan.job
     if not risks and (recorded_checkpoints(original) or not _busy(original)):
         return Plan(job=job, writes="where the script chooses; no checkpoint is at risk")
     places = ", ".join(map(shown, places_of(risks))) or "the same folder"
@@ -102,6 +109,13 @@ def put_back_promise(risks: list[Risk]) -> str:
     return f"the original's {count} ({size}) will be stored first, and put back afterwards"
 
 
+def _risks(original: RunFolder, job: Job, goes_home: bool) -> list[Risk]:
+    lineage = _lineage(original)
+    risks = [risk for run in lineage if (risk := _risk(run, goes_home)).checkpoints]
+    known = {run.id for run in (*lineage, job.run) if run}
+    return risks + [Risk(run, found) for run, found in neighbours(original) if run.id not in known]
+
+
 def _lineage(original: RunFolder) -> list[RunFolder]:
     runs = {original.id: original}
     parent = original.read_manifest().parent
@@ -118,14 +132,8 @@ def _risk(run: RunFolder, goes_home: bool) -> Risk:
     whole = (c for c in recorded_checkpoints(run) if c.present and c.sha256)
     exposed = (c for c in whole if goes_home or os.path.isabs(c.path))
     if _busy(run):  # a save that is torn or gone now will soon have a successor
-        return Risk(run, list(exposed) or _saved_outside(run)[-1:])
+        return Risk(run, list(exposed) or saved_outside(run)[-1:])
     return Risk(run, [c for c in exposed if c.state != "torn"])
-
-
-def _saved_outside(run: RunFolder) -> list[Checkpoint]:
-    """As first recorded, even if they have since been moved into its folder."""
-    lines = jsonio.read_lines(run.checkpoints_file, Checkpoint)
-    return [line for line in lines if os.path.isabs(line.path)]
 
 
 def _busy(run: RunFolder) -> str | None:
@@ -152,17 +160,44 @@ def _redirected(original: RunFolder, job: Job, given: list[str], risks: list[Ris
     uses = _placeholder_uses(job.command)
     asks = re.search(_ASKS_FOR_OUTPUT, script_text(job))
     # The original may have used its folder for logs, and saved its checkpoints elsewhere.
-    known_to_fail = is_same_script and _saved_outside(original)
+    known_to_fail = is_same_script and saved_outside(original)
     if uses - _placeholder_uses(before) or ((uses or asks) and not known_to_fail):
         return Plan(job=job, writes="{output_dir}")
     return None
+
+
+def _may_miss(original: RunFolder, job: Job, given: list[str], risks: list[Risk]) -> bool:
+    """Whether what redirects the original's script may not be what moves its checkpoints."""
+    before = original.read_manifest().command
+    if _script(before) != _script(job.command) or not (given or _flags_for_output(job.command)):
+        return False
+    paths = [str(risk.run.resolve(c.path)) for risk in risks for c in risk.checkpoints]
+
+    def holds_them(words: list[str]) -> bool:
+        places = named_places(["", *words], str(job.cwd))
+        return any(within(path, place) for path in paths for place in places)
+
+    flags = _flags_for_output(job.command) or [given[0].partition("=")[0]]
+    if any(holds_them([flag, *given_values(before, [flag, "value"])]) for flag in flags):
+        return False  # that very option named their folder
+    if not given and _recipe_options(original, job)[0]:
+        return False
+    known = f"{script_text(job)} {shlex.join(before)}".replace("_", "-")
+    likely = (flag for flag in flags if not re.search(_NOT_FOR_CHECKPOINTS, flag.lower()))
+    is_heeded = any(flag.replace("_", "-") in known for flag in likely)
+    return not is_heeded or holds_them(job.command[1:])
+
+
+def _flags_for_output(command: list[str]) -> list[str]:
+    uses = sorted(_placeholder_uses(command))
+    return [word.partition("=")[0] if "=" in word else flag for flag, word in uses]
 
 
 def _recipe_options(original: RunFolder, job: Job) -> tuple[list[str], str]:
     recipe = recipe_of(job)
     if recipe is None or not re.search(recipe.output_sign, script_text(job)):
         return [], ""
-    moves = all(fnmatchcase(c.path, recipe.output_moves) for c in _saved_outside(original))
+    moves = all(fnmatchcase(c.path, recipe.output_moves) for c in saved_outside(original))
     return list(recipe.output_args) * moves, f"the recipe for {recipe.name}"
 
 

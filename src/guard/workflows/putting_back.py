@@ -20,6 +20,7 @@ from guard.core.errors import GuardError
 from guard.core.text import plural
 from guard.policy.limits import least_free_bytes, limits_from
 from guard.runs.folder import RunFolder
+from guard.runs.notes import PUT_BACK
 from guard.runs.records import LIVE_STATES, Checkpoint
 from guard.sensors.disk import read_disks
 from guard.sensors.system import SystemMemory
@@ -37,8 +38,6 @@ from guard.workflows.selection import (
     recorded_checkpoints,
     shown,
 )
-
-_NOTE = ".put-back.json"
 
 
 class _Note(Struct):
@@ -78,7 +77,7 @@ def protected(session: Session, plan: Plan) -> Iterator[None]:
 
 def is_displaced(run: RunFolder) -> bool:
     """Whether some of the run's checkpoints may be only in the store, waiting to be put back."""
-    return os.path.exists(run.path / _NOTE)
+    return os.path.exists(run.path / PUT_BACK)
 
 
 def put_back_command(run: RunFolder) -> str:
@@ -156,7 +155,7 @@ def _move_out(
 
 
 def _let_go(run: RunFolder, on_progress: OnProgress) -> None:
-    (run.path / _NOTE).unlink()
+    (run.path / PUT_BACK).unlink()
     store = Store(run.runs_dir)
     with suppress(StoreError, OSError):  # the files are back; guard store gc can free the rest
         for hold in store.holds(run):
@@ -167,13 +166,13 @@ def _let_go(run: RunFolder, on_progress: OnProgress) -> None:
 
 def _read_note(run: RunFolder) -> _Note:
     try:
-        return jsonio.decode((run.path / _NOTE).read_bytes(), _Note)
+        return jsonio.decode((run.path / PUT_BACK).read_bytes(), _Note)
     except ValueError as error:
         raise GuardError(
-            f"{run.path / _NOTE} is damaged: {error}. Bring each checkpoint back with guard store "
-            f"checkout {run.id}@STEP, and then delete that file"
+            f"{run.path / PUT_BACK} is damaged: {error}. Bring each checkpoint back with guard "
+            f"store checkout {run.id}@STEP, and then delete that file"
         ) from None
 
 
 def _write_note(run: RunFolder, note: _Note) -> None:
-    write_atomic(run.path / _NOTE, jsonio.encode(note))
+    write_atomic(run.path / PUT_BACK, jsonio.encode(note))

@@ -1,6 +1,7 @@
 """A new attempt at an ended run, from its newest intact checkpoint."""
 
 import os
+import re
 import shlex
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
@@ -13,19 +14,22 @@ from guard.remotes.settling import former_path, origin_of
 from guard.runs.folder import RecordError, RunFolder
 from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES, Checkpoint
+from guard.store import Store
 from guard.supervisor.job import Job, mentions
 from guard.supervisor.recovery import current_manifest
 from guard.supervisor.session import Session
 from guard.workflows import moving, selection
 from guard.workflows.claims import claimed
 from guard.workflows.drift import drift
-from guard.workflows.putting_back import put_back
+from guard.workflows.neighbours import keep_later_ones
+from guard.workflows.putting_back import least_free_disk_bytes, put_back
 from guard.workflows.ranking import abandoned
 from guard.workflows.rebuilding import saved_configs
 from guard.workflows.selection import OnProgress, describe, differing_files, recorded_checkpoints
 from guard.workflows.starting_copy import copy_into, starting_copy
 from guard.workflows.supplying import Secrets
 from guard.workflows.telling import SELF_RESUMING_MARKER, asks_guard, looks_in_output, told
+from guard.workflows.unseen import refuse_if_saved_unseen
 
 if TYPE_CHECKING:
     from guard.supervisor.supervise import Outcome
@@ -54,10 +58,15 @@ def resume_once(
         if points:
             job = told(run, job, retry=f"guard resume {reference(run, pick)}")
             _refuse_if_unfindable(run, job, points[0], pick)
+        elif not job.settings["self-resuming"]:
+            refuse_if_saved_unseen(run)
         wait()
         _refuse_if_shared(run)
         job = stack.enter_context(saved_configs(run, job, secrets, as_now=as_now))
         with session.progress() as on_progress:
+            store = Store(run.runs_dir, min_free_bytes=least_free_disk_bytes(job))
+            for message in keep_later_ones(run, store, on_progress):
+                session.voice.say(message)
             warnings = [*job.warnings, *drift(run, job, on_progress)]
             job = _from_first_of(points, run, replace(job, warnings=warnings), session, on_progress)
         # From then on the run's own lock keeps others out, and the claim would outlast it.
@@ -89,8 +98,10 @@ def reference(run: RunFolder, pick: str | None) -> str:
 
 
 def _may_hold_work(checkpoint: Checkpoint) -> bool:
-    is_model = checkpoint.state == "intact" and checkpoint.role != "artifact"
-    return is_model or checkpoint.state == "unchecked"
+    """A file with no tensors may: not every trainer's state is made of them."""
+    is_named_so = re.search(r"ckpt|checkpoint", os.path.basename(checkpoint.path), re.IGNORECASE)
+    is_state = checkpoint.role != "artifact" or checkpoint.step is not None or bool(is_named_so)
+    return checkpoint.state == "unchecked" or (checkpoint.state == "intact" and is_state)
 
 
 def _is_resume_point(checkpoint: Checkpoint) -> bool:

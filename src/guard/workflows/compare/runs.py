@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from guard.core.text import plural
 from guard.provenance import invocation
+from guard.runs import notes
 from guard.runs.folder import RunFolder
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
 from guard.supervisor.recovery import current_manifest
@@ -49,7 +50,7 @@ def _inputs(run: RunFolder, manifest: Manifest) -> Iterator[tuple[str, object]]:
     yield "code", {"script": os.path.basename(script), "commit": manifest.git_sha}
     yield "code.uncommitted", manifest.git and manifest.git.diff_sha256
     yield "config", manifest.config
-    yield "seed", manifest.seed
+    yield "seed", notes.noted_seed(run.path) if manifest.seed is None else manifest.seed
     for entry in manifest.inputs:
         if entry.kind == "config" and (entry.problem or not entry.path.lower().endswith(_PARSED)):
             yield f"config.{os.path.basename(entry.path)}", entry.sha256
