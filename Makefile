@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-slow test-systemd bench lint
+.PHONY: demo test test-slow test-systemd test-slurm bench lint
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -25,6 +25,10 @@ test-slow: $(READY)
 test-systemd: $(READY)
 	$(BIN)/python -m compileall -q src tests/support
 	VM_TIMEOUT=2400 tests/vm/systemd-vm . tests/vm/suite.sh
+
+# Starts a Slurm of its own; see docs/slurm.md.
+test-slurm: $(READY)
+	$(BIN)/pytest --timeout 600 tests/slurm/real_*.py
 
 bench: $(READY)
 	$(BIN)/python benchmarks/supervisor.py
