@@ -38,7 +38,7 @@ def test_the_profile_has_each_card_and_derives_settings_from_the_visible(project
     cards = Cards(project, tmp_path, count=2)
     cards.set(1, total=8 * GIB)
     build(tmp_path / "nvml/libnvidia-ml.so.1", NEWER_CALLS)
-    build(tmp_path / "nvml/libcuda.so.1", "int cuCheckpointProcessCheckpoint(void) { return 0; }")
+    build(tmp_path / "nvml/libcuda.so.1", "int cuCheckpointProcessLock(void) { return 0; }")
     project.env["CUDA_VISIBLE_DEVICES"] = cards.uuids[0]
     profile = project.json("profile")
     first, second = profile["gpus"]

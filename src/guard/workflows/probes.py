@@ -105,7 +105,7 @@ def _parking(cards: list[CardProfile]) -> Finding:
         library = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return False, "libcuda.so.1 was not found"
-    if not hasattr(library, "cuCheckpointProcessCheckpoint"):
+    if not hasattr(library, "cuCheckpointProcessLock"):
         return False, "it needs NVIDIA's driver 570 or newer"
     return True, "the driver can move a run's VRAM to RAM"
 

@@ -138,7 +138,7 @@ class _Drawing:
         daemon = self._scene.daemon
         facts = [plural(entry.gpus, "GPU") if entry.gpus else "no GPU"]
         facts += [f"priority {entry.priority}"] * bool(entry.priority)
-        facts += [f"waiting {wording.age(entry.submitted_at)}"]
+        facts += [f"queued {wording.ago(entry.submitted_at)}"]
         why = daemon.waiting.get(entry.run_id, "") if daemon else ""
         name = _padded(entry.name, self._name_cells)
         return [Cell(name + GAP + ", ".join(facts)), Cell(GAP + why, "dim")]
