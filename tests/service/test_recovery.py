@@ -72,6 +72,22 @@ def test_a_start_that_a_dead_daemon_gave_is_withdrawn_and_its_late_process_does_
     assert (station.queue.entries(), len(station.starts("a"))) == (signed, 1)
 
 
+def test_a_broken_guard_costs_no_job_and_a_job_that_breaks_guard_costs_only_itself(
+    project, station
+):
+    station.submit("poisoned")
+    station.submit("sound")
+    launch = station.queue.launch(station.ids["poisoned"])
+    launch.environment["PYTHONHOME"] = "/nowhere"
+    site = project.write("site/sitecustomize.py", "import os\nif os.getcwd() == '/': os._exit(1)")
+    station.queue.add(station.queue.entries()[0], launch)
+    station.start_daemon(env=project.env | {"PYTHONPATH": str(site.parent)})
+    station.wait_reason("poisoned", "guard's own process did not come up")
+    site.unlink()
+    assert "process died" in station.wait_state("poisoned", "failed")["reason"]["message"]
+    station.wait_start("sound")
+
+
 def test_after_a_power_cut_what_can_resume_does_and_the_rest_says_why_not(project, station):
     submit_resumer(station, "able")
     submit_resumer(station, "untold", resumes=False)
@@ -82,6 +98,7 @@ def test_after_a_power_cut_what_can_resume_does_and_the_rest_says_why_not(projec
     project.guard("stop", "--no-wait", "stubborn")
     wait_for(lambda: "stopping" in str(project.record("events.jsonl", station.folder("stubborn"))))
     station.lose_power()
+    assert {job["state"] for job in project.json("queue")} == {"ended"}
 
     station.start_daemon()
     station.wait_empty()

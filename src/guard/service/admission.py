@@ -65,6 +65,7 @@ class _Turns:
     ) -> None:
         self.plan = Plan()
         self._cards = [card for card in cards if not card.gpu.lost]
+        self._uuids = {card.gpu.uuid for card in self._cards}
         self._holders = {uuid: t for t in tenants if not t.parked for uuid in t.cards}
         self._homes = {uuid for tenant in tenants if tenant.parked for uuid in tenant.cards}
         self._reserved: set[str] = set()  # no later job starts on these
@@ -82,7 +83,7 @@ class _Turns:
         self._reserved.update(tenant.cards)
 
     def consider(self, entry: Entry) -> None:
-        all_reserved = self._cards and all(c.gpu.uuid in self._reserved for c in self._cards)
+        all_reserved = self._uuids and self._uuids <= self._reserved
         if all_reserved if entry.gpus else self._cpu_slots <= 0:
             return
         usable = [c for c in self._cards if entry.among is None or c.gpu.uuid in entry.among]

@@ -33,20 +33,31 @@ def main(state: str, run_id: str, token: str, witnessed: str) -> None:
     manifest = current_manifest(entry.run)
     if manifest.state in LIVE_STATES:
         return  # another guard is finishing its record, or has resumed it
+    why_not = None
     try:
         _check_cause(entry, entry.start, manifest, witnessed=witnessed == "yes")
         _check_way(queue, entry, manifest)
     except GuardError as error:
-        why = redact_text(str(error).partition("\n")[0].rstrip("."))
-        mark_ended(entry.run, "gave_up", f"Not resumed: {why}.")
-        log(f"{run_id} is left {manifest.state}: {why}.")
-        with queue.locked():
-            queue.remove([run_id])
-        return
-    mark_ended(entry.run, "queued", "It is in the queue, to be resumed; see guard queue.")
-    log(f"{run_id} was {manifest.state}, and will be resumed.")
+        why_not = redact_text(str(error).partition("\n")[0].rstrip("."))
     with queue.locked():
-        queue.save(replace(entry, start=None, false_starts=0, resume_after=len(manifest.attempts)))
+        if queue.entry(run_id) != entry:
+            return  # a process that a killed daemon left behind has decided already
+        if why_not:
+            _leave(queue, entry, manifest, why_not)
+        else:
+            _requeue(queue, entry, manifest)
+
+
+def _leave(queue: Queue, entry: Entry, manifest: Manifest, why: str) -> None:
+    mark_ended(entry.run, "gave_up", f"Not resumed: {why}.")
+    log(f"{entry.run_id} is left {manifest.state}: {why}.")
+    queue.remove([entry.run_id])
+
+
+def _requeue(queue: Queue, entry: Entry, manifest: Manifest) -> None:
+    mark_ended(entry.run, "queued", "It is in the queue, to be resumed; see guard queue.")
+    log(f"{entry.run_id} was {manifest.state}, and will be resumed.")
+    queue.save(replace(entry, start=None, false_starts=0, resume_after=len(manifest.attempts)))
 
 
 def _check_cause(entry: Entry, start: Start, manifest: Manifest, *, witnessed: bool) -> None:

@@ -1,6 +1,8 @@
 """Changing the jobs that wait: their order, what they come after, and cancelling them."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,6 +13,7 @@ from guard.service.marks import mark_ended, mark_unstarted, mark_waiting, waitin
 from guard.service.queue import Entry, Queue
 
 _CANCELLED = Reason("user", "cancelled before it started")
+_THREADS = 16  # deleting a file can wait a millisecond for the disk, and a job has three
 
 
 def cancel(queue: Queue, references: Sequence[str] | None) -> list[Entry]:
@@ -20,7 +23,9 @@ def cancel(queue: Queue, references: Sequence[str] | None) -> list[Entry]:
         doomed = [entry for entry in entries if _waits(entry)]
         if references is not None:
             doomed = list({(e := _find(entries, name)).run_id: e for name in references}.values())
-        _cancel(queue, doomed)
+        with ThreadPoolExecutor(_THREADS) as pool:
+            shares = (doomed[start::_THREADS] for start in range(min(_THREADS, len(doomed))))
+            list(pool.map(partial(_cancel, queue), shares))
     return doomed
 
 

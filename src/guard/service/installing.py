@@ -1,7 +1,7 @@
 """Installing the daemon as a systemd user unit."""
 
-import getpass
 import os
+import pwd
 import re
 import sys
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ def uninstall() -> None:
 
 
 def lingers() -> bool:
-    return os.path.exists(f"/var/lib/systemd/linger/{getpass.getuser()}")
+    return os.path.exists(f"/var/lib/systemd/linger/{pwd.getpwuid(os.getuid()).pw_name}")
 
 
 def _main_pid() -> int:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from guard.runs.liveness import this_supervisor
 from guard.service.dependencies import Dependencies
 from guard.service.machine import MachineStatus
 from guard.service.queue import Entry
@@ -13,7 +14,7 @@ class Listed(Struct, kw_only=True):
     run_id: str
     run_dir: str
     name: str
-    state: Literal["started", "parked", "queued", "held"]
+    state: Literal["started", "parked", "ended", "queued", "held"]
     reason: str | None  # why it waits, unless it is merely behind others
     priority: int
     gpus: int
@@ -46,8 +47,11 @@ def _listed(entry: Entry, dependencies: Dependencies, waiting: dict[str, str]) -
         command=entry.command,
         submitted_at=entry.submitted_at,
     )
-    if entry.start:
-        job.state = "parked" if entry.start.parked else "started"
+    start = entry.start
+    if start and start.process and not start.is_running(this_supervisor().boot_id):
+        job.state, job.reason = "ended", "the daemon has yet to clear it up or resume it"
+    elif start:
+        job.state = "parked" if start.parked else "started"
     elif obstacle := dependencies.obstacle(entry.after):
         job.state, job.reason = "held" if obstacle.held else "queued", obstacle.message
     else:

@@ -14,7 +14,7 @@ from typing import TypeVar
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from guard.core import jsonio
+from guard.core import jsonio, procfs
 from guard.core.atomic import sync_folder, write_atomic
 from guard.core.errors import GuardError
 from guard.runs.folder import RunFolder
@@ -38,6 +38,10 @@ class Start(Struct, kw_only=True):
     parked: bool = False  # by the daemon, for a job of higher priority
     ended_at_shutdown: bool = False
     problem: str | None = None  # why its script could not be started
+
+    def is_running(self, boot_id: str) -> bool:
+        process = self.process if self.boot_id == boot_id else None
+        return process is not None and procfs.running(process.pid, process.start_ticks)
 
 
 class Entry(Struct, kw_only=True):

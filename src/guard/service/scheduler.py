@@ -58,8 +58,9 @@ class Scheduler:
         if not queued and not any(start.parked for _, start in occupants):
             self.waiting, self._recorded = {}, {}
             return False
-        dependencies = Dependencies(entries)
-        obstacles = {e.run_id: dependencies.obstacle(e.after) for e in queued if e.after}
+        dependents = [entry for entry in queued if entry.after]
+        dependencies = Dependencies(entries if dependents else [])
+        obstacles = {entry.run_id: dependencies.obstacle(entry.after) for entry in dependents}
         ready = [e for e in queued if not obstacles.get(e.run_id) and self._seems_startable(e)]
         tenants = list(filter(None, (self._tenant(*pair, moving) for pair in occupants)))
         decided = self._plan(ready, tenants, {str(entry.run.path) for entry, _ in occupants})
@@ -67,8 +68,12 @@ class Scheduler:
             self._lender.unpark(*started[run_id])
         for run_id, for_whom in decided.park.items():
             self._lender.park(*started[run_id], for_whom)
-        if decided.start and not manager.is_going_down():
-            all(self._start(*chosen) for chosen in decided.start)
+        if trouble := self._tenancy.trouble:
+            decided.waiting |= {
+                e.run_id: f"waits to be tried again: {trouble}" for e, _ in decided.start
+            }
+        if decided.start and not trouble and not manager.is_going_down():
+            self._start_all(decided.start)
         else:
             self._record_reasons(queued, obstacles, decided)
         self.waiting = decided.waiting | self._unreadable
@@ -121,12 +126,13 @@ class Scheduler:
         self._neighbours = find_neighbours()
         return attempt()
 
-    def _start(self, entry: Entry, gpus: list[Gpu]) -> bool:
-        """False if the plan no longer holds."""
-        if not self._is_startable(entry):
-            return False
-        self._lender.lent([gpu.uuid for gpu in gpus])
-        return self._tenancy.start(entry, gpus, self._surveyor.variables(gpus))
+    def _start_all(self, chosen: list[tuple[Entry, list[Gpu]]]) -> None:
+        """Up to the first that does not start, after which the plan no longer holds."""
+        for entry, gpus in chosen:
+            variables = self._surveyor.variables(gpus)
+            if not (self._is_startable(entry) and self._tenancy.start(entry, gpus, variables)):
+                return
+            self._lender.lent([gpu.uuid for gpu in gpus])
 
     def _seems_startable(self, entry: Entry) -> bool:
         is_doubtful = entry.resume_after is not None or entry.run_id in self._unreadable

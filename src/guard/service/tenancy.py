@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from guard.core import procfs
 from guard.core.errors import GuardError
 from guard.runs.folder import RecordError
 from guard.runs.liveness import liveness, this_supervisor
@@ -21,6 +20,8 @@ from guard.service.queue import Entry, Queue, Start
 
 _SIGNED_WITHIN_S = 120.0
 _MOST_FALSE_STARTS = 3
+_FIRST_BACK_OFF_S = 1.0
+_LONGEST_BACK_OFF_S = 60.0
 
 
 class Tenancy:
@@ -33,9 +34,15 @@ class Tenancy:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._aftermaths: dict[str, subprocess.Popen[bytes]] = {}
         self._witnessed: set[str] = set()
+        self._back_off_s, self._retry_at_s, self._trouble = _FIRST_BACK_OFF_S, 0.0, ""
+
+    @property
+    def trouble(self) -> str | None:
+        """Why no job is to be started just now."""
+        return self._trouble if time.monotonic() < self._retry_at_s else None
 
     def start(self, entry: Entry, gpus: Sequence[Gpu], variables: dict[str, str]) -> bool:
-        """False if the job has been changed since `entry` was read."""
+        """False if that failed, or the job has been changed since `entry` was read."""
         token, cards = os.urandom(8).hex(), [gpu.uuid for gpu in gpus]
         start = Start(token=token, boot_id=self._boot_id, cards=cards, variables=variables)
         if not self._queue.swap(entry, started := replace(entry, start=start)):
@@ -48,15 +55,15 @@ class Tenancy:
             if child := starting.start(self._queue, entry.run_id, token):
                 self._children[token] = child
         except GuardError as error:
-            self._false_start(started, str(error))
+            self._put_back(started, str(error))
+            return False
         return True
 
     def is_occupant(self, entry: Entry, start: Start) -> bool:
         """Whether the job still needs its place. One that has ended is cleared up."""
         if start.process is None:
             return self._may_yet_sign(entry, start)
-        process = start.process
-        if start.boot_id == self._boot_id and procfs.running(process.pid, process.start_ticks):
+        if start.is_running(self._boot_id):
             self._witnessed.add(start.token)
             return True
         # What the process wrote with its last breath may be newer than `entry`.
@@ -74,7 +81,7 @@ class Tenancy:
         if given_at_s is None:  # by a daemon that may have died before it started anything
             self._queue.swap(entry, replace(entry, start=None))
         elif (child and _has_ended(child)) or time.monotonic() - given_at_s > _SIGNED_WITHIN_S:
-            self._false_start(entry, "guard's own process did not come up")
+            self._put_back(entry, "guard's own process did not come up")
         return True
 
     def _settle(self, entry: Entry, start: Start) -> bool:
@@ -94,17 +101,21 @@ class Tenancy:
         if manifest.state == "lost" or start.ended_at_shutdown:
             return self._look_into(entry, start)
         if self._queue.swap(entry, None):
+            self._back_off_s = _FIRST_BACK_OFF_S
             log(_ending(manifest))
         return False
 
     def _settle_unstarted(self, entry: Entry, start: Start) -> None:
         """An attempt is on the disk before its script starts, so this one's never did."""
+        died = "guard's own process died"
         if start.problem:
             self._give_up(entry, start.problem)
-        elif start.token in self._witnessed and not start.ended_at_shutdown:
-            self._false_start(entry, "guard's own process died")
-        else:
+        elif start.token not in self._witnessed or start.ended_at_shutdown:
             self._queue.swap(entry, replace(entry, start=None))
+        elif entry.false_starts + 1 < _MOST_FALSE_STARTS:
+            self._put_back(entry, died, blame=1)
+        else:
+            self._give_up(entry, died)
 
     def _look_into(self, entry: Entry, start: Start) -> bool:
         """The job keeps its place meanwhile, so that it is not overtaken after a reboot."""
@@ -117,12 +128,12 @@ class Tenancy:
             self._aftermaths[start.token] = subprocess.Popen([*command, witnessed], cwd="/")
         return True
 
-    def _false_start(self, entry: Entry, why: str) -> None:
-        if entry.false_starts + 1 >= _MOST_FALSE_STARTS:
-            self._give_up(entry, why)
-        elif self._queue.swap(
-            entry, replace(entry, start=None, false_starts=entry.false_starts + 1)
-        ):
+    def _put_back(self, entry: Entry, why: str, *, blame: int = 0) -> None:
+        """What fails for one job may for all, as in an upgrade, and must not empty the queue."""
+        again = replace(entry, start=None, false_starts=entry.false_starts + blame)
+        if self._queue.swap(entry, again):
+            self._trouble, self._retry_at_s = why, time.monotonic() + self._back_off_s
+            self._back_off_s = min(2 * self._back_off_s, _LONGEST_BACK_OFF_S)
             log(f"{entry.run_id} did not start, and goes back in the queue: {why}.")
 
     def _give_up(self, entry: Entry, why: str) -> None:
