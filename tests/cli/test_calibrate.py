@@ -205,7 +205,7 @@ def test_after_a_killed_calibration_the_next_says_how_to_get_the_checkpoints_bac
 
 def test_beside_a_live_run_trials_must_be_redirected_or_allowed(project):
     add_checkpoint(make_run(project, state="running"), project.path / "out/ckpt.pt")
-    script(project, "")
+    script(project, "out = sys.argv[sys.argv.index('--out') + 1]")
     assert "--in-place" in calibrate(project, expect=1).stderr
     plan = calibrate(project, "--dry-run", "--output-args=--out {output_dir}").stdout
     assert "NEW_RUN/output" in plan and "stored" not in plan
