@@ -7,6 +7,7 @@ import sys
 import tracemalloc
 import zipfile
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -157,3 +158,17 @@ def test_the_readers_import_nothing_heavy():
     code = "import sys, guard.formats.inspection; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"numpy", "torch", "pickle", "zipfile"} & set(loaded)
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+@pytest.mark.parametrize(("lost_bytes", "state"), [(0, "intact"), (1, "torn"), (4000, "torn")])
+def test_an_npz_that_was_closed_halfway_through_an_array_is_torn(
+    tmp_path, compression, lost_bytes, state
+):
+    members = {}
+    for name, array in {"text": np.array(["abc"]), "w": np.ones((20, 50), "f4")}.items():
+        np.save(buffer := io.BytesIO(), array)
+        members[f"{name}.npy"] = buffer.getvalue()
+    members["w.npy"] = members["w.npy"][: -lost_bytes or None]
+    (tmp_path / "m.npz").write_bytes(zipped(members, compression))
+    assert inspect_file(tmp_path / "m.npz").state == state

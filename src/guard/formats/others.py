@@ -1,14 +1,23 @@
-"""Cheap checks of formats whose tensors guard does not look for: HDF5, JSON and plain pickles."""
+"""Cheap checks of formats whose tensors guard does not look for: HDF5, npz, JSON and pickles."""
 
 import codecs
+import math
+import re
+import zlib
 
 import msgspec
 
 from guard.formats.layout import STEP_KEYS, Contents, Torn, Unchecked, Window, find_step
 from guard.formats.pickles import as_mapping, read_pickle
+from guard.formats.zips import Member
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 
+_NPY_HEAD_BYTES = 1024
+_NPY_HEADER = re.compile(  # of an array of numbers, as numpy writes it
+    rb"\x93NUMPY\x01\x00(?s:..)\{'descr': '.[biufc](\d+)', 'fortran_order': \w+, "
+    rb"'shape': \(([\d, ]*)\), \} *\n"
+)
 _Steps = msgspec.defstruct("_Steps", [(key, object, None) for key in STEP_KEYS])
 
 
@@ -28,6 +37,22 @@ def read_hdf5(window: Window) -> Contents:
     if end < window.size_bytes:
         raise Unchecked("it is longer than its superblock says, as if it was never closed")
     return Contents("hdf5", has_tensors=True)
+
+
+def check_npy(member: Member) -> None:
+    """An interrupted `numpy.savez` still closes its zip, around the part of an array it wrote."""
+    head = member.data.head(_NPY_HEAD_BYTES)
+    if member.compressed:
+        try:
+            head = zlib.decompressobj(-zlib.MAX_WBITS).decompress(head, _NPY_HEAD_BYTES)
+        except zlib.error:
+            raise Unchecked("one of its arrays cannot be decompressed") from None
+    if not head and not member.size_bytes:
+        raise Torn(f"{member.name[:40]} is empty")
+    if header := _NPY_HEADER.match(head):
+        count = math.prod(map(int, re.findall(rb"\d+", header[2])))
+        if header.end() + count * int(header[1]) > member.size_bytes:
+            raise Torn(f"{member.name[:40]} is cut short")
 
 
 def read_json(window: Window) -> Contents:

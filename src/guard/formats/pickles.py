@@ -3,6 +3,7 @@
 `pickletools.genops` would hold each embedded array in memory, and believes any length it is told.
 """
 
+import hashlib
 import struct
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,10 +58,13 @@ class Pickle:
     size_bytes: int
 
 
-def read_pickle(window: Window) -> Pickle:
-    """The pickle at the start of `window`."""
+def read_pickle(window: Window, *, digests: bool = False) -> Pickle:
+    """The pickle at the start of `window`.
+
+    Blobs and long strings come back empty, or with `digests` as text that tells them apart.
+    """
     try:
-        return _Machine(window).run()
+        return _Machine(window, digests).run()
     except (IndexError, KeyError, TypeError, ValueError):
         raise Torn("its pickle is damaged") from None
 
@@ -76,8 +80,9 @@ def as_mapping(value: object) -> dict[object, object]:
 
 
 class _Machine:
-    def __init__(self, window: Window) -> None:
+    def __init__(self, window: Window, digests: bool) -> None:
         self._window = window
+        self._digests = digests
         self._position = 0
         self._buffer = b""
         self._buffer_start = 0
@@ -110,8 +115,7 @@ class _Machine:
         elif code in _CONSTANTS:
             stack.append(_CONSTANTS[code])
         elif code in _BLOBS:
-            self._skip(self._integer(_BLOBS[code]))
-            stack.append(b"")
+            stack.append(self._pass_over(self._integer(_BLOBS[code])) or b"")
         elif code in _IGNORED:
             self._skip(_IGNORED[code])
         else:
@@ -204,9 +208,17 @@ class _Machine:
 
     def _text(self, size_bytes: int) -> str:
         if size_bytes > _MAX_TEXT_BYTES:
+            return self._pass_over(size_bytes)
+        return self._take(size_bytes).decode(errors="replace")
+
+    def _pass_over(self, size_bytes: int) -> str:
+        if not self._digests:
             self._skip(size_bytes)
             return ""
-        return self._take(size_bytes).decode(errors="replace")
+        digest = hashlib.sha256()
+        for start in range(0, size_bytes, _BUFFER_BYTES):
+            digest.update(self._take(min(_BUFFER_BYTES, size_bytes - start)))
+        return f"{digest.hexdigest()} ({size_bytes:,} bytes)"
 
     def _line(self) -> str:
         start = self._position

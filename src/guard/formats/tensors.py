@@ -5,6 +5,7 @@ from typing import BinaryIO
 
 from guard.formats import zips
 from guard.formats.layout import Contents, Tensor, Torn, Unchecked, Window
+from guard.formats.others import check_npy
 from guard.formats.safetensors import looks_like_safetensors, read_safetensors
 from guard.formats.torch_save import LEGACY_MAGIC, is_torch_archive, read_archive, read_legacy
 
@@ -32,7 +33,11 @@ def read_zip(window: Window) -> Contents:
     """A torch archive, several end to end, or a zip of any other kind."""
     archives = zips.read_archives(window)
     if not all(map(is_torch_archive, archives)):
-        names = [member.name for members in archives for member in members]
+        everything = [member for members in archives for member in members]
+        for member in everything:
+            if member.name.endswith(".npy"):
+                check_npy(member)
+        names = [member.name for member in everything]
         return Contents("zip", has_tensors=any(name.endswith((".npy", ".h5")) for name in names))
     if len(archives) == 1:
         return read_archive(archives[0])

@@ -1,12 +1,13 @@
 """All that a checkpoint holds, by name: its tensors, and the plain values beside them."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
-from guard.formats import pickles, zips
+from guard.formats import zips
 from guard.formats.layout import MAX_NESTING, MAX_PICKLE_OPCODES, Tensor, Unchecked, Window
 from guard.formats.pickles import Global, Instance, Persistent, as_mapping, read_pickle
 from guard.formats.safetensors import looks_like_safetensors, read_safetensors
@@ -18,7 +19,6 @@ from guard.formats.torch_save import (
     read_legacy,
 )
 
-_BLOCK_BYTES = 1 << 20
 _ARRAY_MAKERS = ("_reconstruct", "_frombuffer")  # numpy's
 
 
@@ -35,9 +35,7 @@ class Holdings:
         for tensor in tensors:
             name = _unused(_joined(prefix, tensor.name) or "tensor", self.tensors)
             self.tensors[name] = replace(tensor, name=name)
-        for count, (name, value) in enumerate(_leaves(prefix, root, ())):
-            if count > MAX_PICKLE_OPCODES:
-                raise Unchecked(f"it is over the limit of {MAX_PICKLE_OPCODES:,} values")
+        for name, value in _leaves(prefix, root, (), itertools.count()):
             self.values[_unused(name or "value", self.values)] = value
 
 
@@ -54,13 +52,13 @@ def read_holdings(file: BinaryIO, labels: Mapping[int, str]) -> Holdings:
         tensors = read_legacy(window).tensors
         for _ in ("magic", "protocol", "system"):
             window = Window(file, window.start + read_pickle(window).size_bytes)
-        found.add(tensors, _whole_pickle(window).root)
+        found.add(tensors, read_pickle(window, digests=True).root)
     elif looks_like_safetensors(head):
         tensors = read_safetensors(window).tensors
         header = json.loads(window.read(8, int.from_bytes(head[:8], "little")))
         found.add(tensors, header.get("__metadata__") or {})
     elif b"\x80\x02" <= head[:2] <= b"\x80\x05":
-        pickle = _whole_pickle(window)
+        pickle = read_pickle(window, digests=True)
         if pickle.size_bytes < window.size_bytes:
             raise Unchecked("more follows its first pickle")
         found.add([], pickle.root)
@@ -96,7 +94,8 @@ def _add_archives(
             prefix = labels[offsets[number]]
         else:
             prefix = str(number) if len(archives) > 1 else ""
-        found.add([*tensors, *_unnamed(members, tensors)], _whole_pickle(main.data).root, prefix)
+        root = read_pickle(main.data, digests=True).root
+        found.add([*tensors, *_unnamed(members, tensors)], root, prefix)
 
 
 def _unnamed(members: list[zips.Member], tensors: list[Tensor]) -> Iterator[Tensor]:
@@ -108,32 +107,12 @@ def _unnamed(members: list[zips.Member], tensors: list[Tensor]) -> Iterator[Tens
             yield Tensor(name, "uint8", (data.size_bytes,), (1,), 0, data.start, data.size_bytes)
 
 
-class _Digesting(pickles._Machine):
-    """Keeps a digest of each blob and long string, which the plain reader skips."""
-
-    def _read_value(self, code: int) -> bool:
-        if code not in pickles._BLOBS:
-            return super()._read_value(code)
-        self._stack.append(self._digest(self._integer(pickles._BLOBS[code])))
-        return True
-
-    def _text(self, size_bytes: int) -> str:
-        is_long = size_bytes > pickles._MAX_TEXT_BYTES
-        return self._digest(size_bytes) if is_long else super()._text(size_bytes)
-
-    def _digest(self, size_bytes: int) -> str:
-        digest = hashlib.sha256()
-        for start in range(0, size_bytes, _BLOCK_BYTES):
-            digest.update(self._take(min(_BLOCK_BYTES, size_bytes - start)))
-        return f"{digest.hexdigest()} ({size_bytes:,} bytes)"
-
-
-def _whole_pickle(window: Window) -> pickles.Pickle:
-    read_pickle(window)  # which says what is wrong with a damaged one
-    return _Digesting(window).run()
-
-
-def _leaves(name: str, value: object, above: tuple[int, ...]) -> Iterator[tuple[str, object]]:
+def _leaves(
+    name: str, value: object, above: tuple[int, ...], visits: Iterator[int]
+) -> Iterator[tuple[str, object]]:
+    # Shared parts are entered each time, so a tiny pickle can have any number of them.
+    if next(visits) > 2 * MAX_PICKLE_OPCODES:
+        raise Unchecked(f"it is over the limit of {2 * MAX_PICKLE_OPCODES:,} values")
     if id(value) in above:
         return
     if len(above) > 2 * MAX_NESTING:
@@ -141,34 +120,34 @@ def _leaves(name: str, value: object, above: tuple[int, ...]) -> Iterator[tuple[
     above = (*above, id(value))
     match value:
         case Instance(Global(name=maker), args, state) if maker in _ARRAY_MAKERS:
-            yield name, _numbers((args, state), above)
+            yield name, _numbers((args, state), above, visits)
         case Instance(Global(name="_rebuild_qtensor"), (_, _, _, _, quantizer, *_)):
-            yield _joined(name, "quantizer"), _numbers(quantizer, above)
+            yield _joined(name, "quantizer"), _numbers(quantizer, above, visits)
         case Instance(Global(module, maker)) if module[:5] == "torch" and maker[:8] == "_rebuild":
             pass  # a tensor
         case Instance(Global(name="set" | "frozenset"), (list(items),)):
             # The order of a set of strings changes from one process to the next.
-            yield name, sorted(repr(leaf) for _, leaf in _leaves("", items, above))
+            yield name, sorted(repr(leaf) for _, leaf in _leaves("", items, above, visits))
         case Instance(_, args, state, items):
             for part in (args[0] if isinstance(args, tuple) and len(args) == 1 else args, items):
-                yield from _leaves(name, part, above)
+                yield from _leaves(name, part, above, visits)
             if state is not None:
-                yield from _leaves(name, state, above)
+                yield from _leaves(name, state, above, visits)
         case dict() | list() | tuple():
             entries = value.items() if isinstance(value, dict) else enumerate(value)
             for index, (key, child) in enumerate(entries):
                 if key != "_metadata":  # the versions of a state dict's modules
                     label = key if isinstance(key, str | int) else index
-                    yield from _leaves(_joined(name, str(label)), child, above)
+                    yield from _leaves(_joined(name, str(label)), child, above, visits)
         case Global(module, attribute):
             yield name, f"{module}.{attribute}"
         case _ if not isinstance(value, Persistent):
             yield name, value
 
 
-def _numbers(value: object, above: tuple[int, ...]) -> Numbers:
+def _numbers(value: object, above: tuple[int, ...], visits: Iterator[int]) -> Numbers:
     digest = hashlib.sha256()
-    for _, leaf in _leaves("", value, above):
+    for _, leaf in _leaves("", value, above, visits):
         digest.update(ascii(leaf).encode() + b"\0")
     return Numbers(digest.hexdigest())
 

@@ -20,6 +20,7 @@ class Member:
     name: str
     data: Window
     compressed: bool
+    size_bytes: int  # once it is decompressed
     # Where in the file its CRC-32 is written: the directory, then the header or the descriptor.
     crc_offsets: tuple[int, int]
 
@@ -84,7 +85,7 @@ def _member(body: Window, directory: bytes, at: int) -> tuple[Member, int]:
     data = body.part(offset + _LOCAL.size + sum(local_lengths), stored)
     second_crc = data.end + 4 if flags & 8 else body.start + offset + 14
     member = Member(
-        name.decode(errors="replace"), data, method != 0, (body.end + at + 16, second_crc)
+        name.decode(errors="replace"), data, method != 0, size, (body.end + at + 16, second_crc)
     )
     return member, name_at + sum(lengths)
 
