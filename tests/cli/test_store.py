@@ -2,7 +2,11 @@ import os
 
 import pytest
 
-from support.stores import flip_bit, model_bytes, save, sha256
+from guard.metrics.history import rewrite
+from guard.metrics.points import Point
+from guard.store import Store
+
+from support.stores import flip_bit, make_run, model_bytes, record, save, sha256
 
 
 def test_a_version_is_added_committed_listed_and_brought_back(project):
@@ -48,6 +52,7 @@ def test_add_says_what_is_lossy_and_what_is_torn(project):
         (["commit", "-m", "x"], 1, "nothing new to commit"),
         (["commit", "-m", "x", "--metric", "loss"], 2, "--metric loss=2.31"),
         (["checkout"], 2, "name a commit"),
+        (["checkout", "a@best", "--step", "1", "--to", "guard-runs/"], 2, "leave out --step"),
         (["checkout", "abcdef"], 1, "no commit, stored file or run 'abcdef'"),
     ],
 )
@@ -62,3 +67,18 @@ def test_add_keeps_to_the_projects_min_disk(project):
     save(project.path / "m.pt", model_bytes(0))
     assert "no room" in project.guard("store", "add", "m.pt", expect=1).stderr
     project.guard("store", "add", "m.pt", "--min-disk", "none")
+
+
+def test_the_best_of_a_run_is_checked_out_from_the_store_or_the_disk(project):
+    run = make_run(project.runs_dir)
+    saves = [record(run, save(project.path / f"{n}.pt", model_bytes(n)), n) for n in (1, 2, 3)]
+    losses = {10: 3.0, 20: 1.0, 30: 2.0}
+    rewrite(
+        run,
+        (Point(step=s, values={"loss": v}, time_s=0, source="logged") for s, v in losses.items()),
+    )
+    project.guard("store", "checkout", "train@best", "--to", "best.pt")
+    Store(project.runs_dir).store_checkpoint(run, saves[1], "kept")
+    (project.path / "2.pt").unlink()
+    project.guard("store", "checkout", "@best")
+    assert {(project.path / name).read_bytes() for name in ("best.pt", "2.pt")} == {model_bytes(2)}

@@ -262,3 +262,80 @@ def test_a_store_of_a_later_format_is_left_alone(store, first):
     ):
         with pytest.raises(StoreError, match="upgrade guard"):
             use()
+
+
+def test_a_version_that_was_mended_does_not_lean_on_a_later_one(store, home):
+    for step in range(6):  # a full chain, and the start of another
+        store.add(save(home / "m.pt", model_bytes(step)))
+        if step == 0:
+            lost = block_files(store)
+        if step < 5:
+            store.commit(f"step {step}")
+    for block in lost:
+        block.unlink()
+    store.add(save(home / "m.pt", model_bytes(5)))
+    store.add(save(home / "m.pt", model_bytes(0)))
+    store.gc()
+    assert store.fsck().damage == []
+
+
+def test_gc_keeps_the_base_of_a_lost_block_that_another_file_brought_back(store, home, first):
+    lost = block_files(store)
+    store.add(save(home / "m.pt", model_bytes(7)))
+    for block in lost:
+        block.unlink()
+    store.add(save(home / "m.pt", model_bytes(1)))
+    store.add(save(home / "m.pt", model_bytes(0).replace(b'"0"', b'"9"', 1)))
+    store.add(save(home / "copy", model_bytes(0)))
+    store.add(save(home / "m.pt", b"something else"))
+    assert stored_bytes(store, first) == model_bytes(0)
+    store.gc()
+    assert_sound(store, first)
+
+
+@pytest.mark.parametrize("records", ["commits/*", "holds/*/*", "index"])
+def test_a_damaged_record_keeps_no_sound_version_from_being_checked_out(
+    store, home, first, records
+):
+    run = make_run(home / "guard-runs")
+    store.store_checkpoint(run, record(run, save(home / "r.pt", model_bytes(1)), 1), "kept")
+    (home / "r.pt").unlink()
+    flip_bit(next(store.path.glob(records)), -5)
+    store.checkout(first, to="first")
+    store.checkout(run.id)
+    assert (home / "first").read_bytes() == model_bytes(0)
+    assert (home / "r.pt").read_bytes() == model_bytes(1)
+
+
+def test_a_folder_with_a_damaged_file_is_not_half_checked_out(store, home):
+    store.add(save(home / "out/a", b"a1"))
+    sound = block_files(store)
+    store.add(save(home / "out/b", b"b1"))
+    commit = store.commit("both")
+    flip_bit(next(block for block in block_files(store) if block not in sound), -1)
+    save(home / "out/a", b"a2"), save(home / "out/b", b"b2")
+    with pytest.raises(DamagedError):
+        store.checkout(commit.id, force=True)
+    assert (home / "out/a").read_bytes() == b"a2"
+
+
+def test_a_checkout_keeps_the_floor_of_free_disk(store, home, first):
+    with pytest.raises(NoRoomError):
+        Store(home / "guard-runs", min_free_bytes=2**62).checkout(first, to="copy")
+    assert not (home / "copy").exists()
+
+
+def test_the_draft_of_a_killed_checkout_is_not_added_and_goes_with_the_next(store, home, first):
+    draft = save(home / "out/.guard-99999999-7f-0a1b2c3d.tmp", b"half")
+    store.add(save(home / "out/a", b"a").parent)
+    assert [file.path for file in store.status()] == ["m.pt", "out/a"]
+    store.checkout(first, to="out")
+    assert not draft.exists()
+
+
+def test_a_loop_of_links_is_an_ordinary_error(store, home, first):
+    (home / "loop").symlink_to("loop")
+    assert store.log("loop/x") == []
+    for work in (store.add, store.size, store.checkout, lambda to: store.checkout(first, to=to)):
+        with pytest.raises((StoreError, OSError)):
+            work("loop/x")

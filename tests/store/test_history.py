@@ -102,6 +102,8 @@ def test_a_version_goes_by_commit_hash_step_or_path(store, home):
         assert path.read_bytes() == model_bytes(expected)
     with pytest.raises(NotStoredError, match="at step 9"):
         store.checkout(step=9)
+    with pytest.raises(UsageError):
+        store.checkout("")
 
 
 def test_a_folder_comes_back_under_another_name(store, home):

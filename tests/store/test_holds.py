@@ -1,9 +1,12 @@
 """Runs' checkpoints in the store."""
 
+import os
 import shutil
+import time
 
 import pytest
 
+from guard.core import clock
 from guard.store import ChangedError, NotStoredError, StoreError, UnsavedError
 
 from support.stores import block_files, make_run, model_bytes, record, save, sha256, stored_bytes
@@ -136,3 +139,66 @@ def test_an_open_stream_outlasts_its_hold(store, run, home):
         assert (store.reclaim().versions, store.gc().versions) == (0, 0)
         assert stream.read() == model_bytes(1)
     assert store.reclaim().versions == 1
+
+
+def test_checkout_spares_a_save_begun_after_the_run_had_ended(store, home):
+    run = make_run(home / "guard-runs", ended_at=clock.stamp(time.time() - 30))
+    overwrite_and_store(store, run, home / "ckpt.pt", 1)
+    save(home / "ckpt.pt", model_bytes(2)[:999])
+    with pytest.raises(UnsavedError):
+        store.checkout(run.id)
+    os.utime(home / "ckpt.pt", (0, time.time() - 31))
+    assert store.checkout(run.id)[0].written
+
+
+def test_no_reference_overwrites_the_checkpoint_of_another_run_that_is_live(store, run, home):
+    overwrite_and_store(store, run, home / "ckpt.pt", 1)
+    live = make_run(home / "guard-runs", "live", state="running")
+    overwrite_and_store(store, live, home / "ckpt.pt", 2)
+    for reference in (run.id, sha256(model_bytes(1))):
+        with pytest.raises(StoreError, match=f"{live.id} is still running"):
+            store.checkout(reference)
+
+
+def test_checkout_of_a_run_also_mends_the_weights_beside_its_optimizer(store, run, home):
+    weights = record(run, save(home / "model.pt", model_bytes(1)), 1, role="weights")
+    store.store_checkpoint(run, weights, "safety")
+    overwrite_and_store(store, run, home / "optimizer.pt", 2)
+    save(home / "model.pt", model_bytes(3)[:999])
+    assert [file.written for file in store.checkout("train")] == [False, True]
+    assert (home / "model.pt").read_bytes() == model_bytes(1)
+
+
+def test_a_run_means_its_weights_before_a_later_artifact(store, run, home):
+    record(run, save(home / "model.pt", model_bytes(1)), 1, role="weights")
+    record(run, save(home / "samples.pt", model_bytes(2)), 2, role="artifact")
+    assert [file.step for file in store.checkout("train@LAST", to="copy")] == [10]
+
+
+def test_a_runs_checkpoint_is_found_however_it_came_to_be_stored(store, run, home):
+    record(run, save(home / "ckpt.pt", model_bytes(1)), 1)
+    store.add("ckpt.pt")
+    (home / "ckpt.pt").unlink()
+    store.checkout("train@10")
+    assert (home / "ckpt.pt").read_bytes() == model_bytes(1)
+
+
+def test_a_folder_that_grew_after_it_was_stored_comes_back_as_it_was_stored(store, run):
+    folder = save_folder(run, 1)
+    store.store_checkpoint(run, record(run, folder, 1), "safety")
+    record(run, save(folder / "late.json", b"{}").parent, 1)
+    shutil.rmtree(folder)
+    assert len(store.checkout("train")) == 2
+
+
+def test_a_path_that_was_never_committed_means_its_added_or_held_version(store, run, home):
+    store.add(save(home / "mine/a.pt", model_bytes(1)))
+    overwrite_and_store(store, run, home / "model.pt", 2)
+    overwrite_and_store(store, run, home / "model.pt", 3)
+    shutil.rmtree(home / "mine")
+    save(home / "model.pt", model_bytes(4)[:999])
+    store.checkout("mine")
+    store.checkout("model.pt")
+    assert (home / "mine/a.pt").read_bytes() == model_bytes(1)
+    assert (home / "model.pt").read_bytes() == model_bytes(3)
+    assert store.checkout("model.pt", step=20)[0].sha256 == sha256(model_bytes(2))

@@ -12,6 +12,8 @@ from guard.cli.progress import progress_bar
 from guard.core.errors import UsageError
 from guard.core.text import plural
 from guard.core.units import format_size
+from guard.runs.folder import RunFolder
+from guard.runs.records import Checkpoint
 from guard.runs.settings import Settings
 from guard.store.api import Store
 
@@ -174,20 +176,37 @@ def checkout(
 ) -> None:
     """Bring back a version, byte for byte.
 
-    REF is a commit, a file's SHA-256 (or the start of either), a committed path, or a run:
-    RUN and RUN@last mean its last good checkpoint, and RUN@STEP that of a step.
+    REF is a commit, a file's SHA-256 (or the start of either), a stored path, or a run: RUN
+    and RUN@last mean its last good checkpoint, RUN@STEP that of a step, and RUN@best that with
+    the lowest loss.
 
     \b
     Example:
       guard store checkout train@4000 --to step4000.pt
     """
+    best = _best(runs_dir, reference or "", step)
     if to and to.endswith("/"):
         Path(to).mkdir(parents=True, exist_ok=True)
+    source = Store(runs_dir, threads=threads)
     with progress_bar() as on_progress:
-        files = Store(runs_dir, threads=threads).checkout(
-            reference, to=to, step=step, force=force, on_progress=on_progress
-        )
+        if best:
+            files = source.restore(*best, to, force=force, on_progress=on_progress)
+        else:
+            files = source.checkout(
+                reference, to=to, step=step, force=force, on_progress=on_progress
+            )
     print_json(files) if as_json else output.restored(files)
+
+
+def _best(runs_dir: Path, reference: str, step: int | None) -> tuple[RunFolder, Checkpoint] | None:
+    """RUN@best goes by the run's metrics, of which the store knows nothing."""
+    if not reference.strip().lower().endswith("@best"):
+        return None
+    if step is not None:
+        raise UsageError(f"{reference} already picks a checkpoint, so leave out --step")
+    from guard.workflows.selection import select
+
+    return select(runs_dir, reference)
 
 
 @store.command()

@@ -13,9 +13,9 @@ from msgspec import structs
 from guard.core.errors import UsageError
 from guard.formats.inspection import inspect_file
 from guard.store.codec import Compression
-from guard.store.disk import Disk, OnProgress
+from guard.store.disk import Disk, OnProgress, real
 from guard.store.errors import ChangedError, StoreError
-from guard.store.files import Forerunners, Meter, open_regular, settled_signature, signature
+from guard.store.files import DRAFTS, Forerunners, Meter, open_regular, settled_signature, signature
 from guard.store.ingest import Ingest
 from guard.store.pieces import find_extents
 from guard.store.records import StoredFile, Tracked, Version
@@ -99,6 +99,9 @@ class Adder:
             version = self._ingest(stage, base_file).read(file, size_bytes, extents, base, advance)
             if signature(path) != before:
                 raise ChangedError(f"{path} changed while it was read; add it once it is written")
+            if base and self.sparsify is None and self._is_damaged(version.sha256):
+                # Others may be chained to its lost blocks, so those must come back with no base.
+                return self._store(name, path, None, lambda _: None)
             written_bytes = stage.publish([version])
         stored = _stored_file(name, version)
         entry = Tracked(
@@ -114,6 +117,9 @@ class Adder:
             torn=inspection.problem if inspection.state == "torn" else None,
             losses=version.lossy.tensors if version.lossy else [],
         )
+
+    def _is_damaged(self, sha256: str) -> bool:
+        return self.disk.version_file(sha256).exists() and not self.disk.has_sound(sha256)
 
     def _open_unchanged(self, entry: Tracked | None) -> AbstractContextManager[BinaryIO | None]:
         if entry and entry.seen_sha256 == entry.file.sha256:
@@ -139,7 +145,7 @@ class Adder:
         raise UsageError(f"nothing to sparsify: no float tensor of 4 KiB or more{matching}")
 
     def _expand(self, path: Path) -> list[Path]:
-        if path.resolve().is_relative_to(self.disk.path):
+        if real(path).is_relative_to(self.disk.path):
             raise UsageError(f"{path} is part of the store")
         if not path.is_dir():
             if not path.is_file():
@@ -152,7 +158,7 @@ class Adder:
 
     def _walk(self, folder: Path) -> Iterator[Path]:
         for path in folder.iterdir():
-            if path.is_file():
+            if path.is_file() and not path.match(DRAFTS):
                 yield path
             elif path.is_dir() and not path.is_symlink() and path.name not in (".git", ".store"):
                 yield from self._walk(path)

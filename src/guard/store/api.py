@@ -12,6 +12,7 @@ from guard.runs.lookup import default_runs_dir
 from guard.runs.records import Checkpoint
 from guard.store import history, holds, references, sizes, sweeping
 from guard.store.disk import Disk, OnProgress, no_progress
+from guard.store.errors import NotStoredError
 from guard.store.records import Commit, Hold, HoldKind
 from guard.store.results import Added, Checked, FileStatus, Freed, Restored, Sizes
 from guard.store.workers import default_threads
@@ -92,15 +93,14 @@ class Store:
         force: bool = False,
         on_progress: OnProgress = no_progress,
     ) -> list[Restored]:
-        """Bring back a commit, a SHA-256, a committed path, RUN, RUN@STEP or RUN@last.
+        """Bring back a commit, a SHA-256, a stored path, RUN, RUN@STEP or RUN@last.
 
         Files go where they came from, or to `to`. Each is verified before it is renamed into
         place. Unless `force`, UnsavedError is raised rather than overwrite what is not stored.
         """
-        from guard.store.checkout import Checkout
-
         selection = references.resolve(self._disk, reference, step, on_progress)
-        return Checkout(self._disk, selection, self._threads, force, on_progress).write(_path(to))
+        selections = [selection, *(selection.companions if to is None else ())]
+        return [file for each in selections for file in self._write(each, to, force, on_progress)]
 
     def open(self, sha256: str) -> BinaryIO:
         """A stored file as a seekable, read-only stream. No gc deletes it while it is open."""
@@ -203,15 +203,28 @@ class Store:
         force: bool = False,
         on_progress: OnProgress = no_progress,
     ) -> list[Restored]:
-        """Check out a stored checkpoint of `run`, to where the run wrote it or to `to`.
+        """Check out a checkpoint of `run`, to where the run wrote it or to `to`.
 
         `to` becomes the file, or the folder with the checkpoint's files; one file is put inside
         `to` if that is an existing folder. Otherwise as `checkout`.
         """
+        selection = references.locate(self._disk, run, checkpoint, on_progress)
+        if selection is None:
+            raise NotStoredError(f"{checkpoint.path} is neither in the store nor as it was on disk")
+        return self._write(selection, to, force, on_progress)
+
+    def _write(
+        self,
+        selection: references.Selection,
+        to: PathLike | None,
+        force: bool,
+        on_progress: OnProgress,
+    ) -> list[Restored]:
         from guard.store.checkout import Checkout
 
-        selection = references.from_checkpoint(run, checkpoint)
-        return Checkout(self._disk, selection, self._threads, force, on_progress).write(_path(to))
+        return Checkout(
+            self._disk, selection, self._threads, self._min_free_bytes, force, on_progress
+        ).write(_path(to))
 
 
 def _path(path: PathLike | None) -> Path | None:

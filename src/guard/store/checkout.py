@@ -1,25 +1,35 @@
 """Writing stored files out again, over nothing that would be lost."""
 
 import hashlib
+import math
 import os
+import shutil
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from guard.core import clock, procfs
 from guard.core.atomic import replacing
 from guard.core.errors import UsageError
+from guard.core.units import format_size
 from guard.formats.inspection import inspect_file
-from guard.runs.folder import RunFolder
+from guard.runs.folder import RecordError, RunFolder
+from guard.runs.ledger import file_hashes, read_checkpoints
 from guard.runs.liveness import liveness
+from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES
-from guard.store.disk import Disk, OnProgress
-from guard.store.errors import ChangedError, StoreError, UnsavedError
-from guard.store.files import Meter, read_chunks, sha256_of, signature
+from guard.store.disk import Disk, OnProgress, real
+from guard.store.errors import ChangedError, DamagedError, NoRoomError, StoreError, UnsavedError
+from guard.store.files import DRAFTS, Meter, read_chunks, sha256_of, signature
 from guard.store.reading import verified_chunks
-from guard.store.records import StoredFile
+from guard.store.records import Commit, Hold, StoredFile
 from guard.store.references import Selection
 from guard.store.results import Restored
+
+# How much later than a run's recorded end its last write may be. A lost run's end is a guess.
+_LATE_S, _LATE_IF_LOST_S = 2.0, 60.0
 
 
 @dataclass
@@ -35,6 +45,7 @@ class Checkout:
     disk: Disk
     selection: Selection
     threads: int
+    min_free_bytes: int
     force: bool
     on_progress: OnProgress
 
@@ -42,6 +53,10 @@ class Checkout:
         """Every file is cleared for writing before the first is written."""
         targets = [self._clear(file, self._place(file, to)) for file in self.selection.files]
         pending = [target for target in targets if not target.is_done]
+        if len(pending) > 1 and self.selection.in_store:
+            self._require_sound(pending)
+        for folder in {target.path.parent for target in pending}:
+            _remove_dead_drafts(folder)
         meter = Meter(self.on_progress, sum(target.file.size_bytes for target in pending))
         for target in pending:
             self._write(target, meter.counter(f"restoring {target.path.name}"))
@@ -70,7 +85,7 @@ class Checkout:
             allowed += [run.path] if run else []
         elif file.path or to.is_dir():
             name = file.path or (home.name if home else file.sha256)
-            path, allowed = _real(to / name), [to.resolve()]
+            path, allowed = _real(to / name), [real(to)]
         else:
             path = _real(to)
             allowed = [path]
@@ -95,18 +110,52 @@ class Checkout:
         return _Target(file, path, found, is_done=sha256 == file.sha256)
 
     def _is_expendable(self, path: Path, sha256: str) -> bool:
-        run, home = self.selection.run, self.selection.home
-        is_the_runs = run and home and path.is_relative_to(_real(home))
-        if run and is_the_runs and _is_live(run):
+        if writer := self._live_writers.get(path):
             raise StoreError(
-                f"{run.id} is still running and may write {path}; write elsewhere with --to"
+                f"{writer.id} is still running and may write {path}; write elsewhere with --to"
             )
-        if is_the_runs and inspect_file(path).state == "torn":
-            return True  # what a killed trainer left of its save
-        return sha256 in self.disk.roots() and self.disk.has_sound(sha256)
+        return self._is_remains(path) or (sha256 in self._kept and self.disk.has_sound(sha256))
+
+    def _is_remains(self, path: Path) -> bool:
+        """Whether it is what the run's killed trainer left of a save, and not a later one's."""
+        run, home = self.selection.run, self.selection.home
+        if not (run and home and path.is_relative_to(_real(home))) or _is_live(run):
+            return False
+        return path.stat().st_mtime <= _last_write_s(run) and inspect_file(path).state == "torn"
+
+    @cached_property
+    def _live_writers(self) -> dict[Path, RunFolder]:
+        return {
+            _real(run.resolve(name)): run
+            for run in filter(_is_live, all_runs(self.disk.runs_dir))
+            for name in {n for c in read_checkpoints(run) for n in (c.path, *file_hashes(c))}
+        }
+
+    @cached_property
+    def _kept(self) -> set[str]:
+        """What a damaged record may keep is not counted on."""
+        added = {entry.file.sha256 for entry in self.disk.sound_index()}
+        owners: list[Commit | Hold] = [*self.disk.sound_commits(), *self.disk.sound_holds()]
+        return added | {file.sha256 for owner in owners for file in owner.files}
+
+    def _require_sound(self, targets: list[_Target]) -> None:
+        """Stopping halfway would leave a folder of two versions."""
+        for target in targets:
+            if not self.disk.has_sound(target.file.sha256):
+                raise DamagedError(
+                    f"the store's copy of {target.path} is damaged, so nothing was written; "
+                    "see guard store fsck"
+                )
+
+    def _require_room(self, target: _Target) -> None:
+        left_bytes = shutil.disk_usage(target.path.parent).free - target.file.size_bytes
+        if self.min_free_bytes and left_bytes < self.min_free_bytes:
+            floor = format_size(self.min_free_bytes)
+            raise NoRoomError(f"writing {target.path} would leave less than {floor} free")
 
     def _write(self, target: _Target, advance: Callable[[int], None]) -> None:
         target.path.parent.mkdir(parents=True, exist_ok=True)
+        self._require_room(target)
         mode = target.path.stat().st_mode & 0o777 if target.signature else 0o666
         with replacing(target.path, mode=mode) as out, closing(self._chunks(target.file)) as chunks:
             for chunk in chunks:
@@ -131,10 +180,30 @@ class Checkout:
 
 def _real(path: Path) -> Path:
     """With links followed, but for the last part: that is replaced, never written through."""
-    return path.resolve() if path.name == ".." else path.parent.resolve() / path.name
+    return real(path) if path.name == ".." else real(path.parent) / path.name
+
+
+def _remove_dead_drafts(folder: Path) -> None:
+    """A killed checkout leaves a hidden file, as large as a checkpoint."""
+    for draft in folder.glob(DRAFTS):
+        with suppress(ValueError, OSError):
+            if not procfs.running(int(draft.name.split("-")[1])):
+                draft.unlink()
+
+
+def _last_write_s(run: RunFolder) -> float:
+    try:
+        manifest = run.read_manifest()
+    except RecordError:
+        return -math.inf
+    late_s = _LATE_IF_LOST_S if manifest.state == "lost" else _LATE_S
+    return clock.epoch_s(manifest.ended_at) + late_s if manifest.ended_at else math.inf
 
 
 def _is_live(run: RunFolder) -> bool:
-    manifest = run.read_manifest()
+    try:
+        manifest = run.read_manifest()
+    except RecordError:
+        return False
     supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
     return manifest.state in LIVE_STATES and (not supervisor or liveness(run, supervisor) != "dead")

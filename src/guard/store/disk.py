@@ -4,8 +4,8 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -35,7 +35,7 @@ class Disk:
     def __init__(self, runs_dir: Path) -> None:
         self.runs_dir = runs_dir
         self.project = runs_dir.parent
-        self.path = (runs_dir / ".store").resolve()  # it may be a link to a larger disk
+        self.path = real(runs_dir / ".store")  # it may be a link to a larger disk
         self.index_file = self.path / "index"
         self.blocks_dir = self.path / "blocks"
         self.versions_dir = self.path / "versions"
@@ -80,7 +80,7 @@ class Disk:
     def recorded(self, path: Path) -> str:
         """A path as commits spell it."""
         path = Path(os.path.abspath(path))
-        path = path.parent.resolve() / path.name
+        path = real(path.parent) / path.name
         return str(path.relative_to(self.project) if path.is_relative_to(self.project) else path)
 
     @contextmanager
@@ -182,6 +182,29 @@ class Disk:
         owners: list[Commit | Hold] = [*self.read_commits(), *self.read_holds()]
         added = {tracked.file.sha256 for tracked in self.read_index().files}
         return added | {file.sha256 for owner in owners for file in owner.files}
+
+    def sound_holds(self) -> list[Hold]:
+        return sound_records(self.hold_files(), Hold)
+
+    def sound_commits(self) -> list[Commit]:
+        return sound_records(listing(self.commits_dir), Commit)
+
+    def sound_index(self) -> list[Tracked]:
+        return [entry for index in sound_records([self.index_file], Index) for entry in index.files]
+
+
+def real(path: Path) -> Path:
+    """`Path.resolve`, which raises RuntimeError on a loop of links."""
+    return Path(os.path.realpath(path))
+
+
+def sound_records(paths: Iterable[Path], kind: type[T]) -> list[T]:
+    """For looking things up, where damage to one record must not hide the others."""
+    records = []
+    for path in paths:
+        with suppress(DamagedError, FileNotFoundError):
+            records.append(read_record(path, kind))
+    return records
 
 
 def listing(folder: Path) -> list[Path]:

@@ -15,6 +15,8 @@ from guard.store.records import BLOCK_BYTES
 
 T = TypeVar("T")
 
+DRAFTS = ".guard-[0-9]*-*-*.tmp"  # what a checkout writes before its rename, with its pid
+
 _TICK_S = 0.02  # file times come from a clock that moves every 1 to 10 ms
 _COARSE_TICK_S = 2.0  # on filesystems that keep whole seconds
 

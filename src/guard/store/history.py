@@ -8,7 +8,7 @@ from typing import Literal
 from guard.core import clock, jsonio
 from guard.core.atomic import write_atomic
 from guard.runs.records import Metrics
-from guard.store.disk import Disk, OnProgress, seal
+from guard.store.disk import Disk, OnProgress, real, seal
 from guard.store.errors import StoreError
 from guard.store.files import settled_signature, sha256_of, signature
 from guard.store.records import Commit, StoredFile, Tracked
@@ -55,7 +55,7 @@ def log(disk: Disk, path: Path | None) -> list[Commit]:
 def is_under(disk: Disk, recorded: str, path: Path) -> bool:
     """Whether a recorded path is `path`, or is in that folder."""
     whole = disk.project / recorded
-    return whole == disk.project / disk.recorded(path) or whole.is_relative_to(path.resolve())
+    return whole == disk.project / disk.recorded(path) or whole.is_relative_to(real(path))
 
 
 def status(disk: Disk, on_progress: OnProgress) -> list[FileStatus]:

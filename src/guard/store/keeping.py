@@ -37,6 +37,8 @@ def keep(
         for file in wanted.values():
             path = root / file.path
             base = disk.find_version(forerunners.of(str(place_of(disk, hold, file))))
+            if disk.version_file(file.sha256).exists():
+                base = None  # it is being mended, and others may be chained to its lost blocks
             versions.append(_read(ingest, path, file, base, meter.counter(f"storing {path.name}")))
         stage.publish(versions)
         write_hold(disk, hold)

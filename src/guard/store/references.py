@@ -3,22 +3,25 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from msgspec import structs
 
 from guard.core.errors import GuardError, UsageError
+from guard.formats.inspection import inspect_file
 from guard.runs import ledger
 from guard.runs.folder import RunFolder
 from guard.runs.lookup import find_run
-from guard.runs.records import Checkpoint
+from guard.runs.records import Checkpoint, Role
 from guard.store.disk import Disk, OnProgress, listing
 from guard.store.errors import NotStoredError
 from guard.store.files import sha256_of
 from guard.store.history import is_under
 from guard.store.holds import files_of, place_of
-from guard.store.records import Commit, StoredFile
+from guard.store.records import StoredFile
+
+_ROLES: tuple[Role, ...] = ("artifact", "weights", "resume")  # the least wanted first
 
 
 @dataclass
@@ -30,34 +33,48 @@ class Selection:
     step: int | None = None
     run: RunFolder | None = None
     in_store: bool = True  # otherwise they are whole at home, and can be copied from there
+    # The run's other checkpoints that were left torn, such as a model.pt beside its optimizer.pt.
+    companions: list["Selection"] = field(default_factory=list)
 
 
 def resolve(
     disk: Disk, reference: str | None, step: int | None, on_progress: OnProgress
 ) -> Selection:
-    if reference is None and step is None:
+    if reference == "" or (reference is None and step is None):  # "" would be the path "."
         raise UsageError("name a commit, a file's SHA-256 or a run, or give --step")
     if reference is None:
         return _by_history(disk, None, step) or _by_run(
             disk, _run(disk, None, step), step, on_progress
         )
-    if picked := re.fullmatch(r"(.*)@(last|[0-9]{1,18})", reference):
+    if picked := re.fullmatch(r"(.*)@(last|[0-9]{1,18})", reference, re.IGNORECASE):
         if step is not None:
             raise UsageError(f"{reference} already picks a checkpoint, so leave out --step")
-        step = None if picked[2] == "last" else int(picked[2])
+        step = int(picked[2]) if picked[2].isdecimal() else None
         return _by_run(disk, find_run(disk.runs_dir, picked[1] or None), step, on_progress)
     if step is None and (by_hash := _by_hash(disk, reference)):
         return by_hash
     try:
         return _by_run(disk, _run(disk, reference, step), step, on_progress)
     except NotStoredError:
-        if by_path := _by_history(disk, Path(reference), step):
+        path = Path(reference)
+        if by_path := _by_history(disk, path, step) or _uncommitted(disk, path, step):
             return by_path
         raise
 
 
 def from_checkpoint(run: RunFolder, checkpoint: Checkpoint) -> Selection:
     return Selection(run.resolve(checkpoint.path), files_of(checkpoint), checkpoint.step, run)
+
+
+def locate(
+    disk: Disk, run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress
+) -> Selection | None:
+    """The checkpoint in the store, or else where the run left it, if it is in either."""
+    selection = from_checkpoint(run, checkpoint)
+    selection.in_store = all(disk.version_file(file.sha256).exists() for file in selection.files)
+    if selection.in_store or (checkpoint.present and _is_at_home(run, checkpoint, on_progress)):
+        return selection
+    return None
 
 
 def _run(disk: Disk, reference: str | None, step: int | None) -> RunFolder:
@@ -75,13 +92,14 @@ def _by_hash(disk: Disk, reference: str) -> Selection | None:
     prefix = reference.strip().lower()
     if not re.fullmatch(r"[0-9a-f]{4,64}", prefix):
         return None
-    commits = [commit for commit in disk.read_commits() if commit.id.startswith(prefix)]
+    disk.exists()
+    commits = [commit for commit in disk.sound_commits() if commit.id.startswith(prefix)]
     hashes = [path.name for path in listing(disk.versions_dir) if path.name.startswith(prefix)]
     matches = [f"commit {c.id[:16]}" for c in commits] + [f"file {sha[:16]}" for sha in hashes]
     if len(matches) > 1:
         raise UsageError(f"{reference!r} could be any of {', '.join(matches[:5])}")
     if commits:
-        return _from_commit(disk, commits[0], commits[0].files)
+        return _from_added(disk, commits[0].files, commits[0].step)
     if not hashes:
         return None
     version = disk.read_version(hashes[0])
@@ -93,11 +111,11 @@ def _by_hash(disk: Disk, reference: str) -> Selection | None:
 
 
 def _homes(disk: Disk, sha256: str) -> Iterator[Path]:
-    added = [entry.file for entry in disk.read_index().files]
-    for file in reversed([f for commit in disk.read_commits() for f in commit.files] + added):
+    added = [entry.file for entry in disk.sound_index()]
+    for file in reversed([f for commit in disk.sound_commits() for f in commit.files] + added):
         if file.sha256 == sha256:
             yield disk.project / file.path
-    for hold in disk.read_holds():
+    for hold in disk.sound_holds():
         yield from (place_of(disk, hold, file) for file in hold.files if file.sha256 == sha256)
 
 
@@ -106,42 +124,60 @@ def _by_history(disk: Disk, path: Path | None, step: int | None) -> Selection | 
     for commit in reversed(disk.read_commits()):
         files = [f for f in commit.files if path is None or is_under(disk, f.path, path)]
         if files and step in (None, commit.step):
-            return _from_commit(disk, commit, files)
+            return _from_added(disk, files, commit.step)
     return None
 
 
-def _from_commit(disk: Disk, commit: Commit, files: list[StoredFile]) -> Selection:
+def _uncommitted(disk: Disk, path: Path, step: int | None) -> Selection | None:
+    """The path as it was last added, or else the newest checkpoint there that a run holds."""
+    added = [entry for entry in disk.read_index().files if is_under(disk, entry.file.path, path)]
+    if added and (step is None or step in {entry.step for entry in added}):
+        return _from_added(disk, [entry.file for entry in added], step)
+    holds = sorted(disk.read_holds(), key=lambda hold: hold.checkpoint.written_at)
+    for hold in reversed(holds):
+        run, checkpoint = RunFolder(disk.runs_dir / hold.source_run_id), hold.checkpoint
+        is_there = disk.recorded(run.resolve(checkpoint.path)) == disk.recorded(path)
+        if is_there and step in (None, checkpoint.step):
+            return from_checkpoint(run, checkpoint)
+    return None
+
+
+def _from_added(disk: Disk, files: list[StoredFile], step: int | None) -> Selection:
     places = [os.path.normpath(disk.project / file.path) for file in files]
     home = os.path.commonpath(places)
     inside = [
         structs.replace(file, path=place.removeprefix(home).lstrip("/"))
         for file, place in zip(files, places, strict=True)
     ]
-    return Selection(Path(home), inside, commit.step)
+    return Selection(Path(home), inside, step)
 
 
 def _by_run(disk: Disk, run: RunFolder, step: int | None, on_progress: OnProgress) -> Selection:
     """The best checkpoint that can be had, from the store or else from where the run left it."""
-    held = {
-        h.checkpoint.number: h.checkpoint for h in disk.read_holds() if h.source_run_id == run.id
-    }
-    known = held | {checkpoint.number: checkpoint for checkpoint in ledger.read_checkpoints(run)}
-    usable = [
-        checkpoint
-        for number, checkpoint in known.items()
-        if number in held or (checkpoint.present and checkpoint.state == "intact")
-    ]
-    wanted = [c for c in usable if (c.owner == "run" if step is None else c.step == step)]
-    wanted.sort(key=lambda c: (c.state == "intact", c.role == "resume", c.number), reverse=True)
+    held = [hold.checkpoint for hold in disk.sound_holds() if hold.source_run_id == run.id]
+    # A folder that gains a file keeps its number, so what is held may be an earlier form of it.
+    known = [*ledger.read_checkpoints(run), *held]
+    whole = [c for c in known if c.state in ("intact", "unchecked") and ledger.file_hashes(c)]
+    wanted = [c for c in whole if (c.owner == "run" if step is None else c.step == step)]
+    wanted.sort(key=lambda c: (c.state == "intact", _ROLES.index(c.role), c.number), reverse=True)
     for checkpoint in wanted:
-        selection = from_checkpoint(run, checkpoint)
-        selection.in_store = checkpoint.number in held
-        if selection.in_store or _is_at_home(run, checkpoint, on_progress):
+        if selection := locate(disk, run, checkpoint, on_progress):
+            if step is None:
+                selection.companions = _torn_beside(run, checkpoint, held)
             return selection
-    steps = sorted({c.step for c in held.values() if c.step is not None})
+    steps = sorted({c.step for c in held if c.step is not None})
     has = f"; the store has steps {', '.join(map(str, steps[-10:]))}" if steps else ""
     what = "no good checkpoint" if step is None else f"no checkpoint of step {step}"
     raise NotStoredError(f"{run.id} has {what}, on disk or in the store{has}")
+
+
+def _torn_beside(run: RunFolder, chosen: Checkpoint, held: list[Checkpoint]) -> list[Selection]:
+    newest = {c.path: c for c in sorted(held, key=lambda c: c.number) if c.path != chosen.path}
+    return [
+        from_checkpoint(run, checkpoint)
+        for name, checkpoint in newest.items()
+        if (path := run.resolve(name)).is_file() and inspect_file(path).state == "torn"
+    ]
 
 
 def _is_at_home(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> bool:

@@ -3,14 +3,16 @@
 import fcntl
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from guard.core.atomic import sync_folder
+from guard.store.blocks import chain
 from guard.store.disk import Disk, OnProgress, listing, read_record
 from guard.store.errors import DamagedError
-from guard.store.records import Hold
+from guard.store.records import Hold, Version
 from guard.store.results import Freed
 
 
@@ -21,7 +23,8 @@ def gc(disk: Disk, on_progress: OnProgress) -> Freed:
         released = listing(disk.released_dir)
         files = (path for folder in listing(disk.blocks_dir) for path in listing(folder))
         ids = {id for path in files if (id := _block_id(path))}
-        freed = _sweep(disk, {path.name for path in listing(disk.versions_dir)}, ids, released)
+        hashes = {path.name for path in listing(disk.versions_dir)}
+        freed = _sweep(disk, hashes, ids, released, partial(_needs_now, disk))
         drafts = [
             *disk.path.glob(".guard-*"),
             *disk.path.glob("*/.guard-*"),
@@ -39,12 +42,25 @@ def reclaim(disk: Disk, on_progress: OnProgress) -> Freed:
         released = listing(disk.released_dir)
         hashes = {sha256 for path in released for sha256 in _held_hashes(path)}
         versions = filter(None, map(disk.find_version, hashes))
-        return _sweep(
-            disk, hashes, {id for version in versions for id in version.needs()}, released
-        )
+        ids = {id for version in versions for id in version.needs()}
+        return _sweep(disk, hashes, ids, released, Version.needs)
 
 
-def _sweep(disk: Disk, hashes: set[str], ids: set[bytes], released: list[Path]) -> Freed:
+def _needs_now(disk: Disk, version: Version) -> Iterator[bytes]:
+    """A block that was lost may have come back with another file, and so on another base."""
+    yield from version.needs()
+    for id in version.blocks():
+        with suppress(DamagedError):
+            yield from chain(disk.block_file, id)
+
+
+def _sweep(
+    disk: Disk,
+    hashes: set[str],
+    ids: set[bytes],
+    released: list[Path],
+    needs: Callable[[Version], Iterator[bytes]],
+) -> Freed:
     """Delete those of these versions and blocks that are not needed."""
     freed, pinned = Freed(), set()
     try:
@@ -56,7 +72,7 @@ def _sweep(disk: Disk, hashes: set[str], ids: set[bytes], released: list[Path]) 
                 freed.size_bytes += size_bytes
         sync_folder(disk.versions_dir)  # no record may outlive its blocks, even in a power loss
         for path in listing(disk.versions_dir):
-            ids.difference_update(disk.read_version(path.name).needs())
+            ids.difference_update(needs(disk.read_version(path.name)))
     except DamagedError as error:
         raise DamagedError(f"{error}. No block was deleted; see guard store fsck") from None
     freed.size_bytes += _delete(Path(disk.block_file(id)) for id in ids)
