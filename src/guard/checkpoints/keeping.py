@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -15,14 +16,19 @@ from guard.runs.folder import RunFolder
 from guard.runs.ledger import read_checkpoints
 from guard.runs.options import OPTIONS
 from guard.runs.records import Checkpoint, Manifest
-from guard.store import ChangedError, Hold, HoldKind, NoRoomError, Store
+from guard.store import ChangedError, DamagedError, Hold, HoldKind, NoRoomError, Store
 
 _CORES_FOR_EACH_THREAD = 4  # while the trainer runs
 _PROGRESS_EVERY_BYTES = 16 << 20
+_LEAST_PATIENCE_S, _MOST_PATIENCE_S = 0.5, 30.0  # with others who are writing to the store
 
 
 class _Superfluous(Exception):
     """The run has ended, and left safely on disk the file that was being copied."""
+
+
+class _Busy(Exception):
+    """Someone else is writing to the store, and may be for hours."""
 
 
 def keep_setting(manifest: Manifest) -> Keep:
@@ -39,6 +45,7 @@ class Keeping:
         self._store = Store(run.runs_dir)
         self._failed: set[tuple[int, str | None]] = set()
         self._at_exit: dict[int, HoldKind] | None = None
+        self._patience_s = _LEAST_PATIENCE_S
         self._newest_held = max((h.checkpoint.number for h in self._holds()), default=0)
 
     def catch_up(self) -> None:
@@ -67,15 +74,25 @@ class Keeping:
 
     def _plan(self, *, ended: bool) -> tuple[dict[int, HoldKind], list[Checkpoint], list[Hold]]:
         checkpoints, holds = read_checkpoints(self._run), self._holds()
-        held = _numbers(holds, checkpoints)
-        return wanted(checkpoints, self._keep, held, ended=ended), checkpoints, holds
+        known = [self._best_form(checkpoint, holds) for checkpoint in checkpoints]
+        return wanted(known, self._keep, _numbers(holds, known), ended=ended), known, holds
+
+    def _best_form(self, checkpoint: Checkpoint, holds: list[Hold]) -> Checkpoint:
+        """A folder as it was stored, if what it has since grown into cannot be."""
+        if checkpoint.present and worth_storing(checkpoint, self._keep):
+            return checkpoint
+        forms = [h.checkpoint for h in holds if h.checkpoint.number == checkpoint.number]
+        if not forms or any(form.sha256 == checkpoint.sha256 for form in forms):
+            return checkpoint
+        return replace(forms[0], present=False)
 
     def _store_next(self) -> bool:
         plan, checkpoints, holds = self._plan(ended=self._at_exit is not None)
         by_number = {c.number: c for c in checkpoints}
         have = {(h.checkpoint.number, h.checkpoint.sha256, h.kind) for h in holds}
         lacking = [n for n, kind in plan.items() if (n, by_number[n].sha256, kind) not in have]
-        self._release(holds, plan, lacking, checkpoints)
+        if checkpoints:  # with no ledger, as when the run's folder was deleted, nothing is spare
+            self._release(holds, plan, [by_number[n] for n in lacking])
         self._report(checkpoints, plan)
         untried = [by_number[n] for n in lacking if (n, by_number[n].sha256) not in self._failed]
         if untried:
@@ -83,23 +100,37 @@ class Keeping:
         return bool(untried)
 
     def _release(
-        self,
-        holds: list[Hold],
-        plan: dict[int, HoldKind],
-        lacking: list[int],
-        checkpoints: list[Checkpoint],
+        self, holds: list[Hold], plan: dict[int, HoldKind], lacking: list[Checkpoint]
     ) -> None:
         """Each copy that is lacking keeps one of those that it would replace."""
         # What an earlier attempt kept for good goes only to make room under a new --keep N.
         kinds = ("safety", "kept") if isinstance(self._keep, int) else ("safety",)
         spare = [h for h in holds if h.kind in kinds and plan.get(h.checkpoint.number) != h.kind]
         spare.sort(key=lambda hold: (hold.checkpoint.role == "resume", hold.checkpoint.number))
-        # With no ledger, as when the run's folder was deleted, nothing is known to be spare.
-        surplus = spare[: max(0, len(spare) - len(lacking))] if checkpoints else []
-        for hold in surplus:
+        for checkpoint in lacking:
+            if alike := [h for h in spare if h.checkpoint.role == checkpoint.role] or spare:
+                spare.remove(alike[-1])
+        for hold in spare:
             self._store.release(hold)
-        if surplus:
-            self._store.reclaim()
+        if spare:
+            self._reclaim()
+
+    def _reclaim(self) -> None:
+        """The next copy matters more than the space, which any later reclaim will free."""
+        patience_s = self._patience_s if self._at_exit is None else _MOST_PATIENCE_S
+        deadline = time.monotonic() + patience_s
+
+        def while_waiting(label: str, done_bytes: int, total_bytes: int) -> None:
+            if time.monotonic() > deadline:
+                raise _Busy
+
+        try:
+            self._store.reclaim(on_progress=while_waiting)
+            self._patience_s = _LEAST_PATIENCE_S
+        except _Busy:
+            self._patience_s = min(2 * patience_s, _MOST_PATIENCE_S)
+        except DamagedError as error:
+            self._notify(Trouble("store_damaged", f"cannot free older copies: {error}."))
 
     def _report(self, checkpoints: list[Checkpoint], plan: dict[int, HoldKind]) -> None:
         held = _numbers(self._holds(), checkpoints)

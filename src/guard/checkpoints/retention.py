@@ -29,8 +29,9 @@ def wanted(
     """By number, the most urgent first. `checkpoints` are oldest first; `held` are numbers."""
     to_be_had = [c for c in reversed(checkpoints) if c.present or c.number in held]
     safe = [c for c in to_be_had if worth_storing(c, "auto")]
-    # Weights saved after the resume point are newer, but no substitute for it.
-    safety = [c for c in safe if c.role == "resume"][:1] + safe[:1]
+    # Weights are no substitute for a resume point, nor optimizer.pt for the model.pt beside it.
+    resume, weights = ([c for c in safe if c.role == role][:1] for role in ("resume", "weights"))
+    safety = resume + [c for c in weights if not resume or _still_matters(c, checkpoints)]
     if ended:
         safety = [c for c in safety if not c.present or _gets_overwritten(c, checkpoints)]
     holds: dict[int, HoldKind] = {c.number: "safety" for c in safety}
@@ -40,6 +41,12 @@ def wanted(
     if isinstance(keep, int):
         kept = ([c for c in kept if c.role != "artifact"] or kept)[:keep]
     return holds | {c.number: "kept" for c in kept}
+
+
+def _still_matters(weights: Checkpoint, everything: Sequence[Checkpoint]) -> bool:
+    """They may be part of the same save as the last resume point, or are at risk of their own."""
+    later = [c for c in everything if c.role == "resume" and c.number > weights.number]
+    return len(later) < 2 or _gets_overwritten(weights, everything)
 
 
 def _gets_overwritten(checkpoint: Checkpoint, everything: Sequence[Checkpoint]) -> bool:
