@@ -3,6 +3,8 @@ import shutil
 from guard.runs.liveness import this_supervisor
 from guard.runs.records import Attempt, Parent
 from guard.store import Store
+from guard.workflows.claims import claimed
+from guard.workflows.replay.mirror import mirrored
 
 from support.stores import block_files, make_run, model_bytes, record, save
 
@@ -44,3 +46,32 @@ def test_rm_frees_the_copies_of_a_run_whose_folder_was_deleted_by_hand(project):
     assert store.gc().versions == 0
     project.guard("rm", run.id)
     assert block_files(store) == []
+
+
+def test_rm_refuses_a_run_that_is_queued_or_between_restarts(project):
+    make_run(project.runs_dir, "waiting", state="queued")
+    assert "guard queue cancel" in project.guard("rm", "waiting", expect=1).stderr
+    run = make_run(project.runs_dir, state="failed")
+    with claimed(run, "resume"):
+        assert "about to be resumed" in project.guard("rm", "train", expect=1).stderr
+    assert run.manifest_file.exists()
+
+
+def test_rm_spares_checkpoints_that_it_was_not_asked_to_remove(project):
+    run, guest = make_run(project.runs_dir), make_run(project.runs_dir, "guest")
+    record(guest, save(run.output_dir / "more.pt", model_bytes(1)), 1)
+    assert guest.id in project.guard("rm", "train", expect=1).stderr
+    (guest.path / ".put-back.json").write_text("{}")
+    assert "--put-back" in project.guard("rm", "guest", expect=1).stderr
+
+
+def test_rm_takes_a_replays_checkout_and_what_an_earlier_rm_left(project):
+    run, other = make_run(project.runs_dir), make_run(project.runs_dir, "other")
+    with mirrored(project.runs_dir) as gone, mirrored(project.runs_dir) as kept:
+        gone.keep_for(run)
+        kept.keep_for(other)
+    save(run.output_dir / "frozen/model.pt", b"weights").parent.chmod(0o500)
+    left = save(project.runs_dir / ".removing-20260101-000000__old__nogit/output/big.pt", b"x")
+    project.guard("rm", "train")
+    assert [path.exists() for path in (gone.path, kept.path, left)] == [False, True, False]
+    assert list(project.runs_dir.glob(".removing-*")) == []
