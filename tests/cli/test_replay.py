@@ -92,6 +92,16 @@ def test_without_git_it_says_so_and_puts_back_what_it_overwrote(project):
     assert snapshot(project.path) == before
 
 
+def test_a_script_that_joins_its_folder_to_an_absolute_path_cannot_harm_the_original(project):
+    body = f'save(Path({str(project.path)!r}, sys.argv[2], "step-1.pt"), step=1, seed=os.getpid())'
+    script(project, body)
+    commit_all(project)
+    project.guard("exec", "train.py", "--out", "out")
+    before = snapshot(project.path)
+    project.guard("replay", expect=1)
+    assert snapshot(project.path) == before
+
+
 def test_what_was_not_recorded_is_named_and_a_failed_replay_keeps_its_checkout(project):
     project.write(".gitignore", "extra\n")
     project.write("table.dat", "\0")

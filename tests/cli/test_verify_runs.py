@@ -157,3 +157,17 @@ def test_agreeing_settings_do_not_stand_in_for_weights_that_only_one_run_has(pro
     for run in (a, b):
         add_checkpoint(run, run.output_dir / "training_args.bin", role="artifact")
     assert comparison(project, "a", "b", expect=1)["verdict"] == "undecided"
+
+
+def test_runs_do_not_pass_on_what_came_before_an_end_that_was_not_compared(project):
+    for name in "ab":
+        run = run_with(project, name, {1: 1})
+        add_checkpoint(run, project.path / name / "step-2.pt", name.encode(), step=2, state="torn")
+    assert comparison(project, "a", "b", expect=1)["verdict"] == "undecided"
+
+    for name, finals in (("c", ["x", "y"]), ("d", ["z"])):
+        run = run_with(project, name, {1: 1}, metrics={"memory_acc": len(finals)})
+        for final in [*finals, "shared"]:
+            add_checkpoint(run, project.path / name / f"{final}.pt", final.encode())
+    found = comparison(project, "c", "d", expect=1)
+    assert (found["verdict"], found["metrics"][0]["counts"]) == ("undecided", True)

@@ -48,6 +48,10 @@ _ASKS_FOR_OUTPUT = r"GUARD_OUTPUT_DIR|\bguard\.(output_dir|save)\("
 _NOT_FOR_CHECKPOINTS = r"log|tensorboard|\btb|wandb|cache|sample|plot|metric|te?mp|profil"
 
 
+class BusyError(GuardError):
+    """What is at risk cannot be stored, as its run is still at work."""
+
+
 class Risk(Struct):
     run: RunFolder
     checkpoints: list[Checkpoint]
@@ -81,7 +85,7 @@ def make_plan(
         return Plan(job=job, writes=f"{places}, over the original's checkpoints (--in-place)")
     for run in [risk.run for risk in risks] or [original]:
         if busy := _busy(run):
-            raise GuardError(f"{busy}, and this could overwrite what is in {places}.\n{WAYS_OUT}")
+            raise BusyError(f"{busy}, and this could overwrite what is in {places}.\n{WAYS_OUT}")
     return Plan(job=job, writes=f"perhaps {places}; {put_back_promise(risks)}", to_store=risks)
 
 

@@ -38,6 +38,8 @@ def compare(
         verdict = _verdict(
             checkpoints, unpaired, "identical_metrics" if agree else "nothing_to_compare"
         )
+    if verdict in _AGREEING and (a.ends_unread or b.ends_unread):
+        verdict = "undecided"
     ok = verdict in _AGREEING and not any(d.counts for d in inputs.differences + metrics)
     return Comparison(
         a=a.label,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import cache
 from operator import itemgetter
 
+from guard.metrics import names
 from guard.metrics.history import read_history
 from guard.provenance.secret_names import words
 from guard.runs.folder import RunFolder
@@ -26,7 +27,9 @@ _Pending = OrderedDict[tuple[int, str], float]
 
 
 def is_result(name: str) -> bool:
-    return "loss" in name.lower() or _SPEED_WORDS.isdisjoint(words(name))
+    """`memory_acc` and `time_mae` are; `acc_time` is not."""
+    ends_as_one = any(map(names.is_result, names.words(name)[-1:]))
+    return "loss" in name.lower() or ends_as_one or _SPEED_WORDS.isdisjoint(words(name))
 
 
 def final_differences(a: Subject, b: Subject, fields: Fields) -> list[Difference]:

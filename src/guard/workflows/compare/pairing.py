@@ -50,9 +50,11 @@ def pair_checkpoints(
         lambda saved: saved.step,
     )
     paired_steps = {first.step for first, _ in pairs}
+    # Where both have weights left over, those may be each other's counterparts, and differ.
+    left_a, left_b = ({s.step for s in left if not s.beside_weights} for left in (only_a, only_b))
     return pairs, [
-        *_unpaired("a", only_a, a, paired_steps),
-        *_unpaired("b", only_b, b, paired_steps),
+        *_unpaired("a", only_a, a, paired_steps, left_a & left_b),
+        *_unpaired("b", only_b, b, paired_steps, left_a & left_b),
     ]
 
 
@@ -64,13 +66,19 @@ def _in_order(versions: list[Saved]) -> list[Saved]:
 
 
 def _unpaired(
-    side: Literal["a", "b"], left: list[Saved], every: list[Saved], paired_steps: set[int | None]
+    side: Literal["a", "b"],
+    left: list[Saved],
+    every: list[Saved],
+    paired_steps: set[int | None],
+    doubtful_steps: set[int | None],
 ) -> list[Unpaired]:
     last_step = max((saved.step for saved in every if saved.step is not None), default=None)
 
     newest = next((saved for saved in reversed(every) if not saved.beside_weights), None)
 
     def is_last(saved: Saved) -> bool:
+        if saved.step in doubtful_steps & {None, last_step}:
+            return True
         if saved.step is None:
             return saved is newest
         return saved.step == last_step and last_step not in paired_steps

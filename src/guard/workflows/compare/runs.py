@@ -39,9 +39,17 @@ def of_run(run: RunFolder, only: Checkpoint | None = None) -> Subject:
         metrics={} if only else dict(flattened("metrics", manifest.metrics)),
         notes=[f"{run.id} {gap}" for gap in _gaps(manifest, len(versions) - len(usable))],
         lone=only is not None,
+        ends_unread=_ends_unread(versions, usable),
         run=run,
         manifest=manifest,
     )
+
+
+def _ends_unread(versions: list[Checkpoint], usable: list[Checkpoint]) -> bool:
+    numbers = {c.number for c in usable}
+    last_step = max((c.step for c in usable if c.step is not None), default=-1)
+    left_out = (c for c in versions if c.number not in numbers)
+    return any(c is versions[-1] if c.step is None else c.step > last_step for c in left_out)
 
 
 def _inputs(run: RunFolder, manifest: Manifest) -> Iterator[tuple[str, object]]:

@@ -38,6 +38,7 @@ class Subject:
     metrics: dict[str, object] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     lone: bool = False  # one checkpoint was named, to be compared whatever its step
+    ends_unread: bool = False  # its last save is torn, missed or of unknown owner
     run: RunFolder | None = None
     manifest: Manifest | None = None
     hashes_now: dict[Path, str | None] = field(default_factory=dict)  # of the files read so far

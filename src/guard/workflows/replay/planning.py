@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -20,7 +20,7 @@ from guard.workflows.compare.comparison import check_fields
 from guard.workflows.compare.fields import Fields
 from guard.workflows.compare.runs import of_run
 from guard.workflows.drift import drift
-from guard.workflows.protection import Plan, make_plan
+from guard.workflows.protection import BusyError, Plan, make_plan, put_back_promise
 from guard.workflows.rebuilding import recorded_job, saved_configs
 from guard.workflows.replay import furnishing
 from guard.workflows.replay.interrupting import last_step
@@ -77,10 +77,24 @@ def prepared(original: RunFolder, wishes: Wishes, on_progress: OnProgress) -> It
             parent=Parent(run_id=original.id, kind="replay"),
             checkpoint=starting_copy.path_of_copy(start[1]) if start else None,
         )
-        plan = make_plan(original, job, in_place=wishes.in_place)
-        if mirror and plan.job is job and Relocation(original, manifest, mirror).writes_inside(job):
-            plan = Plan(job=job, writes="the scratch checkout")
+        if mirror and Relocation(original, manifest, mirror).writes_inside(job):
+            plan = _scratch_plan(original, job, wishes.in_place)
+        else:
+            plan = make_plan(original, job, in_place=wishes.in_place)
         yield Replay(original=original, plan=plan, mirror=mirror, start=start, last_step=last)
+
+
+def _scratch_plan(original: RunFolder, job: Job, in_place: bool) -> Plan:
+    """The script may yet join the folder that it is given to a path of its own making."""
+    plan = Plan(job=job, writes="the scratch checkout")
+    with suppress(BusyError):  # so slight a doubt is no reason to refuse
+        careful = make_plan(original, job, in_place=in_place)
+        if careful.job is not job:
+            return careful
+        if risks := careful.to_store:
+            writes = f"{plan.writes}; in case it does not, {put_back_promise(risks)}"
+            return replace(careful, writes=writes)
+    return plan
 
 
 def _check(original: RunFolder, manifest: Manifest, fields: Fields) -> None:
