@@ -48,6 +48,9 @@ def test_a_job_waits_for_a_free_cool_card_and_says_what_for(project, station, tm
     assert station.wait_start("a") == cards.uuids[1]
     station.wait_reason("b", f"GPU 1 is used by {station.ids['a']}")
     assert "has started" in project.guard("queue", "cancel", "a", expect=1).stderr
+    wait_for(project.status)
+    # Its guard is as slow to finish as one that hashes a large last checkpoint.
+    psutil.Process(station.queue.entries()[0].start.process.pid).suspend()
     station.end("a")
     assert station.wait_start("b") == cards.uuids[1]
 

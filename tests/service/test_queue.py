@@ -7,9 +7,6 @@ from subprocess import PIPE
 
 import pytest
 
-from guard.runs.folder import RunFolder
-from guard.service.editing import withdraw
-
 from support.queueing import OwnCards
 from support.records import make_run
 
@@ -102,13 +99,14 @@ def test_a_damaged_or_newer_file_is_named_and_hides_no_other_job(project, statio
     assert "future.job was written by a newer guard" in done.stderr
 
 
-def test_a_queued_run_can_be_withdrawn_even_if_the_queue_was_lost(project, station, monkeypatch):
-    monkeypatch.setenv("XDG_STATE_HOME", project.env["XDG_STATE_HOME"])
+def test_a_queued_run_is_cancelled_by_its_folder_too_and_even_if_the_queue_was_lost(
+    project, station
+):
     station.submit("queued")
     station.submit("forgotten")
     station.queue.remove([station.ids["forgotten"]])
     for name in station.ids:
-        run = RunFolder(station.folder(name))
-        assert (withdraw(run), withdraw(run)) == (True, False)
+        project.guard("queue", "cancel", station.folder(name))
         assert station.manifest(name)["state"] == "interrupted"
     assert station.order() == []
+    assert "no job 'queued'" in project.guard("queue", "cancel", "queued", expect=1).stderr

@@ -1,12 +1,15 @@
 """guard queue."""
 
+from pathlib import Path
+
 import click
 
 from guard.cli import wording
-from guard.cli.common import json_option, print_json, say
+from guard.cli.common import json_option, print_json, runs_dir_option, say
 from guard.cli.layout import GAP, Cell, cells, clipped, columns, emit, heading, styled, table
 from guard.core.errors import UsageError
 from guard.core.text import plural
+from guard.runs.lookup import find_run
 from guard.service import editing
 from guard.service.listing import Listed, listed
 from guard.service.machine import read_status
@@ -56,12 +59,19 @@ def queue(ctx: click.Context, as_json: bool) -> None:
 @queue.command()
 @click.argument("references", nargs=-1, metavar="[JOB]...")
 @click.option("--all", "everything", is_flag=True, help="Every job that has not started.")
-def cancel(references: tuple[str, ...], everything: bool) -> None:
+@runs_dir_option
+def cancel(references: tuple[str, ...], everything: bool, runs_dir: Path) -> None:
     """Take jobs out of the queue."""
     if everything == bool(references):
         raise UsageError("name the jobs to cancel, or give --all")
-    jobs = editing.cancel(Queue(), references or None)
-    say(f"cancelled {jobs[0].run_id if len(jobs) == 1 else plural(len(jobs), 'job')}.")
+    try:
+        ids = [entry.run_id for entry in editing.cancel(Queue(), references or None)]
+    except editing.NotQueuedError:
+        run = find_run(runs_dir, references[0]) if len(references) == 1 else None
+        if run is None or not editing.withdraw(run):
+            raise
+        ids = [run.id]
+    say(f"cancelled {ids[0] if len(ids) == 1 else plural(len(ids), 'job')}.")
 
 
 @queue.command()

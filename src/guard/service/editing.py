@@ -16,6 +16,11 @@ _CANCELLED = Reason("user", "cancelled before it started")
 _THREADS = 16  # deleting a file can wait a millisecond for the disk, and a job has three
 
 
+class NotQueuedError(GuardError):
+    def __init__(self, reference: str) -> None:
+        super().__init__(f"no job {reference!r} in the queue; see guard queue")
+
+
 def cancel(queue: Queue, references: Sequence[str] | None) -> list[Entry]:
     """Those named or, given None, all that wait."""
     with queue.locked():
@@ -41,7 +46,7 @@ def withdraw(run: RunFolder) -> bool:
             return True
         if (entry and entry.run.path == run.path) or run.read_manifest().state != "queued":
             return False
-        mark_unstarted(run, "interrupted", _CANCELLED)  # its place in the queue was lost
+        mark_unstarted(run, "interrupted", _CANCELLED)  # another machine's, or its queue was lost
         return True
 
 
@@ -108,4 +113,4 @@ def _find(entries: list[Entry], reference: str) -> Entry:
     if found:
         run_id = found[0].run_id
         raise GuardError(f"{run_id} has started; to end it: guard stop {found[0].run.path}")
-    raise GuardError(f"no job {reference!r} in the queue; see guard queue")
+    raise NotQueuedError(reference)

@@ -11,14 +11,14 @@ from guard.runs.liveness import take_lock
 from guard.runs.records import LIVE_STATES, Event, Reason, State
 from guard.service.dependencies import Obstacle
 
-IN_LINE = "waits for its turn"
+_IN_LINE = "waits for its turn"
 
 
 def waiting_reason(run_id: str, obstacle: Obstacle | None) -> Reason:
     if obstacle and obstacle.held:
         advice = f"Resume that run, or start without it: guard queue release {run_id}"
         return Reason("held", obstacle.message, advice)
-    return Reason("queue", obstacle.message if obstacle else IN_LINE, "See guard queue.")
+    return Reason("waiting", obstacle.message if obstacle else _IN_LINE, "See guard queue.")
 
 
 def mark_waiting(run: RunFolder, reason: Reason) -> bool:
