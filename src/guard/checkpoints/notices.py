@@ -23,6 +23,12 @@ class Places(Struct, tag=True):
     folders: list[str]
 
 
+class Ranks(Struct, tag=True):
+    """How many ranks the run has, on all of its nodes."""
+
+    world_size: int
+
+
 class Trouble(Struct, tag=True):
     """A warning for the user. The supervisor gives each `kind` once."""
 
@@ -45,4 +51,4 @@ class Held(Struct, tag=True):
     skipped: list[int]
 
 
-Notice = Recorded | Held | Saving | Places | Trouble | Progress
+Notice = Recorded | Held | Saving | Places | Ranks | Trouble | Progress

@@ -75,7 +75,7 @@ class Reader:
     def _read(self, request: Reading) -> None:
         unit, snapshot = request.unit, request.snapshot
         try:
-            verdict = reading.check(unit, snapshot, request.began_ns)
+            verdict = reading.check(unit, snapshot, request.began_ns, self._units.world_size)
             self._insist_unchanged(request)
             request.verdict = verdict
             if verdict.state != "torn" or request.even_if_torn:

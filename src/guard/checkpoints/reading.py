@@ -10,7 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from guard.checkpoints import names
+from guard.checkpoints import names, ranks
 from guard.checkpoints.hashing import Changed, hash_files
 from guard.checkpoints.trainers import TRAINERS, Trainer, fitting, trainer_of
 from guard.checkpoints.units import Snapshot, is_group, location, member_path, shared_step
@@ -38,7 +38,7 @@ def trainer_for(unit: str, snapshot: Snapshot) -> Trainer | None:
     return trainer_of(os.path.basename(location(unit)), snapshot.files)
 
 
-def unfinished(unit: str, snapshot: Snapshot, began_ns: int) -> str | None:
+def unfinished(unit: str, snapshot: Snapshot, began_ns: int, world_size: int | None) -> str | None:
     """What a save of several files still lacks. Files from before `began_ns` are not its own."""
     files = snapshot.files
     if not files:
@@ -55,10 +55,10 @@ def unfinished(unit: str, snapshot: Snapshot, began_ns: int) -> str | None:
     for shard in set(shards):
         if (count := shards.count(shard)) < int(shard[1]):
             return f"it has {count} of the {int(shard[1])} shards of {shard[0]}"
-    return None
+    return ranks.lacking(unit, snapshot, began_ns, world_size)
 
 
-def check(unit: str, snapshot: Snapshot, began_ns: int) -> Verdict:
+def check(unit: str, snapshot: Snapshot, began_ns: int, world_size: int | None = None) -> Verdict:
     """Whether the unit is whole, and what it holds. Raises OSError."""
     paths = {name: member_path(unit, name) for name in sorted(snapshot.files)}
     shards = {os.path.dirname(name) for name in paths if name.endswith(".distcp")}
@@ -76,7 +76,11 @@ def check(unit: str, snapshot: Snapshot, began_ns: int) -> Verdict:
     torn = (
         f"{name}: " * bool(name) + str(p.problem) for name, p in found.items() if p.state == "torn"
     )
-    problem = unfinished(unit, snapshot, began_ns) or next(torn, problem)
+    problem = (
+        unfinished(unit, snapshot, began_ns, world_size)
+        or next(torn, problem)
+        or ranks.mixed(ranks.families(unit, snapshot, world_size), found)
+    )
     states = {part.state for part in found.values()}
     verdict = Verdict(
         state="torn" if problem else "intact" if states == {"intact"} else "unchecked",

@@ -189,7 +189,7 @@ class Saves:
         if snapshot.is_file:
             wait_s = pending.CLOSED_S if save.closed else pending.FINISHED_S
             wait_s = pending.TORN_FILE_S if save.torn else wait_s
-        elif save.torn or reading.unfinished(unit, snapshot, self._began_ns(save)):
+        elif save.torn or self._is_unfinished(unit, save, snapshot):
             save.torn, wait_s = True, pending.TORN_FOLDER_S
         else:
             trainer = reading.trainer_for(unit, snapshot)
@@ -201,6 +201,10 @@ class Saves:
                 save.due_s = settled_s
             return False
         return True
+
+    def _is_unfinished(self, unit: str, save: Pending, snapshot: Snapshot) -> bool:
+        began_ns, world_size = self._began_ns(save), self._units.world_size
+        return reading.unfinished(unit, snapshot, began_ns, world_size) is not None
 
     def _read(
         self, unit: str, save: Pending, snapshot: Snapshot, *, is_draft: bool, final: bool

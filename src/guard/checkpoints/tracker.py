@@ -3,7 +3,7 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from guard.checkpoints import arguments
@@ -11,10 +11,11 @@ from guard.checkpoints.book import Book
 from guard.checkpoints.events import Event, Events, Kind
 from guard.checkpoints.finder import Finder, Scan
 from guard.checkpoints.names import within
-from guard.checkpoints.notices import Notice, Places, Progress, Saving, Trouble
+from guard.checkpoints.notices import Notice, Places, Progress, Ranks, Saving, Trouble
 from guard.checkpoints.outlet import Outlet
 from guard.checkpoints.owners import Owners
 from guard.checkpoints.pace import Bell, Pace
+from guard.checkpoints.ranks import World
 from guard.checkpoints.reader import Reader
 from guard.checkpoints.saves import Saves
 from guard.checkpoints.units import Snapshot, Units, is_group, location, parent
@@ -66,8 +67,11 @@ class Tracker:
         self._sweeps = Pace(share=0.0001, shortest_s=5.0)
         self._polls = Pace(share=0.0002, shortest_s=0.1, longest_s=30.0, eager=True)
         self._sums = Pace(share=0.02, shortest_s=0.2)
+        if manifest.node is not None:  # what another machine writes raises no event here
+            self._sweeps.quicken(share=0.005, shortest_s=1.0)
 
         self._units = Units(search)
+        self._world = World(manifest)
         self._window = Window(attempt.started_at, until)
         self._events = Events(self._go_blind)
         roots = [*asked, *named, cwd] if self._guessing else asked
@@ -92,6 +96,7 @@ class Tracker:
     def run(self) -> None:
         """Track until `finish`, then scan once more and leave the records final."""
         with self._outlet.surviving():
+            self._count_ranks([])
             self._book.load(self._unit_of_line)
             for unit in self._book.units():
                 self._finder.add_home(parent(unit))
@@ -219,6 +224,9 @@ class Tracker:
                 if self._finder.add_root(place):
                     self._owners.named.add(place)
                     self._scans.append(self._finder.scan_changed(place))
+        # A rank that was first seen between its fork and its exec still had its parent's variables.
+        look_again = self._world.size is None and bool(self._saves.pending)
+        self._count_ranks(set(pids) if look_again else set(pids) - self._known_pids)
         self._known_pids = set(pids)
         self._open_units = set()
         for path, found in dict(open_for_writing(pids)).items():
@@ -227,6 +235,12 @@ class Tracker:
                 self._owners.note_open(found.st_ino, "run")
         for unit in self._open_units:
             self._saves.examine(unit)
+
+    def _count_ranks(self, pids: Iterable[int]) -> None:
+        self._world.learn(pids)
+        if (size := self._world.size) and size != self._units.world_size:
+            self._units.world_size = size
+            self._outlet.send(Ranks(size))
 
     def _advance(self, *, final: bool) -> None:
         now_s = float("inf") if final else time.monotonic()

@@ -75,6 +75,7 @@ class Units:
         self._patterns = [*search.pattern, *search.group]
         self._groups = search.group
         self._ignore = search.ignore
+        self.world_size: int | None = None  # as far as the tracker knows
         self.renamed_folders: set[str] = set()  # checkpoints, though their names no longer say so
 
     def ignores(self, path: str) -> bool:

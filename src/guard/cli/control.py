@@ -23,7 +23,8 @@ from guard.core.errors import GuardError, UsageError
 from guard.runs.folder import RecordError, RunFolder
 from guard.runs.liveness import liveness
 from guard.runs.lookup import all_runs, find_run
-from guard.runs.records import LIVE_STATES
+from guard.runs.nodes import other_nodes
+from guard.runs.records import LIVE_STATES, Supervisor
 from guard.supervisor.control import Action, ask
 from guard.supervisor.ending import last_words
 from guard.supervisor.recovery import current_manifest
@@ -154,5 +155,17 @@ def order(run: RunFolder, action: Action) -> None:
     if supervisor is None or supervisor.control is None:
         raise GuardError(f"{run.id} has no guard process to ask")
     if liveness(run, supervisor) == "elsewhere":
-        raise GuardError(f"{run.id} runs on {supervisor.host}; control it from there")
+        hosts = dict.fromkeys([supervisor.host, *(n.host for n in manifest.nodes if n.host)])
+        if (supervisor := _node_here(run)) is None:
+            raise GuardError(f"{run.id} runs on {', '.join(hosts)}; control it from there")
     say(f"{run.id}: {ask(supervisor, action)}")
+
+
+def _node_here(run: RunFolder) -> Supervisor | None:
+    """The guard of one of the run's other nodes, which passes on what it is asked."""
+    for node in other_nodes(run).values():
+        manifest = current_manifest(node)
+        supervisor = manifest.attempts[-1].supervisor
+        if manifest.state in LIVE_STATES and supervisor and liveness(node, supervisor) == "alive":
+            return supervisor
+    return None

@@ -7,14 +7,16 @@ import click
 
 from guard.cli.common import run_argument, runs_dir_option, say
 from guard.runs.lookup import find_run
+from guard.workflows.nodes import log_folder
 from guard.workflows.output import read_output
 
 
 @click.command()
 @run_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
+@click.option("--node", type=int, default=0, metavar="N", help="That node's, of a run on several.")
 @runs_dir_option
-def logs(reference: str | None, follow: bool, runs_dir: Path) -> None:
+def logs(reference: str | None, follow: bool, node: int, runs_dir: Path) -> None:
     """Print what a run's script printed, byte for byte.
 
     RUN is an id, a unique prefix, a name or a folder. Left out, it is the newest run.
@@ -23,7 +25,8 @@ def logs(reference: str | None, follow: bool, runs_dir: Path) -> None:
     Example:
       guard logs -f
     """
-    for chunk in read_output(find_run(runs_dir, reference), follow=follow, on_gap=_warn_of_gap):
+    folder = log_folder(find_run(runs_dir, reference), node)
+    for chunk in read_output(folder, follow=follow, on_gap=_warn_of_gap):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()
 

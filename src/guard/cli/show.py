@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from guard.cli import wording
+from guard.cli import nodes, wording
 from guard.cli.common import json_option, print_json, run_argument, runs_dir_option
 from guard.cli.layout import (
     Cell,
@@ -30,9 +30,10 @@ from guard.runs.records import Checkpoint, Event, Manifest
 from guard.runs.settings import Settings
 from guard.workflows.advice import carry_on_commands
 from guard.workflows.looking import Look, as_found, look
+from guard.workflows.nodes import look_at_nodes
 
 _MOST_ROWS = 8
-_TOLD_ELSEWHERE = ("started", "checkpoint", "warning", "ended")
+_TOLD_ELSEWHERE = ("started", "joined", "checkpoint", "warning", "ended")
 _CHECKPOINT_STYLES = {"intact": "green", "torn": "red"}
 
 
@@ -50,14 +51,17 @@ def show(reference: str | None, as_json: bool, runs_dir: Path) -> None:
       guard show baseline
     """
     seen = look(find_run(runs_dir, reference))
+    on_nodes = look_at_nodes(seen)
     if as_json:
-        print_json(jsonio.to_plain(seen.manifest) | {"stale": seen.stale})
+        print_json(jsonio.to_plain(seen.manifest) | {"stale": seen.stale} | nodes.as_json(on_nodes))
         return
-    warnings = (line for warning in seen.manifest.warnings for line in bullet(warning))
+    theirs = (f"node {n.node.number}: {warning}" for n in on_nodes for warning in n.warnings)
+    warnings = (line for warning in (*seen.manifest.warnings, *theirs) for line in bullet(warning))
     emit(
         [
             *wording.headline(seen),
             *_facts(seen),
+            *nodes.as_section(on_nodes),
             *section("Checkpoints", _checkpoints(seen)),
             *section("Events", _events(seen)),
             *section("Warnings", list(warnings)),
@@ -171,5 +175,6 @@ def _next(seen: Look) -> list[str]:
             return [f"guard resume {run}"]
         return [f"guard status --follow {run}", f"guard logs -f {run}"]
     verify = [f"guard verify {run}"] if seen.manifest.artifact_hashes else []
-    logs = [] if verify and status.state == "completed" else [f"guard logs {run}"]
+    node = f" --node {status.reason.node}" if status.reason and status.reason.node else ""
+    logs = [] if verify and status.state == "completed" else [f"guard logs {run}{node}"]
     return [*carry_on_commands(seen.run, seen.manifest, run), *logs, *verify]

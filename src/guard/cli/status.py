@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from guard.cli import wording
+from guard.cli import nodes, wording
 from guard.cli.common import json_option, print_json, run_argument, runs_dir_option
 from guard.cli.layout import GAP, emit, field, phrases, styled
 from guard.cli.wording import amount, size
@@ -18,6 +18,7 @@ from guard.runs.ledger import last_good
 from guard.runs.lookup import find_run
 from guard.runs.records import Gpu
 from guard.workflows.looking import Look, as_found, look, watch
+from guard.workflows.nodes import look_at_nodes
 
 _LINE_EVERY_S = 5.0
 _OLD_AFTER_S = 10.0  # a status is written each second
@@ -52,6 +53,7 @@ def _print_records(looks: Iterator[Look], *, pretty: bool) -> None:
     printed = None
     for seen in looks:
         record = jsonio.to_plain(seen.status) | {"stale": seen.stale}
+        record |= nodes.as_json(look_at_nodes(seen))
         if record != printed:
             print_json(printed := record, pretty=pretty)
 
@@ -71,7 +73,7 @@ def _print_lines(looks: Iterator[Look]) -> None:
     printed, due_s = None, 0.0
     for seen in looks:
         reason = seen.status.reason
-        state = (seen.status.state, reason and reason.kind, seen.stale)
+        state = (seen.status.state, reason and reason.kind, seen.stale, seen.manifest.nodes)
         if state != printed or time.monotonic() >= due_s:
             printed, due_s = state, time.monotonic() + _LINE_EVERY_S
             emit([_line(seen)])
@@ -84,6 +86,7 @@ def _line(seen: Look) -> str:
     if seen.live and not seen.stale:
         temperatures = (amount(f"{_name(gpu)} {{}} °C", gpu.temperature_c) for gpu in status.gpus)
         parts += filter(None, [size("RAM {}", status.ram_bytes), *temperatures])
+    parts += nodes.as_phrases(look_at_nodes(seen))
     parts += wording.metric_pairs(status.metrics)
     return styled(GAP.join([*parts, status.reason.message] if status.reason else parts))
 
@@ -95,7 +98,8 @@ def _panel(seen: Look) -> list[str]:
     else:
         lines += field("Ended", wording.ago(seen.manifest.ended_at or seen.status.time))
         lines += field("Peaks", wording.peak_phrases(seen.manifest.peaks))
-    return lines + _checkpoints(seen) + field("Metrics", wording.metric_pairs(seen.status.metrics))
+    lines += _checkpoints(seen) + field("Metrics", wording.metric_pairs(seen.status.metrics))
+    return lines + nodes.as_section(look_at_nodes(seen))
 
 
 def _readings(seen: Look) -> list[str]:

@@ -34,6 +34,7 @@ class Reason(Struct, frozen=True):
     kind: str
     message: str
     advice: str | None = None
+    node: int | None = None  # where it arose, in a run on several
 
 
 class Gpu(Struct, kw_only=True):
@@ -153,6 +154,17 @@ class Attempt(Struct, kw_only=True):
     resumed_from: int | None = None  # a checkpoint's `number`
 
 
+class Node(Struct, kw_only=True):
+    """How one of a run's nodes stands, in the last attempt."""
+
+    number: int
+    host: str | None = None
+    state: State | None = None  # None until it has joined
+    reason: Reason | None = None
+    exit_code: int | None = None  # its child's
+    stale: bool = False
+
+
 class Parent(Struct, kw_only=True):
     run_id: str
     kind: str
@@ -248,6 +260,9 @@ class Manifest(Struct, kw_only=True):
     artifact_hashes: dict[str, str] = {}
     parent: Parent | None = None
     attempts: list[Attempt] = []
+    world_size: int | None = None
+    node: int | None = None  # whose record this is, in a run on several; the run's own is node 0's
+    nodes: list[Node] = []
 
 
 class Status(Struct, kw_only=True):

@@ -13,7 +13,7 @@ from guard.supervisor.journal import Journal
 from guard.supervisor.launch import Launched
 from guard.supervisor.parking import Parking
 from guard.supervisor.pausing import Pause
-from guard.supervisor.stopping import Stop
+from guard.supervisor.stopping import Others, Stop
 from guard.supervisor.terminal import Terminal
 from guard.supervisor.tree import Tree
 
@@ -49,6 +49,7 @@ class Course:
         self.pause = Pause(self.tree, self.terminal, journal)
         self.parking = Parking(run, post)
         self.paused_by_hand = self.awaiting_foreground = self.folder_saving = False
+        self.others = Others()
         self.stop: Stop | None = None
         self.cause: Cause | None = None
         self.exit_codes: dict[int, int] = {}  # of the child and, in a stop, of the trainers
@@ -137,7 +138,7 @@ class Course:
         return stop
 
     def _advance(self, stop: Stop) -> None:
-        stop.folder_saving = self.folder_saving
+        stop.folder_saving, stop.others = self.folder_saving, self.others
         if no_room := self._verdict.no_room:
             stop.kill(f"there is no room to save: {no_room.message}")
         elif self._verdict.urgent:

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 
-from guard.checkpoints.notices import Held, Recorded, Trouble
+from guard.checkpoints.notices import Held, Ranks, Recorded, Trouble
 from guard.checkpoints.retention import worth_storing
 from guard.core.text import plural
 from guard.supervisor.helpers import FOLLOWERS, Brief, Helper, HelperEnded, Idle, Logged, Patch
@@ -28,6 +28,9 @@ class Crew:
         self._needs_last_look = self._news_to_store = self._keep != "none" and bool(run.job.run)
         self._ending = False
         self.keep_old_copies = False  # after a divergence, the newest checkpoint is not the best
+        if run.job.joins:  # node 0 does all of this, for the whole run
+            self._needs_last_look = self._news_to_store = False
+            return
         self._start("checkpoints")
         if run.job.run is None:  # a run's provenance is that of its first attempt
             self._start("provenance", run.provenance)
@@ -86,6 +89,8 @@ class Crew:
                 self._store()
             case Patch(fields):
                 self._journal.patch(fields)
+            case Ranks(world_size):
+                self._journal.update(world_size=world_size)
             case Logged(metrics):
                 self._journal.metrics(metrics)
             case Trouble(kind, text):

@@ -6,9 +6,9 @@ import signal
 from guard.core.units import MIB, format_size
 from guard.runs.records import Reason
 from guard.sensors.oom import OomEvidence
-from guard.supervisor.tracebacks import Error, Tail
+from guard.supervisor.tracebacks import PEER_GONE, Error, Tail
 
-__all__ = ["OomEvidence", "diagnose", "suggests_kill"]
+__all__ = ["OomEvidence", "diagnose", "lost_a_peer", "suggests_kill"]
 
 _GPU_MEMORY = re.compile(
     r"(?:CUDA|HIP)(?: error:)? out of memory|(?:torch|cupy)[\w.]*\.OutOfMemoryError"
@@ -95,6 +95,13 @@ def suggests_kill(returncode: int, output_tail: str) -> bool:
         or (error and "exited unexpectedly" in error.line and "by signal" not in error.text)
         or _SHELL_SAW_KILL.search(tail.last_line)
     )
+
+
+def lost_a_peer(output_tail: str) -> bool:
+    """Whether its ranks failed only because one elsewhere had gone."""
+    tail = Tail(output_tail)
+    error = tail.fatal_error() if tail.worker_signal() in (None, signal.SIGABRT) else None
+    return error is not None and PEER_GONE.search(error.text) is not None
 
 
 def _own_signal(returncode: int) -> int | None:

@@ -24,6 +24,7 @@ class Ending(NamedTuple):
     ended_at: str
     duration_s: float
     paused_s: float
+    other_nodes_code: int | None = None  # if it was another node that failed
 
     @property
     def child_exit_code(self) -> int | None:
@@ -32,7 +33,9 @@ class Ending(NamedTuple):
 
     @property
     def exit_code(self) -> int | None:
-        return LIMIT_EXIT_CODE if self.state == "stopped" else self.child_exit_code
+        if self.state == "stopped":
+            return LIMIT_EXIT_CODE
+        return self.other_nodes_code or self.child_exit_code
 
     @property
     def by_sigint(self) -> bool:
@@ -91,13 +94,19 @@ def last_words(run: RunFolder, manifest: Manifest) -> list[str]:
     """What happened, and what is left to show for it."""
     duration = format_duration(manifest.attempts[-1].duration_s or 0)
     if manifest.reason is None:
-        return [f"{manifest.state} in {duration}. {_harvest(run, manifest)}"]
+        harvest = "" if manifest.node else f" {_harvest(run, manifest)}"
+        return [f"{manifest.state} in {duration}.{harvest}"]
     lines = [f"{manifest.state} after {duration}: {manifest.reason.message.rstrip('.')}."]
     lines += filter(None, [manifest.reason.advice])
+    if manifest.node:  # only node 0 knows of the checkpoints
+        return lines
     lines.append(_loss(run, manifest))
     good = last_good(manifest.checkpoints)
     if good and good.role == "resume" and manifest.reason.kind != "diverged":
-        lines.append(f"Carry on with: guard resume {run.id}")
+        again = f"the same guard exec --run-id {run.id} on each node."
+        lines.append(
+            "Carry on with" + (f" {again}" if manifest.nodes else f": guard resume {run.id}")
+        )
     return lines
 
 

@@ -21,6 +21,16 @@ _TAKES_A_CHECKPOINT = (
 )
 
 
+class Seat(Struct, frozen=True):
+    """A guard's place in a run on several nodes."""
+
+    number: int
+    count: int
+    fewest: int  # that an elastic job can do with
+    world_size: int | None  # if it is known before the ranks start
+    attempt: int | None = None  # node 0's, which any other node joins
+
+
 class Job(Struct, kw_only=True):
     command: list[str]  # as typed
     settings: Settings
@@ -30,11 +40,22 @@ class Job(Struct, kw_only=True):
     checkpoint: Path | None = None  # to start from; if relative, to the run's folder
     resumed_from: int | None = None  # its number, if it is the run's own
     parent: Parent | None = None
+    seat: Seat | None = None
     warnings: list[str] = []  # to give and record once it has started
 
     @property
     def cwd(self) -> Path:
         return self.settings.cwd
+
+    @property
+    def joins(self) -> bool:
+        """Whether `run` is live, and this is one of its nodes other than node 0."""
+        return self.seat is not None and self.seat.number > 0
+
+    @property
+    def hooks(self) -> list[list[str]]:
+        """Node 0 speaks for the run, or each event would be told once for each node."""
+        return [] if self.joins else list(self.settings["on"])
 
     @property
     def name(self) -> str:

@@ -21,7 +21,7 @@ from guard.provenance.redaction import redact_command, redact_text
 from guard.runs.creation import create_named_run, create_run, mark_latest
 from guard.runs.folder import RunFolder
 from guard.runs.liveness import take_lock, this_supervisor
-from guard.runs.records import Attempt, Limits, Manifest
+from guard.runs.records import Attempt, Limits, Manifest, Node
 from guard.sensors.system import SystemMemory
 from guard.supervisor import cgroup, systemd
 from guard.supervisor.gpu_sampler import GpuSampler
@@ -84,7 +84,7 @@ def launch(job: Job, inbox: Inbox, voice: Voice, on_folder: list[OnFolder]) -> L
             folder, lock = _claim(job, opening, undo)
             for prepare in on_folder:
                 prepare(folder)
-            argv = ([python] if python else []) + job.arguments(folder)
+            argv = ([python] if python else []) + job.arguments(job.run or folder)
             manifest = _open_attempt(job, folder, opening, limits, argv, mark, undo)
         except OSError as error:
             where = job.run.path if job.run else settings.runs_dir
@@ -95,14 +95,15 @@ def launch(job: Job, inbox: Inbox, voice: Voice, on_folder: list[OnFolder]) -> L
             executable,
             argv,
             str(job.cwd),
-            job.child_environment(folder, manifest.attempts[-1].number, mark),
+            job.child_environment(job.run or folder, manifest.attempts[-1].number, mark),
             inbox.original_mask,
             backstop.procs_file if backstop else None,
         )
         held_bytes, streams = system.read().held_bytes, Streams()
         keeper = Keeper(child, streams, lock, _keeper_orders(job, folder, limits))
         undo.pop_all()
-    mark_latest(folder)
+    if not job.joins:
+        mark_latest(folder)
     if is_new:
         job = replace(job, run=None)  # a queued run had only its folder
     return Launched(
@@ -142,6 +143,10 @@ def _admit(
 
 
 def _folder(job: Job, opening: Opening, undo: ExitStack) -> RunFolder:
+    if job.run and job.seat:
+        from guard.runs.nodes import node_folder
+
+        return node_folder(job.run, job.seat.number)
     if job.run:
         return job.run
     if job.run_id:
@@ -168,13 +173,16 @@ def _open_attempt(
     mark: str,
     undo: ExitStack,
 ) -> Manifest:
-    now = clock.stamp()
-    manifest = folder.read_manifest() if job.run else None
+    now, seat = clock.stamp(), job.seat
+    is_new_node = job.joins and not folder.manifest_file.exists()
+    manifest = folder.read_manifest() if job.run and not is_new_node else None
     if manifest:
         undo.callback(folder.write_manifest, manifest)
+    elif is_new_node:
+        undo.callback(folder.manifest_file.unlink, missing_ok=True)
     if manifest is None or not manifest.attempts:
         manifest = Manifest(
-            run_id=folder.id,
+            run_id=(job.run or folder).id,
             name=job.name,
             state="running",
             command=opening.command,
@@ -185,7 +193,7 @@ def _open_attempt(
             parent=job.parent,
         )
     attempt = Attempt(
-        number=len(manifest.attempts) + 1,
+        number=(seat and seat.attempt) or len(manifest.attempts) + 1,
         started_at=now,
         command=redact_command(argv)[0],
         supervisor=this_supervisor(control=mark),
@@ -202,6 +210,9 @@ def _open_attempt(
         limits=limits,
         search=job.search,
         attempts=[*manifest.attempts, attempt],
+        world_size=seat.world_size if seat else None,
+        node=seat.number if seat else None,
+        nodes=[Node(number=number) for number in range(seat.count if seat else 0)],
     )
     # A new run's is synced by the recorder, once the child is running.
     folder.write_manifest(manifest, sync=job.run is not None)
@@ -227,6 +238,6 @@ def _keeper_orders(job: Job, folder: RunFolder, limits: Limits) -> dict[str, obj
         "grace_s": limits.grace_s,
         "patterns": job.settings["pattern"],
         "ignore": job.settings["ignore"],
-        "hooks": job.settings["on"],
+        "hooks": job.hooks,
         "systemd": systemd.own_variables(),
     }

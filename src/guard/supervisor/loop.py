@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -30,6 +30,9 @@ from guard.supervisor.parking import Moved, Moving
 from guard.supervisor.requests import Requests
 from guard.supervisor.sampling import Measured, MemorySample, Sampler
 from guard.supervisor.signals import Signals
+
+if TYPE_CHECKING:
+    from guard.supervisor.nodes import Nodes
 
 _GPU_OPTIONS = {"gpu-pause-temp", "gpu-abort-temp", "max-vram"}
 _LATE_READING_S = 0.1  # the loop turns with each reading, and by itself only if none comes
@@ -55,6 +58,7 @@ class Loop:
         self.course = Course(run, journal, self.crew, self.readings, inbox.post)
         self.signals = Signals(self.course, journal)
         self._requests = Requests(self.course, journal, self.crew, self.readings)
+        self.nodes = self._meet_nodes()
         self._heard_at_s = 0.0  # the last output, metric or checkpoint, in active time
         self._was_short_of_ram = False
         self._recent_pids: deque[list[int]] = deque(maxlen=_EVIDENCE_S)
@@ -84,6 +88,14 @@ class Loop:
         with self._surviving():
             self._dispatch(message)
 
+    def _meet_nodes(self) -> "Nodes | None":
+        if (seat := self._run.job.seat) is None:
+            return None
+
+        from guard.supervisor.nodes import Nodes
+
+        return Nodes(self._run, seat, self._journal, self.course, self._requests, self._inbox.post)
+
     @contextmanager
     def _surviving(self) -> Iterator[None]:
         try:
@@ -103,6 +115,8 @@ class Loop:
                 self.signals.on_signal(number)
             case Request():
                 self._requests.on_request(message)
+                if self.nodes:
+                    self.nodes.relay(message.action)
             case Moving() | Moved():
                 self.course.parking.hear(message)
             case Places(folders):
@@ -131,9 +145,14 @@ class Loop:
             self._note_life()
         readings.active_s = self._journal.active_s
         readings.silent_s = readings.active_s - self._heard_at_s
+        if self.nodes:
+            with self._surviving():
+                self.nodes.follow(readings)
         readings.paused_by_hand = course.paused_by_hand or course.parking.active
         verdict = self._judge.judge(self._judged(), time.monotonic(), stopping=course.ending)
         course.follow(verdict)
+        if self.nodes:
+            self.nodes.publish()
         short_of_ram = any(hold.kind == "system_ram" for hold in verdict.holds)
         if verdict.confirm_ram or (short_of_ram and not self._was_short_of_ram):
             self._sampler.measure_now()

@@ -33,7 +33,7 @@ def take_over(orders: dict[str, Any], duties: Duties) -> None:
         grace_s=orders["grace_s"],
         patterns=orders["patterns"],
         ignore=orders["ignore"],
-        begun=lambda: _announce(Path(orders["run"])),
+        begun=lambda: _announce(Path(orders["run"]), orders["grace_s"]),
     )
     duties.reap()
     duties.relay.drain()
@@ -108,9 +108,9 @@ def _tell_hooks(orders: dict[str, Any], run: "RunFolder", manifest: "Manifest") 
         done.clear()
 
 
-def _announce(run_path: Path) -> None:
+def _announce(run_path: Path, grace_s: float) -> None:
     from guard.runs.folder import RunFolder
     from guard.supervisor.recovery import announce_death
 
     with suppress(OSError):
-        announce_death(RunFolder(run_path))
+        announce_death(RunFolder(run_path), grace_s)

@@ -11,6 +11,7 @@ from guard.core.errors import GuardError
 from guard.runs.folder import RunFolder
 from guard.runs.liveness import liveness, take_lock, this_supervisor
 from guard.runs.lookup import all_runs
+from guard.runs.nodes import on_node, other_nodes, tell_of_death
 from guard.runs.records import LIVE_STATES, Manifest, Metrics, Peaks, Reason, Status, Supervisor
 from guard.supervisor.ending import Ending, ended_event, final_manifest
 
@@ -42,12 +43,14 @@ def current_manifest(run: RunFolder) -> Manifest:
 
 def finish_all_lost(runs_dir: Path) -> None:
     for run in all_runs(runs_dir):
-        if os.path.exists(run.lock_file):
-            with suppress(GuardError, OSError):
-                current_manifest(run)
+        for folder in (*other_nodes(run).values(), run):
+            if os.path.exists(folder.lock_file):
+                with suppress(GuardError, OSError):
+                    current_manifest(folder)
 
 
-def announce_death(run: RunFolder) -> None:
+def announce_death(run: RunFolder, grace_s: float) -> None:
+    tell_of_death(run, _STOPPED_BY_KEEPER, within_s=grace_s)
     if (status := run.read_status()) and status.state in LIVE_STATES:
         now = clock.stamp()
         elapsed_s = round(status.elapsed_s + clock.age_s(status.time), 1)
@@ -64,8 +67,15 @@ def finish_lost(run: RunFolder, *, watched_to_the_end: bool) -> Manifest:
     if supervisor := _supervisor(manifest):
         reason = _STOPPED_BY_KEEPER if watched_to_the_end else _cause(supervisor)
         until_now = watched_to_the_end or _stop_survivors(run, manifest, supervisor)
+        if manifest.node is not None:
+            tell_of_death(run, reason, within_s=None)
+            reason = on_node(reason, manifest.node, supervisor.host)
+        if manifest.node == 0 and watched_to_the_end:
+            manifest = _once_others_have_ended(run, manifest)
         ending = _ending(run, manifest, reason, until_now=until_now)
-        if supervisor.control:  # a notebook's run has only the files that it recorded itself
+        if manifest.node:
+            pass  # the checkpoints and the metrics are node 0's to record
+        elif supervisor.control:  # a notebook's run has only the files that it recorded itself
             _last_scan(run, manifest, clock.stamp(clock.epoch_s(ending.ended_at) + _UNRECORDED_S))
             manifest = replace(manifest, metrics=_last_metrics(run, manifest))
         elif status := _last_status(run, manifest):
@@ -77,6 +87,17 @@ def finish_lost(run: RunFolder, *, watched_to_the_end: bool) -> Manifest:
         _publish(run, manifest, ending)
     run.lock_file.unlink(missing_ok=True)
     return manifest
+
+
+def _once_others_have_ended(run: RunFolder, manifest: Manifest) -> Manifest:
+    """They stop on hearing of this node's death, and what they save then belongs in the record."""
+    from guard.supervisor.blame import standing
+    from guard.supervisor.peers import outlast_others
+
+    peers = outlast_others(run)
+    own = replace(manifest.nodes[0], state="lost", reason=_STOPPED_BY_KEEPER)
+    others = (standing(node.number, peers.get(node.number)) for node in manifest.nodes[1:])
+    return replace(manifest, nodes=[own, *others])
 
 
 def _supervisor(manifest: Manifest) -> Supervisor | None:
@@ -176,7 +197,7 @@ def _last_metrics(run: RunFolder, manifest: Manifest) -> Metrics:
 def _publish(run: RunFolder, manifest: Manifest, ending: Ending) -> None:
     attempt = manifest.attempts[-1].number
     status = Status(
-        run_id=run.id,
+        run_id=manifest.run_id,
         attempt=attempt,
         state=ending.state,
         reason=ending.reason,

@@ -10,7 +10,7 @@ from guard.supervisor.crew import Crew
 from guard.supervisor.journal import Journal
 from guard.supervisor.parking import BY_HAND, BY_QUEUE
 
-_STOPPED_BY_HAND = Cause("interrupted", Reason("user", "guard stop was run"))
+STOPPED_BY_HAND = Cause("interrupted", Reason("user", "guard stop was run"))
 
 
 class Requests:
@@ -37,9 +37,9 @@ class Requests:
         """None if the answer has to wait for VRAM to move."""
         course = self._course
         if action == "stop":
-            course.begin_stop(_STOPPED_BY_HAND)
+            course.begin_stop(STOPPED_BY_HAND)
         elif action == "kill":
-            course.kill(_STOPPED_BY_HAND, "guard stop --now was run")
+            course.kill(STOPPED_BY_HAND, "guard stop --now was run")
         elif course.ending:
             return Reply("the run is ending already", ok=action == "stop-after-checkpoint")
         elif action == "stop-after-checkpoint":

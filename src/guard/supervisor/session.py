@@ -45,7 +45,10 @@ class Session:
         self.wait(0)  # also discards what is left of the attempt before
         launched = launch(job, self.inbox, self.voice, self._on_folder)
         attempt = launched.manifest.attempts[-1].number
-        self.voice.mention(f"run {launched.folder.id}" + f", attempt {attempt}" * (attempt > 1))
+        name = f"run {(job.run or launched.folder).id}" + f", attempt {attempt}" * (attempt > 1)
+        self.voice.mention(
+            f"{name}, node {job.seat.number} of {job.seat.count}" if job.seat else name
+        )
 
         from guard.supervisor.supervise import supervise  # not before the child has started
 

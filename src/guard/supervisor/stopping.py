@@ -10,12 +10,16 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from guard.checkpoints.names import matches
 from guard.checkpoints.writing import being_written
 from guard.core import procfs
 from guard.supervisor import roles
 from guard.supervisor.tree import Tree, open_pidfd, send
+
+if TYPE_CHECKING:
+    from guard.runs.nodes import Phase
 
 LONGEST_SAVE_S = 600.0  # what a growing save may add, before the signal and again after the grace
 _SAVE_PATIENCE_S = 5.0  # a save that has not grown for this long is not waited for
@@ -27,6 +31,15 @@ _LAUNCHER_FREEZE_S = 1.0  # by then, a rank with no handler has died
 _LEFTOVER_GRACE_S = 5.0
 _UNKILLABLE_S = 30.0
 _POLL_S = 0.05
+
+
+class Others(NamedTuple):
+    """Whether any other node of the run is in each of these states."""
+
+    unready: bool = False  # not yet frozen for this stop
+    saving: bool = False  # finishing the save that was under way
+    training: bool = False
+    writing: bool = False
 
 
 class Stop:
@@ -60,6 +73,8 @@ class Stop:
         self._logs: set[str] = set()  # named like checkpoints, but open for too long to be saves
         self._launchers_frozen = False
         self.folder_saving = False  # told by the tracker: between two files, nothing is open
+        self.others = Others()
+        self.phase: Phase = "trained"  # as the other nodes are told
         self.trainer_codes: dict[int, int] = {}
         self.abandoned = ""  # what a script that ended by itself had left running
         self.done = False
@@ -74,7 +89,7 @@ class Stop:
         self._signal, self._members = None if asked else number, self._tree.members()
         self._roles = roles.assign(self._members, child, number)
         self._pidfds = [fd for pid in self.trainers if (fd := open_pidfd(pid)) is not None]
-        self._launchers_frozen = True
+        self._launchers_frozen, self.phase = True, "stopping"
         self._send(signal.SIGKILL, self._roles.shells)
 
     @property
@@ -85,6 +100,10 @@ class Stop:
     def killing(self) -> bool:
         return self._step == self._kill
 
+    @property
+    def writing(self) -> bool:
+        return bool(self._sizes or self.folder_saving) and self._growing(time.monotonic())
+
     def within(self, seconds: float) -> None:
         """Be done by then, whatever is being saved."""
         self._last_moment_s = min(self._last_moment_s, time.monotonic() + seconds)
@@ -93,6 +112,7 @@ class Stop:
         if not self.killing and not self.done:
             self._tree.kill()
             self._report("killed", f"killed what was left: {why}")
+            self.phase = "trained"
             self._enter(self._kill)
 
     def advance(self) -> None:
@@ -123,16 +143,35 @@ class Stop:
         if (self._awaited or self.folder_saving) and self._growing(now_s) and time_left:
             if first_look:
                 self._report("waiting", "waiting for the checkpoint that is being written")
+                self.phase = "saving" if self.trainers else self.phase
                 self._tree.thaw(but=self._roles.wrappers)
             return
         self._logs = set(self._awaited)
         if self.trainers:
-            self._signal_trainers()
+            self._enter(self._await_others)
+            self._await_others(now_s)
         else:
             self._grace_s = min(self._grace_s, _LEFTOVER_GRACE_S)
             self._sweep(left_by_script=True)
 
+    def _await_others(self, now_s: float) -> None:
+        """Signal only once all nodes are frozen, so that no rank sees a dead peer before that.
+
+        A save that another node has under way may need this one's ranks, so they run for it.
+        """
+        others, waited_s = self.others, now_s - self._step_began_s
+        time_left = waited_s < min(LONGEST_SAVE_S, self._last_moment_s - now_s)
+        if not (time_left and (others.unready or others.saving)):
+            self._signal_trainers()
+        elif others.saving:
+            self._tree.thaw(but=self._roles.wrappers)
+            self.phase = "stopping"
+        elif self.phase != "ready":
+            self._tree.freeze()
+            self.phase = "ready"
+
     def _signal_trainers(self) -> None:
+        self.phase = "signalled"
         self._send(signal.SIGSTOP, self._roles.launchers)
         if self._signal is not None:
             self._send(self._signal, self.trainers)
@@ -147,6 +186,10 @@ class Stop:
             if stat and not procfs.alive(stat):
                 self.trainer_codes[pid] = os.waitstatus_to_exitcode(stat.wait_status)
         if not any(procfs.running(pid, self._members[pid].start_ticks) for pid in stats):
+            self.phase = "trained"
+            if self.others.training and not self._overdue(now_s, self._grace_s):
+                self._restrain_launchers(now_s)  # it may serve the store of other nodes' ranks
+                return
             self._send(signal.SIGKILL, self._roles.launchers)
             rest_s = self._grace_s - (now_s - self._step_began_s)
             self._grace_s = max(rest_s, min(self._grace_s, _LEFTOVER_GRACE_S))
@@ -194,8 +237,7 @@ class Stop:
 
     def _overdue(self, now_s: float, allowed_s: float) -> bool:
         late_s = now_s - self._step_began_s - allowed_s
-        saving = (self._sizes or self.folder_saving) and self._growing(now_s)
-        return late_s >= (LONGEST_SAVE_S if saving else 0)
+        return late_s >= (LONGEST_SAVE_S if self.writing or self.others.writing else 0)
 
     def _growing(self, now_s: float) -> bool:
         return now_s - self._grew_at_s < _SAVE_PATIENCE_S

@@ -13,13 +13,15 @@ from guard.checkpoints.notices import Progress
 from guard.core import clock
 from guard.provenance.redaction import redact_text
 from guard.runs.folder import RunFolder
+from guard.runs.layout import layout_of
 from guard.runs.records import Manifest, Reason, State
 from guard.supervisor.control import ControlServer, Reply, Request
 from guard.supervisor.course import Course
-from guard.supervisor.diagnosis import OomEvidence, diagnose, suggests_kill
+from guard.supervisor.diagnosis import OomEvidence, diagnose, lost_a_peer, suggests_kill
 from guard.supervisor.ending import Ending, closed_attempts, ended_event, final_manifest, last_words
 from guard.supervisor.hooks import Hooks
 from guard.supervisor.inbox import Inbox, Signalled, Voice
+from guard.supervisor.job import Job
 from guard.supervisor.journal import Journal
 from guard.supervisor.launch import ENDING_SIGNALS, Launched
 from guard.supervisor.loop import Loop
@@ -42,13 +44,13 @@ def supervise(run: Launched, inbox: Inbox, voice: Voice, progress: ShowProgress)
     recorder = Recorder(run.folder, run.lock, inbox.post)
     journal = Journal(run.manifest, run.keeper.child_pid, recorder, voice)
     spare = run.keeper.not_ours.add
-    hooks = Hooks(run.job.settings["on"], run.folder, run.job.environment, inbox.post, spare)
+    hooks = Hooks(run.job.hooks, run.folder, run.job.environment, inbox.post, spare)
     journal.listeners.append(hooks.fire)
     loop = Loop(run, inbox, journal)
     oom = OomEvidence()
     control = ControlServer(run.control, inbox.post)
     journal.event("started", f"attempt {journal.attempt} started, as pid {run.keeper.child_pid}")
-    for number, warning in enumerate(run.job.warnings):
+    for number, warning in enumerate([*run.job.warnings, *_unjoined(run.job)]):
         journal.warn(f"start:{number}", warning)
     loop.run()
 
@@ -60,6 +62,7 @@ def supervise(run: Launched, inbox: Inbox, voice: Voice, progress: ShowProgress)
     code = _returncode(loop.course)
     state, reason = _verdict(run, loop, code, closing.tail, oom, answering)
     ending = Ending(state, reason, code, ended_at, duration_s, journal.paused_s)
+    ending = closing.await_nodes(ending)
     # Hashing can take long. If guard is killed meanwhile, this says how the run really ended.
     journal.update(attempts=closed_attempts(journal.manifest, ending))
     closing.await_record(progress)
@@ -75,9 +78,15 @@ def supervise(run: Launched, inbox: Inbox, voice: Voice, progress: ShowProgress)
         run.cgroup.remove()
     words = last_words(run.folder, manifest)
     loop.systemd.alive(words[0])
-    (voice.say if state == "stopped" else voice.mention)(*words)
+    (voice.say if ending.state == "stopped" else voice.mention)(*words)
     voice.flush()
     return Outcome(run.folder, manifest, ending)
+
+
+def _unjoined(job: Job) -> list[str]:
+    if job.seat or not layout_of(job.command, job.environment).has_other_guards:
+        return []
+    return ["each node is a run of its own here. To make them one, give each the same --run-id."]
 
 
 class _Closing:
@@ -92,10 +101,22 @@ class _Closing:
         self._began_s = time.monotonic()
         self.tail = ""
         run.keeper.tell("drain")
-        loop.crew.finish()
+        self._nodes = loop.nodes  # until they have ended
+        if not self._nodes:
+            loop.crew.finish()
 
     def await_log(self) -> None:
         self._until(lambda: self._drained or time.monotonic() - self._began_s > _DRAIN_S)
+
+    def await_nodes(self, ending: Ending) -> Ending:
+        """Their saves are the run's too, so the last scan comes after them."""
+        if (nodes := self._nodes) is None:
+            return ending
+        nodes.report(ending, is_echo=ending.state == "failed" and lost_a_peer(self.tail))
+        self._until(nodes.settled)
+        self._nodes, self._began_s = None, time.monotonic()
+        self._loop.crew.finish()
+        return nodes.conclude(ending)
 
     def await_record(self, progress: ShowProgress) -> None:
         crew = self._loop.crew
@@ -123,6 +144,8 @@ class _Closing:
             if told_to_end and time.monotonic() - self._began_s > _DATASET_PATIENCE_S:
                 self._loop.crew.dismiss("provenance")
             match message := self._inbox.take(1.0):
+                case Signalled() | Request() if self._nodes:
+                    self._nodes.hear_late(message)
                 case Signalled(number):
                     self._impatient |= number in ENDING_SIGNALS
                     if number == signal.SIGINT and time.monotonic() - self._began_s > 1:

@@ -16,7 +16,7 @@ _EPILOGUE = re.compile(
     r"\s(?! *\d+%\|)|wandb: |frame #|(?:\[rank\d+\]:)?\[?[IWE]\d{3,4} |.*Warning: "
 )
 _LAUNCHER = re.compile(r"[\w.]*\b(?:ChildFailedError|CalledProcessError|ProcessExitedException)\b")
-_PEER_GONE = re.compile(r"Connection (?:closed|reset) by peer|remote process exited|Broken pipe")
+PEER_GONE = re.compile(r"Connection (?:closed|reset) by peer|remote process exited|Broken pipe")
 
 # How many lines may follow an error that was fatal. A message can run to ten; and until a launcher
 # notices a death, the other ranks go on printing.
@@ -98,7 +98,7 @@ class Tail:
         own = [error for error in self._errors if not _LAUNCHER.match(error.line)]
         if by_rank := {error.rank: error for error in own if error.rank}:
             # One rank's death breaks the others' connections, and they may be heard first.
-            return min(by_rank.values(), key=lambda error: bool(_PEER_GONE.search(error.text)))
+            return min(by_rank.values(), key=lambda error: bool(PEER_GONE.search(error.text)))
         launcher = self._launcher_error()
         end = (
             launcher.position - _LINES_BEFORE_LAUNCHER if launcher else self._length - _LINES_AFTER

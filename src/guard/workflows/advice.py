@@ -10,6 +10,7 @@ from guard.runs.options import OPTIONS
 from guard.runs.records import Manifest
 from guard.runs.settings import Settings
 from guard.supervisor.job import Job
+from guard.workflows.carrying_on import command_on_node_0
 from guard.workflows.claims import claim_on
 from guard.workflows.putting_back import is_displaced
 from guard.workflows.resuming import resume_points
@@ -23,6 +24,8 @@ def carry_on_commands(run: RunFolder, manifest: Manifest, name: str) -> list[str
     commands = [f"guard branch --put-back {name}"] * is_displaced(run)
     if not _is_unfinished(manifest):
         return commands
+    if manifest.nodes:
+        return [*commands, f"{command_on_node_0(manifest)}  # and its like on each other node"]
     try:
         options = {key: value for key, value in manifest.options.items() if key in OPTIONS}
         settings = Settings(options, Path(manifest.cwd))

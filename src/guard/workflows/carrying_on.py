@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from guard.core.errors import GuardError
 from guard.runs.folder import RunFolder
+from guard.runs.options import OPTIONS
 from guard.runs.records import Manifest
 from guard.runs.settings import Typed
 from guard.supervisor.job import Job
@@ -35,10 +36,28 @@ def job_to_resume(
     """Raises GuardError for a run that is not one to resume."""
     manifest = run.read_manifest()
     _refuse_if_finished(run, manifest, pick)
+    if manifest.nodes:
+        raise GuardError(
+            f"{run.id} ran on {len(manifest.nodes)} nodes, and guard cannot start the others. "
+            f"Run the same command on each again. Node 0's was:\n  {command_on_node_0(manifest)}"
+        )
     # --config says which to take as they are now. The run's record of its configs stays.
     job = recorded_job(run, {name: v for name, v in flags.items() if name != "config"}, secrets)
     _refuse_if_unseen(run, manifest, job, f"guard resume {reference(run, None)}")
     return replace(job, run=run)
+
+
+def command_on_node_0(manifest: Manifest) -> str:
+    words = ["guard", "exec", "--run-id", manifest.run_id]
+    for name, typed in manifest.options.items():
+        is_switch = name in OPTIONS and OPTIONS[name].metavar is None
+        if is_switch:
+            words += [f"--{name}"] * OPTIONS[name].parse(typed)
+        else:
+            words += (
+                f"--{name}={value}" for value in ([typed] if isinstance(typed, str) else typed)
+            )
+    return shlex.join([*words, *manifest.command])
 
 
 def refuse_unless_resumable(run: RunFolder, job: Job, *, retry: str) -> None:

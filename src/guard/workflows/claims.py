@@ -59,6 +59,11 @@ def claim_on(run: RunFolder) -> Claim | None:
     return claim if here and procfs.running(process.pid, process.start_ticks) else None
 
 
+def is_claimed(run: RunFolder) -> bool:
+    """By a guard on any machine, which may have died since."""
+    return os.path.exists(run.path / _FILE)
+
+
 def busy_with(run: RunFolder, claim: Claim) -> str:
     return f"{run.id} {_DOING[claim.purpose]} (guard's pid is {claim.by.process.pid})"
 

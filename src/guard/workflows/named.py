@@ -10,10 +10,12 @@ from msgspec.structs import replace
 
 from guard.core.errors import GuardError, UsageError
 from guard.provenance.redaction import redact_command
+from guard.runs.creation import IdTakenError
 from guard.runs.folder import RunFolder
+from guard.runs.layout import Layout, layout_of
 from guard.runs.lookup import is_run
 from guard.runs.records import LIVE_STATES, Manifest
-from guard.supervisor.job import Job
+from guard.supervisor.job import Job, Seat
 from guard.supervisor.session import Session
 
 if TYPE_CHECKING:
@@ -22,12 +24,42 @@ if TYPE_CHECKING:
 Start = Callable[[Session, Job], "Outcome"]
 
 _LONGEST_ID = 100
+_MOST_NODES = 256
 
 
 def run_named(session: Session, job: Job, start: Start) -> "Outcome":
     """`start` runs a job that is new. Raises GuardError."""
     run = RunFolder(job.settings.runs_dir / checked_id(job.run_id or ""))
-    return _lead(session, run, job, start)
+    layout = _checked_layout(job)
+    if not layout.has_other_guards:
+        return _lead(session, run, job, start)
+    if not layout.number:
+        try:
+            seat = Seat(0, layout.nodes, layout.fewest_nodes, layout.world_size)
+            return _lead(session, run, replace(job, seat=seat), start)
+        except GuardError as error:
+            # Without numbers, the first to come is node 0.
+            if layout.number == 0 or not (isinstance(error, IdTakenError) or _is_led(run)):
+                raise
+
+    from guard.workflows.joining import join
+
+    return join(session, run, job, layout)
+
+
+def _checked_layout(job: Job) -> Layout:
+    layout = layout_of(job.command, job.environment)
+    if layout.nodes > _MOST_NODES:
+        raise UsageError(f"a run can have up to {_MOST_NODES} nodes, not {layout.nodes}")
+    if layout.has_other_guards and (layout.number or 0) >= layout.nodes:
+        raise UsageError(f"there is no node {layout.number} of {layout.nodes}: the first is node 0")
+    return layout
+
+
+def _is_led(run: RunFolder) -> bool:
+    from guard.workflows.claims import is_claimed
+
+    return is_claimed(run) or os.path.exists(run.lock_file)
 
 
 def checked_id(run_id: str) -> str:
@@ -67,4 +99,9 @@ def _refuse_if_live(run: RunFolder, manifest: Manifest) -> None:
     if manifest.state in LIVE_STATES:
         supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
         where = f", on {supervisor.host}" if supervisor else ""
-        raise GuardError(f"{run.id} is live already{where}; see guard status {run.id}")
+        hint = (
+            "Its node 0 is taken: give each node a number of its own."
+            if manifest.nodes
+            else "If it is meant to have several nodes, set NNODES and NODE_RANK on each."
+        )
+        raise GuardError(f"{run.id} is live already{where}. {hint}")

@@ -24,7 +24,8 @@ MOST_IDLE_ATTEMPTS = 3
 _FIRST_BACK_OFF_S = 1.0
 _LONGEST_BACK_OFF_S = 300.0
 _STEADY_S = 600.0  # after an attempt this long, the back-off starts again from its shortest
-_MEANT_TO_END = ("timeout", "diverged")  # a restart would defeat the first, and repeat the second
+# A restart would defeat the first, repeat the second, and wait in vain for the third.
+_MEANT_TO_END = ("timeout", "diverged", "node_lost")
 
 
 def restart_warnings(job: Job) -> list[str]:
