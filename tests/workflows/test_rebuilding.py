@@ -113,6 +113,8 @@ def test_a_directory_or_interpreter_that_is_gone_is_named(project):
         ("t.py", "t.py", "out", True),
         ("t.py", "t.py", "own", False),
         ("t.py", "t.py --out {output_dir}", "out", False),
+        ("t.py", "t.py --unheeded {output_dir}", "out", True),
+        ("t.py --save out", "t.py --save out --out {output_dir}", "out", True),
         ("t.py --logs {output_dir}", "t.py --logs {output_dir}", "out", True),
         ("hf.py --output_dir out", "hf.py --output_dir out", "out", False),
         ("hf.py --output_dir out", "hf.py --output_dir out --output_dir new", "out", False),
@@ -124,6 +126,7 @@ def test_checkpoints_are_stored_unless_output_surely_goes_elsewhere(
     project, before, now, saved_in, is_stored
 ):
     project.write("hf.py", HUGGING_FACE)
+    project.write("t.py", 'parser.add_argument("--out")')
     run = make_run(project, command=before.split())
     add_checkpoint(run, (run.output_dir if saved_in == "own" else project.path / "out") / "c.pt")
     job = replace(job_of(project, now), checkpoint=project.path / "copy.pt")
