@@ -51,7 +51,7 @@ def test_a_named_folder_is_relative_to_its_file_and_the_only_one_is_the_default(
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ('push = "lab"', "no remote 'lab'"),
+        ('push = "lab."', "no remote 'lab.'"),
         ('remotes = "s3://b"', r"write \[remotes\]"),
         ('[remotes]\nmax-ram = "8G"', r"goes above \[remotes\]"),
         ('[remotes.lab]\nurl = "s3://b"', "a URL or a folder"),

@@ -92,9 +92,8 @@ def test_a_script_that_finds_its_own_checkpoint_gets_it_only_when_the_user_says(
     assert not (other.path / "out").exists()
     for command in (checkout, resume):
         other.guard(*shlex.split(command)[1:])
-    assert (other.path / "out/step-2.pt").read_bytes() == (
-        project.path / "out/step-2.pt"
-    ).read_bytes()
+    ours, theirs = (p.path / "out/step-2.pt" for p in (project, other))
+    assert ours.read_bytes() == theirs.read_bytes()
     assert other.manifest()["state"] == "completed"
 
 

@@ -7,6 +7,7 @@ from guard.remotes.layout import PACK_BYTES
 from guard.runs.folder import RunFolder
 
 from support import servers
+from support.resumable import contents, trainer
 from support.syncing import held_bytes, make_run, save
 
 
@@ -34,18 +35,24 @@ def sftp(sshd, home, tmp_path):
     relay.close()
 
 
+@pytest.fixture(scope="module")
+def s3_port(tmp_path_factory):
+    with servers.s3_server(tmp_path_factory.mktemp("s3")) as port:
+        yield port
+
+
 @pytest.fixture
-def s3(project, home):
-    with servers.s3_server(home) as port:
-        relay = servers.Relay(port)
-        project.env |= servers.s3_environment(home, relay.port)
-        yield relay, "s3://runs/team"
-        relay.close()
+def s3(project, home, s3_port, tmp_path):
+    relay = servers.Relay(s3_port)
+    project.env |= servers.s3_environment(home, relay.port)
+    yield relay, f"s3://runs/{tmp_path.name}"
+    relay.close()
 
 
 def one_line(project, *words):
-    [line] = project.guard(*words, expect=1).stderr.splitlines()
-    return line
+    said = project.guard(*words, expect=1).stderr
+    assert said.count("\n") == 1, said
+    return said.strip()
 
 
 @pytest.mark.parametrize("kind", ["sftp", "s3"])
@@ -68,6 +75,14 @@ def test_a_transfer_that_is_cut_carries_on_where_it_broke_off(project, tmp_path,
     assert relay.cuts == 1
     assert relay.passed_bytes < len(data) + 4 * MIB
     assert held_bytes(RunFolder(elsewhere / run.id)) == [data]
+
+
+def test_a_run_is_mirrored_to_s3_and_its_record_has_no_key(project, s3):
+    _, url = s3
+    assert "warning" not in project.guard("exec", "--push", url, trainer(project)).stderr
+    [pushed] = project.json("push", url)
+    assert (pushed["sent_bytes"], [c["step"] for c in pushed["checkpoints"]]) == (0, [3])
+    assert servers.S3_SECRET.encode() not in b"".join(contents(project.runs_dir).values())
 
 
 def test_a_host_key_that_is_unknown_or_has_changed_is_refused(project, sftp, home, tmp_path):

@@ -11,6 +11,7 @@ from guard.core.errors import GuardError
 from guard.remotes.layout import PART_BYTES
 from guard.runs.folder import RunFolder
 from guard.runs.ledger import read_checkpoints
+from guard.runs.records import Git
 from guard.store import Store
 
 from support import stores
@@ -95,7 +96,7 @@ def test_the_next_checkpoint_costs_what_it_added_to_the_store(here, there, remot
 
 def test_with_nothing_new_nothing_is_sent_even_by_the_machine_that_pulled(here, there, remote):
     run = make_run(here)
-    save(run, model_bytes(1))
+    stores.record(run, stores.save(here.parent / "out/a.pt", model_bytes(1)), 1)
     push(run, remote)
     before, copy = files_in(remote), pulled_run(remote, there)
     for pushed in (push(run, remote), push(copy, remote)):
@@ -297,6 +298,30 @@ def test_a_record_with_an_unsafe_name_is_refused(tmp_path, here, there, remote, 
 def test_a_pulled_record_does_not_say_where_this_machine_pushes(here, there, remote):
     push(make_run(here, options={"push": "/srv/other", "runs-dir": "/srv", "keep": "2"}), remote)
     assert pulled_run(remote, there).read_manifest().options == {"push": str(remote), "keep": "2"}
+
+
+def test_a_run_is_not_pulled_into_a_folder_of_the_users_that_has_its_name(here, there, remote):
+    run = make_run(here)
+    run = RunFolder(run.path.rename(here / "src"))
+    run.write_manifest(replace(run.read_manifest(), run_id="src"))
+    push(run, remote)
+    mine = stores.save(there / "src/train.py", b"")
+    with pytest.raises(GuardError, match="in the way"):
+        pull(remote, there)
+    assert files_in(there) == {mine}
+    assert pull(remote, there.with_name("empty"), "train").run_id == "src"
+
+
+def test_a_run_moves_to_the_same_place_in_the_checkout_that_pulls_it(here, there, remote):
+    run = make_run(here, git=Git(root="/home/a/repo"))
+    command = ["train.py", "--data=/home/a/repo/data", "/home/a/repo2", f"{run.path}/output"]
+    run.write_manifest(replace(run.read_manifest(), cwd="/home/a/repo/vision", command=command))
+    push(run, remote)
+    (there.parent / ".git").mkdir(parents=True)
+    copy = pulled_run(remote, there)
+    manifest, root = copy.read_manifest(), there.parent
+    assert (manifest.git.root, manifest.cwd) == (str(root), f"{root}/vision")
+    assert manifest.command[1:] == [f"--data={root}/data", "/home/a/repo2", str(copy.output_dir)]
 
 
 def test_a_later_format_is_left_alone(here, remote):

@@ -28,7 +28,7 @@ from guard.runs import ledger
 from guard.runs.creation import furnish, make_runs_dir, mark_latest
 from guard.runs.folder import RecordError, RunFolder
 from guard.runs.liveness import liveness, take_lock
-from guard.runs.lookup import all_runs
+from guard.runs.lookup import all_runs, is_run
 from guard.runs.records import LIVE_STATES, SCHEMA_VERSION, Checkpoint, Manifest, Reason
 from guard.store import Hold, Store
 from guard.store.disk import Disk, OnProgress, no_progress
@@ -71,8 +71,9 @@ def pull(
     def attempt() -> Pulled:
         head = remote.find(reference)
         run = RunFolder(runs_dir / head.run_id)
-        if "__" not in run.id or run.path.is_symlink():
-            raise RemoteError(f"{run.id} is not a name that a run's folder can have here")
+        is_taken = os.path.lexists(run.path) and "__" not in run.id and not is_run(run.path)
+        if is_taken or run.id == "latest" or run.path.is_symlink():
+            raise GuardError(f"{run.path} is in the way; pull with another --runs-dir")
         return _Pull(run, remote, head, cwd, choose, force, on_progress).carry_out()
 
     before_bytes = remote.received_bytes

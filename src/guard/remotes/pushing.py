@@ -151,7 +151,7 @@ class _Push:
         kept = {h.checkpoint.number for h in own if h.kind == "kept"}
         for checkpoint in self._choose({h.checkpoint.number for h in own}, entries):
             number, old = checkpoint.number, entries.get(checkpoint.number)
-            is_there = old and file_hashes(old.checkpoint) == file_hashes(checkpoint)
+            is_there = old and old.checkpoint.sha256 == checkpoint.sha256
             if objects := old.objects if old and is_there else self._send(sender, checkpoint):
                 is_kept = number in kept or self.everything or (old and old.kind == "kept")
                 entries[number] = Entry(

@@ -94,6 +94,7 @@ class Remote:
             for name, data in objects:
                 yield name, data
                 self.sent_bytes += len(data)
+                del data  # before the next pack is made
 
         transport = self._connected()
         if not self._has_format:

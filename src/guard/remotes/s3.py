@@ -42,6 +42,8 @@ class Bucket:
                 "retries": {"total_max_attempts": 1},
             },
         )
+        # Or a broken connection is also logged, with a traceback, as its remains are collected.
+        self._files.loop.set_exception_handler(lambda loop, context: None)
         self._files.retries = 1  # guard tries again itself, and knows when to stop
 
     def list(self, folder: str) -> dict[str, int]:
@@ -67,6 +69,7 @@ class Bucket:
             # One request, so whole or absent. Given as bytes, it would be copied on the way out.
             with io.BytesIO(data) as body:
                 self._call("put_object", Key=self._prefix + name, Body=body)
+            del data  # before the next pack is made
 
     def delete(self, names: Collection[str]) -> None:
         for name in names:

@@ -90,7 +90,7 @@ class Sender:
                 self.present[packs[-1].name] = len(data)
                 done_bytes += len(data)
                 self.on_progress(label, done_bytes, total_bytes)
-                buffer, blocks = io.BytesIO(), []
+                buffer, blocks, data = io.BytesIO(), [], b""
         catalog = Catalog(packs, [v for v in versions if v.sha256 not in inventory.versions])
         text = jsonio.encode(catalog)
         name = layout.data_name(self.run.id, "catalog", text)

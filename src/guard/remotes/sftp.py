@@ -15,6 +15,7 @@ import paramiko
 
 from guard.remotes.transport import TIMEOUT_S, MissingError, RemoteError, UnreachableError
 
+_READ_BYTES = 256 * 1024  # paramiko's time for one read grows with the square of its size
 _KNOWN_HOSTS = "~/.ssh/known_hosts"
 _ALL_USERS_KNOWN_HOSTS = "/etc/ssh/ssh_known_hosts"
 
@@ -101,9 +102,10 @@ class Server:
         with _failures():
             with suppress(FileNotFoundError), self._sftp.open(f"{self._root}/{name}") as file:
                 size_bytes = file.stat().st_size
-                length = min(size_bytes, size_bytes if end is None else end) - start
-                data: bytes = next(file.readv([(start, length)])) if length > 0 else b""
-                if len(data) < length:
+                end = min(size_bytes, size_bytes if end is None else end)
+                starts = range(start, end, _READ_BYTES)
+                data = b"".join(file.readv([(at, min(_READ_BYTES, end - at)) for at in starts]))
+                if len(data) < end - start:
                     raise EOFError
                 return data
             raise MissingError(f"it has no {name}")

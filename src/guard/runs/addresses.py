@@ -20,7 +20,8 @@ _CREDENTIALS = (
 
 
 def is_name(text: str) -> bool:
-    return re.fullmatch(r"[\w-]+", text) is not None
+    """A folder has a slash, so that a mistyped name cannot quietly become one."""
+    return text not in (".", "..", "~") and re.fullmatch(r"[^/:@]+", text) is not None
 
 
 def parse_remote(typed: str) -> str | None:

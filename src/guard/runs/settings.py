@@ -114,7 +114,7 @@ def _named_remote(name: str, typed: object, file: Path) -> str:
         if name.lower().replace("_", "-") in OPTIONS:
             raise ValueError("this is a setting, so it goes above [remotes]")
         if not is_name(name):
-            raise ValueError("a name has only letters, digits, - and _")
+            raise ValueError("a name cannot have a /, : or @")
         address = parse_remote(typed) if isinstance(typed, str) else None
         if not address:
             raise ValueError("write a URL or a folder, in quotes")

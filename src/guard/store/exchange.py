@@ -15,8 +15,9 @@ from guard.store.errors import DamagedError, NotStoredError
 from guard.store.keeping import keep
 from guard.store.records import Version
 from guard.store.staging import Staging, staging
-from guard.store.workers import default_threads, in_order
+from guard.store.workers import in_order
 
+_THREADS = 2  # each takes some 10 MB, on top of a pack and the network's library
 _DTYPE_OF_WIDTH = {1: None, 2: "float16", 4: "float32", 8: "float64"}
 
 
@@ -50,7 +51,7 @@ def lent(
                     holds.new_hold(holder, checkpoint, "safety", run),
                     run.resolve(checkpoint.path),
                     delta=False,
-                    threads=default_threads(),
+                    threads=_THREADS,
                     min_free_bytes=min_free_bytes,
                     on_progress=on_progress,
                 )
@@ -89,7 +90,7 @@ def receive(disk: Disk, arrivals: list[Coded], min_free_bytes: int) -> None:
     """
     with disk.writing(), staging(disk, min_free_bytes) as stage:
         new = [coded for coded in arrivals if stage.claim(coded.id)]
-        with closing(in_order(lambda c: _stage(stage, c), new, default_threads())) as staged:
+        with closing(in_order(lambda c: _stage(stage, c), new, _THREADS)) as staged:
             list(staged)
         places = {coded.id: disk.block_file(coded.id) for coded in new}
         with disk.updating():
@@ -126,7 +127,7 @@ def adopt(
     digest, size_bytes = hashlib.sha256(), 0
     with (
         suppress(IndexError, ValueError, IsADirectoryError),  # a record that makes no sense
-        closing(reading.chunks(disk.block_file, version, default_threads())) as chunks,
+        closing(reading.chunks(disk.block_file, version, _THREADS)) as chunks,
     ):
         for chunk in chunks:
             digest.update(chunk)
