@@ -14,6 +14,7 @@ from guard.runs.folder import RunFolder
 from guard.runs.records import Parent, Search
 from guard.runs.settings import Settings
 from guard.supervisor import systemd
+from guard.supervisor.wandb_child import wandb_variables
 
 _PLACEHOLDER = r"(?<!\$)\{(output_dir|run_id|checkpoint)\}"  # ${...} is Hydra's
 _TAKES_A_CHECKPOINT = (
@@ -120,6 +121,7 @@ class Job(Struct, kw_only=True):
             environment.setdefault("PYTHONUNBUFFERED", "1")
         if self.checkpoint:
             environment["GUARD_CHECKPOINT"] = str(run.path / self.checkpoint)
+        environment |= wandb_variables(self.settings["wandb"], run.id, self.name, environment)
         return environment | {
             "GUARD_RUN_ID": run.id,
             "GUARD_RUN_DIR": str(run.path),
