@@ -211,7 +211,7 @@ def test_offline_the_whole_run_is_written_for_wandb_sync(project, server):
     project.env["WANDB_MODE"] = "offline"
     project.guard(*EXEC, script(project, 'print("step=1 loss=0.5")'))
 
-    [file] = (project.latest / "wandb-offline").glob("*.wandb")
+    [file] = (project.latest / "offline-wandb").glob("*.wandb")
     assert b"guard/loss" in file.read_bytes()
     assert server.runs == {}
     assert leftovers(project) == files_with(project.runs_dir, KEY) == []
@@ -223,7 +223,7 @@ def test_a_resumed_offline_run_syncs_without_its_superseded_metrics(project, ser
     project.guard(*EXEC, *resumable.RESUME_ARGS, resumable.trainer(project, "tear-2"), expect=3)
     project.guard("resume")
     del project.env["WANDB_MODE"]
-    command = [BIN / "wandb", "sync", project.latest / "wandb-offline"]
+    command = [BIN / "wandb", "sync", project.latest / "offline-wandb"]
     subprocess.run(command, env=project.env, cwd=project.path, check=True, timeout=120)
 
     run = logged(project, server)

@@ -162,7 +162,8 @@ def _write_offline(run: RunFolder, target: str, sdk: Sdk) -> None:
         facts=rows.facts(manifest),
         exit_code=_exit_code(manifest),
     )
-    shutil.rmtree(folder := run.path / "wandb-offline", ignore_errors=True)
+    folder = run.path / "offline-wandb"  # `wandb sync` skips a name that starts otherwise
+    shutil.rmtree(folder, ignore_errors=True)
     shutil.move(written, folder)
 
 
