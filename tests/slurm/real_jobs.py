@@ -35,9 +35,12 @@ node = os.environ["SLURM_NODEID"]
 if os.environ.get("SLURM_RESTART_COUNT"):
     note(f"resumed-{node}", os.environ["GUARD_CHECKPOINT"])
     sys.exit()
-signal.signal(signal.SIGTERM, lambda *_: (node == "0" and save("last.pt", step=7), os._exit(0)))
+signal.signal(signal.SIGTERM, lambda *_: Path(f"asked-{node}").touch())
 note(f"ready-{node}", os.environ["GUARD_RUN_ID"])
-until("end")
+until(f"asked-{node}")
+time.sleep(1)
+if node == "0":
+    save("last.pt", step=7)
 """
 
 

@@ -72,10 +72,13 @@ def conclude(session: Session, job: Job, outcome: "Outcome") -> None:
         _tell(session, outcome, "slurm", cause, f"job {job_id} {_CAUSES[cause]}")
         if not _is_scripted(job, standing):
             return
-        resume_points(outcome.run)  # these two raise if the run could not be resumed
-        told(outcome.run, job)
         with suppress(Interrupted):  # Slurm's warning may have come after guard's own
             session.wait(0)
+        if outcome.manifest.node:  # node 0 decides, and srun may kill it once another has exited
+            session.wait(grace_s + _ENDED_WITHIN_S)
+            return
+        resume_points(outcome.run)  # these two raise if the run could not be resumed
+        told(outcome.run, job)
         requeue(job_id, standing, Roster(job, standing), grace_s)
     except (GuardError, OSError) as error:
         _tell(session, outcome, "gave_up", cause, f"not requeueing job {job_id}: {error}")

@@ -43,7 +43,7 @@ fi
 # A guard on each node. They watch the time themselves, and the warning must not end this shell.
 trap : TERM
 srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \\
-  --whole --cpu-bind=none --export=ALL --kill-on-bad-exit=0 --wait=0 "$@"
+  --whole --export=ALL --kill-on-bad-exit=0 --wait=0 "$@"
 """
 
 

@@ -19,6 +19,7 @@ from guard.core.atomic import write_atomic
 from guard.provenance.redaction import redact_command
 from guard.runs.creation import make_runs_dir, slug
 from guard.runs.folder import RecordError, RunFolder
+from guard.runs.layout import layout_of
 from guard.runs.records import Manifest
 from guard.supervisor.job import Job
 from guard.workflows.slurm.controller import Standing
@@ -74,9 +75,11 @@ class Roster:
     def claim(self, book: Book, run_id: str | None) -> Line:
         """This command's line, which is marked as reached in this round."""
         environment = self._job.environment
-        shared = int(environment.get("SLURM_STEP_NUM_NODES", 1)) > 1
-        step = environment.get("SLURM_STEP_ID") if shared else None
-        node, key = environment.get("SLURM_NODEID", "0"), self._key(shared, run_id)
+        layout = layout_of(self._job.command, environment)
+        shared, key = layout.has_other_guards, self._key(layout.has_other_guards, run_id)
+        in_one_step = environment.get("SLURM_STEP_NUM_NODES") == str(layout.nodes)
+        step = environment.get("SLURM_STEP_ID") if in_one_step else None
+        node = os.uname().nodename if layout.number is None else str(layout.number)
         alike = [line for line in book.lines if line.key == key]
         for line in alike:
             if shared and (line.round, line.step) == (self.round, step) and node not in line.nodes:
@@ -113,7 +116,7 @@ class Roster:
         job = self._job
         # The nodes of one srun may differ in their commands, by --node-rank for one.
         command = [] if shared or run_id else [os.fspath(job.cwd), *redact_command(job.command)[0]]
-        task = job.environment.get("SLURM_LOCALID", "0")
+        task = job.environment.get("SLURM_LOCALID" if shared else "SLURM_PROCID", "0")
         facts = [run_id, job.settings["name"], task, command]
         return hashlib.sha256(jsonio.encode(facts)).hexdigest()[:16]
 
