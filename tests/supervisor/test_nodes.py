@@ -22,7 +22,14 @@ from support.nodes import (
     write_trainer,
 )
 from support.project import GUARD
-from support.trainers import good_steps, outcome, wait_frozen, wait_thawed, wait_warning
+from support.trainers import (
+    good_steps,
+    outcome,
+    wait_frozen,
+    wait_statuses,
+    wait_thawed,
+    wait_warning,
+)
 from support.waiting import wait_for
 
 HOST = os.uname().nodename
@@ -111,6 +118,36 @@ until("end")
     project.write("go")
     exits(guards)
     assert [(project.path / f"asked{n}").read_text() for n in (0, 1)] == ["True", "True"]
+
+
+def test_no_rank_sees_a_dead_peer_before_its_own_signal(project):
+    body = """
+note(f"ready{rank}", os.getpid())
+until(f"ready{1 - rank}")
+peer = Path(f"ready{1 - rank}").read_text()
+while os.path.exists(f"/proc/{peer}"):
+    time.sleep(0.002)
+note("saw")
+"""
+    guards = start_nodes(project, body)
+    guards[0].terminate()
+    assert exits(guards) == [143, 143]
+    assert not (project.path / "saw").exists()
+
+
+def test_a_stop_after_the_checkpoint_waits_for_every_ranks_part(project):
+    body = (
+        'note(f"ready{rank}")\nuntil(f"go{rank}")\nsave_part(3)\nnote(f"did{rank}")\nuntil("end")'
+    )
+    guards = start_nodes(project, body)
+    project.guard("stop", "--after-checkpoint", "--no-wait")
+    project.write("go0")
+    project.wait_file("did0")
+    wait_statuses(project, 3)  # longer than a folder takes to settle
+    assert project.status()["state"] == "running"
+    project.write("go1")
+    assert exits(guards) == [143, 143]
+    assert good_steps(project) == [3]
 
 
 def test_a_failed_node_stops_the_rest_and_is_named(project):
