@@ -179,6 +179,7 @@ raise RuntimeError("bad shape" if rank else "Connection closed by peer")
     assert "bad shape" in reason(project)["message"]
 
 
+@pytest.mark.slow
 def test_a_limit_on_one_node_stops_the_run(project):
     write_trainer(
         project, WAITER.replace("until(", 'until("grow")\nheld = b"x" * (rank << 27)\nuntil(')
@@ -191,6 +192,7 @@ def test_a_limit_on_one_node_stops_the_run(project):
     assert (project.path / "asked0").exists()
 
 
+@pytest.mark.slow
 def test_a_quiet_node_has_not_stalled_while_another_prints(project):
     body = """
 note(f"ready{rank}")
