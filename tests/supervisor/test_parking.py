@@ -1,10 +1,15 @@
+import os
+import subprocess
+import threading
+
 import pytest
 
 from guard.core.units import GIB, MIB
 from guard.runs.folder import RunFolder
+from guard.supervisor import mover
 from guard.supervisor.control import ask
 
-from support.libcuda import CHECKPOINTED, CUDA_TRAINER, RUNNING, Driver
+from support.libcuda import CHECKPOINTED, CUDA_TRAINER, FAILED, RUNNING, Driver
 from support.nvml import Cards
 from support.trainers import (
     events,
@@ -73,6 +78,7 @@ def test_the_ram_that_holds_its_vram_is_not_held_against_it(project, driver):
     assert parker.wait() == 0
     project.guard("resume")
     finish(project, guard)
+    assert events(project).count("parked") == 1  # and its VRAM was never said to be taken
 
 
 def test_the_queues_hold_and_the_users_are_separate(project, driver):
@@ -102,6 +108,8 @@ def test_a_run_that_cannot_be_parked_is_left_running(project, driver, obstacle, 
     driver.managed_memory = obstacle == "managed"
     vram_bytes = {"ram": 1 << 50, "no vram": 0}.get(obstacle, GIB)
     guard, pid = train(project, driver, vram_bytes=vram_bytes)
+    left_by_a_power_cut = '{"pid": 1, "start_ticks": -1, "vram_bytes": {}}'
+    mover.parked_file(project.latest).write_text(left_by_a_power_cut)
     assert words in project.guard("pause", "--release-gpu", expect=1).stderr
     assert (driver.state(pid), frozen(project)) == (RUNNING, [False])
     finish(project, guard)
@@ -131,3 +139,62 @@ def test_guard_dying_in_the_middle_of_a_move_still_lets_the_trainer_save(project
     driver.may_checkpoint.set()
     wait_for(lambda: not project.processes())
     assert good_steps(project) == [7]
+
+
+def test_a_stop_just_after_parking_is_not_misled_by_the_runs_own_last_reading(
+    project, cards, driver
+):
+    cards.set(0, total=1792 * MIB)
+    guard, _ = train(project, driver)
+    wait_for(lambda: any(gpu["vram_bytes"] for gpu in project.status()["gpus"]))
+    driver.may_checkpoint.clear()
+    project.start("pause", "--release-gpu")
+    wait_for(lambda: "Checkpoint" in driver.calls)
+    guard.terminate()
+    wait_for(lambda: "signal" in events(project))
+    driver.may_checkpoint.set()
+    guard.wait()
+    assert good_steps(project) == [7]
+
+
+def test_a_move_that_fails_short_of_the_restore_call_does_not_cost_the_run(project, driver):
+    guard, pid = train(project, driver)
+    driver.may_checkpoint.clear()
+    parker = project.start("pause", "--release-gpu")
+    wait_for(lambda: "Checkpoint" in driver.calls)
+    driver.init_error = 2
+    next(p for p in project.processes() if "guard.supervisor.mover" in p.cmdline()).kill()
+    driver.may_checkpoint.set()
+    assert parker.wait() == 1
+    wait_for(lambda: "cuInit failed" in str(project.status()["reason"]))
+    driver.init_error = 0
+    project.wait_state("running")
+    assert driver.state(pid) == RUNNING
+    finish(project, guard)
+
+
+def parked_sleeper(project, driver, name):
+    """Its pid, and the command that restores it."""
+    pid = subprocess.Popen(["sleep", "600"], env=project.env).pid
+    (folder := project.path / name).mkdir()
+    driver.allocate(pid, 15 * GIB)
+    park = mover.command("park", folder, os.getpid(), 1 << 50, pid)
+    subprocess.run(park, env=project.env, check=True)
+    return pid, mover.command("restore", folder)
+
+
+def test_two_runs_that_wait_for_the_same_vram_are_not_both_restored_into_it(project, driver):
+    parked = dict(parked_sleeper(project, driver, name) for name in "ab")
+    driver.may_restore.clear()
+    movers = [subprocess.Popen(command, env=project.env) for command in parked.values()]
+    wait_for(lambda: "Restore" in driver.calls)
+    threading.Timer(0.5, driver.may_restore.set).start()  # a real one takes seconds
+    assert sorted(process.wait() for process in movers) == [0, mover.NO_ROOM]
+    assert FAILED not in map(driver.state, parked)
+
+
+def test_a_desktops_flicker_does_not_keep_a_run_from_a_card_with_ample_room(project, driver):
+    pid, restore = parked_sleeper(project, driver, "a")
+    process, growing = subprocess.Popen(restore, env=project.env), iter(range(MIB, GIB, 4096))
+    wait_for(lambda: driver.allocate(BORROWER, next(growing)) or process.poll() is not None)
+    assert (process.returncode, driver.state(pid)) == (0, RUNNING)

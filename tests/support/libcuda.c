@@ -28,7 +28,7 @@ static int checked(const char *call, int pid, char *arguments, int first) {
     return ask(call, pid, NULL);
 }
 
-int cuInit(unsigned flags) { initialized = !flags; return flags ? INVALID_VALUE : 0; }
+int cuInit(unsigned flags) { initialized = !flags; return flags ? INVALID_VALUE : ask("Init", 0, NULL); }
 int cuCheckpointProcessGetState(int pid, int *state) { return ask("GetState", pid, state); }
 int cuCheckpointProcessLock(int pid, char *a) { return checked("Lock", pid, a, 4); }
 int cuCheckpointProcessCheckpoint(int pid, char *a) { return checked("Checkpoint", pid, a, 0); }

@@ -45,9 +45,10 @@ class Driver:
     def __init__(self, project, cards):
         self._project, self._cards = project, cards
         self._vram, self._states = {}, {}
-        self.calls, self.managed_memory = [], False
-        self.may_checkpoint = threading.Event()
+        self.calls, self.managed_memory, self.init_error = [], False, 0
+        self.may_checkpoint, self.may_restore = threading.Event(), threading.Event()
         self.may_checkpoint.set()
+        self.may_restore.set()
         folder = Path(project.env["NVML_STAND_IN"]).parent
         source = Path(__file__).with_suffix(".c")
         subprocess.run(
@@ -77,12 +78,16 @@ class Driver:
 
     def _handle(self, line, *_):
         call, pid = line.recv(64).decode().split()
+        if call == "Init":
+            line.sendall(struct.pack("ii", self.init_error, 0))
+            return
         self.calls.append(call)
         with suppress(psutil.Error):
             while psutil.Process(int(pid)).status() == psutil.STATUS_STOPPED:
                 time.sleep(0.02)
         error = 0 if call == "GetState" else self._move(call, int(pid))
-        line.sendall(struct.pack("ii", error, self.state(int(pid))))
+        with suppress(BrokenPipeError):  # the caller was killed
+            line.sendall(struct.pack("ii", error, self.state(int(pid))))
 
     def _move(self, call, pid):
         before, after = {
@@ -95,6 +100,8 @@ class Driver:
             return _OPERATING_SYSTEM if self.state(pid) == FAILED else _ILLEGAL_STATE
         if call == "Checkpoint" and self.may_checkpoint.wait() and self.managed_memory:
             return _NOT_SUPPORTED
+        if call == "Restore":
+            self.may_restore.wait()
         if call == "Restore" and sum(self._on_card().values()) + self._vram[pid] > _USABLE_BYTES:
             self._states[pid] = FAILED
             return _OUT_OF_MEMORY

@@ -22,6 +22,7 @@ BY_QUEUE = Reason("preempted", "a job of higher priority has its GPU", "Resumes 
 _NO_VRAM = Reason("vram", "its VRAM is taken", "Resumes when that is free.")
 
 _RETRY_S = 2.0
+_MOST_CUT_OFF = 2  # moves in a row that hung, or were killed
 _RAM_SETTLES_S = 10.0  # after a restore, until the RAM that held the VRAM is surely given back
 _LEAST_RESERVE = 0.05  # of the machine's RAM, with --max-system-ram none
 
@@ -31,7 +32,7 @@ class Moving(NamedTuple):
 
 
 class Moved(NamedTuple):
-    status: int | None  # None if it hung
+    status: int | None  # None if it hung, or was killed
     problem: str
     record: bytes | None  # what `.parked` then held
 
@@ -45,9 +46,11 @@ class Parking:
         self._record: bytes | None = None
         self._retry_at_s = self._ram_counts_at_s = 0.0
         self._answers: list[Callable[[Reply], None]] = []
+        self._cause = BY_HAND  # the last that was given, which stands while the VRAM moves back
+        self._cut_off = 0
         self.wishes: set[Reason] = set()
         self.needs_tree_running = False
-        self.lacks_room = False
+        self.lacks_room = False  # or whatever else a restore needs
         self.broken: str | None = None  # why the run can never go on
 
     @property
@@ -66,7 +69,7 @@ class Parking:
     def causes(self) -> list[Reason]:
         if not self.parked:
             return []
-        return [wish for wish in (BY_HAND, BY_QUEUE) if wish in self.wishes] or [_NO_VRAM]
+        return [wish for wish in (BY_HAND, BY_QUEUE) if wish in self.wishes] or [self._cause]
 
     def when_settled(self, answer: Callable[[Reply], None]) -> None:
         self._answers.append(answer)
@@ -81,11 +84,11 @@ class Parking:
             return
         if self.wishes and not self.parked:
             self._start("park", os.getpid(), self._ram_room_bytes(readings), *pids())
-        elif self.parked and not self.wishes:
-            self.lacks_room |= not self._may_fit(readings)
-            if self._may_fit(readings) and time.monotonic() >= self._retry_at_s:
-                self.lacks_room = False
-                self._start("restore")
+        elif self.wishes:
+            self._cause, self.lacks_room, self._retry_at_s = self.causes[0], False, 0.0
+        elif self.parked and time.monotonic() >= self._retry_at_s and self._may_fit(readings):
+            self.lacks_room = False
+            self._start("restore")
 
     def answer_if_settled(self) -> None:
         """Once the state that the answer speaks of has been published."""
@@ -98,7 +101,7 @@ class Parking:
         elif not self.wishes and not self.parked:
             self._answer(Reply("its VRAM is back on the GPU"))
         elif self.lacks_room:
-            self._answer(Reply("its VRAM is taken; it resumes by itself when that is free"))
+            self._answer(Reply(f"still parked: {self._cause.message}. {self._cause.advice}"))
 
     def hear(self, message: Moving | Moved) -> None:
         self.needs_tree_running = isinstance(message, Moving)
@@ -108,15 +111,19 @@ class Parking:
         status, problem, self._record = message
         if not self.parked:
             self._ram_counts_at_s = time.monotonic() + _RAM_SETTLES_S
+        self._cut_off = self._cut_off + 1 if status is None else 0
         if status == 0:
             return
-        if not self.parked:
+        if move == "park" or not self.parked:
             self.wishes.clear()
-            self._answer(Reply(f"cannot park it: {problem}. It is as it was.", ok=False))
-        elif status == mover.NO_ROOM:
+            then = "guard is bringing it back" if self.parked else "It is as it was"
+            self._answer(Reply(f"cannot park it: {problem}. {then}.", ok=False))
+        elif status == mover.BEYOND_HELP or self._cut_off >= _MOST_CUT_OFF:
+            self.broken = f"could not restore the run: {problem}"
+        elif status is not None:
+            other = Reason("parking", f"it cannot be restored yet: {problem}", "guard tries again.")
+            self._cause = _NO_VRAM if status == mover.NO_ROOM else other
             self.lacks_room, self._retry_at_s = True, time.monotonic() + _RETRY_S
-        else:
-            self.broken = f"could not {move} the run: {problem}"
 
     def close(self) -> None:
         """The tree is gone."""
@@ -135,9 +142,9 @@ class Parking:
         return machine.available_bytes - (reserve or int(machine.total_bytes * _LEAST_RESERVE))
 
     def _may_fit(self, readings: Readings) -> bool:
-        """Only spares starting the mover in vain. It is the mover that makes sure."""
+        """Only spares asking the mover again in vain: a reading may still show the run itself."""
         needs = jsonio.decode(self._record or b"", mover.Parked).vram_bytes
-        return all(
+        return not self.lacks_room or all(
             gpu.vram_total_bytes - gpu.vram_used_bytes >= needs.get(gpu.uuid, 0)
             for gpu in readings.gpus
             if gpu.vram_total_bytes and gpu.vram_used_bytes
@@ -151,11 +158,13 @@ class Parking:
     def _run_mover(self, command: list[str]) -> None:
         file, record = mover.parked_file(self._run.folder.path), None
         try:
-            if self._record and not file.exists():  # the run's folder was deleted
+            if not self._record:
+                file.unlink(missing_ok=True)  # that of an attempt which a power cut found parked
+            elif not file.exists():  # the run's folder was deleted
                 write_atomic(file, self._record)
             status, problem = self._hear_out(command)
         except OSError as error:
-            status, problem, record = mover.NO_ROOM, str(error), self._record
+            status, problem, record = 1, str(error), self._record
         with suppress(OSError, ValueError):
             jsonio.decode(data := file.read_bytes(), mover.Parked)
             record = data
