@@ -217,3 +217,15 @@ def test_checkpoints_that_cannot_be_stored_refuse_the_calibration(project):
     script(project, "note(1)")
     assert "cannot store" in calibrate(project, "--min-disk=99999T", expect=1).stderr
     assert not notes(project) and not project.runs_dir.exists()
+
+
+def test_a_run_that_starts_meanwhile_keeps_what_it_saves(project):
+    script(project, "note(size)\nwhile not os.path.exists('go'): time.sleep(0.02)")
+    options = "calibrate", "--candidates=1,2", "train.py", *BATCH
+    guard = project.start(*options, stderr=subprocess.PIPE, text=True)
+    project.wait_file("notes")
+    run = make_run(project)
+    add_checkpoint(run, project.path / "out/ckpt.pt")
+    project.write("go")
+    assert run.id in guard.communicate(timeout=100)[1]
+    assert (project.path / "out/ckpt.pt").exists() and notes(project) == ["1"]

@@ -27,7 +27,7 @@ from guard.provenance import invocation
 from guard.provenance.redaction import redact_command
 from guard.runs.folder import RunFolder
 from guard.runs.lookup import all_runs
-from guard.runs.records import LIVE_STATES, Checkpoint, CheckpointFile, Manifest
+from guard.runs.records import LIVE_STATES, Attempt, Checkpoint, CheckpointFile, Manifest
 from guard.supervisor.job import Job, mentions
 from guard.supervisor.recovery import current_manifest
 from guard.supervisor.session import Session
@@ -49,6 +49,7 @@ class _Earlier(Struct):
     state: str
     command: list[str]
     cwd: str
+    attempts: list[Attempt] = []
     checkpoints: list[Checkpoint] = []
 
     @property
@@ -61,7 +62,7 @@ class Shelter:
 
     def __init__(self, session: Session, job: Job, *, in_place: bool) -> None:
         self._session, self._job = session, job
-        earlier = _recent_runs(job.settings.runs_dir)
+        earlier = self._earlier = _recent_runs(job.settings.runs_dir)
         same = [e for e in earlier.values() if _script(e.command) == _script(job.command)]
         strayed = [e for e in same if e.saved_outside and e.cwd == str(job.cwd)]
         known = {os.path.dirname(path) for e in strayed for path in e.saved_outside}
@@ -95,10 +96,11 @@ class Shelter:
         if not self._tidies:
             return
         now = find_existing(self._job, self._places, heed=lambda: None)
-        for unit in now.keys() - self._found.keys():
-            if self._is_a_trials(unit, now[unit]):
-                moving.move(self._record, _checkpoint(0, unit, now[unit]), self._set_aside)
+        new = [u for u in now.keys() - self._found.keys() if self._is_a_trials(u, now[u])]
         changed = [unit for unit, was in self._found.items() if _differ(was, now.get(unit))]
+        self._refuse_if_shared({location(unit) for unit in (*new, *changed)})
+        for unit in new:
+            moving.move(self._record, _checkpoint(0, unit, now[unit]), self._set_aside)
         if changed and not self.plan.to_store:
             names = ", ".join(shown(location(unit)) for unit in changed[:3])
             raise GuardError(
@@ -128,6 +130,19 @@ class Shelter:
         """Not an old file that a new link leads to, nor a save in a folder that may be shared."""
         is_near = any(within(location(unit), place) for place in self._own_places)
         return is_near and snapshot.saved_ns >= self._began_ns
+
+    def _refuse_if_shared(self, saved: set[str]) -> None:
+        """A run may start at any time, as from the queue, and its saves are not a trial's."""
+        for run, now in _recent_runs(self._job.settings.runs_dir).items() if saved else ():
+            then = self._earlier.get(run)
+            has_started = len(now.attempts) > (len(then.attempts) if then else 0)
+            is_at_work = has_started or (then and then.state in LIVE_STATES)
+            is_near = has_started and within(now.cwd, str(self._job.cwd))
+            if is_near or (is_at_work and not saved.isdisjoint(now.saved_outside)):
+                raise GuardError(
+                    f"{shown(min(saved))} was saved during a trial, perhaps by {run.id} and not "
+                    "by the trial. Calibrate when no other run saves there."
+                )
 
     def _is_in_the_way(self, run: RunFolder, earlier: _Earlier) -> bool:
         if earlier.state not in LIVE_STATES - {"queued"}:

@@ -93,7 +93,7 @@ def run_trial(session: Session, job: Job, size: int, timing: Timing) -> Trial:
         batch_size=size,
         fits=reason is None,
         reason=reason and Reason(reason.kind, reason.message),
-        ram_bytes=outcome.manifest.peaks.ram_bytes,
+        ram_bytes=outcome.manifest.peaks.ram_bytes or None,  # it ended before the first reading
         vram_bytes=highest(outcome.manifest.peaks.vram_bytes, watcher.card_bytes),
         duration_s=round(outcome.ending.duration_s, 1),
     )
