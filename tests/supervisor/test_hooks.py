@@ -41,3 +41,8 @@ def test_a_hooks_command_stays_out_of_the_record(project):
     project.guard("exec", "--on", "ended=false https://hooks.example.org/T0/swordfish", "true")
     files = (path for path in project.latest.rglob("*") if path.is_file())
     assert not any(b"swordfish" in path.read_bytes() for path in files)
+
+
+def test_a_hook_that_cannot_be_run_does_not_keep_guard_from_exiting(project):
+    project.write("guard.toml", r'on = ["started=echo a\u0000b"]')
+    assert "could not be run" in project.guard("exec", "true").stderr

@@ -45,9 +45,10 @@ def submit(
     run_id: str | None,
     **parameters: Any,
 ) -> None:
-    """Queue a job, with this directory and environment, and print its run's id.
+    """Queue a job, and print its run's id.
 
-    It starts when its cards are free and cool, and its --max-ram is free.
+    It keeps this directory and environment. It starts when its cards are free and cool, and its
+    --max-ram is free.
 
     \b
     Examples:

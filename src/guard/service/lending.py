@@ -16,6 +16,7 @@ from guard.service.queue import Entry, Queue, Start
 from guard.supervisor.control import Action, ask
 
 _LEFT_ALONE_S = 300.0  # after a refusal, or a parking that turned out to help nobody
+_CARD_SETTLES_S = 10.0  # until no reading of a card, such as its mean load, is still the job's
 
 
 class Lender:
@@ -26,6 +27,7 @@ class Lender:
         self._returning: dict[str, threading.Thread] = {}
         self._left_alone_until_s: dict[str, float] = {}
         self._in_vain: dict[str, list[str]] = {}  # cards that were emptied, and not yet used
+        self._settled_at_s: dict[str, float] = {}
 
     def moving(self) -> set[str]:
         """The tokens of those on their way. Ask before reading the queue, which they change."""
@@ -57,7 +59,10 @@ class Lender:
         self._parking[start.token] = _in_background(ask_again)
 
     def unpark(self, entry: Entry, start: Start) -> None:
-        if self._in_vain.pop(start.token, None):
+        if start.token in self._in_vain:
+            if time.monotonic() < self._settled_at_s.get(start.token, 0):
+                return
+            del self._in_vain[start.token]
             self._left_alone_until_s[start.token] = time.monotonic() + _LEFT_ALONE_S
         self._returning[start.token] = _in_background(lambda: self._unpark(entry, start))
 
@@ -68,6 +73,7 @@ class Lender:
         try:
             self._queue.amend_start(entry.run_id, start.token, parked=True)
             _ask(entry, "park")
+            self._settled_at_s[start.token] = time.monotonic() + _CARD_SETTLES_S
         except (GuardError, OSError) as error:
             log(f"{entry.run_id} cannot be parked, and carries on: {str(error).rstrip('.')}.")
             self._left_alone_until_s[start.token] = time.monotonic() + _LEFT_ALONE_S

@@ -3,17 +3,20 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from guard.core import clock
 from guard.core.errors import GuardError
 from guard.provenance.redaction import redact_text
+from guard.runs.records import Event
 from guard.runs.settings import Settings
 from guard.service import manager
 from guard.service.queue import Entry, Launch, Queue
+from guard.supervisor.hooks import Hooks
 from guard.supervisor.job import Job
 from guard.supervisor.launch import Interrupted
 from guard.supervisor.session import Session
@@ -48,7 +51,10 @@ def main(state: str, run_id: str, token: str) -> None:
         if manager.is_going_down():
             queue.amend_start(run_id, token, ended_at_shutdown=True)
         else:
-            queue.amend_start(run_id, token, problem=redact_text(_told(error), launch.command))
+            problem = redact_text(_told(error), launch.command)
+            queue.amend_start(run_id, token, problem=problem)
+            with suppress(GuardError):
+                _tell_hooks(entry, job_of(entry, launch), problem)
         os._exit(125)
     if outcome.manifest.state != "completed" and manager.is_going_down():
         queue.amend_start(run_id, token, ended_at_shutdown=True)
@@ -76,6 +82,17 @@ def _wait_while_lent(session: Session, queue: Queue, run_id: str) -> None:
     """A job that died while parked must not restart on cards that another has now."""
     while (entry := queue.entry(run_id)) and entry.start and entry.start.parked:
         session.wait(_POLL_S)
+
+
+def _tell_hooks(entry: Entry, job: Job, problem: str) -> None:
+    """Of a job that never started, and so has no supervisor to do it."""
+    if (manifest := entry.run.read_manifest()).attempts:
+        return
+    message = f"failed: {problem}"
+    event = Event(time=clock.stamp(), attempt=0, event="ended", kind="not_started", message=message)
+    hooks = Hooks(job.hooks, entry.run, job.environment, post=lambda _: None)
+    hooks.fire(event, replace(manifest, state="failed"))
+    hooks.wait()
 
 
 def _told(error: BaseException) -> str:

@@ -13,6 +13,7 @@ from guard.sensors.system import SystemMemory
 from guard.service import manager
 from guard.service.admission import Card, Plan, Tenant, plan
 from guard.service.cards import Surveyor
+from guard.service.claims import Claims
 from guard.service.dependencies import Dependencies, Obstacle
 from guard.service.lending import Lender
 from guard.service.log import log
@@ -29,7 +30,7 @@ class Scheduler:
     def __init__(self, queue: Queue, surveyor: Surveyor, cpu_jobs: int) -> None:
         self._queue, self._surveyor, self._cpu_jobs = queue, surveyor, cpu_jobs
         self._tenancy, self._lender = Tenancy(queue), Lender(queue)
-        self._memory = SystemMemory()
+        self._memory, self._claims = SystemMemory(), Claims()
         self._entries: list[Entry] = []
         self._read_as_of_ns: int | None = None
         self._neighbours: list[Neighbour] = []
@@ -54,6 +55,7 @@ class Scheduler:
         self._tenancy.forget_all_but({start.token for _, start in started.values()})
         occupants = [pair for pair in started.values() if self._tenancy.is_occupant(*pair)]
         self.holders = {uuid: e.run_id for e, s in occupants if not s.parked for uuid in s.cards}
+        self._claims.keep_only({uuid for _, start in occupants for uuid in start.cards})
         queued = entries[len(started) :]
         if not queued and not any(start.parked for _, start in occupants):
             self.waiting, self._recorded = {}, {}
@@ -111,7 +113,8 @@ class Scheduler:
 
     def _plan(self, ready: list[Entry], tenants: list[Tenant], own_runs: set[str]) -> Plan:
         wants_cards = any(entry.gpus for entry in ready)
-        cards = self._surveyor.survey().cards if wants_cards else []
+        surveyed = self._surveyor.survey().cards if wants_cards else []
+        cards = [Card(gpu, user or self._claims.rival(gpu.uuid)) for gpu, user in surveyed]
         machine = Machine(*self._memory.read()[:2])
 
         def attempt() -> Plan:
@@ -129,10 +132,11 @@ class Scheduler:
     def _start_all(self, chosen: list[tuple[Entry, list[Gpu]]]) -> None:
         """Up to the first that does not start, after which the plan no longer holds."""
         for entry, gpus in chosen:
-            variables = self._surveyor.variables(gpus)
-            if not (self._is_startable(entry) and self._tenancy.start(entry, gpus, variables)):
+            uuids, variables = [gpu.uuid for gpu in gpus], self._surveyor.variables(gpus)
+            may_start = self._is_startable(entry) and self._claims.take(uuids)
+            if not (may_start and self._tenancy.start(entry, gpus, variables)):
                 return
-            self._lender.lent([gpu.uuid for gpu in gpus])
+            self._lender.lent(uuids)
 
     def _seems_startable(self, entry: Entry) -> bool:
         is_doubtful = entry.resume_after is not None or entry.run_id in self._unreadable

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from queue import Full, Queue
+from queue import Empty, Queue
 
 from guard.checkpoints.notices import Trouble
 from guard.core import jsonio
@@ -14,7 +14,8 @@ from guard.runs.folder import RunFolder
 from guard.runs.records import Event, Manifest
 
 TIMEOUT_S = 30.0
-_MOST_WAITING = 100
+_MOST_WAITING = 100  # then the oldest is dropped
+_BEHIND = "cannot keep up, and misses events"
 
 
 class Hooks:
@@ -31,6 +32,7 @@ class Hooks:
         self._hooks, self._run, self._post, self._started = hooks, run, post, started
         self._environment = {**environment, "GUARD_RUN_ID": run.id, "GUARD_RUN_DIR": str(run.path)}
         self._queues: dict[str, Queue[tuple[str, str, bytes]]] = {}
+        self._only_the_end_at_s = float("inf")
 
     @property
     def busy(self) -> bool:
@@ -38,6 +40,8 @@ class Hooks:
 
     def fire(self, event: Event, manifest: Manifest) -> None:
         names = {event.event, "all", *[manifest.state] * (event.event == "ended")}
+        if event.event == "ended":  # a backlog must not hold up guard's exit, or the next job
+            self._only_the_end_at_s = time.monotonic() + TIMEOUT_S
         for command in dict.fromkeys(command for name, command in self._hooks if name in names):
             details = jsonio.to_plain(event) | {
                 "run_id": manifest.run_id,
@@ -48,24 +52,29 @@ class Hooks:
                 "metrics": manifest.metrics,
             }
             if command not in self._queues:
-                self._queues[command] = Queue(_MOST_WAITING)
+                self._queues[command] = Queue()
                 threading.Thread(target=self._work, args=(command,), daemon=True).start()
-            try:
-                self._queues[command].put_nowait(
-                    (event.event, manifest.cwd, jsonio.encode(details))
-                )
-            except Full:
-                self._complain(event.event, "cannot keep up, and misses events")
+            queue = self._queues[command]
+            if queue.qsize() >= _MOST_WAITING:
+                with suppress(Empty):
+                    self._complain(queue.get_nowait()[0], _BEHIND)
+                    queue.task_done()
+            queue.put((event.event, manifest.cwd, jsonio.encode(details)))
+
+    def wait(self) -> None:
+        for queue in self._queues.values():
+            queue.join()
 
     def _work(self, command: str) -> None:
         queue = self._queues[command]
         while True:
             name, cwd, details = queue.get()
             try:
-                if problem := self._call(command, cwd, details):
+                is_late = name != "ended" and time.monotonic() > self._only_the_end_at_s
+                if problem := _BEHIND if is_late else self._call(command, cwd, details):
                     self._complain(name, problem)
-            except OSError as error:
-                self._complain(name, f"could not be run ({error.strerror})")
+            except (OSError, ValueError) as error:  # the latter for a NUL in the command
+                self._complain(name, f"could not be run ({getattr(error, 'strerror', error)})")
             queue.task_done()
             self._post(None)  # someone may be waiting for `busy` to end
 
