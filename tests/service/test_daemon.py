@@ -107,12 +107,13 @@ def test_a_job_after_a_run_that_failed_is_held_says_why_and_blocks_nobody(projec
 
 def test_a_job_that_can_no_longer_start_says_why_and_the_queue_goes_on(project, station):
     station.submit("unmounted")
-    station.submit("deleted", command=[script(project, IDLE)])
+    station.submit("deleted", "--on", "failed=cat > heard", command=[script(project, IDLE)])
     (project.path / "train.py").unlink()
     shutil.move(station.folder("unmounted"), project.path / "elsewhere")
     station.start_daemon()
     reason = station.wait_state("deleted", "failed")["reason"]
     assert (reason["kind"], reason["message"]) == ("not_started", "train.py: no such script")
+    assert "not_started" in (project.path / "heard").read_text()
     assert f"{station.ids['unmounted']} is passed over" in station.log
 
     shutil.move(project.path / "elsewhere", station.folder("unmounted"))
@@ -128,7 +129,10 @@ def test_an_urgent_job_borrows_the_card_of_a_preemptible_one_across_a_killed_dae
         station.submit("low", "--preemptible", command=[script(project, CUDA_TRAINER)])
         trainer = int(project.wait_file("ready").read_text())
         driver.allocate(trainer, GIB // 8)
+        cards.set(0, utilization=100)  # a mean, which outlasts the parking
         station.submit("urgent", "--priority", "1")
+        station.wait_reason("urgent", "keep it busy")
+        cards.set(0, utilization=0)
         assert station.wait_start("urgent") == cards.uuids[0]
         assert (station.manifest("low")["state"], driver.state(trainer)) == ("parked", CHECKPOINTED)
 

@@ -1,5 +1,9 @@
 import json
 
+from guard.runs.records import Event
+from guard.supervisor.hooks import Hooks
+
+from support.records import make_run
 from support.trainers import IDLE, finish, script, start, wait_frozen, wait_warning
 from support.waiting import wait_for
 
@@ -32,9 +36,12 @@ def test_a_stuck_or_failing_hook_delays_no_pause(project):
     finish(project, guard)
 
 
-def test_the_keeper_tells_of_a_lost_run(project):
-    start(project, IDLE, "--on", "lost=cat >> heard").kill()
+def test_the_keeper_tells_of_a_lost_run_and_no_stuck_hook_outlives_it(project):
+    guard = start(project, IDLE, "--on=lost=cat >> heard", "--on=started=touch hooked; sleep 600")
+    project.wait_file("hooked")
+    guard.kill()
     assert wait_for(lambda: heard(project))[0]["kind"] == "guard_died"
+    wait_for(lambda: not project.processes())
 
 
 def test_a_hooks_command_stays_out_of_the_record(project):
@@ -46,3 +53,14 @@ def test_a_hooks_command_stays_out_of_the_record(project):
 def test_a_hook_that_cannot_be_run_does_not_keep_guard_from_exiting(project):
     project.write("guard.toml", r'on = ["started=echo a\u0000b"]')
     assert "could not be run" in project.guard("exec", "true").stderr
+
+
+def test_a_hook_that_has_fallen_far_behind_still_hears_of_the_end(project):
+    run, troubles = make_run(project), []
+    command = "until [ -e go ]; do sleep 0.05; done; cat >> heard"
+    hooks = Hooks([("all", command)], run, project.env, troubles.append)
+    for name in [*["checkpoint"] * 110, "ended"]:
+        hooks.fire(Event(time="", attempt=1, event=name, message=""), run.read_manifest())
+    project.write("go")
+    hooks.wait()
+    assert heard(project)[-1]["event"] == "ended" and "cannot keep up" in str(troubles)

@@ -2,10 +2,11 @@
 
 import os
 import signal
+import subprocess
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from queue import Empty, Queue
 
 from guard.checkpoints.notices import Trouble
@@ -79,6 +80,35 @@ class Hooks:
             self._post(None)  # someone may be waiting for `busy` to end
 
     def _call(self, command: str, cwd: str, details: bytes) -> str | None:
+        with self._group_that_dies_with_us() as group:
+            pid = self._spawn(command, cwd, details, group)
+            deadline_s = time.monotonic() + TIMEOUT_S
+            with suppress(ChildProcessError):  # with the keeper dead, guard's reaper may be first
+                while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                    if time.monotonic() > deadline_s:
+                        for doomed in (group, pid):  # timeout(1), for one, makes its own group
+                            with suppress(ProcessLookupError):
+                                os.killpg(doomed, signal.SIGKILL)
+                        os.waitpid(pid, 0)
+                        return f"was killed after {TIMEOUT_S:g} s"
+                    time.sleep(0.01)
+                if code := os.waitstatus_to_exitcode(ended[1]):
+                    return f"exited with status {code}"
+        return None
+
+    @contextmanager
+    def _group_that_dies_with_us(self) -> Iterator[int]:
+        """A process group, whose leader kills it when the pipe from this process closes."""
+        command = ["/bin/sh", "-c", "read -r nothing; kill -s KILL 0"]
+        leader = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
+        self._started(leader.pid)
+        try:
+            yield leader.pid
+        finally:
+            leader.kill()
+            leader.communicate()
+
+    def _spawn(self, command: str, cwd: str, details: bytes, group: int) -> int:
         with open(os.memfd_create("event"), "w+b", buffering=0) as event:
             event.write(details)
             event.seek(0)
@@ -90,22 +120,12 @@ class Hooks:
                     (os.POSIX_SPAWN_DUP2, event.fileno(), 0),
                     (os.POSIX_SPAWN_DUP2, 2, 1),  # stdout is the script's alone
                 ],
-                setpgroup=0,
+                setpgroup=group,
                 setsigmask=(),
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
             )
         self._started(pid)
-        deadline_s = time.monotonic() + TIMEOUT_S
-        with suppress(ChildProcessError):  # with the keeper dead, guard's own reaper may be first
-            while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-                if time.monotonic() > deadline_s:
-                    os.killpg(pid, signal.SIGKILL)
-                    os.waitpid(pid, 0)
-                    return f"was killed after {TIMEOUT_S:g} s"
-                time.sleep(0.05)
-            if code := os.waitstatus_to_exitcode(ended[1]):
-                return f"exited with status {code}"
-        return None
+        return pid
 
     def _complain(self, name: str, problem: str) -> None:
         # Not the command itself, which may hold a token.
