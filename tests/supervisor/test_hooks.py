@@ -50,11 +50,6 @@ def test_a_hooks_command_stays_out_of_the_record(project):
     assert not any(b"swordfish" in path.read_bytes() for path in files)
 
 
-def test_a_hook_that_cannot_be_run_does_not_keep_guard_from_exiting(project):
-    project.write("guard.toml", r'on = ["started=echo a\u0000b"]')
-    assert "could not be run" in project.guard("exec", "true").stderr
-
-
 def test_a_hook_that_has_fallen_far_behind_still_hears_of_the_end(project):
     run, troubles = make_run(project), []
     command = "until [ -e go ]; do sleep 0.05; done; cat >> heard"

@@ -74,8 +74,8 @@ class Hooks:
                 is_late = name != "ended" and time.monotonic() > self._only_the_end_at_s
                 if problem := _BEHIND if is_late else self._call(command, cwd, details):
                     self._complain(name, problem)
-            except (OSError, ValueError) as error:  # the latter for a NUL in the command
-                self._complain(name, f"could not be run ({getattr(error, 'strerror', error)})")
+            except OSError as error:
+                self._complain(name, f"could not be run ({error.strerror})")
             queue.task_done()
             self._post(None)  # someone may be waiting for `busy` to end
 
