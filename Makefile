@@ -32,6 +32,7 @@ test-slurm: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/supervisor.py
+	$(BIN)/python benchmarks/daemon.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -218,6 +218,7 @@ def test_a_value_with_no_name_costs_a_warning_and_the_first_seed_counts_in_a_com
         done = project.guard(
             "exec", "--name", f"s{seed}", script, env=project.env | {"CHOSEN": seed}
         )
+        assert project.manifest()["seed"] == int(seed)
         assert "no name is not logged" in done.stderr
     [found] = project.json("verify", "s1", "s2", expect=1)["comparisons"]
     assert found["verdict"] == "identical_metrics"

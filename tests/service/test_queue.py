@@ -85,6 +85,8 @@ def test_jobs_are_reordered_and_cancelled(project, station):
     project.guard("queue", "cancel", "a")
     assert station.order() == ["b", "c"]
     assert "cancelled before it started" in project.guard("status", "a").stdout
+    assert "cancelled" in project.guard("stop", "b").stderr
+    assert station.order() == ["c"]
     project.guard("queue", "cancel", "--all")
     assert [*station.queue.folder.iterdir()] == []
 

@@ -25,6 +25,7 @@ from guard.runs.liveness import liveness
 from guard.runs.lookup import all_runs, find_run
 from guard.runs.nodes import other_nodes
 from guard.runs.records import LIVE_STATES, Supervisor
+from guard.service.editing import withdraw
 from guard.supervisor.control import Action, ask
 from guard.supervisor.ending import last_words
 from guard.supervisor.recovery import current_manifest
@@ -106,6 +107,9 @@ def stop(
     if after_checkpoint and now:
         raise UsageError("give either --after-checkpoint or --now")
     run = run_to_change(runs_dir, reference)
+    if withdraw(run):
+        say(f"cancelled {run.id}, which was waiting in the queue.")
+        return
     if _call_off_restart(run):
         while not no_wait and _resumer(run):
             time.sleep(0.1)

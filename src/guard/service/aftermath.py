@@ -18,7 +18,7 @@ from guard.service.log import log
 from guard.service.marks import mark_ended
 from guard.service.queue import Entry, Queue, Start
 from guard.service.runner import job_of
-from guard.supervisor.recovery import _STOPPED_BY_KEEPER, current_manifest
+from guard.supervisor.recovery import STOPPED_BY_KEEPER, current_manifest
 from guard.workflows.restarting import MOST_IDLE_ATTEMPTS, idle_attempts
 from guard.workflows.resuming import resume_points
 from guard.workflows.telling import resume_arguments
@@ -67,7 +67,7 @@ def _check_cause(entry: Entry, start: Start, manifest: Manifest, *, witnessed: b
             raise GuardError(f"it was being stopped already ({event.message})")
     if start.ended_at_shutdown:
         return
-    if manifest.reason == _STOPPED_BY_KEEPER or (witnessed and not manager.is_going_down()):
+    if manifest.reason == STOPPED_BY_KEEPER or (witnessed and not manager.is_going_down()):
         raise GuardError("it was killed while the machine stayed up")
 
 

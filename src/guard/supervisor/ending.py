@@ -12,6 +12,7 @@ from guard.core.text import plural
 from guard.core.units import format_duration
 from guard.runs.folder import RunFolder
 from guard.runs.ledger import artifact_hashes, last_good, read_checkpoints
+from guard.runs.notes import noted_seed
 from guard.runs.records import Attempt, Event, Manifest, Reason, State
 
 LIMIT_EXIT_CODE = 124
@@ -73,6 +74,7 @@ def final_manifest(run: RunFolder, live: Manifest, ending: Ending) -> Manifest:
         exit_code=ending.exit_code,
         ended_at=ending.ended_at,
         duration_s=round(sum(a.duration_s or 0 for a in attempts), 3),
+        seed=noted_seed(run.path) if live.seed is None else live.seed,
         checkpoints=checkpoints,
         artifact_hashes=artifact_hashes(checkpoints),
         attempts=attempts,

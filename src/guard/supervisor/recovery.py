@@ -15,7 +15,7 @@ from guard.runs.nodes import on_node, other_nodes, tell_of_death
 from guard.runs.records import LIVE_STATES, Manifest, Metrics, Peaks, Reason, Status, Supervisor
 from guard.supervisor.ending import Ending, ended_event, final_manifest
 
-_STOPPED_BY_KEEPER = Reason("guard_died", "guard was killed, so the run was stopped")
+STOPPED_BY_KEEPER = Reason("guard_died", "guard was killed, so the run was stopped")
 _ALL_KILLED = Reason("guard_died", "guard and its keeper were killed")
 _RECORDER_DIED = Reason("guard_died", "the process that was recording it ended without finalize()")
 _MACHINE_WENT_DOWN = Reason("guard_died", "the machine went down while the run was live")
@@ -50,13 +50,13 @@ def finish_all_lost(runs_dir: Path) -> None:
 
 
 def announce_death(run: RunFolder, grace_s: float) -> None:
-    tell_of_death(run, _STOPPED_BY_KEEPER, within_s=grace_s)
+    tell_of_death(run, STOPPED_BY_KEEPER, within_s=grace_s)
     if (status := run.read_status()) and status.state in LIVE_STATES:
         now = clock.stamp()
         elapsed_s = round(status.elapsed_s + clock.age_s(status.time), 1)
         run.write_status(
             replace(
-                status, state="stopping", reason=_STOPPED_BY_KEEPER, time=now, elapsed_s=elapsed_s
+                status, state="stopping", reason=STOPPED_BY_KEEPER, time=now, elapsed_s=elapsed_s
             )
         )
 
@@ -65,7 +65,7 @@ def finish_lost(run: RunFolder, *, watched_to_the_end: bool) -> Manifest:
     """With the run's lock held: stop what is left of it, hash what it saved, and call it lost."""
     manifest = run.read_manifest()
     if supervisor := _supervisor(manifest):
-        reason = _STOPPED_BY_KEEPER if watched_to_the_end else _cause(supervisor)
+        reason = STOPPED_BY_KEEPER if watched_to_the_end else _cause(supervisor)
         until_now = watched_to_the_end or _stop_survivors(run, manifest, supervisor)
         if manifest.node is not None:
             tell_of_death(run, reason, within_s=None)
@@ -95,7 +95,7 @@ def _once_others_have_ended(run: RunFolder, manifest: Manifest) -> Manifest:
     from guard.supervisor.peers import outlast_others
 
     peers = outlast_others(run)
-    own = replace(manifest.nodes[0], state="lost", reason=_STOPPED_BY_KEEPER)
+    own = replace(manifest.nodes[0], state="lost", reason=STOPPED_BY_KEEPER)
     others = (standing(node.number, peers.get(node.number)) for node in manifest.nodes[1:])
     return replace(manifest, nodes=[own, *others])
 
