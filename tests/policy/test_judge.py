@@ -134,6 +134,12 @@ def test_the_default_disk_limit_fits_a_small_filesystem_but_a_given_one_is_kept(
     ]
 
 
+def test_a_run_whose_ram_went_unread_is_not_taken_to_have_grown_from_nothing(limits):
+    unread = Readings(machine=memory(60, 10).machine)
+    timeline = [(0, memory(60, 10)), (60, unread), (63, unread), (66, memory(60, 33))]
+    assert story(Judge(limits()), [*timeline, (80, memory(60, 33))]).endswith("pause pause")
+
+
 def test_only_a_reading_with_room_ends_a_memory_pause(limits):
     timeline = enumerate([memory(1, 92), Readings(), memory(1, 90.99), memory(1, 90)])
     assert story(Judge(limits()), timeline) == "pause pause pause run"

@@ -61,8 +61,6 @@ class MemoryPolicy:
         reserve = reserve_bytes(self._limits, machine.total_bytes)
         if reserve is None:
             return
-        run_bytes = readings.ram.estimate_bytes if readings.ram else 0
-        split = _Split(now_s, run_bytes, machine.used_bytes - run_bytes)
         if reason := machine_short(self._limits, machine):
             advice = "Resumes when there is room; see --max-system-ram."
             self._short = self._short or (now_s, Reason(reason.kind, reason.message, advice))
@@ -70,6 +68,10 @@ class MemoryPolicy:
                 verdict.no_room = reason
         elif machine.available_bytes > reserve + _RELIEF_BYTES:
             self._short = None
+        if readings.ram is None:  # as while it is parked: whose the memory is cannot be told
+            return
+        run_bytes = readings.ram.estimate_bytes
+        split = _Split(now_s, run_bytes, machine.used_bytes - run_bytes)
         if self._short is None:
             self._remember(split, plenty=machine.available_bytes > 1.5 * reserve)
         elif now_s - self._short[0] >= _PATIENCE_S and self._run_caused_it(split):

@@ -113,6 +113,10 @@ class NvidiaCard:
         )
         return Use(False, None if unseen else 0)
 
+    def pids(self) -> list[int]:
+        """Everyone on the card, as the driver numbers them."""
+        return [process.pid for process in self._processes() or ()]
+
     def read(self) -> Gpu:
         self._lost = False
         temperature_c = self.temperature_c()

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from guard.core import procfs
 from guard.core.units import GIB, format_size
@@ -86,7 +86,7 @@ class Surveyor:
             is_due = time.monotonic() - self._found_at_s > _LOOK_AGAIN_S
             if self._nvidia is None or (self._nvidia.problem and is_due):
                 self._nvidia, self._found_at_s = Nvidia(), time.monotonic()
-            cards = [self._read(card, _pids_on(card)) for card in self._nvidia.cards]
+            cards = [self._read(card, card.pids()) for card in self._nvidia.cards]
             cards += [self._read(card, []) for card in self._amd.cards if not card.integrated]
             self._answers.put(Survey(cards, self._nvidia.problem))
 
@@ -103,16 +103,3 @@ class Surveyor:
         if (gpu.utilization_percent or 0) > _DESKTOP_PERCENT:
             return Card(gpu, "programs that keep it busy")
         return Card(gpu)
-
-
-class _Census(list[int]):
-    """To a card that asks whose each process is, everyone; and afterwards, who was asked about."""
-
-    def __contains__(self, pid: object) -> bool:
-        self.append(cast(int, pid))
-        return True
-
-
-def _pids_on(card: sensors.Card) -> list[int]:
-    card.use(census := _Census())
-    return census

@@ -100,12 +100,9 @@ def _tell_hooks(orders: dict[str, Any], run: "RunFolder", manifest: "Manifest") 
     from guard.supervisor.ending import ended_event
     from guard.supervisor.hooks import Hooks
 
-    done = threading.Event()
-    hooks = Hooks(orders["hooks"], run, os.environ, post=lambda _: done.set())
+    hooks = Hooks(orders["hooks"], run, os.environ, post=lambda _: None)
     hooks.fire(ended_event(manifest), manifest)
-    while hooks.busy:
-        done.wait(0.1)
-        done.clear()
+    hooks.wait()
 
 
 def _announce(run_path: Path, grace_s: float) -> None:
