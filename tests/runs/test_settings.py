@@ -61,3 +61,17 @@ def test_a_bad_file_is_refused_by_name_and_cause(project, saved, words):
     (project.path / "guard.toml").write_bytes(saved)
     with pytest.raises(UsageError, match=f"guard.toml.*{words}"):
         Settings({}, project.path)
+
+
+@pytest.mark.parametrize("key", ["runs-dir", "watch", "python", "name", "push", "resume-args"])
+def test_a_nul_in_a_value_is_refused(project, key):
+    project.write("guard.toml", f'{key} = "~a\\u0000/b"')
+    with pytest.raises(UsageError, match=f"{key}: the value has a NUL"):
+        Settings({}, project.path)
+
+
+@pytest.mark.parametrize("flags", [{}, {"runs-dir": "guard-runs/below"}])
+def test_a_runs_folder_that_is_a_loop_of_links_is_refused(project, flags):
+    project.runs_dir.symlink_to("guard-runs")
+    with pytest.raises(UsageError, match="loop of symbolic links"):
+        _ = Settings(flags, project.path).runs_dir

@@ -1,5 +1,6 @@
 """Settings: flags, then the project's guard.toml, then the user's config.toml, then defaults."""
 
+import errno
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ from guard.core.errors import UsageError
 from guard.core.project import upward
 from guard.core.units import MIB
 from guard.runs.addresses import anchored, is_name, parse_remote
-from guard.runs.lookup import default_runs_dir
+from guard.runs.lookup import RUNS_DIR_NAME, default_runs_dir
 from guard.runs.options import OPTIONS, Option
 
 Typed = str | list[str]  # a value as the user typed it
@@ -47,9 +48,13 @@ class Settings:
     @property
     def runs_dir(self) -> Path:
         given: str | None = self["runs-dir"]
-        if given is None:
-            return default_runs_dir(self.cwd)
-        return (self.cwd / os.path.expanduser(given)).resolve()
+        path = self.cwd / os.path.expanduser(given or RUNS_DIR_NAME)
+        try:
+            path.stat()
+        except OSError as error:  # it need not be there yet
+            if error.errno == errno.ELOOP:
+                raise UsageError(f"the runs folder, {path}, is a loop of symbolic links") from None
+        return path.resolve() if given else default_runs_dir(self.cwd)
 
     @property
     def default_remote(self) -> str | None:
@@ -85,6 +90,8 @@ def _parse(option: Option, typed: Typed | None, source: str) -> Any:
             return [_parse(option, item, source) for item in typed]
         if typed is not None and not typed.strip():
             raise ValueError("the value is empty")
+        if typed is not None and "\0" in typed:
+            raise ValueError("the value has a NUL character in it")
         return None if typed is None else option.parse(typed)
     except ValueError as error:
         raise UsageError(f"{source}{option.name}: {error}") from None
@@ -158,7 +165,9 @@ def _as_typed(option: Option, value: object, file: Path) -> Typed:
     if any(isinstance(item, list | dict) for item in items) or (items is value and not option.many):
         raise UsageError(f"{file}: {option.name} takes {'text' if option.many else 'one value'}")
     texts = [str(item) for item in items]
-    if option.path:
+    if any("\0" in text for text in texts):
+        pass  # no path can be made of it, and it is refused when it is parsed
+    elif option.path:
         texts = [_from_file(option, text, file) for text in texts]
     elif option.parse is parse_remote:
         texts = [t if is_name(t.strip()) else anchored(t.strip(), file.parent) for t in texts]
