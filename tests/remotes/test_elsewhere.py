@@ -135,3 +135,20 @@ assert model["head"].all()
 """
     subprocess.run([sys.executable, "-c", code], cwd=other.path, env=other.env, check=True)
     assert RunFolder(other.runs_dir / run.id).read_manifest().name == "train"
+
+
+def test_a_fetched_run_has_its_config_from_outside_the_project(project, other, remote):
+    project.write("../configs/a.yaml", "lr: 1")
+    arguments = (*RESUME_ARGS, trainer(project, "crash-2"), "--config", "../configs/a.yaml")
+    project.guard("exec", "--push", remote, *arguments, expect=3)
+    trainer(other)
+    other.guard("resume", "train")
+    assert [(start["from"], start["config"]) for start in starts(other)] == [(1, "lr: 1")]
+
+
+def test_an_id_that_the_remote_has_is_not_started_from_step_0(project, other, remote):
+    syncing.push(syncing.make_run(project.runs_dir, run_id="big-1"), remote)
+    refused = other.guard("exec", "--run-id", "big-1", "--push", "lab", "true", expect=125)
+    assert "guard pull big-1 lab" in refused.stderr
+    assert not (other.runs_dir / "big-1").exists()
+    other.guard("exec", "--run-id", "big-1", "--push", remote / "not/mounted", "true")

@@ -1,4 +1,7 @@
 import os
+import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -140,3 +143,20 @@ def test_a_missing_extra_says_what_to_install(project, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(hidden)
     project.env["PYTHONPATH"] = str(tmp_path)
     assert one_line(project, "pull", "sftp://127.0.0.1:1/runs").endswith('pip install ".[sftp]"')
+
+
+def test_a_fetch_leaves_no_thread_through_which_sigterm_would_kill_guard(project, s3):
+    _, url = s3
+    save(run := make_run(project.runs_dir), os.urandom(100))
+    project.guard("push", url)
+    code = f"""
+import os, signal
+from guard.cli.launching import fetch, open_session
+fetch({{"runs-dir": "elsewhere", "remote": "{url}"}}, "{run.id}")
+with open_session({{}}) as session:
+    os.kill(os.getpid(), signal.SIGTERM)
+    session.wait(60)
+"""
+    env = project.env | {"OMP_NUM_THREADS": "2"}  # so that numpy starts one, as it does for users
+    done = subprocess.run([sys.executable, "-c", code], cwd=project.path, env=env)
+    assert done.returncode == 128 + signal.SIGTERM

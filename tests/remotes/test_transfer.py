@@ -8,10 +8,13 @@ from msgspec.structs import replace
 
 from guard.core import jsonio
 from guard.core.errors import GuardError
+from guard.remotes import pushing
 from guard.remotes.layout import PART_BYTES
+from guard.remotes.patience import patience_at_exit_s
+from guard.remotes.remote import Remote
 from guard.runs.folder import RunFolder
 from guard.runs.ledger import read_checkpoints
-from guard.runs.records import Git
+from guard.runs.records import Git, Reason
 from guard.store import Store
 
 from support import stores
@@ -344,3 +347,55 @@ def test_a_remote_of_format_1_can_be_pulled(there, remote):
     assert [c.step for c in pulled.checkpoints] == [10, 20]
     assert [*map(stores.sha256, held_bytes(run))] == [c.sha256 for c in pulled.checkpoints]
     assert run.log_file.read_text() == "step 1\n"
+
+
+def test_a_disk_that_is_unmounted_under_a_mirror_is_not_begun_anew(tmp_path, here):
+    (mount_point := tmp_path / "nas").mkdir()
+    run = make_run(here, state="running")
+    with Remote(str(mount_point / "runs"), "nas") as remote:
+        pushing.push(run, remote, mirroring=True)
+        (mount_point / "runs").rename(tmp_path / "unplugged")
+        save(run, model_bytes(1), keep="safety")
+        with pytest.raises(GuardError, match="is it mounted"):
+            pushing.push(run, remote, mirroring=True)
+        assert os.listdir(mount_point) == []
+        (tmp_path / "unplugged").rename(mount_point / "runs")
+        pushing.push(run, remote, mirroring=True)
+    assert steps_on(mount_point / "runs") == [10]
+
+
+def test_a_mirror_carries_on_when_the_clock_is_set_back(here, remote):
+    push(run := make_run(here, state="running"), remote, mirroring=True)
+    rewrite(remote, lambda snapshot, _: snapshot["history"][0].update(seen_at="2999"))
+    assert push(run, remote, mirroring=True).changed
+
+
+def test_the_newest_run_goes_by_its_start_whatever_its_id(here, there, remote):
+    for run_id in ("zebra", "a__b__c"):
+        push(make_run(here, run_id=run_id), remote)
+    assert [pull(remote, there, name).run_id for name in (None, "train")] == ["a__b__c"] * 2
+
+
+def test_force_is_not_suggested_against_another_run_with_the_same_id(here, there, remote):
+    push(make_run(here, run_id="big-1"), remote)
+    with pytest.raises(GuardError, match="has a different run"):
+        push(make_run(there, run_id="big-1"), remote)
+    with pytest.raises(GuardError, match="a different run here"):
+        pull(remote, there)
+
+
+def test_a_last_push_leaves_a_slurm_job_the_time_to_requeue(here, monkeypatch):
+    cut_short, failed = (make_run(here, reason=Reason(kind, "")) for kind in ("signal", "exit"))
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    assert patience_at_exit_s(cut_short, 900) == 900
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert [patience_at_exit_s(run, 900) for run in (cut_short, failed)] == [10, 900]
+
+
+def test_verify_checks_a_pulled_checkpoint_in_the_store(project, here, remote):
+    save(run := make_run(here), model_bytes(1))
+    push(run, remote)
+    pull(remote, project.runs_dir)
+    assert project.guard("verify").stdout == f"{run.id}  1 file unchanged\n"
+    flip_bit(block_files(Store(project.runs_dir))[0], -1)
+    assert "the store's copy of output/step-1" in project.guard("verify", expect=1).stdout

@@ -17,10 +17,13 @@ from guard.store import Store
 from support import stores
 
 
-def make_run(runs_dir, name="train", state="failed", **fields):
+def make_run(runs_dir, name="train", state="failed", run_id=None, **fields):
     """A live one is this process's."""
     attempt = Attempt(number=1, started_at=clock.stamp(), state=state, supervisor=this_supervisor())
     run = stores.make_run(runs_dir, name, state, attempts=[attempt], **fields)
+    if run_id:
+        run = RunFolder(run.path.rename(runs_dir / run_id))
+        run.write_manifest(replace(run.read_manifest(), run_id=run_id))
     run.log_file.write_text("step 1\n")
     return run
 

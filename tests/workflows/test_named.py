@@ -2,6 +2,9 @@
 
 import pytest
 
+from guard.workflows.claims import claimed, is_held
+
+from support.stores import make_run
 from support.trainers import IDLE, finish, script, start
 
 CRASHES_ONCE = """
@@ -54,3 +57,12 @@ def test_an_id_that_could_not_name_a_run_is_refused(project, run_id):
 def test_nodes_that_were_given_no_id_are_told_of_it(project):
     env = project.env | {"NNODES": "2", "NODE_RANK": "1"}
     assert "the same --run-id" in project.guard("exec", "true", env=env).stderr
+
+
+def test_other_nodes_can_tell_a_claim_from_what_a_killed_guard_left(project):
+    run = make_run(project.runs_dir, state="failed")
+    with claimed(run, "resume"):
+        assert is_held(run)
+        left = (run.path / ".claim").read_bytes()
+    (run.path / ".claim").write_bytes(left)
+    assert not is_held(run)

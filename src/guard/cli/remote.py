@@ -33,7 +33,7 @@ def push(
 ) -> None:
     """Copy runs and their checkpoints to a remote.
 
-    It sends the record, the resume point, newer weights and all that the store holds for the run,
+    It sends the record, the resume point, recent weights and all that the store holds for the run,
     less what the remote has. REMOTE is a name under [remotes] in guard.toml, a folder,
     s3://BUCKET/FOLDER, sftp://USER@HOST/FOLDER or wandb://ENTITY/PROJECT.
 

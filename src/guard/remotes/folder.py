@@ -39,7 +39,8 @@ class Folder:
     def write(self, objects: Iterable[tuple[str, bytes]]) -> None:
         for name, data in objects:
             with self._failures():
-                for folder in reversed(Path(name).parents):
+                # The root is made only with the first object: if it goes later, so has its disk.
+                for folder in reversed(Path(name).parents[:-1] or [Path()]):
                     with suppress(FileExistsError):
                         (self._root / folder).mkdir()
                         sync_folder((self._root / folder).parent)

@@ -38,7 +38,7 @@ def history_of(
 
 
 def standing(ours: list[Reach], theirs: list[Reach]) -> Standing:
-    match _covers(ours, theirs), _covers(theirs, ours):
+    match covers(ours, theirs), covers(theirs, ours):
         case True, False:
             return "ahead"
         case False, True:
@@ -49,8 +49,13 @@ def standing(ours: list[Reach], theirs: list[Reach]) -> Standing:
     return "same" if mine == other else "ahead" if mine > other else "behind"
 
 
-def _covers(ours: list[Reach], theirs: list[Reach]) -> bool:
+def covers(ours: list[Reach], theirs: list[Reach]) -> bool:
     return len(ours) >= len(theirs) and all(
         mine.started_at == other.started_at and mine.last_checkpoint >= other.last_checkpoint
         for mine, other in zip(ours, theirs, strict=False)
     )
+
+
+def are_strangers(ours: list[Reach], theirs: list[Reach]) -> bool:
+    """Two runs that were given the same --run-id, and not copies of one."""
+    return bool(ours and theirs) and ours[0].started_at != theirs[0].started_at

@@ -9,6 +9,7 @@ from pathlib import Path
 from guard.checkpoints.notices import Notice, Progress, Trouble
 from guard.core.errors import GuardError
 from guard.core.units import format_duration
+from guard.remotes.patience import patience_at_exit_s
 from guard.remotes.pushing import DivergedError, push
 from guard.remotes.remote import Remote
 from guard.remotes.transport import UnreachableError
@@ -38,14 +39,14 @@ def follow(
     worker = threading.Thread(target=mirror.work, daemon=True)
     worker.start()
     ended.wait()
-    ended_s = time.monotonic()
+    ended_s, longest_s = time.monotonic(), patience_at_exit_s(run, _LONGEST_AT_EXIT_S)
     while worker.is_alive():
         now_s = time.monotonic()
         if now_s - max(ended_s, mirror.advanced_s) > _STALL_AT_EXIT_S:
             mirror.problem = f"{value}: no answer for {format_duration(_STALL_AT_EXIT_S)}"
             break
-        if now_s - ended_s > _LONGEST_AT_EXIT_S:
-            mirror.problem = f"{value}: not done after {format_duration(_LONGEST_AT_EXIT_S)}"
+        if now_s - ended_s > longest_s:
+            mirror.problem = f"{value}: not done after {format_duration(longest_s)}"
             break
         worker.join(_LOOK_EVERY_S)
     if mirror.problem:

@@ -15,12 +15,12 @@ from msgspec.structs import replace
 from guard.core import jsonio
 from guard.core.atomic import replacing, write_atomic
 from guard.core.errors import GuardError
+from guard.core.threads import signals_blocked
 from guard.core.units import MIB
 from guard.remotes import layout, settling
-from guard.remotes.history import history_of, recorded, standing
+from guard.remotes.history import are_strangers, history_of, recorded, standing
 from guard.remotes.layout import Entry, Snapshot
 from guard.remotes.pushing import DivergedError
-from guard.remotes.receiving import receive
 from guard.remotes.record_files import is_record_file, record_files
 from guard.remotes.remote import Head, Remote
 from guard.remotes.transport import RemoteError
@@ -148,9 +148,15 @@ class _Pull:
         is_live = ours.state in LIVE_STATES and not settling.ran_elsewhere(run, ours)
         if is_live and (not supervisor or liveness(run, supervisor) != "dead"):
             raise GuardError(f"{run.id} is live in {run.runs_dir}, so a pull cannot replace it")
-        place = standing(history_of(run, ours, recorded(run, ours)), self._snapshot.history)
+        history = history_of(run, ours, recorded(run, ours))
+        place = standing(history, self._snapshot.history)
         if place == "diverged" and not self.force:
             both = shlex.join([run.id, self.remote.name])
+            if are_strangers(history, self._snapshot.history):
+                raise DivergedError(
+                    f"a different run here is also called {run.id}.\n"
+                    f"To have both: guard pull --runs-dir DIR {both}"
+                )
             raise DivergedError(
                 f"{run.id} went on both here and elsewhere, and {self.remote.name} has the other "
                 f"copy.\nTo have both: guard pull --runs-dir DIR {both}\n"
@@ -209,6 +215,9 @@ class _Pull:
     def _fetch_checkpoints(
         self, source: RunFolder, manifest: Manifest, checkpoints: list[Checkpoint]
     ) -> list[Hold]:
+        with signals_blocked():  # it imports numpy, which starts threads
+            from guard.remotes.receiving import receive
+
         entries: dict[tuple[int, str | None], Entry] = {
             (entry.checkpoint.number, entry.checkpoint.sha256): entry
             for entry in self._snapshot.checkpoints

@@ -18,7 +18,7 @@ from guard.core import jsonio
 from guard.core.errors import GuardError
 from guard.policy.limits import least_free_bytes
 from guard.remotes import layout
-from guard.remotes.history import history_of, recorded, standing
+from guard.remotes.history import are_strangers, covers, history_of, recorded, standing
 from guard.remotes.layout import Entry, Reach, Snapshot
 from guard.remotes.record_files import parts_of, record_files
 from guard.remotes.remote import Head, RaceError, Remote
@@ -120,9 +120,16 @@ class _Push:
         return history_of(self.run, self._manifest, recorded(self.run, self._manifest))
 
     def _refuse_to_replace(self, head: Head | None) -> None:
-        place = standing(self._history(), head.snapshot.history) if head else "ahead"
-        if self.force or place in ("same", "ahead"):
+        ours, theirs = self._history(), head.snapshot.history if head else []
+        place = standing(ours, theirs)
+        # A mirror has the attempt's only writer, so its copy is the later whatever the clock says.
+        if self.force or place in ("same", "ahead") or (self.mirroring and covers(ours, theirs)):
             return
+        if are_strangers(ours, theirs):
+            raise DivergedError(
+                f"{self.remote.name} has a different run that is also called {self.run.id}; "
+                "push this one to another remote"
+            )
         both = shlex.join([self.run.id, self.remote.name])
         if place == "behind":
             raise DivergedError(
@@ -253,7 +260,10 @@ class _Push:
 
 
 def _essential(checkpoints: dict[int, Checkpoint]) -> list[int]:
-    """The resume point and any newer weights; failing those, the newest that guard cannot check."""
+    """What safety copies are of: the resume point, and the newest weights while they matter.
+
+    Failing those, the newest that guard cannot check.
+    """
     numbers = [*wanted([*checkpoints.values()], "auto", checkpoints, ended=False)]
     return numbers or [n for n, c in checkpoints.items() if c.state == "unchecked"][-1:]
 

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from typing import NamedTuple, Self, TypeVar
 
 from guard.core.errors import UsageError
 from guard.remotes import layout
-from guard.remotes.layout import Catalog, Snapshot
+from guard.remotes.layout import Catalog, DamagedObjectError, Snapshot
 from guard.remotes.transport import (
     MissingError,
     RemoteError,
@@ -14,6 +15,7 @@ from guard.remotes.transport import (
     UnreachableError,
     connect,
 )
+from guard.runs.lookup import start_order
 
 T = TypeVar("T")
 
@@ -42,9 +44,7 @@ class Remote:
         self.address = address
         self.name = name  # as it is typed
         self.sent_bytes = self.received_bytes = 0
-        self.moved: set[object] = (
-            set()
-        )  # packs and parts of them, to tell whether a try got further
+        self.moved: set[object] = set()  # packs and their parts, to tell if a try got further
         self._transport: Transport | None = None
         self._has_format = False
         self._catalogs: dict[str, Catalog] = {}
@@ -134,14 +134,15 @@ class Remote:
     def find(self, reference: str | None) -> Head:
         """The run with this id, name or unique id prefix; or, given none, the newest."""
         newest = {run_id: names[-1] for run_id, names in sorted(self.snapshots().items())}
-        if reference is None and newest:
-            reference = max(newest)
         if reference in newest:
             return self.head(newest[reference])
-        if reference is None:
+        if reference is None and not newest:
             raise NoSuchRunError("it has no runs")
+        newest = dict(sorted(newest.items(), key=lambda item: self._start_order(*item)))
+        if reference is None:
+            return self.head([*newest.values()][-1])
         for run_id in reversed(newest):
-            slug = run_id.partition("__")[2].rpartition("__")[0]
+            slug = run_id.partition("__")[2].rpartition("__")[0] if is_dated(run_id) else ""
             may_be = _letters(reference).startswith(_letters(slug)) or slug == "run"
             if may_be and (head := self.head(newest[run_id])).snapshot.name == reference:
                 return head
@@ -153,12 +154,20 @@ class Remote:
             raise NoSuchRunError(f"it has no run {reference!r}{has}")
         return self.head(newest[prefixed[0]])
 
+    def _start_order(self, run_id: str, name: str) -> tuple[str, str]:
+        history = []
+        with suppress(DamagedObjectError):  # which is told to whoever asks for that run
+            history = [] if is_dated(run_id) else self.head(name).snapshot.history
+        return start_order(run_id, history[0].started_at if history else "")
+
     def _connected(self) -> Transport:
         if self._transport is None:
-            self._transport, self._has_format = connect(self.address), False
+            self._transport = connect(self.address)
             try:
                 found = self._transport.read(layout.FORMAT_NAME, 0, 64)
             except MissingError:
+                if self._has_format:  # begun anew, it would fill the disk under a mount point
+                    raise UnreachableError("all that it held is gone; is it mounted?") from None
                 return self._transport
             if found != layout.FORMAT:
                 raise RemoteError(
@@ -167,6 +176,11 @@ class Remote:
                 )
             self._has_format = True
         return self._transport
+
+
+def is_dated(run_id: str) -> bool:
+    """Whether the id tells when its run began, as those do that guard makes up."""
+    return bool(start_order(run_id, "")[0])
 
 
 def _letters(text: str) -> str:

@@ -10,6 +10,7 @@ from aiobotocore.session import AioSession
 from botocore import exceptions
 from s3fs import S3FileSystem
 
+from guard.core.threads import signals_blocked
 from guard.remotes.transport import TIMEOUT_S, MissingError, RemoteError, UnreachableError
 
 _REQUEST_S = 600.0  # the SDK has no timeout for an upload that the server stops reading
@@ -20,7 +21,7 @@ _NO_CREDENTIALS = (
 
 
 def connect(url: str) -> "Bucket":
-    with _failures():
+    with _failures(), signals_blocked():  # fsspec starts a thread, and keeps it
         return Bucket(url)
 
 

@@ -87,8 +87,17 @@ def moves_to(manifest: Manifest, cwd: Path) -> dict[str, str]:
     """The run's checkout becomes the one that `cwd` is in; or its directory becomes `cwd`."""
     root = repository_root(cwd)
     if manifest.git and root and Path(manifest.cwd).is_relative_to(manifest.git.root):
-        return {manifest.git.root: str(root)}
-    return {manifest.cwd: str(cwd)}
+        old, cwd = manifest.git.root, root / os.path.relpath(manifest.cwd, manifest.git.root)
+        return {old: str(root)} | _moves_beside(manifest, cwd)
+    return {manifest.cwd: str(cwd)} | _moves_beside(manifest, cwd)
+
+
+def _moves_beside(manifest: Manifest, cwd: Path) -> dict[str, str]:
+    """An input that the command names as ../FILE is now looked for from the new directory."""
+    pieces = {piece for word in manifest.command for piece in (word, *re.split("[=,@]", word))}
+    upward = [piece for piece in pieces if os.path.normpath(piece).startswith("../")]
+    places = {os.path.normpath(f"{manifest.cwd}/{p}"): os.path.normpath(cwd / p) for p in upward}
+    return {entry.path: places[entry.path] for entry in manifest.inputs if entry.path in places}
 
 
 def moved(manifest: Manifest, moves: Mapping[str, str]) -> Manifest:

@@ -15,6 +15,7 @@ from guard.checkpoints.notices import Notice, Trouble
 from guard.core import jsonio
 from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError
+from guard.remotes.patience import patience_at_exit_s
 from guard.remotes.wandb_names import METRICS, ROW
 from guard.remotes.wandb_process import Sdk
 from guard.remotes.wandb_rows import Row, Rows, Taken
@@ -50,7 +51,7 @@ def follow(
     mode = wandb_mode(os.environ)
     with closing(Sdk()) as sdk:
         if mode == "online":
-            threading.Thread(target=_limit_the_end, args=(ended, sdk), daemon=True).start()
+            threading.Thread(target=_limit_the_end, args=(run, ended, sdk), daemon=True).start()
             _keep_sending(_Courier(run, manifest, target, sdk), ended, notify)
         elif mode == "offline":
             ended.wait()
@@ -60,9 +61,9 @@ def follow(
                 notify(Trouble("wandb", f"no offline W&B run was written: {error}."))
 
 
-def _limit_the_end(ended: threading.Event, sdk: Sdk) -> None:
+def _limit_the_end(run: RunFolder, ended: threading.Event, sdk: Sdk) -> None:
     ended.wait()
-    time.sleep(_PATIENCE_AT_END_S)
+    time.sleep(patience_at_exit_s(run, _PATIENCE_AT_END_S))
     sdk.give_up()
 
 

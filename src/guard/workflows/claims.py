@@ -64,6 +64,16 @@ def is_claimed(run: RunFolder) -> bool:
     return os.path.exists(run.path / _FILE)
 
 
+def is_held(run: RunFolder) -> bool:
+    """By a guard that lives, on any machine. Asking can turn away one that claims it just then."""
+    try:
+        with open(run.path / _FILE, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:  # on a filesystem with no locks, a dead guard cannot be told apart
+        return not isinstance(error, FileNotFoundError)
+    return False
+
+
 def busy_with(run: RunFolder, claim: Claim) -> str:
     return f"{run.id} {_DOING[claim.purpose]} (guard's pid is {claim.by.process.pid})"
 

@@ -3,7 +3,9 @@
 import os
 import re
 import shlex
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +15,8 @@ from guard.core.units import format_duration, format_size
 from guard.remotes import settling
 from guard.remotes.mirror import RECORD_EVERY_S
 from guard.remotes.pulling import call_lost, pull
-from guard.remotes.remote import NoSuchRunError, Remote
+from guard.remotes.remote import NoSuchRunError, Remote, is_dated
+from guard.remotes.transport import TIMEOUT_S
 from guard.runs.folder import RunFolder
 from guard.runs.liveness import liveness
 from guard.runs.lookup import find_run
@@ -53,6 +56,28 @@ def fetch(
             except GuardError as error:
                 say(f"warning: going by what is here, as no more could be fetched: {error}")
         _follow_the_user(run, settings.cwd)
+
+
+def refuse_if_on_remote(settings: Settings, run: RunFolder) -> None:
+    """For a --run-id that is not here, as after the loss of a disk. An outage is no refusal."""
+    if is_dated(run.id):  # made up just now, for a Slurm job
+        return
+    name, ids = settings["push"], set[str]()
+
+    def look() -> None:
+        with suppress(GuardError), Remote(settings.remote(name), name) as remote:
+            ids.update(remote.snapshots())
+
+    # A thread, because a read from a dead network mount never returns.
+    looker = threading.Thread(target=look, daemon=True)
+    looker.start()
+    looker.join(TIMEOUT_S)
+    if run.id in ids and not os.path.lexists(run.path):  # or another node has just begun it
+        raise GuardError(
+            f"{name} has a run {run.id} already, and this would start it from the beginning.\n"
+            f"To carry it on, first: guard pull {shlex.join([run.id, name])}\n"
+            "For a new run, choose another --run-id."
+        )
 
 
 def split(reference: str | None) -> tuple[str | None, str | None]:

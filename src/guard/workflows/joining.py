@@ -22,7 +22,7 @@ from guard.supervisor.job import Job, Seat
 from guard.supervisor.recovery import current_manifest
 from guard.supervisor.session import Session
 from guard.workflows.carrying_on import refuse_unless_resumable
-from guard.workflows.claims import is_claimed
+from guard.workflows.claims import is_held
 from guard.workflows.clearing import pause, wait_until_clear
 from guard.workflows.rebuilding import saved_configs
 from guard.workflows.restarting import calls_for_restart
@@ -75,7 +75,7 @@ def _await_leader(
         if problem := why_not():
             raise StartError(problem)
         before, waited_s = beacon, time.monotonic() - began_s
-        if waited_s > _LONGEST_WAIT_S and not is_claimed(run):
+        if waited_s > _LONGEST_WAIT_S and not is_held(run):
             raise StartError(
                 f"node 0 did not start {run.id} in {format_duration(_LONGEST_WAIT_S)}; "
                 f"all nodes must share {run.runs_dir}"

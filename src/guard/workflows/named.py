@@ -75,6 +75,10 @@ def checked_id(run_id: str) -> str:
 
 def _lead(session: Session, run: RunFolder, job: Job, start: Start) -> "Outcome":
     if not is_run(run.path):
+        if job.settings["push"]:
+            from guard.workflows.fetching import refuse_if_on_remote
+
+            refuse_if_on_remote(job.settings, run)
         return start(session, job)
 
     # Imported here, so that they do not delay a new run.

@@ -1,6 +1,7 @@
 """Whether a run's files still have the hashes in its manifest."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -10,6 +11,10 @@ from guard.checkpoints.hashing import Changed, hash_files
 from guard.runs.folder import RunFolder
 from guard.runs.ledger import file_hashes
 from guard.runs.records import Manifest
+from guard.store import DamagedError, NotStoredError
+from guard.store.disk import Disk
+from guard.store.files import Meter
+from guard.store.workers import default_threads
 
 Outcome = Literal["matches", "changed", "missing", "unreadable"]
 
@@ -33,7 +38,44 @@ def verify(
     for check in checks:
         check.torn = (check.path, check.expected_sha256) in torn
         check.artifact = check.path in manifest.artifact_hashes
-    return checks
+    return [*checks, *_check_stored(run, manifest, on_progress)]
+
+
+def _check_stored(
+    run: RunFolder, manifest: Manifest, on_progress: Callable[[int, int], None]
+) -> Iterator[FileCheck]:
+    """The checkpoints that only the store has, as all those of a run that was pulled."""
+    disk, on_disk = Disk(run.runs_dir), set(manifest.artifact_hashes.values())
+    files = {
+        file.sha256: (Path(hold.checkpoint.path, file.path), file.size_bytes)
+        for hold in disk.read_holds(run.id)
+        for file in hold.files
+        if hold.source_run_id == run.id and file.sha256 not in on_disk
+    }
+    total_bytes = sum(size_bytes for _, size_bytes in files.values())
+    advance = Meter(lambda _, done, total: on_progress(done, total), total_bytes).counter("")
+    for sha256, (name, _) in files.items():
+        path = os.path.relpath(disk.version_file(sha256), run.path)
+        check = FileCheck(path=path, outcome="matches", expected_sha256=sha256, sha256=sha256)
+        if outcome := _fault_in_store(disk, sha256, advance):
+            check.outcome, check.sha256 = outcome, None
+            check.problem = f"the store's copy of {name}; see guard store fsck"
+        yield check
+
+
+def _fault_in_store(disk: Disk, sha256: str, advance: Callable[[int], None]) -> Outcome | None:
+    from guard.store.reading import verified_chunks  # numpy
+
+    try:
+        for chunk in verified_chunks(disk, sha256, default_threads()):
+            advance(len(chunk))
+    except NotStoredError:
+        return "missing"
+    except DamagedError:
+        return "changed"
+    except OSError:
+        return "unreadable"
+    return None
 
 
 def check_files(

@@ -11,6 +11,7 @@ import time
 from contextlib import suppress
 
 from guard.core.errors import GuardError
+from guard.core.threads import signals_blocked
 from guard.workflows.slurm import controller
 from guard.workflows.slurm.controller import Standing
 
@@ -47,10 +48,8 @@ def cause_of_stop(job: Standing, grace_s: float) -> str | None:
 
 
 def start(job_id: str, job: Standing, grace_s: float) -> None:
-    # A thread inherits the mask, and one that took signals would keep them from the session.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    threading.Thread(target=_watch, args=(job_id, job, grace_s), daemon=True).start()
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with signals_blocked():
+        threading.Thread(target=_watch, args=(job_id, job, grace_s), daemon=True).start()
 
 
 def _watch(job_id: str, job: Standing, grace_s: float) -> None:
