@@ -75,3 +75,8 @@ def test_a_runs_folder_that_is_a_loop_of_links_is_refused(project, flags):
     project.runs_dir.symlink_to("guard-runs")
     with pytest.raises(UsageError, match="loop of symbolic links"):
         _ = Settings(flags, project.path).runs_dir
+
+
+def test_a_mirror_inside_the_runs_folder_is_refused(project):
+    with pytest.raises(UsageError, match="inside the runs folder"):
+        Settings({"push": "guard-runs/backup"}, project.path)

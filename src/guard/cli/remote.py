@@ -101,7 +101,7 @@ def pull(
 
 def _parse(words: tuple[str, ...], runs_dir: Path) -> tuple[list[str | None], Remote]:
     """The last word is the remote, unless it can only be a run and there is a default."""
-    settings, references = Settings({}, Path.cwd()), list(words)
+    settings, references = Settings({"runs-dir": str(runs_dir)}, Path.cwd()), list(words)
     if words and _is_remote(words[-1], settings):
         name = references.pop()
     elif settings.default_remote and not _is_stray(words, runs_dir):
@@ -112,10 +112,7 @@ def _parse(words: tuple[str, ...], runs_dir: Path) -> tuple[list[str | None], Re
         raise UsageError('name a remote, or set one in guard.toml: remote = "s3://BUCKET/FOLDER"')
     if any("://" in reference for reference in references):
         raise UsageError("the remote goes last, after the runs")
-    address = settings.remote(name)
-    if Path(address).is_relative_to(runs_dir):
-        raise UsageError(f"{name} is inside the runs folder; choose another place")
-    return [*references], Remote(address, name)
+    return [*references], Remote(settings.remote(name), name)
 
 
 def _is_remote(word: str, settings: Settings) -> bool:

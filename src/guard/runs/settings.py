@@ -64,6 +64,12 @@ class Settings:
 
     def remote(self, typed: str) -> str:
         """The URL or the absolute folder that a remote's name, URL or path stands for."""
+        address = self._address(typed)
+        if Path(address).is_relative_to(self.runs_dir):
+            raise UsageError(f"{typed} is inside the runs folder; choose another place")
+        return address
+
+    def _address(self, typed: str) -> str:
         try:
             address = parse_remote(typed) or "none"
         except ValueError as error:
