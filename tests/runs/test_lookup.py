@@ -32,3 +32,11 @@ def test_an_ambiguous_or_unknown_run_is_refused(runs_dir):
         find_run(runs_dir, "202601")
     with pytest.raises(GuardError, match="no run 'c'"):
         find_run(runs_dir, "c")
+
+
+@pytest.mark.parametrize("command", [["store", "add", "file"], ["ls"], ["stop", "loop"]])
+def test_a_loop_of_links_gets_one_line(project, command):
+    project.write("file", "text")
+    (project.path / "loop").symlink_to("loop")
+    said = project.guard(*command, "--runs-dir", "loop", expect=1).stderr
+    assert said.count("\n") == 1

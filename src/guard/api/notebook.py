@@ -16,6 +16,7 @@ from guard.api.artifacts import sha256_of
 from guard.api.recording import Recording
 from guard.core import jsonio
 from guard.core.errors import UsageError
+from guard.core.project import real_path
 from guard.core.units import format_size
 from guard.provenance.opening import MAX_CONFIG_BYTES, ConfigFile
 from guard.provenance.redaction import redact_text
@@ -61,7 +62,7 @@ class RunManifest:
         file = None if config is None else _config_file(config)
         if not self._begun and not context.supervised_run() and context.is_first_rank():
             given = self._runs_dir
-            runs_dir = Path(given).expanduser().resolve() if given else context.runs_dir()
+            runs_dir = real_path(os.path.expanduser(given)) if given else context.runs_dir()
             inputs = [os.fspath(path) for path in self._inputs]
             self._recording = Recording(self._name, runs_dir, inputs)
             context.recordings.append(self._recording)
@@ -166,7 +167,7 @@ def _plain(value: Any) -> object:
 
 def _leave_copy(recording: Recording, folder: Path) -> None:
     """With absolute paths, so that `guard verify FOLDER` finds the files."""
-    run, manifest, copy = recording.run, recording.manifest, RunFolder(folder.resolve())
+    run, manifest, copy = recording.run, recording.manifest, RunFolder(real_path(folder))
     if copy.path == run.path:
         return
     if copy.manifest_file.exists() and not _is_a_copy(copy):

@@ -8,6 +8,7 @@ import click
 
 from guard.core import jsonio
 from guard.core.errors import UsageError
+from guard.core.project import real_path
 from guard.core.text import spoken
 from guard.runs.lookup import default_runs_dir
 from guard.runs.settings import Settings
@@ -15,7 +16,7 @@ from guard.runs.settings import Settings
 
 def _runs_dir(ctx: click.Context, param: click.Parameter, flag: str | None) -> Path:
     if given := flag or os.environ.get("GUARD_RUNS_DIR"):
-        return Path(os.path.realpath(os.path.expanduser(given)))
+        return real_path(os.path.expanduser(given))
     try:
         return Settings({}, Path.cwd()).runs_dir
     except UsageError as error:  # a typo in guard.toml must not keep anyone from stopping a run

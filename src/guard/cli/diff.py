@@ -11,6 +11,7 @@ from guard.cli.layout import emit, section, styled
 from guard.cli.progress import progress_bar
 from guard.cli.verdicts import field_options
 from guard.core.errors import GuardError
+from guard.core.project import real_path
 from guard.workflows.compare.comparison import check_fields, compare
 from guard.workflows.compare.fields import Fields
 from guard.workflows.compare.runs import of_run
@@ -77,7 +78,7 @@ def _is_checkpoint_folder(runs_dir: Path, name: str) -> bool:
         manifest = run.read_manifest()
     except GuardError:
         return not os.path.exists(Path(name, "checkpoints.jsonl"))  # or it is a damaged run
-    return run.path != Path(name).resolve() and name not in (run.id, manifest.name)
+    return run.path != real_path(name) and name not in (run.id, manifest.name)
 
 
 def _last_checkpoint(subject: Subject) -> Subject:

@@ -10,7 +10,7 @@ from guard.cli.layout import emit, field, phrases, section, styled
 from guard.cli.wording import amount, place, size
 from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError, StartError, UsageError
-from guard.core.project import upward
+from guard.core.project import real_path, upward
 from guard.core.text import plural
 from guard.core.units import GIB, MIB, format_size
 from guard.policy.suggestions import Suggested
@@ -60,7 +60,7 @@ def profile(write: bool, force: bool, python: str | None, as_json: bool) -> None
     else:
         emit(_lines(found))
     if write:
-        write_atomic(file.resolve(), _toml(found).encode())
+        write_atomic(real_path(file), _toml(found).encode())
         say(f"wrote {place(file)}.")
 
 

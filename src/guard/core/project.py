@@ -4,6 +4,11 @@ import os
 from pathlib import Path
 
 
+def real_path(path: str | os.PathLike[str]) -> Path:
+    """Unlike `Path.resolve`, leaves a loop of links to fail as an OSError where it is used."""
+    return Path(os.path.realpath(path))
+
+
 def repository_root(cwd: Path) -> Path | None:
     return next((f for f in (cwd, *cwd.parents) if os.path.exists(f / ".git")), None)
 

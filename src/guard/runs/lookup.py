@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from guard.core.errors import GuardError, UsageError
-from guard.core.project import upward
+from guard.core.project import real_path, upward
 from guard.runs.folder import RecordError, RunFolder
 
 RUNS_DIR_NAME = "guard-runs"
@@ -23,7 +23,7 @@ class _Label(Struct):
 def default_runs_dir(cwd: Path) -> Path:
     """The nearest `guard-runs` at or above `cwd` in its repository, or else a new one in `cwd`."""
     candidates = (folder / RUNS_DIR_NAME for folder in upward(cwd))
-    return next((path for path in candidates if path.is_dir()), cwd / RUNS_DIR_NAME).resolve()
+    return real_path(next((path for path in candidates if path.is_dir()), cwd / RUNS_DIR_NAME))
 
 
 def all_runs(runs_dir: Path) -> list[RunFolder]:
@@ -59,7 +59,7 @@ def find_run(runs_dir: Path, reference: str | None) -> RunFolder:
     if reference is None:
         return _newest(runs_dir)
     for path in (runs_dir / reference, Path(reference)):
-        run = RunFolder(Path(os.path.realpath(path)))
+        run = RunFolder(real_path(path))
         if os.path.exists(run.manifest_file):
             return run
     runs = all_runs(runs_dir)
@@ -76,7 +76,7 @@ def find_run(runs_dir: Path, reference: str | None) -> RunFolder:
 
 
 def _newest(runs_dir: Path) -> RunFolder:
-    latest = RunFolder(Path(os.path.realpath(runs_dir / "latest")))
+    latest = RunFolder(real_path(runs_dir / "latest"))
     if latest.runs_dir == runs_dir and os.path.exists(latest.manifest_file):
         return latest
     if runs := all_runs(runs_dir):

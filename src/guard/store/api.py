@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from guard.core.errors import UsageError
+from guard.core.project import real_path
 from guard.runs.folder import RunFolder
 from guard.runs.lookup import default_runs_dir
 from guard.runs.records import Checkpoint
@@ -38,7 +39,7 @@ class Store:
     ) -> None:
         if threads is not None and threads < 1:
             raise UsageError(f"the store needs at least one thread, not {threads}")
-        folder = default_runs_dir(Path.cwd()) if runs_dir is None else Path(runs_dir).resolve()
+        folder = default_runs_dir(Path.cwd()) if runs_dir is None else real_path(runs_dir)
         self._disk = Disk(folder)
         self._threads = threads or default_threads()
         self._min_free_bytes = min_free_bytes

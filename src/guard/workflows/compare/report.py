@@ -8,6 +8,7 @@ from pathlib import Path
 from guard import __version__
 from guard.core import clock
 from guard.core.errors import UsageError
+from guard.core.project import real_path
 from guard.runs.folder import RunFolder
 from guard.workflows.compare.comparison import check_fields, compare
 from guard.workflows.compare.fields import Fields
@@ -36,7 +37,7 @@ def verify_folders(
 ) -> Report:
     if Path(record).is_absolute():
         raise UsageError("--record takes the name that the record has in each folder, not a path")
-    _refuse_repeats([folder.resolve() for folder in folders])
+    _refuse_repeats([real_path(folder) for folder in folders])
     records = [of_record(folder, record) for folder in folders]
     subjects = [subject for subject, _ in records]
     check_fields(fields, subjects)
