@@ -49,7 +49,7 @@ def test_pause_and_resume_by_hand_reach_every_process(project):
 def test_a_paused_trainer_is_woken_to_save_and_is_not_completed_for_exiting_0(project):
     guard = start(project, SAVER)
     project.guard("pause")
-    assert "Last good checkpoint: last.pt, step 7" in project.guard("stop").stderr
+    assert "checkpoint: last.pt, step 7; no work is lost" in project.guard("stop").stderr
     assert guard.wait() == 0
     assert outcome(project) == ("interrupted", "user")
     assert "has ended (interrupted)" in project.guard("pause", expect=1).stderr

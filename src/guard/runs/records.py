@@ -142,6 +142,7 @@ class Supervisor(Struct, kw_only=True):
 class Attempt(Struct, kw_only=True):
     number: int
     started_at: str
+    stopping_at: str | None = None  # when guard began a stop
     ended_at: str | None = None
     duration_s: float | None = None
     paused_s: float = 0.0

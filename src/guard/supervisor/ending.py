@@ -127,11 +127,12 @@ def _loss(run: RunFolder, manifest: Manifest) -> str:
         seen = "intact checkpoint is left" if manifest.checkpoints else "checkpoint was seen"
         return f"No {seen}, so {format_duration(manifest.duration_s or 0)} of work is lost."
     attempt = manifest.attempts[-1]
-    ended_s = clock.epoch_s(attempt.ended_at or attempt.started_at)
+    ended_s = clock.epoch_s(attempt.stopping_at or attempt.ended_at or attempt.started_at)
     lost_s = min(max(0.0, ended_s - clock.epoch_s(good.written_at)), attempt.duration_s or 0)
     step = "" if good.step is None else f", step {good.step}"
     where = _shown(run, good.path) + " (in the store)" * (not good.present)
-    return f"Last good checkpoint: {where}{step}; the {format_duration(lost_s)} since is lost."
+    loss = f"the {format_duration(lost_s)} since is lost" if lost_s else "no work is lost"
+    return f"Last good checkpoint: {where}{step}; {loss}."
 
 
 def _shown(run: RunFolder, recorded: str) -> str:

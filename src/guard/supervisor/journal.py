@@ -26,6 +26,7 @@ from guard.supervisor.recorder import Recorder
 STATUS_EVERY_S = 1.0
 _HISTORY_EVERY_S = 5.0
 _SLACK_S = 0.05  # so that a reading that comes a little early is not kept waiting
+_FILE_CLOCK_LAG_S = 0.01  # files are dated by a clock that can be a tick behind
 _LISTED_CHECKPOINTS = 100
 _MOST_WARNINGS = 100
 
@@ -68,7 +69,10 @@ class Journal:
         self.update()
 
     def change_state(self, state: State, reason: Reason | None) -> None:
-        self.update(state=state, reason=reason)
+        *earlier, attempt = self.manifest.attempts
+        if state == "stopping" and attempt.stopping_at is None:
+            attempt = replace(attempt, stopping_at=clock.stamp(time.time() - _FILE_CLOCK_LAG_S))
+        self.update(state=state, reason=reason, attempts=[*earlier, attempt])
         self._status_at_s = self._history_at_s = float("-inf")
         self.publish()
 
