@@ -2,11 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
+# Modules are compiled as they are first used, which is far fewer than all of torch's.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow test-systemd test-slurm bench lint
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
 
 demo: $(READY)

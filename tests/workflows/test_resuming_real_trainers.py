@@ -4,8 +4,6 @@ import json
 import subprocess
 import sys
 
-import pytest
-
 from guard.formats.tensors import tensors
 
 from support.nvml import Cards
@@ -13,8 +11,6 @@ from support.project import ROOT
 from support.resumable import contents
 from support.trainers import good_steps, outcome
 from support.waiting import wait_for
-
-pytestmark = pytest.mark.slow
 
 # Each step is noted, and is slow for as long as the test needs time to stop the run.
 STEP = """
