@@ -11,6 +11,7 @@ from support.trainers import (
     STUBBORN,
     finish,
     good_steps,
+    helper,
     job,
     keeper,
     outcome,
@@ -78,8 +79,7 @@ def test_when_the_keeper_is_killed_guard_carries_on(project):
 
 def test_a_killed_helper_is_replaced(project):
     guard = start(project, f"{IDLE}\nsave('last.pt', step=2)")
-    helpers = psutil.Process(guard.pid).children
-    wait_for(lambda: [p for p in helpers() if p.cmdline()[-1:] == ["checkpoints"]])[0].kill()
+    helper(project, "checkpoints").kill()
     wait_warning(project, "started again")
     finish(project, guard)
     assert good_steps(project) == [2]

@@ -16,6 +16,7 @@ from support.trainers import (
     finish,
     frozen,
     good_steps,
+    helper,
     outcome,
     start,
     wait_frozen,
@@ -163,7 +164,7 @@ def test_a_move_that_fails_short_of_the_restore_call_does_not_cost_the_run(proje
     parker = project.start("pause", "--release-gpu")
     wait_for(lambda: "Checkpoint" in driver.calls)
     driver.init_error = 2
-    next(p for p in project.processes() if "guard.supervisor.mover" in p.cmdline()).kill()
+    helper(project, "guard.supervisor.mover").kill()
     driver.may_checkpoint.set()
     assert parker.wait() == 1
     wait_for(lambda: "cuInit failed" in str(project.status()["reason"]))

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from guard.core import procfs
+
 from support.waiting import wait_for
 
 _PRELUDE = f"""
@@ -99,6 +101,13 @@ def job(project):
             if "GUARD_MARK" in process.environ():
                 found.append(process)
     return found
+
+
+def helper(project, argument):
+    """Wait for the process of guard's that has this among its arguments."""
+    return wait_for(
+        lambda: [p for p in project.processes() if argument in procfs.command_line(p.pid)]
+    )[0]
 
 
 def frozen(project):
