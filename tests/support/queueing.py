@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from guard.core import procfs
 from guard.service.machine import read_status
 from guard.service.places import state_folder
 from guard.service.queue import Queue
@@ -55,7 +56,7 @@ class Station:
     def lose_power(self):
         """Every process goes at once, and what comes back has another boot id."""
         for process in self.project.processes():
-            if "guard" in " ".join(process.cmdline()[:4]):
+            if "guard" in " ".join(procfs.command_line(process.pid)[:4]):
                 process.suspend()
         self.project.close()
         for entry in self.queue.entries():
