@@ -15,16 +15,25 @@ import msgspec
 
 T = TypeVar("T")
 
+_ENCODERS = {
+    pretty: json.JSONEncoder(indent=2 if pretty else None, ensure_ascii=False, allow_nan=False)
+    for pretty in (False, True)
+}
+
 
 def encode(value: object, *, pretty: bool = False) -> bytes:
     """`value` as JSON that ends in a newline. NaN and the infinities become strings."""
-    text = json.dumps(to_plain(value), indent=2 if pretty else None, ensure_ascii=False)
+    plain = _builtins(value)
+    try:
+        text = _ENCODERS[pretty].encode(plain)
+    except ValueError:
+        text = _ENCODERS[pretty].encode(_strict(plain))
     return text.encode(errors="backslashreplace") + b"\n"
 
 
 def to_plain(value: object) -> Any:
     """`value` as the dicts, lists and scalars that its JSON would parse to."""
-    return _strict(msgspec.to_builtins(value, enc_hook=str, str_keys=True))
+    return _strict(_builtins(value))
 
 
 def decode(data: bytes, kind: type[T]) -> T:
@@ -61,6 +70,10 @@ def read_lines(path: Path, kind: type[T]) -> Iterator[T]:
                     yield decode(line, kind)
             except ValueError:
                 continue  # cut short by a crash or a full disk
+
+
+def _builtins(value: object) -> Any:
+    return msgspec.to_builtins(value, enc_hook=str, str_keys=True)
 
 
 def _strict(value: Any) -> Any:

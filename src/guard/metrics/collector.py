@@ -14,7 +14,7 @@ from guard.runs.folder import RunFolder
 from guard.runs.records import Manifest, Metrics
 
 _BUSY_LOOK_S = 1.0
-_IDLE_LOOK_S = 2.0
+_IDLE_LOOK_S = 5.0
 _IDLE_AFTER_S = 10.0
 _READING_SHARE = 0.05  # of a core, however much is logged
 _LONGEST_REST_S = 5.0
