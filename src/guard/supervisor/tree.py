@@ -35,6 +35,8 @@ class Tree:
 
     def kill(self) -> None:
         self.freeze()  # first, or a shell would see its command die and start the next
+        # From the bottom up: with no subreaper above, a dead parent's children are lost to view.
+        send(signal.SIGKILL, reversed(self.members().items()))
         self._signal_all(signal.SIGKILL)
 
     def thaw(self, but: Collection[int] = ()) -> None:
