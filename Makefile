@@ -24,12 +24,12 @@ test: $(READY)
 test-slow: $(READY)
 	$(BIN)/pytest -m slow --timeout 0
 
-# In a virtual machine; see docs/systemd.md. Compiling there would be many times slower.
+# In a virtual machine; see docs/queue.md. Compiling there would be many times slower.
 test-systemd: $(READY)
 	$(BIN)/python -m compileall -q src tests/support
 	VM_TIMEOUT=2400 tests/vm/systemd-vm . tests/vm/suite.sh
 
-# Starts a Slurm of its own; see docs/slurm.md.
+# Starts a Slurm of its own; see docs/clusters.md.
 test-slurm: $(READY)
 	$(BIN)/pytest --timeout 600 tests/slurm/real_*.py
 

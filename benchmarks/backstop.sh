@@ -1,4 +1,4 @@
-# What getting a cgroup adds to guard's start. It runs in the guest: see docs/systemd.md.
+# What getting a cgroup adds to guard's start. It runs in the guest: see docs/queue.md.
 set -e
 [[ -e /usr/local/sbin/vm-job ]] || { echo "Run this through tests/vm/systemd-vm." >&2; exit 2; }
 
@@ -6,7 +6,7 @@ probe='
 import subprocess, sys, time
 import guard.cli.execute
 from guard.runs.records import Limits
-from guard.supervisor.cgroup import claim
+from guard.process.cgroup import claim
 
 began = time.monotonic()
 claim(Limits(), 2**30)

@@ -12,7 +12,7 @@ import psutil
 from bench import MIB, SILENT, row, scratch_project, steady_cost
 from msgspec.structs import replace
 
-from guard.runs.creation import create_run
+from guard.runs.run import create_run
 
 from support.queueing import OwnCards, Station
 from support.waiting import wait_for

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from guard.core import clock
 from guard.metrics.collector import Collector
-from guard.runs.creation import create_run
 from guard.runs.records import Attempt, Manifest
+from guard.runs.run import create_run
 
 # Appends a block of lines each 10 ms, and rotates the log as the keeper does.
 PRINTER = """

@@ -12,16 +12,14 @@ from pathlib import Path
 import psutil
 from bench import MIB, SILENT, guards_own, pss_mib, row, scratch_project, steady_cost, total
 
-from guard.checkpoints.hashing import hash_file, hash_files
-from guard.formats.inspection import inspect_file
-from guard.policy.judge import Judge
+from guard.core.hashing import hash_file, hash_files
+from guard.formats.inspect import inspect_file
+from guard.policy.decide import Policy
 from guard.policy.readings import Disk, Machine, Ram, Readings
-from guard.runs.folder import RunFolder
-from guard.runs.liveness import take_lock
 from guard.runs.records import Gpu
-from guard.supervisor.inbox import Voice
-from guard.supervisor.journal import Journal
-from guard.supervisor.recorder import Recorder
+from guard.runs.run import RunFolder, take_lock
+from guard.supervisor.inbox import Console
+from guard.supervisor.recorder import LiveRecord, RecordWriter
 
 from support import trainers
 from support.checkpoint_files import write_safetensors
@@ -271,8 +269,11 @@ def week():
     with scratch_project() as project:
         project.guard("exec", "true")
         run = RunFolder(project.latest)
-        manifest, recorder = run.read_manifest(), Recorder(run, take_lock(run), print)
-        judge, journal = Judge(manifest.limits), Journal(manifest, 1, recorder, Voice(quiet=True))
+        manifest, recorder = run.read_manifest(), RecordWriter(run, take_lock(run), print)
+        policy, journal = (
+            Policy(manifest.limits),
+            LiveRecord(manifest, 1, recorder, Console(quiet=True)),
+        )
         for day in range(7):
             for second in range(day * 86400, (day + 1) * 86400):
                 held = random.randrange(1 << 32)
@@ -282,7 +283,7 @@ def week():
                     gpus=[Gpu(uuid="GPU-0", temperature_c=random.randrange(70, 84))],
                     disks=[Disk("/", 1 << 40, 1 << 41)],
                 )
-                judge.judge(readings, second)
+                policy.decide(readings, second)
                 journal.observe(readings)
                 recorder.status(journal.status(), keep=second % 5 == 0)
                 if second % 600 == 0:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import guard
 from guard.api.stopping import _Agreement
-from guard.checkpoints.writing import being_written
+from guard.watch.open_files import being_written
 
 from support.project import ROOT
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from guard.runs import ledger
+from guard.runs import checkpoints
 
 from support.checkpoint_files import write_torch
 
@@ -32,6 +32,6 @@ def test_after_any_saves_renames_and_deletions_the_records_agree_with_the_disk(b
         time.sleep(chance.choice([0, 0, 0.002, 0.03]))
     found = run.finish()
     on_disk = {str(p): hashlib.sha256(p.read_bytes()).hexdigest() for p in cwd.rglob("*.pt")}
-    assert ledger.artifact_hashes(found) == on_disk
+    assert checkpoints.artifact_hashes(found) == on_disk
     assert run.check_sums() == len(on_disk)
     assert not [c for c in found if c.state == "torn" and c.files != []]

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from guard.checkpoints.notices import Recorded
-from guard.checkpoints.window import Window, to_ns
 from guard.core import clock
+from guard.runs.messages import CheckpointRecorded
+from guard.watch.window import Window, to_ns
 
 from support.checkpoint_files import write_torch
 from support.tracking import next_moment
@@ -71,14 +71,19 @@ def test_recovery_neither_adopts_nor_blames_what_came_after_the_run(begin, cwd):
 def test_a_deleted_run_folder_is_warned_of_and_not_made_again(begin, cwd):
     run = begin().track()
     write_torch(cwd / "a.pt")
-    wait_for(lambda: run.sent(Recorded) and run.folder.sums_file.read_bytes())
+    wait_for(lambda: run.sent(CheckpointRecorded) and run.folder.sums_file.read_bytes())
     shutil.rmtree(run.folder.runs_dir)
     write_torch(cwd / "b.pt", seed=1)
-    wait_for(lambda: len(run.sent(Recorded)) == 2)
+    wait_for(lambda: len(run.sent(CheckpointRecorded)) == 2)
     (cwd / "a.pt").unlink()
     (cwd / "b.pt").unlink()
     run.finish()
-    assert [sent.checkpoint.present for sent in run.sent(Recorded)] == [True, True, False, False]
+    assert [sent.checkpoint.present for sent in run.sent(CheckpointRecorded)] == [
+        True,
+        True,
+        False,
+        False,
+    ]
     assert list(run.troubles()) == ["checkpoint_records"]
     assert not run.folder.runs_dir.exists()
 
@@ -86,7 +91,7 @@ def test_a_deleted_run_folder_is_warned_of_and_not_made_again(begin, cwd):
 def test_a_deleted_ledger_is_written_again_in_full(begin, cwd):
     run = begin().track()
     write_torch(cwd / "a.pt")
-    wait_for(lambda: run.sent(Recorded))
+    wait_for(lambda: run.sent(CheckpointRecorded))
     run.folder.checkpoints_file.unlink()
     run.finish()
     assert run.table() == ["a.pt"]
@@ -179,10 +184,10 @@ def test_memory_is_flat_over_ten_thousand_checkpoints(begin, cwd):
     tracemalloc.start()
     for batch in range(100):
         paths = [write_torch(cwd / f"step={batch * 100 + n}.pt", seed=n) for n in range(100)]
-        wait_for(lambda: len(run.sent(Recorded)) == 100)
+        wait_for(lambda: len(run.sent(CheckpointRecorded)) == 100)
         for path in paths:
             path.unlink()
-        wait_for(lambda: len(run.sent(Recorded)) == 200)
+        wait_for(lambda: len(run.sent(CheckpointRecorded)) == 200)
         run.notices.clear()
         ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/guard/*")])
         held_bytes.append(sum(trace.size for trace in ours.traces))

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from guard.checkpoints.notices import Progress, Recorded
+from guard.runs.messages import CheckpointRecorded, Progress
 
 from support.checkpoint_files import torch_bytes, write_safetensors, write_torch
 from support.waiting import wait_for
@@ -31,7 +31,7 @@ def test_a_checkpoint_in_a_fresh_folder_is_recorded_while_the_run_lives(begin, c
     assert found.size_bytes == path.stat().st_size
     wait_for(lambda: run.folder.sums_file.exists() and run.folder.sums_file.read_bytes())
     assert run.finish() == [found]
-    assert run.sent(Recorded) == [Recorded(found)]
+    assert run.sent(CheckpointRecorded) == [CheckpointRecorded(found)]
     assert run.check_sums() == 1
 
 

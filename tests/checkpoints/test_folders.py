@@ -8,7 +8,7 @@ import time
 import pytest
 
 from guard.checkpoints.pending import FINISHED_S
-from guard.runs import ledger
+from guard.runs import checkpoints
 
 from support.checkpoint_files import torch_bytes, write_safetensors, write_torch
 from support.waiting import wait_for
@@ -43,7 +43,7 @@ def test_a_folder_is_one_checkpoint_and_one_save(begin, cwd):
     )
     hashes = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in folder.iterdir()}
     assert {file.path: file.sha256 for file in found.files} == hashes
-    lines = sorted(ledger.sum_line(*entry) for entry in hashes.items())
+    lines = sorted(checkpoints.sum_line(*entry) for entry in hashes.items())
     assert found.sha256 == hashlib.sha256(b"".join(lines)).hexdigest()
     wait_for(lambda: run.savings() == [True, False])
     run.finish()

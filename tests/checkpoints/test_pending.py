@@ -1,7 +1,7 @@
 import pytest
 
-from guard.checkpoints.pending import Pending
-from guard.checkpoints.units import Snapshot, Stamp
+from guard.checkpoints.grouping import DiskState, Stamp
+from guard.checkpoints.pending import PendingSave
 from guard.core.units import GIB, KIB
 
 
@@ -17,6 +17,6 @@ from guard.core.units import GIB, KIB
     ],
 )
 def test_a_save_does_not_stay_under_way_for_ever(name, size_bytes, age_s, idle_s, under_way):
-    snapshot = Snapshot({name: Stamp(1, size_bytes, 0)}, 0)
-    save = Pending(snapshot=snapshot, first_seen_s=0, changed_s=age_s - idle_s)
+    snapshot = DiskState({name: Stamp(1, size_bytes, 0)}, 0)
+    save = PendingSave(snapshot=snapshot, first_seen_s=0, changed_s=age_s - idle_s)
     assert save.is_under_way(age_s) == under_way

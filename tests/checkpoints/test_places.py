@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from guard.checkpoints.arguments import named_places
-from guard.checkpoints.notices import Places
-from guard.runs.liveness import this_supervisor
+from guard.command.places import named_places
+from guard.runs.messages import OutputFolders
+from guard.runs.run import this_supervisor
 
 from support.checkpoint_files import write_torch
 from support.waiting import wait_for
@@ -62,7 +62,9 @@ def test_named_watched_and_linked_folders_need_not_exist_yet(begin, cwd, tmp_pat
     (cwd / "loop").symlink_to(tmp_path)
     paths = [write_torch(tmp_path / f / "a.pt") for f in ("named/deep/er", "watched", "scratch")]
     run.wait_count(3)
-    wait_for(lambda: {str(path.parent) for path in paths} <= set(run.sent(Places)[-1].folders))
+    wait_for(
+        lambda: {str(path.parent) for path in paths} <= set(run.sent(OutputFolders)[-1].folders)
+    )
     run.finish()
     assert set(run.table()) == set(map(str, paths))
 

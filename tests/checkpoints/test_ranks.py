@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from guard.checkpoints.reading import check
-from guard.checkpoints.units import Units
+from guard.checkpoints.grouping import Grouping
+from guard.checkpoints.validate import check
 from guard.runs.records import Search
 
 from support.checkpoint_files import write_torch
@@ -12,7 +12,7 @@ ZERO = "bf16_zero_pp_rank_{}_mp_rank_0{}_optim_states.pt"
 
 
 def verdict(folder, world_size, began_ns=0, group=()):
-    units = Units(Search(group=list(group)))
+    units = Grouping(Search(group=list(group)))
     unit = units.of_file(str(min(folder.iterdir()))) if group else str(folder)
     return check(unit, units.snapshot(unit), began_ns, world_size)
 

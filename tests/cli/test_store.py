@@ -2,8 +2,7 @@ import os
 
 import pytest
 
-from guard.metrics.history import rewrite
-from guard.metrics.points import Point
+from guard.metrics.history import Point, rewrite
 from guard.store import Store
 
 from support.stores import flip_bit, make_run, model_bytes, record, save, sha256

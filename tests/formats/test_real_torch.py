@@ -6,9 +6,8 @@ import zipfile
 
 import pytest
 
-from guard.formats.inspection import Inspection, inspect_distcp, inspect_file
-from guard.formats.layout import DTYPES
-from guard.formats.tensors import tensors
+from guard.formats.base import DTYPES
+from guard.formats.inspect import Inspection, inspect_distcp, inspect_file, tensors
 
 from support.checkpoint_files import weights, write_safetensors, write_torch
 

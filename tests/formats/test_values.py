@@ -3,7 +3,7 @@ import pickle
 
 import pytest
 
-from guard.formats.layout import Unchecked
+from guard.formats.base import Unchecked
 from guard.formats.values import read_holdings
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from guard.provenance import patch
 from guard.provenance.redaction import Redactor
-from guard.provenance.secret_names import MARKER
+from guard.provenance.secret_patterns import MARKER
 
 from support.provenance import commit, files_holding, gathered, git, rewrite, write
 
@@ -154,7 +154,7 @@ texts = st.lists(st.sampled_from(["a\n", "b\n", "\n", "c\r\n", "d", LINES]), max
 @given(st.lists(st.tuples(texts, texts), min_size=8, max_size=8))
 def test_git_applies_the_patch_between_any_two_texts(pairs):
     diff = b"".join(
-        patch.make(f"f{n}", *(patch.Version("100644", t.encode()) for t in pair), Redactor())[0]
+        patch.make(f"f{n}", *(patch.FileVersion("100644", t.encode()) for t in pair), Redactor())[0]
         for n, pair in enumerate(pairs)
     )
     with tempfile.TemporaryDirectory() as name:

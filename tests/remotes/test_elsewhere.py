@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from guard.runs.folder import RunFolder
+from guard.runs.run import RunFolder
 
 from support import servers, syncing
 from support.project import Project

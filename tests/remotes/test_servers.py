@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from guard.core.units import MIB
-from guard.remotes.layout import PACK_BYTES
-from guard.runs.folder import RunFolder
+from guard.remotes.format import PACK_BYTES
+from guard.runs.run import RunFolder
 
 from support import servers
 from support.resumable import contents, trainer

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from guard.core import jsonio
 from guard.core.errors import GuardError
-from guard.remotes import pushing
-from guard.remotes.layout import PART_BYTES
-from guard.remotes.patience import patience_at_exit_s
+from guard.remotes.format import PART_BYTES
+from guard.remotes.push import push_run
 from guard.remotes.remote import Remote
-from guard.runs.folder import RunFolder
-from guard.runs.ledger import read_checkpoints
+from guard.remotes.transport import exit_timeout_s
+from guard.runs.checkpoints import read_checkpoints
 from guard.runs.records import Git, Reason
+from guard.runs.run import RunFolder
 from guard.store import Store
 
 from support import stores
@@ -353,14 +353,14 @@ def test_a_disk_that_is_unmounted_under_a_mirror_is_not_begun_anew(tmp_path, her
     (mount_point := tmp_path / "nas").mkdir()
     run = make_run(here, state="running")
     with Remote(str(mount_point / "runs"), "nas") as remote:
-        pushing.push(run, remote, mirroring=True)
+        push_run(run, remote, mirroring=True)
         (mount_point / "runs").rename(tmp_path / "unplugged")
         save(run, model_bytes(1), keep="safety")
         with pytest.raises(GuardError, match="is it mounted"):
-            pushing.push(run, remote, mirroring=True)
+            push_run(run, remote, mirroring=True)
         assert os.listdir(mount_point) == []
         (tmp_path / "unplugged").rename(mount_point / "runs")
-        pushing.push(run, remote, mirroring=True)
+        push_run(run, remote, mirroring=True)
     assert steps_on(mount_point / "runs") == [10]
 
 
@@ -387,9 +387,9 @@ def test_force_is_not_suggested_against_another_run_with_the_same_id(here, there
 def test_a_last_push_leaves_a_slurm_job_the_time_to_requeue(here, monkeypatch):
     cut_short, failed = (make_run(here, reason=Reason(kind, "")) for kind in ("signal", "exit"))
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
-    assert patience_at_exit_s(cut_short, 900) == 900
+    assert exit_timeout_s(cut_short, 900) == 900
     monkeypatch.setenv("SLURM_JOB_ID", "7")
-    assert [patience_at_exit_s(run, 900) for run in (cut_short, failed)] == [10, 900]
+    assert [exit_timeout_s(run, 900) for run in (cut_short, failed)] == [10, 900]
 
 
 def test_verify_checks_a_pulled_checkpoint_in_the_store(project, here, remote):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from guard.remotes.wandb_process import Sdk, sdk_environment
-from guard.supervisor.wandb_child import wandb_variables
+from guard.remotes.wandb.sdk import Sdk, sdk_environment
+from guard.supervisor.job import wandb_variables
 
 from support import resumable
 from support.project import BIN

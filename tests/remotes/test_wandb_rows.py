@@ -2,10 +2,10 @@ from msgspec.structs import replace
 
 from guard.core import jsonio
 from guard.metrics import history
-from guard.metrics.points import Point, to_record
-from guard.remotes.wandb_rows import Rows, Taken
-from guard.runs.folder import RunFolder
+from guard.metrics.history import Point, to_record
+from guard.remotes.wandb.rows import Rows, Taken
 from guard.runs.records import Attempt, Gpu, Manifest, Status
+from guard.runs.run import RunFolder
 
 TIME = "2026-01-01T00:00:00.000Z"
 ATTEMPTS = [Attempt(number=1, started_at=TIME, duration_s=100), Attempt(number=2, started_at=TIME)]

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from guard.core import jsonio
-from guard.runs.folder import RunFolder
+from guard.runs.run import RunFolder
 
 SAMPLES = Path(__file__).with_name("format-1")
 

@@ -1,9 +1,9 @@
 import pytest
 
 from guard.core.errors import GuardError, UsageError
-from guard.runs.folder import RunFolder
 from guard.runs.lookup import find_run
 from guard.runs.records import Manifest
+from guard.runs.run import RunFolder
 
 IDS = ["20260101-000000__a__nogit", "20260102-000000__a__nogit", "20260201-000000__b__nogit"]
 

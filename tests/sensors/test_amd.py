@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from guard.core.units import GIB
-from guard.sensors.gpus import Gpus
+from guard.sensors.gpu import Gpus
 
 from support.sysfs import write_tree
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from guard.store import ChangedError, DamagedError, NoRoomError, Store, StoreError
-from guard.store.disk import Disk
+from guard.store.repository import Repository
 
 from support.stores import (
     block_files,
@@ -197,7 +197,7 @@ def test_several_adds_and_gcs_at_once_lose_nothing(store, home, first):
 
 
 def test_a_flipped_bit_is_found_with_the_versions_that_it_affects(store, home, first):
-    disk = Disk(home / "guard-runs")
+    disk = Repository(home / "guard-runs")
     base = Path(disk.block_file(disk.read_version(first).extents[0].blocks))
     (second,) = store.add(save(home / "m.pt", model_bytes(1)))
     commit = store.commit("second")

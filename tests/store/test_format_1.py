@@ -3,7 +3,7 @@
 import tarfile
 from pathlib import Path
 
-from guard.runs.folder import RunFolder
+from guard.runs.run import RunFolder
 from guard.store.blocks import Arrangement, Prediction, read_block
 
 from support.checkpoint_files import torch_bytes

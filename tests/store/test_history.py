@@ -8,7 +8,7 @@ from msgspec import structs
 
 from guard.core.errors import UsageError
 from guard.store import Commit, NotStoredError, StoreError, UnsavedError
-from guard.store.disk import read_record, seal
+from guard.store.repository import read_record, seal
 
 from support.stores import model_bytes, save, sha256
 

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guard.formats.layout import DTYPES
+from guard.formats.base import DTYPES
 from guard.store import Store, codec
 from guard.store.blocks import Arrangement, chain
-from guard.store.disk import Disk
 from guard.store.records import BLOCK_BYTES
+from guard.store.repository import Repository
 
 from support.checkpoint_files import pack_safetensors, torch_bytes
 from support.project import GUARD
@@ -123,12 +123,12 @@ def test_the_next_version_costs_only_the_change_to_its_trained_tensors(store, ho
 def test_a_block_stands_alone_when_its_base_is_no_help(store, home):
     for seed in range(2):
         (added,) = store.add(save(home / "a.pt", torch_bytes(size_bytes=400_000, seed=seed)))
-    version = Disk(home / "guard-runs").read_version(added.file.sha256)
-    assert len(chain(Disk(home / "guard-runs").block_file, version.extents[0].blocks)) == 1
+    version = Repository(home / "guard-runs").read_version(added.file.sha256)
+    assert len(chain(Repository(home / "guard-runs").block_file, version.extents[0].blocks)) == 1
 
 
 def test_chains_are_at_most_four_deep(store, home):
-    disk, depths = Disk(home / "guard-runs"), []
+    disk, depths = Repository(home / "guard-runs"), []
     for step in range(7):
         (added,) = store.add(save(home / "m.safetensors", model_bytes(step)))
         head = disk.read_version(added.file.sha256).extents[0]
@@ -197,6 +197,6 @@ def test_a_torch_file_over_4_gib_comes_back_in_bounded_memory(home):
         )
         assert int(printed.split()[-1]) * 1024 < 150e6
     subprocess.run(["cmp", "big.pt", "copy.pt"], check=True)
-    disk = Disk(home / "guard-runs")
+    disk = Repository(home / "guard-runs")
     extents = disk.read_version(disk.read_index().files[0].file.sha256).extents
     assert [(e.name, e.offset > 2**32) for e in extents] == [("big", False), ("after", True)]

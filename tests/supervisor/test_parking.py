@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from guard.core.units import GIB, MIB
-from guard.runs.folder import RunFolder
-from guard.supervisor import mover
+from guard.process import cuda_checkpoint
+from guard.runs.run import RunFolder
 from guard.supervisor.control import ask
 
 from support.libcuda import CHECKPOINTED, CUDA_TRAINER, FAILED, RUNNING, Driver
@@ -110,7 +110,7 @@ def test_a_run_that_cannot_be_parked_is_left_running(project, driver, obstacle, 
     vram_bytes = {"ram": 1 << 50, "no vram": 0}.get(obstacle, GIB)
     guard, pid = train(project, driver, vram_bytes=vram_bytes)
     left_by_a_power_cut = '{"pid": 1, "start_ticks": -1, "vram_bytes": {}}'
-    mover.parked_file(project.latest).write_text(left_by_a_power_cut)
+    cuda_checkpoint.parked_file(project.latest).write_text(left_by_a_power_cut)
     assert words in project.guard("pause", "--release-gpu", expect=1).stderr
     assert (driver.state(pid), frozen(project)) == (RUNNING, [False])
     finish(project, guard)
@@ -164,7 +164,7 @@ def test_a_move_that_fails_short_of_the_restore_call_does_not_cost_the_run(proje
     parker = project.start("pause", "--release-gpu")
     wait_for(lambda: "Checkpoint" in driver.calls)
     driver.init_error = 2
-    helper(project, "guard.supervisor.mover").kill()
+    helper(project, "guard.process.cuda_checkpoint").kill()
     driver.may_checkpoint.set()
     assert parker.wait() == 1
     wait_for(lambda: "cuInit failed" in str(project.status()["reason"]))
@@ -179,9 +179,9 @@ def parked_sleeper(project, driver, name):
     pid = subprocess.Popen(["sleep", "600"], env=project.env).pid
     (folder := project.path / name).mkdir()
     driver.allocate(pid, 15 * GIB)
-    park = mover.command("park", folder, os.getpid(), 1 << 50, pid)
+    park = cuda_checkpoint.command("park", folder, os.getpid(), 1 << 50, pid)
     subprocess.run(park, env=project.env, check=True)
-    return pid, mover.command("restore", folder)
+    return pid, cuda_checkpoint.command("restore", folder)
 
 
 def test_two_runs_that_wait_for_the_same_vram_are_not_both_restored_into_it(project, driver):
@@ -190,7 +190,7 @@ def test_two_runs_that_wait_for_the_same_vram_are_not_both_restored_into_it(proj
     movers = [subprocess.Popen(command, env=project.env) for command in parked.values()]
     wait_for(lambda: "Restore" in driver.calls)
     threading.Timer(0.5, driver.may_restore.set).start()  # a real one takes seconds
-    assert sorted(process.wait() for process in movers) == [0, mover.NO_ROOM]
+    assert sorted(process.wait() for process in movers) == [0, cuda_checkpoint.NO_ROOM]
     assert FAILED not in map(driver.state, parked)
 
 

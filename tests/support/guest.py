@@ -13,14 +13,14 @@ from support.project import BIN, GUARD, Project
 from support.waiting import wait_for
 
 CGROUPS = Path("/sys/fs/cgroup")
-PATIENCE_S = 180  # the guest's CPU is emulated
+TIMEOUT_S = 180  # the guest's CPU is emulated
 USER_SCOPE = ("as-dev", "systemd-run", "--user", "--quiet", "--scope")
 DELEGATED_SCOPE = (*USER_SCOPE, "--property=Delegate=yes")
 LOGIN = ("runuser", "--login", "dev", "--command", 'exec "$@"', "--", "-")
 
 
 def eventually(condition):
-    return wait_for(condition, PATIENCE_S)
+    return wait_for(condition, TIMEOUT_S)
 
 
 def output(*command):

@@ -6,11 +6,11 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
-from guard.checkpoints.notices import Trouble
 from guard.core import jsonio
-from guard.provenance.gather import gather
-from guard.provenance.opening import Opening, Request
-from guard.runs.folder import RunFolder
+from guard.provenance.capture import capture
+from guard.provenance.startup import CaptureRequest, StartupFacts
+from guard.runs.messages import WarningMessage
+from guard.runs.run import RunFolder
 
 _SETTINGS = ("user.name=test", "user.email=test@example.com", "commit.gpgsign=false")
 
@@ -39,19 +39,19 @@ def commit(folder, files, *init_options):
 
 def gathered(cwd, *command, configs=(), inputs=(), python=None, meanwhile=None, until=None):
     """The manifest's fields as attributes. `until` stops at the first patch with that field."""
-    opening = Opening(list(command or ["train.py"]), cwd, configs=[*configs], inputs=[*inputs])
-    request = jsonio.decode(jsonio.encode(opening.request(python)), Request)
+    opening = StartupFacts(list(command or ["train.py"]), cwd, configs=[*configs], inputs=[*inputs])
+    request = jsonio.decode(jsonio.encode(opening.request(python)), CaptureRequest)
     (cwd / "guard-runs").mkdir(exist_ok=True)
     run = RunFolder(Path(tempfile.mkdtemp(dir=cwd / "guard-runs")))
     if meanwhile:
         meanwhile()
     fields, notices = {}, []
-    for patch in gather(run, request, notices.append):
+    for patch in capture(run, request, notices.append):
         fields |= patch
         if until in patch:
             break
     (run.path / "manifest.json").write_bytes(jsonio.encode([opening.command, fields, notices]))
-    troubles = [notice.message for notice in notices if isinstance(notice, Trouble)]
+    troubles = [notice.message for notice in notices if isinstance(notice, WarningMessage)]
     return SimpleNamespace(**fields, run=run, notices=notices, troubles=troubles)
 
 

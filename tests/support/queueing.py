@@ -9,9 +9,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from guard.core import procfs
-from guard.service.machine import read_status
-from guard.service.places import state_folder
-from guard.service.queue import Queue
+from guard.daemon.queue import Queue
+from guard.daemon.status import read_status, state_folder
 
 from support.nvml import Cards
 from support.waiting import wait_for

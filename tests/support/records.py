@@ -6,10 +6,9 @@ import time
 from msgspec.structs import replace
 
 from guard.core import clock, jsonio
-from guard.runs import ledger
-from guard.runs.folder import RunFolder
-from guard.runs.liveness import this_supervisor
+from guard.runs.checkpoints import artifact_hashes
 from guard.runs.records import LIVE_STATES, Attempt, Checkpoint, Manifest, Status
+from guard.runs.run import RunFolder, this_supervisor
 
 
 def ago(seconds):
@@ -58,5 +57,5 @@ def add_checkpoint(run, path, data=b"weights", **fields):
     }
     checkpoints = [*earlier, Checkpoint(**defaults | fields)]
     jsonio.append_line(run.checkpoints_file, checkpoints[-1])
-    update(run, checkpoints=checkpoints, artifact_hashes=ledger.artifact_hashes(checkpoints))
+    update(run, checkpoints=checkpoints, artifact_hashes=artifact_hashes(checkpoints))
     return checkpoints[-1]

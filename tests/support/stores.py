@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import numpy as np
 
 from guard.core import clock, jsonio
-from guard.runs.creation import create_run, mark_latest
 from guard.runs.records import Checkpoint, CheckpointFile, Manifest
+from guard.runs.run import create_run, mark_latest
 
 from support.checkpoint_files import pack_safetensors
 

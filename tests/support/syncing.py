@@ -6,12 +6,13 @@ import zstandard
 from msgspec.structs import replace
 
 from guard.core import clock, jsonio
-from guard.remotes import layout, pulling, pushing
+from guard.remotes.format import compressed, parse_revision_name, revision_name
+from guard.remotes.pull import pull_run
+from guard.remotes.push import push_run
 from guard.remotes.remote import Remote
-from guard.runs.folder import RunFolder
-from guard.runs.ledger import read_checkpoints
-from guard.runs.liveness import this_supervisor
+from guard.runs.checkpoints import read_checkpoints
 from guard.runs.records import Attempt
+from guard.runs.run import RunFolder, this_supervisor
 from guard.store import Store
 
 from support import stores
@@ -46,12 +47,12 @@ def add_attempt(run, started_at):
 
 def push(run, folder, **options):
     with Remote(str(folder), "backup") as remote:
-        return pushing.push(run, remote, **options)
+        return push_run(run, remote, **options)
 
 
 def pull(folder, runs_dir, reference=None, **options):
     with Remote(str(folder), "backup") as remote:
-        return pulling.pull(reference, remote, runs_dir, runs_dir.parent, **options)
+        return pull_run(reference, remote, runs_dir, runs_dir.parent, **options)
 
 
 def pulled_run(folder, runs_dir, reference=None, **options):
@@ -84,10 +85,10 @@ def steps_on(folder):
 def rewrite(folder, edit):
     """Call `edit(snapshot, manifest)`, and leave the remote as if it had been pushed so."""
     [path] = folder.glob("runs/*.snapshot")
-    run_id, number = layout.parse_snapshot_name(f"runs/{path.name}")
+    run_id, number = parse_revision_name(f"runs/{path.name}")
     plain = snapshot(folder)
     manifest = json.loads(plain["manifest"])
     edit(plain, manifest)
     text = jsonio.encode(plain | {"manifest": json.dumps(manifest)})
     path.unlink()
-    (folder / layout.snapshot_name(run_id, number, text)).write_bytes(layout.compressed(text))
+    (folder / revision_name(run_id, number, text)).write_bytes(compressed(text))

@@ -9,12 +9,12 @@ import threading
 import time
 from pathlib import Path
 
-from guard.checkpoints.notices import Saving, Trouble
 from guard.checkpoints.tracker import Tracker
 from guard.core import clock, procfs
-from guard.runs import ledger
-from guard.runs.folder import RunFolder
+from guard.runs import checkpoints
+from guard.runs.messages import SaveActivity, WarningMessage
 from guard.runs.records import Attempt, Manifest, Process, Search, Supervisor
+from guard.runs.run import RunFolder
 
 from support.waiting import wait_for
 
@@ -128,7 +128,7 @@ class Run:
                 writer.kill()
 
     def checkpoints(self):
-        return ledger.read_checkpoints(self.folder)
+        return checkpoints.read_checkpoints(self.folder)
 
     def wait_count(self, count):
         return wait_for(lambda: len(found := self.checkpoints()) >= count and found)
@@ -145,10 +145,10 @@ class Run:
         return [notice for notice in self.notices if isinstance(notice, kind)]
 
     def savings(self):
-        return [notice.active for notice in self.sent(Saving)]
+        return [notice.active for notice in self.sent(SaveActivity)]
 
     def troubles(self):
-        return {notice.kind: notice.message for notice in self.sent(Trouble)}
+        return {notice.kind: notice.message for notice in self.sent(WarningMessage)}
 
     def check_sums(self):
         """How many files `sha256sum -c` finds to be right; it must find none wrong."""

@@ -27,7 +27,7 @@ TERMINAL = (*USER_SCOPE, "--unit=vte-spawn-1", "--slice=terminals")
 
 CLAIM = """
 from guard.runs.records import Limits
-from guard.supervisor.cgroup import claim
+from guard.process.cgroup import claim
 
 before = open("/proc/self/cgroup").read()
 job = claim(Limits(), 2**30)
@@ -120,7 +120,7 @@ def test_a_second_attempt_gets_a_fresh_cgroup_and_kill_empties_it(project):
     script = """
     import os, subprocess
     from guard.runs.records import Limits
-    from guard.supervisor.cgroup import claim
+    from guard.process.cgroup import claim
 
     def inside(job, command):
         return subprocess.Popen(["sh", "-c", f'echo 0 >"$0"; {command}', job.procs_file], stdout=-1)

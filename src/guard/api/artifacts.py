@@ -6,16 +6,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from guard.checkpoints import reading
-from guard.checkpoints.hashing import Changed
-from guard.checkpoints.names import within
-from guard.checkpoints.units import Snapshot, Units, location
-from guard.checkpoints.window import to_stamp
+from guard.checkpoints import validate
+from guard.checkpoints.grouping import DiskState, Grouping, location
 from guard.core import jsonio
 from guard.core.errors import GuardError
-from guard.runs import ledger
-from guard.runs.folder import RunFolder
+from guard.core.hashing import Changed
+from guard.core.paths import within
+from guard.runs import checkpoints
 from guard.runs.records import Checkpoint, CheckpointFile, Search
+from guard.runs.run import RunFolder
+from guard.watch.window import to_stamp
 
 
 class Artifacts:
@@ -32,7 +32,7 @@ class Artifacts:
         return self._add(*_snapshot(path), step)
 
     def add_checkpoints_in(self, folder: Path, since_ns: int) -> None:
-        units = Units(Search())
+        units = Grouping(Search())
         found = {unit: units.snapshot(unit) for unit in _units_in(folder, self._run, units)}
         new = {u: s for u, s in found.items() if s and s.saved_ns >= since_ns}
         for unit in sorted(new, key=lambda unit: new[unit].saved_ns):
@@ -43,15 +43,15 @@ class Artifacts:
     def note_deletions(self) -> None:
         for unit in [unit for unit in self._held if not os.path.exists(location(unit))]:
             self._depart(unit)
-        ledger.write_sums(self._run, ledger.artifact_hashes(self.checkpoints))
+        checkpoints.write_sums(self._run, checkpoints.artifact_hashes(self.checkpoints))
 
-    def _add(self, unit: str, snapshot: Snapshot, step: int | None) -> Checkpoint:
+    def _add(self, unit: str, snapshot: DiskState, step: int | None) -> Checkpoint:
         number, signature = self._held.get(unit, (0, 0))
         if signature == snapshot.signature:
             known = self._versions[number]
             return known if step is None else self._record(replace(known, step=step))
         sha256, files = _digest(unit, snapshot)
-        verdict = reading.check(unit, snapshot, began_ns=0)
+        verdict = validate.check(unit, snapshot, began_ns=0)
         if number:
             self._depart(unit)
         checkpoint = Checkpoint(
@@ -83,23 +83,23 @@ def sha256_of(path: Path) -> str:
     return _digest(*_snapshot(path))[0]
 
 
-def _snapshot(path: Path) -> tuple[str, Snapshot]:
+def _snapshot(path: Path) -> tuple[str, DiskState]:
     unit = os.path.realpath(path)
-    if (snapshot := Units(Search(pattern=["*"])).snapshot(unit)) is None:
+    if (snapshot := Grouping(Search(pattern=["*"])).snapshot(unit)) is None:
         raise GuardError(f"cannot record {path}: it is not a file, or a folder with files in it")
     return unit, snapshot
 
 
-def _digest(unit: str, snapshot: Snapshot) -> tuple[str, list[CheckpointFile] | None]:
+def _digest(unit: str, snapshot: DiskState) -> tuple[str, list[CheckpointFile] | None]:
     try:
-        return reading.digest(unit, snapshot, lambda _: None)
+        return validate.digest(unit, snapshot, lambda _: None)
     except Changed as error:
         raise GuardError(f"{error}; record it once it is written") from None
     except OSError as error:
         raise GuardError(f"cannot read {location(unit)}: {error.strerror}") from None
 
 
-def _units_in(top: Path, run: RunFolder, units: Units) -> Iterator[str]:
+def _units_in(top: Path, run: RunFolder, units: Grouping) -> Iterator[str]:
     for folder, subfolders, files in os.walk(os.path.realpath(top)):
         if units.is_checkpoint_folder(folder):
             subfolders.clear()

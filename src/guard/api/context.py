@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from guard.core.text import spoken
+from guard.core.text import guard_message
 
 if TYPE_CHECKING:
     from guard.api.recording import Recording
@@ -50,4 +50,4 @@ def warn_once(kind: str, message: str) -> None:
     if kind not in _warned:
         _warned.add(kind)
         with suppress(OSError, ValueError):
-            print(spoken(f"warning: {message}"), file=sys.stderr)
+            print(guard_message(f"warning: {message}"), file=sys.stderr)

@@ -13,16 +13,17 @@ from types import ModuleType
 from guard.api import context
 from guard.core import procfs
 from guard.core.errors import GuardError, ResourceLimitError
+from guard.launch.preflight import breach
+from guard.machine.calibrate import largest_fitting
+from guard.machine.profile import HardwareProfile, take_profile
+from guard.machine.trial import ran_out_of_memory
 from guard.policy.limits import limits_from
 from guard.policy.suggestions import VRAM_TARGET_FRACTION, ram_target_bytes
-from guard.runs.folder import RunFolder
 from guard.runs.records import Limits
+from guard.runs.run import RunFolder
 from guard.runs.settings import Settings, Typed
 from guard.sensors.system import SystemMemory
 from guard.supervisor.diagnosis import diagnose
-from guard.workflows.calibration.search import largest_fitting, ran_out_of_memory
-from guard.workflows.profile import HardwareProfile, take_profile
-from guard.workflows.readiness import breach
 
 _LIMITS = (
     *("max-ram", "max-vram", "max-system-ram", "min-disk"),

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from guard.api import context
 from guard.core.errors import GuardError, UsageError
-from guard.core.text import spoken
+from guard.core.text import guard_message
+from guard.launch.fetch import fetch_run
+from guard.launch.restore import materialized, select
 from guard.runs.records import Checkpoint
 from guard.runs.settings import Settings
-from guard.workflows.fetching import fetch
-from guard.workflows.selection import materialized, select
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -29,7 +29,7 @@ _NESTINGS = (
 _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")  # DDP's, and torch.compile's
 _NOT_WEIGHTS = re.compile(r"optim|scheduler|scaler|sampler|rng_state|training_args|dl_state")
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 def load_modules(
@@ -48,7 +48,7 @@ def load_modules(
     _refuse_overlap(own, names)
     chosen: Tensors = {}
     for reference, prefixes in wanted.items():
-        fetch(Settings({}, Path.cwd()), context.runs_dir(), os.fspath(reference), _say)
+        fetch_run(Settings({}, Path.cwd()), context.runs_dir(), os.fspath(reference), _say)
         run, checkpoint = select(context.runs_dir(), os.fspath(reference))
         with materialized(run, checkpoint) as path:
             saved = _unnested(_read(path, checkpoint), names[reference])
@@ -58,7 +58,7 @@ def load_modules(
 
 
 def _say(message: str) -> None:
-    print(spoken(message), file=sys.stderr)
+    print(guard_message(message), file=sys.stderr)
 
 
 def _listed(reference: str, prefixes: str | Iterable[str]) -> list[str]:
@@ -173,5 +173,5 @@ def _tops(names: Iterable[str]) -> str:
 
 
 def _some(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+    more = len(names) - _MAX_NAMED
+    return ", ".join(names[:_MAX_NAMED]) + f" and {more} more" * (more > 0)

@@ -16,12 +16,12 @@ from guard.api.artifacts import sha256_of
 from guard.api.recording import Recording
 from guard.core import jsonio
 from guard.core.errors import UsageError
-from guard.core.project import real_path
+from guard.core.paths import real_path
 from guard.core.units import format_size
-from guard.provenance.opening import MAX_CONFIG_BYTES, ConfigFile
 from guard.provenance.redaction import redact_text
-from guard.runs.folder import RecordError, RunFolder
+from guard.provenance.startup import MAX_CONFIG_BYTES, ConfigFile
 from guard.runs.records import Reason, State
+from guard.runs.run import RecordError, RunFolder
 
 PathLike = str | os.PathLike[str]
 

@@ -14,21 +14,20 @@ from msgspec.structs import replace
 from guard import __version__
 from guard.api import context
 from guard.api.artifacts import Artifacts
-from guard.checkpoints.notices import Notice, Trouble
-from guard.checkpoints.window import Window
 from guard.core import clock, jsonio
 from guard.core.errors import GuardError
-from guard.metrics.points import point_of
+from guard.metrics.history import point_of
 from guard.metrics.series import Series
 from guard.provenance import configs
-from guard.provenance.gather import gather
-from guard.provenance.opening import ConfigFile, Opening
+from guard.provenance.capture import capture
 from guard.provenance.redaction import Redactor
-from guard.runs.creation import create_run, mark_latest
-from guard.runs.ledger import artifact_hashes
-from guard.runs.liveness import take_lock, this_supervisor
+from guard.provenance.startup import ConfigFile, StartupFacts
+from guard.runs.checkpoints import artifact_hashes
+from guard.runs.messages import Message, WarningMessage
 from guard.runs.records import Attempt, Event, Manifest, Reason, Search, State, Status
-from guard.supervisor.ending import Ending, final_manifest
+from guard.runs.run import create_run, mark_latest, take_lock, this_supervisor
+from guard.supervisor.result import AttemptResult, final_manifest
+from guard.watch.window import Window
 
 _PUBLISH_EVERY_S = 1.0
 _LISTED_CHECKPOINTS = 100
@@ -40,7 +39,7 @@ class Recording:
 
     def __init__(self, name: str | None, runs_dir: Path, inputs: list[str]) -> None:
         cwd, (command, script) = Path.cwd(), _invocation()
-        opening = Opening(command, cwd, configs=[], inputs=inputs)
+        opening = StartupFacts(command, cwd, configs=[], inputs=inputs)
         self._request = opening.request(sys.executable)
         self._began_s, now = time.monotonic(), clock.stamp()
         self._guarding = threading.RLock()
@@ -69,7 +68,7 @@ class Recording:
                 raise GuardError(f"cannot write to {runs_dir}: {error.strerror}") from None
             self._series, self._artifacts = Series(self.run, 1), Artifacts(self.run)
             self._event("started", "started with no supervisor")
-            for fields in gather(self.run, self._request, self._hear):
+            for fields in capture(self.run, self._request, self._hear):
                 plain = jsonio.to_plain(self.manifest) | jsonio.to_plain(fields)
                 self.manifest = jsonio.from_plain(plain, Manifest)
             undo.pop_all()
@@ -85,7 +84,7 @@ class Recording:
         request = replace(self._request, command=[sys.executable], configs=[config])
         found, old = configs.record(self.run, request, Redactor()), self.manifest
         if problem := found.inputs[0].problem:
-            self._hear(Trouble("config", f"the config {config.path}: {problem}"))
+            self._hear(WarningMessage("config", f"the config {config.path}: {problem}"))
         self.update(
             config=old.config | found.config,
             seed=old.seed if found.seed is None else found.seed,
@@ -124,7 +123,7 @@ class Recording:
             live = replace(
                 self.manifest, metrics=self._series.shown(), checkpoints=self._artifacts.checkpoints
             )
-            ending = Ending(state, reason, code, clock.stamp(), self._elapsed_s, 0.0)
+            ending = AttemptResult(state, reason, code, clock.stamp(), self._elapsed_s, 0.0)
             final = final_manifest(self.run, live, ending)
             try:
                 self.run.write_manifest(final)
@@ -176,8 +175,8 @@ class Recording:
         with self._carrying_on():
             jsonio.append_line(self.run.events_file, line)
 
-    def _hear(self, notice: Notice) -> None:
-        if isinstance(notice, Trouble) and notice.message not in self.manifest.warnings:
+    def _hear(self, notice: Message) -> None:
+        if isinstance(notice, WarningMessage) and notice.message not in self.manifest.warnings:
             context.warn_once(f"{self.run.id}:{notice.kind}", notice.message)
             warnings = [*self.manifest.warnings, notice.message]
             self.manifest = replace(self.manifest, warnings=warnings)
@@ -188,7 +187,7 @@ class Recording:
             yield
         except (OSError, GuardError) as error:
             why = error.strerror if isinstance(error, OSError) else error
-            self._hear(Trouble("records", f"the record of {self.run.id} has a gap: {why}"))
+            self._hear(WarningMessage("records", f"the record of {self.run.id} has a gap: {why}"))
 
 
 def _invocation() -> tuple[list[str], str]:

@@ -16,7 +16,7 @@ from typing import Any, SupportsIndex
 from guard.api import context
 from guard.core.atomic import sync_folder
 from guard.core.errors import UsageError
-from guard.runs import notes
+from guard.runs import markers
 
 
 def log(values: Mapping[str, Any] | None = None, /, *, step: Any = None, **named: Any) -> None:
@@ -89,7 +89,7 @@ def seed_everything(seed: SupportsIndex) -> int:
     if context.recordings:
         context.recordings[-1].update(seed=number)
     elif (run := context.supervised_run()) and context.is_first_rank():
-        notes.note_seed(run, number)
+        markers.record_seed(run, number)
     return number
 
 

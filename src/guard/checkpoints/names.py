@@ -78,8 +78,3 @@ def counted_step(name: str) -> int | None:
     """The number in `ckpt_400.pt`, which is a step unless the contents say otherwise."""
     found = _COUNTED.fullmatch(name.lower())
     return int(found[1]) if found else None
-
-
-def within(path: str, folder: str) -> bool:
-    """Whether `path` is `folder` or lies under it."""
-    return path == folder or path.startswith(folder.rstrip("/") + "/")

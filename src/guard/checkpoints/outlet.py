@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from guard.checkpoints.notices import Notice, Trouble
+from guard.runs.messages import Message, WarningMessage
 
 
 class Outlet:
-    def __init__(self, notify: Callable[[Notice], None]) -> None:
+    def __init__(self, notify: Callable[[Message], None]) -> None:
         self._notify = notify
         self._troubles: set[str] = set()
 
-    def send(self, notice: Notice) -> None:
-        if isinstance(notice, Trouble):
+    def send(self, notice: Message) -> None:
+        if isinstance(notice, WarningMessage):
             if notice.kind in self._troubles:
                 return
             self._troubles.add(notice.kind)
@@ -25,6 +25,6 @@ class Outlet:
             yield
         except Exception as error:
             message = f"tracking checkpoints met an error, and goes on: {error!r}"
-            self.send(Trouble("checkpoint_tracking", message))
+            self.send(WarningMessage("checkpoint_tracking", message))
             if on_failure:
                 on_failure()

@@ -6,23 +6,29 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from guard.checkpoints import arguments
-from guard.checkpoints.book import Book
-from guard.checkpoints.events import Event, Events, Kind
-from guard.checkpoints.finder import Finder, Scan
-from guard.checkpoints.names import within
-from guard.checkpoints.notices import Notice, Places, Progress, Ranks, Saving, Trouble
+from guard.checkpoints.grouping import DiskState, Grouping, World, is_group, location, parent
+from guard.checkpoints.ledger import LedgerWriter
 from guard.checkpoints.outlet import Outlet
-from guard.checkpoints.owners import Owners
-from guard.checkpoints.pace import Bell, Pace
-from guard.checkpoints.ranks import World
-from guard.checkpoints.reader import Reader
-from guard.checkpoints.saves import Saves
-from guard.checkpoints.units import Snapshot, Units, is_group, location, parent
-from guard.checkpoints.window import Window, to_ns
-from guard.checkpoints.writing import open_for_writing
-from guard.runs.folder import RunFolder
+from guard.checkpoints.pending import PendingSaves
+from guard.checkpoints.validate import Reader
+from guard.command.places import named_by, named_places
+from guard.core.paths import within
+from guard.runs.messages import (
+    Message,
+    OutputFolders,
+    Progress,
+    SaveActivity,
+    WarningMessage,
+    WorldSize,
+)
 from guard.runs.records import Checkpoint, Manifest
+from guard.runs.run import RunFolder
+from guard.watch.inotify import FileEvent, FileEvents, Kind
+from guard.watch.open_files import open_for_writing
+from guard.watch.ownership import Ownership
+from guard.watch.scanner import Scan, Scanner
+from guard.watch.throttle import Throttle, Wakeup
+from guard.watch.window import Window, to_ns
 
 _SLICE_S = 0.05  # of scanning, between looks at events
 _HURRIED_S = 0.2
@@ -43,20 +49,20 @@ class Tracker:
         manifest: Manifest,
         *,
         pids: Callable[[], list[int]],
-        notify: Callable[[Notice], None],
+        notify: Callable[[Message], None],
         until: str | None = None,
     ) -> None:
         attempt, search = manifest.attempts[-1], manifest.search
         cwd = os.path.realpath(manifest.cwd)
         asked = [os.path.realpath(folder) for folder in (str(run.output_dir), *search.watch)]
-        named = arguments.named_places(attempt.command, cwd)
+        named = named_places(attempt.command, cwd)
         self._run = run
         self._pids = pids
         self._outlet = Outlet(notify)
         self._asked = asked
         self._guessing = not search.watch_only
         self._finished = self._hurried = self._saving = False
-        self._bell = Bell()
+        self._bell = Wakeup()
         self._known_pids: set[int] = set()
         self._open_units: set[str] = set()
         self._places: list[str] = []
@@ -64,24 +70,24 @@ class Tracker:
         self._scans: deque[Scan] = deque()
         self._sweep: Scan | None = None
         # Together, a few ten-thousandths of a core. Events do most of the finding.
-        self._sweeps = Pace(share=0.0001, shortest_s=5.0)
-        self._polls = Pace(share=0.0002, shortest_s=0.1, longest_s=30.0, eager=True)
-        self._sums = Pace(share=0.02, shortest_s=0.2)
+        self._sweeps = Throttle(share=0.0001, shortest_s=5.0)
+        self._polls = Throttle(share=0.0002, shortest_s=0.1, longest_s=30.0, eager=True)
+        self._sums = Throttle(share=0.02, shortest_s=0.2)
         if manifest.node is not None:  # what another machine writes raises no event here
             self._sweeps.quicken(share=0.005, shortest_s=1.0)
 
-        self._units = Units(search)
+        self._units = Grouping(search)
         self._world = World(manifest)
         self._window = Window(attempt.started_at, until)
-        self._events = Events(self._go_blind)
+        self._events = FileEvents(self._go_blind)
         roots = [*asked, *named, cwd] if self._guessing else asked
         first_ns = to_ns(manifest.attempts[0].started_at)
         runs_dir = os.path.realpath(run.runs_dir)
-        self._finder = Finder(roots, self._units, self._window, self._events, first_ns, runs_dir)
-        self._book = Book(run, self._outlet.send)
-        self._owners = Owners(run, [*asked, *named], self._window.since_ns)
+        self._finder = Scanner(roots, self._units, self._window, self._events, first_ns, runs_dir)
+        self._book = LedgerWriter(run, self._outlet.send)
+        self._owners = Ownership(run, [*asked, *named], self._window.since_ns)
         self._reader = Reader(self._units, self._bell.ring)
-        self._saves = Saves(
+        self._saves = PendingSaves(
             run,
             attempt.number,
             units=self._units,
@@ -174,7 +180,7 @@ class Tracker:
                 if folder not in heard:
                     self._saves.follow_rename(folder)
 
-    def _units_touched(self, event: Event, heard: dict[str, set[Kind]]) -> list[str]:
+    def _units_touched(self, event: FileEvent, heard: dict[str, set[Kind]]) -> list[str]:
         if event.kind == "lost":
             self._sweeps.hasten()
             return []
@@ -220,7 +226,7 @@ class Tracker:
         """Learn from the tree what it is writing, and where else it may."""
         pids = self._pids()
         if self._guessing and (new := set(pids) - self._known_pids):
-            for place in arguments.named_by(new):
+            for place in named_by(new):
                 if self._finder.add_root(place):
                     self._owners.named.add(place)
                     self._scans.append(self._finder.scan_changed(place))
@@ -240,7 +246,7 @@ class Tracker:
         self._world.learn(pids)
         if (size := self._world.size) and size != self._units.world_size:
             self._units.world_size = size
-            self._outlet.send(Ranks(size))
+            self._outlet.send(WorldSize(size))
 
     def _advance(self, *, final: bool) -> None:
         now_s = float("inf") if final else time.monotonic()
@@ -266,7 +272,7 @@ class Tracker:
             if result.snapshot.is_file and result.sha256 and not final:
                 self._events.watch_awhile(result.unit, is_folder=False)
 
-    def _follow(self, unit: str, snapshot: Snapshot) -> None:
+    def _follow(self, unit: str, snapshot: DiskState) -> None:
         """Keep an eye on where a save of this run's is going."""
         if not (snapshot.is_file or is_group(unit)):
             self._events.watch_awhile(unit)
@@ -278,11 +284,11 @@ class Tracker:
         saving = any(save.is_under_way(now_s) for save in self._saves.pending.values())
         if saving != self._saving:
             self._saving = saving
-            self._outlet.send(Saving(saving))
+            self._outlet.send(SaveActivity(saving))
         places = sorted({*filter(os.path.isdir, self._asked), *self._finder.homes})
         if places != self._places:
             self._places = places
-            self._outlet.send(Places(list(filter(os.path.isdir, places))))
+            self._outlet.send(OutputFolders(list(filter(os.path.isdir, places))))
 
     def _conclude(self) -> None:
         start_bytes = self._reader.done_bytes
@@ -328,4 +334,4 @@ class Tracker:
                 "the system is out of inotify watches, so checkpoints are found by slower scans. "
                 "Raise fs.inotify.max_user_watches or max_user_instances."
             )
-            self._outlet.send(Trouble("inotify", message))
+            self._outlet.send(WarningMessage("inotify", message))

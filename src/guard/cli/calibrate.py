@@ -10,22 +10,22 @@ from typing import Any
 import click
 
 from guard.cli.common import json_option, print_json
-from guard.cli.layout import emit, phrases
 from guard.cli.progress import progress_bar
 from guard.cli.run_options import RunCommand, given_flags
-from guard.cli.wording import size
 from guard.core.errors import GuardError, UsageError
 from guard.core.text import plural, printable
 from guard.core.units import parse_duration
+from guard.launch.overwrite_check import plan_lines
+from guard.machine.calibrate import Calibration, CalibrationRequest, with_targets
+from guard.machine.calibrate import calibrate as run_calibration
+from guard.machine.trial import PLACEHOLDER, Timing, Trial, TrialError
+from guard.machine.trial_backup import TrialBackup
 from guard.runs.options import OPTIONS
 from guard.runs.settings import Settings
 from guard.supervisor.job import Job
 from guard.supervisor.session import Session
-from guard.workflows.calibration.calibrate import Calibration, Request, with_targets
-from guard.workflows.calibration.calibrate import calibrate as run_calibration
-from guard.workflows.calibration.shelter import Shelter
-from guard.workflows.calibration.trials import PLACEHOLDER, Timing, Trial, TrialError
-from guard.workflows.protection import plan_lines
+from guard.views.text import emit, phrases
+from guard.views.wording import size
 
 _SETTINGS = {
     *("max-ram", "max-vram", "max-system-ram", "python", "wait", "no-cgroup", "output-args"),
@@ -122,17 +122,17 @@ def calibrate(
     with Session(quiet=True, progress=progress_bar) as session:
         job = with_targets(Job(command=list(command), settings=settings, environment=os.environ))
         job.python() or job.executable()  # so that a typing error is told before anything is stored
-        shelter = Shelter(session, job, in_place=in_place)
+        shelter = TrialBackup(session, job, in_place=in_place)
         if dry_run:
             lines = plan_lines(shelter.plan)
             print_json({"plan": lines}) if as_json else emit(lines)
             return
         try:
             found = run_calibration(
-                session, shelter, request, lambda t: session.voice.say(_line(t))
+                session, shelter, request, lambda t: session.console.warn(_line(t))
             )
         except TrialError as error:
-            session.voice.flush()
+            session.console.flush()
             for line in error.output:
                 click.echo(printable(line), err=True)
             error.args = (f"{error}{_misplaced(command)}",)
@@ -145,14 +145,14 @@ def calibrate(
         emit(_answer(found, request.sizes))
 
 
-def _request(parameters: dict[str, Any]) -> Request:
+def _request(parameters: dict[str, Any]) -> CalibrationRequest:
     candidates, effective = parameters["candidates"], parameters["effective_batch"]
     sizes: Sequence[int] = range(1, min(_LARGEST, effective or _LARGEST) + 1)
     if candidates:
         sizes = [size for size in candidates if size <= (effective or size)]
         if not sizes:
             raise UsageError(f"every candidate is larger than --effective-batch {effective}")
-    return Request(
+    return CalibrationRequest(
         sizes=sizes,
         first=sizes[0] if candidates else _FIRST,
         repeats=parameters["repeats"],

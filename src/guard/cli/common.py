@@ -8,8 +8,8 @@ import click
 
 from guard.core import jsonio
 from guard.core.errors import UsageError
-from guard.core.project import real_path
-from guard.core.text import spoken
+from guard.core.paths import real_path
+from guard.core.text import guard_message
 from guard.runs.lookup import default_runs_dir
 from guard.runs.settings import Settings
 
@@ -37,7 +37,7 @@ run_argument = click.argument("reference", metavar="[RUN]", required=False)
 
 def say(*lines: str) -> None:
     """guard's own words, which go to stderr."""
-    click.echo(spoken(*lines), err=True)
+    click.echo(guard_message(*lines), err=True)
 
 
 def print_json(value: object, *, pretty: bool = True) -> None:

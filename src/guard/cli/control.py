@@ -10,26 +10,26 @@ from typing import Any
 import click
 
 from guard.cli.common import run_argument, runs_dir_option, say
-from guard.cli.launching import (
+from guard.cli.run_options import (
+    RunCommand,
     fetch,
+    given_flags,
     in_place_option,
     open_session,
     runs_dir_of,
     secret_option,
     starting,
 )
-from guard.cli.run_options import RunCommand, given_flags
 from guard.core.errors import GuardError, UsageError
-from guard.runs.folder import RecordError, RunFolder
-from guard.runs.liveness import liveness
+from guard.daemon.submit import withdraw
+from guard.launch.lock import lock_holder
 from guard.runs.lookup import all_runs, find_run
 from guard.runs.nodes import other_nodes
 from guard.runs.records import LIVE_STATES, Supervisor
-from guard.service.editing import withdraw
+from guard.runs.run import RecordError, RunFolder, liveness
 from guard.supervisor.control import Action, ask
-from guard.supervisor.ending import last_words
-from guard.supervisor.recovery import current_manifest
-from guard.workflows.claims import claim_on
+from guard.supervisor.recovery import read_or_recover
+from guard.supervisor.result import closing_message
 
 
 @click.command()
@@ -60,10 +60,10 @@ def resume(
       guard resume baseline --max-ram 16G --resume-args '--resume {checkpoint}'
     """
     # Imported here, so that they do not delay a pause or a stop.
-    from guard.workflows.carrying_on import carry_on, job_to_resume
-    from guard.workflows.fetching import take_over
-    from guard.workflows.selection import split_reference
-    from guard.workflows.supplying import Secrets
+    from guard.launch.fetch import take_over_run
+    from guard.launch.from_record import Secrets
+    from guard.launch.restore import split_reference
+    from guard.launch.resume import job_to_resume, resume_run
 
     flags, supplied = given_flags(parameters), Secrets(secrets)
     runs_dir = runs_dir_of(flags)
@@ -73,8 +73,8 @@ def resume(
         split_reference(runs_dir, reference) if reference else (run_to_change(runs_dir, None), None)
     )
     with starting():
-        take_over(run, say)
-    if current_manifest(run).state in LIVE_STATES:
+        take_over_run(run, say)
+    if read_or_recover(run).state in LIVE_STATES:
         if pick or flags.keys() - {"runs-dir", "quiet"}:
             raise GuardError(f"{run.id} is live, so it keeps its settings; first: guard stop")
         order(run, "resume")
@@ -83,7 +83,7 @@ def resume(
     with starting():
         job = job_to_resume(run, pick, flags, supplied)
         with open_session(flags) as session:
-            outcome = carry_on(
+            outcome = resume_run(
                 session, run, job, supplied, pick=pick, as_now=as_now, in_place=in_place
             )
     session.exit_as(outcome)
@@ -118,9 +118,9 @@ def stop(
     order(run, "kill" if now else "stop-after-checkpoint" if after_checkpoint else "stop")
     if no_wait:
         return
-    while (manifest := current_manifest(run)).state in LIVE_STATES:
+    while (manifest := read_or_recover(run)).state in LIVE_STATES:
         time.sleep(0.1)
-    say(*last_words(run, manifest))
+    say(*closing_message(run, manifest))
 
 
 def run_to_change(runs_dir: Path, reference: str | None) -> RunFolder:
@@ -131,7 +131,7 @@ def run_to_change(runs_dir: Path, reference: str | None) -> RunFolder:
     for run in all_runs(runs_dir):
         with suppress(RecordError):
             is_locked = os.path.exists(run.lock_file)
-            if (is_locked and current_manifest(run).state in LIVE_STATES) or _resumer(run):
+            if (is_locked and read_or_recover(run).state in LIVE_STATES) or _resumer(run):
                 live.append(run)
     if len(live) > 1:
         raise UsageError("\n".join(["several runs are live; name one:", *(r.id for r in live)]))
@@ -140,7 +140,7 @@ def run_to_change(runs_dir: Path, reference: str | None) -> RunFolder:
 
 def _resumer(run: RunFolder) -> int | None:
     """The pid of a guard that is between two attempts at the run."""
-    claim = claim_on(run)
+    claim = lock_holder(run)
     return claim.by.process.pid if claim and claim.purpose == "resume" else None
 
 
@@ -152,7 +152,7 @@ def _call_off_restart(run: RunFolder) -> bool:
 
 
 def order(run: RunFolder, action: Action) -> None:
-    manifest = current_manifest(run)
+    manifest = read_or_recover(run)
     if manifest.state not in LIVE_STATES:
         raise GuardError(f"{run.id} has ended ({manifest.state})")
     supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
@@ -168,7 +168,7 @@ def order(run: RunFolder, action: Action) -> None:
 def _node_here(run: RunFolder) -> Supervisor | None:
     """The guard of one of the run's other nodes, which passes on what it is asked."""
     for node in other_nodes(run).values():
-        manifest = current_manifest(node)
+        manifest = read_or_recover(node)
         supervisor = manifest.attempts[-1].supervisor
         if manifest.state in LIVE_STATES and supervisor and liveness(node, supervisor) == "alive":
             return supervisor

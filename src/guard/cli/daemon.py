@@ -1,4 +1,7 @@
-"""guard daemon."""
+"""guard daemon.
+
+guard service.
+"""
 
 import re
 from collections.abc import Callable
@@ -7,7 +10,9 @@ from typing import TypeVar
 
 import click
 
+from guard.cli.common import say
 from guard.core.errors import UsageError
+from guard.daemon import systemd
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -62,6 +67,50 @@ def daemon(cpu_jobs: int, share_with: tuple[str, ...], metrics: str | None) -> N
     Example:
       guard daemon --metrics 9477
     """
-    from guard.service.daemon import Options, serve  # which guard --help is spared
+    from guard.daemon.main import (
+        Options,
+        serve,  # which guard --help is spared
+    )
 
     serve(Options(cpu_jobs, share_with, metrics_address(metrics)))
+
+
+@click.group()
+def service() -> None:
+    """Have systemd run the daemon."""
+
+
+@service.command()
+@daemon_options
+@click.option("--print", "only_print", is_flag=True, help="Print the unit, and change nothing.")
+def install(
+    cpu_jobs: int, share_with: tuple[str, ...], metrics: str | None, only_print: bool
+) -> None:
+    """Run the daemon as a user unit, now and at every boot.
+
+    Run it again to change the daemon's options, or after upgrading guard. Runs carry on.
+
+    \b
+    Example:
+      guard service install --metrics 9477
+    """
+    arguments = [f"--cpu-jobs={cpu_jobs}", *(f"--share-with={name}" for name in share_with)]
+    if metrics_address(metrics):
+        arguments.append(f"--metrics={metrics}")
+    if only_print:
+        click.echo(systemd.unit_text(arguments), nl=False)
+        return
+    systemd.install(arguments)
+    say(f"installed {systemd.unit_file()}, and the daemon is running.")
+    if not systemd.lingers():
+        say(
+            "warning: the daemon and its jobs will stop when you log out, and not start at boot.",
+            "To keep them running: loginctl enable-linger",
+        )
+
+
+@service.command()
+def uninstall() -> None:
+    """Stop the daemon and remove its unit. Runs carry on, and the queue is kept."""
+    systemd.uninstall()
+    say(f"removed {systemd.unit_file()}.")

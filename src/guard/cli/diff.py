@@ -6,17 +6,16 @@ from pathlib import Path
 import click
 
 from guard.cli.common import json_option, print_json, runs_dir_option
-from guard.cli.differences import comparison_lines
-from guard.cli.layout import emit, section, styled
 from guard.cli.progress import progress_bar
-from guard.cli.verdicts import field_options
+from guard.cli.verify import field_options
 from guard.core.errors import GuardError
-from guard.core.project import real_path
-from guard.workflows.compare.comparison import check_fields, compare
-from guard.workflows.compare.fields import Fields
-from guard.workflows.compare.runs import of_run
-from guard.workflows.compare.subjects import Subject, of_path
-from guard.workflows.selection import OnProgress, candidates, split_reference
+from guard.core.paths import real_path
+from guard.launch.restore import OnProgress, candidates, split_reference
+from guard.verify.compare import check_fields, compare
+from guard.verify.fields import Fields
+from guard.verify.subjects import Subject, of_path, of_run
+from guard.views.comparison import comparison_lines
+from guard.views.text import emit, section, styled
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan", "d": "bold"}
 

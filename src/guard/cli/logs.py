@@ -7,8 +7,8 @@ import click
 
 from guard.cli.common import run_argument, runs_dir_option, say
 from guard.runs.lookup import find_run
-from guard.workflows.nodes import log_folder
-from guard.workflows.output import read_output
+from guard.views.logs import read_output
+from guard.views.status import log_folder
 
 
 @click.command()

@@ -9,21 +9,21 @@ import click
 
 from guard import __version__
 from guard.core.errors import GuardError
-from guard.core.text import spoken
+from guard.core.text import guard_message
 
 # Section of --help → command → where its click command is defined, under guard.cli.
 _COMMANDS = {
     "Run": {
-        "exec": "execute:execute",
+        "exec": "exec:execute",
         "pause": "control:pause",
         "resume": "control:resume",
         "stop": "control:stop",
-        "branch": "derive:branch",
-        "eval": "derive:evaluate",
+        "branch": "branch:branch",
+        "eval": "branch:evaluate",
     },
     "Look": {
         "status": "status:status",
-        "ls": "listing:ls",
+        "ls": "ls:ls",
         "show": "show:show",
         "logs": "logs:logs",
         "top": "top:top",
@@ -36,15 +36,15 @@ _COMMANDS = {
         "store": "store:store",
         "push": "remote:push",
         "pull": "remote:pull",
-        "rm": "remove:rm",
+        "rm": "rm:rm",
     },
     "Machine": {
         "profile": "profile:profile",
         "calibrate": "calibrate:calibrate",
         "daemon": "daemon:daemon",
-        "submit": "submit:submit",
+        "submit": "queue:submit",
         "queue": "queue:queue",
-        "service": "service:service",
+        "service": "daemon:service",
     },
 }
 _TARGETS = {name: target for section in _COMMANDS.values() for name, target in section.items()}
@@ -101,5 +101,5 @@ def main() -> None:
 
 
 def _fail(message: str, exit_code: int) -> None:
-    click.echo(spoken(*message.split("\n")), err=True)
+    click.echo(guard_message(*message.split("\n")), err=True)
     sys.exit(exit_code)

@@ -6,20 +6,19 @@ from pathlib import Path
 import click
 
 from guard.cli.common import json_option, print_json, say
-from guard.cli.layout import emit, field, phrases, section, styled
-from guard.cli.wording import amount, place, size
 from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError, StartError, UsageError
-from guard.core.project import real_path, upward
+from guard.core.paths import real_path, upward
 from guard.core.text import plural
 from guard.core.units import GIB, MIB, format_size
+from guard.machine.profile import HardwareProfile, Protection, take_profile
 from guard.policy.suggestions import Suggested
 from guard.provenance.interpreter import choose_python
 from guard.runs.lookup import default_runs_dir
 from guard.runs.settings import Settings
-from guard.sensors.profile import CardProfile
-from guard.workflows.probes import Protection
-from guard.workflows.profile import HardwareProfile, take_profile
+from guard.sensors.hardware import CardProfile
+from guard.views.text import emit, field, phrases, section, styled
+from guard.views.wording import amount, place, size
 
 _TITLES = {
     "process_tree": "Whole tree",

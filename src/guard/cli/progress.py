@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 from guard.core.text import printable
 
-_PATIENCE_S = 0.7  # quicker work shows nothing, and never pays for importing rich
+_TIMEOUT_S = 0.7  # quicker work shows nothing, and never pays for importing rich
 
 OnProgress = Callable[[str, int, int], None]  # label, bytes done, bytes in all
 
@@ -21,7 +21,7 @@ def progress_bar() -> Iterator[OnProgress]:
     def report(label: str, done_bytes: int, total_bytes: int) -> None:
         nonlocal first_report, draw
         first_report = first_report or time.monotonic()
-        if draw is None and time.monotonic() - first_report > _PATIENCE_S and sys.stderr.isatty():
+        if draw is None and time.monotonic() - first_report > _TIMEOUT_S and sys.stderr.isatty():
             draw = stack.enter_context(_bar())
         if draw:
             draw(label, done_bytes, total_bytes)

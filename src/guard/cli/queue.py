@@ -1,19 +1,36 @@
-"""guard queue."""
+"""guard queue.
 
+guard submit.
+"""
+
+import os
 from pathlib import Path
+from typing import Any
 
 import click
 
-from guard.cli import wording
 from guard.cli.common import json_option, print_json, runs_dir_option, say
-from guard.cli.layout import GAP, Cell, cells, clipped, columns, emit, heading, styled, table
+from guard.cli.run_options import RunCommand, given_flags
 from guard.core.errors import UsageError
 from guard.core.text import plural
+from guard.daemon.queue import Entry, Queue, queued_jobs
+from guard.daemon.status import read_status
+from guard.daemon.submit import (
+    Listed,
+    NotQueuedError,
+    cancel_jobs,
+    listed,
+    move,
+    prioritise,
+    release_job,
+    submit_job,
+    withdraw,
+)
 from guard.runs.lookup import find_run
-from guard.service import editing
-from guard.service.listing import Listed, listed
-from guard.service.machine import read_status
-from guard.service.queue import Entry, Queue, queued_jobs
+from guard.runs.settings import Settings
+from guard.supervisor.job import Job
+from guard.views import wording
+from guard.views.text import GAP, Cell, cells, clipped, columns, emit, heading, styled, table
 
 NO_DAEMON = (
     "no daemon is running, so no job will start.",
@@ -65,10 +82,10 @@ def cancel(references: tuple[str, ...], everything: bool, runs_dir: Path) -> Non
     if everything == bool(references):
         raise UsageError("name the jobs to cancel, or give --all")
     try:
-        ids = [entry.run_id for entry in editing.cancel(Queue(), references or None)]
-    except editing.NotQueuedError:
+        ids = [entry.run_id for entry in cancel_jobs(Queue(), references or None)]
+    except NotQueuedError:
         run = find_run(runs_dir, references[0]) if len(references) == 1 else None
-        if run is None or not editing.withdraw(run):
+        if run is None or not withdraw(run):
             raise
         ids = [run.id]
     say(f"cancelled {ids[0] if len(ids) == 1 else plural(len(ids), 'job')}.")
@@ -78,14 +95,14 @@ def cancel(references: tuple[str, ...], everything: bool, runs_dir: Path) -> Non
 @_job_argument
 def front(reference: str) -> None:
     """Put a job before the others of its priority."""
-    _say_place(editing.move(Queue(), reference, to_front=True))
+    _say_place(move(Queue(), reference, to_front=True))
 
 
 @queue.command()
 @_job_argument
 def back(reference: str) -> None:
     """Put a job behind the others of its priority."""
-    _say_place(editing.move(Queue(), reference, to_front=False))
+    _say_place(move(Queue(), reference, to_front=False))
 
 
 @queue.command(context_settings={"ignore_unknown_options": True})  # -1 is no option
@@ -93,14 +110,14 @@ def back(reference: str) -> None:
 @click.argument("value", type=PRIORITY, metavar="P")
 def priority(reference: str, value: int) -> None:
     """Change a job's priority. Higher goes first."""
-    _say_place(editing.prioritise(Queue(), reference, value))
+    _say_place(prioritise(Queue(), reference, value))
 
 
 @queue.command()
 @_job_argument
 def release(reference: str) -> None:
     """Let a job start without the runs that it was to come after."""
-    _say_place(editing.release(Queue(), reference))
+    _say_place(release_job(Queue(), reference))
 
 
 def _say_place(entry: Entry) -> None:
@@ -130,3 +147,71 @@ def _note(job: Listed) -> str:
     resuming = job.resuming and job.state == "queued"
     parts = ["to be resumed" * resuming, job.reason, "preemptible" * job.preemptible]
     return "; ".join(filter(None, parts))
+
+
+@click.command(cls=RunCommand, context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--gpus",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="How many cards it gets to itself.  [default: 1, if there is any]",
+)
+@click.option(
+    "--priority", type=PRIORITY, default=0, metavar="P", help="Higher goes first.  [default: 0]"
+)
+@click.option("--after", multiple=True, metavar="RUN", help="Start only once RUN has completed.")
+@click.option("--preemptible", is_flag=True, help="Let a job of higher priority park it.")
+@click.option("--slurm", is_flag=True, help="Submit it to Slurm, and print the Slurm job's id.")
+@click.option(
+    "--sbatch-args", multiple=True, metavar="ARGS", help="With --slurm: '--time=8:00:00 -p gpu'."
+)
+@click.option("--run-id", metavar="ID", help="With --slurm: the run's id, or the run to carry on.")
+@click.argument("command", nargs=-1, required=True, metavar="SCRIPT_OR_COMMAND [ARGS]...")
+def submit(
+    command: tuple[str, ...],
+    gpus: int | None,
+    priority: int,
+    after: tuple[str, ...],
+    preemptible: bool,
+    slurm: bool,
+    sbatch_args: tuple[str, ...],
+    run_id: str | None,
+    **parameters: Any,
+) -> None:
+    """Queue a job, and print its run's id.
+
+    It keeps this directory and environment. It starts when its cards are free and cool, and its
+    --max-ram is free.
+
+    \b
+    Examples:
+      guard submit --gpus 2 --max-ram 40G torchrun --nproc-per-node 2 train.py
+      guard submit --after "$(guard submit prepare.py)" train.py
+      guard submit --slurm --gpus 1 --sbatch-args '--time=8:00:00' train.py
+    """
+    settings = Settings(given_flags(parameters), Path.cwd())
+    job = Job(command=list(command), settings=settings, environment=dict(os.environ), run_id=run_id)
+    if slurm:
+        if priority or after or preemptible:
+            raise UsageError(
+                "--priority, --after and --preemptible are for guard's own queue; "
+                "give Slurm its --nice, --dependency or --qos in --sbatch-args"
+            )
+        _to_slurm(job, gpus, sbatch_args)
+        return
+    if sbatch_args or run_id is not None:
+        raise UsageError("--sbatch-args and --run-id need --slurm")
+    entry = submit_job(job, gpus=gpus, priority=priority, after=after, preemptible=preemptible)
+    click.echo(entry.run_id)
+    if read_status() is None:
+        say(*NO_DAEMON)
+
+
+def _to_slurm(job: Job, gpus: int | None, sbatch_args: tuple[str, ...]) -> None:
+    from guard.slurm.submit import submit_to_slurm
+
+    submitted = submit_to_slurm(job, gpus=gpus, sbatch_args=sbatch_args)
+    if submitted.job_id:
+        click.echo(submitted.job_id)
+    for remark in submitted.remarks:
+        say(remark)

@@ -11,15 +11,16 @@ from guard.cli.progress import progress_bar
 from guard.core.errors import GuardError, UsageError
 from guard.core.text import plural
 from guard.core.units import format_size
-from guard.remotes import pulling, pushing
+from guard.launch.fetch import picked, split, take_over_run
+from guard.remotes.pull import all_checkpoints, pull_run
+from guard.remotes.push import push_run
 from guard.remotes.remote import Remote
-from guard.runs.addresses import is_name
-from guard.runs.folder import RunFolder
 from guard.runs.lookup import find_run
+from guard.runs.options import is_name
 from guard.runs.records import Checkpoint
+from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
-from guard.supervisor.recovery import current_manifest
-from guard.workflows import fetching
+from guard.supervisor.recovery import read_or_recover
 
 
 @click.command()
@@ -46,9 +47,9 @@ def push(
     results = []
     with remote:
         for run in runs.values():
-            current_manifest(run)  # so that a lost run goes as lost
+            read_or_recover(run)  # so that a lost run goes as lost
             with progress_bar() as on_progress:
-                pushed = pushing.push(
+                pushed = push_run(
                     run, remote, everything=everything, force=force, on_progress=on_progress
                 )
             results.append(pushed)
@@ -82,17 +83,17 @@ def pull(
     references, remote = _parse(words, runs_dir)
     if len(references) > 1:
         raise UsageError("pull takes one run, and then the remote")
-    name, pick = fetching.split(references[0] if references else None)
-    choose = partial(fetching.picked, pick) if pick else pulling.everything
+    name, pick = split(references[0] if references else None)
+    choose = partial(picked, pick) if pick else all_checkpoints
     with remote, progress_bar() as on_progress:
-        pulled = pulling.pull(
+        pulled = pull_run(
             name, remote, runs_dir, Path.cwd(), choose=choose, force=force, on_progress=on_progress
         )
     received = f"{format_size(pulled.received_bytes)}, with {_count(pulled.checkpoints)}"
     done = f"pulled {pulled.run_id} from {remote.name}: {received}."
     say(done if pulled.changed else f"{remote.name} has nothing new of {pulled.run_id}.")
     if take_over:
-        fetching.take_over(RunFolder(Path(pulled.path)), say, at_once=True)
+        take_over_run(RunFolder(Path(pulled.path)), say, at_once=True)
     if as_json:
         print_json(pulled)
     if pick and not pulled.checkpoints:

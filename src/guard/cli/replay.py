@@ -9,25 +9,24 @@ from typing import Any
 import click
 
 from guard.cli.common import run_argument
-from guard.cli.launching import (
+from guard.cli.run_options import (
+    RunCommand,
     dry_run_option,
+    given_flags,
     in_place_option,
     open_session,
     runs_dir_of,
     secret_option,
     starting,
 )
-from guard.cli.run_options import RunCommand, given_flags
-from guard.cli.verdicts import check_output, deliver, field_options, report_options
+from guard.cli.verify import check_output, deliver, field_options, report_options
+from guard.launch.from_record import Secrets
+from guard.launch.overwrite_check import plan_lines
+from guard.launch.restore import no_progress
 from guard.runs.lookup import find_run
-from guard.workflows.compare.fields import Fields
-from guard.workflows.compare.report import verify_runs
-from guard.workflows.protection import plan_lines
-from guard.workflows.replay.interrupting import with_resume
-from guard.workflows.replay.planning import Wishes, prepared
-from guard.workflows.replay.running import run_replay
-from guard.workflows.selection import no_progress
-from guard.workflows.supplying import Secrets
+from guard.verify.compare import verify_runs
+from guard.verify.fields import Fields
+from guard.verify.replay import ReplayOptions, prepared, run_replay, with_resume
 
 
 @click.command(cls=RunCommand, without=("input", "config", "restart", "ignore"))
@@ -71,7 +70,7 @@ def replay(
       guard replay baseline
       guard replay baseline --interrupt --resume-args '--resume {checkpoint}'
     """
-    wishes = Wishes(
+    wishes = ReplayOptions(
         flags=given_flags(parameters),
         secrets=Secrets(secrets),
         fields=Fields(match, ignore),
@@ -94,7 +93,7 @@ def replay(
                 stack.enter_context(_stdout_to_stderr())
             outcome, unproven = run_replay(session, planned, wishes)
         if outcome.manifest.state != "completed" and not unproven:
-            session.voice.say("the replay did not complete, so it is not verified.")
+            session.console.warn("the replay did not complete, so it is not verified.")
             session.exit_as(outcome)
         with session.progress() as on_progress:
             report = verify_runs([original, outcome.run], wishes.fields, on_progress)

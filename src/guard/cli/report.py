@@ -8,10 +8,10 @@ from pathlib import Path
 import click
 
 from guard.cli.common import runs_dir_option
-from guard.cli.wording import place
 from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError, UsageError
 from guard.runs.lookup import find_run
+from guard.views.wording import place
 
 _OPENING = "<!doctype html>\n<!-- guard report -->\n"  # by which an earlier one is known
 
@@ -40,7 +40,7 @@ def report(references: tuple[str, ...], output: str | None, force: bool, runs_di
             "a report needs matplotlib, which is guard's plots extra. In a clone of guard, run: "
             'pip install ".[plots]"'
         )
-    from guard.cli.pictures.subject import COLOURS, read_subjects
+    from guard.views.reported_run import COLOURS, read_reported_runs
 
     found = (find_run(runs_dir, reference) for reference in references or [None])
     runs = list({run.path: run for run in found}.values())
@@ -51,9 +51,9 @@ def report(references: tuple[str, ...], output: str | None, force: bool, runs_di
     if path:
         _check_target(path, force)
 
-    from guard.cli.pictures.page import page
+    from guard.views.report import page
 
-    data = page(read_subjects(runs), _OPENING).encode()
+    data = page(read_reported_runs(runs), _OPENING).encode()
     if path:
         _write(path, data)
     sys.stdout.buffer.write(os.fsencode(place(path)) + b"\n" if path else data)

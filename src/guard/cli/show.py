@@ -7,9 +7,18 @@ from pathlib import Path
 
 import click
 
-from guard.cli import nodes, wording
 from guard.cli.common import json_option, print_json, run_argument, runs_dir_option
-from guard.cli.layout import (
+from guard.core import clock, jsonio
+from guard.core.text import plural
+from guard.core.units import format_duration, format_size
+from guard.runs.checkpoints import last_good, read_checkpoints
+from guard.runs.lookup import find_run
+from guard.runs.records import Checkpoint, Event, Manifest
+from guard.runs.settings import Settings
+from guard.views import wording
+from guard.views.next_steps import next_commands
+from guard.views.status import RunView, view_nodes, view_run, with_current_presence
+from guard.views.text import (
     Cell,
     bullet,
     emit,
@@ -21,18 +30,8 @@ from guard.cli.layout import (
     styled,
     table,
 )
-from guard.core import clock, jsonio
-from guard.core.text import plural
-from guard.core.units import format_duration, format_size
-from guard.runs.ledger import last_good, read_checkpoints
-from guard.runs.lookup import find_run
-from guard.runs.records import Checkpoint, Event, Manifest
-from guard.runs.settings import Settings
-from guard.workflows.advice import carry_on_commands
-from guard.workflows.looking import Look, as_found, look
-from guard.workflows.nodes import look_at_nodes
 
-_MOST_ROWS = 8
+_MAX_ROWS = 8
 _TOLD_ELSEWHERE = ("started", "joined", "checkpoint", "warning", "ended")
 _CHECKPOINT_STYLES = {"intact": "green", "torn": "red"}
 
@@ -50,10 +49,12 @@ def show(reference: str | None, as_json: bool, runs_dir: Path) -> None:
     Example:
       guard show baseline
     """
-    seen = look(find_run(runs_dir, reference))
-    on_nodes = look_at_nodes(seen)
+    seen = view_run(find_run(runs_dir, reference))
+    on_nodes = view_nodes(seen)
     if as_json:
-        print_json(jsonio.to_plain(seen.manifest) | {"stale": seen.stale} | nodes.as_json(on_nodes))
+        print_json(
+            jsonio.to_plain(seen.manifest) | {"stale": seen.stale} | wording.nodes_json(on_nodes)
+        )
         return
     theirs = (f"node {n.node.number}: {warning}" for n in on_nodes for warning in n.warnings)
     warnings = (line for warning in (*seen.manifest.warnings, *theirs) for line in bullet(warning))
@@ -61,7 +62,7 @@ def show(reference: str | None, as_json: bool, runs_dir: Path) -> None:
         [
             *wording.headline(seen),
             *_facts(seen),
-            *nodes.as_section(on_nodes),
+            *wording.nodes_section(on_nodes),
             *section("Checkpoints", _checkpoints(seen)),
             *section("Events", _events(seen)),
             *section("Warnings", list(warnings)),
@@ -70,7 +71,7 @@ def show(reference: str | None, as_json: bool, runs_dir: Path) -> None:
     )
 
 
-def _facts(seen: Look) -> list[str]:
+def _facts(seen: RunView) -> list[str]:
     manifest, env = seen.manifest, seen.manifest.env
     started = phrases(
         f"{_local(manifest.started_at):%Y-%m-%d %H:%M}",
@@ -114,12 +115,14 @@ def _code(manifest: Manifest) -> list[str]:
     )
 
 
-def _checkpoints(seen: Look) -> list[str]:
+def _checkpoints(seen: RunView) -> list[str]:
     # A live manifest lists only the newest.
-    found = (seen.live and read_checkpoints(seen.run)) or as_found(seen, seen.manifest.checkpoints)
+    found = (seen.live and read_checkpoints(seen.run)) or with_current_presence(
+        seen, seen.manifest.checkpoints
+    )
     if not found:
         return indented(["none yet" if seen.live else "none"])
-    shown = found[-_MOST_ROWS:]
+    shown = found[-_MAX_ROWS:]
     rows = [heading("STEP", "SIZE", "SHA-256", "STATE", "PATH")]
     rows += (_checkpoint_row(checkpoint) for checkpoint in shown)
     lines = indented(table(rows, right=(0, 1)))
@@ -146,10 +149,10 @@ def _checkpoint_row(checkpoint: Checkpoint) -> list[Cell]:
     ]
 
 
-def _events(seen: Look) -> list[str]:
+def _events(seen: RunView) -> list[str]:
     events = jsonio.read_lines(seen.run.events_file, Event)
     notable = enumerate((event for event in events if event.event not in _TOLD_ELSEWHERE), 1)
-    shown = deque(notable, maxlen=_MOST_ROWS)
+    shown = deque(notable, maxlen=_MAX_ROWS)
     lines = [line for _, e in shown for line in field(wording.ago(e.time), _event_text(e))]
     return lines + _earlier(shown[0][0] - 1 if shown else 0, "events.jsonl")
 
@@ -163,7 +166,7 @@ def _earlier(count: int, file: str) -> list[str]:
     return indented([styled(f"and {count:,} earlier, in {file}", "dim")]) if count else []
 
 
-def _next(seen: Look) -> list[str]:
+def _next(seen: RunView) -> list[str]:
     here = seen.run.runs_dir == Settings({}, Path.cwd()).runs_dir
     run = shlex.quote(seen.run.id if here else wording.place(seen.run.path))
     status = seen.status
@@ -177,4 +180,4 @@ def _next(seen: Look) -> list[str]:
     verify = [f"guard verify {run}"] if seen.manifest.artifact_hashes else []
     node = f" --node {status.reason.node}" if status.reason and status.reason.node else ""
     logs = [] if verify and status.state == "completed" else [f"guard logs {run}{node}"]
-    return [*carry_on_commands(seen.run, seen.manifest, run), *logs, *verify]
+    return [*next_commands(seen.run, seen.manifest, run), *logs, *verify]

@@ -8,17 +8,16 @@ from pathlib import Path
 
 import click
 
-from guard.cli import nodes, wording
 from guard.cli.common import json_option, print_json, run_argument, runs_dir_option
-from guard.cli.layout import GAP, emit, field, phrases, styled
-from guard.cli.wording import amount, size
 from guard.core import clock, jsonio
 from guard.core.units import format_duration
-from guard.runs.ledger import last_good
+from guard.runs.checkpoints import last_good
 from guard.runs.lookup import find_run
 from guard.runs.records import Gpu
-from guard.workflows.looking import Look, as_found, look, watch
-from guard.workflows.nodes import look_at_nodes
+from guard.views import wording
+from guard.views.status import RunView, view_nodes, view_run, watch, with_current_presence
+from guard.views.text import GAP, emit, field, phrases, styled
+from guard.views.wording import amount, size
 
 _LINE_EVERY_S = 5.0
 _OLD_AFTER_S = 10.0  # a status is written each second
@@ -40,25 +39,25 @@ def status(reference: str | None, follow: bool, as_json: bool, runs_dir: Path) -
     """
     run = find_run(runs_dir, reference)
     if as_json:
-        _print_records(watch(run) if follow else iter([look(run)]), pretty=not follow)
+        _print_records(watch(run) if follow else iter([view_run(run)]), pretty=not follow)
     elif not follow:
-        emit(_panel(look(run)))
+        emit(_panel(view_run(run)))
     elif sys.stdout.isatty():
         _redraw(watch(run))
     else:
         _print_lines(watch(run))
 
 
-def _print_records(looks: Iterator[Look], *, pretty: bool) -> None:
+def _print_records(looks: Iterator[RunView], *, pretty: bool) -> None:
     printed = None
     for seen in looks:
         record = jsonio.to_plain(seen.status) | {"stale": seen.stale}
-        record |= nodes.as_json(look_at_nodes(seen))
+        record |= wording.nodes_json(view_nodes(seen))
         if record != printed:
             print_json(printed := record, pretty=pretty)
 
 
-def _redraw(looks: Iterator[Look]) -> None:
+def _redraw(looks: Iterator[RunView]) -> None:
     from rich.live import Live
     from rich.text import Text
 
@@ -69,7 +68,7 @@ def _redraw(looks: Iterator[Look]) -> None:
                 live.update(Text.from_ansi("\n".join(drawn := panel)), refresh=True)
 
 
-def _print_lines(looks: Iterator[Look]) -> None:
+def _print_lines(looks: Iterator[RunView]) -> None:
     printed, due_s = None, 0.0
     for seen in looks:
         reason = seen.status.reason
@@ -79,19 +78,19 @@ def _print_lines(looks: Iterator[Look]) -> None:
             emit([_line(seen)])
 
 
-def _line(seen: Look) -> str:
+def _line(seen: RunView) -> str:
     status = seen.status
     parts = [f"{datetime.now():%H:%M:%S}", "stale" if seen.stale else status.state]
     parts.append(format_duration(status.elapsed_s))
     if seen.live and not seen.stale:
         temperatures = (amount(f"{_name(gpu)} {{}} °C", gpu.temperature_c) for gpu in status.gpus)
         parts += filter(None, [size("RAM {}", status.ram_bytes), *temperatures])
-    parts += nodes.as_phrases(look_at_nodes(seen))
+    parts += wording.node_phrases(view_nodes(seen))
     parts += wording.metric_pairs(status.metrics)
     return styled(GAP.join([*parts, status.reason.message] if status.reason else parts))
 
 
-def _panel(seen: Look) -> list[str]:
+def _panel(seen: RunView) -> list[str]:
     lines = wording.headline(seen)
     if seen.live:
         lines += _readings(seen)
@@ -99,10 +98,10 @@ def _panel(seen: Look) -> list[str]:
         lines += field("Ended", wording.ago(seen.manifest.ended_at or seen.status.time))
         lines += field("Peaks", wording.peak_phrases(seen.manifest.peaks))
     lines += _checkpoints(seen) + field("Metrics", wording.metric_pairs(seen.status.metrics))
-    return lines + nodes.as_section(look_at_nodes(seen))
+    return lines + wording.nodes_section(view_nodes(seen))
 
 
-def _readings(seen: Look) -> list[str]:
+def _readings(seen: RunView) -> list[str]:
     status, lines = seen.status, []
     if not seen.stale:
         lines += field("Host", seen.other_host or "")
@@ -136,9 +135,9 @@ def _gpu(gpu: Gpu) -> list[str]:
     ) or ["no readings"]
 
 
-def _checkpoints(seen: Look) -> list[str]:
+def _checkpoints(seen: RunView) -> list[str]:
     """The newest and, if that is not the one to go back to, the one that is."""
-    recorded = as_found(seen, seen.manifest.checkpoints)
+    recorded = with_current_presence(seen, seen.manifest.checkpoints)
     newest = seen.status.checkpoint if seen.live else None
     newest = newest or max(recorded, key=lambda checkpoint: checkpoint.number, default=None)
     if newest is None:

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import click
 
-from guard.cli import store_output as output
 from guard.cli.common import json_option, print_json, runs_dir_option, say
 from guard.cli.progress import progress_bar
 from guard.core.errors import UsageError
 from guard.core.text import plural
 from guard.core.units import format_size
-from guard.runs.folder import RunFolder
 from guard.runs.records import Checkpoint
+from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
 from guard.store.api import Store
+from guard.views import store as output
 
 _path = click.Path(path_type=Path)
 _threads_option = click.option(
@@ -204,7 +204,7 @@ def _best(runs_dir: Path, reference: str, step: int | None) -> tuple[RunFolder, 
         return None
     if step is not None:
         raise UsageError(f"{reference} already picks a checkpoint, so leave out --step")
-    from guard.workflows.selection import select
+    from guard.launch.restore import select
 
     return select(runs_dir, reference)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import click
 
 from guard.cli.common import runs_dir_option
-from guard.cli.layout import emit
-from guard.cli.pictures.frame import frame
-from guard.cli.pictures.scene import Observer
-from guard.cli.pictures.screen import show
+from guard.views.screen import show
+from guard.views.text import emit
+from guard.views.top import Observer
+from guard.views.top_frame import frame
 
 
 @click.command()

@@ -1,17 +1,140 @@
-"""guard verify: whether runs' files are still the ones recorded, and whether the runs agree."""
+"""guard verify: whether runs' files are still the ones recorded, and whether the runs agree.
 
+What the commands that verify share: their options, and handing over the report.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
-from guard.cli.common import runs_dir_option, say
+from guard.cli.common import json_option, print_json, runs_dir_option, say
 from guard.cli.progress import progress_bar
-from guard.cli.verdicts import check_output, deliver, field_options, report_options
+from guard.core import jsonio
+from guard.core.atomic import write_atomic
 from guard.core.errors import UsageError
+from guard.core.text import plural
 from guard.runs.lookup import find_run
 from guard.runs.records import LIVE_STATES
-from guard.workflows.compare.fields import Fields
-from guard.workflows.compare.report import verify_folders, verify_runs
+from guard.verify.compare import verify_folders, verify_runs
+from guard.verify.fields import Fields
+from guard.verify.findings import Report, VerifiedRun
+from guard.verify.hashes import FileCheck
+from guard.views.comparison import comparison_lines
+from guard.views.text import Cell, emit, styled, table
+from guard.views.wording import place
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def field_options(command: Command) -> Command:
+    match = click.option(
+        "--match",
+        metavar="FIELD",
+        multiple=True,
+        help="Of the inputs, only these must agree: code, config, seed, data, packages, hardware, "
+        "or a part such as config.lr.",
+    )
+    ignore = click.option(
+        "--ignore",
+        metavar="FIELD",
+        multiple=True,
+        help="These may differ: hardware, config.name, metrics.lr, 'tensors.optimizer.*'.",
+    )
+    return match(ignore(command))
+
+
+def report_options(command: Command) -> Command:
+    output = click.option(
+        "--output",
+        metavar="FILE",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Also write the JSON report here.",
+    )
+    return output(json_option(command))
+
+
+def check_output(output: Path | None) -> None:
+    """Before the work, which may take hours. A slip must not cost a checkpoint or a record."""
+    if output is None:
+        return
+    if not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
+        raise UsageError(f"--output {output}: {output.parent} is not a folder that can be written")
+    if output.exists() and not _is_replaceable(output):
+        raise UsageError(f"--output {output}: that file exists and is not an earlier report")
+
+
+def _is_replaceable(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(200)
+    return not head or (b'"guard_version"' in head and b'"created_at"' in head)
+
+
+def deliver(report: Report, output: Path | None, as_json: bool) -> None:
+    if as_json:
+        print_json(report)
+    else:
+        lines = [line for checked in report.runs for line in _file_lines(checked)]
+        for comparison in report.comparisons:
+            lines += ["", *comparison_lines(comparison)]
+        if (
+            report.comparisons
+            and not all(run.ok for run in report.runs)
+            and all(c.ok for c in report.comparisons)
+        ):
+            lines.append(styled("But the files are not all as they were recorded.", "red"))
+        emit([*lines, *_resume_lines(report)])
+    if output:
+        write_atomic(output, jsonio.encode(report, pretty=True))
+
+
+def _resume_lines(report: Report) -> list[str]:
+    if report.resume is None:
+        return []
+    if report.resume.unproven:
+        return [styled(f"Resuming is not proven: {report.resume.unproven}.", "red")]
+    step = report.resume.from_step
+    what = "Killed and resumed" + ("" if step is None else f" from step {step}")
+    if report.ok:
+        return [styled(f"{what}: the script resumes exactly.", "green")]
+    first = report.comparisons[0].first_difference
+    if first and first.step is not None and step is not None and first.step <= step:
+        return [f"{what}, but it differed by then, so the run itself does not repeat."]
+    return [f"{what}. If a replay without --interrupt agrees, the resume is to blame."]
+
+
+def _file_lines(checked: VerifiedRun) -> list[str]:
+    faulty = [check for check in checked.files if check.outcome != "matches" or check.torn]
+    rows = [_row(Path(checked.folder), check) for check in faulty]
+    return [*table(rows), f"{styled(checked.run_id, 'bold')}  {_summary(checked.files)}"]
+
+
+def _row(folder: Path, check: FileCheck) -> list[Cell]:
+    path = place(folder / check.path)
+    if check.outcome == "matches":
+        return [Cell("torn", "yellow"), Cell(f"{path} (unchanged, but it was never whole)")]
+    return [
+        Cell(check.outcome, "red"),
+        Cell(f"{path} ({check.problem})" if check.problem else path),
+    ]
+
+
+def _summary(checks: list[FileCheck]) -> str:
+    faults = Counter(check.outcome for check in checks if check.outcome != "matches")
+    files = plural(len(checks), "file")
+    if faults:
+        counts = ", ".join(f"{count:,} {outcome}" for outcome, count in faults.items())
+        return styled(f"of {files}, {counts}", "red")
+    if any(check.artifact for check in checks):
+        return styled(f"{files} unchanged", "green")
+    if checks:
+        return f"no checkpoints to check; {plural(len(checks), 'other file')} unchanged"
+    return "nothing to check: it records no files"
 
 
 @click.command()

@@ -5,11 +5,11 @@ from pathlib import Path
 import click
 
 from guard.cli.common import json_option, print_json, runs_dir_option, say
-from guard.cli.layout import Cell, emit, table
 from guard.cli.progress import progress_bar
-from guard.cli.wording import ago, place
-from guard.workflows import which as workflow
-from guard.workflows.which import Maker
+from guard.verify import which as workflow
+from guard.verify.which import Maker
+from guard.views.text import Cell, emit, table
+from guard.views.wording import ago, place
 
 
 @click.command()

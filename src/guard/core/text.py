@@ -6,7 +6,7 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else _spelled(c) for c in text)
 
 
-def spoken(*lines: str) -> str:
+def guard_message(*lines: str) -> str:
     """A message of guard's own, for stderr."""
     return "guard: " + "\n       ".join(map(printable, lines))
 

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from guard.formats.layout import (
+from guard.formats.base import (
     STEP_KEYS,
+    ByteRange,
     Contents,
     Torn,
     Unchecked,
-    Window,
     find_step,
     names_optimizer,
 )
-from guard.formats.pickles import Global, Instance, as_mapping, read_pickle
+from guard.formats.pickle import Global, Instance, as_mapping, read_pickle
 from guard.formats.torch_save import find_pickle
-from guard.formats.zips import read_archives
+from guard.formats.zip import read_archives
 
 
 @dataclass(slots=True)
@@ -28,7 +28,7 @@ class Item:
 
 def read_items(folder: Path) -> list[Item]:
     with (folder / ".metadata").open("rb") as file:
-        metadata = as_mapping(read_pickle(Window(file)).root)
+        metadata = as_mapping(read_pickle(ByteRange(file)).root)
     if "storage_data" not in metadata:
         raise Unchecked("its .metadata is not laid out as guard expects")
     kinds = as_mapping(metadata.get("state_dict_metadata"))
@@ -80,7 +80,7 @@ def _value(folder: Path, item: Item) -> object:
     """A value that is not a tensor is saved as a torch archive of its own."""
     with (folder / item.file).open("rb") as file:
         try:
-            archives = read_archives(Window(file).part(item.offset, item.size_bytes))
+            archives = read_archives(ByteRange(file).part(item.offset, item.size_bytes))
             member = find_pickle(archives[0]) if archives else None
             return read_pickle(member.data).root if member else None
         except (Torn, Unchecked):

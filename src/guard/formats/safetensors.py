@@ -5,14 +5,14 @@ from typing import Annotated
 
 import msgspec
 
-from guard.formats.layout import (
+from guard.formats.base import (
     DTYPES,
     ITEM_BYTES,
+    ByteRange,
     Contents,
     Tensor,
     Torn,
     Unchecked,
-    Window,
     dense_strides,
     find_step,
     names_optimizer,
@@ -32,7 +32,7 @@ def looks_like_safetensors(head: bytes) -> bool:
     return head[4:8] == bytes(4) and head[8:10] == b'{"'
 
 
-def read_safetensors(window: Window) -> Contents:
+def read_safetensors(window: ByteRange) -> Contents:
     start = 8 + int.from_bytes(window.read(0, 8), "little")
     try:
         header = msgspec.json.decode(window.read(8, start - 8), type=dict[str, msgspec.Raw])
@@ -56,7 +56,7 @@ def read_safetensors(window: Window) -> Contents:
     return Contents("safetensors", tensors, step, any(map(names_optimizer, entries)), bool(tensors))
 
 
-def _tensor(name: str, entry: _Entry, window: Window, start: int) -> Tensor:
+def _tensor(name: str, entry: _Entry, window: ByteRange, start: int) -> Tensor:
     first, last = entry.data_offsets
     place = window.part(start + first, last - first)
     dtype = _DTYPES.get(entry.dtype, entry.dtype.lower())

@@ -3,22 +3,22 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from guard.formats.layout import (
+from guard.formats.base import (
     DTYPES,
     ITEM_BYTES,
     MAX_NESTING,
     MAX_PICKLE_OPCODES,
     MAX_TENSORS,
+    ByteRange,
     Contents,
     Tensor,
     Torn,
     Unchecked,
-    Window,
     find_step,
     names_optimizer,
 )
-from guard.formats.pickles import Global, Instance, Persistent, Pickle, as_mapping, read_pickle
-from guard.formats.zips import Member
+from guard.formats.pickle import Global, Instance, Persistent, Pickle, as_mapping, read_pickle
+from guard.formats.zip import Member
 
 LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -66,7 +66,7 @@ def read_archive(members: list[Member]) -> Contents:
     return _contents("torch-zip", pickle, {key: member.data for key, member in stored.items()})
 
 
-def read_legacy(window: Window) -> Contents:
+def read_legacy(window: ByteRange) -> Contents:
     pickles, at = [], 0
     for _ in ("magic", "protocol", "system", "object", "storage keys"):
         pickles.append(read_pickle(window.part(at, window.size_bytes - at)))
@@ -102,7 +102,7 @@ def _storage(reference: object) -> _Storage | None:
     return None
 
 
-def _contents(format: str, pickle: Pickle, places: dict[str, Window]) -> Contents:
+def _contents(format: str, pickle: Pickle, places: dict[str, ByteRange]) -> Contents:
     contents = Contents(format, step=find_step(as_mapping(pickle.root)))
     for name, value in _walk(pickle.root):
         if tensor := _tensor(name, value, places):
@@ -115,7 +115,7 @@ def _contents(format: str, pickle: Pickle, places: dict[str, Window]) -> Content
     return contents
 
 
-def _tensor(name: str, value: object, places: dict[str, Window]) -> Tensor | None:
+def _tensor(name: str, value: object, places: dict[str, ByteRange]) -> Tensor | None:
     args = _tensor_args(value)
     storage = _storage(args[0] if args else value)
     if storage is None:

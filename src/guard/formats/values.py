@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
-from guard.formats import zips
-from guard.formats.layout import MAX_NESTING, MAX_PICKLE_OPCODES, Tensor, Unchecked, Window
-from guard.formats.pickles import Global, Instance, Persistent, as_mapping, read_pickle
+from guard.formats.base import MAX_NESTING, MAX_PICKLE_OPCODES, ByteRange, Tensor, Unchecked
+from guard.formats.pickle import Global, Instance, Persistent, as_mapping, read_pickle
 from guard.formats.safetensors import looks_like_safetensors, read_safetensors
 from guard.formats.torch_save import (
     LEGACY_MAGIC,
@@ -18,6 +17,7 @@ from guard.formats.torch_save import (
     read_archive,
     read_legacy,
 )
+from guard.formats.zip import MAGIC, Member, read_archives
 
 _ARRAY_MAKERS = ("_reconstruct", "_frombuffer")  # numpy's
 
@@ -44,14 +44,14 @@ def read_holdings(file: BinaryIO, labels: Mapping[int, str]) -> Holdings:
 
     `labels` names the archives of a .distcp file by their offsets.
     """
-    window, found = Window(file), Holdings()
+    window, found = ByteRange(file), Holdings()
     head = window.head(32)
-    if head.startswith(zips.MAGIC):
-        _add_archives(found, zips.read_archives(window), labels)
+    if head.startswith(MAGIC):
+        _add_archives(found, read_archives(window), labels)
     elif LEGACY_MAGIC in head:
         tensors = read_legacy(window).tensors
         for _ in ("magic", "protocol", "system"):
-            window = Window(file, window.start + read_pickle(window).size_bytes)
+            window = ByteRange(file, window.start + read_pickle(window).size_bytes)
         found.add(tensors, read_pickle(window, digests=True).root)
     elif looks_like_safetensors(head):
         tensors = read_safetensors(window).tensors
@@ -73,7 +73,7 @@ def read_holdings(file: BinaryIO, labels: Mapping[int, str]) -> Holdings:
 def distcp_labels(metadata: BinaryIO) -> dict[str, dict[int, str]]:
     """For each file that a `.metadata` lists, the name of what lies at each offset."""
     labels: dict[str, dict[int, str]] = {}
-    places = as_mapping(read_pickle(Window(metadata)).root).get("storage_data")
+    places = as_mapping(read_pickle(ByteRange(metadata)).root).get("storage_data")
     for index, place in as_mapping(places).items():
         match as_mapping(index), as_mapping(place):
             case {"fqn": str(name)}, {"relative_path": str(file), "offset": int(offset)}:
@@ -81,9 +81,7 @@ def distcp_labels(metadata: BinaryIO) -> dict[str, dict[int, str]]:
     return labels
 
 
-def _add_archives(
-    found: Holdings, archives: list[list[zips.Member]], labels: Mapping[int, str]
-) -> None:
+def _add_archives(found: Holdings, archives: list[list[Member]], labels: Mapping[int, str]) -> None:
     offsets = sorted(labels)
     for number, members in enumerate(archives):
         if not is_torch_archive(members):
@@ -98,7 +96,7 @@ def _add_archives(
         found.add([*tensors, *_unnamed(members, tensors)], root, prefix)
 
 
-def _unnamed(members: list[zips.Member], tensors: list[Tensor]) -> Iterator[Tensor]:
+def _unnamed(members: list[Member], tensors: list[Tensor]) -> Iterator[Tensor]:
     """Storages that no named tensor views, such as the scales of one quantized by channel."""
     named = {tensor.offset for tensor in tensors}
     for member in members:

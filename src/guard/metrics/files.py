@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from guard.runs.folder import RunFolder
+from guard.runs.run import RunFolder
 
 
 def logged_file(run: RunFolder, attempt: int) -> Path:

@@ -3,6 +3,8 @@
 A trainer often prints a value, logs it to TensorBoard and saves it with its state, each rounded and
 named differently, and minutes apart. So in each attempt a metric is recorded from the best source
 that has it. The others keep its last value fresh, and at the end supply what that one never wrote.
+
+Marking the metrics that a resume has made void: those from after its checkpoint.
 """
 
 import math
@@ -12,18 +14,21 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from guard.core import jsonio
+from guard.core import clock, jsonio
 from guard.core.atomic import write_atomic
 from guard.metrics import history, names
 from guard.metrics.files import latest_file
-from guard.metrics.points import SOURCES, Point, to_record
-from guard.runs.folder import RunFolder
-from guard.runs.records import Metrics
+from guard.metrics.history import SOURCES, Point, to_record
+from guard.runs.checkpoints import read_checkpoints
+from guard.runs.records import Checkpoint, Manifest, Metrics
+from guard.runs.run import RunFolder
 
-MOST_NAMES = 1000
-_MOST_SHOWN = 48  # a status is written each second, and kept each five
-_MOST_UNDERSTUDIES = 500
-_MOST_UNWRITTEN = 2000
+MAX_NAMES = 1000
+_MAX_SHOWN = 48  # a status is written each second, and kept each five
+_MAX_UNDERSTUDIES = 500
+_MAX_UNWRITTEN = 2000
+
+_SAVE_S = 1.0  # a file is dated by a coarse clock, and training may go on while it is written
 
 
 class _Value(NamedTuple):
@@ -40,8 +45,8 @@ class Series:
         self._run, self._attempt = run, attempt
         self._latest: dict[str, _Value] = {}  # by name
         self._recorded: dict[str, _Value] = {}  # this attempt's last, by identity
-        self._understudies: deque[Point] = deque(maxlen=_MOST_UNDERSTUDIES)
-        self._unwritten: deque[Point] = deque(maxlen=_MOST_UNWRITTEN)
+        self._understudies: deque[Point] = deque(maxlen=_MAX_UNDERSTUDIES)
+        self._unwritten: deque[Point] = deque(maxlen=_MAX_UNWRITTEN)
         self._outranked: set[str] = set()  # identities that the file has from a worse source
         self._previous: dict[str, str] = {}
         self.overflowed = False
@@ -67,7 +72,7 @@ class Series:
         if repeated and (point.step is not None or point.source == "output"):
             return news  # a bar was drawn again, or each rank said the same
         for identity, value in _values(point, file):
-            if value.name not in self._latest and len(self._latest) >= MOST_NAMES:
+            if value.name not in self._latest and len(self._latest) >= MAX_NAMES:
                 self.overflowed = True
                 continue
             best = self._recorded.get(identity)
@@ -118,7 +123,7 @@ class Series:
     def shown(self) -> Metrics:
         """The last values, results first if they are too many."""
         ranked = sorted(self._latest, key=lambda n: (not names.is_loss(n), not names.is_result(n)))
-        chosen = set(ranked[:_MOST_SHOWN])
+        chosen = set(ranked[:_MAX_SHOWN])
         return self._last_values([name for name in self._latest if name in chosen])
 
     def _last_values(self, chosen: list[str]) -> Metrics:
@@ -217,3 +222,62 @@ def _is_ahead(value: _Value, best: _Value) -> bool:
         return value.time_s > best.time_s and not _is_echo(value, best)
     # Lightning's loggers count steps from 0, and a script's own prints often from 1.
     return value.step > best.step + _is_echo(value, best)
+
+
+class Lineage:
+    """The attempts whose work the newest one carries on, and where each was left."""
+
+    def __init__(self, run: RunFolder, manifest: Manifest) -> None:
+        self._run = run
+        self._whole = {manifest.attempts[-1].number}
+        self._exits: dict[int, tuple[Checkpoint, int]] = {}  # and the attempt that took it
+        self._first_steps: dict[tuple[int, str], int] = {}
+        self.doubtful: set[str] = set()  # names whose next value tells whether the marks are right
+        self.checkpoint: Checkpoint | None = None  # that the newest attempt resumed from
+        if manifest.attempts[-1].resumed_from is not None:
+            self._trace(manifest)
+
+    def mark(self) -> None:
+        """Bring the marks in metrics.jsonl up to date. Going back to an abandoned branch of the
+        run clears that branch's."""
+        for point in history.read_all(self._run):
+            if point.step is not None:
+                for name in point.values:
+                    self._first_steps.setdefault((point.attempt, name), point.step)
+        self.doubtful = set()
+        if sum(self._is_void(p) != p.superseded for p in history.read_all(self._run)):
+            history.rewrite(self._run, self._marked())
+
+    def _trace(self, manifest: Manifest) -> None:
+        checkpoints = {c.number: c for c in (*manifest.checkpoints, *read_checkpoints(self._run))}
+        attempts = {attempt.number: attempt for attempt in manifest.attempts}
+        attempt = manifest.attempts[-1]
+        self.checkpoint = checkpoints.get(attempt.resumed_from or 0)
+        while attempt.resumed_from is not None:
+            checkpoint = checkpoints.get(attempt.resumed_from)
+            if checkpoint is None or not 0 < checkpoint.attempt < attempt.number:
+                self._whole.update(range(attempt.number))  # nothing says where to cut
+                return
+            self._exits[checkpoint.attempt] = checkpoint, attempt.number
+            attempt = attempts[checkpoint.attempt]
+
+    def _marked(self) -> Iterator[Point]:
+        return (replace(p, superseded=self._is_void(p)) for p in history.read_all(self._run))
+
+    def _is_void(self, point: Point) -> bool:
+        if point.attempt not in self._exits:
+            return point.attempt not in self._whole
+        checkpoint, heir = self._exits[point.attempt]
+        after_s = point.time_s - clock.epoch_s(checkpoint.written_at)
+        if point.step is None:
+            return after_s > 0
+        beyond = checkpoint.step is not None and point.step > checkpoint.step
+        if (after_s > 0) == beyond:
+            return beyond
+        # Time and step disagree: it was read late, or one of the two counts epochs, or from 0.
+        # The step at which the heir took the metric up settles it.
+        keys = [key for name in point.values if (key := (heir, name)) in self._first_steps]
+        if keys:
+            return all(point.step >= self._first_steps[key] for key in keys)
+        self.doubtful.update(point.values)
+        return checkpoint.step is None or (beyond and after_s > -_SAVE_S)

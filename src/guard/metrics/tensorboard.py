@@ -12,8 +12,8 @@ from io import BufferedReader
 
 from guard.core.units import KIB
 from guard.metrics import names
-from guard.metrics.following import Bookmark, Source, modified_s, size_bytes
-from guard.metrics.points import Point, point_of
+from guard.metrics.history import Point, point_of
+from guard.metrics.tail import Bookmark, Source, modified_s, size_bytes
 
 _HEADER = struct.Struct("<QI")  # a length and its checksum
 _FOOTER_BYTES = 4
@@ -24,7 +24,7 @@ _TENSORS = {1: ("<f", 5), 2: ("<d", 6), 3: ("<i", 7), 9: ("<q", 10)}  # by dtype
 Message = dict[int, bytes]
 
 
-class Events(Source):
+class EventFile(Source):
     def __init__(self, path: str, bookmark: Bookmark, since_s: float) -> None:
         super().__init__(path, bookmark)
         self._since_s = since_s

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from guard.core.units import GIB, MIB, format_size
 from guard.policy.limits import reserve_bytes
-from guard.policy.readings import Machine, Readings, Verdict
+from guard.policy.readings import Decision, Machine, Readings
 from guard.runs.records import Limits, Reason
 
 ROOM_TO_SAVE = 1.5  # of --max-ram, during a stop
-_PATIENCE_S = 10.0
+_TIMEOUT_S = 10.0
 _RELIEF_BYTES = 64 * MIB  # beyond the limit, so that a pause does not flap
 _NOISE_BYTES = 32 * MIB
 _RECENT_S = 2.0
@@ -35,28 +35,28 @@ class MemoryPolicy:
         self._climb: deque[_Split] = deque(maxlen=6)  # since there was plenty, or for an hour
         self._recent: deque[_Split] = deque(maxlen=2)
 
-    def judge(self, readings: Readings, now_s: float, stopping: bool, verdict: Verdict) -> None:
-        self._judge_run(readings, stopping, verdict)
+    def decide(self, readings: Readings, now_s: float, stopping: bool, decision: Decision) -> None:
+        self._judge_run(readings, stopping, decision)
         if readings.machine:
-            self._judge_machine(readings.machine, readings, now_s, verdict)
+            self._judge_machine(readings.machine, readings, now_s, decision)
         if self._short:
-            verdict.holds.append(self._short[1])
+            decision.pause_reasons.append(self._short[1])
 
-    def _judge_run(self, readings: Readings, stopping: bool, verdict: Verdict) -> None:
+    def _judge_run(self, readings: Readings, stopping: bool, decision: Decision) -> None:
         limit, ram = self._limits.max_ram_bytes, readings.ram
         if limit is None or ram is None:
             return
         if ram.at_least_bytes >= limit:
             held = format_size(ram.estimate_bytes)
             reason = Reason("ram", f"the run holds {held} of RAM (limit {format_size(limit)})")
-            verdict.stop = verdict.stop or reason
+            decision.stop = decision.stop or reason
             if ram.at_least_bytes >= limit * ROOM_TO_SAVE:
-                verdict.no_room = reason
+                decision.no_room = reason
         ceiling = limit * ROOM_TO_SAVE if stopping else limit
-        verdict.confirm_ram = ram.at_least_bytes < ceiling <= ram.at_most_bytes
+        decision.confirm_ram = ram.at_least_bytes < ceiling <= ram.at_most_bytes
 
     def _judge_machine(
-        self, machine: Machine, readings: Readings, now_s: float, verdict: Verdict
+        self, machine: Machine, readings: Readings, now_s: float, decision: Decision
     ) -> None:
         reserve = reserve_bytes(self._limits, machine.total_bytes)
         if reserve is None:
@@ -65,7 +65,7 @@ class MemoryPolicy:
             advice = "Resumes when there is room; see --max-system-ram."
             self._short = self._short or (now_s, Reason(reason.kind, reason.message, advice))
             if machine.available_bytes <= reserve / 3:
-                verdict.no_room = reason
+                decision.no_room = reason
         elif machine.available_bytes > reserve + _RELIEF_BYTES:
             self._short = None
         if readings.ram is None:  # as while it is parked: whose the memory is cannot be told
@@ -74,9 +74,9 @@ class MemoryPolicy:
         split = _Split(now_s, run_bytes, machine.used_bytes - run_bytes)
         if self._short is None:
             self._remember(split, plenty=machine.available_bytes > 1.5 * reserve)
-        elif now_s - self._short[0] >= _PATIENCE_S and self._run_caused_it(split):
+        elif now_s - self._short[0] >= _TIMEOUT_S and self._run_caused_it(split):
             message = f"{self._short[1].message}, and this run's growth caused it"
-            verdict.stop = verdict.stop or Reason("system_ram", message)
+            decision.stop = decision.stop or Reason("system_ram", message)
 
     def _remember(self, split: _Split, plenty: bool) -> None:
         if plenty:

@@ -45,8 +45,8 @@ class Readings(Struct, kw_only=True):
     last_save: tuple[str, int] | None = None  # absolute path, bytes
 
 
-class Verdict(Struct, kw_only=True):
-    holds: list[Reason] = []  # pause for as long as there is one
+class Decision(Struct, kw_only=True):
+    pause_reasons: list[Reason] = []  # pause for as long as there is one
     stop: Reason | None = None
     urgent: bool = False  # the stop may take URGENT_STOP_S at most
     no_room: Reason | None = None  # not even for a save: a stop kills at once

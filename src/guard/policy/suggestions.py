@@ -13,7 +13,7 @@ VRAM_TARGET_FRACTION = 0.9
 
 _RAM_RESERVE_FRACTION = 0.25
 _LARGEST_RAM_RESERVE_BYTES = 32 * GIB
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 _RAM_FOR_A_WORKER_BYTES = 2 * GIB
 _LEAST_SHM_BYTES = 256 * MIB  # workers hand batches over in /dev/shm, and Docker's is 64 MiB
 _MEMORY_FOR_A_SAMPLE_BYTES = 128 * MIB
@@ -48,9 +48,7 @@ def suggest(
     ranks = max(1, len(cards))
     threads = max(1, cores - max(1, cores // 8))  # the rest keep the desktop, and guard, answering
     ram_bytes = ram_target_bytes(ram_total_bytes)
-    workers = min(
-        _MOST_WORKERS, threads // ranks - 1, ram_bytes // ranks // _RAM_FOR_A_WORKER_BYTES
-    )
+    workers = min(_MAX_WORKERS, threads // ranks - 1, ram_bytes // ranks // _RAM_FOR_A_WORKER_BYTES)
     if shm_bytes is not None and shm_bytes < _LEAST_SHM_BYTES:
         workers = 0
     smallest = min(filter(None, (card.vram_total_bytes for card in cards)), default=None)

@@ -1,26 +1,117 @@
-"""The run's code: the commit, and a diff that turns a checkout of it into the working tree."""
+"""The run's code: the commit, and a diff that turns a checkout of it into the working tree.
+
+Which of a repository's uncommitted files are the run's source.
+"""
 
 import hashlib
 import os
 import stat
+from fnmatch import fnmatch
+from functools import cache
 from pathlib import Path
 
 from msgspec import Struct
 
 from guard.core.atomic import write_atomic
 from guard.core.units import MIB
-from guard.provenance import patch, sources
-from guard.provenance.opening import Request
-from guard.provenance.patch import Version
-from guard.provenance.redaction import Redactor
-from guard.provenance.repository import Entry, Repository
-from guard.runs.folder import RunFolder
+from guard.provenance import patch
+from guard.provenance.git import GitEntry, GitRepository, GitStatus
+from guard.provenance.patch import FileVersion
+from guard.provenance.redaction import Redactor, is_code
+from guard.provenance.startup import CaptureRequest
 from guard.runs.records import Git, Redaction
+from guard.runs.run import RunFolder
+
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".cmake", ".mk")
+_SCRIPT_NAMES = ("Makefile", "Dockerfile", "CMakeLists.txt", "requirements*.txt", "*.lock")
+_CONFIG_SUFFIXES = (
+    *(".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet"),
+    *(".jinja", ".j2"),
+)
+_NOT_SOURCE = [
+    *("guard-runs", "site-packages", "node_modules", "__pycache__", ".ipynb_checkpoints"),
+    *("wandb", "mlruns", "lightning_logs", ".hydra", "checkpoint-[0-9]*", ".cache", ".*_cache"),
+]
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_SECRET_FILES = (
+    *(".env", ".env.*", "*.env", ".netrc", ".pypirc", ".npmrc", ".git-credentials", "kaggle.json"),
+    *("*.pem", "*.key", "id_rsa", "id_ecdsa", "id_ed25519", "credentials"),
+    *(f"{stem}.{suffix}" for stem in ("credentials", "secrets") for suffix in ("json", "y*ml")),
+    "secrets.toml",
+)
+_MAX_FOLDERS = 1000  # that are named to git; beyond that, it lists the whole tree
 
 _MAX_FILE_BYTES = MIB
 _MAX_READ_BYTES = 8 * MIB  # of committed and working files together
 _MAX_FILES = 1000
 _MAX_NAMES_LEFT_OUT = 200
+
+
+def is_script(path: str) -> bool:
+    return is_code(path) or path.lower().endswith(_SCRIPT_SUFFIXES) or _named(path, _SCRIPT_NAMES)
+
+
+def is_secret_file(path: str) -> bool:
+    return _named(path, _SECRET_FILES)
+
+
+def changed_since(path: Path, opened_ns: int) -> bool:
+    try:
+        return path.lstat().st_ctime_ns > opened_ns
+    except OSError:
+        return False
+
+
+def uncommitted(
+    repository: GitRepository, status: GitStatus, request: CaptureRequest, runs_dir: Path
+) -> list[str]:
+    """Tracked files that changed, then untracked code, then untracked configs."""
+    root = repository.root
+    runs = _inside(root, [str(runs_dir)])
+    data = _inside(root, request.inputs)
+    named = _inside(root, [*(file.path for file in request.configs), *_programs(request)])
+
+    @cache
+    def is_environment(folder: str) -> bool:
+        marked = any(os.path.exists(root / folder / mark) for mark in _ENVIRONMENT_MARKS)
+        return bool(folder) and (marked or is_environment(os.path.dirname(folder)))
+
+    def in_project(path: str) -> bool:
+        return not f"{path}/".startswith(runs) and not is_environment(os.path.dirname(path))
+
+    def is_config(path: str) -> bool:
+        # One written since the start is the run's own output.
+        return (
+            path.lower().endswith(_CONFIG_SUFFIXES)
+            and not f"{path}/".startswith(data)
+            and not changed_since(root / path, request.opened_ns)
+        )
+
+    folders = [p for p in status.untracked if p.endswith("/") and p not in data and in_project(p)]
+    listed = repository.untracked_in(
+        folders if len(folders) <= _MAX_FOLDERS else ["."], skipping=_NOT_SOURCE
+    )
+    files = [p for p in status.untracked if not p.endswith("/")] + listed
+    code = [p for p in files if f"{p}/" in named or p.endswith("/") or is_script(p)]
+    untracked = filter(in_project, code + [p for p in files if is_config(p)])
+    tracked = (path for path in status.changed if not f"{path}/".startswith(runs))
+    return list(dict.fromkeys([*tracked, *untracked]))
+
+
+def _programs(request: CaptureRequest) -> list[str]:
+    return [os.path.join(request.cwd, word) for word in request.command[:1]]
+
+
+def _inside(root: Path, paths: list[str]) -> tuple[str, ...]:
+    """Those of `paths` that lie below `root`, relative to it and each ending in a slash."""
+    prefix = os.path.realpath(root).rstrip("/") + "/"
+    real = map(os.path.realpath, paths)
+    return tuple(path.removeprefix(prefix) + "/" for path in real if path.startswith(prefix))
+
+
+def _named(path: str, patterns: tuple[str, ...]) -> bool:
+    name = os.path.basename(path)
+    return any(fnmatch(name, pattern) for pattern in patterns)
 
 
 class Code(Struct):
@@ -30,10 +121,10 @@ class Code(Struct):
     redactions: list[Redaction]
 
 
-def record(run: RunFolder, request: Request, root: Path, redactor: Redactor) -> Code:
-    repository = Repository(root)
+def record(run: RunFolder, request: CaptureRequest, root: Path, redactor: Redactor) -> Code:
+    repository = GitRepository(root)
     status = repository.status()
-    paths = sources.uncommitted(repository, status, request, run.runs_dir)
+    paths = uncommitted(repository, status, request, run.runs_dir)
     code = Code(status.commit, False, Git(root=str(root), branch=status.branch), [])
     if url := repository.remote_url(status.branch):
         code.git.remote_url, keys = redactor.text(url)
@@ -42,7 +133,7 @@ def record(run: RunFolder, request: Request, root: Path, redactor: Redactor) -> 
     diff = _diff(repository, paths, code, redactor)
     code.dirty = bool(diff or code.git.left_out)
     code.git.changed = request.commit not in (None, status.commit) or any(
-        sources.changed_since(root / path, request.opened_ns)
+        changed_since(root / path, request.opened_ns)
         for path in paths[:_MAX_FILES]
         if not path.endswith("/")
     )
@@ -53,7 +144,7 @@ def record(run: RunFolder, request: Request, root: Path, redactor: Redactor) -> 
     return code
 
 
-def _diff(repository: Repository, paths: list[str], code: Code, redactor: Redactor) -> bytes:
+def _diff(repository: GitRepository, paths: list[str], code: Code, redactor: Redactor) -> bytes:
     """The patches of all files that can have one. The others go into `code.git.left_out`."""
     considered = paths[:_MAX_FILES]
     entries = repository.entries(code.commit, considered) if code.commit else {}
@@ -62,7 +153,7 @@ def _diff(repository: Repository, paths: list[str], code: Code, redactor: Redact
     patches, left_out = [], []
     for path in sorted(considered):
         entry = entries.get(path)
-        old = Version(entry.mode, contents.get(entry.blob, b""), entry.blob) if entry else None
+        old = FileVersion(entry.mode, contents.get(entry.blob, b""), entry.blob) if entry else None
         try:
             if path in chosen:
                 new = _working(repository.root / path)
@@ -83,16 +174,12 @@ def _diff(repository: Repository, paths: list[str], code: Code, redactor: Redact
     return b"".join(patches)
 
 
-def _within_budget(root: Path, paths: list[str], entries: dict[str, Entry]) -> set[str]:
+def _within_budget(root: Path, paths: list[str], entries: dict[str, GitEntry]) -> set[str]:
     """The files worth reading, code first. Submodules and nested repositories never are."""
     chosen, left_bytes = set(), _MAX_READ_BYTES
-    for path in sorted(paths, key=lambda path: not sources.is_script(path)):
+    for path in sorted(paths, key=lambda path: not is_script(path)):
         old_bytes = entries[path].size_bytes if path in entries else 0
-        if (
-            old_bytes is None
-            or sources.is_secret_file(path)
-            or os.path.exists(root / path / ".git")
-        ):
+        if old_bytes is None or is_secret_file(path) or os.path.exists(root / path / ".git"):
             continue
         try:
             new_bytes = (root / path).lstat().st_size
@@ -104,13 +191,13 @@ def _within_budget(root: Path, paths: list[str], entries: dict[str, Entry]) -> s
     return chosen
 
 
-def _working(path: Path) -> Version | None:
+def _working(path: Path) -> FileVersion | None:
     try:
         mode = path.lstat().st_mode
     except (FileNotFoundError, NotADirectoryError):
         return None
     if stat.S_ISLNK(mode):
-        return Version("120000", os.fsencode(os.readlink(path)))
+        return FileVersion("120000", os.fsencode(os.readlink(path)))
     if stat.S_ISREG(mode):
-        return Version("100755" if mode & stat.S_IXUSR else "100644", path.read_bytes())
+        return FileVersion("100755" if mode & stat.S_IXUSR else "100644", path.read_bytes())
     return None

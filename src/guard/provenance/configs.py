@@ -1,25 +1,159 @@
-"""The run's config: its files copied and parsed, with the script's arguments laid over them."""
+"""The run's config: its files copied and parsed, with the script's arguments laid over them.
+
+YAML, JSON and TOML as plain data that a manifest can hold. Nothing in them is executed.
+
+A script's arguments as settings, without knowing its parser.
+"""
 
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+import yaml
 from msgspec import Struct
 
-from guard.checkpoints.hashing import Changed, hash_file
+from guard.command.parse import split
 from guard.core.atomic import write_atomic
+from guard.core.hashing import Changed, hash_file
 from guard.core.units import format_size
-from guard.provenance import arguments, config_formats, invocation
-from guard.provenance.opening import MAX_CONFIG_BYTES, ConfigFile, Request
 from guard.provenance.redaction import Redactor, is_code
-from guard.provenance.secret_names import MARKER, is_group_of_secrets, is_secret
-from guard.runs.folder import RunFolder
+from guard.provenance.secret_patterns import MARKER, is_group_of_secrets, is_secret
+from guard.provenance.startup import MAX_CONFIG_BYTES, CaptureRequest, ConfigFile
 from guard.runs.records import Input, Redaction
+from guard.runs.run import RunFolder
+
+# YAML's aliases let a file of a few lines stand for billions of values, or contain itself.
+_MAX_VALUES = 20_000
+_MAX_DEPTH = 32
+
+_INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,18}|[1-9][0-9]{0,2}(?:_[0-9]{3}){1,5})")
+_FLOAT = re.compile(r"[-+]?(?:(?:[0-9]+\.[0-9]*|\.[0-9]+)|[0-9]+(?=[eE]))(?:[eE][-+]?[0-9]{1,2})?")
+_OPTION = re.compile(r"--?([^\W\d][\w./+-]*)(?:=(.*))?", re.DOTALL)
+_PAIR = re.compile(r"\+{0,2}([^\W\d][\w./@-]*)=(.*)", re.DOTALL)
+_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
+_TAKES_PAIRS = ("opts", "options", "cfg_options", "set", "override", "overrides", "multirun", "m")
 
 _SEED_NAMES = ("seed", "random_seed", "manual_seed", "seed_everything", "global_seed", "rng_seed")
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `3e-4` as a number, which YAML 1.1 does not, and a tagged value as if it had no tag."""
+
+
+def _untagged(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return loader.construct_mapping(node)
+    if isinstance(node, yaml.SequenceNode):
+        return loader.construct_sequence(node)
+    return node.value
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]{1,2}$"),
+    list("-+.0123456789"),
+)
+_Loader.add_multi_constructor("", lambda loader, _, node: _untagged(loader, node))
+for _tag in ("timestamp", "binary", "set"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _untagged)
+
+
+def _yaml(text: str) -> list[Any]:
+    try:
+        return list(yaml.load_all(text, _Loader))
+    except (ValueError, LookupError):  # from `!!int x` or `!!bool x`, and they quote the x
+        raise ValueError("a value does not fit its type") from None
+
+
+_PARSERS: dict[str, Callable[[str], list[Any]]] = {
+    ".yaml": _yaml,
+    ".yml": _yaml,
+    ".json": lambda text: [json.loads(text)],
+    ".toml": lambda text: [tomllib.loads(text)],
+}
+
+
+def parse(text: str, suffix: str) -> list[Any]:
+    """The file's documents; none if its format is another. A ValueError quotes no line of it."""
+    parser = _PARSERS.get(suffix.lower())
+    if parser is None or not text.strip():
+        return []
+    try:
+        counter = count()
+        return [_plain(document, 0, counter) for document in parser(text)]
+    except yaml.MarkedYAMLError as error:
+        line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        # The part in quotes can be a whole value, such as a password that starts with `*`.
+        raise ValueError(line + re.sub(r"""\ (['"]).{3,}\1""", "", error.problem or "")) from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except yaml.YAMLError:
+        raise ValueError("it has characters that YAML does not allow") from None
+
+
+def _plain(value: Any, depth: int, counter: Iterator[int]) -> Any:
+    if depth > _MAX_DEPTH:
+        raise ValueError("it is nested too deeply")
+    if next(counter) > _MAX_VALUES:
+        raise ValueError(f"it has more than {_MAX_VALUES:,} values")
+    if isinstance(value, dict):
+        return {_text(key): _plain(item, depth + 1, counter) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, depth + 1, counter) for item in value]
+    if value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**64):
+        return value
+    return _text(value)
+
+
+def _text(value: object) -> str:
+    return str(value).encode(errors="replace").decode()  # JSON can spell half a surrogate pair
+
+
+def argument_settings(arguments: list[str]) -> Iterator[tuple[str, Any]]:
+    """Each dotted name and its value: `--lr 3e-4`, `--lr=3e-4`, `lr=3e-4`, `--amp`, `--ids 1 2`."""
+    waiting = arguments[::-1]
+    while waiting:
+        argument = waiting.pop()
+        if match := _OPTION.fullmatch(argument) or _PAIR.fullmatch(argument):
+            name = match[1].replace("-", "_")
+            if match[2] is None:
+                yield name, _take_values(name, waiting)
+            elif name in _TAKES_PAIRS and _PAIR.fullmatch(match[2]):
+                waiting.append(match[2])
+            else:
+                yield name, _typed(match[2])
+
+
+def _take_values(name: str, waiting: list[str]) -> Any:
+    values: list[Any] = []
+    while waiting and waiting[-1] != "--" and not _OPTION.fullmatch(waiting[-1]):
+        # The first is a value even if it looks like a pair: `--resume epoch=3.ckpt`.
+        if _PAIR.fullmatch(waiting[-1]) and (values or name in _TAKES_PAIRS):
+            break
+        value = _typed(waiting[-1])
+        if values and isinstance(value, str) != isinstance(values[0], str):
+            break  # a positional argument, as in `--epochs 3 data/`
+        values.append(value)
+        waiting.pop()
+    return values if len(values) > 1 else values[0] if values else True
+
+
+def _typed(text: str) -> Any:
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _FLOAT.fullmatch(text):
+        return float(text)
+    if text.startswith("[") or (text.startswith("{") and ":" in text):  # not `{output_dir}`
+        with suppress(ValueError):
+            return parse(text, ".yaml")[0]
+    return _CONSTANTS.get(text.lower(), text)
 
 
 class Configs(Struct):
@@ -29,7 +163,7 @@ class Configs(Struct):
     redactions: list[Redaction]
 
 
-def record(run: RunFolder, request: Request, redactor: Redactor) -> Configs:
+def record(run: RunFolder, request: CaptureRequest, redactor: Redactor) -> Configs:
     found = Configs({}, None, [], [])
     parsed = [_read(file, request.opened_ns) for file in request.configs]
     # The redactor meets every secret first: one may also stand earlier, under a harmless name.
@@ -46,7 +180,7 @@ def record(run: RunFolder, request: Request, redactor: Redactor) -> Configs:
             found.redactions += _copy(run, file.data, entry, redactor)
 
     command, _ = redactor.command(request.command)
-    given = list(arguments.settings(invocation.split(command).arguments))
+    given = list(argument_settings(split(command).arguments))
     found.seed = _seed(_overlaid({}, given))
     _overlaid(found.config, given)
     if found.seed is None:
@@ -73,7 +207,7 @@ def _read(file: ConfigFile, opened_ns: int) -> tuple[Input, list[Any]]:
         return entry, []
     entry.sha256, entry.size_bytes = hashlib.sha256(file.data).hexdigest(), len(file.data)
     try:
-        return entry, config_formats.parse(_decoded(file.data), Path(file.path).suffix)
+        return entry, parse(_decoded(file.data), Path(file.path).suffix)
     except ValueError as error:
         entry.problem = f"cannot be parsed: {error}"
         return entry, []

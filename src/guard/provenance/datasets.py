@@ -1,23 +1,65 @@
-"""The hash of a file or folder named by `--input`."""
+"""The hash of a file or folder named by `--input`.
+
+The hashes of one input's files, kept between runs so that an unchanged file is read once.
+"""
 
 import hashlib
 import os
 import stat
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from guard.checkpoints.hashing import Changed, hash_files
-from guard.checkpoints.notices import Notice, Progress
+import msgspec
+
+from guard.core.atomic import write_atomic
+from guard.core.hashing import Changed, hash_files
 from guard.core.units import GIB
-from guard.provenance.hash_cache import HashCache
+from guard.runs.messages import Message, Progress
 from guard.runs.records import Input
 
 _SKIPPED_FOLDERS = ("guard-runs", ".git", "__pycache__")
 _PROGRESS_EVERY_S = 0.2
 _SAVE_EVERY_S = 30  # so that an interrupted reading of a large dataset is not wasted
 _BATCH_FILES, _BATCH_BYTES = 1000, 8 * GIB
+
+
+class HashCache:
+    """Entries are keyed by inode, size, mtime and ctime. No program can set a ctime back."""
+
+    def __init__(self, input_path: str) -> None:
+        home = os.environ.get("XDG_CACHE_HOME", "")
+        folder = Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"))
+        name = hashlib.sha256(os.fsencode(os.path.realpath(input_path))).hexdigest()
+        self._file = folder / "guard/input-hashes" / name
+        self._unsaved = False
+        try:
+            self._hashes = msgspec.json.decode(self._file.read_bytes(), type=dict[str, str])
+        except (OSError, ValueError, msgspec.DecodeError):
+            self._hashes = {}
+
+    @staticmethod
+    def key(found: os.stat_result) -> str:
+        return f"{found.st_ino:x}.{found.st_size:x}.{found.st_mtime_ns:x}.{found.st_ctime_ns:x}"
+
+    def get(self, key: str) -> str | None:
+        return self._hashes.get(key)
+
+    def put(self, key: str, sha256: str) -> None:
+        self._hashes[key] = sha256
+        self._unsaved = True
+
+    def keep_only(self, keys: set[str]) -> None:
+        self._hashes = {key: sha256 for key, sha256 in self._hashes.items() if key in keys}
+
+    def save(self) -> None:
+        if self._unsaved:
+            with suppress(OSError):  # without the cache, the next run is slower and no less right
+                self._file.parent.mkdir(parents=True, exist_ok=True)
+                write_atomic(self._file, msgspec.json.encode(self._hashes), sync=False)
+            self._unsaved = False
 
 
 class _File(NamedTuple):
@@ -27,7 +69,7 @@ class _File(NamedTuple):
     changed: bool
 
 
-def record(path: str, runs_dir: Path, opened_ns: int, notify: Callable[[Notice], None]) -> Input:
+def record(path: str, runs_dir: Path, opened_ns: int, notify: Callable[[Message], None]) -> Input:
     entry = Input(kind="data", path=path)
     try:
         is_folder = os.path.isdir(path)
@@ -81,7 +123,7 @@ def _walk(
         yield folder, facts
 
 
-def _hashes(path: str, files: list[_File], notify: Callable[[Notice], None]) -> dict[str, str]:
+def _hashes(path: str, files: list[_File], notify: Callable[[Message], None]) -> dict[str, str]:
     cache = HashCache(path)
     cache.keep_only({file.key for file in files})
     hashes = {file.path: sha256 for file in files if (sha256 := cache.get(file.key))}
@@ -115,7 +157,7 @@ def _batches(files: list[_File]) -> Iterator[list[_File]]:
 
 
 def _reporter(
-    name: str, total_bytes: int, notify: Callable[[Notice], None]
+    name: str, total_bytes: int, notify: Callable[[Message], None]
 ) -> Callable[[int], None]:
     done_bytes, told_s = 0, time.monotonic()
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError
-from guard.provenance import programs
+from guard.provenance import git
 from guard.provenance.redaction import Redactor
-from guard.runs.folder import RunFolder
 from guard.runs.records import Environment, Redaction
+from guard.runs.run import RunFolder
 
 # Only variables that bear on training: the others are private more often than useful.
 _PREFIXES = (
@@ -69,7 +69,7 @@ def add_python(
 
 
 def _probe(python: str, cwd: Path) -> tuple[str, list[Path]]:
-    printed = programs.output([python, "-B", "-c", _PROBE], cwd).decode(errors="replace")
+    printed = git.output([python, "-B", "-c", _PROBE], cwd).decode(errors="replace")
     answer = re.search(r"^guard (\(.*\))$", printed, re.MULTILINE)
     if not answer:
         raise GuardError(f"{python} does not answer as Python does")

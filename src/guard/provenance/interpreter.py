@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
+from guard.command.parse import is_python, split
 from guard.core.errors import StartError
-from guard.core.project import upward
-from guard.provenance import invocation
+from guard.core.paths import upward
 
 _PROJECT_RUNNERS = ("uv", "pdm")
 _ENVIRONMENT_RUNNERS = ("conda", "mamba", "micromamba", "pixi", "poetry", "pipenv")
@@ -29,7 +29,7 @@ def choose_python(flag: str | None, cwd: Path) -> str:
 
 def python_of(command: list[str], cwd: Path) -> str | None:
     """The interpreter that a command other than a .py script will use, if that can be told."""
-    programs = invocation.split(command).programs
+    programs = split(command).programs
     runners = {os.path.basename(program) for program in programs}
     if runners.intersection(_ENVIRONMENT_RUNNERS):
         return None  # they pick an environment by rules of their own
@@ -37,7 +37,7 @@ def python_of(command: list[str], cwd: Path) -> str | None:
         return _project_python(cwd)
     for program in programs:
         path = _which(program, cwd)
-        if path and (python := path if invocation.is_python(path) else _shebang(path, cwd)):
+        if path and (python := path if is_python(path) else _shebang(path, cwd)):
             return python
     try:
         return choose_python(None, cwd)
@@ -91,4 +91,4 @@ def _shebang(path: str, cwd: Path) -> str | None:
     words = first[2:].split()
     if second.startswith("'''exec' "):  # how installers spell a path that is long or has spaces
         words = [second.removeprefix("'''exec' ").partition(' "$0"')[0].strip("\"'")]
-    return next((_which(word, cwd) for word in words if invocation.is_python(word)), None)
+    return next((_which(word, cwd) for word in words if is_python(word)), None)

@@ -14,7 +14,7 @@ from difflib import SequenceMatcher
 from msgspec import Struct
 
 from guard.provenance.redaction import Redactor, is_code
-from guard.provenance.secret_names import MARKER
+from guard.provenance.secret_patterns import MARKER
 
 # Matching takes quadratic time at worst. Past this many lines, only the common ends are matched.
 _MAX_MATCHED_LINES = 5000
@@ -22,7 +22,7 @@ _MAX_MATCHED_LINES = 5000
 Opcode = tuple[str, int, int, int, int]  # as difflib's: a tag, the old lines, the new lines
 
 
-class Version(Struct):
+class FileVersion(Struct):
     """A file on one side of a change."""
 
     mode: str
@@ -33,7 +33,7 @@ class Version(Struct):
 class _Side:
     """A version's lines as they are, as they may be shown, and the keys redacted on each."""
 
-    def __init__(self, path: str, version: Version | None, redactor: Redactor) -> None:
+    def __init__(self, path: str, version: FileVersion | None, redactor: Redactor) -> None:
         text = version.data.decode(errors="surrogateescape") if version else ""
         redacted, keys = redactor.text(text, code=is_code(path))
         self.lines, self.shown = _lines(text), _lines(redacted)
@@ -47,7 +47,7 @@ class _Side:
 
 
 def make(
-    path: str, old: Version | None, new: Version | None, redactor: Redactor
+    path: str, old: FileVersion | None, new: FileVersion | None, redactor: Redactor
 ) -> tuple[bytes, list[str]]:
     """The patch, which is empty if nothing differs, and the key of each marker that it adds."""
     if old and new and old.mode[:2] != new.mode[:2]:  # a file became a link, or the reverse
@@ -75,7 +75,7 @@ def make(
     return _header(path, old, new) + _delta(old, opcodes, before, after), keys
 
 
-def removal(path: str, old: Version) -> bytes:
+def removal(path: str, old: FileVersion) -> bytes:
     """A patch that deletes a file without showing, or needing, what it held."""
     return _header(path, old, None) + _binary(old.blob, "0" * len(old.blob), "literal", b"")
 
@@ -132,7 +132,7 @@ def _range(start: int, end: int) -> str:
     return f"{start + (end > start)},{end - start}"
 
 
-def _delta(old: Version, opcodes: list[Opcode], before: _Side, after: _Side) -> bytes:
+def _delta(old: FileVersion, opcodes: list[Opcode], before: _Side, after: _Side) -> bytes:
     """git's binary form, which names the old lines by their offsets and so shows none of them."""
     steps, result, offset = [], [], 0
     for tag, a, b, c, d in opcodes:
@@ -171,7 +171,7 @@ def _binary(old_blob: str, new_blob: str, form: str, data: bytes) -> bytes:
     return b"\n".join(lines) + b"\n\n"
 
 
-def _header(path: str, old: Version | None, new: Version | None) -> bytes:
+def _header(path: str, old: FileVersion | None, new: FileVersion | None) -> bytes:
     header = f"diff --git {_quoted('a/' + path)} {_quoted('b/' + path)}\n"
     if old and new:
         header += f"old mode {old.mode}\nnew mode {new.mode}\n" if old.mode != new.mode else ""
@@ -182,7 +182,7 @@ def _header(path: str, old: Version | None, new: Version | None) -> bytes:
     return header.encode()
 
 
-def _name(side: str, path: str, version: Version | None) -> str:
+def _name(side: str, path: str, version: FileVersion | None) -> str:
     return _quoted(f"{side}/{path}") if version else "/dev/null"
 
 

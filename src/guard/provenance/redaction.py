@@ -6,7 +6,7 @@ in an argument or a file belongs to the nth Redaction with that `index` or `path
 
 import os
 
-from guard.provenance.secret_names import MARKER, has_hint, is_secret
+from guard.provenance.secret_patterns import MARKER, has_hint, is_secret
 from guard.runs.records import Redaction
 
 # What text must hold for secret_spans to find anything in it without a telling name.
@@ -39,9 +39,9 @@ class Redactor:
         spans = []
         if _worth_scanning(text):
             # Compiling its patterns takes milliseconds, which a usual start need not pay.
-            from guard.provenance import secret_spans
+            from guard.provenance import secret_patterns
 
-            spans = list(secret_spans.find(text, code=code))
+            spans = list(secret_patterns.find(text, code=code))
         for start, end, key in spans:
             if key != "url_user":  # which may be just a name
                 self.remember(key, text[start:end])

@@ -6,18 +6,17 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from guard.checkpoints.notices import Notice, Progress, Trouble
 from guard.core.errors import GuardError
 from guard.core.units import format_duration
-from guard.remotes.patience import patience_at_exit_s
-from guard.remotes.pushing import DivergedError, push
+from guard.remotes.push import DivergedError, push_run
 from guard.remotes.remote import Remote
-from guard.remotes.transport import UnreachableError
-from guard.runs.folder import RunFolder
+from guard.remotes.transport import UnreachableError, exit_timeout_s
+from guard.runs.messages import Message, Progress, WarningMessage
 from guard.runs.records import Manifest
+from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
-from guard.store.disk import Disk
 from guard.store.files import signature
+from guard.store.repository import Repository
 
 RECORD_EVERY_S = 60.0  # when no checkpoint comes sooner
 _LOOK_EVERY_S = 0.5
@@ -32,14 +31,14 @@ def follow(
     value: str,
     *,
     ended: threading.Event,
-    notify: Callable[[Notice], None],
+    notify: Callable[[Message], None],
 ) -> None:
     mirror = _Mirror(run, Path(manifest.cwd), value, ended, notify)
     # A thread, because a read from a dead network mount never returns.
     worker = threading.Thread(target=mirror.work, daemon=True)
     worker.start()
     ended.wait()
-    ended_s, longest_s = time.monotonic(), patience_at_exit_s(run, _LONGEST_AT_EXIT_S)
+    ended_s, longest_s = time.monotonic(), exit_timeout_s(run, _LONGEST_AT_EXIT_S)
     while worker.is_alive():
         now_s = time.monotonic()
         if now_s - max(ended_s, mirror.advanced_s) > _STALL_AT_EXIT_S:
@@ -52,7 +51,7 @@ def follow(
     if mirror.problem:
         command = shlex.join(["guard", "push", str(run.path), value])
         message = f"the run is not all pushed ({mirror.problem}). To finish: {command}"
-        notify(Trouble("push:exit", message))
+        notify(WarningMessage("push:exit", message))
 
 
 class _Mirror:
@@ -62,7 +61,7 @@ class _Mirror:
         cwd: Path,
         name: str,
         ended: threading.Event,
-        notify: Callable[[Notice], None],
+        notify: Callable[[Message], None],
     ) -> None:
         self._run, self._cwd, self._name, self._ended, self._notify = run, cwd, name, ended, notify
         self.advanced_s = 0.0
@@ -76,11 +75,13 @@ class _Mirror:
                     self._push(remote)
         except DivergedError as error:
             self.problem = None  # the same push would fail again, and this says what would not
-            self._notify(Trouble("push:diverged", f"mirroring has stopped: {error}"))
+            self._notify(WarningMessage("push:diverged", f"mirroring has stopped: {error}"))
         except Exception as error:
             self.problem = str(error) if isinstance(error, GuardError | OSError) else repr(error)
             if not self._ended.is_set():
-                self._notify(Trouble("push:stopped", f"mirroring has stopped: {self.problem}"))
+                self._notify(
+                    WarningMessage("push:stopped", f"mirroring has stopped: {self.problem}")
+                )
 
     def _while_live(self, remote: Remote) -> bool:
         """Push until the run ends. Returns whether a last push is worth waiting for."""
@@ -100,7 +101,7 @@ class _Mirror:
                         return time.monotonic() - max(began_s, self.advanced_s) < _FIRST_RETRY_S * 5
                     kind = "outage" if isinstance(error, UnreachableError) else "refused"
                     message = f"cannot push ({error}). The run carries on, and guard keeps trying."
-                    self._notify(Trouble(f"push:{kind}", message))
+                    self._notify(WarningMessage(f"push:{kind}", message))
                     wait_s, retry_s = retry_s, min(2 * retry_s, RECORD_EVERY_S)
                 due_s = time.monotonic() + wait_s
             self._ended.wait(_LOOK_EVERY_S)
@@ -108,15 +109,15 @@ class _Mirror:
 
     def _news(self) -> list[list[int]]:
         """Changes when a checkpoint is recorded or stored."""
-        holds = Disk(self._run.runs_dir).holds_dir / self._run.id
+        holds = Repository(self._run.runs_dir).holds_dir / self._run.id
         return [signature(self._run.checkpoints_file), signature(holds)]
 
     def _push(self, remote: Remote) -> None:
-        pushed = push(self._run, remote, mirroring=True, on_progress=self._advance)
+        pushed = push_run(self._run, remote, mirroring=True, on_progress=self._advance)
         self.advanced_s = time.monotonic()
         self.problem = next(iter(pushed.problems), None)
         if self.problem and not self._ended.is_set():
-            self._notify(Trouble("push:checkpoint", f"{self.problem}. The run carries on."))
+            self._notify(WarningMessage("push:checkpoint", f"{self.problem}. The run carries on."))
 
     def _advance(self, label: str, done_bytes: int, total_bytes: int) -> None:
         self.advanced_s = time.monotonic()

@@ -6,21 +6,23 @@ from contextlib import suppress
 from typing import NamedTuple, Self, TypeVar
 
 from guard.core.errors import UsageError
-from guard.remotes import layout
-from guard.remotes.layout import Catalog, DamagedObjectError, Snapshot
-from guard.remotes.transport import (
-    MissingError,
-    RemoteError,
-    Transport,
-    UnreachableError,
-    connect,
+from guard.remotes.format import (
+    FORMAT,
+    FORMAT_NAME,
+    Catalog,
+    DamagedObjectError,
+    Revision,
+    checked,
+    parse_revision_name,
+    parsed,
 )
+from guard.remotes.transport import MissingError, RemoteError, Transport, UnreachableError, connect
 from guard.runs.lookup import start_order
 
 T = TypeVar("T")
 
 _WAITS_S = (0.2, 0.5, 1.0)
-_PATIENCE_S = 10.0  # a failure that took this long was a timeout, and is not waited for twice
+_TIMEOUT_S = 10.0  # a failure that took this long was a timeout, and is not waited for twice
 
 
 class RaceError(UnreachableError):
@@ -36,7 +38,7 @@ class Head(NamedTuple):
 
     run_id: str
     number: int
-    snapshot: Snapshot
+    snapshot: Revision
 
 
 class Remote:
@@ -72,7 +74,7 @@ class Remote:
                 self.close()
                 if len(self.moved) > before:
                     waits_s = list(_WAITS_S)
-                elif time.monotonic() - began_s > _PATIENCE_S:
+                elif time.monotonic() - began_s > _TIMEOUT_S:
                     waits_s = []
                 if not (waits_s and isinstance(error, UnreachableError)):
                     raise type(error)(f"{self.name}: {error}") from None
@@ -98,7 +100,7 @@ class Remote:
 
         transport = self._connected()
         if not self._has_format:
-            transport.write([(layout.FORMAT_NAME, layout.FORMAT)])
+            transport.write([(FORMAT_NAME, FORMAT)])
             self._has_format = True
         transport.write(counted())
 
@@ -107,11 +109,11 @@ class Remote:
             self._connected().delete(names)
 
     def content(self, name: str) -> bytes:
-        return layout.checked(name, self.read(name))
+        return checked(name, self.read(name))
 
     def catalog(self, name: str) -> Catalog:
         if name not in self._catalogs:
-            self._catalogs[name] = layout.parsed(name, self.content(name), Catalog)
+            self._catalogs[name] = parsed(name, self.content(name), Catalog)
         return self._catalogs[name]
 
     def forget_catalogs(self, names: Iterable[str]) -> None:
@@ -122,14 +124,14 @@ class Remote:
         """The names of each run's, oldest first."""
         by_run: dict[str, tuple[str, ...]] = {}
         for name in sorted(self.list("runs")):
-            if parts := layout.parse_snapshot_name(name):
+            if parts := parse_revision_name(name):
                 by_run[parts[0]] = (*by_run.get(parts[0], ()), name)
         return by_run
 
     def head(self, name: str) -> Head:
-        parts = layout.parse_snapshot_name(name)
+        parts = parse_revision_name(name)
         assert parts
-        return Head(*parts, layout.parsed(name, self.content(name), Snapshot))
+        return Head(*parts, parsed(name, self.content(name), Revision))
 
     def find(self, reference: str | None) -> Head:
         """The run with this id, name or unique id prefix; or, given none, the newest."""
@@ -164,15 +166,15 @@ class Remote:
         if self._transport is None:
             self._transport = connect(self.address)
             try:
-                found = self._transport.read(layout.FORMAT_NAME, 0, 64)
+                found = self._transport.read(FORMAT_NAME, 0, 64)
             except MissingError:
                 if self._has_format:  # begun anew, it would fill the disk under a mount point
                     raise UnreachableError("all that it held is gone; is it mounted?") from None
                 return self._transport
-            if found != layout.FORMAT:
+            if found != FORMAT:
                 raise RemoteError(
                     f"it has the format {found.decode(errors='replace').strip()!r}, and this guard "
-                    f"reads {layout.FORMAT.decode().strip()!r}; upgrade guard to use it"
+                    f"reads {FORMAT.decode().strip()!r}; upgrade guard to use it"
                 )
             self._has_format = True
         return self._transport

@@ -6,14 +6,19 @@ Nothing that is read is trusted, so a transport need check no content.
 
 A push lists a few folders, writes a batch for each new checkpoint and one for the record's files,
 and last a batch of one small object in `runs`, which makes the rest count. Other machines may do
-the same meanwhile. docs/remote-format.md has the layout.
+the same meanwhile. docs/formats.md has the layout.
+
+How long a run's end waits for what passes its record on.
 """
 
+import os
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from importlib import import_module
 from typing import Protocol, cast
 
 from guard.core.errors import GuardError
+from guard.runs.run import RecordError, RunFolder
 
 TIMEOUT_S = 20.0  # for a server that has gone silent
 
@@ -21,8 +26,10 @@ TIMEOUT_S = 20.0  # for a server that has gone silent
 _SCHEMES = {
     "s3": ("s3", "guard.remotes.s3"),
     "sftp": ("sftp", "guard.remotes.sftp"),
-    "wandb": ("wandb", "guard.remotes.wandb_remote"),
+    "wandb": ("wandb", "guard.remotes.wandb.remote"),
 }
+
+_BEFORE_A_REQUEUE_S = 10.0
 
 
 class RemoteError(GuardError):
@@ -79,3 +86,12 @@ def connect(url: str) -> Transport:
             f"{scheme}:// needs {error.name}, which is not installed. "
             f'In a clone of guard, run: pip install ".[{extra}]"'
         ) from None
+
+
+def exit_timeout_s(run: RunFolder, usual_s: float) -> float:
+    """A Slurm job that is being ended has seconds to requeue in. Its next round sends the rest."""
+    with suppress(RecordError):
+        reason = run.read_manifest().reason
+        if "SLURM_JOB_ID" in os.environ and reason and reason.kind == "signal":
+            return _BEFORE_A_REQUEUE_S
+    return usual_s

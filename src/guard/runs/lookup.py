@@ -7,10 +7,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from guard.core.errors import GuardError, UsageError
-from guard.core.project import real_path, upward
-from guard.runs.folder import RecordError, RunFolder
-
-RUNS_DIR_NAME = "guard-runs"
+from guard.core.paths import real_path, upward
+from guard.runs.run import RUNS_DIR_NAME, RecordError, RunFolder
 
 _HEAD_BYTES = 256
 

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from guard.core import jsonio
 from guard.core.atomic import write_atomic
-from guard.runs.folder import RunFolder
 from guard.runs.records import Reason, State, Supervisor
+from guard.runs.run import RunFolder
 
 # A stop goes through these in order, but may skip any, and goes back from "ready" to "stopping"
 # while another node finishes a save.
@@ -34,7 +34,7 @@ class Fault(Struct, frozen=True, kw_only=True):
     is_echo: bool = False  # it failed only for want of a peer, so the cause is likely elsewhere
 
 
-class Beacon(Struct, frozen=True, kw_only=True):
+class Heartbeat(Struct, frozen=True, kw_only=True):
     attempt: int
     number: int
     count: int  # of nodes
@@ -69,27 +69,27 @@ def other_nodes(run: RunFolder) -> dict[int, RunFolder]:
     return {n: folder for n, folder in folders.items() if os.path.exists(folder.manifest_file)}
 
 
-def write_beacon(node: RunFolder, beacon: Beacon) -> None:
+def write_heartbeat(node: RunFolder, beacon: Heartbeat) -> None:
     write_atomic(node.path / _BEACON, jsonio.encode(beacon), sync=False)
 
 
-def read_beacon(run: RunFolder, number: int) -> Beacon | None:
+def read_heartbeat(run: RunFolder, number: int) -> Heartbeat | None:
     node = node_folder(run, number)
     # NFS remembers for up to a minute what a name led to, or that it led nowhere. Opening the
     # folder that holds the name makes it ask again.
     for folder in (node.path, node.path.parent, run.path) if number else (run.path, run.runs_dir):
         try:
             os.scandir(folder).close()
-            return jsonio.decode((node.path / _BEACON).read_bytes(), Beacon)
+            return jsonio.decode((node.path / _BEACON).read_bytes(), Heartbeat)
         except (OSError, ValueError):
             pass
     return None
 
 
-def tell_of_death(node: RunFolder, reason: Reason, *, within_s: float | None) -> None:
+def record_guard_death(node: RunFolder, reason: Reason, *, within_s: float | None) -> None:
     """For a dead guard. Its tree stops `within_s` or, given None, has stopped."""
     with suppress(OSError, ValueError):  # a run on one node has no beacon
-        last = jsonio.decode((node.path / _BEACON).read_bytes(), Beacon)
+        last = jsonio.decode((node.path / _BEACON).read_bytes(), Heartbeat)
         named = on_node(reason, last.number, last.supervisor.host)
         if last.phase != "ended":
             beacon = replace(
@@ -100,7 +100,7 @@ def tell_of_death(node: RunFolder, reason: Reason, *, within_s: float | None) ->
                 patience_s=SILENT_S + (within_s or 0),
                 fault=last.fault or Fault(state="lost", reason=named, at=last.time),
             )
-            write_beacon(node, beacon)
+            write_heartbeat(node, beacon)
 
 
 def on_node(reason: Reason, number: int, host: str) -> Reason:

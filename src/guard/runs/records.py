@@ -1,4 +1,4 @@
-"""The records in a run folder. docs/records.md describes each field.
+"""The records in a run folder. docs/formats.md describes each field.
 
 These are a stored format: add fields with defaults, and never rename or retype one.
 """

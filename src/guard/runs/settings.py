@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from guard.core.errors import UsageError
-from guard.core.project import upward
+from guard.core.paths import upward
 from guard.core.units import MIB
-from guard.runs.addresses import anchored, is_name, parse_remote
-from guard.runs.lookup import RUNS_DIR_NAME, default_runs_dir
-from guard.runs.options import OPTIONS, Option
+from guard.runs.lookup import default_runs_dir
+from guard.runs.options import OPTIONS, Option, anchored, is_name, parse_remote
+from guard.runs.run import RUNS_DIR_NAME
 
 Typed = str | list[str]  # a value as the user typed it
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from guard.core import procfs
 from guard.core.units import KIB, MIB
 from guard.runs.records import Gpu
-from guard.sensors.cards import Use, cards_in, choose
+from guard.sensors.card import Use, cards_in, choose
 
 _LOOKS_PER_SCAN = 5  # a loader worker has hundreds of descriptors, so they are not listed each time
 _UNITS = {"": 1, "KiB": KIB, "MiB": MIB}

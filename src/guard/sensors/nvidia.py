@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from guard.runs.records import Gpu
-from guard.sensors.cards import Use, cards_in, choose, entries
+from guard.sensors.card import Use, cards_in, choose, entries
 
 # Constants of nvml.h. Older releases of pynvml do not name them all.
 _DIE_SENSOR = 0

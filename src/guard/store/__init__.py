@@ -21,8 +21,20 @@ if TYPE_CHECKING:
         StoreError,
         UnsavedError,
     )
-    from guard.store.records import Commit, Hold, HoldKind, StoredFile, TensorLoss
-    from guard.store.results import Added, Checked, Damage, FileStatus, Freed, Restored, Sizes
+    from guard.store.records import (
+        Added,
+        Checked,
+        Commit,
+        Damage,
+        FileStatus,
+        Freed,
+        Hold,
+        HoldKind,
+        Restored,
+        Sizes,
+        StoredFile,
+        TensorLoss,
+    )
 
 __all__ = [
     "Added",
@@ -49,7 +61,7 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     if name in __all__:
-        for home in ("errors", "records", "results", "api"):
+        for home in ("errors", "records", "api"):
             if hasattr(module := import_module(f"guard.store.{home}"), name):
                 return getattr(module, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

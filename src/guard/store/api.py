@@ -7,16 +7,25 @@ from pathlib import Path
 from typing import BinaryIO, Literal
 
 from guard.core.errors import UsageError
-from guard.core.project import real_path
-from guard.runs.folder import RunFolder
+from guard.core.paths import real_path
 from guard.runs.lookup import default_runs_dir
 from guard.runs.records import Checkpoint
-from guard.store import history, holds, references, sizes, sweeping
-from guard.store.disk import Disk, OnProgress, no_progress
+from guard.runs.run import RunFolder
+from guard.store import commits, gc, holds, refs
 from guard.store.errors import NotStoredError
-from guard.store.records import Commit, Hold, HoldKind
-from guard.store.results import Added, Checked, FileStatus, Freed, Restored, Sizes
-from guard.store.workers import default_threads
+from guard.store.records import (
+    Added,
+    Checked,
+    Commit,
+    FileStatus,
+    Freed,
+    Hold,
+    HoldKind,
+    Restored,
+    Sizes,
+)
+from guard.store.repository import OnProgress, Repository, no_progress
+from guard.store.threads import default_threads
 
 PathLike = str | os.PathLike[str]
 
@@ -40,13 +49,13 @@ class Store:
         if threads is not None and threads < 1:
             raise UsageError(f"the store needs at least one thread, not {threads}")
         folder = default_runs_dir(Path.cwd()) if runs_dir is None else real_path(runs_dir)
-        self._disk = Disk(folder)
+        self._repository = Repository(folder)
         self._threads = threads or default_threads()
         self._min_free_bytes = min_free_bytes
 
     @property
     def path(self) -> Path:
-        return self._disk.path
+        return self._repository.path
 
     def add(
         self,
@@ -62,11 +71,17 @@ class Store:
         `whole` looks for no tensors. `sparsify` is lossy: it keeps that fraction of the values of
         each float tensor, or of those whose names match a glob in `only`.
         """
-        from guard.store.adding import Adder
+        from guard.store.add import Adder
 
         globs = (only,) if isinstance(only, str) else tuple(only)
         adder = Adder(
-            self._disk, self._threads, self._min_free_bytes, whole, compression, sparsify, globs
+            self._repository,
+            self._threads,
+            self._min_free_bytes,
+            whole,
+            compression,
+            sparsify,
+            globs,
         )
         return adder.add(map(Path, paths), on_progress)
 
@@ -75,15 +90,15 @@ class Store:
     ) -> Commit:
         """Keep for good what was added since the last commit. `step` defaults to the files' own."""
         numbers = {name: float(value) for name, value in (metrics or {}).items()}
-        return history.commit(self._disk, message, step, {**numbers})
+        return commits.commit(self._repository, message, step, {**numbers})
 
     def status(self, *, on_progress: OnProgress = no_progress) -> list[FileStatus]:
         """Each path that was ever added, against what is on disk."""
-        return history.status(self._disk, on_progress)
+        return commits.status(self._repository, on_progress)
 
     def log(self, path: PathLike | None = None) -> list[Commit]:
         """The commits, newest first; with `path`, those with that file or a file in that folder."""
-        return history.log(self._disk, _path(path))
+        return commits.log(self._repository, _path(path))
 
     def checkout(
         self,
@@ -99,29 +114,29 @@ class Store:
         Files go where they came from, or to `to`. Each is verified before it is renamed into
         place. Unless `force`, UnsavedError is raised rather than overwrite what is not stored.
         """
-        selection = references.resolve(self._disk, reference, step, on_progress)
+        selection = refs.resolve(self._repository, reference, step, on_progress)
         selections = [selection, *(selection.companions if to is None else ())]
         return [file for each in selections for file in self._write(each, to, force, on_progress)]
 
     def open(self, sha256: str) -> BinaryIO:
         """A stored file as a seekable, read-only stream. No gc deletes it while it is open."""
-        from guard.store.reading import VersionReader
+        from guard.store.read import VersionReader
 
-        return io.BufferedReader(VersionReader(self._disk, sha256))
+        return io.BufferedReader(VersionReader(self._repository, sha256))
 
     def size(self, path: PathLike | None = None) -> Sizes:
         """Of the whole store, or of the versions of one file or folder and all that they need."""
-        return sizes.measure(self._disk, _path(path))
+        return commits.measure(self._repository, _path(path))
 
     def fsck(self, *, on_progress: OnProgress = no_progress) -> Checked:
         """Decode every version, and check it against its SHA-256."""
-        from guard.store.checking import fsck
+        from guard.store.fsck import fsck
 
-        return fsck(self._disk, self._threads, on_progress)
+        return fsck(self._repository, self._threads, on_progress)
 
     def gc(self, *, on_progress: OnProgress = no_progress) -> Freed:
         """Delete all that no commit, added path or hold needs. Waits for adds under way."""
-        return sweeping.gc(self._disk, on_progress)
+        return gc.gc(self._repository, on_progress)
 
     def store_checkpoint(
         self,
@@ -143,11 +158,11 @@ class Store:
         copy is about to be released, `delta=False` is quicker, and leaves one version on the disk
         where there could be five.
         """
-        from guard.store.keeping import keep
+        from guard.store.add import keep
 
         hold = holds.new_hold(run, checkpoint, kind, run)
         keep(
-            self._disk,
+            self._repository,
             hold,
             run.resolve(checkpoint.path),
             delta=delta,
@@ -171,21 +186,21 @@ class Store:
         checkpoint can have a hold of each kind, and taking the same one twice changes nothing.
         """
         hold = holds.new_hold(run, checkpoint, kind, source or run)
-        with self._disk.writing():
-            holds.write_hold(self._disk, hold)
+        with self._repository.writing():
+            holds.write_hold(self._repository, hold)
         return hold
 
     def holds(self, run: RunFolder) -> list[Hold]:
         """What the run holds, in order of the checkpoints' numbers."""
-        return self._disk.read_holds(run.id)
+        return self._repository.read_holds(run.id)
 
     def release(self, hold: Hold) -> None:
         """Give up a hold, at once and without waiting. `reclaim` or `gc` then frees the space."""
-        holds.release(self._disk, hold)
+        holds.release(self._repository, hold)
 
     def release_run(self, run: RunFolder) -> None:
         """Give up all of a run's holds."""
-        holds.release_run(self._disk, run.id)
+        holds.release_run(self._repository, run.id)
 
     def reclaim(self, *, on_progress: OnProgress = no_progress) -> Freed:
         """Delete what only released holds needed, and what killed writers left behind.
@@ -193,7 +208,7 @@ class Store:
         Cheap enough to call after every release. It waits for adds under way, and unlike `gc`
         never touches a version that was added by hand and then replaced.
         """
-        return sweeping.reclaim(self._disk, on_progress)
+        return gc.reclaim(self._repository, on_progress)
 
     def restore(
         self,
@@ -209,14 +224,14 @@ class Store:
         `to` becomes the file, or the folder with the checkpoint's files; one file is put inside
         `to` if that is an existing folder. Otherwise as `checkout`.
         """
-        selection = references.locate(self._disk, run, checkpoint, on_progress)
+        selection = refs.locate(self._repository, run, checkpoint, on_progress)
         if selection is None:
             raise NotStoredError(f"{checkpoint.path} is neither in the store nor as it was on disk")
         return self._write(selection, to, force, on_progress)
 
     def _write(
         self,
-        selection: references.Selection,
+        selection: refs.Selection,
         to: PathLike | None,
         force: bool,
         on_progress: OnProgress,
@@ -224,7 +239,7 @@ class Store:
         from guard.store.checkout import Checkout
 
         return Checkout(
-            self._disk, selection, self._threads, self._min_free_bytes, force, on_progress
+            self._repository, selection, self._threads, self._min_free_bytes, force, on_progress
         ).write(_path(to))
 
 

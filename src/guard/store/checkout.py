@@ -14,19 +14,17 @@ from guard.core import clock, procfs
 from guard.core.atomic import replacing
 from guard.core.errors import UsageError
 from guard.core.units import format_size
-from guard.formats.inspection import inspect_file
-from guard.runs.folder import RecordError, RunFolder
-from guard.runs.ledger import file_hashes, read_checkpoints
-from guard.runs.liveness import liveness
+from guard.formats.inspect import inspect_file
+from guard.runs.checkpoints import file_hashes, read_checkpoints
 from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES
-from guard.store.disk import Disk, OnProgress, real
+from guard.runs.run import RecordError, RunFolder, liveness
 from guard.store.errors import ChangedError, DamagedError, NoRoomError, StoreError, UnsavedError
 from guard.store.files import DRAFTS, Meter, read_chunks, sha256_of, signature
-from guard.store.reading import verified_chunks
-from guard.store.records import Commit, Hold, StoredFile
-from guard.store.references import Selection
-from guard.store.results import Restored
+from guard.store.read import verified_chunks
+from guard.store.records import Commit, Hold, Restored, StoredFile
+from guard.store.refs import Selection
+from guard.store.repository import OnProgress, Repository, real
 
 # How much later than a run's recorded end its last write may be. A lost run's end is a guess.
 _LATE_S, _LATE_IF_LOST_S = 2.0, 60.0
@@ -42,7 +40,7 @@ class _Target:
 
 @dataclass
 class Checkout:
-    disk: Disk
+    repository: Repository
     selection: Selection
     threads: int
     min_free_bytes: int
@@ -81,7 +79,7 @@ class Checkout:
             raise UsageError("the store has no path for that file; say where to put it with --to")
         if to is None:
             assert home is not None
-            path, allowed = _real(home / file.path), [self.disk.project, Path.cwd()]
+            path, allowed = _real(home / file.path), [self.repository.project, Path.cwd()]
             allowed += [run.path] if run else []
         elif file.path or to.is_dir():
             name = file.path or (home.name if home else file.sha256)
@@ -89,7 +87,7 @@ class Checkout:
         else:
             path = _real(to)
             allowed = [path]
-        if path.is_relative_to(self.disk.path):
+        if path.is_relative_to(self.repository.path):
             raise StoreError(f"{path} is part of the store; choose another place with --to")
         if not any(path.is_relative_to(folder) for folder in allowed):
             raise StoreError(f"{path} is outside {allowed[0]}; say where to put it with --to")
@@ -114,7 +112,9 @@ class Checkout:
             raise StoreError(
                 f"{writer.id} is still running and may write {path}; write elsewhere with --to"
             )
-        return self._is_remains(path) or (sha256 in self._kept and self.disk.has_sound(sha256))
+        return self._is_remains(path) or (
+            sha256 in self._kept and self.repository.has_sound(sha256)
+        )
 
     def _is_remains(self, path: Path) -> bool:
         """Whether it is what the run's killed trainer left of a save, and not a later one's."""
@@ -127,21 +127,24 @@ class Checkout:
     def _live_writers(self) -> dict[Path, RunFolder]:
         return {
             _real(run.resolve(name)): run
-            for run in filter(_is_live, all_runs(self.disk.runs_dir))
+            for run in filter(_is_live, all_runs(self.repository.runs_dir))
             for name in {n for c in read_checkpoints(run) for n in (c.path, *file_hashes(c))}
         }
 
     @cached_property
     def _kept(self) -> set[str]:
         """What a damaged record may keep is not counted on."""
-        added = {entry.file.sha256 for entry in self.disk.sound_index()}
-        owners: list[Commit | Hold] = [*self.disk.sound_commits(), *self.disk.sound_holds()]
+        added = {entry.file.sha256 for entry in self.repository.sound_index()}
+        owners: list[Commit | Hold] = [
+            *self.repository.sound_commits(),
+            *self.repository.sound_holds(),
+        ]
         return added | {file.sha256 for owner in owners for file in owner.files}
 
     def _require_sound(self, targets: list[_Target]) -> None:
         """Stopping halfway would leave a folder of two versions."""
         for target in targets:
-            if not self.disk.has_sound(target.file.sha256):
+            if not self.repository.has_sound(target.file.sha256):
                 raise DamagedError(
                     f"the store's copy of {target.path} is damaged, so nothing was written; "
                     "see guard store fsck"
@@ -168,7 +171,7 @@ class Checkout:
 
     def _chunks(self, file: StoredFile) -> Generator[bytes, None, None]:
         if self.selection.in_store or self.selection.home is None:
-            yield from verified_chunks(self.disk, file.sha256, self.threads)
+            yield from verified_chunks(self.repository, file.sha256, self.threads)
             return
         digest, source = hashlib.sha256(), self.selection.home / file.path
         for chunk in read_chunks(source):

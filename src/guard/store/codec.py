@@ -9,17 +9,9 @@ from typing import Literal
 
 import numpy as np
 
-from guard.formats.layout import ITEM_BYTES
+from guard.formats.base import ITEM_BYTES
 from guard.store import planes, spectrum
-from guard.store.blocks import (
-    Arrangement,
-    Block,
-    Locate,
-    Prediction,
-    block_id,
-    damaged,
-    read_chain,
-)
+from guard.store.blocks import Arrangement, Block, Locate, Prediction, block_id, damaged, read_chain
 from guard.store.planes import Array, Unpacker, bias
 
 Compression = Literal["none", "fast", "max"]

@@ -7,15 +7,15 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple
 
 from guard.core.atomic import sync_folder
-from guard.runs.folder import RunFolder
 from guard.runs.records import Checkpoint
-from guard.store import blocks, codec, holds, reading, sweeping
-from guard.store.disk import Disk, OnProgress, no_progress
+from guard.runs.run import RunFolder
+from guard.store import blocks, codec, gc, holds, read
+from guard.store.add import keep
 from guard.store.errors import DamagedError, NotStoredError
-from guard.store.keeping import keep
 from guard.store.records import Version
-from guard.store.staging import Staging, staging
-from guard.store.workers import in_order
+from guard.store.repository import OnProgress, Repository, no_progress
+from guard.store.threads import in_order
+from guard.store.transaction import Transaction, staging
 
 _THREADS = 2  # each takes some 10 MB, on top of a pack and the network's library
 _DTYPE_OF_WIDTH = {1: None, 2: "float16", 4: "float32", 8: "float64"}
@@ -35,19 +35,19 @@ def lent(
 
     If it is not stored, it is for that long only. Raises ChangedError and NoRoomError.
     """
-    disk = Disk(run.runs_dir)
+    repository = Repository(run.runs_dir)
     hashes = dict.fromkeys(file.sha256 for file in holds.files_of(checkpoint))
     with ExitStack() as pins:
-        pins.callback(_reclaim, disk)
+        pins.callback(_reclaim, repository)
         try:
             for sha256 in hashes:
-                pins.enter_context(reading.pin(disk, sha256))
+                pins.enter_context(read.pin(repository, sha256))
         except NotStoredError:
             # The hold goes at once and the pins stand in, so that a kill leaves only garbage.
             holder = RunFolder(run.runs_dir / f"push-{os.urandom(8).hex()}")
             try:
                 keep(
-                    disk,
+                    repository,
                     holds.new_hold(holder, checkpoint, "safety", run),
                     run.resolve(checkpoint.path),
                     delta=False,
@@ -56,61 +56,61 @@ def lent(
                     on_progress=on_progress,
                 )
                 for sha256 in hashes:
-                    pins.enter_context(reading.pin(disk, sha256))
+                    pins.enter_context(read.pin(repository, sha256))
             finally:
-                holds.release_run(disk, holder.id)
-        yield [disk.read_version(sha256) for sha256 in hashes]
+                holds.release_run(repository, holder.id)
+        yield [repository.read_version(sha256) for sha256 in hashes]
 
 
-def _reclaim(disk: Disk) -> None:
+def _reclaim(repository: Repository) -> None:
     with suppress(DamagedError, OSError):  # the next one will try again
-        sweeping.reclaim(disk, no_progress)
+        gc.reclaim(repository, no_progress)
 
 
-def depths(disk: Disk, versions: list[Version]) -> dict[bytes, int]:
+def depths(repository: Repository, versions: list[Version]) -> dict[bytes, int]:
     """Every block that they need, in the files' order, and how many bases lie under it."""
     found: dict[bytes, int] = {}
     for id in (id for version in versions for id in version.blocks()):
         if id not in found:
-            links = blocks.chain(disk.block_file, id)
+            links = blocks.chain(repository.block_file, id)
             found.update((link, depth) for depth, link in enumerate(reversed(links)))
     return found
 
 
-def export(disk: Disk, id: bytes) -> Coded:
+def export(repository: Repository, id: bytes) -> Coded:
     """Raises DamagedError rather than pass damage on."""
-    block = blocks.read_block(disk.block_file, id)
+    block = blocks.read_block(repository.block_file, id)
     return Coded(id, block.base, block.pack())
 
 
-def receive(disk: Disk, arrivals: list[Coded], min_free_bytes: int) -> None:
+def receive(repository: Repository, arrivals: list[Coded], min_free_bytes: int) -> None:
     """Take in blocks whose bases are in the store. Each is decoded and checked against its id.
 
     They belong to no version yet. So they outlast an interruption, but not a gc.
     """
-    with disk.writing(), staging(disk, min_free_bytes) as stage:
+    with repository.writing(), staging(repository, min_free_bytes) as stage:
         new = [coded for coded in arrivals if stage.claim(coded.id)]
         with closing(in_order(lambda c: _stage(stage, c), new, _THREADS)) as staged:
             list(staged)
-        places = {coded.id: disk.block_file(coded.id) for coded in new}
-        with disk.updating():
+        places = {coded.id: repository.block_file(coded.id) for coded in new}
+        with repository.updating():
             for id, place in places.items():
-                if not blocks.is_sound(disk.block_file, id):
+                if not blocks.is_sound(repository.block_file, id):
                     os.makedirs(os.path.dirname(place), exist_ok=True)
                     os.replace(stage.locate(id), place)
-            for folder in {str(disk.blocks_dir), *map(os.path.dirname, places.values())}:
+            for folder in {str(repository.blocks_dir), *map(os.path.dirname, places.values())}:
                 sync_folder(folder)
 
 
-def _stage(stage: Staging, coded: Coded) -> None:
+def _stage(stage: Transaction, coded: Coded) -> None:
     with open(os.memfd_create("block"), "wb") as file:  # blocks are read by path
         file.write(coded.data)
         file.flush()
         block = blocks.read_block(lambda _: f"/proc/self/fd/{file.fileno()}", coded.id)
-    bases = blocks.read_chain(stage.disk.block_file, block.base) if block.base else []
+    bases = blocks.read_chain(stage.repository.block_file, block.base) if block.base else []
     data = codec.decode_chain([block, *bases], coded.id)
     # Here its base may have a longer chain than there; or it mends a block that others stand on.
-    if len(bases) > blocks.MAX_DEPTH or (bases and stage.disk.has_block(coded.id)):
+    if len(bases) > blocks.MAX_DEPTH or (bases and stage.repository.has_block(coded.id)):
         block = codec.encode(data, _DTYPE_OF_WIDTH[block.width], None, "fast")
     stage.put(coded.id, block)
     with open(stage.locate(coded.id), "rb") as staged:
@@ -118,7 +118,7 @@ def _stage(stage: Staging, coded: Coded) -> None:
 
 
 def adopt(
-    disk: Disk, version: Version, min_free_bytes: int, advance: Callable[[int], None]
+    repository: Repository, version: Version, min_free_bytes: int, advance: Callable[[int], None]
 ) -> None:
     """Record a version whose blocks have been received, if they add up to its SHA-256.
 
@@ -127,7 +127,7 @@ def adopt(
     digest, size_bytes = hashlib.sha256(), 0
     with (
         suppress(IndexError, ValueError, IsADirectoryError),  # a record that makes no sense
-        closing(reading.chunks(disk.block_file, version, _THREADS)) as chunks,
+        closing(read.chunks(repository.block_file, version, _THREADS)) as chunks,
     ):
         for chunk in chunks:
             digest.update(chunk)
@@ -135,5 +135,5 @@ def adopt(
             advance(len(chunk))
     if (digest.hexdigest(), size_bytes) != (version.sha256, version.size_bytes):
         raise DamagedError(f"the blocks of {version.sha256[:12]} do not add up to its SHA-256")
-    with staging(disk, min_free_bytes) as stage:
+    with staging(repository, min_free_bytes) as stage:
         stage.publish([version])

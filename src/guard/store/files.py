@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Generic, TypeVar
 
-from guard.store.disk import OnProgress
 from guard.store.errors import StoreError
 from guard.store.records import BLOCK_BYTES
+from guard.store.repository import OnProgress
 
 T = TypeVar("T")
 
@@ -77,7 +77,7 @@ class Meter:
         return advance
 
 
-class Forerunners(Generic[T]):
+class DeltaBases(Generic[T]):
     """Picks a file's base by its path. A poor pick costs time and space, and nothing else."""
 
     def __init__(self) -> None:

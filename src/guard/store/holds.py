@@ -7,11 +7,11 @@ from typing import get_args
 
 from guard.core.atomic import sync_folder, write_atomic
 from guard.core.errors import UsageError
-from guard.runs.folder import RunFolder
 from guard.runs.records import Checkpoint
-from guard.store.disk import Disk, seal
+from guard.runs.run import RunFolder
 from guard.store.errors import NotStoredError, StoreError
 from guard.store.records import Hold, HoldKind, StoredFile
+from guard.store.repository import Repository, seal
 
 
 def new_hold(run: RunFolder, checkpoint: Checkpoint, kind: HoldKind, source: RunFolder) -> Hold:
@@ -34,42 +34,44 @@ def files_of(checkpoint: Checkpoint) -> list[StoredFile]:
     return [StoredFile(path="", sha256=checkpoint.sha256, size_bytes=checkpoint.size_bytes)]
 
 
-def place_of(disk: Disk, hold: Hold, file: StoredFile) -> Path:
+def place_of(repository: Repository, hold: Hold, file: StoredFile) -> Path:
     """Where the run wrote that file."""
-    return disk.runs_dir / hold.source_run_id / hold.checkpoint.path / file.path
+    return repository.runs_dir / hold.source_run_id / hold.checkpoint.path / file.path
 
 
-def write_hold(disk: Disk, hold: Hold) -> None:
+def write_hold(repository: Repository, hold: Hold) -> None:
     """The caller holds `disk.writing()`."""
-    if not all(disk.find_version(file.sha256) for file in hold.files):
+    if not all(repository.find_version(file.sha256) for file in hold.files):
         raise NotStoredError(f"{hold.checkpoint.path} is not in the store")
-    path = _hold_file(disk, hold)
+    path = _hold_file(repository, hold)
     path.parent.mkdir(exist_ok=True)
     write_atomic(path, seal(hold))
-    sync_folder(disk.holds_dir)
+    sync_folder(repository.holds_dir)
 
 
-def release(disk: Disk, hold: Hold) -> None:
-    _release_file(disk, _hold_file(disk, hold))
+def release(repository: Repository, hold: Hold) -> None:
+    _release_file(repository, _hold_file(repository, hold))
 
 
-def release_run(disk: Disk, run_id: str) -> None:
-    for path in disk.hold_files(run_id):
-        _release_file(disk, path)
+def release_run(repository: Repository, run_id: str) -> None:
+    for path in repository.hold_files(run_id):
+        _release_file(repository, path)
     with suppress(OSError):
-        (disk.holds_dir / run_id).rmdir()
+        (repository.holds_dir / run_id).rmdir()
 
 
-def _release_file(disk: Disk, path: Path) -> None:
+def _release_file(repository: Repository, path: Path) -> None:
     """Moving it tells `reclaim` what to look at. It needs no lock and no room on the disk."""
     if path.exists():
-        disk.released_dir.mkdir(exist_ok=True)
+        repository.released_dir.mkdir(exist_ok=True)
         with suppress(FileNotFoundError):
-            path.rename(disk.released_dir / os.urandom(16).hex())
+            path.rename(repository.released_dir / os.urandom(16).hex())
             sync_folder(path.parent)  # or a power loss could bring it back without its blocks
 
 
-def _hold_file(disk: Disk, hold: Hold) -> Path:
+def _hold_file(repository: Repository, hold: Hold) -> Path:
     return (
-        disk.holds_dir / hold.run_id / f"{hold.kind}-{hold.checkpoint.number}-{hold.source_run_id}"
+        repository.holds_dir
+        / hold.run_id
+        / f"{hold.kind}-{hold.checkpoint.number}-{hold.source_run_id}"
     )

@@ -16,12 +16,12 @@ from guard.store.codec import Base, Compression
 from guard.store.errors import ChangedError, DamagedError, StoreError
 from guard.store.pieces import cut, id_at
 from guard.store.records import BLOCK_BYTES, Extent, Version
-from guard.store.staging import Staging
-from guard.store.workers import in_order
+from guard.store.threads import in_order
+from guard.store.transaction import Transaction
 
 
 @dataclass(slots=True)
-class Job:
+class BlockTask:
     extent: Extent | None
     data: bytes
     base_id: bytes  # the same block of the same tensor in the previous version, or empty
@@ -32,7 +32,7 @@ class Job:
 class Ingest:
     """Turns one file into a version. With `verify`, each new block is decoded again."""
 
-    staging: Staging
+    staging: Transaction
     threads: int
     compression: Compression = "fast"
     verify: bool = False
@@ -70,12 +70,12 @@ class Ingest:
             sha256=digest.hexdigest(), size_bytes=size_bytes, extents=extents, rest=bytes(ids[None])
         )
 
-    def store(self, job: Job) -> bytes:
+    def store(self, job: BlockTask) -> bytes:
         """Stage the block unless the store has it, and return its id."""
         id = block_id(job.data)
         if self.staging.claim(id):
             # A damaged block is replaced by one that stands alone, as others may be chained to it.
-            is_repair = self.staging.disk.has_block(id)
+            is_repair = self.staging.repository.has_block(id)
             base = None if is_repair else self.load_base(job)
             dtype = job.extent.dtype if job.extent else None
             block = codec.encode(job.data, dtype, base, self.compression)
@@ -87,12 +87,12 @@ class Ingest:
             self.staging.put(id, block)
         return id
 
-    def load_base(self, job: Job) -> Base | None:
+    def load_base(self, job: BlockTask) -> Base | None:
         """The job's base, if it has one of the same size whose chain is sound and has room."""
         if not job.base_id or self.compression == "none":
             return None
         try:
-            links = read_chain(self.staging.disk.block_file, job.base_id)
+            links = read_chain(self.staging.repository.block_file, job.base_id)
             if len(links) > MAX_DEPTH or links[0].size_bytes != len(job.data):
                 return None
             data = self._from_base_file(job) or codec.decode_chain(links, job.base_id)
@@ -100,7 +100,7 @@ class Ingest:
             return None
         return Base(job.base_id, data)
 
-    def _from_base_file(self, job: Job) -> bytes | None:
+    def _from_base_file(self, job: BlockTask) -> bytes | None:
         """Reading a base is quicker than decoding its chain."""
         if self.base_file is None or job.base_offset is None:
             return None
@@ -110,14 +110,14 @@ class Ingest:
 
 def _jobs(
     take: Callable[[int], bytes], extents: list[Extent], size_bytes: int, base: Version | None
-) -> Iterator[Job]:
+) -> Iterator[BlockTask]:
     earlier = {(e.name, e.dtype): e for e in base.extents} if base else {}
     earlier_rest = base.rest if base else b""
     rest, rest_number = bytearray(), 0
     for piece in cut(extents, size_bytes):
         data = take(piece.size_bytes)
         if extent := piece.extent:
-            job = Job(extent, data, b"")
+            job = BlockTask(extent, data, b"")
             if before := earlier.get((extent.name, extent.dtype)):
                 job.base_id = id_at(before.blocks, piece.number)
                 job.base_offset = before.offset + piece.number * BLOCK_BYTES
@@ -125,7 +125,7 @@ def _jobs(
             continue
         rest += data
         if len(rest) == BLOCK_BYTES:
-            yield Job(None, bytes(rest), id_at(earlier_rest, rest_number))
+            yield BlockTask(None, bytes(rest), id_at(earlier_rest, rest_number))
             rest, rest_number = bytearray(), rest_number + 1
     if rest:
-        yield Job(None, bytes(rest), id_at(earlier_rest, rest_number))
+        yield BlockTask(None, bytes(rest), id_at(earlier_rest, rest_number))

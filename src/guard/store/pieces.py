@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from guard.formats.tensors import tensors
+from guard.formats.inspect import tensors
 from guard.store.records import BLOCK_BYTES, ID_BYTES, Extent, Version
 
 _MIN_EXTENT_BYTES = 4096  # a smaller tensor would still take a page of the disk as a file

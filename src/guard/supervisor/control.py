@@ -45,13 +45,13 @@ class _Order(Struct):
     action: Action
 
 
-class Request(NamedTuple):
+class ControlRequest(NamedTuple):
     action: Action
     answer: Callable[[Reply], None]
 
 
 class ControlServer:
-    def __init__(self, descriptor: int, post: Callable[[Request], None]) -> None:
+    def __init__(self, descriptor: int, post: Callable[[ControlRequest], None]) -> None:
         self._listener, self._post = socket.socket(fileno=descriptor), post
         threading.Thread(target=self._serve, daemon=True).start()
 
@@ -75,7 +75,7 @@ class ControlServer:
         line.settimeout(_TIMEOUT_S)
         order = jsonio.decode(_read_line(line), _Order)
         replies: SimpleQueue[Reply] = SimpleQueue()
-        self._post(Request(order.action, replies.put))
+        self._post(ControlRequest(order.action, replies.put))
         return replies.get(timeout=_patience_s(order.action))
 
 

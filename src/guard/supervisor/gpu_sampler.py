@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from msgspec.structs import replace
 
 from guard.runs.records import Gpu
-from guard.sensors.gpus import Gpus
+from guard.sensors.gpu import Gpus
 
 _HEAT_EVERY_S = 0.25  # half of the time allowed from a hot reading to a frozen tree
 _ALL_EVERY_S = 1.0

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from queue import Empty, Queue
 
-from guard.checkpoints.notices import Trouble
 from guard.core import jsonio
-from guard.runs.folder import RunFolder
+from guard.runs.messages import WarningMessage
 from guard.runs.records import Event, Manifest
+from guard.runs.run import RunFolder
 
 TIMEOUT_S = 30.0
-_MOST_WAITING = 100  # then the oldest is dropped
+_MAX_WAITING = 100  # then the oldest is dropped
 _BEHIND = "cannot keep up, and misses events"
 
 
@@ -27,7 +27,7 @@ class Hooks:
         hooks: Sequence[Sequence[str]],
         run: RunFolder,
         environment: Mapping[str, str],
-        post: Callable[[Trouble | None], None],
+        post: Callable[[WarningMessage | None], None],
         started: Callable[[int], None] = lambda pid: None,
     ) -> None:
         self._hooks, self._run, self._post, self._started = hooks, run, post, started
@@ -56,7 +56,7 @@ class Hooks:
                 self._queues[command] = Queue()
                 threading.Thread(target=self._work, args=(command,), daemon=True).start()
             queue = self._queues[command]
-            if queue.qsize() >= _MOST_WAITING:
+            if queue.qsize() >= _MAX_WAITING:
                 with suppress(Empty):
                     self._complain(queue.get_nowait()[0], _BEHIND)
                     queue.task_done()
@@ -129,4 +129,6 @@ class Hooks:
 
     def _complain(self, name: str, problem: str) -> None:
         # Not the command itself, which may hold a token.
-        self._post(Trouble(f"hook:{name}", f"a hook for {name} {problem}. The run carries on."))
+        self._post(
+            WarningMessage(f"hook:{name}", f"a hook for {name} {problem}. The run carries on.")
+        )

@@ -7,7 +7,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from guard.core.text import spoken
+from guard.core.text import guard_message
 
 _HANDLED = (
     *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP),
@@ -45,7 +45,7 @@ class Inbox:
             self.post(Signalled(signal.Signals(signal.sigwait(handled))))
 
 
-class Voice:
+class Console:
     """guard's words on stderr, written by a thread because their reader may have stalled."""
 
     def __init__(self, *, quiet: bool) -> None:
@@ -53,13 +53,13 @@ class Voice:
         self._queue: SimpleQueue[bytes | threading.Event] = SimpleQueue()
         self._speaker: threading.Thread | None = None
 
-    def say(self, *lines: str) -> None:
+    def warn(self, *lines: str) -> None:
         over_a_progress_bar = "\r\x1b[K" if os.isatty(2) else ""
-        self._put(f"{over_a_progress_bar}{spoken(*lines)}\n".encode())
+        self._put(f"{over_a_progress_bar}{guard_message(*lines)}\n".encode())
 
-    def mention(self, *lines: str) -> None:
+    def info(self, *lines: str) -> None:
         if not self._quiet:
-            self.say(*lines)
+            self.warn(*lines)
 
     def flush(self, timeout_s: float = 2.0) -> None:
         written = threading.Event()

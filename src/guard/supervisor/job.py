@@ -1,20 +1,23 @@
-"""What to run, and the checks that it can be run at all."""
+"""What to run, and the checks that it can be run at all.
+
+The variables that bring a script's own `wandb.init` to the W&B run that guard logs to.
+"""
 
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
 from guard.core.errors import StartError, UsageError
 from guard.metrics.files import logged_file
+from guard.process import sd_notify
 from guard.provenance.interpreter import choose_python
-from guard.runs.folder import RunFolder
 from guard.runs.records import Parent, Search
+from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
-from guard.supervisor import systemd
-from guard.supervisor.wandb_child import wandb_variables
 
 _PLACEHOLDER = r"(?<!\$)\{(output_dir|run_id|checkpoint)\}"  # ${...} is Hydra's
 _TAKES_A_CHECKPOINT = (
@@ -22,7 +25,36 @@ _TAKES_A_CHECKPOINT = (
 )
 
 
-class Seat(Struct, frozen=True):
+MARK_VARIABLE = "GUARD_MARK"  # how an attempt's processes are found if the keeper dies with guard
+
+
+def wandb_mode(environment: Mapping[str, str]) -> Literal["online", "offline", "disabled"]:
+    mode = environment.get("WANDB_MODE", "").strip().lower()
+    if mode in ("offline", "dryrun"):
+        return "offline"
+    return "disabled" if mode == "disabled" else "online"
+
+
+def wandb_variables(
+    target: str | None, run_id: str, name: str, environment: Mapping[str, str]
+) -> dict[str, str]:
+    """No WANDB_RESUME: with the last attempt's config loaded, setting a new value would raise."""
+    has_own_run = environment.get("WANDB_RUN_ID") or environment.get("WANDB_SWEEP_ID")
+    if not target or has_own_run or wandb_mode(environment) != "online":
+        return {}
+    entity, project = target.split("/")
+    return {
+        "WANDB_ENTITY": entity,
+        "WANDB_PROJECT": project,
+        "WANDB_RUN_ID": run_id,
+        "WANDB_NAME": environment.get("WANDB_NAME") or name,
+        "WANDB_LAUNCH": "true",  # so that the first three win over init's arguments
+        "WANDB_MODE": "shared",  # or the two writers would overwrite each other's rows
+        "WANDB_X_UPDATE_FINISH_STATE": "false",  # guard knows when and how the run ends
+    }
+
+
+class NodeInfo(Struct, frozen=True):
     """A guard's place in a run on several nodes."""
 
     number: int
@@ -41,7 +73,7 @@ class Job(Struct, kw_only=True):
     checkpoint: Path | None = None  # to start from; if relative, to the run's folder
     resumed_from: int | None = None  # its number, if it is the run's own
     parent: Parent | None = None
-    seat: Seat | None = None
+    node_info: NodeInfo | None = None
     warnings: list[str] = []  # to give and record once it has started
 
     @property
@@ -51,7 +83,7 @@ class Job(Struct, kw_only=True):
     @property
     def joins(self) -> bool:
         """Whether `run` is live, and this is one of its nodes other than node 0."""
-        return self.seat is not None and self.seat.number > 0
+        return self.node_info is not None and self.node_info.number > 0
 
     @property
     def hooks(self) -> list[list[str]]:
@@ -114,7 +146,7 @@ class Job(Struct, kw_only=True):
         ]
 
     def child_environment(self, run: RunFolder, attempt: int, mark: str) -> dict[str, str]:
-        withheld = (*systemd.VARIABLES, "GUARD_CHECKPOINT")
+        withheld = (*sd_notify.VARIABLES, "GUARD_CHECKPOINT")
         environment = {k: v for k, v in self.environment.items() if k not in withheld}
         if not os.isatty(1):
             # Python holds back 8 KiB of piped output, which would look like a stall.
@@ -145,6 +177,3 @@ def _without_checkpoint(command: list[str]) -> list[str]:
         elif not ("={checkpoint}" in word and re.fullmatch(r"[-+\w.]+=\{checkpoint\}", word)):
             kept.append(word)
     return kept
-
-
-MARK_VARIABLE = "GUARD_MARK"  # how an attempt's processes are found if the keeper dies with guard

@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from guard.core import procfs
-from guard.supervisor.keeper import Duties
-from guard.supervisor.stopping import Stop
-from guard.supervisor.systemd import Systemd
-from guard.supervisor.tree import Tree
+from guard.process.keeper import Reaper
+from guard.process.sd_notify import Notifier
+from guard.process.shutdown import Shutdown
+from guard.process.tree import Tree
 
-if TYPE_CHECKING:  # these would delay the signal
-    from guard.runs.folder import RunFolder
+if TYPE_CHECKING:
     from guard.runs.records import Manifest
+    from guard.runs.run import RunFolder
 
 
-def take_over(orders: dict[str, Any], duties: Duties) -> None:
+def take_over(orders: dict[str, Any], duties: Reaper) -> None:
     """In the keeper: no limit holds any more, so stop the tree gracefully and finish the record."""
     duties.relay.hurry()
-    systemd = Systemd(orders["systemd"])
+    systemd = Notifier(orders["systemd"])
     systemd.stay_alive("guard died; stopping the run")
     stop_tree(
         Tree(lambda: procfs.children(os.getpid())),
@@ -38,7 +38,7 @@ def take_over(orders: dict[str, Any], duties: Duties) -> None:
     duties.reap()
     duties.relay.drain()
 
-    from guard.runs.folder import RunFolder
+    from guard.runs.run import RunFolder
     from guard.supervisor.recovery import finish_lost
 
     with suppress(Exception):  # nobody is left to tell, and the next guard command tries again
@@ -63,7 +63,7 @@ def stop_tree(
     if os.path.exists(run_path / ".parked"):
         _unpark_or_kill(tree, run_path)
     due = threading.Event()
-    stop = Stop(
+    stop = Shutdown(
         tree,
         grace_s=grace_s,
         patterns=patterns,
@@ -85,20 +85,20 @@ def _unpark_or_kill(tree: Tree, run_path: Path) -> None:
     """Without its VRAM a trainer cannot save, and would only hang in its next CUDA call."""
     import subprocess
 
-    from guard.supervisor import mover
+    from guard.process import cuda_checkpoint
 
     tree.thaw()
     with suppress(OSError, subprocess.SubprocessError):
-        command = mover.command("restore", run_path)
-        subprocess.run(command, capture_output=True, timeout=mover.LONGEST_MOVE_S)
-    if mover.parked_file(run_path).exists():
+        command = cuda_checkpoint.command("restore", run_path)
+        subprocess.run(command, capture_output=True, timeout=cuda_checkpoint.LONGEST_MOVE_S)
+    if cuda_checkpoint.parked_file(run_path).exists():
         tree.kill()
-        mover.parked_file(run_path).unlink()
+        cuda_checkpoint.parked_file(run_path).unlink()
 
 
 def _tell_hooks(orders: dict[str, Any], run: "RunFolder", manifest: "Manifest") -> None:
-    from guard.supervisor.ending import ended_event
     from guard.supervisor.hooks import Hooks
+    from guard.supervisor.result import ended_event
 
     hooks = Hooks(orders["hooks"], run, os.environ, post=lambda _: None)
     hooks.fire(ended_event(manifest), manifest)
@@ -106,7 +106,7 @@ def _tell_hooks(orders: dict[str, Any], run: "RunFolder", manifest: "Manifest") 
 
 
 def _announce(run_path: Path, grace_s: float) -> None:
-    from guard.runs.folder import RunFolder
+    from guard.runs.run import RunFolder
     from guard.supervisor.recovery import announce_death
 
     with suppress(OSError):

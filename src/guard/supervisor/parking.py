@@ -12,17 +12,17 @@ from guard.core import jsonio
 from guard.core.atomic import write_atomic
 from guard.policy.limits import reserve_bytes
 from guard.policy.readings import Readings
+from guard.process import cuda_checkpoint
 from guard.runs.records import Reason
-from guard.supervisor import mover
 from guard.supervisor.control import Reply
-from guard.supervisor.launch import Launched
+from guard.supervisor.start import Started
 
 BY_HAND = Reason("user", "guard pause --release-gpu was run", "Carry on with: guard resume")
 BY_QUEUE = Reason("preempted", "a job of higher priority has its GPU", "Resumes after that job.")
 _NO_VRAM = Reason("vram", "its VRAM is taken", "Resumes when that is free.")
 
 _RETRY_S = 2.0
-_MOST_CUT_OFF = 2  # moves in a row that hung, or were killed
+_MAX_CUT_OFF = 2  # moves in a row that hung, or were killed
 _RAM_SETTLES_S = 10.0  # after a restore, until the RAM that held the VRAM is surely given back
 _LEAST_RESERVE = 0.05  # of the machine's RAM, with --max-system-ram none
 
@@ -40,7 +40,7 @@ class Moved(NamedTuple):
 class Parking:
     """Follows `wishes`: parked while there is one, and else restored as soon as there is room."""
 
-    def __init__(self, run: Launched, post: Callable[[object], None]) -> None:
+    def __init__(self, run: Started, post: Callable[[object], None]) -> None:
         self._run, self._post = run, post
         self._move: Literal["park", "restore"] | None = None
         self._record: bytes | None = None
@@ -118,18 +118,18 @@ class Parking:
             self.wishes.clear()
             then = "guard is bringing it back" if self.parked else "It is as it was"
             self._answer(Reply(f"cannot park it: {problem}. {then}.", ok=False))
-        elif status == mover.BEYOND_HELP or self._cut_off >= _MOST_CUT_OFF:
+        elif status == cuda_checkpoint.BEYOND_HELP or self._cut_off >= _MAX_CUT_OFF:
             self.broken = f"could not restore the run: {problem}"
         elif status is not None:
             other = Reason("parking", f"it cannot be restored yet: {problem}", "guard tries again.")
-            self._cause = _NO_VRAM if status == mover.NO_ROOM else other
+            self._cause = _NO_VRAM if status == cuda_checkpoint.NO_ROOM else other
             self.lacks_room, self._retry_at_s = True, time.monotonic() + _RETRY_S
 
     def close(self) -> None:
         """The tree is gone."""
         self._answer(Reply("the run has ended", ok=False))
         with suppress(OSError):
-            mover.parked_file(self._run.folder.path).unlink()
+            cuda_checkpoint.parked_file(self._run.folder.path).unlink()
 
     def _answer(self, reply: Reply) -> None:
         while self._answers:
@@ -143,7 +143,7 @@ class Parking:
 
     def _may_fit(self, readings: Readings) -> bool:
         """Only spares asking the mover again in vain: a reading may still show the run itself."""
-        needs = jsonio.decode(self._record or b"", mover.Parked).vram_bytes
+        needs = jsonio.decode(self._record or b"", cuda_checkpoint.Parked).vram_bytes
         return not self.lacks_room or all(
             gpu.vram_total_bytes - gpu.vram_used_bytes >= needs.get(gpu.uuid, 0)
             for gpu in readings.gpus
@@ -152,11 +152,11 @@ class Parking:
 
     def _start(self, move: Literal["park", "restore"], *arguments: int) -> None:
         self._move = move
-        command = mover.command(move, self._run.folder.path, *arguments)
+        command = cuda_checkpoint.command(move, self._run.folder.path, *arguments)
         threading.Thread(target=self._run_mover, args=(command,), daemon=True).start()
 
     def _run_mover(self, command: list[str]) -> None:
-        file, record = mover.parked_file(self._run.folder.path), None
+        file, record = cuda_checkpoint.parked_file(self._run.folder.path), None
         try:
             if not self._record:
                 file.unlink(missing_ok=True)  # that of an attempt which a power cut found parked
@@ -166,7 +166,7 @@ class Parking:
         except OSError as error:
             status, problem, record = 1, str(error), self._record
         with suppress(OSError, ValueError):
-            jsonio.decode(data := file.read_bytes(), mover.Parked)
+            jsonio.decode(data := file.read_bytes(), cuda_checkpoint.Parked)
             record = data
         self._post(Moved(status, problem, record))
 
@@ -181,7 +181,7 @@ class Parking:
             process_group=0,
         ) as process:
             self._run.keeper.not_ours.add(process.pid)
-            timer = threading.Timer(mover.LONGEST_MOVE_S, process.kill)
+            timer = threading.Timer(cuda_checkpoint.LONGEST_MOVE_S, process.kill)
             timer.start()
             for line in process.stdout or ():
                 if line == b"ready\n":

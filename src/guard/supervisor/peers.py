@@ -1,29 +1,34 @@
 """Hearing from a run's other nodes, and telling them of this one, through the shared folder.
 
 A thread does both, since a shared disk can hang.
+
+Which node a run's end is put down to, and how each node stands.
 """
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from guard.checkpoints.notices import Trouble
 from guard.core import clock
-from guard.runs.folder import RunFolder
-from guard.runs.liveness import liveness
-from guard.runs.nodes import Beacon, node_folder, read_beacon, write_beacon
+from guard.runs.messages import WarningMessage
+from guard.runs.nodes import Fault, Heartbeat, node_folder, on_node, read_heartbeat, write_heartbeat
+from guard.runs.records import Node, Reason
+from guard.runs.run import RunFolder, liveness
 
 _BEAT_S = 1.0
 _QUICKEST_POLL_S = 0.2
 _POLL_S_PER_NODE = 0.025  # every node reads every other, so a large job looks less often
 _LAST_WRITE_S = 5.0
 
+_GUARD_DIED = Reason("guard_died", "its guard is gone")
+_WENT_SILENT = Reason("node_lost", "it went silent", "See whether that machine is up.")
+
 
 class Peer(NamedTuple):
-    beacon: Beacon
+    beacon: Heartbeat
     heard_s: float  # by this node's own clock, as the hosts' may differ
     lost: bool = False  # it is known to have died, and its keeper too
 
@@ -45,7 +50,7 @@ class Peer(NamedTuple):
 
 
 class Peers:
-    def __init__(self, run: RunFolder, own: Beacon, post: Callable[[object], None]) -> None:
+    def __init__(self, run: RunFolder, own: Heartbeat, post: Callable[[object], None]) -> None:
         self._run, self._post = run, post
         self.own = own
         # Those that have joined this attempt. It is replaced, and never changed.
@@ -56,7 +61,7 @@ class Peers:
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
-    def tell(self, beacon: Beacon) -> None:
+    def tell(self, beacon: Heartbeat) -> None:
         is_news = replace(beacon, silent_s=self.own.silent_s) != self.own
         self.own = beacon
         if is_news:
@@ -84,17 +89,17 @@ class Peers:
     def _write(self) -> None:
         try:
             beacon = replace(self.own, time=clock.stamp())
-            write_beacon(node_folder(self._run, beacon.number), beacon)
+            write_heartbeat(node_folder(self._run, beacon.number), beacon)
         except OSError as error:
             message = f"cannot write to the other nodes ({error.strerror}), so a stop here may"
-            self._post(Trouble("nodes", f"{message} not reach them. Writing is retried."))
+            self._post(WarningMessage("nodes", f"{message} not reach them. Writing is retried."))
 
 
 def _poll_interval_s(count: int) -> float:
     return max(_QUICKEST_POLL_S, count * _POLL_S_PER_NODE)
 
 
-def look_again(run: RunFolder, own: Beacon, seen: dict[int, Peer]) -> dict[int, Peer]:
+def look_again(run: RunFolder, own: Heartbeat, seen: dict[int, Peer]) -> dict[int, Peer]:
     others = (number for number in range(own.count) if number != own.number)
     peers = {number: _look(run, number, own.attempt, seen.get(number)) for number in others}
     return {number: peer for number, peer in peers.items() if peer}
@@ -102,7 +107,7 @@ def look_again(run: RunFolder, own: Beacon, seen: dict[int, Peer]) -> dict[int, 
 
 def outlast_others(run: RunFolder) -> dict[int, Peer]:
     """For node 0's keeper: wait until the other nodes have stopped, or gone silent."""
-    own, seen = read_beacon(run, 0), dict[int, Peer]()
+    own, seen = read_heartbeat(run, 0), dict[int, Peer]()
     while own:
         seen = look_again(run, own, seen)
         if not any(peer.is_active for peer in seen.values()):
@@ -120,9 +125,59 @@ def _look(run: RunFolder, number: int, attempt: int, before: Peer | None) -> Pee
         and before.quiet_s > 2 * _BEAT_S
         and liveness(node_folder(run, number), before.beacon.supervisor) == "dead"
     )
-    beacon = read_beacon(run, number)
+    beacon = read_heartbeat(run, number)
     if beacon and beacon.attempt > attempt:  # it gave this node up, and went on without it
         return Peer(before.beacon if before else beacon, time.monotonic(), lost=True)
     if beacon and beacon.attempt == attempt and not (before and before.beacon == beacon):
         return Peer(beacon, time.monotonic())
     return before and before._replace(lost=is_dead)
+
+
+def faults_of(peers: Mapping[int, Peer]) -> list[Fault]:
+    """What the peers have reported, and the deaths of their guards."""
+    found = []
+    for number, peer in peers.items():
+        if peer.beacon.fault:
+            found.append(peer.beacon.fault)
+        elif peer.lost:
+            reason = on_node(_GUARD_DIED, number, peer.beacon.supervisor.host)
+            found.append(Fault(state="lost", reason=reason, at=peer.beacon.time))
+    return found
+
+
+def foremost(faults: Iterable[Fault]) -> Fault | None:
+    return min(faults, key=lambda fault: (fault.is_echo, fault.at), default=None)
+
+
+def decision(own: Fault | None, peers: Mapping[int, Peer]) -> Fault | None:
+    """At the end. A silence may explain a failure, but not a stop that was meant."""
+    fault = foremost([*faults_of(peers), *filter(None, [own])])
+    if fault and fault.state != "failed":
+        return fault
+    silences = (_silence(number, p.beacon) for number, p in peers.items() if p.is_stale)
+    return foremost([*silences, *filter(None, [fault])])
+
+
+def absence(number: int, at: str) -> Fault:
+    advice = "Each node needs a guard, with the same --run-id and the same shared runs folder."
+    reason = Reason("node_lost", f"node {number} never joined", advice, number)
+    return Fault(state="failed", reason=reason, at=at)
+
+
+def standing(number: int, peer: Peer | None) -> Node:
+    if peer is None:
+        return Node(number=number)
+    beacon = peer.beacon
+    return Node(
+        number=number,
+        host=beacon.supervisor.host,
+        state="lost" if peer.lost else beacon.state,
+        reason=_GUARD_DIED if peer.lost else beacon.reason,
+        exit_code=beacon.exit_code,
+        stale=peer.is_stale,
+    )
+
+
+def _silence(number: int, last: Heartbeat) -> Fault:
+    reason = on_node(_WENT_SILENT, number, last.supervisor.host)
+    return Fault(state="failed", reason=reason, at=last.time)

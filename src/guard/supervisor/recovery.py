@@ -8,12 +8,11 @@ from msgspec.structs import replace
 
 from guard.core import clock, jsonio, procfs
 from guard.core.errors import GuardError
-from guard.runs.folder import RunFolder
-from guard.runs.liveness import liveness, take_lock, this_supervisor
 from guard.runs.lookup import all_runs
-from guard.runs.nodes import on_node, other_nodes, tell_of_death
+from guard.runs.nodes import on_node, other_nodes, record_guard_death
 from guard.runs.records import LIVE_STATES, Manifest, Metrics, Peaks, Reason, Status, Supervisor
-from guard.supervisor.ending import Ending, ended_event, final_manifest
+from guard.runs.run import RunFolder, liveness, take_lock, this_supervisor
+from guard.supervisor.result import AttemptResult, ended_event, final_manifest
 
 STOPPED_BY_KEEPER = Reason("guard_died", "guard was killed, so the run was stopped")
 _ALL_KILLED = Reason("guard_died", "guard and its keeper were killed")
@@ -23,7 +22,7 @@ _MACHINE_WENT_DOWN = Reason("guard_died", "the machine went down while the run w
 _UNRECORDED_S = 60.0
 
 
-def current_manifest(run: RunFolder) -> Manifest:
+def read_or_recover(run: RunFolder) -> Manifest:
     """The run's manifest, after finishing it if the run turns out to be lost."""
     manifest = run.read_manifest()
     supervisor = _supervisor(manifest)
@@ -46,11 +45,11 @@ def finish_all_lost(runs_dir: Path) -> None:
         for folder in (*other_nodes(run).values(), run):
             if os.path.exists(folder.lock_file):
                 with suppress(GuardError, OSError):
-                    current_manifest(folder)
+                    read_or_recover(folder)
 
 
 def announce_death(run: RunFolder, grace_s: float) -> None:
-    tell_of_death(run, STOPPED_BY_KEEPER, within_s=grace_s)
+    record_guard_death(run, STOPPED_BY_KEEPER, within_s=grace_s)
     if (status := run.read_status()) and status.state in LIVE_STATES:
         now = clock.stamp()
         elapsed_s = round(status.elapsed_s + clock.age_s(status.time), 1)
@@ -68,7 +67,7 @@ def finish_lost(run: RunFolder, *, watched_to_the_end: bool) -> Manifest:
         reason = STOPPED_BY_KEEPER if watched_to_the_end else _cause(supervisor)
         until_now = watched_to_the_end or _stop_survivors(run, manifest, supervisor)
         if manifest.node is not None:
-            tell_of_death(run, reason, within_s=None)
+            record_guard_death(run, reason, within_s=None)
             reason = on_node(reason, manifest.node, supervisor.host)
         if manifest.node == 0 and watched_to_the_end:
             manifest = _once_others_have_ended(run, manifest)
@@ -91,8 +90,7 @@ def finish_lost(run: RunFolder, *, watched_to_the_end: bool) -> Manifest:
 
 def _once_others_have_ended(run: RunFolder, manifest: Manifest) -> Manifest:
     """They stop on hearing of this node's death, and what they save then belongs in the record."""
-    from guard.supervisor.blame import standing
-    from guard.supervisor.peers import outlast_others
+    from guard.supervisor.peers import outlast_others, standing
 
     peers = outlast_others(run)
     own = replace(manifest.nodes[0], state="lost", reason=STOPPED_BY_KEEPER)
@@ -111,15 +109,19 @@ def _cause(supervisor: Supervisor) -> Reason:
     return _ALL_KILLED if supervisor.control else _RECORDER_DIED
 
 
-def _ending(run: RunFolder, manifest: Manifest, reason: Reason, until_now: bool = False) -> Ending:
+def _ending(
+    run: RunFolder, manifest: Manifest, reason: Reason, until_now: bool = False
+) -> AttemptResult:
     attempt, status = manifest.attempts[-1], _last_status(run, manifest)
     if attempt.ended_at:  # the script had ended, and guard died over the last of the hashing
         times = attempt.ended_at, attempt.duration_s or 0.0, attempt.paused_s
-        return Ending(attempt.state, attempt.reason, attempt.child_exit_code, *times)
+        return AttemptResult(attempt.state, attempt.reason, attempt.child_exit_code, *times)
     seen_at, elapsed_s = (status.time, status.elapsed_s) if status else (attempt.started_at, 0.0)
     if until_now:
         seen_at, elapsed_s = clock.stamp(), elapsed_s + clock.age_s(seen_at)
-    return Ending("lost", reason, None, seen_at, elapsed_s, status.paused_s if status else 0.0)
+    return AttemptResult(
+        "lost", reason, None, seen_at, elapsed_s, status.paused_s if status else 0.0
+    )
 
 
 def _last_status(run: RunFolder, manifest: Manifest) -> Status | None:
@@ -139,9 +141,9 @@ def _peaks(run: RunFolder, manifest: Manifest) -> Peaks:
 
 def _stop_survivors(run: RunFolder, manifest: Manifest, supervisor: Supervisor) -> bool:
     """With no keeper above them, the run's processes are known by the mark that they inherited."""
+    from guard.process.tree import Tree
     from guard.supervisor.job import MARK_VARIABLE
     from guard.supervisor.orphaned import stop_tree
-    from guard.supervisor.tree import Tree
 
     def marked() -> list[int]:
         pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
@@ -163,7 +165,7 @@ def _stop_survivors(run: RunFolder, manifest: Manifest, supervisor: Supervisor) 
 
 
 def _last_scan(run: RunFolder, manifest: Manifest, until: str) -> None:
-    from guard.checkpoints.keeping import Keeping, keep_setting
+    from guard.checkpoints.storing import Retention, keep_setting
     from guard.checkpoints.tracker import Tracker
 
     tracker = Tracker(run, manifest, pids=list, notify=lambda _: None, until=until)
@@ -171,7 +173,7 @@ def _last_scan(run: RunFolder, manifest: Manifest, until: str) -> None:
     tracker.run()
     if keep_setting(manifest) != "none":
         with suppress(GuardError, OSError):
-            keeping = Keeping(run, manifest, notify=lambda _: None)
+            keeping = Retention(run, manifest, notify=lambda _: None)
             keeping.run_ended()
             keeping.catch_up()
             keeping.mark_ledger()
@@ -194,7 +196,7 @@ def _last_metrics(run: RunFolder, manifest: Manifest) -> Metrics:
     return heard[-1]
 
 
-def _publish(run: RunFolder, manifest: Manifest, ending: Ending) -> None:
+def _publish(run: RunFolder, manifest: Manifest, ending: AttemptResult) -> None:
     attempt = manifest.attempts[-1].number
     status = Status(
         run_id=manifest.run_id,

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NoReturn, Self
 
-from guard.supervisor.inbox import Inbox, Signalled, Voice
+from guard.process.terminal import fill_standard_streams
+from guard.supervisor.inbox import Console, Inbox, Signalled
 from guard.supervisor.job import Job
-from guard.supervisor.launch import ENDING_SIGNALS, Interrupted, OnFolder, launch, wait
-from guard.supervisor.terminal import fill_standard_streams
+from guard.supervisor.start import ENDING_SIGNALS, Interrupted, OnFolder, start_child, wait
 
 if TYPE_CHECKING:
-    from guard.supervisor.supervise import Outcome, ShowProgress
+    from guard.supervisor.attempt import Outcome, ShowProgress
 
 _SIGNAL_FORGOTTEN_S = 120.0  # a script that lives on this long has dealt with a Ctrl-C or a hang-up
 
@@ -28,7 +28,7 @@ class Session:
 
     def __init__(self, *, quiet: bool, progress: "ShowProgress") -> None:
         fill_standard_streams()
-        self.inbox, self.voice = _HeedingInbox(), Voice(quiet=quiet)
+        self.inbox, self.console = _HeedingInbox(), Console(quiet=quiet)
         self.show_progress = progress
         self._on_folder: list[OnFolder] = []
 
@@ -38,21 +38,23 @@ class Session:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if isinstance(error, Interrupted):
             self.die_of(error.number)
-        self.voice.flush()
+        self.console.flush()
 
     def run(self, job: Job) -> "Outcome":
         """Raises GuardError if the job cannot start."""
         self.wait(0)  # also discards what is left of the attempt before
-        launched = launch(job, self.inbox, self.voice, self._on_folder)
+        launched = start_child(job, self.inbox, self.console, self._on_folder)
         attempt = launched.manifest.attempts[-1].number
         name = f"run {(job.run or launched.folder).id}" + f", attempt {attempt}" * (attempt > 1)
-        self.voice.mention(
-            f"{name}, node {job.seat.number} of {job.seat.count}" if job.seat else name
+        self.console.info(
+            f"{name}, node {job.node_info.number} of {job.node_info.count}"
+            if job.node_info
+            else name
         )
 
-        from guard.supervisor.supervise import supervise  # not before the child has started
+        from guard.supervisor.attempt import supervise  # not before the child has started
 
-        return supervise(launched, self.inbox, self.voice, self.show_progress)
+        return supervise(launched, self.inbox, self.console, self.show_progress)
 
     def wait(self, seconds: float) -> None:
         wait(self.inbox, seconds)
@@ -90,13 +92,13 @@ class Session:
     def exit_as(self, outcome: "Outcome") -> NoReturn:
         if outcome.ending.by_sigint:
             self.die_of(signal.SIGINT)
-        self.voice.flush()
+        self.console.flush()
         code = outcome.ending.exit_code
         os._exit(125 if code is None else code)  # a thread may be stuck in a driver
 
     def die_of(self, number: signal.Signals) -> NoReturn:
         """Only dying of SIGINT ends the shell loop that called guard; exiting 130 does not."""
-        self.voice.flush()
+        self.console.flush()
         if number == signal.SIGINT:
             signal.signal(number, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])

@@ -11,67 +11,71 @@ import signal
 import time
 
 from guard.core import procfs
+from guard.process.tree import send
 from guard.runs.records import Reason
-from guard.supervisor.course import BY_TERMINAL, Cause, Course
-from guard.supervisor.journal import Journal
 from guard.supervisor.parking import BY_HAND
-from guard.supervisor.tree import send
+from guard.supervisor.recorder import LiveRecord
+from guard.supervisor.state import BY_TERMINAL, RunState, StopCause
 
 _ANSWER_S = 60.0
 
 
 class Signals:
-    def __init__(self, course: Course, journal: Journal) -> None:
-        self._course, self._journal, self._terminal = course, journal, course.terminal
-        self._answer_s = max(_ANSWER_S, journal.manifest.limits.grace_s)
+    def __init__(self, run_state: RunState, live_record: LiveRecord) -> None:
+        self._run_state, self._live_record, self._terminal = (
+            run_state,
+            live_record,
+            run_state.terminal,
+        )
+        self._answer_s = max(_ANSWER_S, live_record.manifest.limits.grace_s)
         self._interruption: tuple[float, signal.Signals] | None = None  # the last one passed on
 
     def on_signal(self, number: signal.Signals) -> None:
-        course = self._course
+        run_state = self._run_state
         if number == signal.SIGWINCH:
             self._terminal.resize()
             return
-        self._journal.event("signal", message := f"guard received {number.name}")
-        cause = Cause("interrupted", Reason("signal", message))
+        self._live_record.event("signal", message := f"guard received {number.name}")
+        cause = StopCause("interrupted", Reason("signal", message))
         if number == signal.SIGTERM:
-            course.begin_stop(cause)
-        elif course.ending:
+            run_state.begin_stop(cause)
+        elif run_state.ending:
             if number in (signal.SIGINT, signal.SIGQUIT):
-                course.kill(cause, "Ctrl-C cut the grace short")
+                run_state.kill(cause, "Ctrl-C cut the grace short")
         elif number == signal.SIGTSTP:
-            if course.pause.frozen:
+            if run_state.pause.frozen:
                 self._suspend(number)
             else:
                 self._terminal.forward(number)
         elif number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
             self._terminal.forward(number)
             self._interruption = time.monotonic(), number
-            course.pause.reprieve()
+            run_state.pause.reprieve()
             if number != signal.SIGHUP:
-                course.paused_by_hand = False
-                course.parking.wishes.discard(BY_HAND)
-        elif stat := procfs.stat(course.child):
-            send(number, [(course.child, stat)])
+                run_state.paused_by_hand = False
+                run_state.parking.wishes.discard(BY_HAND)
+        elif stat := procfs.stat(run_state.child):
+            send(number, [(run_state.child, stat)])
 
     def on_child_suspended(self, number: signal.Signals) -> None:
-        course = self._course
-        if number == signal.SIGTSTP and not course.stop:
+        run_state = self._run_state
+        if number == signal.SIGTSTP and not run_state.stop:
             self._suspend(number)
         elif number != signal.SIGTSTP and self._terminal.in_background:
-            if not course.stop:
-                course.awaiting_foreground = True
+            if not run_state.stop:
+                run_state.awaiting_foreground = True
                 self._suspend(number)
-        elif not course.pause.frozen:
+        elif not run_state.pause.frozen:
             self._terminal.lend()
             self._terminal.forward(signal.SIGCONT)
 
     def each_second(self) -> None:
-        course = self._course
-        if self._interruption and course.folder_saving and self.answering():
+        run_state = self._run_state
+        if self._interruption and run_state.folder_saving and self.answering():
             self._interruption = time.monotonic(), self._interruption[1]  # still saving its answer
-            if course.pause.reprieved:
-                course.pause.reprieve()
-        if not course.stop and not course.pause.frozen and self._terminal.is_owed:
+            if run_state.pause.reprieved:
+                run_state.pause.reprieve()
+        if not run_state.stop and not run_state.pause.frozen and self._terminal.is_owed:
             self.on_child_suspended(signal.SIGTTIN)
 
     def answering(self) -> signal.Signals | None:
@@ -82,7 +86,7 @@ class Signals:
 
     def _suspend(self, number: signal.Signals) -> None:
         """No limit holds while guard is stopped, so the whole tree stops with it."""
-        self._course.pause.end_reprieve()
-        self._course.hold(BY_TERMINAL)
-        self._journal.recorder.flush(timeout_s=0.5)
+        self._run_state.pause.end_reprieve()
+        self._run_state.hold(BY_TERMINAL)
+        self._live_record.recorder.flush(timeout_s=0.5)
         self._terminal.suspend(number)

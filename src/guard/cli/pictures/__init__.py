@@ -1,1 +1,0 @@
-"""Drawing: the frames of guard top, and the page of guard report."""

@@ -1,0 +1,32 @@
+"""The user's project, as seen from a directory inside it."""
+
+import os
+from pathlib import Path
+
+
+def within(path: str, folder: str) -> bool:
+    """Whether `path` is `folder` or lies under it."""
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def shown(path: Path | str) -> str:
+    """A path for a message: relative, if it lies under the current directory."""
+    try:
+        return os.fspath(Path(path).relative_to(Path.cwd()))
+    except (OSError, ValueError):
+        return os.fspath(path)
+
+
+def real_path(path: str | os.PathLike[str]) -> Path:
+    """Unlike `Path.resolve`, leaves a loop of links to fail as an OSError where it is used."""
+    return Path(os.path.realpath(path))
+
+
+def repository_root(cwd: Path) -> Path | None:
+    return next((f for f in (cwd, *cwd.parents) if os.path.exists(f / ".git")), None)
+
+
+def upward(cwd: Path) -> list[Path]:
+    """`cwd` and its parents up to the repository's root. Outside a repository, `cwd` alone."""
+    folders = [cwd, *cwd.parents]
+    return folders[: folders.index(repository_root(cwd) or cwd) + 1]

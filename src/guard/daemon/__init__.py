@@ -1,0 +1,1 @@
+"""The job queue, and the daemon that starts its jobs."""

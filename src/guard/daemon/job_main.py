@@ -1,0 +1,110 @@
+"""A job's process, in its submitter's environment: guard exec or guard resume, with no terminal."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from guard.core import clock
+from guard.core.errors import GuardError
+from guard.daemon import systemd
+from guard.daemon.queue import Entry, Launch, Queue
+from guard.provenance.redaction import redact_text
+from guard.runs.records import Event
+from guard.runs.settings import Settings
+from guard.supervisor.hooks import Hooks
+from guard.supervisor.job import Job
+from guard.supervisor.session import Session
+from guard.supervisor.start import Interrupted
+
+if TYPE_CHECKING:
+    from guard.supervisor.attempt import Outcome
+
+_POLL_S = 0.5
+
+
+def job_of(entry: Entry, launch: Launch) -> Job:
+    # The machine may reach a limit between the daemon's look and the run's own.
+    settings = Settings(launch.flags | {"wait": "true"}, Path(launch.cwd))
+    return Job(
+        command=launch.command, settings=settings, environment=dict(os.environ), run=entry.run
+    )
+
+
+def main(state: str, run_id: str, token: str) -> None:
+    queue = Queue(Path(state))
+    entry, launch = queue.entry(run_id), queue.launch(run_id)
+    if entry is None:
+        return
+    session = Session(quiet=True, progress=_no_progress)
+    try:
+        job = job_of(entry, launch)
+        if job.settings["restart"]:
+            queue.amend_start(run_id, token, restarts=True)
+        with session.before_each_child(lambda _: _wait_while_lent(session, queue, run_id)):
+            outcome = _run(session, entry, job)
+    except (Exception, Interrupted) as error:  # nobody reads this process's stderr
+        if systemd.is_going_down():
+            queue.amend_start(run_id, token, ended_at_shutdown=True)
+        else:
+            problem = redact_text(_told(error), launch.command)
+            queue.amend_start(run_id, token, problem=problem)
+            with suppress(GuardError):
+                _tell_hooks(entry, job_of(entry, launch), problem)
+        os._exit(125)
+    if outcome.manifest.state != "completed" and systemd.is_going_down():
+        queue.amend_start(run_id, token, ended_at_shutdown=True)
+    session.exit_as(outcome)
+
+
+def _run(session: Session, entry: Entry, job: Job) -> "Outcome":
+    if len(entry.run.read_manifest().attempts) != entry.earlier_attempts:
+        raise GuardError("someone else has started it")
+    if entry.resume_after is None and not job.settings["restart"]:
+        return session.run(job)
+
+    # Imported here, so that they do not delay a plain start.
+    from guard.launch.from_record import Secrets
+    from guard.launch.restart import restart_warnings, restarted
+    from guard.launch.resume import resume_run
+
+    if entry.resume_after is not None:
+        return resume_run(session, entry.run, job, Secrets(), pick=None, as_now=[], in_place=False)
+    outcome = session.run(replace(job, warnings=restart_warnings(job)))
+    return restarted(session, job, outcome, Secrets())
+
+
+def _wait_while_lent(session: Session, queue: Queue, run_id: str) -> None:
+    """A job that died while parked must not restart on cards that another has now."""
+    while (entry := queue.entry(run_id)) and entry.start and entry.start.parked:
+        session.wait(_POLL_S)
+
+
+def _tell_hooks(entry: Entry, job: Job, problem: str) -> None:
+    """Of a job that never started, and so has no supervisor to do it."""
+    if (manifest := entry.run.read_manifest()).attempts:
+        return
+    message = f"failed: {problem}"
+    event = Event(time=clock.stamp(), attempt=0, event="ended", kind="not_started", message=message)
+    hooks = Hooks(job.hooks, entry.run, job.environment, post=lambda _: None)
+    hooks.fire(event, replace(manifest, state="failed"))
+    hooks.wait()
+
+
+def _told(error: BaseException) -> str:
+    if isinstance(error, Interrupted):
+        return f"guard received {error.number.name}"
+    return str(error) if isinstance(error, GuardError) else f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def _no_progress() -> Iterator[Callable[[str, int, int], None]]:
+    yield lambda *_: None
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,84 @@
+"""Deciding whether a job that was cut short is resumed.
+
+A process of its own, because finishing a lost run's record hashes its checkpoints, which takes
+time and memory that the daemon does not have.
+"""
+
+import sys
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from guard.core import jsonio
+from guard.core.errors import GuardError
+from guard.daemon import systemd
+from guard.daemon.job_main import job_of
+from guard.daemon.log import log
+from guard.daemon.queue import Entry, Queue, Start
+from guard.daemon.waiting import mark_ended
+from guard.launch.attempt import resume_points
+from guard.launch.restart import MAX_IDLE_ATTEMPTS, idle_attempts
+from guard.launch.resume_args import resume_arguments
+from guard.provenance.redaction import redact_text
+from guard.runs.records import LIVE_STATES, Event, Manifest
+from guard.supervisor.recovery import STOPPED_BY_KEEPER, read_or_recover
+
+
+def main(state: str, run_id: str, token: str, witnessed: str) -> None:
+    """`witnessed` is "yes" if the daemon lived through the job's end, as it does no reboot."""
+    queue = Queue(Path(state))
+    entry = queue.entry(run_id)
+    if entry is None or entry.start is None or entry.start.token != token:
+        return
+    manifest = read_or_recover(entry.run)
+    if manifest.state in LIVE_STATES:
+        return  # another guard is finishing its record, or has resumed it
+    why_not = None
+    try:
+        _check_cause(entry, entry.start, manifest, witnessed=witnessed == "yes")
+        _check_way(queue, entry, manifest)
+    except GuardError as error:
+        why_not = redact_text(str(error).partition("\n")[0].rstrip("."))
+    with queue.locked():
+        if queue.entry(run_id) != entry:
+            return  # a process that a killed daemon left behind has decided already
+        if why_not:
+            _leave(queue, entry, manifest, why_not)
+        else:
+            _requeue(queue, entry, manifest)
+
+
+def _leave(queue: Queue, entry: Entry, manifest: Manifest, why: str) -> None:
+    mark_ended(entry.run, "gave_up", f"Not resumed: {why}.")
+    log(f"{entry.run_id} is left {manifest.state}: {why}.")
+    queue.remove([entry.run_id])
+
+
+def _requeue(queue: Queue, entry: Entry, manifest: Manifest) -> None:
+    mark_ended(entry.run, "queued", "It is in the queue, to be resumed; see guard queue.")
+    log(f"{entry.run_id} was {manifest.state}, and will be resumed.")
+    queue.save(replace(entry, start=None, false_starts=0, resume_after=len(manifest.attempts)))
+
+
+def _check_cause(entry: Entry, start: Start, manifest: Manifest, *, witnessed: bool) -> None:
+    for event in jsonio.read_lines(entry.run.events_file, Event):
+        is_stop = event.event in ("stopping", "stop_requested") and event.kind != "signal"
+        if is_stop and event.attempt == len(manifest.attempts):
+            raise GuardError(f"it was being stopped already ({event.message})")
+    if start.ended_at_shutdown:
+        return
+    if manifest.reason == STOPPED_BY_KEEPER or (witnessed and not systemd.is_going_down()):
+        raise GuardError("it was killed while the machine stayed up")
+
+
+def _check_way(queue: Queue, entry: Entry, manifest: Manifest) -> None:
+    if not resume_points(entry.run):
+        raise GuardError("it has no checkpoint to resume from")
+    if resume_arguments(job_of(entry, queue.launch(entry.run_id)), entry.run) is None:
+        raise GuardError("guard knows no way to tell this script its checkpoint; see --resume-args")
+    if idle_attempts(manifest, 1) >= MAX_IDLE_ATTEMPTS:  # it may be what brings the machine down
+        raise GuardError(f"{MAX_IDLE_ATTEMPTS} attempts in a row made no progress")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

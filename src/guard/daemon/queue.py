@@ -1,0 +1,208 @@
+"""The queue on disk: two files for each job, from its submission until its run has ended.
+
+These are a stored format, which docs/queue.md describes: add fields with defaults, and never
+rename or retype one.
+"""
+
+import fcntl
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from guard.core import jsonio, procfs
+from guard.core.atomic import sync_folder, write_atomic
+from guard.core.errors import GuardError
+from guard.daemon.status import make_private, state_folder
+from guard.runs.records import Limits, Process
+from guard.runs.run import RunFolder
+
+FORMAT = 1
+
+T = TypeVar("T")
+
+
+class Start(Struct, kw_only=True):
+    """The daemon's leave to run a job once. The process that takes it up signs it."""
+
+    token: str
+    boot_id: str
+    cards: list[str] = []  # UUIDs
+    variables: dict[str, str] = {}  # that show the job those cards alone
+    process: Process | None = None
+    restarts: bool = False  # so the end of its script may not be the end of the job
+    parked: bool = False  # by the daemon, for a job of higher priority
+    ended_at_shutdown: bool = False
+    problem: str | None = None  # why its script could not be started
+
+    def is_running(self, boot_id: str) -> bool:
+        process = self.process if self.boot_id == boot_id else None
+        return process is not None and procfs.running(process.pid, process.start_ticks)
+
+
+class Entry(Struct, kw_only=True):
+    """What it takes to list and to schedule a job. It holds no secret."""
+
+    format: int = FORMAT
+    run_id: str
+    runs_dir: str
+    name: str
+    command: list[str]  # redacted
+    submitted_at: str
+    position: int  # among the jobs of its priority
+    priority: int = 0
+    gpus: int = 0
+    among: list[str] | None = None  # the UUIDs of the cards that it may have; None for any
+    preemptible: bool = False
+    after: list[str] = []  # the folders of the runs that must complete first
+    limits: Limits = field(default_factory=Limits)
+    start: Start | None = None
+    false_starts: int = 0
+    resume_after: int | None = None  # the attempt that a reboot ended
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(Path(self.runs_dir, self.run_id))
+
+    @property
+    def earlier_attempts(self) -> int:
+        return self.resume_after or 0
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return -self.priority, self.position
+
+
+class Launch(Struct, kw_only=True):
+    """How to start a job as its submitter's shell would have, secrets and all."""
+
+    format: int = FORMAT
+    command: list[str]
+    cwd: str
+    flags: dict[str, str | list[str]]
+    environment: dict[str, str]
+    umask: int
+    open_files: int
+
+
+class _Versioned(Struct):
+    format: int
+
+
+class Queue:
+    """Anyone may read at any time. Whoever writes holds `locked`, and reads again inside it."""
+
+    def __init__(self, state: Path | None = None) -> None:
+        self.state = state or state_folder()
+        self.folder = self.state / "queue"
+        self.problems: list[str] = []  # with the files that `entries` last had to leave out
+        self._read: dict[str, tuple[tuple[int, int], Entry]] = {}
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        make_private(self.state)
+        make_private(self.folder)
+        descriptor = os.open(self.state / "queue.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def entries(self) -> list[Entry]:
+        """The jobs that have started, and then the others in the order of their turns."""
+        known, self._read, self.problems = self._read, {}, []
+        with suppress(FileNotFoundError), os.scandir(self.folder) as files:
+            for file in (file for file in files if file.name.endswith(".job")):
+                try:
+                    found = file.stat()
+                    version = found.st_ino, found.st_mtime_ns
+                    if file.name not in known or known[file.name][0] != version:
+                        known[file.name] = version, _load(file.path, Entry)
+                    self._read[file.name] = known[file.name]
+                except FileNotFoundError:
+                    continue
+                except GuardError as error:
+                    self.problems.append(str(error))
+        entries = (entry for _, entry in self._read.values())
+        return sorted(entries, key=lambda entry: (entry.start is None, entry.rank))
+
+    def entry(self, run_id: str) -> Entry | None:
+        try:
+            return _load(self._file(run_id, "job"), Entry)
+        except FileNotFoundError:
+            return None
+
+    def launch(self, run_id: str) -> Launch:
+        try:
+            return _load(self._file(run_id, "launch"), Launch)
+        except FileNotFoundError as error:
+            raise GuardError(f"{error.filename}, which held its environment, is gone") from None
+
+    def add(self, entry: Entry, launch: Launch) -> None:
+        write_atomic(self._file(entry.run_id, "launch"), jsonio.encode(launch), mode=0o600)
+        self.save(entry)
+
+    def save(self, entry: Entry) -> None:
+        write_atomic(self._file(entry.run_id, "job"), jsonio.encode(entry), mode=0o600)
+
+    def swap(self, old: Entry, new: Entry | None) -> bool:
+        """Replace or remove a job, taking the lock for it. False if it is no longer `old`."""
+        with self.locked():
+            if self.entry(old.run_id) != old:
+                return False
+            if new:
+                self.save(new)
+            else:
+                self.remove([old.run_id])
+            return True
+
+    def amend_start(self, run_id: str, token: str, **changes: object) -> Start | None:
+        """Change a start, taking the lock for it. None if the start has been withdrawn."""
+        with self.locked():
+            entry = self.entry(run_id)
+            if entry is None or entry.start is None or entry.start.token != token:
+                return None
+            start = replace(entry.start, **changes)
+            self.save(replace(entry, start=start))
+            return start
+
+    def remove(self, run_ids: Iterable[str]) -> None:
+        for run_id in run_ids:
+            self._file(run_id, "job").unlink(missing_ok=True)
+            self._file(run_id, "launch").unlink(missing_ok=True)
+        sync_folder(self.folder)
+
+    def sweep(self) -> None:
+        """Delete the environments that a killed writer left without a job."""
+        for path in self.folder.iterdir():
+            orphan = path.suffix == ".launch" and not path.with_suffix(".job").exists()
+            if orphan or path.suffix == ".tmp":
+                path.unlink()
+
+    def _file(self, run_id: str, kind: str) -> Path:
+        return self.folder / f"{run_id}.{kind}"
+
+
+def queued_jobs() -> list[Entry]:
+    """The jobs that wait, the next to start first."""
+    return [entry for entry in Queue().entries() if entry.start is None]
+
+
+def _load(path: Path | str, kind: type[T]) -> T:
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+        if jsonio.decode(data, _Versioned).format > FORMAT:
+            raise GuardError(f"{path} was written by a newer guard; upgrade guard to run that job")
+        return jsonio.decode(data, kind)
+    except FileNotFoundError:
+        raise
+    except OSError as error:
+        raise GuardError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise GuardError(f"{path} is damaged ({error}); delete it, and submit again") from None

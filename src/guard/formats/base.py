@@ -1,0 +1,140 @@
+"""What the readers of every format share: tensors, findings, and a bounded view of a file."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import BinaryIO
+
+# Past these a file is `unchecked`. They bound the time and memory that any file can cost.
+MAX_HEADER_BYTES = 16 * 1024 * 1024  # JSON, or a zip's directory: some 100,000 tensors
+MAX_TENSORS = 200_000
+MAX_NESTING = 100
+MAX_PICKLE_OPCODES = 2_000_000  # a tensor takes about 30
+
+STEP_KEYS = ("step", "global_step", "iter_num")
+_OPTIMIZER_NAME = re.compile(
+    r"(?:^|[./])(?:optim|optimizers?|optimizer_states?|exp_avg|momentum_buffer|param_groups)"
+    r"(?:$|[./])"
+)
+
+# torch's name, safetensors' name, torch's storage class, bytes in an element
+DTYPES = (
+    ("float64", "F64", "DoubleStorage", 8),
+    ("float32", "F32", "FloatStorage", 4),
+    ("float16", "F16", "HalfStorage", 2),
+    ("bfloat16", "BF16", "BFloat16Storage", 2),
+    ("float8_e4m3fn", "F8_E4M3", None, 1),
+    ("float8_e4m3fnuz", "F8_E4M3FNUZ", None, 1),
+    ("float8_e5m2", "F8_E5M2", None, 1),
+    ("float8_e5m2fnuz", "F8_E5M2FNUZ", None, 1),
+    ("float8_e8m0fnu", "F8_E8M0", None, 1),
+    ("complex32", None, None, 4),
+    ("complex64", "C64", "ComplexFloatStorage", 8),
+    ("complex128", None, "ComplexDoubleStorage", 16),
+    ("int64", "I64", "LongStorage", 8),
+    ("int32", "I32", "IntStorage", 4),
+    ("int16", "I16", "ShortStorage", 2),
+    ("int8", "I8", "CharStorage", 1),
+    ("uint64", "U64", None, 8),
+    ("uint32", "U32", None, 4),
+    ("uint16", "U16", None, 2),
+    ("uint8", "U8", "ByteStorage", 1),
+    ("bool", "BOOL", "BoolStorage", 1),
+    ("qint32", None, "QInt32Storage", 4),
+    ("qint8", None, "QInt8Storage", 1),
+    ("quint8", None, "QUInt8Storage", 1),
+)
+ITEM_BYTES = {name: size for name, _, _, size in DTYPES}
+
+
+class Torn(Exception):
+    """The file is in a known format, and is not whole."""
+
+
+class Unchecked(Exception):
+    """The file may be whole, but is past a limit or uses something that guard cannot read."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """A view of the storage at `offset` in the file. Tied tensors share a storage.
+
+    Element `(i, j)` is item `storage_offset + i * strides[0] + j * strides[1]` of that storage.
+    """
+
+    name: str  # the keys that lead to it, joined with dots
+    dtype: str  # as torch names it, such as "bfloat16"
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    storage_offset: int
+    offset: int
+    size_bytes: int  # of the whole storage
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES.get(self.dtype, 1)
+
+
+@dataclass
+class Contents:
+    """What a whole file turned out to hold."""
+
+    format: str
+    tensors: list[Tensor] = field(default_factory=list)
+    step: int | None = None
+    has_optimizer: bool = False
+    has_tensors: bool = False
+
+
+class ByteRange:
+    """Bytes `start` to `end` of a file. Asking for more than there is means that it was cut."""
+
+    def __init__(self, file: BinaryIO, start: int = 0, end: int | None = None) -> None:
+        self.file = file
+        self.start = start
+        self.end = file.seek(0, 2) if end is None else end
+
+    @property
+    def size_bytes(self) -> int:
+        return self.end - self.start
+
+    def part(self, offset: int, size_bytes: int) -> "ByteRange":
+        if offset < 0 or size_bytes < 0:
+            raise Torn("an offset in it points outside the file")
+        if (missing := offset + size_bytes - self.size_bytes) > 0:
+            raise Torn(f"it ends at least {missing:,} bytes too soon")
+        return ByteRange(self.file, self.start + offset, self.start + offset + size_bytes)
+
+    def read(self, offset: int, size_bytes: int) -> bytes:
+        self.file.seek(self.part(offset, size_bytes).start)
+        if size_bytes > MAX_HEADER_BYTES:
+            raise Unchecked(f"its header is over the limit of {MAX_HEADER_BYTES >> 20} MiB")
+        data = self.file.read(size_bytes)
+        if len(data) < size_bytes:
+            raise Torn("it shrank while it was read")
+        return data
+
+    def head(self, size_bytes: int) -> bytes:
+        return self.read(0, min(size_bytes, self.size_bytes))
+
+
+def find_step(top: Mapping[object, object]) -> int | None:
+    for value in map(top.get, STEP_KEYS):
+        if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value):
+            return int(value)
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            continue
+        if 0 <= value < 2**63 and value % 1 == 0:
+            return int(value)
+    return None
+
+
+def names_optimizer(name: str) -> bool:
+    return _OPTIMIZER_NAME.search(name) is not None
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1] * len(shape)
+    for axis in reversed(range(len(shape) - 1)):
+        strides[axis] = strides[axis + 1] * max(shape[axis + 1], 1)
+    return tuple(strides)

@@ -1,0 +1,99 @@
+"""Zip archives, read strictly: `zipfile` forgives bytes before and after an archive."""
+
+import struct
+from dataclasses import dataclass
+
+from guard.formats.base import MAX_TENSORS, ByteRange, Torn, Unchecked
+
+MAGIC = b"PK\x03\x04"
+
+_END = struct.Struct("<4s6xHIIH")
+_END64 = struct.Struct("<4s28xQQQ")
+_LOCATOR_BYTES = 20
+_CENTRAL = struct.Struct("<4s4xHH8xIIHHH8xI")
+_LOCAL = struct.Struct("<4s22xHH")
+_IN_ZIP64 = 0xFFFFFFFF
+
+
+@dataclass(slots=True)
+class Member:
+    name: str
+    data: ByteRange
+    compressed: bool
+    size_bytes: int  # once it is decompressed
+    # Where in the file its CRC-32 is written: the directory, then the header or the descriptor.
+    crc_offsets: tuple[int, int]
+
+
+def read_archives(window: ByteRange) -> list[list[Member]]:
+    """The members of the archives that fill `window` end to end, as in a .distcp file."""
+    archives: list[list[Member]] = []
+    while window.size_bytes:
+        if len(archives) == MAX_TENSORS:
+            raise Unchecked(f"it is over the limit of {MAX_TENSORS:,} archives")
+        try:
+            start, members = _last_archive(window)
+        except (struct.error, StopIteration):
+            raise Torn("its zip directory is damaged") from None
+        archives.append(members)
+        window = window.part(0, start)
+    return archives[::-1]
+
+
+def _last_archive(window: ByteRange) -> tuple[int, list[Member]]:
+    end = _find_end(window)
+    _, count, size_bytes, offset, _ = _END.unpack(window.read(end, _END.size))
+    if end >= _LOCATOR_BYTES and window.read(end - _LOCATOR_BYTES, 4) == b"PK\x06\x07":
+        end -= _LOCATOR_BYTES + _END64.size
+        magic, count, size_bytes, offset = _END64.unpack(window.read(end, _END64.size))
+        if magic != b"PK\x06\x06":
+            raise Torn("its zip64 end record is damaged")
+    start = end - size_bytes - offset
+    body = window.part(start, offset)
+    directory = window.read(start + offset, size_bytes)
+    members, at = [], 0
+    while at < len(directory):
+        member, at = _member(body, directory, at)
+        members.append(member)
+    if len(members) != count:
+        raise Torn(f"its zip directory lists {len(members):,} of {count:,} entries")
+    return start, members
+
+
+def _find_end(window: ByteRange) -> int:
+    """Where the end record is. Only a comment of the length that it states may follow it."""
+    for reach in (_END.size, _END.size + 0xFFFF):
+        start = max(0, window.size_bytes - reach)
+        tail = window.read(start, window.size_bytes - start)
+        at = tail.rfind(b"PK\x05\x06")
+        comment_bytes = len(tail) - at - _END.size
+        if at >= 0 and comment_bytes >= 0 and _END.unpack_from(tail, at)[-1] == comment_bytes:
+            return start + at
+    raise Torn("it does not end with a zip end record")
+
+
+def _member(body: ByteRange, directory: bytes, at: int) -> tuple[Member, int]:
+    magic, flags, method, stored, size, *lengths, offset = _CENTRAL.unpack_from(directory, at)
+    name_at = at + _CENTRAL.size
+    name = directory[name_at : name_at + lengths[0]]
+    if _IN_ZIP64 in (size, stored, offset):
+        wide = iter(_zip64_numbers(directory[name_at + lengths[0] : name_at + sum(lengths[:2])]))
+        size, stored, offset = [next(wide) if n == _IN_ZIP64 else n for n in (size, stored, offset)]
+    local_magic, *local_lengths = _LOCAL.unpack(body.read(offset, _LOCAL.size))
+    if (magic, local_magic) != (b"PK\x01\x02", MAGIC) or (method == 0 and stored != size):
+        raise Torn("one of its zip entries is damaged")
+    data = body.part(offset + _LOCAL.size + sum(local_lengths), stored)
+    second_crc = data.end + 4 if flags & 8 else body.start + offset + 14
+    member = Member(
+        name.decode(errors="replace"), data, method != 0, size, (body.end + at + 16, second_crc)
+    )
+    return member, name_at + sum(lengths)
+
+
+def _zip64_numbers(extra: bytes) -> tuple[int, ...]:
+    at = 0
+    while True:
+        tag, size_bytes = struct.unpack_from("<HH", extra, at)
+        if tag == 1:
+            return struct.unpack_from(f"<{size_bytes // 8}Q", extra, at + 4)
+        at += 4 + size_bytes

@@ -1,0 +1,1 @@
+"""Every way to start a run: exec, resume, restart, branch and eval."""

@@ -1,0 +1,162 @@
+"""New runs that start from another's checkpoint: branches and evaluations."""
+
+import os
+import re
+import shlex
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from guard.command.edit import with_arguments, with_options
+from guard.core import jsonio
+from guard.launch import starting_copy
+from guard.launch.attempt import reference
+from guard.launch.backup import protected
+from guard.launch.drift import drift
+from guard.launch.from_record import Secrets, recorded_job, saved_configs
+from guard.launch.overwrite_check import OutputPlan, plan_output
+from guard.launch.restart import restarted
+from guard.launch.restore import describe
+from guard.launch.resume_args import (
+    SELF_RESUMING_MARKER,
+    asks_guard,
+    looks_in_output,
+    with_resume_args,
+)
+from guard.provenance.secret_patterns import MARKER
+from guard.runs.records import Checkpoint, Manifest, Parent
+from guard.runs.run import RunFolder
+from guard.runs.settings import Settings, Typed
+from guard.supervisor.job import Job, mentions
+from guard.supervisor.session import Session
+
+if TYPE_CHECKING:
+    from guard.supervisor.attempt import Outcome
+
+_CONFIG = r"(?<!\$)\{config\}"
+_MACHINE_LIMITS = r"gpu-.*|max-(ram|vram|system-ram)|min-disk|no-cgroup"
+
+
+class BranchPoint(Struct):
+    run: RunFolder
+    checkpoint: Checkpoint
+
+    def start(self, job: Job, kind: str) -> Job:
+        step, sha256 = self.checkpoint.step, self.checkpoint.sha256
+        parent = Parent(run_id=self.run.id, kind=kind, step=step, checkpoint_sha256=sha256)
+        return replace(job, parent=parent, checkpoint=starting_copy.path_of_copy(self.checkpoint))
+
+
+@contextmanager
+def branch_plan(
+    origin: BranchPoint,
+    arguments: list[str],
+    flags: Mapping[str, Typed],
+    secrets: Secrets,
+    *,
+    in_place: bool,
+) -> Iterator[OutputPlan]:
+    """The parent's command with `arguments` added, under its settings but for `flags`."""
+    run, manifest = origin.run, origin.run.read_manifest()
+    flags = {"name": f"{manifest.name}-branch", **flags}  # or the parent's name would mean this run
+    job = recorded_job(run, flags, secrets, without=["config"])
+    with saved_configs(run, job, secrets, as_now=flags.get("config", ())) as job:
+        if not mentions(arguments, "checkpoint"):
+            step = origin.checkpoint.step
+            job = with_resume_args(
+                run, job, retry=f"guard branch {reference(run, str(step or 'last'))}"
+            )
+        job = origin.start(replace(job, command=with_arguments(job, arguments)), "branch")
+        yield plan_output(run, job, in_place=in_place)
+
+
+def run_branch(
+    session: Session, origin: BranchPoint, plan: OutputPlan, secrets: Secrets
+) -> "Outcome":
+    run, job = origin.run, plan.job
+    with session.progress() as on_progress:
+        first = replace(job, warnings=[*job.warnings, *drift(run, job, on_progress)])
+    with ExitStack() as stack:
+        _enter(stack, session, origin, plan, to_output=looks_in_output(job))
+        stack.enter_context(session.before_each_child(lambda new: _pass_on_marker(run, new)))
+        session.console.info(f"branching from {describe(run, origin.checkpoint)} of {run.id}.")
+        return restarted(session, job, session.run(first), secrets)
+
+
+@contextmanager
+def eval_plan(
+    origin: BranchPoint, command: list[str], flags: Mapping[str, Typed], *, in_place: bool
+) -> Iterator[OutputPlan]:
+    """`command` is run where it is typed, with the run's interpreter and its limits on the machine.
+
+    The run's config is in a JSON file, which GUARD_CONFIG and {config} name.
+    """
+    run, manifest = origin.run, origin.run.read_manifest()
+    with tempfile.TemporaryDirectory(prefix="guard-") as folder:
+        config = Path(folder, "config.json")
+        config.write_bytes(jsonio.encode(_without_secrets(manifest.config), pretty=True))
+        options = _inherited(manifest) | dict(flags) | {"runs-dir": str(run.runs_dir)}
+        options["config"] = [str(config), *flags.get("config", ())]
+        job = Job(
+            command=[re.sub(_CONFIG, lambda _: str(config), word) for word in command],
+            settings=Settings(options, Path.cwd()),
+            environment={**os.environ, "GUARD_CONFIG": str(config)},
+        )
+        # Those of a settings file are meant for the training script.
+        resume_args = job.settings["resume-args"] if "resume-args" in flags else []
+        output_args = job.settings["output-args"] if "output-args" in flags else []
+        job = origin.start(replace(job, command=with_options(job, resume_args)), "eval")
+        if not (mentions(job.command, "checkpoint") or asks_guard(job)):
+            job.warnings = [
+                f"nothing shows that {shlex.quote(job.name)} learns its checkpoint. Put "
+                "{checkpoint} in its arguments, unless it reads GUARD_CHECKPOINT."
+            ]
+        yield plan_output(run, job, in_place=in_place, output_args=output_args)
+
+
+def run_eval(session: Session, origin: BranchPoint, plan: OutputPlan) -> "Outcome":
+    with ExitStack() as stack:
+        _enter(stack, session, origin, plan, to_output=False)
+        run = origin.run
+        session.console.info(f"evaluating {describe(run, origin.checkpoint)} of {run.id}.")
+        outcome = session.run(plan.job)
+        shutil.rmtree(outcome.run.path / starting_copy.FOLDER, ignore_errors=True)
+        return outcome
+
+
+def _enter(
+    stack: ExitStack, session: Session, origin: BranchPoint, plan: OutputPlan, *, to_output: bool
+) -> None:
+    job = plan.job
+    if job.python() is None:
+        job.executable()  # so that a mistyped command is not found out only after the copying
+    stack.enter_context(
+        starting_copy.copied(session, origin.run, origin.checkpoint, job, to_output=to_output)
+    )
+    stack.enter_context(protected(session, plan))
+
+
+def _pass_on_marker(parent: RunFolder, branch: RunFolder) -> None:
+    """A branch may crash before its script has shown that it, too, uses guard.checkpoint()."""
+    if (parent.path / SELF_RESUMING_MARKER).exists():
+        (branch.path / SELF_RESUMING_MARKER).touch()
+
+
+def _inherited(manifest: Manifest) -> dict[str, Typed]:
+    options = {n: v for n, v in manifest.options.items() if re.fullmatch(_MACHINE_LIMITS, n)}
+    python = manifest.env.python
+    return options | ({"python": python} if python and os.access(python, os.X_OK) else {})
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    return None if isinstance(value, str) and MARKER in value else value

@@ -1,0 +1,137 @@
+"""How a run's code, packages and data differ now from its record."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from guard.command.edit import script_file
+from guard.core.errors import GuardError
+from guard.core.paths import shown
+from guard.launch.restore import OnProgress
+from guard.provenance import code, datasets, environment
+from guard.provenance.interpreter import python_of
+from guard.provenance.redaction import Redactor
+from guard.provenance.startup import CaptureRequest, ConfigFile
+from guard.runs.messages import Message, Progress
+from guard.runs.records import Environment, Manifest
+from guard.runs.run import RunFolder
+from guard.supervisor.job import Job
+from guard.watch.window import to_ns
+
+_MAX_NAMED = 5
+
+
+def drift(run: RunFolder, job: Job, on_progress: OnProgress) -> list[str]:
+    """Warnings for `job`, which is to run the same code again."""
+    manifest, warnings = run.read_manifest(), []
+    with tempfile.TemporaryDirectory(prefix="guard-") as folder:
+        now = RunFolder(Path(folder))  # recorded afresh, by the same rules
+        now.inputs_dir.mkdir()
+        for subject, changes in (
+            ("code", _code(run, manifest, job, now)),
+            ("packages", _packages(run, manifest, job, now)),
+            ("data", _data(run, manifest, on_progress)),
+        ):
+            try:
+                warnings += list(changes)
+            except (GuardError, OSError) as error:
+                warnings.append(f"cannot check the run's {subject} for changes: {error}")
+    return warnings
+
+
+def _code(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) -> Iterator[str]:
+    began_ns = to_ns(manifest.started_at) + 10**6
+    if manifest.git is None:
+        if (script := script_file(job)) and script.stat().st_mtime_ns > began_ns:
+            yield f"the code has changed since the run began: {shown(script)} was edited."
+        return
+    request = CaptureRequest(
+        command=job.command,
+        cwd=manifest.cwd,
+        python=None,
+        commit=manifest.git_sha,
+        opened_ns=began_ns,  # so that what the run itself has written is not taken for source
+        configs=[ConfigFile(path=i.path, data=None) for i in manifest.inputs if i.kind == "config"],
+        inputs=[i.path for i in manifest.inputs if i.kind == "data"],
+    )
+    found = code.record(now, request, Path(manifest.git.root), Redactor())
+    if found.commit != manifest.git_sha:
+        old, new = ((commit or "none")[:7] for commit in (manifest.git_sha, found.commit))
+        yield f"the code has changed since the run began: its commit was {old}, and is {new}."
+        return
+    before, after = _patches(run, manifest.git.diff), _patches(now, found.git.diff)
+    told_elsewhere = {os.path.relpath(c.path, manifest.git.root) for c in request.configs}
+    paths = {path for path in before | after if before.get(path) != after.get(path)}
+    inside_runs = os.path.relpath(run.runs_dir, manifest.git.root) + "/"
+    if edited := sorted(p for p in paths - told_elsewhere if not p.startswith(inside_runs)):
+        yield f"the code has changed since the run began: {_some(edited)}."
+
+
+def _patches(run: RunFolder, diff: str | None) -> dict[str, str]:
+    """Each file's part of a recorded diff, by its path."""
+    text = os.fsdecode(run.resolve(diff).read_bytes()) if diff else ""
+    parts = (part.partition("\n") for part in f"\n{text}".split("\ndiff --git ")[1:])
+    return {
+        names[: len(names) // 2].strip('"').removeprefix("a/"): body.rstrip("\n")
+        for names, _, body in parts
+    }
+
+
+def _packages(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) -> Iterator[str]:
+    before, after = manifest.env, Environment()
+    if not (before.python and before.packages):
+        return
+    python = job.python() or before.python
+    if not os.access(python, os.X_OK):
+        python = python_of(job.command, job.cwd) or python
+    with _variables(job.environment):  # PYTHONPATH decides what the interpreter finds
+        environment.add_python(after, now, python, job.cwd, 0, Redactor())
+    if (python, after.python_version) != (before.python, before.python_version):
+        yield (
+            f"the interpreter has changed since the run began: it was {before.python} "
+            f"({before.python_version}), and is {python} ({after.python_version})."
+        )
+    old, new = _versions(run, before.packages), _versions(now, after.packages or "")
+    changes = [
+        f"{name} {old.get(name, 'absent')} → {new.get(name, 'absent')}"
+        for name in sorted(old | new, key=lambda name: (name not in old, name.lower()))
+        if old.get(name) != new.get(name)
+    ]
+    if changes:
+        yield f"packages have changed since the run began: {_some(changes)}."
+
+
+@contextmanager
+def _variables(variables: Mapping[str, str]) -> Iterator[None]:
+    added = variables.keys() - os.environ.keys()
+    os.environ.update({name: variables[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]
+
+
+def _versions(run: RunFolder, listing: str) -> dict[str, str]:
+    lines = run.resolve(listing).read_text(errors="replace").splitlines()
+    return {name: version for name, _, version in (line.partition("==") for line in lines)}
+
+
+def _data(run: RunFolder, manifest: Manifest, on_progress: OnProgress) -> Iterator[str]:
+    def notify(notice: Message) -> None:
+        if isinstance(notice, Progress):
+            on_progress(notice.label, notice.done_bytes, notice.total_bytes)
+
+    for entry in manifest.inputs:
+        if entry.kind == "data" and entry.sha256:
+            found = datasets.record(entry.path, run.runs_dir, to_ns(manifest.started_at), notify)
+            if found.sha256 != entry.sha256:
+                why = f": {found.problem}" if found.problem else ""
+                yield f"the data {shown(entry.path)} has changed since the run began{why}."
+
+
+def _some(items: list[str]) -> str:
+    more = len(items) - _MAX_NAMED
+    return ", ".join(items[:_MAX_NAMED]) + f", and {more:,} more" * (more > 0)

@@ -1,0 +1,176 @@
+"""Fetching a run that is not here, for a command that names it, and taking over a pulled one."""
+
+import os
+import re
+import shlex
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from guard.core import clock
+from guard.core.errors import GuardError, UsageError
+from guard.core.units import format_duration, format_size
+from guard.launch.restore import (
+    OnProgress,
+    abandoned,
+    by_loss,
+    is_usable,
+    no_progress,
+    recorded_checkpoints,
+)
+from guard.remotes import relocate
+from guard.remotes.mirror import RECORD_EVERY_S
+from guard.remotes.pull import call_lost, pull_run
+from guard.remotes.remote import NoSuchRunError, Remote, is_dated
+from guard.remotes.transport import TIMEOUT_S
+from guard.runs.lookup import find_run
+from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
+from guard.runs.run import RunFolder, liveness
+from guard.runs.settings import Settings
+
+Say = Callable[[str], None]
+
+_SILENCE_S = 5 * RECORD_EVERY_S  # after which a mirrored run is taken for lost
+
+
+def fetch_run(
+    settings: Settings,
+    runs_dir: Path,
+    reference: str | None,
+    say: Say,
+    on_progress: OnProgress = no_progress,
+) -> None:
+    """See that the run and checkpoint of RUN or RUN@PICK are here, if a remote has them.
+
+    With no remote to ask it does nothing, and leaves the command to say what is missing.
+    """
+    name, pick = split(reference)
+    run = _here(runs_dir, reference) or _here(runs_dir, name)
+    getting = partial(_pull, settings, runs_dir, pick, say, on_progress)
+    if run is None and name and (remote := settings.default_remote):
+        try:
+            getting(name, Remote(settings.remote(remote), remote))
+        except NoSuchRunError as error:
+            raise GuardError(f"no run {name!r} in {runs_dir}, nor on {error}") from None
+    elif run and (origin := relocate.origin_of(run)):
+        if _may_lack(run, pick):
+            try:
+                getting(run.id, Remote(origin.remote, origin.remote))
+            except GuardError as error:
+                say(f"warning: going by what is here, as no more could be fetched: {error}")
+        _follow_the_user(run, settings.cwd)
+
+
+def refuse_if_on_remote(settings: Settings, run: RunFolder) -> None:
+    """For a --run-id that is not here, as after the loss of a disk. An outage is no refusal."""
+    if is_dated(run.id):  # made up just now, for a Slurm job
+        return
+    name, ids = settings["push"], set[str]()
+
+    def look() -> None:
+        with suppress(GuardError), Remote(settings.remote(name), name) as remote:
+            ids.update(remote.snapshots())
+
+    # A thread, because a read from a dead network mount never returns.
+    looker = threading.Thread(target=look, daemon=True)
+    looker.start()
+    looker.join(TIMEOUT_S)
+    if run.id in ids and not os.path.lexists(run.path):  # or another node has just begun it
+        raise GuardError(
+            f"{name} has a run {run.id} already, and this would start it from the beginning.\n"
+            f"To carry it on, first: guard pull {shlex.join([run.id, name])}\n"
+            "For a new run, choose another --run-id."
+        )
+
+
+def split(reference: str | None) -> tuple[str | None, str | None]:
+    """RUN, and what follows its @."""
+    if match := re.fullmatch(r"(?i)(.*)@\s*(last|best|[0-9]{1,18})\s*", reference or ""):
+        return match[1] or None, match[2].lower()
+    return reference, None
+
+
+def picked(
+    pick: str | None, run: RunFolder, manifest: Manifest, there: list[Checkpoint]
+) -> list[Checkpoint]:
+    """The one of these that a command would take for `pick`, or none."""
+    left_behind = abandoned(manifest.attempts, there)
+    roles = ("artifact", "weights", "resume")
+    ranked = sorted(
+        there,
+        key=lambda c: (c.state == "intact", roles.index(c.role), c.number not in left_behind),
+    )[::-1]
+    if pick == "best" and ranked:
+        return by_loss(run, ranked)[:1]
+    return [c for c in ranked if pick in (None, "last") or c.step == int(pick or 0)][:1]
+
+
+def take_over_run(run: RunFolder, say: Say, *, at_once: bool = False) -> None:
+    """End the record of a pulled run that was live, so that it can be resumed here."""
+    manifest = run.read_manifest()
+    if manifest.state not in LIVE_STATES or not relocate.ran_elsewhere(run, manifest):
+        return
+    supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
+    if supervisor is None or liveness(run, supervisor) != "elsewhere":
+        return
+    status = run.read_status()
+    silence_s = clock.age_s(status.time if status else manifest.attempts[-1].started_at)
+    heard = f"{run.id} was last heard of on {supervisor.host}, {format_duration(silence_s)} ago"
+    if silence_s < _SILENCE_S and not at_once:
+        origin = relocate.origin_of(run)
+        both = shlex.join([run.id, origin.remote] if origin else [run.id])
+        raise GuardError(
+            f"{heard}, and may still be running.\nIf it is not: guard pull --take-over {both}"
+        )
+    run.write_manifest(call_lost(run, manifest))
+    say(f"{heard}, and is taken for lost.")
+
+
+def _here(runs_dir: Path, reference: str | None) -> RunFolder | None:
+    try:
+        return find_run(runs_dir, reference)
+    except UsageError:
+        raise  # it could be any of several
+    except GuardError:
+        return None
+
+
+def _pull(
+    settings: Settings,
+    runs_dir: Path,
+    pick: str | None,
+    say: Say,
+    on_progress: OnProgress,
+    name: str,
+    remote: Remote,
+) -> None:
+    with remote:
+        choose = partial(picked, pick)
+        pulled = pull_run(
+            name, remote, runs_dir, settings.cwd, choose=choose, on_progress=on_progress
+        )
+    if pulled.changed:
+        say(f"fetched {pulled.run_id} from {remote.name} ({format_size(pulled.received_bytes)}).")
+
+
+def _may_lack(run: RunFolder, pick: str | None) -> bool:
+    manifest = run.read_manifest()
+    if manifest.state in LIVE_STATES:
+        return relocate.ran_elsewhere(run, manifest)
+    whole = [c for c in recorded_checkpoints(run) if c.state in ("intact", "unchecked")]
+    return not all(is_usable(run, c) for c in picked(pick, run, manifest, whole))
+
+
+def _follow_the_user(run: RunFolder, cwd: Path) -> None:
+    """A run that was pulled from some other directory moves to the one that has its script."""
+    manifest = run.read_manifest()
+    if relocate.ran_elsewhere(run, manifest):
+        here = relocate.moved(manifest, relocate.moves_to(manifest, cwd))
+        if _files_named(here) > _files_named(manifest):
+            run.write_manifest(here)
+
+
+def _files_named(manifest: Manifest) -> int:
+    return sum(os.path.isfile(os.path.join(manifest.cwd, word)) for word in manifest.command)

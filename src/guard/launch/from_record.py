@@ -1,0 +1,274 @@
+"""A run's job, made again from its record.
+
+    secrets = Secrets(typed)                               # from guard.workflows.supplying
+    job = recorded_job(run, flags, secrets)                # a new run, unless you set `job.run`
+    with saved_configs(run, job, secrets) as job:
+        session.run(job)
+
+The job has the real command with its placeholders, and the run's directory, settings, interpreter
+and variables. Whatever could not be as it was is in `job.warnings`.
+
+Putting secrets back where a record has markers. A marker is never run.
+"""
+
+import os
+import re
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from guard.core.errors import GuardError, UsageError
+from guard.core.hashing import Changed, hash_file
+from guard.core.paths import shown
+from guard.provenance.interpreter import python_of
+from guard.provenance.redaction import Redactor, is_code
+from guard.provenance.secret_patterns import MARKER
+from guard.provenance.startup import MAX_CONFIG_BYTES
+from guard.remotes.relocate import ran_elsewhere
+from guard.runs.options import OPTIONS
+from guard.runs.records import Input, Manifest
+from guard.runs.run import RunFolder
+from guard.runs.settings import Settings, Typed
+from guard.supervisor.job import Job
+
+Values = dict[str, list[str]]  # by key: one for each of its markers, and the last for the rest
+
+# These belong to a shell or to one launch, and would be wrong in another.
+_PASSING_VARIABLES = r"PATH|VIRTUAL_ENV|CONDA_.*|MASTER_.*|.*RANK|WORLD_SIZE|SLURM_.*|WANDB_SERVICE"
+
+
+class Secrets:
+    """Those given as `--secret KEY=VALUE`, and then those of the environment."""
+
+    def __init__(self, typed: Iterable[str] = ()) -> None:
+        self._given: Values = defaultdict(list)
+        for pair in typed:
+            key, _, value = pair.partition("=")
+            if not key.strip() or not value or MARKER in value:
+                raise UsageError("--secret takes KEY=VALUE")
+            self._given[_variable(key)].append(value)
+
+    def values(self, key: str) -> list[str]:
+        name = _variable(key)
+        return self._given.get(name) or list(filter(None, [os.environ.get(name)]))
+
+    def filled(
+        self, texts: list[str], keys: list[str], where: str, found: Values | None = None
+    ) -> list[str]:
+        """`texts` with a value for each marker; `keys` names the markers in order.
+
+        What was `found` in the original file comes after --secret, and before the environment.
+        """
+        known = {
+            key: self._given.get(_variable(key)) or (found or {}).get(key) or self.values(key)
+            for key in keys
+        }
+        if missing := [key for key in known if not known[key]]:
+            raise GuardError(
+                f"{where} had a secret, which guard did not record. Set "
+                f"{' and '.join(map(_variable, missing))} in the environment, or add "
+                + " ".join(f"--secret {key}=VALUE" for key in missing)
+            )
+        if sum(text.count(MARKER) for text in texts) != len(keys):
+            raise GuardError(f"{where} has a {MARKER} that the run's record does not explain")
+        waiting, used = iter(keys), Counter[str]()
+
+        def fill(_: re.Match[str]) -> str:
+            key = next(waiting)
+            used[key] += 1
+            value = known[key][min(used[key], len(known[key])) - 1]
+            if key == _variable(key):
+                os.environ[key] = value  # only from there will the next record know it as secret
+            return value
+
+        return [re.sub(MARKER, fill, text) for text in texts]
+
+
+def secrets_in(text: str, *, code: bool) -> Values:
+    """What redacting `text` would take out of it."""
+    redacted, keys = Redactor().text(text, code=code)
+    found: Values = defaultdict(list)
+    waiting = iter(keys)
+    for line, masked in zip(text.split("\n"), redacted.split("\n"), strict=True):
+        if line != masked:
+            match = re.fullmatch("(.+?)".join(map(re.escape, masked.split(MARKER))), line)
+            for value, key in zip(match.groups() if match else (), waiting, strict=False):
+                found[key].append(value)
+    return found
+
+
+def _variable(key: str) -> str:
+    return re.sub(r"\W+", "_", key.strip()).strip("_").upper()
+
+
+def recorded_job(
+    run: RunFolder,
+    flags: Mapping[str, Typed],
+    secrets: Secrets,
+    *,
+    without: Collection[str] = (),
+    cwd: Path | None = None,
+) -> Job:
+    """`flags` win over the recorded settings, of which those named in `without` are dropped.
+
+    `cwd` stands in for the run's directory. Raises GuardError.
+    """
+    manifest = run.read_manifest()
+    if not manifest.command or not manifest.attempts or not manifest.attempts[-1].command:
+        raise GuardError(f"{run.id} was not started by guard exec, so it has no command to run")
+    if is_foreign := ran_elsewhere(run, manifest):
+        manifest = _for_this_machine(manifest)
+    cwd = cwd or Path(manifest.cwd)
+    if not os.path.isdir(cwd):
+        raise GuardError(f"{run.id} ran in {cwd}, which is gone; put it back, or link to it there")
+    of_command = [r for r in manifest.redactions if r.source == "command"]
+    command = secrets.filled(manifest.command, [r.key for r in of_command], "the command")
+    options = {n: v for n, v in manifest.options.items() if n in OPTIONS and n not in without}
+    options |= {name: _from_here(name, typed) for name, typed in flags.items()}
+    if command[0].lower().endswith(".py") and "python" not in flags and not is_foreign:
+        options["python"] = recorded_python(manifest)
+    for name, typed in options.items():
+        if MARKER in typed:
+            raise GuardError(f"--{name} had a secret, which guard did not record; give it again")
+    environment, warnings = _environment(manifest, command, cwd, secrets)
+    settings = Settings(options | {"runs-dir": str(run.runs_dir)}, cwd)
+    return Job(command=command, settings=settings, environment=environment, warnings=warnings)
+
+
+def recorded_python(manifest: Manifest) -> str:
+    """The interpreter of a .py script's last attempt."""
+    python = manifest.attempts[-1].command[0]
+    if not os.access(python, os.X_OK):
+        raise GuardError(f"the run's interpreter, {python}, is gone; name another with --python")
+    return python
+
+
+@contextmanager
+def saved_configs(
+    run: RunFolder, job: Job, secrets: Secrets, *, as_now: Collection[str] = ()
+) -> Iterator[Job]:
+    """Yield `job` with the saved copy in the place of each config file that has changed.
+
+    Those named in `as_now` are left as they are. A copy with its secrets put back is kept out of
+    the run's folder, and goes when the block ends.
+    """
+    manifest = run.read_manifest()
+    command, warnings = job.command, []
+    wanted_now = {os.path.abspath(os.path.expanduser(path)) for path in as_now}
+    with tempfile.TemporaryDirectory(prefix="guard-") as private:
+        for number, entry in enumerate(manifest.inputs):
+            if entry.kind != "config" or _is_unchanged(entry):
+                continue
+            change = f"the config {shown(entry.path)} " + (
+                "has changed" if os.path.exists(entry.path) else "is gone"
+            )
+            is_named = _pointing(command, job.cwd, entry.path, "") != command
+            if entry.path in wanted_now or not is_named or not _has_copy(run, entry):
+                warnings.append(f"{change} since the run began, and is taken as it is now.")
+                continue
+            copy = _usable_copy(run, manifest, entry, secrets, Path(private, str(number)))
+            command = _pointing(command, job.cwd, entry.path, str(copy))
+            other = f" To use it as it is now, add --config {shown(entry.path)}"
+            warnings.append(
+                f"{change}, so the run's saved copy is used." + other * os.path.exists(entry.path)
+            )
+        yield replace(job, command=command, warnings=[*job.warnings, *warnings])
+
+
+def _for_this_machine(manifest: Manifest) -> Manifest:
+    """Without another machine's interpreter, nor the variables that name its folders and cards."""
+    program, *arguments = manifest.command
+    is_gone = os.path.isabs(program) and not program.endswith(".py") and not os.path.exists(program)
+    variables = {
+        name: value
+        for name, value in manifest.env.variables.items()
+        if "/" not in value and not name.endswith("_VISIBLE_DEVICES")
+    }
+    return replace(
+        manifest,
+        command=[os.path.basename(program) if is_gone else program, *arguments],
+        options={name: typed for name, typed in manifest.options.items() if name != "python"},
+        env=replace(manifest.env, python=None, variables=variables),
+    )
+
+
+def _from_here(name: str, typed: Typed) -> Typed:
+    """A path that is typed now is relative to where it is typed."""
+    if isinstance(typed, list):
+        return [str(_from_here(name, item)) for item in typed]
+    on_path = name == "python" and "/" not in typed and not os.path.exists(typed)
+    is_path = OPTIONS[name].path and typed.strip() and not on_path
+    return os.path.abspath(os.path.expanduser(typed)) if is_path else typed
+
+
+def _environment(
+    manifest: Manifest, command: list[str], cwd: Path, secrets: Secrets
+) -> tuple[dict[str, str], list[str]]:
+    """A new terminal has neither the run's CUDA_VISIBLE_DEVICES nor its activated environment."""
+    environment, warnings, restored = dict(os.environ), [], []
+    for name, value in manifest.env.variables.items():
+        if re.fullmatch(_PASSING_VARIABLES, name):
+            continue
+        if MARKER in value:
+            environment.update((name, secret) for secret in secrets.values(name))
+            if name not in environment:
+                warnings.append(f"{name} held a secret, and is not set now; see --secret.")
+        elif name not in environment:
+            environment[name] = value
+            restored.append(name)
+        elif environment[name] != value:
+            warnings.append(f"{name} has changed since the run began, when it was {value}.")
+    if restored:
+        warnings.append(f"set again as when the run began: {', '.join(restored)}.")
+    python = manifest.env.python
+    is_found = command[0].lower().endswith(".py") or python == python_of(command, cwd)
+    if python and not is_found and os.access(python, os.X_OK):
+        environment["PATH"] = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])
+    return environment, warnings
+
+
+def _is_unchanged(entry: Input) -> bool:
+    with suppress(OSError, Changed):
+        return hash_file(entry.path) == entry.sha256
+    return False
+
+
+def _has_copy(run: RunFolder, entry: Input) -> bool:
+    return entry.copy is not None and run.resolve(entry.copy).is_file()
+
+
+def _usable_copy(
+    run: RunFolder, manifest: Manifest, entry: Input, secrets: Secrets, private: Path
+) -> Path:
+    copy = run.resolve(entry.copy or "")
+    keys = [r.key for r in manifest.redactions if r.source == "config" and r.path == entry.path]
+    if not keys:
+        return copy
+    found = {}
+    with suppress(OSError), open(entry.path, "rb") as file:
+        text_now = file.read(MAX_CONFIG_BYTES).decode(errors="replace")
+        found = secrets_in(text_now, code=is_code(entry.path))
+    saved = copy.read_bytes().decode(errors="replace")
+    [text] = secrets.filled([saved], keys, f"the config {shown(entry.path)}", found)
+    private.mkdir()
+    (private / copy.name).write_bytes(os.fsencode(text))
+    return private / copy.name
+
+
+def _pointing(command: list[str], cwd: Path, old: str, new: str) -> list[str]:
+    """With `new` wherever the file `old` is named: alone, after = or @, or in a list."""
+    real = os.path.realpath(old)
+
+    def swapped(piece: str) -> str:
+        names_it = piece and os.path.realpath(cwd / os.path.expanduser(piece)) == real
+        return new if names_it else piece
+
+    def word_swapped(word: str) -> str:
+        whole = swapped(word)
+        return whole if whole != word else "".join(map(swapped, re.split(r"([=,]|^@)", word)))
+
+    return [command[0], *map(word_swapped, command[1:])]

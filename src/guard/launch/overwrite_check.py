@@ -1,0 +1,287 @@
+"""Keeping a run that repeats another's command from harming the original's checkpoints.
+
+    plan = make_plan(original, job, in_place=False)    # changes nothing; GuardError if it refuses
+    if dry_run:
+        print(*plan_lines(plan), sep="\\n")
+    else:
+        with protected(session, plan):                 # from guard.workflows.putting_back
+            outcome = session.run(plan.job)            # once, or several times
+        session.exit_as(outcome)                       # only after the block
+
+Output is redirected if it can be. If not, what is at risk is stored first and put back after,
+which is possible only once the original has ended. Make the plan last, when the job has all its
+arguments and its checkpoint.
+
+Other runs that save where a run does, as tomorrow's run of the same script will.
+"""
+
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from itertools import pairwise
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from guard.command.edit import given_values, recipe_of, script_text, with_options
+from guard.command.parse import split
+from guard.command.places import named_places
+from guard.core import jsonio
+from guard.core.errors import GuardError
+from guard.core.paths import shown, within
+from guard.core.text import plural, printable
+from guard.core.units import format_size
+from guard.launch.lock import busy_with, lock_holder
+from guard.launch.restore import OnProgress, files_of, place_of, recorded_checkpoints
+from guard.provenance.redaction import redact_command
+from guard.runs import checkpoints, markers
+from guard.runs.lookup import all_runs
+from guard.runs.records import LIVE_STATES, Checkpoint
+from guard.runs.run import RunFolder
+from guard.store import ChangedError, Store
+from guard.supervisor.job import Job, mentions
+from guard.supervisor.recovery import read_or_recover
+from guard.watch.window import to_ns
+
+_SLACK_NS = 10**7  # a record's times are rounded
+
+WAYS_OUT = (
+    "Send its output elsewhere, with {output_dir} in its arguments or with --output-args "
+    "'--out {output_dir}'; or add --in-place, to let it write there."
+)
+_ASKS_FOR_OUTPUT = r"GUARD_OUTPUT_DIR|\bguard\.(output_dir|save)\("
+_NOT_FOR_CHECKPOINTS = r"log|tensorboard|\btb|wandb|cache|sample|plot|metric|te?mp|profil"
+
+
+def saved_outside(run: RunFolder) -> list[Checkpoint]:
+    """As first recorded, even if they have since been moved into its folder."""
+    lines = jsonio.read_lines(run.checkpoints_file, Checkpoint)
+    return [line for line in lines if os.path.isabs(line.path)]
+
+
+def neighbours(run: RunFolder) -> Iterator[tuple[RunFolder, list[Checkpoint]]]:
+    """Each other run with checkpoints on disk whose paths are this one's, but for numbers."""
+    series = set(map(_series, saved_outside(run)))
+    for other in all_runs(run.runs_dir) if series else ():
+        with suppress(GuardError, OSError):  # damaged, or another user's
+            theirs = checkpoints.read_checkpoints(other) if other.id != run.id else []
+            found = [c for c in theirs if _series(c) in series and _is_there(other, c)]
+            if found and not _is_guest(other):
+                yield other, found
+
+
+def keep_later_ones(run: RunFolder, store: Store, on_progress: OnProgress) -> Iterator[str]:
+    """Store what ended runs have saved in this one's way since it ran, and yield what was done."""
+    began_ns = to_ns(run.read_manifest().attempts[-1].started_at)
+    for other, theirs in neighbours(run):
+        later = [c for c in theirs if to_ns(c.written_at) > began_ns]
+        if not later or read_or_recover(other).state in LIVE_STATES:
+            continue
+        for checkpoint in later:
+            try:
+                with suppress(ChangedError):
+                    store.store_checkpoint(other, checkpoint, "kept", on_progress=on_progress)
+            except (GuardError, OSError) as error:
+                raise GuardError(
+                    f"{other.id} has since saved in the same place, and its checkpoints cannot be "
+                    f"stored: {error}\nMove them out of the way, and try again."
+                ) from None
+        count = plural(len(later), "checkpoint")
+        yield f"{other.id} has since saved in the same place, so the store now keeps its {count}."
+
+
+def _series(checkpoint: Checkpoint) -> tuple[str, str]:
+    folder, name = os.path.split(checkpoint.path)
+    return folder, re.sub(r"\d+", "0", name)
+
+
+def _is_there(run: RunFolder, checkpoint: Checkpoint) -> bool:
+    """By its date: a hundred runs may each have left out/ckpt.pt, and hashing tells no more."""
+    if not (checkpoint.present and checkpoint.sha256) or checkpoint.state == "torn":
+        return False
+    try:
+        modified_ns = max(path.stat().st_mtime_ns for path in files_of(run, checkpoint))
+    except OSError:
+        return False
+    return abs(modified_ns - to_ns(checkpoint.written_at)) <= _SLACK_NS
+
+
+def _is_guest(run: RunFolder) -> bool:
+    """Its checkpoints are about to be moved out, when its parent's are put back."""
+    parent = run.read_manifest().parent
+    return parent is not None and os.path.exists(
+        run.runs_dir / parent.run_id / markers.PENDING_BACKUP
+    )
+
+
+class BusyError(GuardError):
+    """What is at risk cannot be stored, as its run is still at work."""
+
+
+class Risk(Struct):
+    run: RunFolder
+    checkpoints: list[Checkpoint]
+
+
+class OutputPlan(Struct, kw_only=True):
+    job: Job  # with any arguments that redirect it
+    writes: str  # where, in words
+    to_store: list[Risk] = []
+
+
+def plan_output(
+    original: RunFolder, job: Job, *, in_place: bool = False, output_args: list[str] | None = None
+) -> OutputPlan:
+    """`output_args` stands in for the job's setting. The original's ancestors are protected too,
+    and so are the runs that have saved in its place."""
+    recipe = recipe_of(job)
+    goes_home = bool(recipe and recipe.remembers_output and (job.checkpoint or job.run))
+    risks = _risks(original, job, goes_home)
+    given = job.settings["output-args"] if output_args is None else output_args
+    if not goes_home and (plan := _redirected(original, job, given or [], risks)):
+        if not (risks and _may_miss(original, plan.job, given or [], risks)):
+            return plan
+        if given and any(_busy(risk.run) for risk in risks):
+            return plan  # nothing can be stored, and the user has said how
+        job = plan.job
+    if not risks and (recorded_checkpoints(original) or not _busy(original)):
+        return OutputPlan(job=job, writes="where the script chooses; no checkpoint is at risk")
+    places = ", ".join(map(shown, places_of(risks))) or "the same folder"
+    if in_place:
+        return OutputPlan(job=job, writes=f"{places}, over the original's checkpoints (--in-place)")
+    for run in [risk.run for risk in risks] or [original]:
+        if busy := _busy(run):
+            raise BusyError(f"{busy}, and this could overwrite what is in {places}.\n{WAYS_OUT}")
+    return OutputPlan(
+        job=job, writes=f"perhaps {places}; {put_back_promise(risks)}", to_store=risks
+    )
+
+
+def plan_lines(plan: OutputPlan) -> list[str]:
+    """What --dry-run prints. The new run's folder has no name yet."""
+    job = plan.job
+    folder = RunFolder(job.settings.runs_dir / "NEW_RUN")
+    python = job.python()
+    command = redact_command(([python] if python else []) + job.arguments(folder))[0]
+    rows = [("Command", shlex.join(command)), ("Directory", str(job.cwd))]
+    rows += [("Checkpoint", shown(folder.path / job.checkpoint))] if job.checkpoint else []
+    rows += [("Writes to", plan.writes.replace("{output_dir}", shown(folder.output_dir)))]
+    rows += [("Warning", warning) for warning in job.warnings]
+    return [f"{label:12}{printable(text)}" for label, text in rows]
+
+
+def places_of(risks: list[Risk]) -> list[Path]:
+    return sorted({place_of(risk.run, c) for risk in risks for c in risk.checkpoints})
+
+
+def put_back_promise(risks: list[Risk]) -> str:
+    checkpoints = [c for risk in risks for c in risk.checkpoints]
+    size = format_size(sum(c.size_bytes or 0 for c in checkpoints))
+    count = plural(len(checkpoints), "checkpoint")
+    return f"the original's {count} ({size}) will be stored first, and put back afterwards"
+
+
+def _risks(original: RunFolder, job: Job, goes_home: bool) -> list[Risk]:
+    lineage = _lineage(original)
+    risks = [risk for run in lineage if (risk := _risk(run, goes_home)).checkpoints]
+    known = {run.id for run in (*lineage, job.run) if run}
+    return risks + [Risk(run, found) for run, found in neighbours(original) if run.id not in known]
+
+
+def _lineage(original: RunFolder) -> list[RunFolder]:
+    runs = {original.id: original}
+    parent = original.read_manifest().parent
+    while parent and parent.run_id not in runs:
+        run = RunFolder(original.runs_dir / parent.run_id)
+        if not os.path.exists(run.manifest_file):
+            break
+        runs[run.id], parent = run, run.read_manifest().parent
+    return list(runs.values())
+
+
+def _risk(run: RunFolder, goes_home: bool) -> Risk:
+    """A path inside the run's folder is relative, and no other run has cause to write there."""
+    whole = (c for c in recorded_checkpoints(run) if c.present and c.sha256)
+    exposed = (c for c in whole if goes_home or os.path.isabs(c.path))
+    if _busy(run):  # a save that is torn or gone now will soon have a successor
+        return Risk(run, list(exposed) or saved_outside(run)[-1:])
+    return Risk(run, [c for c in exposed if c.state != "torn"])
+
+
+def _busy(run: RunFolder) -> str | None:
+    if (state := read_or_recover(run).state) in LIVE_STATES:
+        return f"{run.id} is {state}"
+    return busy_with(run, claim) if (claim := lock_holder(run)) else None
+
+
+def _redirected(
+    original: RunFolder, job: Job, given: list[str], risks: list[Risk]
+) -> OutputPlan | None:
+    before = original.read_manifest().command
+    options, source = (given, "--output-args") if given else _recipe_options(original, job)
+    if options:
+        chosen = given_values(job.command, options)
+        if chosen in ([], given_values(before, options)):  # or else the user has set them already
+            job = replace(job, command=with_options(job, options))
+            chosen = given_values(job.command, options)
+        places = [os.path.realpath(job.cwd / os.path.expanduser(v)) for v in chosen if v]
+        paths = [str(risk.run.resolve(c.path)) for risk in risks for c in risk.checkpoints]
+        if any(within(path, place) for path in paths for place in places):
+            return None
+        where = "{output_dir}" if mentions(chosen or options, "output_dir") else " ".join(chosen)
+        return OutputPlan(job=job, writes=f"{where or shlex.join(options)}, by {source}")
+    is_same_script = _script(before) == _script(job.command)
+    uses = _placeholder_uses(job.command)
+    asks = re.search(_ASKS_FOR_OUTPUT, script_text(job))
+    # The original may have used its folder for logs, and saved its checkpoints elsewhere.
+    known_to_fail = is_same_script and saved_outside(original)
+    if uses - _placeholder_uses(before) or ((uses or asks) and not known_to_fail):
+        return OutputPlan(job=job, writes="{output_dir}")
+    return None
+
+
+def _may_miss(original: RunFolder, job: Job, given: list[str], risks: list[Risk]) -> bool:
+    """Whether what redirects the original's script may not be what moves its checkpoints."""
+    before = original.read_manifest().command
+    if _script(before) != _script(job.command) or not (given or _flags_for_output(job.command)):
+        return False
+    paths = [str(risk.run.resolve(c.path)) for risk in risks for c in risk.checkpoints]
+
+    def holds_them(words: list[str]) -> bool:
+        places = named_places(["", *words], str(job.cwd))
+        return any(within(path, place) for path in paths for place in places)
+
+    flags = _flags_for_output(job.command) or [given[0].partition("=")[0]]
+    if any(holds_them([flag, *given_values(before, [flag, "value"])]) for flag in flags):
+        return False  # that very option named their folder
+    if not given and _recipe_options(original, job)[0]:
+        return False
+    known = f"{script_text(job)} {shlex.join(before)}".replace("_", "-")
+    likely = (flag for flag in flags if not re.search(_NOT_FOR_CHECKPOINTS, flag.lower()))
+    is_heeded = any(flag.replace("_", "-") in known for flag in likely)
+    return not is_heeded or holds_them(job.command[1:])
+
+
+def _flags_for_output(command: list[str]) -> list[str]:
+    uses = sorted(_placeholder_uses(command))
+    return [word.partition("=")[0] if "=" in word else flag for flag, word in uses]
+
+
+def _recipe_options(original: RunFolder, job: Job) -> tuple[list[str], str]:
+    recipe = recipe_of(job)
+    if recipe is None or not re.search(recipe.output_sign, script_text(job)):
+        return [], ""
+    moves = all(fnmatchcase(c.path, recipe.output_moves) for c in saved_outside(original))
+    return list(recipe.output_args) * moves, f"the recipe for {recipe.name}"
+
+
+def _placeholder_uses(command: list[str]) -> set[tuple[str, str]]:
+    return {pair for pair in pairwise(command) if mentions([pair[1]], "output_dir")}
+
+
+def _script(command: list[str]) -> list[str]:
+    return split(command).programs[-1:]

@@ -1,0 +1,158 @@
+"""Waiting until what ended an attempt would not end the next one too.
+
+One look at the machine, before starting something on it.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from guard.core import clock, jsonio
+from guard.core.units import MIB, format_size
+from guard.policy.decide import Policy, refusal
+from guard.policy.limits import least_free_bytes, temperatures
+from guard.policy.readings import Disk, Machine, Readings
+from guard.process import sd_notify
+from guard.runs.records import Gpu, Limits, Reason, Status
+from guard.runs.run import RunFolder
+from guard.sensors.system import SystemMemory, read_disks
+from guard.supervisor.gpu_sampler import GpuSampler
+from guard.supervisor.job import Job
+from guard.supervisor.session import Session
+
+DRAIN_S = 60.0  # memory that is still in use after this long is another job's
+_SLACK_BYTES = 256 * MIB  # a desktop's own use of a card wanders
+_POLL_S = 0.25
+_FIRST_READING_S = 3.0
+
+_DRIVER_TIMEOUT_S = 3.0
+
+
+class Footprint(NamedTuple):
+    """An attempt on one card, when it held the most."""
+
+    own_bytes: int | None  # unknown in a container, or on WSL2
+    others_bytes: int
+
+
+def footprints(statuses: Iterable[Status]) -> dict[str, Footprint]:
+    """By UUID, for the cards that these statuses last listed."""
+    found: dict[str, Footprint] = {}
+    for status in statuses:
+        cards = [gpu for gpu in status.gpus if gpu.vram_used_bytes is not None]
+        found = {g.uuid: _widened(found.get(g.uuid), g) for g in cards} if cards else found
+    return found
+
+
+def undrained(gpus: list[Gpu], held: dict[str, Footprint], ended_s_ago: float) -> str | None:
+    """A driver frees a dead process's memory only some time after it has gone."""
+    for gpu in gpus:
+        if gpu.uuid not in held or gpu.vram_used_bytes is None or held[gpu.uuid].own_bytes == 0:
+            continue
+        extra_bytes = gpu.vram_used_bytes - held[gpu.uuid].others_bytes
+        if extra_bytes > _SLACK_BYTES and ended_s_ago < DRAIN_S:
+            return f"{format_size(extra_bytes)} of VRAM on {_label(gpu)} has yet to drain"
+    return None
+
+
+def unfit(gpus: list[Gpu], held: dict[str, Footprint], limits: Limits) -> str | None:
+    """A card that is too full for the run, or so hot that the run would pause at once."""
+    for gpu in (gpu for gpu in gpus if gpu.uuid in held):
+        own_bytes = held[gpu.uuid].own_bytes
+        if gpu.lost:
+            return f"{_label(gpu)} does not answer"
+        if own_bytes and gpu.vram_total_bytes and gpu.vram_used_bytes is not None:
+            free_bytes = gpu.vram_total_bytes - gpu.vram_used_bytes
+            if free_bytes + _SLACK_BYTES < own_bytes:
+                free, needed = format_size(free_bytes), format_size(own_bytes)
+                return f"{_label(gpu)} has {free} of VRAM free, and the run held {needed}"
+        heat, cool = gpu.temperature_c, temperatures(limits, gpu).resume_c
+        if own_bytes != 0 and heat is not None and cool is not None and heat > cool:
+            return f"{_label(gpu)} is at {heat:g} °C, and must cool to {cool:g}"
+    return None
+
+
+def crowded(disks: list[Disk], limits: Limits, save_bytes: int) -> str | None:
+    for disk in disks:
+        if disk.free_bytes < (needed := least_free_bytes(limits, disk.total_bytes) + save_bytes):
+            free = format_size(disk.free_bytes)
+            return f"{disk.folder} has {free} free, and the run needs {format_size(needed)}"
+    return None
+
+
+def wait_until_clear(session: Session, run: RunFolder, job: Job, *, only_drain: bool) -> None:
+    """With `only_drain`, the wait is bounded, and the rest is left to the limits."""
+    manifest = run.read_manifest()
+    attempt, limits = manifest.attempts[-1], manifest.limits
+    ended_at = attempt.ended_at or attempt.started_at
+    if only_drain and clock.age_s(ended_at) > DRAIN_S:
+        return
+    statuses = jsonio.read_lines(run.history_file, Status)
+    held = footprints(status for status in statuses if status.attempt == attempt.number)
+    saves = [c for c in manifest.checkpoints if c.state != "missed"][-2:]
+    folders = {str(run.path), *(os.path.dirname(run.resolve(c.path)) for c in saves)}
+    ran_out = manifest.reason is not None and manifest.reason.kind == "disk"
+    save_bytes = max((c.size_bytes or 0 for c in saves if ran_out), default=0)
+    cards, memory = GpuSampler(job.environment), SystemMemory()
+
+    def obstacle() -> str | None:
+        draining = undrained(cards.latest, held, clock.age_s(ended_at))
+        if draining or only_drain:
+            return draining
+        short = refusal(limits, Readings(machine=Machine(*memory.read()[:2]), gpus=cards.latest))
+        return (
+            (short.message if short else None)
+            or unfit(cards.latest, held, limits)
+            or crowded(read_disks(folders), limits, save_bytes)
+        )
+
+    try:
+        cards.answered.wait(_FIRST_READING_S)
+        said = None
+        while waiting_for := obstacle():
+            if said != (kind := re.sub(r"[\d.]+ ?\S*", "", waiting_for)):  # not for each figure
+                session.console.warn(f"waiting to resume: {waiting_for}.")
+                said = kind
+            pause(session, _POLL_S, f"waiting to resume: {waiting_for}")
+    finally:
+        cards.close()
+
+
+def pause(session: Session, seconds: float, status: str) -> None:
+    """Sleep, without letting systemd's watchdog take guard for hung."""
+    manager = sd_notify.Notifier(sd_notify.own_variables())
+    while seconds > 0:
+        manager.ready(status)
+        session.wait(min(seconds, 1.0))
+        seconds -= 1.0
+
+
+def _widened(before: Footprint | None, gpu: Gpu) -> Footprint:
+    used_bytes, own_bytes = gpu.vram_used_bytes or 0, gpu.vram_bytes
+    if own_bytes is None and not (before and before.own_bytes):
+        return Footprint(None, min(used_bytes, before.others_bytes if before else used_bytes))
+    if before and (before.own_bytes or 0) >= (own_bytes or 0):
+        return before
+    return Footprint(own_bytes, max(0, used_bytes - (own_bytes or 0)))
+
+
+def _label(gpu: Gpu) -> str:
+    return f"GPU {gpu.uuid if gpu.index is None else gpu.index}"
+
+
+def cards_now(environment: Mapping[str, str]) -> list[Gpu]:
+    """Those that a process with this environment can see. A hung driver has none."""
+    sampler = GpuSampler(environment)
+    sampler.answered.wait(_DRIVER_TIMEOUT_S)
+    sampler.close()
+    return sampler.latest
+
+
+def breach(limits: Limits, environment: Mapping[str, str], cwd: Path) -> Reason | None:
+    """Why guard would refuse a run in `cwd` now, or hold it for lack of disk space."""
+    machine = Machine(*SystemMemory().read()[:2])
+    full = Policy(limits).decide(Readings(disks=read_disks([str(cwd)])), now_s=0).pause_reasons
+    readings = Readings(machine=machine, gpus=cards_now(environment))
+    return refusal(limits, readings) or next(iter(full), None)

@@ -1,0 +1,68 @@
+"""Telling a script which checkpoint to start from.
+
+job = told(run, job)                      # or GuardError, with the command to use instead
+job = replace(job, checkpoint=path)       # which fills {checkpoint} and GUARD_CHECKPOINT
+"""
+
+import re
+import shlex
+
+from msgspec.structs import replace
+
+from guard.command.edit import recipe_of, script_text, with_options
+from guard.core.errors import GuardError
+from guard.runs.run import RunFolder
+from guard.supervisor.job import Job, mentions
+
+SELF_RESUMING_MARKER = ".self-resuming"  # left in the run's folder by guard.checkpoint()
+
+_RESUME_FLAG = r"--[\w.-]*(?:resume|restore|continue)[\w-]*|--(?:ckpt|checkpoint|load)(?:[-_]path)?"
+_ASKS_GUARD = r"GUARD_CHECKPOINT|\bguard\.checkpoint\("
+
+
+def with_resume_args(run: RunFolder, job: Job, *, retry: str | None = None) -> Job:
+    """`job`, whose command is that of `run`, with the arguments that make it resume.
+
+    Raises GuardError if there is no way. Its message adds to `retry`, the user's own command.
+    """
+    arguments = resume_arguments(job, run)
+    if arguments is None:
+        retry = retry or f"guard resume {shlex.quote(run.id)}"
+        raise GuardError(
+            "guard does not know how to tell this script its checkpoint, and it would start "
+            "again from step 0. Say how:\n"
+            f"  {retry} --resume-args {shlex.quote(likely_arguments(job))}\n"
+            "or add --self-resuming, if it finds its own or reads GUARD_CHECKPOINT."
+        )
+    return replace(job, command=with_options(job, arguments))
+
+
+def resume_arguments(job: Job, run: RunFolder | None) -> list[str] | None:
+    """What to add when there is a checkpoint, or None if no way is known."""
+    if job.settings["resume-args"]:
+        return list(job.settings["resume-args"])
+    uses_api = run is not None and (run.path / SELF_RESUMING_MARKER).exists()
+    if mentions(job.command, "checkpoint") or job.settings["self-resuming"] or uses_api:
+        return []
+    recipe = recipe_of(job)
+    return list(recipe.resume_args) if recipe else None
+
+
+def asks_guard(job: Job) -> bool:
+    """Whether the script's text looks as if it will ask for its checkpoint."""
+    return re.search(_ASKS_GUARD, script_text(job)) is not None
+
+
+def looks_in_output(job: Job) -> bool:
+    """Whether a told script may expect its checkpoint in its output folder."""
+    recipe = recipe_of(job)
+    by_itself = not mentions(job.command, "checkpoint") and not asks_guard(job)
+    return by_itself or (recipe is not None and recipe.reads_output)
+
+
+def likely_arguments(job: Job) -> str:
+    """A guess for the user to check, from the script's arguments and then its text."""
+    given = (word.partition("=")[0] for word in job.command)
+    flags = [word for word in given if re.fullmatch(_RESUME_FLAG, word)]
+    flags += re.findall(f"[\"']({_RESUME_FLAG})[\"']", script_text(job))
+    return f"{min(flags, key=lambda flag: 'resume' not in flag, default='--resume')} {{checkpoint}}"

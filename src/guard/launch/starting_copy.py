@@ -1,0 +1,101 @@
+"""The copy of its parent's checkpoint that a run starts from, in its `inputs/checkpoint/`."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from guard.core import jsonio
+from guard.core.atomic import replacing, write_atomic
+from guard.core.errors import GuardError
+from guard.core.units import MIB, format_size
+from guard.launch.backup import least_free_disk_bytes
+from guard.launch.restore import OnProgress, date_as_written, restore_into, scratch_folder
+from guard.runs.checkpoints import file_hashes
+from guard.runs.records import Checkpoint
+from guard.runs.run import RunFolder
+from guard.supervisor.job import Job
+from guard.supervisor.session import Session
+
+FOLDER = Path("inputs/checkpoint")
+_RECORD = "inputs/checkpoint.json"
+
+
+def path_of_copy(checkpoint: Checkpoint) -> Path:
+    """Relative to the new run's folder, as a Job takes it."""
+    return FOLDER / os.path.basename(checkpoint.path)
+
+
+@contextmanager
+def copied(
+    session: Session, parent: RunFolder, checkpoint: Checkpoint, job: Job, *, to_output: bool
+) -> Iterator[None]:
+    """Give a copy to the first run that the session starts in the block.
+
+    It is made before that run's folder is, so that no command sees a run without a manifest.
+    `to_output` puts a second in `output/`, for a script that looks there and may overwrite it.
+    """
+    needed_bytes = (checkpoint.size_bytes or 0) * (1 + to_output)
+    free_bytes = shutil.disk_usage(parent.path).free - least_free_disk_bytes(job)
+    if needed_bytes > free_bytes:
+        raise GuardError(
+            f"a copy of the checkpoint needs {format_size(needed_bytes)}, and {parent.runs_dir} "
+            f"has {format_size(max(0, free_bytes))} to spare; see --min-disk"
+        )
+    with scratch_folder(parent) as scratch:
+        folders = [FOLDER, Path("output")][: 1 + to_output]
+        with session.progress() as on_progress:
+            copies = [copy_into(parent, checkpoint, scratch / f, on_progress) for f in folders]
+
+        def hand_over(run: RunFolder) -> None:
+            if not copies:
+                return
+            for copy in copies:
+                place = run.path / copy.relative_to(scratch)
+                place.parent.mkdir(parents=True, exist_ok=True)
+                copy.rename(place)
+            copies.clear()
+            record = replace(checkpoint, path=str(path_of_copy(checkpoint)), present=True)
+            write_atomic(run.resolve(_RECORD), jsonio.encode(record, pretty=True))
+
+        with session.before_each_child(hand_over):
+            yield
+
+
+def starting_copy(run: RunFolder) -> Checkpoint | None:
+    """The parent's record of it, but with the copy's path."""
+    try:
+        return jsonio.decode(run.resolve(_RECORD).read_bytes(), Checkpoint)
+    except FileNotFoundError:
+        return None
+    except ValueError as error:
+        raise GuardError(f"{run.resolve(_RECORD)} is damaged: {error}") from None
+
+
+def copy_into(
+    run: RunFolder, checkpoint: Checkpoint, folder: Path, on_progress: OnProgress
+) -> Path:
+    """Copy the recorded bytes, from the store if need be. Raises UnavailableError."""
+    home, copy = run.resolve(checkpoint.path), folder / os.path.basename(checkpoint.path)
+    done_bytes = 0
+    try:
+        for path, sha256 in file_hashes(checkpoint).items():
+            source, digest = run.resolve(path), hashlib.sha256()
+            target = copy / source.relative_to(home)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # Hashed as it is copied, because a live run may overwrite it at any moment.
+            with source.open("rb") as file, replacing(target) as out:
+                while chunk := file.read(MIB):
+                    digest.update(chunk)
+                    done_bytes += out.write(chunk)
+                    on_progress(f"copying {home.name}", done_bytes, checkpoint.size_bytes or 0)
+                if digest.hexdigest() != sha256:
+                    raise FileNotFoundError
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        restore_into(run, checkpoint, folder, on_progress)
+    date_as_written(copy, checkpoint)
+    return copy

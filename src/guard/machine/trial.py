@@ -1,0 +1,263 @@
+"""One trial: a guarded run of the script, killed once it has trained for long enough.
+
+It is killed, and not asked to stop, because many trainers answer that by saving.
+"""
+
+import os
+import re
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from guard.core import procfs
+from guard.core.errors import GuardError
+from guard.core.text import printable
+from guard.core.units import MIB, format_duration, format_size
+from guard.launch.preflight import cards_now
+from guard.process.tree import Tree
+from guard.runs.records import Gpu, Limits, Reason, Status, highest
+from guard.runs.run import RunFolder
+from guard.supervisor.attempt import Outcome
+from guard.supervisor.diagnosis import diagnose
+from guard.supervisor.job import Job
+from guard.supervisor.session import Session
+from guard.supervisor.start import Interrupted
+from guard.views.logs import last_output
+
+_OUT_OF_MEMORY = ("cuda_oom", "kernel_oom", "vram", "ram", "system_ram")
+_ALLOCATION_REFUSED = (
+    r"exited with status \d+: (?:[\w.]*MemoryError\b|.*(?:DefaultCPUAllocator: |std::bad_alloc"
+    r"|Cannot allocate memory))"
+)
+
+PLACEHOLDER = re.compile(r"(?<!\$)\{batch_size\}")  # ${...} is Hydra's
+
+_POLL_S = 0.1
+_BUSY_PERCENT = 30  # copying weights to a card stays under this
+_BUSY_FOR_S = 3.0
+_DRAIN_TIMEOUT_S = 30.0
+_DRAINED_WITHIN_BYTES = 256 * MIB  # a desktop's use comes and goes
+_LINES_SHOWN = 30
+
+_Cause = Literal["trained", "never began", "asked"] | Reason
+
+
+def ran_out_of_memory(reason: Reason) -> bool:
+    return reason.kind in _OUT_OF_MEMORY or bool(re.match(_ALLOCATION_REFUSED, reason.message))
+
+
+class Timing(NamedTuple):
+    trial_s: float
+    warmup_s: float | None  # if the user says when training has begun
+    start_timeout_s: float
+
+
+class Trial(Struct, kw_only=True):
+    batch_size: int
+    fits: bool
+    reason: Reason | None
+    ram_bytes: int | None
+    vram_bytes: int | None
+    duration_s: float
+
+
+class TrialError(GuardError):
+    """A trial failed for some other cause than its size."""
+
+    def __init__(self, message: str, exit_code: int, output: list[str]) -> None:
+        super().__init__(message)
+        self.exit_code, self.output = exit_code, output
+
+
+def run_trial(session: Session, job: Job, size: int, timing: Timing) -> Trial:
+    """Raises TrialError, or Interrupted. Nothing is left of the trial's run."""
+    job = replace(job, command=[PLACEHOLDER.sub(str(size), word) for word in job.command])
+    before = cards_now(job.environment)
+    with _streams_hidden(session) as stderr:
+        watcher = _Watcher(session, size, timing, stderr)
+        try:
+            with session.before_each_child(watcher.start):
+                outcome = session.run(job)
+        finally:
+            watcher.close()
+    output = last_output(outcome.run, 200)
+    shutil.rmtree(outcome.run.path, ignore_errors=True)
+    _heed_interruption(session)
+    reason = _reason(outcome, watcher, output)
+    if reason and not ran_out_of_memory(reason):
+        message = f"the trial of batch size {size} failed: {reason.message.rstrip('.')}."
+        code = 1 if watcher.ended_it else outcome.ending.exit_code or 1
+        raise TrialError(
+            "\n".join(filter(None, [message, reason.advice])), code, output[-_LINES_SHOWN:]
+        )
+    _await_drain(session, job, before)
+    return Trial(
+        batch_size=size,
+        fits=reason is None,
+        reason=reason and Reason(reason.kind, reason.message),
+        ram_bytes=outcome.manifest.peaks.ram_bytes or None,  # it ended before the first reading
+        vram_bytes=highest(outcome.manifest.peaks.vram_bytes, watcher.card_bytes),
+        duration_s=round(outcome.ending.duration_s, 1),
+    )
+
+
+class _Watcher:
+    """Follows a trial's status from a thread, and ends it."""
+
+    def __init__(self, session: Session, size: int, timing: Timing, stderr: int) -> None:
+        self._session, self._size, self._timing, self._stderr = session, size, timing, stderr
+        self._closed = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._active_s = self._busy_s = 0.0
+        self._began_at_s: float | None = None
+        self._shown = ""
+        self.ended_it: _Cause | None = None
+        self.card_bytes: int | None = None  # the whole card's, where the run's own is not told
+
+    def start(self, run: RunFolder) -> None:
+        self._thread = threading.Thread(target=self._watch, args=(run,), daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._thread:
+            self._thread.join()
+        self._show("")
+
+    def _watch(self, run: RunFolder) -> None:
+        then_s, limits = time.monotonic(), None
+        while not self._closed.wait(_POLL_S):
+            passed_s, then_s = time.monotonic() - then_s, time.monotonic()
+            status = run.read_status()
+            if status is None or status.pid is None:
+                continue
+            with suppress(GuardError):
+                limits = limits or run.read_manifest().limits
+            if status.state == "running":
+                self._advance(status, passed_s)
+            self._show(f"batch size {self._size}: {self._doing(status)}")
+            if (cause := self._cause(status, limits or Limits())) and _is_ours(status.pid):
+                self.ended_it = cause
+                Tree([status.pid].copy).kill()
+                return
+
+    def _advance(self, status: Status, passed_s: float) -> None:
+        self._active_s += passed_s
+        self._busy_s = self._busy_s + passed_s if any(map(_is_busy, status.gpus)) else 0.0
+        if self._timing.warmup_s is None:
+            has_begun = bool(status.metrics) or self._busy_s >= _BUSY_FOR_S
+        else:
+            has_begun = self._active_s >= self._timing.warmup_s
+        if has_begun and self._began_at_s is None:
+            self._began_at_s = self._active_s
+
+    def _cause(self, status: Status, limits: Limits) -> _Cause | None:
+        if self._session.asked_to_end:
+            return "asked"
+        if reason := self._card_too_full(status.gpus, limits):
+            return reason
+        if self._began_at_s is not None:
+            return "trained" if self._active_s - self._began_at_s >= self._timing.trial_s else None
+        is_late = self._timing.warmup_s is None and self._active_s >= self._timing.start_timeout_s
+        return "never began" if is_late else None
+
+    def _card_too_full(self, gpus: list[Gpu], limits: Limits) -> Reason | None:
+        """guard holds no VRAM limit where it cannot tell whose the memory is; a trial has to."""
+        for gpu in gpus:
+            if gpu.vram_bytes is not None or not (gpu.vram_used_bytes and gpu.vram_total_bytes):
+                continue
+            self.card_bytes = highest(self.card_bytes, gpu.vram_used_bytes)
+            limit = limits.max_vram_bytes or (limits.max_vram_fraction or 0) * gpu.vram_total_bytes
+            if limit and gpu.vram_used_bytes >= limit:
+                held = f"GPU {gpu.index} holds {format_size(gpu.vram_used_bytes)} in all"
+                return Reason("vram", f"{held} (limit {format_size(limit)})")
+        return None
+
+    def _doing(self, status: Status) -> str:
+        if status.state != "running":
+            return status.state + (f": {status.reason.message}" if status.reason else "")
+        if self._began_at_s is None:
+            return f"waiting for it to train, {self._active_s:.0f} s"
+        trained_s = self._active_s - self._began_at_s
+        return f"training, {trained_s:.0f} s of {format_duration(self._timing.trial_s)}"
+
+    def _show(self, line: str) -> None:
+        if line != self._shown and os.isatty(self._stderr):
+            self._shown = line
+            with suppress(OSError):
+                room = (os.get_terminal_size(self._stderr).columns or 80) - 1
+                os.write(self._stderr, f"\r\x1b[K{printable(line)[:room]}".encode())
+
+
+def _is_busy(gpu: Gpu) -> bool:
+    return gpu.vram_bytes != 0 and (gpu.utilization_percent or 0) >= _BUSY_PERCENT
+
+
+def _is_ours(pid: int) -> bool:
+    return procfs.running(pid) and pid in procfs.descendants(os.getpid())
+
+
+def _heed_interruption(session: Session) -> None:
+    if session.asked_to_end:
+        for_good = session.inbox.asked_until_s == float("inf")
+        raise Interrupted(signal.SIGTERM if for_good else signal.SIGINT)
+
+
+def _reason(outcome: Outcome, watcher: _Watcher, output: list[str]) -> Reason | None:
+    cause, ending = watcher.ended_it, outcome.ending
+    if isinstance(cause, Reason):
+        return cause
+    if cause is None or ending.state == "stopped" or ending.returncode != -signal.SIGKILL:
+        return ending.reason
+    # A rank that ran out of memory can leave the others waiting for it, alive.
+    last = diagnose(1, "\n".join(output), oom_killed=False, shm_free_bytes=None, gpu_lost=False)
+    if ran_out_of_memory(last):
+        return last
+    if cause == "never began":
+        return Reason(
+            "stall",
+            f"it was not seen to train in {format_duration(ending.duration_s)}",
+            "Have it print its loss, or say how long it takes to begin with --warmup.",
+        )
+    return None
+
+
+def _await_drain(session: Session, job: Job, before: list[Gpu]) -> None:
+    """A driver frees a dead process's memory a little later, and the next trial needs it."""
+    ceilings = {gpu.uuid: (gpu.vram_used_bytes or 0) + _DRAINED_WITHIN_BYTES for gpu in before}
+    deadline_s = time.monotonic() + _DRAIN_TIMEOUT_S
+    while ceilings:
+        cards = (gpu for gpu in cards_now(job.environment) if gpu.uuid in ceilings)
+        full = next((g for g in cards if (g.vram_used_bytes or 0) > ceilings[g.uuid]), None)
+        if full is None:
+            return
+        if time.monotonic() > deadline_s:
+            held = format_size(full.vram_used_bytes or 0)
+            session.console.warn(f"warning: GPU {full.index} still holds {held}; less may fit now.")
+            return
+        session.wait(0.25)
+
+
+@contextmanager
+def _streams_hidden(session: Session) -> Iterator[int]:
+    """A trial's output goes to its log alone, and it has no input. Yields the real stderr."""
+    session.console.flush()
+    real = [os.dup(descriptor) for descriptor in range(3)]
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    try:
+        for descriptor in range(3):
+            os.dup2(nowhere, descriptor)
+        yield real[2]
+    finally:
+        session.console.flush()
+        for descriptor, saved in enumerate(real):
+            os.dup2(saved, descriptor)
+            os.close(saved)
+        os.close(nowhere)

@@ -1,0 +1,234 @@
+"""Moving a process's VRAM to its RAM and back, with the driver's checkpoint calls.
+
+A process of its own, since the calls take seconds and can hang. It finishes a move even if guard
+dies, and the run's `.parked` file says what is parked to whoever comes next. It prints "ready" when
+the target has to be running, for a stopped one blocks the driver, and on failure the reason.
+"""
+
+import ctypes
+import fcntl
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from guard.core import jsonio, procfs
+from guard.core.errors import GuardError
+from guard.core.locks import take
+from guard.core.units import MIB, format_size
+
+LONGEST_MOVE_S = 600.0  # 9.4 GB took 5.5 s
+# Its exit statuses. After any other failure, the move may be tried again.
+NO_ROOM, BEYOND_HELP = 3, 4
+
+_LOCKED, _CHECKPOINTED, _FAILED = 1, 2, 3  # CUprocessState
+_LOCK_TIMEOUT_MS = 60_000
+_SETTLE_S = 0.5
+_FLICKER_BYTES = 32 * MIB  # of a desktop, in that time
+_FLICKERS_TO_SPARE = 20
+_LONGEST_TURN_S = 60.0  # that another's restore is waited for
+
+
+class Parked(Struct):
+    pid: int
+    start_ticks: int
+    vram_bytes: dict[str, int]  # by the card's UUID
+
+
+class _NoRoom(GuardError):
+    exit_code = NO_ROOM
+
+
+class _BeyondHelp(GuardError):
+    exit_code = BEYOND_HELP
+
+
+def parked_file(run_path: Path) -> Path:
+    return run_path / ".parked"
+
+
+def command(*arguments: object) -> list[str]:
+    return [sys.executable, "-P", "-m", "guard.process.cuda_checkpoint", *map(str, arguments)]
+
+
+class _Driver:
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        try:
+            self._cuda = ctypes.CDLL("libcuda.so.1")
+            self._cuda.cuCheckpointProcessLock  # noqa: B018
+        except (OSError, AttributeError):
+            raise GuardError("parking needs NVIDIA driver 570 or newer") from None
+        if error := self._cuda.cuInit(0):
+            raise GuardError(f"cuInit failed with CUDA error {error}")
+
+    def call(self, name: str, first_word: int = 0) -> int:
+        """Each takes a pid and 64 bytes. Returns the first word of those, as the call left it."""
+        arguments = (ctypes.c_uint32 * 16)(first_word)
+        if error := getattr(self._cuda, f"cuCheckpointProcess{name}")(self._pid, arguments):
+            raise GuardError(f"the driver's {name} call failed with CUDA error {error}")
+        return int(arguments[0])
+
+
+def _park(record: Path, guard_pid: int, ram_room_bytes: int, pids: set[int]) -> None:
+    parked = _survey(pids)
+    if (need_bytes := sum(parked.vram_bytes.values())) > ram_room_bytes:
+        room = format_size(max(0, ram_room_bytes))
+        raise GuardError(f"it holds {format_size(need_bytes)} of VRAM, and RAM has room for {room}")
+    driver = _Driver(parked.pid)
+    with record.open("wb", buffering=0) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.write(jsonio.encode(parked))
+            if os.getppid() != guard_pid:  # the keeper may have looked for the file already
+                raise GuardError("guard has died")
+            _say("ready")
+            driver.call("Lock", _LOCK_TIMEOUT_MS)
+        except (GuardError, OSError):
+            record.unlink()
+            raise
+        try:
+            driver.call("Checkpoint")
+        except GuardError as error:
+            driver.call("Unlock")
+            record.unlink()
+            raise GuardError(f"{error}; managed memory cannot be parked") from None
+
+
+def _restore(record: Path) -> None:
+    with record.open("r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # waits for a move that is under way
+        if not record.exists():
+            return
+        try:
+            parked = jsonio.decode(file.read(), Parked)
+        except ValueError:  # it is written before anything moves
+            parked = None
+        if parked and procfs.running(parked.pid, parked.start_ticks):
+            with _turn_on(parked.vram_bytes):
+                _bring_back(parked)
+        record.unlink(missing_ok=True)
+
+
+def _bring_back(parked: Parked) -> None:
+    """From wherever an earlier move was cut off."""
+    if not _vram_held({parked.pid}):
+        _insist_on_room(parked)
+    driver = _Driver(parked.pid)
+    _say("ready")
+    state = driver.call("GetState")
+    if state == _FAILED:
+        raise _BeyondHelp("the driver has given up on the process")
+    if state == _CHECKPOINTED:
+        _insist_on_room(parked, settle=False)
+    try:
+        if state == _CHECKPOINTED:
+            driver.call("Restore")
+        if state in (_CHECKPOINTED, _LOCKED):
+            driver.call("Unlock")
+    except GuardError as error:
+        raise _BeyondHelp(str(error)) from None
+
+
+@contextmanager
+def _turn_on(uuids: Iterable[str]) -> Iterator[None]:
+    """Two runs that wait for one card would both see it free, and one of them would be lost."""
+    deadline_s = time.monotonic() + _LONGEST_TURN_S
+    with ExitStack() as locks:
+        for name in (f"restore-{uuid}" for uuid in sorted(uuids)):
+            while not (lock := take(name)) and time.monotonic() < deadline_s:
+                time.sleep(0.05)
+            if lock:
+                locks.enter_context(lock)
+        yield
+
+
+def _survey(pids: set[int]) -> Parked:
+    held = _vram_held(pids)
+    if len(held) > 1:
+        raise GuardError(f"{len(held)} of its processes use a GPU, and only one can be parked")
+    for pid, vram_bytes in held.items():
+        if stat := procfs.stat(pid):
+            return Parked(pid, stat.start_ticks, vram_bytes)
+    raise GuardError("none of its processes is seen to hold VRAM on an NVIDIA card")
+
+
+def _vram_held(pids: set[int]) -> dict[int, dict[str, int]]:
+    import pynvml
+
+    held: dict[int, dict[str, int]] = {}
+    for uuid, card in _cards().items():
+        with suppress(pynvml.NVMLError):
+            for process in pynvml.nvmlDeviceGetComputeRunningProcesses(card):
+                if process.pid in pids and process.usedGpuMemory:
+                    held.setdefault(process.pid, {})[uuid] = process.usedGpuMemory
+    return held
+
+
+def _insist_on_room(parked: Parked, *, settle: bool = True) -> None:
+    """A Restore that fails for lack of VRAM cannot be tried again: the job hangs for good.
+
+    So the room must be there, and not be shrinking, as it is under a job that has just begun.
+    """
+    import pynvml
+
+    cards = _cards()
+    if lost := parked.vram_bytes.keys() - cards.keys():
+        raise GuardError(f"its card, {min(lost)}, does not answer")
+
+    def free_bytes() -> dict[str, int]:
+        return {u: pynvml.nvmlDeviceGetMemoryInfo(cards[u]).free for u in parked.vram_bytes}
+
+    before = free_bytes()
+    time.sleep(_SETTLE_S * settle)
+    for uuid, free in free_bytes().items():
+        if free < (need := parked.vram_bytes[uuid]):
+            raise _NoRoom(f"it needs {format_size(need)} of VRAM, and {format_size(free)} is free")
+        if before[uuid] - free > min(_FLICKER_BYTES, (free - need) / _FLICKERS_TO_SPARE):
+            raise _NoRoom("another program is taking the VRAM that it needs")
+
+
+def _cards() -> dict[str, object]:
+    import pynvml
+
+    pynvml.nvmlInit()
+    cards = {}
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        with suppress(pynvml.NVMLError):  # a lost card is no reason to strand the run on another
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            cards[pynvml.nvmlDeviceGetUUID(handle)] = handle
+    return cards
+
+
+def _say(line: str) -> None:
+    try:
+        os.write(1, f"{line}\n".encode(errors="replace"))
+    except BrokenPipeError:
+        return  # guard has died, and the move must still be finished
+
+
+def main() -> None:
+    import pynvml
+
+    action, run_path, *numbers = sys.argv[1:]
+    record = parked_file(Path(run_path))
+    try:
+        if action == "park":
+            guard_pid, ram_room_bytes, *pids = map(int, numbers)
+            _park(record, guard_pid, ram_room_bytes, set(pids))
+        else:
+            _restore(record)
+    except pynvml.NVMLError as error:
+        _say(f"the NVIDIA driver does not answer: {error}")
+        sys.exit(1)
+    except (GuardError, OSError) as error:
+        _say(str(error))
+        sys.exit(getattr(error, "exit_code", 1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""Everything that is recorded about where a run came from, gathered while it runs."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from guard.core.errors import GuardError
+from guard.core.paths import repository_root
+from guard.provenance import code, configs, datasets, environment
+from guard.provenance.interpreter import python_of
+from guard.provenance.redaction import Redactor
+from guard.provenance.startup import CaptureRequest
+from guard.runs.messages import Message, WarningMessage
+from guard.runs.records import Input
+from guard.runs.run import RunFolder
+from guard.sensors import hardware
+
+Patch = dict[str, Any]
+
+
+def capture(
+    run: RunFolder, request: CaptureRequest, notify: Callable[[Message], None]
+) -> Iterator[Patch]:
+    """Write inputs/, and yield manifest fields with their whole new values, quickest first."""
+    gatherer = _Gatherer(run, request, notify)
+    for subject, step in (
+        ("config", gatherer.config),
+        ("code", gatherer.code),
+        ("environment", gatherer.environment),
+        ("hardware", gatherer.hardware),
+        ("data", gatherer.data),
+    ):
+        with gatherer.carrying_on(subject):
+            yield from step()
+
+
+class _Gatherer:
+    def __init__(
+        self, run: RunFolder, request: CaptureRequest, notify: Callable[[Message], None]
+    ) -> None:
+        self._run, self._request, self._notify = run, request, notify
+        self._cwd = Path(request.cwd)
+        self._redactor = Redactor()
+        _, of_command = self._redactor.command(request.command)
+        self._env, of_variables = environment.describe(self._redactor)
+        self._redactions = of_command + of_variables
+        self._inputs: list[Input] = []
+        with self.carrying_on("inputs"):
+            run.inputs_dir.mkdir(exist_ok=True)
+
+    @contextmanager
+    def carrying_on(self, subject: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # whatever it is, the other facts are still worth having
+            why = str(error) if isinstance(error, GuardError | OSError) else repr(error)
+            self._warn(subject, f"could not record the run's {subject}: {why}")
+
+    def config(self) -> Iterator[Patch]:
+        found = configs.record(self._run, self._request, self._redactor)
+        self._inputs = found.inputs
+        self._redactions = self._redactions + found.redactions
+        for entry in found.inputs:
+            if entry.problem:
+                self._warn("config", f"the config {entry.path}: {entry.problem}")
+        yield {
+            "config": found.config,
+            "seed": found.seed,
+            "inputs": self._inputs + self._unhashed(self._request.inputs),
+            "redactions": self._redactions,
+        }
+
+    def code(self) -> Iterator[Patch]:
+        if root := repository_root(self._cwd):
+            found = code.record(self._run, self._request, root, self._redactor)
+            self._redactions = self._redactions + found.redactions
+            yield {
+                "git_sha": found.commit,
+                "git_dirty": found.dirty,
+                "git": found.git,
+                "redactions": self._redactions,
+            }
+
+    def environment(self) -> Iterator[Patch]:
+        request = self._request
+        with self.carrying_on("packages"):
+            if python := request.python or python_of(request.command, self._cwd):
+                self._redactions = self._redactions + environment.add_python(
+                    self._env, self._run, python, self._cwd, request.opened_ns, self._redactor
+                )
+        yield {"env": self._env, "redactions": self._redactions}
+
+    def hardware(self) -> Iterator[Patch]:
+        found, driver_version = hardware.describe()
+        yield {"hardware": found, "env": replace(self._env, driver_version=driver_version)}
+
+    def data(self) -> Iterator[Patch]:
+        paths = self._request.inputs
+        for done, path in enumerate(paths, 1):
+            entry = datasets.record(path, self._run.runs_dir, self._request.opened_ns, self._notify)
+            if entry.problem:
+                self._warn("data", f"could not hash the input {path}: {entry.problem}")
+            self._inputs = [*self._inputs, entry]
+            yield {"inputs": self._inputs + self._unhashed(paths[done:])}
+
+    @staticmethod
+    def _unhashed(paths: list[str]) -> list[Input]:
+        """Placeholders, which stay in the manifest if the run ends before their turn."""
+        return [Input(kind="data", path=path, problem="not hashed yet") for path in paths]
+
+    def _warn(self, subject: str, message: str) -> None:
+        self._notify(WarningMessage(f"provenance_{subject}", self._redactor.text(message)[0]))

@@ -1,0 +1,272 @@
+"""Where secrets lie in text of any format, whether or not it parses.
+
+Which names hold a secret: `hub_token` does, `max_tokens` and `pad_token` do not.
+
+This runs before the child starts, so it uses no regular expressions.
+"""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+
+MARKER = "<redacted>"
+
+# Every secret's name has one of these in it, which rules most text out cheaply.
+HINTS = ("token", "key", "pass", "pwd", "secret", "credential", "auth", "cookie", "webhook", "sig")
+
+Span = tuple[int, int, str]  # start, end, and the name that the secret goes by
+
+_SHAPES = re.compile(
+    r"""(?<![A-Za-z0-9])(?:
+      (?P<hf_token>hf_[A-Za-z0-9]{30,})
+    | (?P<github_token>gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,})
+    | (?P<gitlab_token>glpat-[\w-]{20,})
+    | (?P<wandb_api_key>wandb_v1_[\w-]{30,})
+    | (?P<api_key>sk-(?:proj-|ant-|svcacct-)[\w-]{20,}|sk-[A-Za-z0-9]{20,}|AIza[\w-]{35})
+    | (?P<aws_access_key_id>A[KS]IA[A-Z0-9]{16}\b)
+    | (?P<slack_token>xox[abprs]-[\w-]{10,})
+    | (?P<jwt>(?<![_-])eyJ[\w-]{8,}\.eyJ[\w-]{8,}\.[\w-]+)
+    | Bearer\ (?P<bearer_token>[\w.~+/=-]{12,})
+    | (?:hooks\.slack\.com/services|discord\.com/api/webhooks)/(?P<webhook>[\w/-]+)
+    | -----BEGIN[A-Z\ ]*PRIVATE\ KEY[A-Z\ ]*-----\s*(?P<private_key>(?:[\w+/=\s\\:,]|-(?!-))+)
+    )""",
+    re.VERBOSE | re.ASCII,
+)
+_URL_USER = re.compile(r"(\w{0,8})://([^\s/:@\"']*)(?::([^\s/\"']*))?@")
+_URL_SIGNATURE = re.compile(r"(?i)[?&]([\w-]{0,20}signature|sig|key)=([^\s&#\"']+)")
+_HINT = re.compile("|".join(HINTS), re.IGNORECASE)
+_NAME_HEAD = re.compile(r"[\w.-]*\Z")
+_NAME_TAIL = re.compile(r"[\w-]{0,80}")
+_ASSIGNED = re.compile(
+    r"""(?:\\?["']\]?)?[ \t]*(?::[ \t]*(?:str|Optional\[str\]|str\ \|\ None)[ \t]*=|=(?!=)|:)[ \t]*
+    (?:[&!][\w!]+[ \t]+)?  # a YAML anchor or tag""",
+    re.VERBOSE,
+)
+_AFTER_OPTION = re.compile(
+    r"""["'],[^()]{0,200}?default[ ]?=[ ]?(?=["'])  # add_argument("--token", default="...")
+    | ["'],\s*(?=["'][^-])                          # ["--token", "..."]
+    | ["']?[ \t]*\r?\n[ \t]*(?:-[ ])?(?=[^\s-])     # one argument a line
+    | (?:[ \t]|\\\r?\n)+(?=[^\s-])""",
+    re.VERBOSE,
+)
+_AFTER_VARIABLE = re.compile(r"""["'],[ ]?(?=["'])""")  # getenv("TOKEN", "...")
+_QUOTED = re.compile(
+    r"""[rb]?(?:"{3}(.*?)"{3}|'{3}(.*?)'{3}|"((?:[^"\\\n]|\\.)*)"|'((?:[^'\n]|'')*)'|\\"(.*?)\\")""",
+    re.DOTALL,
+)
+_ITEM = re.compile(r"""(?:"([^"\n]*)"|'([^'\n]*)'|([^\s,:"'\[\]{}]++))([ \t]*[:=])?""")
+_NESTED_LINE = re.compile(r"""[ \t]*(?:- +)?(["']?[\w.-]+["']?:(?:[ \t]+|$))?["']?(.*?)["']?$""")
+_TO_LINE_END = re.compile(r"(?:(?![ \t]#)[^\r\n])*")
+_TO_NEXT_ITEM = re.compile(r"[^,}\]\r\n]*")
+_TO_NEXT_PARAMETER = re.compile(r"""[^\s&#"']*""")
+_TO_SPACE = re.compile(r"""[^\s"']*""")
+_SECTION = re.compile(r"^\[([\w.-]+)\].*((?:\n(?!\[).*)*)", re.MULTILINE)
+_SETTING = re.compile(r"""^[ \t]*[\w."-]+[ \t]*=[ \t]*["']?(.*?)["']?\r?$""", re.MULTILINE)
+_LINE = re.compile(r"[^\n]*\n([ \t]*)([^\r\n]*)")
+
+
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_ANYWHERE = _set("password passwords passwd passphrase secret secrets apikey")
+_LAST = _set(
+    "credential credentials authorization cookie webhook pgpassword accesskey secretkey "
+    "privatekey authkey authtoken apitoken accesstoken hftoken"
+)
+_ABOUT_A_SECRET = _set(
+    "file path dir folder name env var arn length len size dim type stdin prompt weight bits"
+)
+_KINDS_OF_KEY = _set(
+    "api access secret private auth account license subscription encryption signing ssh client "
+    "service app wandb comet openai anthropic hf aws azure kaggle neptune roboflow"
+)
+_KINDS_OF_PASS = _set("db database user admin smtp mail email ftp ssh proxy redis mysql")
+_VOCABULARY = _set(
+    "pad padding eos bos unk unknown sep cls mask sos eot eod eol eoi boi start end stop begin "
+    "special blank class image img video audio vision placeholder initializer instance modifier "
+    "trigger concept prefix suffix middle delimiter separator boundary sentinel oov null space "
+    "newline word text lang language task prompt think reg register max min num n per next "
+    "first last new target source src tgt query patch by to"
+)
+_GROUPS = _set("secrets credentials keys passwords")
+_NO_VALUE = _set("true false yes no on off none null ~ ??? auto")
+
+
+def words(name: str) -> list[str]:
+    """The lower-case words of a name in any style: `--hub-token`, `HF_TOKEN2`, `apiKey`."""
+    spaced = (
+        (" " if letter.isupper() and before.islower() else "") + letter if letter.isalpha() else " "
+        for before, letter in zip(" " + name, name, strict=False)
+    )
+    return "".join(spaced).lower().split()
+
+
+def has_hint(text: str) -> bool:
+    lower = text.lower()
+    return any(hint in lower for hint in HINTS)
+
+
+def is_secret_name(name: str) -> bool:
+    if not has_hint(name) or not (parts := words(name.rpartition(".")[2])):
+        return False
+    before, last = ["", *parts][-2:]
+    if last in _ABOUT_A_SECRET:
+        return False
+    if last == "token":
+        return before not in _VOCABULARY
+    pairs = set(pairwise(parts))
+    return (
+        last in _LAST
+        or parts in (["auth"], ["pass"])
+        or not _ANYWHERE.isdisjoint(parts)
+        or any(noun in ("key", "keys") and kind in _KINDS_OF_KEY for kind, noun in pairs)
+        or any(noun == "token" and kind in _KINDS_OF_KEY for kind, noun in pairs)
+        or (last in ("pass", "pwd") and before in _KINDS_OF_PASS)
+        or (before, last) in (("webhook", "url"), ("basic", "auth"))
+    )
+
+
+def is_group_of_secrets(name: str) -> bool:
+    """Whether every value in a mapping of this name is secret, whatever its own key."""
+    return is_secret_name(name) and words(name)[-1] in _GROUPS
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether `value` is a secret when it is given for `name`."""
+    if not has_hint(name) or not value or value.lower() in _NO_VALUE or is_reference(value):
+        return False
+    last = words(name)[-1]
+    if last == "token" and (value[0] in "<[" or (value.lstrip("-").isdigit() and len(value) < 7)):
+        return False  # one of a vocabulary, or its number
+    if last == "key" and len(value) >= 32 and value.isalnum():
+        return True  # as in wandb.login(key=...)
+    return is_secret_name(name)
+
+
+def is_reference(value: str) -> bool:
+    """Whether `value` only says where a secret is: `$HF_TOKEN`, `${oc.env:KEY}`, `key.pem`."""
+    return (
+        value.startswith(("${", "$(", "{{"))
+        or (value[:1] == "$" and value[1:].isidentifier() and value.isupper())
+        or (value[:1] == "{" and value[-1] == "}" and value[1:-1].isidentifier())
+        or value.endswith((".json", ".yaml", ".yml", ".toml", ".txt", ".pem"))
+    )
+
+
+def find(text: str, *, code: bool) -> Iterator[Span]:
+    """Spans, which may overlap. In `code` a bare word is a variable, and only literals count."""
+    for hint in _HINT.finditer(text):
+        yield from _named(text, hint, code)
+    for shape in _SHAPES.finditer(text):
+        kind = str(shape.lastgroup)
+        yield *shape.span(kind), kind
+    if "://" in text:
+        yield from _in_urls(text)
+    for section in _SECTION.finditer(text):  # of TOML or INI
+        if is_group_of_secrets(section[1]) and not code:
+            settings = _SETTING.finditer(text, *section.span(2))
+            yield from ((*s.span(1), section[1]) for s in settings if is_secret(section[1], s[1]))
+
+
+def _in_urls(text: str) -> Iterator[Span]:
+    for url in _URL_USER.finditer(text):
+        scheme, user, password = url.groups()
+        if password and not is_reference(password):
+            yield *url.span(3), "url_password"
+        # Hosts take a token in place of the user's name, alone or with a dummy password.
+        alone = not password or password == "x-oauth-basic"
+        if alone and user and scheme.startswith("http") and not is_reference(user):
+            yield *url.span(2), "url_user"
+    for parameter in _URL_SIGNATURE.finditer(text):
+        if not is_reference(parameter[2]):
+            yield *parameter.span(2), parameter[1]
+
+
+def _named(text: str, hint: re.Match[str], code: bool) -> Iterator[Span]:
+    """The secret that follows the name which `hint` is a part of."""
+    name_end = _end(_NAME_TAIL, text, hint.end())
+    if text[name_end : name_end + 1] not in ("=", ":", " ", "\t", "'", '"', "\\", "\r", "\n"):
+        return
+    head = _NAME_HEAD.search(text, max(0, hint.start() - 60), hint.start())
+    name_start = head.start() if head else hint.start()
+    name = text[name_start:name_end]
+    if not is_secret_name(name) and words(name)[-1:] != ["key"]:
+        return
+    before = text[max(0, name_start - 200) : name_start].rpartition("\n")[2]
+    separator = _ASSIGNED.match(text, name_end)
+    if not separator and name.startswith("--"):
+        separator = _AFTER_OPTION.match(text, name_end)
+    if not separator and before[:-1].endswith(("getenv(", "environ.get(", "setdefault(")):
+        separator = _AFTER_VARIABLE.match(text, name_end)
+    if not separator:
+        return
+    key = name.lstrip("-")
+    for start, end in _values(text, separator, before, name, code):
+        value = text[start:end]
+        in_a_tokenizer = code and words(name)[-1] == "token" and len(value) < 8
+        if is_secret(name, value) and not in_a_tokenizer:
+            yield start, end, key
+
+
+def _values(
+    text: str, separator: re.Match[str], before: str, name: str, code: bool
+) -> Iterator[tuple[int, int]]:
+    start = separator.end()
+    if quoted := _QUOTED.match(text, start):
+        # In getpass("Password: "), the quote after the colon closes a string.
+        if not (code and text[start + 1] in "),+ "):
+            yield quoted.span(quoted.lastindex or 0)
+    elif code:
+        return
+    elif text.startswith(("[", "{"), start):
+        yield from _items(text, start, name)
+    elif before.endswith(("?", "&")):
+        yield start, _end(_TO_NEXT_PARAMETER, text, start)
+    elif before.rstrip("\"' ").endswith(("{", ",")) or separator[0].startswith('":'):
+        yield _stripped(text, start, _end(_TO_NEXT_ITEM, text, start))
+    elif separator[0] == "=" or name.startswith("--"):
+        start += text.startswith(("'", '"'), start)  # a quote that is never closed
+        yield start, _end(_TO_SPACE, text, start)
+    else:
+        yield from _block(text, start, before, name)
+
+
+def _items(text: str, start: int, name: str) -> Iterator[tuple[int, int]]:
+    """The values of a bracketed list or mapping."""
+    is_list = text[start] == "["
+    if is_group_of_secrets(name) or (is_list and words(name)[-1] != "token"):
+        end = text.find("]" if is_list else "}", start, start + 10_000)
+        for item in _ITEM.finditer(text, start, max(end, _end(_TO_NEXT_ITEM, text, start))):
+            if not item[4]:
+                yield item.span(item.lastindex or 0)
+
+
+def _block(text: str, start: int, before: str, name: str) -> Iterator[tuple[int, int]]:
+    """A value that runs to the end of its line, and on over the lines indented under it."""
+    end = start if text.startswith("#", start) else _end(_TO_LINE_END, text, start)
+    first = text[start:end].strip()
+    is_alias = first.startswith("*") and f"&{first[1:]}" in text
+    if first.rstrip("+-0123456789") not in ("|", ">") and not is_alias:
+        yield _stripped(text, start + first.startswith(("'", '"')), end)
+    while line := _LINE.match(text, end):
+        end = line.end()
+        if not line[2] or line[2].startswith("#"):
+            continue
+        listed = not first and line[2].startswith("- ")
+        if len(line[1]) + listed <= len(before):
+            return
+        if nested := _NESTED_LINE.match(text, line.start(2), end):
+            if not nested[1] or is_group_of_secrets(name):
+                yield nested.span(2)
+            elif first:
+                yield line.span(2)
+
+
+def _end(pattern: re.Pattern[str], text: str, start: int) -> int:
+    match = pattern.match(text, start)
+    return match.end() if match else start
+
+
+def _stripped(text: str, start: int, end: int) -> tuple[int, int]:
+    return start, start + len(text[start:end].rstrip())

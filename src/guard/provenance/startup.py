@@ -1,0 +1,185 @@
+"""What must be known before the child starts, and can be had in a millisecond or two.
+
+HEAD's commit, read from git's own files: starting git would delay every run.
+"""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import Struct
+
+from guard.command.parse import Invocation, split
+from guard.core.errors import UsageError
+from guard.core.paths import repository_root
+from guard.provenance.redaction import redact_command
+from guard.provenance.secret_patterns import words
+
+_MAX_SYMBOLIC_DEPTH = 5  # as in git
+
+MAX_CONFIG_BYTES = 1024 * 1024
+_MAX_GUESSED_CONFIGS = 32  # a glob over a dataset's JSON files must not hold up the start
+
+_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
+_CONFIG_WORDS = {"config", "configs", "cfg", "conf", "flagfile", "hparams"}
+_TEXT_SUFFIXES = ("", ".py", ".txt", ".args", ".flags", ".env")
+_OUTPUT_WORDS = {"out", "output", "save", "log", "result", "results", "report"}
+_DATA_WORDS = {"data", "dataset", "train", "val", "valid", "validation", "test", "eval", "vocab"}
+
+
+def head_commit(cwd: Path) -> str | None:
+    """None outside a repository, before its first commit, or if it keeps its refs in reftables."""
+    root = repository_root(cwd)
+    if root is None:
+        return None
+    own = root / ".git"
+    if link := _read(own):  # a worktree or a submodule
+        own = root / link.removeprefix("gitdir: ")
+    common = own / _read(own / "commondir")
+    value = _read(own / "HEAD")
+    for _ in range(_MAX_SYMBOLIC_DEPTH):
+        if value.startswith("ref:"):
+            name = value.removeprefix("ref:").strip()
+            value = _read(own / name) or _read(common / name) or _packed(common, name)
+    return value if len(value) in (40, 64) and not value.strip("0123456789abcdef") else None
+
+
+def _packed(git_dir: Path, name: str) -> str:
+    before, found, _ = f"{_read(git_dir / 'packed-refs')}\n".partition(f" {name}\n")
+    return before.rpartition("\n")[2] if found else ""
+
+
+def _read(path: Path) -> str:
+    try:
+        return os.fsdecode(path.read_bytes()).strip()
+    except (OSError, ValueError):
+        return ""
+
+
+class ConfigFile(Struct, kw_only=True):
+    path: str
+    data: bytes | None  # None if it is too large to copy, or cannot be read
+    for_launcher: bool = False  # such as accelerate's, which says nothing of the script's config
+
+
+class CaptureRequest(Struct, kw_only=True):
+    """All that `gather` needs. It holds secrets, so it travels only through a pipe."""
+
+    command: list[str]
+    cwd: str
+    python: str | None
+    commit: str | None
+    opened_ns: int  # a file whose ctime is later has changed since the run began
+    configs: list[ConfigFile]
+    inputs: list[str]
+
+
+class StartupFacts:
+    def __init__(
+        self, command: list[str], cwd: Path, *, configs: list[str], inputs: list[str]
+    ) -> None:
+        self._opened_ns = time.time_ns()
+        self._unredacted = command
+        self._cwd = cwd
+        self._inputs = list(dict.fromkeys(_required("--input", path, cwd) for path in inputs))
+        self._configs = _read_configs(command, cwd, configs)
+        self.commit = head_commit(cwd)
+        self.command, self.redactions = redact_command(command)
+
+    def request(self, python: str | None) -> CaptureRequest:
+        return CaptureRequest(
+            command=self._unredacted,
+            cwd=str(self._cwd),
+            python=python,
+            commit=self.commit,
+            opened_ns=self._opened_ns,
+            configs=self._configs,
+            inputs=self._inputs,
+        )
+
+
+def _absolute(typed: str, cwd: Path) -> str:
+    path = cwd / os.path.expanduser(typed)
+    # Dropping `link/..` as text would name another file.
+    return os.path.realpath(path) if ".." in path.parts else str(path)
+
+
+def _required(flag: str, typed: str, cwd: Path) -> str:
+    path = _absolute(typed, cwd)
+    wanted = "file" if flag == "--config" else "file or folder"
+    if not typed or not os.path.exists(path):
+        raise UsageError(f"{flag} {typed}: no such {wanted}")
+    if not (os.path.isfile(path) or (flag == "--input" and os.path.isdir(path))):
+        raise UsageError(f"{flag} {typed}: not a regular {wanted}")
+    if not os.access(path, os.R_OK):
+        raise UsageError(f"{flag} {typed}: permission denied")
+    return path
+
+
+def _read_configs(command: list[str], cwd: Path, given: list[str]) -> list[ConfigFile]:
+    call = split(command)
+    launcher = _existing(_mentioned(call.launcher_arguments), cwd)
+    script = [_required("--config", path, cwd) for path in given]
+    script += _existing(_hydra_config(call), cwd) + _existing(_mentioned(call.arguments), cwd)
+    return [
+        ConfigFile(path=path, data=_small_file(path), for_launcher=path not in script)
+        for path in dict.fromkeys(launcher + script)
+    ]
+
+
+def _existing(candidates: Iterator[str], cwd: Path) -> list[str]:
+    # Regular files only: reading `--config <(...)` would take it from the script.
+    paths = (_absolute(typed, cwd) for typed in candidates)
+    files = (path for path in paths if os.path.isfile(path))
+    return [path for _, path in zip(range(_MAX_GUESSED_CONFIGS), files, strict=False)]
+
+
+def _options(arguments: list[str]) -> Iterator[tuple[str, str]]:
+    """Each value, with the name that it is given for, if any."""
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        yield previous if previous.startswith("-") and "=" not in previous else "", argument
+        if "=" in argument:
+            name, _, value = argument.partition("=")
+            yield name, value
+
+
+def _mentioned(arguments: list[str]) -> Iterator[str]:
+    for option, value in _options(arguments):
+        if value.startswith("@"):  # argparse's file of arguments
+            yield value[1:]
+        for path in dict.fromkeys([value, *value.split(",")]):
+            if _is_config(option, path):
+                yield path
+
+
+def _is_config(option: str, path: str) -> bool:
+    suffix = os.path.splitext(path)[1].lower()
+    if path.startswith("-") or suffix not in _SUFFIXES + _TEXT_SUFFIXES:
+        return False
+    about = set(words(option))
+    if about & _CONFIG_WORDS or option == "-c":
+        return True
+    if suffix == ".py":  # as nanoGPT and OpenMMLab take them
+        return not _CONFIG_WORDS.isdisjoint(words(path))
+    is_data = suffix == ".json" and about & _DATA_WORDS and not _CONFIG_WORDS & set(words(path))
+    return suffix in _SUFFIXES and not about & _OUTPUT_WORDS and not is_data
+
+
+def _hydra_config(call: Invocation) -> Iterator[str]:
+    """Hydra takes a name without its suffix, in a folder that is relative to the script."""
+    given = dict(_options(call.arguments))
+    if name := given.get("--config-name") or given.get("-cn"):
+        file = name if name.endswith(".yaml") else f"{name}.yaml"
+        folder = given.get("--config-path") or given.get("-cp")
+        for guess in [folder] if folder else ["conf", "config", "configs"]:
+            yield os.path.join(os.path.dirname(call.programs[-1]), guess, file)
+        if folder := given.get("--config-dir") or given.get("-cd"):
+            yield os.path.join(folder, file)
+
+
+def _small_file(path: str) -> bytes | None:
+    try:
+        return Path(path).read_bytes() if os.path.getsize(path) <= MAX_CONFIG_BYTES else None
+    except OSError:
+        return None

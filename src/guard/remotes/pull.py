@@ -1,0 +1,310 @@
+"""guard pull: the checkpoints into the store, then the record's files, and last the manifest."""
+
+import os
+import shlex
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from guard.core import jsonio
+from guard.core.atomic import replacing, write_atomic
+from guard.core.errors import GuardError
+from guard.core.threads import signals_blocked
+from guard.core.units import MIB
+from guard.remotes import relocate
+from guard.remotes.format import CheckpointEntry, Revision, is_record_file, parsed, record_files
+from guard.remotes.push import DivergedError
+from guard.remotes.relocate import are_strangers, history_of, recorded, standing
+from guard.remotes.remote import Head, Remote
+from guard.remotes.transport import RemoteError
+from guard.runs.checkpoints import artifact_hashes, write_sums
+from guard.runs.lookup import all_runs, is_run
+from guard.runs.records import LIVE_STATES, SCHEMA_VERSION, Checkpoint, Manifest, Reason
+from guard.runs.run import (
+    RecordError,
+    RunFolder,
+    liveness,
+    make_runs_dir,
+    make_subfolders,
+    mark_latest,
+    take_lock,
+)
+from guard.store import Hold, Store
+from guard.store.holds import new_hold
+from guard.store.repository import OnProgress, Repository, no_progress
+from guard.supervisor.result import AttemptResult, final_manifest
+
+_MIN_FREE_BYTES = 256 * MIB
+_LOST = Reason("guard_died", "the run was still live when it was last pushed")
+
+Choose = Callable[[RunFolder, Manifest, list[Checkpoint]], list[Checkpoint]]
+
+
+class Pulled(Struct, kw_only=True):
+    run_id: str
+    path: str
+    changed: bool
+    received_bytes: int
+    checkpoints: list[Checkpoint]  # those of the remote's that the store now has
+
+
+def all_checkpoints(
+    run: RunFolder, manifest: Manifest, there: list[Checkpoint]
+) -> list[Checkpoint]:
+    return there
+
+
+def pull_run(
+    reference: str | None,
+    remote: Remote,
+    runs_dir: Path,
+    cwd: Path,
+    *,
+    choose: Choose = all_checkpoints,
+    force: bool = False,
+    on_progress: OnProgress = no_progress,
+) -> Pulled:
+    """`choose` picks among the remote's checkpoints, given a draft of the run's folder.
+
+    `cwd` stands in for the run's directory from now on.
+    """
+
+    def attempt() -> Pulled:
+        head = remote.find(reference)
+        run = RunFolder(runs_dir / head.run_id)
+        is_taken = os.path.lexists(run.path) and "__" not in run.id and not is_run(run.path)
+        if is_taken or run.id == "latest" or run.path.is_symlink():
+            raise GuardError(f"{run.path} is in the way; pull with another --runs-dir")
+        return _Pull(run, remote, head, cwd, choose, force, on_progress).carry_out()
+
+    before_bytes = remote.received_bytes
+    pulled = remote.persist(attempt)
+    return replace(pulled, received_bytes=remote.received_bytes - before_bytes)
+
+
+def call_lost(run: RunFolder, manifest: Manifest) -> Manifest:
+    """The manifest of a pulled run that was live, ended as of the last that was heard of it."""
+    status = run.read_status()
+    if status is None or status.attempt != manifest.attempts[-1].number:
+        ending = AttemptResult("lost", _LOST, None, manifest.attempts[-1].started_at, 0.0, 0.0)
+    else:
+        ending = AttemptResult("lost", _LOST, None, status.time, status.elapsed_s, status.paused_s)
+        run.write_status(replace(status, state="lost", reason=_LOST))
+    return final_manifest(run, manifest, ending)
+
+
+@dataclass
+class _Pull:
+    run: RunFolder
+    remote: Remote
+    head: Head
+    cwd: Path
+    choose: Choose
+    force: bool
+    on_progress: OnProgress
+
+    def __post_init__(self) -> None:
+        self._snapshot: Revision = self.head.snapshot
+        self._store = Store(self.run.runs_dir)
+        self._theirs = _manifest_of(self.head)
+        self._ours = self._read_ours()
+
+    def carry_out(self) -> Pulled:
+        replaces = self._may_replace()
+        make_runs_dir(self.run.runs_dir)
+        with self._draft() as draft:
+            if replaces:
+                self._fetch_record(draft)
+            source, manifest = (draft, self._theirs) if replaces else (self.run, self._ours)
+            assert manifest
+            checkpoints = (
+                self._settled(source, manifest) if replaces else recorded(source, manifest)
+            )
+            before = self._store.holds(self.run)
+            holds = self._fetch_checkpoints(source, manifest, checkpoints)
+            if replaces:
+                self._install(draft, checkpoints, holds)
+        return Pulled(
+            run_id=self.run.id,
+            path=str(self.run.path),
+            changed=replaces or any(hold not in before for hold in holds),
+            received_bytes=0,
+            checkpoints=[hold.checkpoint for hold in holds],
+        )
+
+    def _read_ours(self) -> Manifest | None:
+        try:
+            return self.run.read_manifest() if os.path.lexists(self.run.manifest_file) else None
+        except RecordError:
+            if self.force:
+                return None
+            raise
+
+    def _may_replace(self) -> bool:
+        """Whether the record is to be replaced. Raises if that is called for, but unsafe."""
+        ours, run = self._ours, self.run
+        if ours is None:
+            return True
+        supervisor = ours.attempts[-1].supervisor if ours.attempts else None
+        is_live = ours.state in LIVE_STATES and not relocate.ran_elsewhere(run, ours)
+        if is_live and (not supervisor or liveness(run, supervisor) != "dead"):
+            raise GuardError(f"{run.id} is live in {run.runs_dir}, so a pull cannot replace it")
+        history = history_of(run, ours, recorded(run, ours))
+        place = standing(history, self._snapshot.history)
+        if place == "diverged" and not self.force:
+            both = shlex.join([run.id, self.remote.name])
+            if are_strangers(history, self._snapshot.history):
+                raise DivergedError(
+                    f"a different run here is also called {run.id}.\n"
+                    f"To have both: guard pull --runs-dir DIR {both}"
+                )
+            raise DivergedError(
+                f"{run.id} went on both here and elsewhere, and {self.remote.name} has the other "
+                f"copy.\nTo have both: guard pull --runs-dir DIR {both}\n"
+                f"To replace this one: guard pull --force {both}"
+            )
+        return self.force or place == "behind"
+
+    @contextmanager
+    def _draft(self) -> Iterator[RunFolder]:
+        """Hidden from other commands. What a killed pull of this run left goes with it."""
+        prefix = f".pull-{self.run.id}-"
+        for leftover in self.run.runs_dir.glob(f"{prefix}*"):
+            with suppress(OSError):
+                if (lock := take_lock(RunFolder(leftover))) is not None:
+                    shutil.rmtree(leftover)
+                    os.close(lock)
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=self.run.runs_dir) as folder:
+            lock = take_lock(RunFolder(Path(folder)))
+            try:
+                draft = RunFolder(Path(folder, self.run.id))
+                draft.path.mkdir()
+                yield draft
+            finally:
+                if lock is not None:
+                    os.close(lock)
+
+    def _fetch_record(self, draft: RunFolder) -> None:
+        if not all(map(is_record_file, self._snapshot.files)):
+            raise RemoteError(f"{self.run.id} has a file whose name is not safe to write")
+        for path, parts in self._snapshot.files.items():
+            draft.resolve(path).parent.mkdir(parents=True, exist_ok=True)
+            with replacing(draft.resolve(path)) as file:
+                for part in parts:
+                    if shutil.disk_usage(draft.path).free < _MIN_FREE_BYTES:
+                        raise GuardError(f"there is no room in {self.run.runs_dir}")
+                    file.write(self.remote.content(part))
+        starting_copy = draft.resolve("inputs/checkpoint.json")
+        if starting_copy.is_file():
+            copy = parsed(starting_copy.name, starting_copy.read_bytes(), Checkpoint)
+            name = relocate.confined(copy).path.rpartition("/")[2]
+            copy = replace(copy, path=f"inputs/checkpoint/{name}")
+            write_atomic(starting_copy, jsonio.encode(copy, pretty=True))
+
+    def _settled(self, draft: RunFolder, manifest: Manifest) -> list[Checkpoint]:
+        """What this machine knew of its own files stands. No other is here."""
+        ours = recorded(self.run, self._ours) if self._ours else []
+        known = {(c.number, c.sha256): c for c in ours}
+        # A folder may have gained a file since it was sent, and only what was sent can be had.
+        sent = {entry.checkpoint.number: entry.checkpoint for entry in self._snapshot.checkpoints}
+        theirs = (sent.get(c.number, c) for c in recorded(draft, manifest))
+        return [
+            known.get((c.number, c.sha256)) or replace(relocate.confined(c), present=False)
+            for c in theirs
+        ]
+
+    def _fetch_checkpoints(
+        self, source: RunFolder, manifest: Manifest, checkpoints: list[Checkpoint]
+    ) -> list[Hold]:
+        with signals_blocked():  # it imports numpy, which starts threads
+            from guard.remotes.receive import receive
+
+        entries: dict[tuple[int, str | None], CheckpointEntry] = {
+            (entry.checkpoint.number, entry.checkpoint.sha256): entry
+            for entry in self._snapshot.checkpoints
+        }
+        there = [c for c in checkpoints if (c.number, c.sha256) in entries]
+        holds, disk = [], Repository(self.run.runs_dir)
+        for checkpoint in self.choose(source, manifest, there):
+            entry = entries[checkpoint.number, checkpoint.sha256]
+            hold = new_hold(self.run, replace(checkpoint, stored=True), entry.kind, self.run)
+            receive(self.remote, entry, disk, hold, _MIN_FREE_BYTES, self.on_progress)
+            holds.append(hold)
+        return holds
+
+    def _install(self, draft: RunFolder, checkpoints: list[Checkpoint], new: list[Hold]) -> None:
+        self._release_replaced(checkpoints, new)
+        held = {(h.checkpoint.number, h.checkpoint.sha256) for h in self._store.holds(self.run)}
+        checkpoints = [replace(c, stored=(c.number, c.sha256) in held) for c in checkpoints]
+        hashes = artifact_hashes(checkpoints)
+        write_atomic(draft.checkpoints_file, b"".join(map(jsonio.encode, checkpoints)))
+        write_sums(draft, hashes)
+        manifest = replace(self._rehomed(), checkpoints=checkpoints, artifact_hashes=hashes)
+        supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
+        if manifest.state in LIVE_STATES and supervisor and liveness(draft, supervisor) == "dead":
+            manifest = call_lost(draft, manifest)
+        draft.write_manifest(manifest)
+        origin = relocate.Origin(self.remote.address, self._theirs.cwd, len(manifest.attempts))
+        relocate.note_origin(draft, origin)
+        if os.path.lexists(self.run.path):
+            self._move_over(draft)
+        else:
+            draft.path.rename(self.run.path)
+        make_subfolders(self.run)
+        if all(not other.lock_file.exists() for other in all_runs(self.run.runs_dir)):
+            mark_latest(self.run)
+
+    def _release_replaced(self, checkpoints: list[Checkpoint], new: list[Hold]) -> None:
+        """Those of a copy that diverged, and safety copies that a newer one stands in for."""
+        known = {(c.number, c.sha256) for c in checkpoints}
+        resume_points = (h.checkpoint.number for h in new if h.checkpoint.role == "resume")
+        newest = max(resume_points, default=0)
+        for hold in self._store.holds(self.run):
+            is_gone = (hold.checkpoint.number, hold.checkpoint.sha256) not in known
+            is_old = hold.kind == "safety" and hold.checkpoint.number < newest and hold not in new
+            if hold.kind != "branch" and (is_gone or is_old):
+                self._store.release(hold)
+        self._store.reclaim()
+
+    def _rehomed(self) -> Manifest:
+        theirs = self._theirs
+        cwd = Path(self._ours.cwd) if self._ours else self.cwd
+        moves = relocate.moves_to(theirs, cwd) | {self._snapshot.folder: str(self.run.path)}
+        manifest = relocate.moved(theirs, moves)
+        # The record does not get to say where this machine sends things.
+        options = {n: v for n, v in manifest.options.items() if n not in ("runs-dir", "remote")}
+        if "push" in options:
+            options["push"] = self.remote.address
+        return replace(manifest, options=options)
+
+    def _move_over(self, draft: RunFolder) -> None:
+        if (lock := take_lock(self.run)) is None:
+            raise GuardError(f"{self.run.id} is live, so a pull cannot replace it")
+        try:
+            if self._read_ours() != self._ours:
+                raise GuardError(f"{self.run.id} changed during the pull; pull it again")
+            for path in [*record_files(draft), relocate.NOTE, "manifest.json"]:
+                self.run.resolve(path).parent.mkdir(parents=True, exist_ok=True)
+                os.replace(draft.resolve(path), self.run.resolve(path))
+        finally:
+            self.run.lock_file.unlink(missing_ok=True)
+            os.close(lock)
+
+
+class _Versioned(Struct):
+    schema_version: int
+
+
+def _manifest_of(head: Head) -> Manifest:
+    text, what = head.snapshot.manifest.encode(errors="replace"), f"the manifest of {head.run_id}"
+    if parsed(what, text, _Versioned).schema_version > SCHEMA_VERSION:
+        raise RemoteError(f"{head.run_id} was written by a newer guard; upgrade guard to pull it")
+    manifest = parsed(what, text, Manifest)
+    relocate.check(manifest, head.run_id)
+    return manifest

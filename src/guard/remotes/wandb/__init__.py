@@ -1,0 +1,1 @@
+"""Weights & Biases, as a place to log to and as a remote."""

@@ -1,0 +1,260 @@
+"""One run's folder: the names of its files, and reading and writing its records.
+
+Making a run's folder.
+
+Whether a run that its manifest calls live still is.
+"""
+
+import fcntl
+import os
+import re
+import time
+from contextlib import ExitStack, suppress
+from itertools import count
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from msgspec import Struct
+
+from guard.core import jsonio, procfs
+from guard.core.atomic import write_atomic
+from guard.core.errors import GuardError
+from guard.runs.records import SCHEMA_VERSION, Manifest, Process, Status, Supervisor
+
+RUNS_DIR_NAME = "guard-runs"
+
+T = TypeVar("T")
+
+Liveness = Literal["alive", "dead", "elsewhere"]
+
+
+class RecordError(GuardError):
+    """A manifest is missing, damaged, or from a newer guard."""
+
+
+class _Versioned(Struct):
+    schema_version: int
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.id = path.name
+
+    def __repr__(self) -> str:
+        return f"RunFolder({self.path!r})"
+
+    @property
+    def runs_dir(self) -> Path:
+        return self.path.parent
+
+    @property
+    def manifest_file(self) -> Path:
+        return self.path / "manifest.json"
+
+    @property
+    def status_file(self) -> Path:
+        return self.path / "status.json"
+
+    @property
+    def history_file(self) -> Path:
+        return self.path / "status.jsonl"
+
+    @property
+    def events_file(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def checkpoints_file(self) -> Path:
+        return self.path / "checkpoints.jsonl"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "output.log"
+
+    @property
+    def older_log_file(self) -> Path:
+        """What `log_file` was renamed to when it last reached half of `--max-log`."""
+        return self.path / "output.log.1"
+
+    @property
+    def sums_file(self) -> Path:
+        return self.path / "SHA256SUMS"
+
+    @property
+    def lock_file(self) -> Path:
+        """There from the start of an attempt until its record is finished."""
+        return self.path / ".lock"
+
+    @property
+    def inputs_dir(self) -> Path:
+        return self.path / "inputs"
+
+    @property
+    def output_dir(self) -> Path:
+        return self.path / "output"
+
+    def recorded(self, path: Path | str) -> str:
+        """An absolute path as records spell it: relative to this folder if it is inside."""
+        return os.fspath(path).removeprefix(f"{self.path}/")
+
+    def resolve(self, recorded: str) -> Path:
+        return self.path / recorded
+
+    def read_manifest(self) -> Manifest:
+        return self.read_manifest_as(Manifest)
+
+    def read_manifest_as(self, view: type[T]) -> T:
+        """The manifest as any struct with some of its fields, which is quicker than all of it."""
+        try:
+            data = self.manifest_file.read_bytes()
+            version = jsonio.decode(data, _Versioned).schema_version
+            if version > SCHEMA_VERSION:
+                raise RecordError(
+                    f"{self.id} was written by a newer guard (schema {version}, and this one "
+                    f"reads up to {SCHEMA_VERSION}); upgrade guard to open it"
+                )
+            return jsonio.decode(data, view)
+        except OSError as error:
+            raise RecordError(f"cannot read {self.manifest_file}: {error.strerror}") from None
+        except ValueError as error:
+            raise RecordError(f"{self.manifest_file} is damaged: {error}") from None
+
+    def write_manifest(self, manifest: Manifest, *, sync: bool = True) -> None:
+        write_atomic(self.manifest_file, jsonio.encode(manifest, pretty=True), sync=sync)
+
+    def write_status(self, status: Status) -> None:
+        write_atomic(self.status_file, jsonio.encode(status), sync=False)
+
+    def read_status(self) -> Status | None:
+        """The newest status. It is not synced to disk, so a power loss can leave none."""
+        try:
+            return jsonio.decode(self.status_file.read_bytes(), Status)
+        except (OSError, ValueError):
+            return None
+
+
+class IdTakenError(GuardError):
+    """By another guard just now, or by something that is no run."""
+
+
+def create_run(runs_dir: Path, name: str, commit: str | None, undo: ExitStack) -> RunFolder:
+    """Claim a new id by `mkdir`, so that runs started together differ.
+
+    Unwinding `undo` removes the run again, and the runs folder if nothing else is in it.
+    """
+    start = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+    run_id = f"{start}__{slug(name)}__{commit[:7] if commit else 'nogit'}"
+    make_runs_dir(runs_dir)
+    for number in count(1):
+        run = RunFolder(runs_dir / (run_id if number == 1 else f"{run_id}-{number}"))
+        with suppress(FileExistsError):
+            run.path.mkdir()
+            break
+    undo.callback(_discard, run)
+    make_subfolders(run)
+    return run
+
+
+def slug(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "run"
+
+
+def create_named_run(runs_dir: Path, run_id: str, undo: ExitStack) -> RunFolder:
+    """As `create_run`, under an id that the user chose."""
+    run = RunFolder(runs_dir / run_id)
+    make_runs_dir(runs_dir)
+    try:
+        run.path.mkdir()
+    except FileExistsError:
+        raise IdTakenError(f"{run.path} is there already; choose another --run-id") from None
+    undo.callback(_discard, run)
+    make_subfolders(run)
+    return run
+
+
+def _discard(run: RunFolder) -> None:
+    import shutil
+
+    shutil.rmtree(run.path, ignore_errors=True)
+    with suppress(OSError):
+        if run.runs_dir.name == RUNS_DIR_NAME and os.listdir(run.runs_dir) == [".gitignore"]:
+            (run.runs_dir / ".gitignore").unlink()
+            run.runs_dir.rmdir()
+
+
+def make_subfolders(run: RunFolder) -> None:
+    """Make whichever of the run's folders are missing, and hide them from git."""
+    run.output_dir.mkdir(parents=True, exist_ok=True)
+    run.inputs_dir.mkdir(exist_ok=True)
+    # --runs-dir may name a folder with the user's own files, which git must go on seeing.
+    (run.path / ".gitignore").write_text("*\n")
+    make_runs_dir(run.runs_dir)
+
+
+def make_runs_dir(runs_dir: Path) -> None:
+    runs_dir.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError), open(runs_dir / ".gitignore", "x") as ignore:
+        ignore.write("/.gitignore\n/.store/\n/latest\n")
+
+
+def mark_latest(run: RunFolder) -> None:
+    draft = run.path / ".latest"
+    with suppress(OSError):  # some filesystems have no links, and lookup does without
+        os.symlink(run.id, draft)
+        os.replace(draft, run.runs_dir / "latest")
+
+
+def this_supervisor(control: str | None = None) -> Supervisor:
+    own = procfs.stat(os.getpid())
+    return Supervisor(
+        host=os.uname().nodename,
+        machine_id=procfs.read("/etc/machine-id").decode().strip() or None,
+        boot_id=procfs.read("/proc/sys/kernel/random/boot_id").decode().strip(),
+        process=Process(pid=os.getpid(), start_ticks=own.start_ticks if own else 0),
+        control=control,
+    )
+
+
+def liveness(run: RunFolder, supervisor: Supervisor) -> Liveness:
+    """Only the run's own host can tell; to the others it is `elsewhere`.
+
+    The lock outlives guard while the keeper stops the tree, and can be seen from a container, in
+    which the pid means nothing.
+    """
+    here = this_supervisor()
+    if (supervisor.host, supervisor.machine_id) != (here.host, here.machine_id):
+        return "elsewhere"
+    process = supervisor.process
+    if supervisor.boot_id == here.boot_id and procfs.running(process.pid, process.start_ticks):
+        return "alive"
+    return "alive" if _locked(run) else "dead"
+
+
+def take_lock(run: RunFolder) -> int | None:
+    """Become the one writer of the run's records until the returned descriptor is closed."""
+    descriptor = os.open(run.lock_file, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    except OSError:
+        pass  # a filesystem without locks, as Lustre can be: the pid alone tells
+    if os.fstat(descriptor).st_nlink == 0:  # its last holder finished, and removed it, just now
+        os.close(descriptor)
+        return take_lock(run)
+    return descriptor
+
+
+def _locked(run: RunFolder) -> bool:
+    try:
+        with run.lock_file.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -1,1 +1,0 @@
-"""The daemon and its queue: admission, recovery, the unit file and metrics."""

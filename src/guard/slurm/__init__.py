@@ -1,0 +1,1 @@
+"""Running inside a Slurm job, and submitting one."""

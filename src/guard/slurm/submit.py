@@ -1,0 +1,152 @@
+"""guard submit --slurm: writing the batch script, and handing it to sbatch."""
+
+import math
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from guard.core.errors import GuardError, StartError, UsageError
+from guard.launch.resume_args import asks_guard, likely_arguments, resume_arguments
+from guard.launch.run_job import checked_id
+from guard.policy.limits import limits_from
+from guard.provenance.redaction import redact_command, redact_text
+from guard.provenance.startup import StartupFacts
+from guard.runs.options import OPTIONS
+from guard.runs.run import slug
+from guard.slurm.client import complaint, lead_s
+from guard.slurm.requeue import slurm_dir
+from guard.supervisor.job import Job
+
+_LONGEST_WARNING_S = 65535  # that sbatch takes
+_ANY_NODE_BYTES = 1 << 60  # the node's RAM is not known yet
+# Left by a step that this command was run in, they would pass for the new job's.
+_STEP_VARIABLES = ("SLURM_STEP_", "SLURM_STEPID", "SLURM_RESTART_COUNT")
+
+_SCRIPT = """\
+#!/bin/bash
+#SBATCH --job-name={name}
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:TERM@{warning_s}
+cd {cwd} || exit 125
+set -- {command}
+{unset}if ((SLURM_JOB_NUM_NODES == 1)); then
+  exec "$@"
+fi
+# A guard on each node. They watch the time themselves, and the warning must not end this shell.
+trap : TERM
+srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 \\
+  --whole --export=ALL --kill-on-bad-exit=0 --wait=0 "$@"
+"""
+
+
+class Submitted(NamedTuple):
+    job_id: str | None  # sbatch --test-only submits nothing
+    remarks: list[str]
+
+
+def submit_to_slurm(job: Job, *, gpus: int | None, sbatch_args: Sequence[str]) -> Submitted:
+    """Raises GuardError, for what guard exec would refuse too."""
+    theirs = _split(sbatch_args)
+    script, secrets = batch_script(job)
+    if shutil.which("sbatch") is None:
+        raise GuardError("sbatch is not on PATH; --slurm works where Slurm jobs can be submitted")
+    try:
+        folder = slurm_dir(job.settings.runs_dir)
+    except OSError as error:
+        where = job.settings.runs_dir
+        raise StartError(f"cannot write to {where}: {error.strerror}; see --runs-dir") from None
+    ours = [*_output_option(folder), *([f"--gres=gpu:{gpus}"] if gpus else [])]
+    environment = {k: v for k, v in job.environment.items() if not k.startswith(_STEP_VARIABLES)}
+    done = subprocess.run(
+        ["sbatch", "--parsable", *ours, *theirs],  # of two, the later wins
+        input=os.fsencode(script),
+        env=environment | secrets,
+        capture_output=True,
+    )
+    said = redact_text(complaint(done), job.command)
+    job_id = os.fsdecode(done.stdout).strip().rpartition("\n")[2].partition(";")[0]
+    if not job_id.isdecimal():
+        if done.returncode:
+            raise GuardError(f"Slurm refused the job: {said}")
+        return Submitted(None, [said])
+    with suppress(OSError):
+        (folder / f"{job_id}.sh").write_bytes(os.fsencode(script))
+    remarks = [f"sbatch: {said}"] if done.stderr.strip() or done.returncode else []
+    return Submitted(job_id, [*remarks, *_warnings(job)])
+
+
+def batch_script(job: Job) -> tuple[str, dict[str, str]]:
+    """The script, and the variables that carry its secrets: Slurm may archive a script."""
+    words = [sys.executable, "-P", "-m", "guard", "exec", *_options(job), "--", *job.command]
+    quoted = []
+    secrets: dict[str, str] = {}
+    for word, redacted in zip(words, redact_command(words)[0], strict=True):
+        if word == redacted:
+            quoted.append(_quoted(word))
+        else:
+            secrets[name := f"GUARD_SECRET_{len(secrets) + 1}"] = word
+            quoted.append(f'"${{{name}:?a secret argument needs sbatch --export=ALL}}"')
+    script = _SCRIPT.format(
+        name=slug(job.name),
+        warning_s=min(math.ceil(lead_s(job.settings["grace"])), _LONGEST_WARNING_S),
+        cwd=_quoted(str(job.cwd)),
+        command=" ".join(quoted),
+        unset=f"unset {' '.join(secrets)}\n" if secrets else "",
+    )
+    return script, secrets
+
+
+def _options(job: Job) -> list[str]:
+    """The settings as they are now, once they are known to be sound."""
+    settings = job.settings
+    limits_from(settings, _ANY_NODE_BYTES)
+    StartupFacts(job.command, job.cwd, configs=settings["config"], inputs=settings["input"])
+    given = settings.given | {"runs-dir": str(settings.runs_dir)}
+    if python := job.python():
+        given["python"] = python
+    else:
+        job.executable()
+    options = [] if job.run_id is None else [f"--run-id={checked_id(job.run_id)}"]
+    for name, typed in given.items():
+        if OPTIONS[name].metavar is None:
+            options += [f"--{name}"] if settings[name] else []
+        else:
+            options += [f"--{name}={one}" for one in ([typed] if isinstance(typed, str) else typed)]
+    return options
+
+
+def _quoted(word: str) -> str:
+    """On one line: sbatch refuses a CRLF, and obeys a #PBS line even within quotes."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
+
+
+def _output_option(folder: Path) -> list[str]:
+    """A backslash turns off the %j in the whole path, so there the default has to do."""
+    if "\\" in str(folder) or "SBATCH_OUTPUT" in os.environ:
+        return []
+    return [f"--output={str(folder).replace('%', '%%')}/%j.out"]
+
+
+def _split(sbatch_args: Sequence[str]) -> list[str]:
+    try:
+        return [word for text in sbatch_args for word in shlex.split(text)]
+    except ValueError as error:
+        raise UsageError(f"--sbatch-args: {str(error).lower()}") from None
+
+
+def _warnings(job: Job) -> list[str]:
+    if resume_arguments(job, None) is not None or asks_guard(job):
+        return []
+    return [
+        "warning: guard knows no way to tell this script its checkpoint, so it will not requeue "
+        f"the job. Add --resume-args '{likely_arguments(job)}', or --self-resuming."
+    ]

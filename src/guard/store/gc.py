@@ -1,0 +1,122 @@
+"""Deleting what nothing keeps: everything for `gc`, and only what runs released for `reclaim`."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from guard.core.atomic import sync_folder
+from guard.store.blocks import chain
+from guard.store.errors import DamagedError
+from guard.store.records import Freed, Hold, Version
+from guard.store.repository import OnProgress, Repository, listing, read_record
+
+
+def gc(repository: Repository, on_progress: OnProgress) -> Freed:
+    if not repository.exists():
+        return Freed()
+    with repository.deleting(on_progress):
+        released = listing(repository.released_dir)
+        files = (path for folder in listing(repository.blocks_dir) for path in listing(folder))
+        ids = {id for path in files if (id := _block_id(path))}
+        hashes = {path.name for path in listing(repository.versions_dir)}
+        freed = _sweep(repository, hashes, ids, released, partial(_needs_now, repository))
+        drafts = [
+            *repository.path.glob(".guard-*"),
+            *repository.path.glob("*/.guard-*"),
+            *repository.holds_dir.glob("*/.guard-*"),
+        ]
+        freed.size_bytes += _delete(drafts)
+        return freed
+
+
+def reclaim(repository: Repository, on_progress: OnProgress) -> Freed:
+    """Reads the records, but lists no blocks, so its cost does not grow with the store's bytes."""
+    if not repository.exists() or not (
+        listing(repository.released_dir) or listing(repository.staging_dir)
+    ):
+        return Freed()
+    with repository.deleting(on_progress):
+        released = listing(repository.released_dir)
+        hashes = {sha256 for path in released for sha256 in _held_hashes(path)}
+        versions = filter(None, map(repository.find_version, hashes))
+        ids = {id for version in versions for id in version.needs()}
+        return _sweep(repository, hashes, ids, released, Version.needs)
+
+
+def _needs_now(repository: Repository, version: Version) -> Iterator[bytes]:
+    """A block that was lost may have come back with another file, and so on another base."""
+    yield from version.needs()
+    for id in version.blocks():
+        with suppress(DamagedError):
+            yield from chain(repository.block_file, id)
+
+
+def _sweep(
+    repository: Repository,
+    hashes: set[str],
+    ids: set[bytes],
+    released: list[Path],
+    needs: Callable[[Version], Iterator[bytes]],
+) -> Freed:
+    """Delete those of these versions and blocks that are not needed."""
+    freed, pinned = Freed(), set()
+    try:
+        for sha256 in hashes - repository.roots():
+            if (size_bytes := _delete_version(repository, sha256)) is None:
+                pinned.add(sha256)
+            else:
+                freed.versions += size_bytes > 0
+                freed.size_bytes += size_bytes
+        sync_folder(
+            repository.versions_dir
+        )  # no record may outlive its blocks, even in a power loss
+        for path in listing(repository.versions_dir):
+            ids.difference_update(needs(repository.read_version(path.name)))
+    except DamagedError as error:
+        raise DamagedError(f"{error}. No block was deleted; see guard store fsck") from None
+    freed.size_bytes += _delete(Path(repository.block_file(id)) for id in ids)
+    for folder in listing(repository.staging_dir):  # left by writers that were killed
+        freed.size_bytes += _delete(listing(folder))
+        shutil.rmtree(folder, ignore_errors=True)
+    freed.size_bytes += _delete(path for path in released if not pinned & _held_hashes(path))
+    return freed
+
+
+def _delete_version(repository: Repository, sha256: str) -> int | None:
+    """The size of the record that was deleted, or None if a reader has it pinned."""
+    path = repository.version_file(sha256)
+    try:
+        with path.open("r+b") as record:
+            fcntl.flock(record, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return _delete([path])
+    except BlockingIOError:
+        return None
+    except FileNotFoundError:
+        return 0
+
+
+def _held_hashes(path: Path) -> set[str]:
+    try:
+        return {file.sha256 for file in read_record(path, Hold).files}
+    except DamagedError:
+        return set()  # a gc will find what it held
+
+
+def _block_id(path: Path) -> bytes | None:
+    try:
+        return bytes.fromhex(path.name)
+    except ValueError:
+        return None
+
+
+def _delete(paths: Iterable[Path]) -> int:
+    size_bytes = 0
+    for path in paths:
+        with suppress(FileNotFoundError):
+            size_bytes += path.stat().st_size
+            os.unlink(path)
+    return size_bytes

@@ -1,0 +1,205 @@
+"""What a user means by REF: a commit, a file's SHA-256, an added path, or a run's checkpoint."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec import structs
+
+from guard.core.errors import GuardError, UsageError
+from guard.formats.inspect import inspect_file
+from guard.runs import checkpoints
+from guard.runs.lookup import find_run
+from guard.runs.records import Checkpoint, Role
+from guard.runs.run import RunFolder
+from guard.store.commits import is_under
+from guard.store.errors import NotStoredError
+from guard.store.files import sha256_of
+from guard.store.holds import files_of, place_of
+from guard.store.records import StoredFile
+from guard.store.repository import OnProgress, Repository, listing
+
+_ROLES: tuple[Role, ...] = ("artifact", "weights", "resume")  # the least wanted first
+
+
+@dataclass
+class Selection:
+    """Files to check out. Each belongs at `home / file.path`; that is a folder or the one file."""
+
+    home: Path | None  # None if the store no longer knows where the file was
+    files: list[StoredFile]
+    step: int | None = None
+    run: RunFolder | None = None
+    in_store: bool = True  # otherwise they are whole at home, and can be copied from there
+    # The run's other checkpoints that were left torn, such as a model.pt beside its optimizer.pt.
+    companions: list["Selection"] = field(default_factory=list)
+
+
+def resolve(
+    repository: Repository, reference: str | None, step: int | None, on_progress: OnProgress
+) -> Selection:
+    if reference == "" or (reference is None and step is None):  # "" would be the path "."
+        raise UsageError("name a commit, a file's SHA-256 or a run, or give --step")
+    if reference is None:
+        return _by_history(repository, None, step) or _by_run(
+            repository, _run(repository, None, step), step, on_progress
+        )
+    if picked := re.fullmatch(r"(.*)@(last|[0-9]{1,18})", reference, re.IGNORECASE):
+        if step is not None:
+            raise UsageError(f"{reference} already picks a checkpoint, so leave out --step")
+        step = int(picked[2]) if picked[2].isdecimal() else None
+        return _by_run(
+            repository, find_run(repository.runs_dir, picked[1] or None), step, on_progress
+        )
+    if step is None and (by_hash := _by_hash(repository, reference)):
+        return by_hash
+    try:
+        return _by_run(repository, _run(repository, reference, step), step, on_progress)
+    except NotStoredError:
+        path = Path(reference)
+        if by_path := _by_history(repository, path, step) or _uncommitted(repository, path, step):
+            return by_path
+        raise
+
+
+def from_checkpoint(run: RunFolder, checkpoint: Checkpoint) -> Selection:
+    return Selection(run.resolve(checkpoint.path), files_of(checkpoint), checkpoint.step, run)
+
+
+def locate(
+    repository: Repository, run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress
+) -> Selection | None:
+    """The checkpoint in the store, or else where the run left it, if it is in either."""
+    selection = from_checkpoint(run, checkpoint)
+    selection.in_store = all(
+        repository.version_file(file.sha256).exists() for file in selection.files
+    )
+    if selection.in_store or (checkpoint.present and _is_at_home(run, checkpoint, on_progress)):
+        return selection
+    return None
+
+
+def _run(repository: Repository, reference: str | None, step: int | None) -> RunFolder:
+    try:
+        return find_run(repository.runs_dir, reference)
+    except UsageError:
+        raise
+    except GuardError:
+        what = "commit or run" if reference is None else f"commit, stored file or run {reference!r}"
+        at = "" if step is None else f" at step {step}"
+        raise NotStoredError(f"no {what}{at}; see guard store log and guard ls") from None
+
+
+def _by_hash(repository: Repository, reference: str) -> Selection | None:
+    prefix = reference.strip().lower()
+    if not re.fullmatch(r"[0-9a-f]{4,64}", prefix):
+        return None
+    repository.exists()
+    commits = [commit for commit in repository.sound_commits() if commit.id.startswith(prefix)]
+    hashes = [
+        path.name for path in listing(repository.versions_dir) if path.name.startswith(prefix)
+    ]
+    matches = [f"commit {c.id[:16]}" for c in commits] + [f"file {sha[:16]}" for sha in hashes]
+    if len(matches) > 1:
+        raise UsageError(f"{reference!r} could be any of {', '.join(matches[:5])}")
+    if commits:
+        return _from_added(repository, commits[0].files, commits[0].step)
+    if not hashes:
+        return None
+    version = repository.read_version(hashes[0])
+    lossy_of = version.lossy.original_sha256 if version.lossy else None
+    file = StoredFile(
+        path="", sha256=version.sha256, size_bytes=version.size_bytes, lossy_of=lossy_of
+    )
+    return Selection(next(_homes(repository, version.sha256), None), [file])
+
+
+def _homes(repository: Repository, sha256: str) -> Iterator[Path]:
+    added = [entry.file for entry in repository.sound_index()]
+    for file in reversed(
+        [f for commit in repository.sound_commits() for f in commit.files] + added
+    ):
+        if file.sha256 == sha256:
+            yield repository.project / file.path
+    for hold in repository.sound_holds():
+        yield from (
+            place_of(repository, hold, file) for file in hold.files if file.sha256 == sha256
+        )
+
+
+def _by_history(repository: Repository, path: Path | None, step: int | None) -> Selection | None:
+    """The newest commit with that step, that path, or both."""
+    for commit in reversed(repository.read_commits()):
+        files = [f for f in commit.files if path is None or is_under(repository, f.path, path)]
+        if files and step in (None, commit.step):
+            return _from_added(repository, files, commit.step)
+    return None
+
+
+def _uncommitted(repository: Repository, path: Path, step: int | None) -> Selection | None:
+    """The path as it was last added, or else the newest checkpoint there that a run holds."""
+    added = [
+        entry
+        for entry in repository.read_index().files
+        if is_under(repository, entry.file.path, path)
+    ]
+    if added and (step is None or step in {entry.step for entry in added}):
+        return _from_added(repository, [entry.file for entry in added], step)
+    holds = sorted(repository.read_holds(), key=lambda hold: hold.checkpoint.written_at)
+    for hold in reversed(holds):
+        run, checkpoint = RunFolder(repository.runs_dir / hold.source_run_id), hold.checkpoint
+        is_there = repository.recorded(run.resolve(checkpoint.path)) == repository.recorded(path)
+        if is_there and step in (None, checkpoint.step):
+            return from_checkpoint(run, checkpoint)
+    return None
+
+
+def _from_added(repository: Repository, files: list[StoredFile], step: int | None) -> Selection:
+    places = [os.path.normpath(repository.project / file.path) for file in files]
+    home = os.path.commonpath(places)
+    inside = [
+        structs.replace(file, path=place.removeprefix(home).lstrip("/"))
+        for file, place in zip(files, places, strict=True)
+    ]
+    return Selection(Path(home), inside, step)
+
+
+def _by_run(
+    repository: Repository, run: RunFolder, step: int | None, on_progress: OnProgress
+) -> Selection:
+    """The best checkpoint that can be had, from the store or else from where the run left it."""
+    held = [hold.checkpoint for hold in repository.sound_holds() if hold.source_run_id == run.id]
+    # A folder that gains a file keeps its number, so what is held may be an earlier form of it.
+    known = [*checkpoints.read_checkpoints(run), *held]
+    whole = [c for c in known if c.state in ("intact", "unchecked") and checkpoints.file_hashes(c)]
+    wanted = [c for c in whole if (c.owner == "run" if step is None else c.step == step)]
+    wanted.sort(key=lambda c: (c.state == "intact", _ROLES.index(c.role), c.number), reverse=True)
+    for checkpoint in wanted:
+        if selection := locate(repository, run, checkpoint, on_progress):
+            if step is None:
+                selection.companions = _torn_beside(run, checkpoint, held)
+            return selection
+    steps = sorted({c.step for c in held if c.step is not None})
+    has = f"; the store has steps {', '.join(map(str, steps[-10:]))}" if steps else ""
+    what = "no good checkpoint" if step is None else f"no checkpoint of step {step}"
+    raise NotStoredError(f"{run.id} has {what}, on disk or in the store{has}")
+
+
+def _torn_beside(run: RunFolder, chosen: Checkpoint, held: list[Checkpoint]) -> list[Selection]:
+    newest = {c.path: c for c in sorted(held, key=lambda c: c.number) if c.path != chosen.path}
+    return [
+        from_checkpoint(run, checkpoint)
+        for name, checkpoint in newest.items()
+        if (path := run.resolve(name)).is_file() and inspect_file(path).state == "torn"
+    ]
+
+
+def _is_at_home(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> bool:
+    paths = {
+        run.resolve(name): sha256 for name, sha256 in checkpoints.file_hashes(checkpoint).items()
+    }
+    return all(
+        path.is_file() and sha256_of(path, on_progress) == sha for path, sha in paths.items()
+    )

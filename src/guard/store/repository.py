@@ -1,0 +1,241 @@
+"""The store's folder: where things lie, its locks, and its records."""
+
+import fcntl
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from blake3 import blake3
+
+from guard.core import jsonio
+from guard.core.atomic import sync_folder, write_atomic
+from guard.runs.run import make_runs_dir
+from guard.store.blocks import is_sound
+from guard.store.errors import DamagedError, NotStoredError, StoreError
+from guard.store.records import Commit, Hold, Index, Tracked, Version
+
+T = TypeVar("T")
+
+OnProgress = Callable[[str, int, int], None]  # label, bytes done, bytes in all
+
+FORMAT = b"guard store 1\n"
+_FOLDERS = ("blocks", "versions", "commits", "holds", "released", "staging")
+_LOCK_POLL_S = 0.05
+
+
+def no_progress(label: str, done_bytes: int, total_bytes: int) -> None:
+    """The default for every `on_progress`."""
+
+
+class Repository:
+    def __init__(self, runs_dir: Path) -> None:
+        self.runs_dir = runs_dir
+        self.project = runs_dir.parent
+        self.path = real(runs_dir / ".store")  # it may be a link to a larger disk
+        self.index_file = self.path / "index"
+        self.blocks_dir = self.path / "blocks"
+        self.versions_dir = self.path / "versions"
+        self.commits_dir = self.path / "commits"
+        self.holds_dir = self.path / "holds"
+        self.released_dir = self.path / "released"
+        self.staging_dir = self.path / "staging"
+
+    def exists(self) -> bool:
+        try:
+            found = (self.path / "format").read_bytes()
+        except FileNotFoundError:
+            return False
+        if found != FORMAT:
+            raise StoreError(
+                f"{self.path} has the format {found[:40].decode(errors='replace').strip()!r}, and "
+                f"this guard reads {FORMAT.decode().strip()!r}; upgrade guard to open it"
+            )
+        return True
+
+    def create(self) -> None:
+        """Make whatever is missing: git and some copying tools leave out empty folders."""
+        is_new = not self.exists()
+        make_runs_dir(self.runs_dir)
+        for name in _FOLDERS:
+            (self.path / name).mkdir(parents=True, exist_ok=True)
+        if is_new:
+            (self.path / ".gitignore").write_text("*\n")  # the runs folder's may be the user's own
+            write_atomic(self.path / "format", FORMAT)
+            sync_folder(self.runs_dir)
+
+    def block_file(self, id: bytes) -> str:
+        name = id.hex()
+        return f"{self.blocks_dir}/{name[0]}/{name}"
+
+    def has_block(self, id: bytes) -> bool:
+        return os.path.exists(self.block_file(id))
+
+    def version_file(self, sha256: str) -> Path:
+        return self.versions_dir / sha256
+
+    def recorded(self, path: Path) -> str:
+        """A path as commits spell it."""
+        path = Path(os.path.abspath(path))
+        path = real(path.parent) / path.name
+        return str(path.relative_to(self.project) if path.is_relative_to(self.project) else path)
+
+    @contextmanager
+    def writing(self, on_progress: OnProgress = no_progress) -> Iterator[None]:
+        """Shared by all who add. Nothing is deleted meanwhile."""
+        with self._entered(fcntl.LOCK_SH, on_progress):
+            yield
+
+    @contextmanager
+    def deleting(self, on_progress: OnProgress = no_progress) -> Iterator[None]:
+        """Wait for the writers that have begun, and keep out the rest."""
+        with self._entered(fcntl.LOCK_EX, on_progress):
+            yield
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Held for a moment by one writer at a time, to publish blocks or change the index."""
+        with self._open_lock("update") as descriptor:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+
+    @contextmanager
+    def _entered(self, mode: int, on_progress: OnProgress) -> Iterator[None]:
+        self.create()
+        with ExitStack() as stack:
+            # flock is not fair: without the gate, overlapping adds would keep a gc out for ever.
+            with self._open_lock("gate") as gate:
+                _wait_for(gate, fcntl.LOCK_EX, on_progress)
+                _wait_for(stack.enter_context(self._open_lock("use")), mode, on_progress)
+            yield
+
+    @contextmanager
+    def _open_lock(self, name: str) -> Iterator[int]:
+        descriptor = os.open(self.path / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self.path).free
+
+    def read_version(self, sha256: str) -> Version:
+        try:
+            return read_record(self.version_file(sha256), Version)
+        except FileNotFoundError:
+            raise NotStoredError(f"the store has no file with SHA-256 {sha256}") from None
+
+    def find_version(self, sha256: str | None) -> Version | None:
+        """The version, unless its record is missing or damaged."""
+        try:
+            return self.read_version(sha256) if sha256 else None
+        except StoreError:
+            return None
+
+    def has_sound(self, sha256: str) -> bool:
+        """Whether the version is there with every block that it needs, checksums and all."""
+        version = self.find_version(sha256)
+        return bool(version and all(is_sound(self.block_file, id) for id in set(version.blocks())))
+
+    def read_index(self) -> Index:
+        self.exists()
+        return read_record(self.index_file, Index) if self.index_file.exists() else Index()
+
+    @contextmanager
+    def editing_index(self) -> Iterator[dict[str, Tracked]]:
+        """The index by path, written back if the block ends without an exception."""
+        with self.updating():
+            tracked = {entry.file.path: entry for entry in self.read_index().files}
+            yield tracked
+            write_atomic(self.index_file, seal(Index(list(tracked.values()))))
+
+    def read_commits(self) -> list[Commit]:
+        """Oldest first."""
+        self.exists()
+        return [read_record(path, Commit) for path in listing(self.commits_dir)]
+
+    def next_commit_number(self) -> int:
+        names = (path.name for path in listing(self.commits_dir))
+        return 1 + max((int(name) for name in names if name.isdecimal()), default=0)
+
+    def hold_files(self, run_id: str | None = None) -> list[Path]:
+        self.exists()
+        folders = [self.holds_dir / run_id] if run_id else listing(self.holds_dir)
+        return [path for folder in folders for path in listing(folder)]
+
+    def read_holds(self, run_id: str | None = None) -> list[Hold]:
+        """Oldest checkpoint first."""
+        holds = []
+        for path in self.hold_files(run_id):
+            try:
+                holds.append(read_record(path, Hold))
+            except FileNotFoundError:
+                continue  # released since it was listed
+        return sorted(holds, key=lambda hold: hold.checkpoint.number)
+
+    def roots(self) -> set[str]:
+        """The SHA-256 of each version that a commit, the index or a hold keeps."""
+        owners: list[Commit | Hold] = [*self.read_commits(), *self.read_holds()]
+        added = {tracked.file.sha256 for tracked in self.read_index().files}
+        return added | {file.sha256 for owner in owners for file in owner.files}
+
+    def sound_holds(self) -> list[Hold]:
+        return sound_records(self.hold_files(), Hold)
+
+    def sound_commits(self) -> list[Commit]:
+        return sound_records(listing(self.commits_dir), Commit)
+
+    def sound_index(self) -> list[Tracked]:
+        return [entry for index in sound_records([self.index_file], Index) for entry in index.files]
+
+
+def real(path: Path) -> Path:
+    """`Path.resolve`, which raises RuntimeError on a loop of links."""
+    return Path(os.path.realpath(path))
+
+
+def sound_records(paths: Iterable[Path], kind: type[T]) -> list[T]:
+    """For looking things up, where damage to one record must not hide the others."""
+    records = []
+    for path in paths:
+        with suppress(DamagedError, FileNotFoundError):
+            records.append(read_record(path, kind))
+    return records
+
+
+def listing(folder: Path) -> list[Path]:
+    """What is in a folder that need not exist, leaving out drafts."""
+    try:
+        return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
+    except FileNotFoundError:
+        return []
+
+
+def seal(record: object) -> bytes:
+    """A line of checksum and a line of JSON, so that a flipped bit cannot pass for a fact."""
+    body = jsonio.encode(record)
+    return blake3(body).hexdigest().encode() + b"\n" + body
+
+
+def read_record(path: Path, kind: type[T]) -> T:
+    checksum, _, body = path.read_bytes().partition(b"\n")
+    try:
+        if blake3(body).hexdigest().encode() != checksum:
+            raise ValueError("its checksum is wrong")
+        return jsonio.decode(body, kind)
+    except ValueError as error:
+        raise DamagedError(f"{path} is damaged: {error}") from None
+
+
+def _wait_for(descriptor: int, mode: int, on_progress: OnProgress) -> None:
+    """Poll, so that `on_progress` can call off the wait."""
+    while True:
+        try:
+            return fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            on_progress("waiting for another user of the store", 0, 1)
+            time.sleep(_LOCK_POLL_S)

@@ -1,0 +1,134 @@
+"""One addition to the store. Its blocks lie aside until all are durable, and only then move in.
+
+So a block in `blocks/` is never half-written, a base is always there before its differences, and
+calling an addition off is deleting a folder.
+"""
+
+import errno
+import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from guard.core.atomic import sync_folder, write_atomic
+from guard.core.units import MIB, format_size
+from guard.store import blocks
+from guard.store.errors import NoRoomError
+from guard.store.records import Version
+from guard.store.repository import Repository, seal
+from guard.store.threads import in_order
+
+_SYNC_THREADS = 8  # they only wait, and the filesystem commits their files together
+_SLACK_BYTES = MIB  # for folders, rounding to pages, and the small records that follow
+
+
+class Transaction:
+    def __init__(self, repository: Repository, folder: Path, min_free_bytes: int) -> None:
+        self.repository = repository
+        self._written_bytes = 0
+        self._folder = folder
+        self._min_free_bytes = min_free_bytes
+        self._lock = threading.Lock()
+        self._writing_bytes = 0
+        self._claimed: set[bytes] = set()
+
+    def claim(self, id: bytes) -> bool:
+        """Whether the caller is to stage this block: no one else will, and none is in place."""
+        if blocks.is_sound(self.repository.block_file, id):
+            return False
+        with self._lock:
+            is_new = id not in self._claimed
+            self._claimed.add(id)
+        return is_new
+
+    def locate(self, id: bytes) -> str:
+        """Where a block lies, staged or not."""
+        return self._staged(id) if id in self._claimed else self.repository.block_file(id)
+
+    def put(self, id: bytes, block: blocks.Block) -> None:
+        data = block.pack()
+        with self._room_for(len(data)), open(self._staged(id), "wb") as file:
+            file.write(data)
+            file.flush()
+            # Starts writing it out now, so that there is little left to wait for at the end.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def publish(self, versions: list[Version]) -> int:
+        """Move in the new ones of these versions, blocks first. Returns the bytes written."""
+        versions = [
+            version for version in versions if not self.repository.has_sound(version.sha256)
+        ]
+        if not versions:
+            return 0
+        new = sorted({id for version in versions for id in version.blocks() if id in self._claimed})
+        with closing(in_order(self._sync, new, _SYNC_THREADS)) as synced:
+            list(synced)
+        with self.repository.updating():
+            for id in new:
+                self._move_in(id)
+            for folder in {os.path.dirname(self.repository.block_file(id)) for id in new}:
+                sync_folder(folder)
+            sync_folder(self.repository.blocks_dir)
+            for version in versions:
+                # A reader's pin is on the record's file, so one that is in order is left there.
+                if not self.repository.has_sound(version.sha256):
+                    self._write_record(version)
+        return self._written_bytes
+
+    def _write_record(self, version: Version) -> None:
+        own = set(version.blocks())
+        links = {link for id in own for link in blocks.chain(self.repository.block_file, id)}
+        version.bases = b"".join(sorted(links - own))
+        record = seal(version)
+        with self._room_for(len(record)):
+            write_atomic(self.repository.version_file(version.sha256), record)
+
+    def _move_in(self, id: bytes) -> None:
+        # Another writer's copy may have become a base by now. Replacing it with one that has a
+        # base of its own could deepen that chain, or close a loop.
+        if not blocks.is_sound(self.repository.block_file, id):
+            os.makedirs(os.path.dirname(self.repository.block_file(id)), exist_ok=True)
+            os.replace(self._staged(id), self.repository.block_file(id))
+
+    def _sync(self, id: bytes) -> None:
+        with open(self._staged(id), "rb") as file:
+            os.fsync(file.fileno())
+
+    def _staged(self, id: bytes) -> str:
+        return f"{self._folder}/{id.hex()}"
+
+    @contextmanager
+    def _room_for(self, size_bytes: int) -> Iterator[None]:
+        with self._lock:
+            left_bytes = (
+                self.repository.free_bytes() - self._writing_bytes - size_bytes - _SLACK_BYTES
+            )
+            if left_bytes < self._min_free_bytes:
+                raise _no_room(self.repository, self._min_free_bytes)
+            self._writing_bytes += size_bytes
+        yield
+        with self._lock:
+            self._writing_bytes -= size_bytes
+            self._written_bytes += size_bytes
+
+
+@contextmanager
+def staging(repository: Repository, min_free_bytes: int) -> Iterator[Transaction]:
+    """The caller holds `disk.writing()`."""
+    folder = Path(tempfile.mkdtemp(dir=repository.staging_dir))
+    try:
+        yield Transaction(repository, folder, min_free_bytes)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise _no_room(repository, 0) from None
+        raise
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _no_room(repository: Repository, min_free_bytes: int) -> NoRoomError:
+    floor = f" without leaving less than {format_size(min_free_bytes)} free" * (min_free_bytes > 0)
+    return NoRoomError(f"there is no room in {repository.path}{floor}")

@@ -1,0 +1,1 @@
+"""Checking results: `guard verify`, `diff`, `which` and `replay`."""

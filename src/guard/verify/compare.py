@@ -1,0 +1,153 @@
+"""Two subjects side by side, and the verdict on them.
+
+Verifying: each run against its own record, and then against the first.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from guard import __version__
+from guard.core import clock
+from guard.core.errors import UsageError
+from guard.core.paths import real_path
+from guard.launch.restore import OnProgress
+from guard.runs.run import RunFolder
+from guard.verify.checkpoints import compare_checkpoints, pair_checkpoints
+from guard.verify.differences import (
+    compare_inputs,
+    final_differences,
+    first_parting,
+    shares_results,
+)
+from guard.verify.fields import Fields
+from guard.verify.findings import (
+    CheckpointComparison,
+    Comparison,
+    Report,
+    Unpaired,
+    Verdict,
+    VerifiedRun,
+)
+from guard.verify.hashes import FileCheck, check_files, verify
+from guard.verify.subjects import Subject, of_record, of_run
+
+_AGREEING = ("identical_bytes", "identical_tensors", "identical_metrics")
+
+
+def check_fields(fields: Fields, subjects: list[Subject]) -> None:
+    names = [name for subject in subjects for name in subject.inputs | subject.metrics]
+    fields.check(names, [root for subject in subjects for root in subject.fields])
+
+
+def compare(
+    a: Subject, b: Subject, fields: Fields, on_progress: OnProgress, *, with_diff: bool = False
+) -> Comparison:
+    inputs = compare_inputs(a, b, fields, with_diff=with_diff)
+    pairs, unpaired = pair_checkpoints(a.checkpoints, b.checkpoints)
+    if a.lone and b.lone:
+        pairs, unpaired = list(zip(a.checkpoints, b.checkpoints, strict=False)), []
+    checkpoints = [compare_checkpoints((a, x), (b, y), fields, on_progress) for x, y in pairs]
+    metrics = final_differences(a, b, fields)
+    if any(metric.counts and None not in (metric.a, metric.b) for metric in metrics):
+        verdict = _verdict(checkpoints, unpaired, by_metrics="different")
+    else:
+        agree = shares_results(a, b, fields)
+        verdict = _verdict(
+            checkpoints, unpaired, "identical_metrics" if agree else "nothing_to_compare"
+        )
+    if verdict in _AGREEING and (a.ends_unread or b.ends_unread):
+        verdict = "undecided"
+    ok = verdict in _AGREEING and not any(d.counts for d in inputs.differences + metrics)
+    return Comparison(
+        a=a.label,
+        b=b.label,
+        ok=ok,
+        verdict=verdict,
+        first_difference=next((c for c in checkpoints if c.outcome == "different"), None),
+        first_metric_difference=None if ok or a.lone else first_parting(a, b, fields),
+        inputs=inputs.differences,
+        metrics=metrics,
+        checkpoints=checkpoints,
+        unpaired=unpaired,
+        notes=list(dict.fromkeys(a.notes + b.notes + inputs.notes)),
+        code_diff=inputs.code_diff,
+    )
+
+
+def _verdict(
+    checkpoints: list[CheckpointComparison], unpaired: list[Unpaired], by_metrics: Verdict
+) -> Verdict:
+    """On the checkpoints. The final metrics decide only where there are none to compare."""
+    outcomes = {checkpoint.outcome for checkpoint in checkpoints}
+    if "different" in outcomes:
+        return "different"
+    if not checkpoints:
+        return "undecided" if unpaired and by_metrics == "identical_metrics" else by_metrics
+    # A step that could not be looked into is vouched for by a later one that agrees.
+    last_step = max((c.step for c in checkpoints if c.step is not None), default=None)
+    at_the_end = (c.outcome for c in checkpoints if c.step in (None, last_step))
+    if "undecided" in at_the_end or any(checkpoint.last for checkpoint in unpaired):
+        return "undecided"
+    return "identical_bytes" if outcomes == {"identical_bytes"} else "identical_tensors"
+
+
+def verify_runs(runs: Sequence[RunFolder], fields: Fields, on_progress: OnProgress) -> Report:
+    _refuse_repeats([run.path for run in runs])
+    subjects = [of_run(run) for run in runs]
+    check_fields(fields, subjects)
+    checked = []
+    for run, subject in zip(runs, subjects, strict=True):
+        assert subject.manifest
+        files = verify(run, subject.manifest, partial(on_progress, f"Verifying {run.id}"))
+        checked.append(_checked(subject, run.path, run.manifest_file, files))
+    return _report(subjects, checked, fields, on_progress)
+
+
+def verify_folders(
+    folders: Sequence[Path], record: str, fields: Fields, on_progress: OnProgress
+) -> Report:
+    if Path(record).is_absolute():
+        raise UsageError("--record takes the name that the record has in each folder, not a path")
+    _refuse_repeats([real_path(folder) for folder in folders])
+    records = [of_record(folder, record) for folder in folders]
+    subjects = [subject for subject, _ in records]
+    check_fields(fields, subjects)
+    checked = []
+    for folder, (subject, hashes) in zip(map(Path.absolute, folders), records, strict=True):
+        files = check_files(folder, hashes, partial(on_progress, f"Verifying {subject.label}"))
+        checked.append(_checked(subject, folder, folder / record, files))
+    return _report(subjects, checked, fields, on_progress)
+
+
+def _refuse_repeats(paths: list[Path]) -> None:
+    if repeated := next((path for path in paths if paths.count(path) > 1), None):
+        raise UsageError(f"{repeated.name} is named twice, and agreeing with itself proves nothing")
+
+
+def _checked(subject: Subject, folder: Path, record: Path, files: list[FileCheck]) -> VerifiedRun:
+    subject.hashes_now.update({folder / file.path: file.sha256 for file in files})
+    return VerifiedRun(
+        run_id=subject.label,
+        folder=str(folder),
+        manifest=str(record),
+        manifest_sha256=hashlib.sha256(record.read_bytes()).hexdigest(),
+        ok=all(file.outcome == "matches" for file in files),
+        files=files,
+    )
+
+
+def _report(
+    subjects: list[Subject], checked: list[VerifiedRun], fields: Fields, on_progress: OnProgress
+) -> Report:
+    comparisons = [compare(subjects[0], other, fields, on_progress) for other in subjects[1:]]
+    return Report(
+        guard_version=__version__,
+        created_at=clock.stamp(),
+        ok=all(run.ok for run in checked) and all(comparison.ok for comparison in comparisons),
+        match=fields.match,
+        ignore=fields.ignore,
+        runs=checked,
+        comparisons=comparisons,
+    )

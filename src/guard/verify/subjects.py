@@ -1,0 +1,354 @@
+"""What is compared: a run, a plain folder or a lone checkpoint, each in the same terms.
+
+A run of guard's as a subject of comparison.
+
+A folder made without guard, as its own JSON record describes it.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from guard.checkpoints import names
+from guard.command.parse import split
+from guard.core.errors import GuardError, UsageError
+from guard.core.hashing import Changed, hash_file, hash_files
+from guard.core.text import plural
+from guard.core.units import MIB
+from guard.formats.inspect import inspect_file
+from guard.launch.recorded_code import as_original
+from guard.launch.restore import OnProgress, recorded_checkpoints
+from guard.runs import markers
+from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
+from guard.runs.run import RunFolder
+from guard.store import NotStoredError, Store
+from guard.supervisor.recovery import read_or_recover
+from guard.verify.fields import flattened
+
+_INPUTS = ("code", "config", "seed", "data", "packages", "hardware")
+_PARSED = (".yaml", ".yml", ".json", ".toml")  # compared key by key, so not by their hashes too
+_PACKAGE = re.compile(r"^(.+?)==(\S+)(?:.*@(\w{40,}))?", re.MULTILINE)
+
+_LARGEST_RECORD_BYTES = 16 * MIB
+_MAPPINGS = (
+    *("artifact_hashes", "artifacts", "file_hashes", "files", "hashes", "checksums", "sha256"),
+    *("checkpoint_hashes", "checkpoints", "outputs"),
+)
+_PATH_KEYS = ("path", "file", "filename", "name")
+_HASH_KEYS = ("sha256", "sha_256", "hash", "checksum", "digest")
+_METRICS = ("metrics", "final_metrics")
+_INPUT = re.compile(
+    r"(code|git|commit|config|hyperparameters|hparams|params|args|seed|data|dataset|inputs?"
+    r"|packages|env|environment|hardware)(_.+)?|.+_(seed|version|commit)"
+)
+
+
+class File(NamedTuple):
+    path: Path
+    sha256: str
+
+
+@dataclass
+class Saved:
+    """One version of a checkpoint."""
+
+    path: Path
+    step: int | None
+    files: dict[str, File]  # by name within it; a lone file's is ""
+    beside_weights: bool = False  # such as training_args.bin: it has no tensors, and others do
+
+
+@dataclass
+class Subject:
+    label: str
+    checkpoints: list[Saved]  # oldest first
+    inputs: dict[str, object] = field(default_factory=dict)  # by dotted name
+    fields: dict[str, bool] = field(default_factory=dict)  # the inputs' roots: does each count?
+    metrics: dict[str, object] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    lone: bool = False  # one checkpoint was named, to be compared whatever its step
+    ends_unread: bool = False  # its last save is torn, missed or of unknown owner
+    run: RunFolder | None = None
+    manifest: Manifest | None = None
+    hashes_now: dict[Path, str | None] = field(default_factory=dict)  # of the files read so far
+
+    def open(self, file: File) -> BinaryIO | None:
+        """The very bytes that were recorded, from the disk or else the store."""
+        if file.path not in self.hashes_now:
+            try:
+                self.hashes_now[file.path] = hash_file(file.path)
+            except (Changed, OSError):
+                self.hashes_now[file.path] = None
+        if self.hashes_now[file.path] == file.sha256:
+            return file.path.open("rb")
+        try:
+            return Store(self.run.runs_dir).open(file.sha256) if self.run else None
+        except NotStoredError:
+            return None
+
+
+def saved(run: RunFolder, checkpoint: Checkpoint) -> Saved:
+    path = run.resolve(checkpoint.path)
+    files = {"": File(path, checkpoint.sha256 or "")}
+    if checkpoint.files is not None:
+        files = {file.path: File(path / file.path, file.sha256) for file in checkpoint.files}
+    return Saved(path, checkpoint.step, files)
+
+
+def files_under(path: Path) -> dict[str, Path]:
+    """A folder's files by their names within it, or a lone file by the name ""."""
+    if not path.is_dir():
+        return {"": path}
+    found = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
+    return {str(file.relative_to(path)): file for file in sorted(found) if file.is_file()}
+
+
+def hashed(path: Path, on_progress: OnProgress) -> dict[str, File]:
+    """The files of a checkpoint that no record describes."""
+    paths = files_under(path)
+    if not paths:
+        raise GuardError(f"{path} is an empty folder")
+    done_bytes, total_bytes = 0, sum(file.stat().st_size for file in paths.values())
+
+    def advance(count: int) -> None:
+        nonlocal done_bytes
+        done_bytes += count
+        on_progress(f"Hashing {path.name}", done_bytes, total_bytes)
+
+    hashes, files = hash_files(paths.values(), advance), {}
+    for name, file in paths.items():
+        outcome = hashes[file]
+        if not isinstance(outcome, str):
+            raise outcome if isinstance(outcome, OSError) else GuardError(str(outcome))
+        files[name] = File(file, outcome)
+    return files
+
+
+def of_path(path: Path, on_progress: OnProgress) -> Subject:
+    files = hashed(path.absolute(), on_progress)
+    step = inspect_file(path).step if "" in files else None
+    checkpoint = Saved(path.absolute(), step, files)
+    return Subject(str(path), [checkpoint], lone=True, hashes_now=dict(files.values()))
+
+
+def of_run(run: RunFolder, only: Checkpoint | None = None) -> Subject:
+    """With `only`, that one checkpoint stands for the run, and the final metrics do not."""
+    manifest = read_or_recover(run)
+    versions = [only] if only else recorded_checkpoints(run)
+    usable = [c for c in versions if c.sha256 and c.state != "torn" and (only or c.owner == "run")]
+    inputs = (pair for root in _inputs(run, manifest) for pair in flattened(*root))
+    checkpoints = [saved(run, checkpoint) for checkpoint in usable]
+    has_weights = any(c.role != "artifact" for c in usable)
+    for checkpoint, recorded in zip(checkpoints, usable, strict=True):
+        checkpoint.beside_weights = has_weights and recorded.role == "artifact"
+    return Subject(
+        label=run.id,
+        checkpoints=checkpoints,
+        inputs={name: as_original(v) if isinstance(v, str) else v for name, v in inputs},
+        fields=dict.fromkeys(_INPUTS, True) | {"variables": False},
+        metrics={} if only else dict(flattened("metrics", manifest.metrics)),
+        notes=[f"{run.id} {gap}" for gap in _gaps(manifest, len(versions) - len(usable))],
+        lone=only is not None,
+        ends_unread=_ends_unread(versions, usable),
+        run=run,
+        manifest=manifest,
+    )
+
+
+def _ends_unread(versions: list[Checkpoint], usable: list[Checkpoint]) -> bool:
+    numbers = {c.number for c in usable}
+    last_step = max((c.step for c in usable if c.step is not None), default=-1)
+    left_out = (c for c in versions if c.number not in numbers)
+    return any(c is versions[-1] if c.step is None else c.step > last_step for c in left_out)
+
+
+def _inputs(run: RunFolder, manifest: Manifest) -> Iterator[tuple[str, object]]:
+    env, hardware = manifest.env, manifest.hardware
+    script = "".join(split(manifest.command).programs[-1:])
+    yield "code", {"script": os.path.basename(script), "commit": manifest.git_sha}
+    yield "code.uncommitted", manifest.git and manifest.git.diff_sha256
+    yield "config", manifest.config
+    yield "seed", markers.recorded_seed(run.path) if manifest.seed is None else manifest.seed
+    for entry in manifest.inputs:
+        if entry.kind == "config" and (entry.problem or not entry.path.lower().endswith(_PARSED)):
+            yield f"config.{os.path.basename(entry.path)}", entry.sha256
+    data = [entry for entry in manifest.inputs if entry.kind == "data"]
+    names = [os.path.basename(entry.path) for entry in data]
+    for index, (name, entry) in enumerate(zip(names, data, strict=True)):
+        yield f"data.{name}" + f".{index}" * (name in names[:index]), entry.sha256
+    yield "packages", _packages(run, manifest) | {"python": env.python_version}
+    yield "hardware", {"cpu": hardware.cpu, "cpu_count": hardware.cpu_count}
+    yield "hardware.gpus", [gpu.name for gpu in hardware.gpus] or None
+    yield "hardware.driver", env.driver_version
+    yield "variables", env.variables
+
+
+def _packages(run: RunFolder, manifest: Manifest) -> dict[str, str | None]:
+    env = manifest.env
+    packages = {"torch": env.torch_version}
+    if env.packages:
+        with suppress(OSError):  # the check of the run's own files tells of that
+            listing = run.resolve(env.packages).read_text(errors="replace")
+            for name, version, commit in _PACKAGE.findall(listing):
+                packages[name.lower()] = f"{version}@{commit}" if commit else version
+    return packages | ({"torch": env.torch_version} if env.torch_version else {})
+
+
+def _gaps(manifest: Manifest, unusable: int) -> Iterator[str]:
+    """What the comparison cannot vouch for."""
+    if manifest.state in LIVE_STATES:
+        yield "is still live, so this holds only for what it has done so far"
+    elif manifest.state != "completed":
+        yield f"did not complete: it is {manifest.state}"
+    if not manifest.git_sha and not manifest.git:
+        yield "was not run in a git repository, so its code is unknown"
+    elif manifest.git and manifest.git.left_out:
+        yield "has changes that its diff leaves out: " + ", ".join(manifest.git.left_out[:5])
+    for entry in manifest.inputs:
+        if entry.kind == "data" and not entry.sha256:
+            yield f"has no hash of {entry.path}: {entry.problem}"
+    if unusable:
+        yield f"has {plural(unusable, 'checkpoint')} left out as torn, missed or of unknown owner"
+
+
+def of_record(folder: Path, name: str) -> tuple[Subject, dict[str, str]]:
+    """The subject, and the hash that its record gives for each path."""
+    file = folder / name
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is not a folder; with --record, name folders that hold {name}")
+    try:
+        record = _load(file)
+        hashes, rest = _split(record, folder)
+        rest = {("metrics" if key in _METRICS else key): value for key, value in rest.items()}
+        facts = dict(pair for entry in rest.items() for pair in flattened(*entry))
+    except RecursionError:
+        raise UsageError(f"{file} is nested too deeply") from None
+    except ValueError as error:
+        raise UsageError(f"{file}: {error}") from None
+    if not hashes:
+        raise UsageError(
+            f"{file} gives no file's SHA-256, so there is nothing to hold the folder to.\n"
+            'Add "artifact_hashes": {"model.pt": "<SHA-256>"}, or "checkpoint" and '
+            '"checkpoint_sha256".'
+        )
+    metrics = {key: facts.pop(key) for key in list(facts) if key.split(".")[0] == "metrics"}
+    checkpoints = [_saved(folder.absolute() / path, sha256) for path, sha256 in hashes.items()]
+    fields = {key: bool(_INPUT.fullmatch(key)) for key in rest if key != "metrics"}
+    return Subject(str(folder), checkpoints, facts, fields, metrics), hashes
+
+
+def _saved(path: Path, sha256: str) -> Saved:
+    labels = (path.stem, path.parent.name if names.is_checkpoint_folder(path.parent.name) else "")
+    steps = (find(label) for label in labels for find in (names.labelled_step, names.counted_step))
+    return Saved(path, next((s for s in steps if s is not None), None), {"": File(path, sha256)})
+
+
+def _load(file: Path) -> dict[str, Any]:
+    if not file.is_file():
+        raise ValueError("no such file")
+    if file.stat().st_size > _LARGEST_RECORD_BYTES:
+        raise ValueError("it is over 16 MiB, too large for a record")
+    try:
+        record = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text; save it as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON: {error}") from None
+    if not isinstance(record, dict | list):
+        raise ValueError("it is not a JSON object")
+    return _normal(record) if isinstance(record, dict) else {"files": record}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if fields.setdefault(key, value) is not value and fields[key] != value:
+            raise ValueError(f"{key!r} is given twice, with different values")
+    return fields
+
+
+def _normal(fields: dict[str, Any]) -> dict[str, Any]:
+    """`Artifact-Hashes` and `artifactHashes` are `artifact_hashes`."""
+
+    def spelled(key: str) -> str:
+        return re.sub(r"[\s.-]+|(?<=[a-z])(?=[A-Z])", "_", key.strip()).lower()
+
+    return _without_repeats([(spelled(key), value) for key, value in fields.items()])
+
+
+def _split(record: dict[str, Any], folder: Path) -> tuple[dict[str, str], dict[str, Any]]:
+    """The hashes by path, and the record's other fields."""
+    hashes: dict[str, str] = {}
+    rest = dict(record)
+    for keys, path, digest in _entries(record):
+        inside = _inside(path, folder)
+        if hashes.setdefault(inside, _sha256(path, digest)) != _sha256(path, digest):
+            raise ValueError(f"{path} is given two different hashes")
+        for key in keys:
+            rest.pop(key, None)
+    return hashes, rest
+
+
+def _entries(record: dict[str, Any]) -> Iterator[tuple[list[str], str, object]]:
+    """The keys that each came from, its path and its hash."""
+    for key, value in record.items():
+        if key in _MAPPINGS:
+            yield from (([key], *entry) for entry in _listed(key, value))
+        elif _INPUT.fullmatch(key):
+            continue  # a dataset's hash is an input, and the dataset need not be in the folder
+        elif key.endswith("_sha256"):
+            stem = key.removesuffix("_sha256")
+            beside = [k for k in (stem, f"{stem}_path", f"{stem}_file") if k in record]
+            if path_key := next((k for k in beside if isinstance(record[k], str)), None):
+                yield [key, path_key], record[path_key], value
+        elif isinstance(value, dict) and all(entry := _entry(value)):
+            yield [key], *entry
+
+
+def _listed(key: str, value: object) -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            path, digest = _entry(item) if isinstance(item, dict) else ("", item)
+            yield path or name, digest
+    elif isinstance(value, list):
+        for item in value:
+            if isinstance(item, dict):
+                path, digest = _entry(item)
+                if not path:
+                    raise ValueError(f"an entry of {key} has no path")
+                yield path, digest
+
+
+def _entry(item: dict[str, Any]) -> tuple[str, object]:
+    fields = _normal(item)
+    path = next((fields[k] for k in _PATH_KEYS if isinstance(fields.get(k), str)), "")
+    return path, next((fields[k] for k in _HASH_KEYS if k in fields), None)
+
+
+def _sha256(path: str, digest: object) -> str:
+    text = str(digest).strip().lower().removeprefix("sha256:")
+    if not re.fullmatch(r"[0-9a-f]{64}", text):
+        raise ValueError(f"the hash of {path} is not a SHA-256 of 64 hex digits: {digest!r:.80}")
+    return text
+
+
+def _inside(typed: str, folder: Path) -> str:
+    """The path within the folder. One outside could be the same file for every record."""
+    path = typed if os.path.lexists(folder / typed) else typed.strip().replace("\\", "/")
+    top = os.path.realpath(folder)
+    if os.path.isabs(path):
+        parent, name = os.path.split(path)
+        path = os.path.relpath(os.path.join(os.path.realpath(parent), name), top)
+    elif not os.path.lexists(folder / path):  # perhaps written from above, as runs/a/model.pt
+        parts = Path(path).parts
+        ends = [n for n in range(1, len(parts)) if Path(top).parts[-n:] == parts[:n]]
+        path = os.path.join(*parts[ends[0] :]) if ends else path
+    path = os.path.normpath(path)
+    if path.split("/")[0] in (".", "..") or "\0" in path:
+        raise ValueError(f"{typed!r} is not a file in {folder}; give paths relative to that folder")
+    return path

@@ -1,0 +1,77 @@
+"""The runs that recorded a file or folder with these very bytes, wherever it lies now."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from guard.launch.restore import OnProgress, recorded_checkpoints
+from guard.runs.checkpoints import file_hashes
+from guard.runs.lookup import all_runs
+from guard.runs.records import Checkpoint, CheckpointState
+from guard.runs.run import RecordError, RunFolder
+from guard.verify.subjects import hashed
+
+
+class Maker(Struct, kw_only=True):
+    run_id: str
+    step: int | None = None
+    path: str  # where the run wrote it
+    state: CheckpointState | None = None
+    written_at: str | None = None
+    owner_known: bool = True
+
+
+class Answer(NamedTuple):
+    makers: list[Maker]
+    problems: list[str]  # with runs that could not be searched
+
+
+def which(runs_dir: Path, path: Path, on_progress: OnProgress) -> Answer:
+    hashes = {file.sha256 for file in hashed(path, on_progress).values()}
+    answer = Answer([], [])
+    for run in all_runs(runs_dir):
+        # Parsing every record would take seconds among thousands of runs.
+        if _mentions(run, hashes):
+            try:
+                answer.makers.extend(_makers(run, hashes, is_folder=path.is_dir()))
+            except RecordError as error:
+                answer.problems.append(str(error))
+    return answer
+
+
+def _mentions(run: RunFolder, hashes: set[str]) -> bool:
+    for file in (run.checkpoints_file, run.manifest_file):
+        with suppress(OSError):
+            text = file.read_bytes()
+            if any(sha256.encode() in text for sha256 in hashes):
+                return True
+    return False
+
+
+def _makers(run: RunFolder, hashes: set[str], *, is_folder: bool) -> Iterator[Maker]:
+    """A folder must hold all of a checkpoint's files; a file may be any one of them."""
+    listed: set[str] = set()
+    for checkpoint in recorded_checkpoints(run):
+        files = file_hashes(checkpoint)
+        listed.update(files)
+        matching = [path for path, sha256 in files.items() if sha256 in hashes]
+        if matching and (not is_folder or len(matching) == len(files)):
+            yield _maker(run, checkpoint, checkpoint.path if is_folder else matching[0])
+    for path, sha256 in run.read_manifest().artifact_hashes.items():
+        if sha256 in hashes and path not in listed:
+            yield Maker(run_id=run.id, path=os.fspath(run.resolve(path)))
+
+
+def _maker(run: RunFolder, checkpoint: Checkpoint, path: str) -> Maker:
+    return Maker(
+        run_id=run.id,
+        step=checkpoint.step,
+        path=os.fspath(run.resolve(path)),
+        state=checkpoint.state,
+        written_at=checkpoint.written_at,
+        owner_known=checkpoint.owner == "run",
+    )

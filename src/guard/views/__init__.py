@@ -1,0 +1,1 @@
+"""Runs as text, terminal screens and HTML pages."""

@@ -1,0 +1,1 @@
+"""Finding the files that a run writes, for checkpoints and metrics alike."""

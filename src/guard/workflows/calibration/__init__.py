@@ -1,1 +1,0 @@
-"""Finding the largest batch that fits."""

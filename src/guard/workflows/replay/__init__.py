@@ -1,1 +1,0 @@
-"""Running a run again from its record, to see whether it gives the same result."""

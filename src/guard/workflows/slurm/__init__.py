@@ -1,1 +1,0 @@
-"""Running under Slurm: writing the job, stopping in time, requeueing and resuming."""

@@ -1,0 +1,122 @@
+"""Scripts that know nothing of guard, stopped and resumed."""
+
+import json
+import subprocess
+import sys
+
+from guard.formats.inspect import tensors
+
+from support.nvml import Cards
+from support.project import ROOT
+from support.resumable import contents
+from support.trainers import good_steps, outcome
+from support.waiting import wait_for
+
+# Each step is noted, and is slow for as long as the test needs time to stop the run.
+STEP = """
+    import os, time
+
+    def on_step(step):
+        print(step, file=open("steps", "a"))
+        time.sleep(0.5 * (step > 5 and os.path.exists("slow")))
+"""
+HUGGING_FACE = f"""{STEP}
+    from transformers import (
+        GPT2Config, GPT2LMHeadModel, HfArgumentParser, Trainer, TrainerCallback, TrainingArguments,
+    )
+
+    class Steps(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            on_step(state.global_step + 1)
+
+    [args] = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1))
+    rows = [dict(input_ids=[1, 2], labels=[1, 2])] * 40
+    trainer = Trainer(model, args, train_dataset=rows, callbacks=[Steps()])
+    trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+"""
+LIGHTNING = f"""{STEP}
+    import argparse
+    import lightning, torch
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 1)
+
+        def training_step(self, batch):
+            on_step(self.global_step + 1)
+            return self.layer(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--ckpt_path")
+    args = parser.parse_args()
+    logger = lightning.pytorch.loggers.CSVLogger(".")
+    trainer = lightning.Trainer(max_steps=60, accelerator="cpu", logger=logger)
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(5, 2)), ckpt_path=args.ckpt_path)
+"""
+
+
+def stop_and_resume(project, script, *arguments):
+    project.write("slow")
+    project.write("train.py", script)
+    guard = project.start("exec", "train.py", *arguments)
+    wait_for(lambda: project.status() and good_steps(project), timeout_s=200)
+    project.guard("stop")
+    guard.wait()
+    assert outcome(project) == ("interrupted", "user")
+    saved = good_steps(project)[-1]
+    for name in ("slow", "steps"):
+        (project.path / name).unlink()
+    project.guard("resume")
+    assert (project.path / "steps").read_text().split() == [str(n) for n in range(saved + 1, 61)]
+    assert outcome(project) == ("completed", None)
+    assert good_steps(project)[-1] == 60
+
+
+def test_a_hugging_face_trainer_is_stopped_resumed_and_branched(project):
+    flags = "--max_steps 60 --save_steps 5 --logging_steps 5 --save_total_limit 2 --use_cpu"
+    stop_and_resume(project, HUGGING_FACE, "--output_dir", "hf", *flags.split(), "--report_to=none")
+    state = json.loads((project.path / "hf/checkpoint-60/trainer_state.json").read_text())
+    assert [line["step"] for line in state["log_history"]] == list(range(5, 61, 5))
+
+    before = contents(project.path / "hf")
+    project.guard("branch", "@55", "--", "--max_steps", 65)
+    assert good_steps(project) == [60, 65]
+    assert (project.latest / "output/checkpoint-65").is_dir()
+    assert contents(project.path / "hf") == before
+
+
+def test_a_lightning_trainer_is_stopped_and_resumed(project):
+    stop_and_resume(project, LIGHTNING)
+
+
+def tensor_bytes(path):
+    data = path.read_bytes()
+    with path.open("rb") as file:
+        return {t.name: data[t.offset : t.offset + t.size_bytes] for t in tensors(file)}
+
+
+def test_the_example_stopped_by_a_limit_ends_with_the_tensors_of_an_unbroken_run(project, tmp_path):
+    cards, example = Cards(project, tmp_path), [ROOT / "examples/train.py", "--workers", "0"]
+    guard = project.start("exec", *example, "--steps", 10**6, "--save-every", 10**6)
+    log = project.runs_dir / "latest/output.log"
+    wait_for(lambda: log.exists() and "loss=" in log.read_text(), timeout_s=200)
+    cards.set(0, temperature=90)
+    assert guard.wait() == 124
+    cards.set(0, temperature=40)
+
+    [stopped_at] = good_steps(project)
+    steps = str(stopped_at + 70)  # into another epoch
+    project.guard("resume", "--resume-args", f"--resume {{checkpoint}} --steps {steps}")
+    unbroken = [sys.executable, *example, "--steps", steps, "--out", "unbroken"]
+    subprocess.run(unbroken, cwd=project.path, env=project.env, check=True)
+    ours, theirs = (
+        tensor_bytes(project.path / f"{d}/step-{steps}.pt") for d in ("out", "unbroken")
+    )
+    assert len(ours) > 20
+    assert ours == theirs
+    assert log.read_text().count("step=50 ") == 1

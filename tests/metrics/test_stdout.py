@@ -1,0 +1,102 @@
+import math
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guard.metrics.stdout import parse
+
+from support.collecting import append, collect, collecting, latest, series, start_run
+from support.waiting import wait_for
+
+
+@pytest.mark.parametrize(
+    ("line", "step", "values"),
+    [
+        ("loss=0.31", None, {"loss": 0.31}),
+        ("step=50 loss=1.25 entropy=2.5 batch_size=8", 50, {"loss": 1.25, "entropy": 2.5}),
+        ("Step 1,200/5,000 | Loss: 3e-2 | LR: 1e-4.", 1200, {"loss": 0.03, "lr": 1e-4}),
+        ("iter 10: loss 2.3026, time 12.5ms, mfu 3.1%", 10, {"loss": 2.3026}),
+        ("step 0: train loss 4.2, val loss 4.3", 0, {"train_loss": 4.2, "val_loss": 4.3}),
+        ("Epoch [2/5], Step [100/600], Loss: 0.5", None, {"epoch": 2, "loss": 0.5}),
+        ("Test set: Average loss: 0.03, Accuracy: 9890/10000 (99%)", None, {"test_loss": 0.03}),
+        ("\x1b[32mloss\x1b[0m=\x1b[1m0.5\x1b[0m acc: 91.5%", None, {"loss": 0.5, "acc": 91.5}),
+        (
+            "Epoch 3: 45%|██ | 45/100 [00:01<00:02, 31.2it/s, v_num=0, train_loss=0.25]",
+            None,
+            {"epoch": 3, "train_loss": 0.25},
+        ),
+        (
+            "{'loss': '0.6931', 'grad_norm': 'inf', 'learning_rate': '5e-05', 'epoch': '0.5'}",
+            None,
+            {"loss": 0.6931, "grad_norm": math.inf, "learning_rate": 5e-5, "epoch": 0.5},
+        ),
+        ('{"global_step": 7, "eval/f1": 0.5}', 7, {"eval/f1": 0.5}),
+        ("9/9 ━━ 1s 2ms/step - accuracy: 0.9 - loss: 0.3", None, {"accuracy": 0.9, "loss": 0.3}),
+        ("loss: tensor(0.5000, grad_fn=<MeanBackward0>)", None, {"loss": 0.5}),
+        ("12:00:01 INFO step=2 loss=1 api_key=1234 hf_token=5678 password=9", 2, {"loss": 1}),
+    ],
+)
+def test_the_usual_ways_to_print_a_metric_are_understood(line, step, values):
+    (point,) = parse(line, 0.0)
+    assert (point.step, point.values) == (step, values)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "lr=0.001 batch_size=32 epochs=10 seed=1",
+        "Namespace(lr=0.1, aux_loss=0.4, epoch=3)",
+        "loss_weight: 0.5, loss_scale=65536.0, grad_acc=4.0, precision=16",
+        "Map: 100%|██████| 10/10 [00:00<00:00, 99.0 examples/s]",
+        "HTTP Error 404: error: 404",
+        "    best_loss = 1e9",
+        "Epoch 0:   0%|    | 0/100 [00:00<?, ?it/s, loss=nan]",
+        "saved out/model-loss=0.31.ckpt",
+        "loss=0,31",
+        "the loss information is in loss 2 of 3",
+    ],
+)
+def test_settings_and_other_noise_are_no_metrics(line):
+    assert list(parse(line, 0.0)) == []
+
+
+@given(st.floats(allow_nan=False), st.integers(0, 10**12))
+def test_any_printed_float_comes_back_exactly(value, step):
+    (point,) = parse(f"step={step} loss={value}", 0.0)
+    assert (point.step, point.values) == (step, {"loss": value})
+
+
+def test_a_bar_that_is_drawn_again_adds_nothing(project):
+    run = start_run(project)
+    append(run.log_file, "".join(f"\r {n}/9 [loss={1 / (n // 3 + 1):.2f}]" for n in range(9)))
+    collect(run)
+    assert series(run) == [(None, 1.0), (None, 0.5), (None, 0.33)]
+
+
+def test_a_line_is_read_whole_though_the_log_is_rotated_in_the_middle_of_it(project):
+    run = start_run(project)
+    with collecting(run) as heard:
+        append(run.log_file, "step=1 loss=0.9\nstep=2 loss=0.")
+        wait_for(lambda: heard.last)
+        append(run.log_file, "8\nstep=3 loss=0.")
+        run.log_file.rename(run.older_log_file)
+        append(run.log_file, "75\nstep=4 loss=0.6")
+    assert series(run) == [(1, 0.9), (2, 0.8), (3, 0.75), (4, 0.6)]
+
+
+def test_of_a_flood_the_newest_lines_are_read_and_the_user_is_told(project):
+    run = start_run(project)
+    append(run.log_file, "".join(f"step={n} loss={n}.5\n" for n in range(200_000)))
+    heard = collect(run)
+    assert latest(run) == {"step": 199_999, "loss": 199_999.5}
+    assert len(series(run)) < 5000
+    assert all(loss == step + 0.5 for step, loss in series(run))
+    assert "grows too fast" in heard.troubles[0]
+
+
+def test_binary_output_with_no_line_breaks_hides_nothing_after_it(project):
+    run = start_run(project)
+    append(run.log_file, b"loss\xff\x00=" * 50_000 + b"\nloss=0.5\n")
+    assert collect(run).troubles == []
+    assert latest(run) == {"loss": 0.5}
