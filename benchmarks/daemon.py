@@ -13,6 +13,7 @@ from bench import MIB, SILENT, row, scratch_project, steady_cost
 from msgspec.structs import replace
 
 from guard.runs.run import create_run
+from guard.runs.writer import RunWriter
 
 from support.queueing import OwnCards, Station
 from support.waiting import wait_for
@@ -80,7 +81,7 @@ def fill(station):
     for number in range(1, JOBS):
         name = f"job-{number}"
         run = create_run(first.run.runs_dir, name, None, ExitStack())
-        run.write_manifest(replace(manifest, run_id=run.id, name=name), sync=False)
+        RunWriter(run).write_manifest(replace(manifest, run_id=run.id, name=name), sync=False)
         station.queue.add(replace(first, run_id=run.id, name=name, position=number + 1), launch)
 
 

@@ -9,10 +9,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from guard.daemon.jobs import program
 from guard.daemon.queue import Start
+from guard.process.worker import worker_command
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder, this_supervisor
+from guard.runs.writer import RunWriter
 
 from support.trainers import script
 from support.waiting import wait_for
@@ -67,7 +68,9 @@ def test_a_start_that_a_dead_daemon_gave_is_withdrawn_and_its_late_process_does_
     station.start_daemon()
     station.wait_start("a")
     signed = station.queue.entries()
-    subprocess.run(program("job_entry", station.queue, entry.run_id, "old"), check=True)
+    subprocess.run(
+        worker_command("job-entry", station.queue.state, entry.run_id, "old"), check=True
+    )
     assert (station.queue.entries(), len(station.starts("a"))) == (signed, 1)
 
 
@@ -150,7 +153,7 @@ def test_a_job_of_format_1_that_a_reboot_cut_off_before_its_script_still_runs(pr
     run = RunFolder(project.runs_dir / sample.stem)
     run.inputs_dir.mkdir(parents=True)
     fields = {"command": ["sh"], "cwd": str(project.path), "started_at": "2026-12-25T11:30:00Z"}
-    run.write_manifest(Manifest(run_id=run.id, name="train", state="queued", **fields))
+    RunWriter(run).write_manifest(Manifest(run_id=run.id, name="train", state="queued", **fields))
     station.start_daemon()
     station.wait_empty()
     assert (project.path / "greeting").read_text() == "hello\n"

@@ -73,9 +73,9 @@ def test_opening_imports_nothing_slow(tmp_path):
     script = """
 import pathlib, sys, guard.runs.records
 before = set(sys.modules)
-from guard.provenance import interpreter, opening
+from guard.provenance import interpreter, startup
 command = "t.py --hub_token abc --tokenizer=gpt2 --name task-1 data=s3://bucket/a".split()
-opening.Opening(command, pathlib.Path.cwd(), configs=[], inputs=[])
+startup.StartupFacts(command, pathlib.Path.cwd(), configs=[], inputs=[])
 print(*set(sys.modules) - before)
 """
     loaded = subprocess.check_output(

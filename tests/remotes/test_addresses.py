@@ -45,7 +45,7 @@ def test_a_named_folder_is_relative_to_its_file_and_the_only_one_is_the_default(
         b'\xef\xbb\xbf[ Remotes ]\r\n\r\nnas = " ../nas "\r\n'
     )
     settings = Settings({}, project.write("deep/train.py").parent)
-    assert settings.remote(settings.default_remote) == str(project.path.parent / "nas")
+    assert settings.remote_address(settings.default_remote) == str(project.path.parent / "nas")
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from guard.remotes.transport import exit_timeout_s
 from guard.runs.checkpoints import read_checkpoints
 from guard.runs.records import Git, Reason
 from guard.runs.run import RunFolder
+from guard.runs.writer import RunWriter
 from guard.store import Store
 
 from support import stores
@@ -306,7 +307,7 @@ def test_a_pulled_record_does_not_say_where_this_machine_pushes(here, there, rem
 def test_a_run_is_not_pulled_into_a_folder_of_the_users_that_has_its_name(here, there, remote):
     run = make_run(here)
     run = RunFolder(run.path.rename(here / "src"))
-    run.write_manifest(replace(run.read_manifest(), run_id="src"))
+    RunWriter(run).write_manifest(replace(run.read_manifest(), run_id="src"))
     push(run, remote)
     mine = stores.save(there / "src/train.py", b"")
     with pytest.raises(GuardError, match="in the way"):
@@ -318,7 +319,9 @@ def test_a_run_is_not_pulled_into_a_folder_of_the_users_that_has_its_name(here, 
 def test_a_run_moves_to_the_same_place_in_the_checkout_that_pulls_it(here, there, remote):
     run = make_run(here, git=Git(root="/home/a/repo"))
     command = ["train.py", "--data=/home/a/repo/data", "/home/a/repo2", f"{run.path}/output"]
-    run.write_manifest(replace(run.read_manifest(), cwd="/home/a/repo/vision", command=command))
+    RunWriter(run).write_manifest(
+        replace(run.read_manifest(), cwd="/home/a/repo/vision", command=command)
+    )
     push(run, remote)
     (there.parent / ".git").mkdir(parents=True)
     copy = pulled_run(remote, there)

@@ -16,7 +16,7 @@ def test_flags_beat_the_project_which_beats_the_user_who_beats_the_defaults(proj
     project.write("guard.toml", 'max-ram = "2G"\ntimeout = 2')
     settings = Settings({"max-ram": "none"}, project.path)
     names = ["max-ram", "timeout", "grace", "gpu-pause-temp"]
-    assert [settings[name] for name in names] == [None, 2, 1, 82]
+    assert [settings.value(name) for name in names] == [None, 2, 1, 82]
 
 
 def test_the_project_is_found_upward_within_its_repository_and_paths_follow_its_file(project):
@@ -39,7 +39,7 @@ def test_the_project_is_found_upward_within_its_repository_and_paths_follow_its_
 def test_a_file_as_people_save_it_reads_like_a_clean_one(project, saved):
     (project.path / "guard.toml").write_bytes(saved)
     settings = Settings({}, project.path)
-    assert (settings["max-ram"], settings["wait"]) == (8 * GIB, True)
+    assert (settings.max_ram, settings.wait) == (8 * GIB, True)
 
 
 @pytest.mark.parametrize(

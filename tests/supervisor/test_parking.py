@@ -164,7 +164,7 @@ def test_a_move_that_fails_short_of_the_restore_call_does_not_cost_the_run(proje
     parker = project.start("pause", "--release-gpu")
     wait_for(lambda: "Checkpoint" in driver.calls)
     driver.init_error = 2
-    helper(project, "guard.process.cuda_checkpoint").kill()
+    helper(project, "cuda-checkpoint").kill()
     driver.may_checkpoint.set()
     assert parker.wait() == 1
     wait_for(lambda: "cuInit failed" in str(project.status()["reason"]))

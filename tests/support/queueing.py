@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from guard.core import procfs
 from guard.daemon.queue import Queue
 from guard.daemon.status import read_status, state_folder
+from guard.runs.writer import RunWriter
 
 from support.nvml import Cards
 from support.waiting import wait_for
@@ -63,7 +64,7 @@ class Station:
                 self.queue.save(replace(entry, start=replace(entry.start, boot_id="another")))
                 manifest = entry.run.read_manifest()
                 manifest.attempts[-1].supervisor.boot_id = "another"
-                entry.run.write_manifest(manifest)
+                RunWriter(entry.run).write_manifest(manifest)
 
     def status(self):
         return read_status(self.state)

@@ -9,6 +9,7 @@ from guard.core import clock, jsonio
 from guard.runs.checkpoints import artifact_hashes
 from guard.runs.records import LIVE_STATES, Attempt, Checkpoint, Manifest, Status
 from guard.runs.run import RunFolder, this_supervisor
+from guard.runs.writer import RunWriter
 
 
 def ago(seconds):
@@ -28,17 +29,17 @@ def make_run(project, name="train", state="completed", *, host=None, **fields):
         defaults |= {"ended_at": ago(2760), "duration_s": 8040}
     attempt = Attempt(number=1, started_at=started_at, state=state, supervisor=supervisor)
     defaults |= {"run_id": run.id, "name": name, "state": state, "attempts": [attempt]}
-    run.write_manifest(Manifest(**defaults | fields), sync=False)
+    RunWriter(run).write_manifest(Manifest(**defaults | fields), sync=False)
     return run
 
 
 def update(run, **fields):
-    run.write_manifest(replace(run.read_manifest(), **fields), sync=False)
+    RunWriter(run).write_manifest(replace(run.read_manifest(), **fields), sync=False)
 
 
 def set_status(run, state="running", **fields):
     defaults = {"run_id": run.id, "attempt": 1, "state": state, "time": ago(0), "elapsed_s": 90}
-    run.write_status(Status(**defaults | fields))
+    RunWriter(run).write_status(Status(**defaults | fields))
 
 
 def add_checkpoint(run, path, data=b"weights", **fields):

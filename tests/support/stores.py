@@ -8,6 +8,7 @@ import numpy as np
 from guard.core import clock, jsonio
 from guard.runs.records import Checkpoint, CheckpointFile, Manifest
 from guard.runs.run import create_run, mark_latest
+from guard.runs.writer import RunWriter
 
 from support.checkpoint_files import pack_safetensors
 
@@ -56,7 +57,7 @@ def flip_bit(path, at):
 
 def make_run(runs_dir, name="train", state="completed", **fields):
     run = create_run(runs_dir, name, None, ExitStack())
-    run.write_manifest(
+    RunWriter(run).write_manifest(
         Manifest(
             run_id=run.id,
             name=name,

@@ -13,6 +13,7 @@ from guard.remotes.remote import Remote
 from guard.runs.checkpoints import read_checkpoints
 from guard.runs.records import Attempt
 from guard.runs.run import RunFolder, this_supervisor
+from guard.runs.writer import RunWriter
 from guard.store import Store
 
 from support import stores
@@ -24,7 +25,7 @@ def make_run(runs_dir, name="train", state="failed", run_id=None, **fields):
     run = stores.make_run(runs_dir, name, state, attempts=[attempt], **fields)
     if run_id:
         run = RunFolder(run.path.rename(runs_dir / run_id))
-        run.write_manifest(replace(run.read_manifest(), run_id=run_id))
+        RunWriter(run).write_manifest(replace(run.read_manifest(), run_id=run_id))
     run.log_file.write_text("step 1\n")
     return run
 
@@ -42,7 +43,7 @@ def save(run, data, *, keep=None, name=None):
 def add_attempt(run, started_at):
     manifest = run.read_manifest()
     attempt = Attempt(number=len(manifest.attempts) + 1, started_at=started_at, state="failed")
-    run.write_manifest(replace(manifest, attempts=[*manifest.attempts, attempt]))
+    RunWriter(run).write_manifest(replace(manifest, attempts=[*manifest.attempts, attempt]))
 
 
 def push(run, folder, **options):

@@ -15,6 +15,7 @@ from guard.runs import checkpoints
 from guard.runs.messages import SaveActivity, WarningMessage
 from guard.runs.records import Attempt, Manifest, Process, Search, Supervisor
 from guard.runs.run import RunFolder
+from guard.runs.writer import RunWriter
 
 from support.waiting import wait_for
 
@@ -78,12 +79,12 @@ class Run:
         number, command = len(self.manifest.attempts) + 1, self.manifest.command
         attempt = Attempt(number=number, started_at=next_moment(), command=command)
         self.manifest.attempts.append(attempt)
-        self.folder.write_manifest(self.manifest)
+        RunWriter(self.folder).write_manifest(self.manifest)
 
     def supervised_by(self, supervisor: Supervisor, pid):
         supervisor.process = Process(pid=pid, start_ticks=procfs.stat(pid).start_ticks)
         self.manifest.attempts[-1].supervisor = supervisor
-        self.folder.write_manifest(self.manifest)
+        RunWriter(self.folder).write_manifest(self.manifest)
 
     def spawn(self, code, *args):
         self.writers.append(Writer(code, self.cwd, args))
@@ -112,7 +113,7 @@ class Run:
         assert "checkpoint_tracking" not in self.troubles(), self.troubles()
         if self.folder.path.exists():
             self.manifest.attempts[-1].ended_at = clock.stamp()
-            self.folder.write_manifest(self.manifest)
+            RunWriter(self.folder).write_manifest(self.manifest)
         return self.checkpoints()
 
     def close(self):

@@ -22,6 +22,7 @@ from guard.provenance.redaction import redact_text
 from guard.provenance.startup import MAX_CONFIG_BYTES, ConfigFile
 from guard.runs.records import Reason, State
 from guard.runs.run import RecordError, RunFolder
+from guard.runs.writer import RunWriter
 
 PathLike = str | os.PathLike[str]
 
@@ -178,7 +179,7 @@ def _leave_copy(recording: Recording, folder: Path) -> None:
         return recorded and str(run.resolve(recorded))
 
     copy.path.mkdir(parents=True, exist_ok=True)
-    copy.write_manifest(
+    RunWriter(copy).write_manifest(
         replace(
             manifest,
             env=replace(manifest.env, packages=absolute(manifest.env.packages)),

@@ -26,7 +26,7 @@ from guard.runs.checkpoints import artifact_hashes
 from guard.runs.messages import Message, WarningMessage
 from guard.runs.records import Attempt, Event, Manifest, Reason, Search, State, Status
 from guard.runs.run import create_run, mark_latest, take_lock, this_supervisor
-from guard.supervisor.result import AttemptResult, final_manifest
+from guard.runs.writer import AttemptResult, RunWriter, final_manifest
 from guard.watch.window import Window
 
 _PUBLISH_EVERY_S = 1.0
@@ -63,7 +63,7 @@ class Recording:
                     search=Search(watch_only=True),
                     attempts=[attempt],
                 )
-                self.run.write_manifest(self.manifest)
+                RunWriter(self.run).write_manifest(self.manifest)
             except OSError as error:
                 raise GuardError(f"cannot write to {runs_dir}: {error.strerror}") from None
             self._series, self._artifacts = Series(self.run, 1), Artifacts(self.run)
@@ -126,13 +126,13 @@ class Recording:
             ending = AttemptResult(state, reason, code, clock.stamp(), self._elapsed_s, 0.0)
             final = final_manifest(self.run, live, ending)
             try:
-                self.run.write_manifest(final)
+                RunWriter(self.run).write_manifest(final)
             except OSError as error:
                 raise GuardError(f"cannot finish {self.run.path}: {error.strerror}") from None
             self.manifest = final
             with self._carrying_on():
-                self.run.write_status(status := self._status())
-                jsonio.append_line(self.run.history_file, status)
+                RunWriter(self.run).write_status(status := self._status())
+                RunWriter(self.run).append_history(status)
             self._event("ended", f"{state}: {reason.message}" if reason else state)
             self.run.lock_file.unlink(missing_ok=True)
             if self._lock is not None:
@@ -152,8 +152,8 @@ class Recording:
         self.manifest = replace(self.manifest, metrics=self._series.shown())
         with self._carrying_on():
             self._series.save_latest(sync=False)
-            self.run.write_manifest(self.manifest)
-            self.run.write_status(self._status())
+            RunWriter(self.run).write_manifest(self.manifest)
+            RunWriter(self.run).write_status(self._status())
 
     def _status(self) -> Status:
         manifest = self.manifest
@@ -173,7 +173,7 @@ class Recording:
     def _event(self, event: str, message: str) -> None:
         line = Event(time=clock.stamp(), attempt=1, event=event, message=message)
         with self._carrying_on():
-            jsonio.append_line(self.run.events_file, line)
+            RunWriter(self.run).append_event(line)
 
     def _hear(self, notice: Message) -> None:
         if isinstance(notice, WarningMessage) and notice.message not in self.manifest.warnings:

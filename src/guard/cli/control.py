@@ -29,7 +29,7 @@ from guard.runs.records import LIVE_STATES, Supervisor
 from guard.runs.run import RecordError, RunFolder, liveness
 from guard.supervisor.control import Action, ask
 from guard.supervisor.recovery import read_or_recover
-from guard.supervisor.result import closing_message
+from guard.supervisor.summary import closing_message
 
 
 @click.command()

@@ -43,7 +43,7 @@ def execute(command: tuple[str, ...], run_id: str | None, **parameters: Any) -> 
         from guard.slurm.job import conclude, prepare
 
         job = prepare(job)
-    with Session(quiet=settings["quiet"], progress=progress_bar) as session:
+    with Session(quiet=settings.quiet, progress=progress_bar) as session:
         outcome = _run(session, job)
         if in_slurm:
             conclude(session, job, outcome)
@@ -62,7 +62,7 @@ def _run(session: Session, job: Job) -> "Outcome":
 
 
 def _start(session: Session, job: Job) -> "Outcome":
-    if not job.settings["restart"]:
+    if not job.settings.restart:
         return session.run(job)
 
     # Imported here, so that they do not delay a plain start.

@@ -66,7 +66,7 @@ def profile(write: bool, force: bool, python: str | None, as_json: bool) -> None
 def _take(python: str | None, cwd: Path, *, replacing: bool) -> HardwareProfile:
     try:
         settings = Settings({} if python is None else {"python": python}, cwd)
-        python, runs_dir = settings["python"], settings.runs_dir
+        python, runs_dir = settings.python, settings.runs_dir
     except UsageError:
         if not replacing:
             raise

@@ -113,7 +113,7 @@ def _parse(words: tuple[str, ...], runs_dir: Path) -> tuple[list[str | None], Re
         raise UsageError('name a remote, or set one in guard.toml: remote = "s3://BUCKET/FOLDER"')
     if any("://" in reference for reference in references):
         raise UsageError("the remote goes last, after the runs")
-    return [*references], Remote(settings.remote(name), name)
+    return [*references], Remote(settings.remote_address(name), name)
 
 
 def _is_remote(word: str, settings: Settings) -> bool:

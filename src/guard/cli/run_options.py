@@ -89,7 +89,7 @@ def fetch(flags: dict[str, Typed], reference: str | None) -> None:
 
 
 def open_session(flags: dict[str, Typed]) -> Session:
-    return Session(quiet=Settings(flags, Path.cwd())["quiet"], progress=progress_bar)
+    return Session(quiet=Settings(flags, Path.cwd()).quiet, progress=progress_bar)
 
 
 @contextmanager

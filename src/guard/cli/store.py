@@ -99,7 +99,7 @@ def add(
 
 def _floor_bytes(flag: str | None, runs_dir: Path) -> int:
     """The same setting as a run's: under it, a live run on this disk would be paused."""
-    floor = Settings({} if flag is None else {"min-disk": flag}, Path.cwd())["min-disk"]
+    floor = Settings({} if flag is None else {"min-disk": flag}, Path.cwd()).min_disk
     if isinstance(floor, float):
         nearest = next(folder for folder in (runs_dir, *runs_dir.parents) if folder.exists())
         return round(floor * shutil.disk_usage(nearest).total)

@@ -7,13 +7,12 @@ gives no other while the signer lives.
 import os
 import resource
 import signal
-import sys
 from pathlib import Path
 
 from guard.core.errors import GuardError
-from guard.daemon.jobs import program
 from guard.daemon.queue import Launch, Queue, Start
 from guard.process import sd_notify
+from guard.process.worker import worker_command
 from guard.runs.run import this_supervisor
 
 # These describe the process's own place, not that of a shell which may be long gone.
@@ -32,7 +31,7 @@ def main(state: str, run_id: str, token: str) -> None:
     try:
         launch = queue.launch(run_id)
         _become_like_submitter(launch)
-        command = program("job_main", queue, run_id, token)
+        command = worker_command("job-main", queue.state, run_id, token)
         os.execve(command[0], command, _environment(launch, start))
     except GuardError as error:
         queue.amend_start(run_id, token, problem=str(error))
@@ -54,7 +53,3 @@ def _environment(launch: Launch, start: Start) -> dict[str, str]:
     environment = {k: v for k, v in launch.environment.items() if k not in left_out}
     own = {name: os.environ[name] for name in _OWN_VARIABLES if name in os.environ}
     return environment | own | start.variables
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

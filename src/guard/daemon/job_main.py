@@ -1,7 +1,6 @@
 """A job's process, in its submitter's environment: guard exec or guard resume, with no terminal."""
 
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -43,7 +42,7 @@ def main(state: str, run_id: str, token: str) -> None:
     session = Session(quiet=True, progress=_no_progress)
     try:
         job = job_of(entry, launch)
-        if job.settings["restart"]:
+        if job.settings.restart:
             queue.amend_start(run_id, token, restarts=True)
         with session.before_each_child(lambda _: _wait_while_lent(session, queue, run_id)):
             outcome = _run(session, entry, job)
@@ -64,7 +63,7 @@ def main(state: str, run_id: str, token: str) -> None:
 def _run(session: Session, entry: Entry, job: Job) -> "Outcome":
     if len(entry.run.read_manifest().attempts) != entry.earlier_attempts:
         raise GuardError("someone else has started it")
-    if entry.resume_after is None and not job.settings["restart"]:
+    if entry.resume_after is None and not job.settings.restart:
         return session.run(job)
 
     # Imported here, so that they do not delay a plain start.
@@ -104,7 +103,3 @@ def _told(error: BaseException) -> str:
 @contextmanager
 def _no_progress() -> Iterator[Callable[[str, int, int], None]]:
     yield lambda *_: None
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -4,7 +4,6 @@ A process of its own, because finishing a lost run's record hashes its checkpoin
 time and memory that the daemon does not have.
 """
 
-import sys
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -78,7 +77,3 @@ def _check_way(queue: Queue, entry: Entry, manifest: Manifest) -> None:
         raise GuardError("guard knows no way to tell this script its checkpoint; see --resume-args")
     if idle_attempts(manifest, 1) >= MAX_IDLE_ATTEMPTS:  # it may be what brings the machine down
         raise GuardError(f"{MAX_IDLE_ATTEMPTS} attempts in a row made no progress")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -8,7 +8,6 @@ variable of a job passes through systemd, which would show it to every user.
 
 import os
 import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,6 +21,7 @@ from guard.daemon.log import log
 from guard.daemon.queue import Entry, Queue, Start
 from guard.daemon.waiting import mark_ended, mark_unstarted
 from guard.process import sd_notify
+from guard.process.worker import worker_command
 from guard.runs.records import LIVE_STATES, Gpu, Manifest, Reason
 from guard.runs.run import RecordError, liveness, this_supervisor
 
@@ -38,13 +38,9 @@ _FIRST_BACK_OFF_S = 1.0
 _LONGEST_BACK_OFF_S = 60.0
 
 
-def program(module: str, queue: Queue, run_id: str, token: str) -> list[str]:
-    return [sys.executable, "-P", "-m", f"guard.daemon.{module}", str(queue.state), run_id, token]
-
-
 def start_job_process(queue: Queue, run_id: str, token: str) -> "subprocess.Popen[bytes] | None":
     """Returns the process if it is the daemon's child. Raises GuardError."""
-    command = program("job_entry", queue, run_id, token)
+    command = worker_command("job-entry", queue.state, run_id, token)
     if systemd.runs_this_process():
         _start_unit(command, run_id, token)
         return None
@@ -176,7 +172,7 @@ class RunningJobs:
         if process and process.poll() and self._queue.swap(entry, None):
             log(f"{entry.run_id} is not resumed: its record could not be finished.")
         elif process is None or (process.poll() == 0 and self._queue.entry(entry.run_id) == entry):
-            command = program("job_recovery", self._queue, entry.run_id, start.token)
+            command = worker_command("job-recovery", self._queue.state, entry.run_id, start.token)
             witnessed = "yes" if start.token in self._witnessed else "no"
             self._aftermaths[start.token] = subprocess.Popen([*command, witnessed], cwd="/")
         return True

@@ -38,6 +38,7 @@ from guard.provenance.startup import StartupFacts
 from guard.runs.lookup import find_run
 from guard.runs.records import Limits, Manifest, Reason
 from guard.runs.run import RunFolder, create_run, this_supervisor
+from guard.runs.writer import RunWriter
 from guard.sensors.system import SystemMemory
 from guard.supervisor.job import Job
 
@@ -53,9 +54,7 @@ def submit_job(
     limits = _checked_limits(job)
     if not job.python():
         job.executable()
-    opening = StartupFacts(
-        job.command, job.cwd, configs=settings["config"], inputs=settings["input"]
-    )
+    opening = StartupFacts(job.command, job.cwd, configs=settings.config, inputs=settings.input)
     gpus, among = _cards(job, gpus)
     folders = [str(_earlier_run(queue, settings.runs_dir, name).path) for name in after]
     with queue.locked(), ExitStack() as undo:
@@ -155,7 +154,7 @@ def _record(run: RunFolder, job: Job, opening: StartupFacts, entry: Entry, reaso
         limits=entry.limits,
         redactions=opening.redactions,
     )
-    run.write_manifest(manifest)
+    RunWriter(run).write_manifest(manifest)
     sync_folder(run.runs_dir)
 
 

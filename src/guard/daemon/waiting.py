@@ -12,10 +12,11 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from guard.core import clock, jsonio
+from guard.core import clock
 from guard.daemon.queue import Entry
 from guard.runs.records import LIVE_STATES, Attempt, Event, Reason, State
 from guard.runs.run import RecordError, RunFolder, liveness, take_lock
+from guard.runs.writer import RunWriter
 
 _IN_LINE = "waits for its turn"
 
@@ -79,7 +80,7 @@ def mark_waiting(run: RunFolder, reason: Reason) -> bool:
     with suppress(RecordError, OSError):
         manifest = run.read_manifest()
         if manifest.state == "queued" and manifest.reason != reason:
-            run.write_manifest(replace(manifest, reason=reason))
+            RunWriter(run).write_manifest(replace(manifest, reason=reason))
             return True
     return False
 
@@ -90,7 +91,7 @@ def mark_unstarted(run: RunFolder, state: State, reason: Reason, *, sync: bool =
         manifest = run.read_manifest()
         if manifest.state == "queued":
             ended = replace(manifest, state=state, reason=reason, ended_at=clock.stamp())
-            run.write_manifest(ended, sync=sync)
+            RunWriter(run).write_manifest(ended, sync=sync)
 
 
 def mark_ended(run: RunFolder, event: str, advice: str) -> None:
@@ -102,9 +103,9 @@ def mark_ended(run: RunFolder, event: str, advice: str) -> None:
             manifest = run.read_manifest()
             if manifest.reason and manifest.state not in LIVE_STATES:
                 reason, attempt = replace(manifest.reason, advice=advice), len(manifest.attempts)
-                run.write_manifest(replace(manifest, reason=reason))
+                RunWriter(run).write_manifest(replace(manifest, reason=reason))
                 line = Event(time=clock.stamp(), attempt=attempt, event=event, message=advice)
-                jsonio.append_line(run.events_file, line)
+                RunWriter(run).append_event(line)
         finally:
             run.lock_file.unlink(missing_ok=True)
             os.close(lock)

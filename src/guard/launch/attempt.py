@@ -68,7 +68,7 @@ def resume_once(
         if points:
             job = with_resume_args(run, job, retry=f"guard resume {reference(run, pick)}")
             _refuse_if_unfindable(run, job, points[0], pick)
-        elif not job.settings["self-resuming"]:
+        elif not job.settings.self_resuming:
             refuse_if_saved_unseen(run)
         wait()
         _refuse_if_shared(run)

@@ -58,12 +58,10 @@ def protected(session: Session, plan: OutputPlan) -> Iterator[None]:
             restore_backup(session, risk.run)
         if plan.to_store:
             places = ", ".join(map(shown, places_of(plan.to_store)))
+            commands = (restore_backup_command(risk.run) for risk in plan.to_store)
             session.console.warn(
                 f"this may write to {places}, so {put_back_promise(plan.to_store)}.",
-                *(
-                    f"If guard is killed, run: {restore_backup_command(r.run)}"
-                    for r in plan.to_store
-                ),
+                *(f"If guard is killed, run: {command}" for command in commands),
             )
         for risk in plan.to_store:
             stack.callback(restore_backup, session, risk.run)
@@ -166,8 +164,8 @@ def _read_note(run: RunFolder) -> _Note:
         return jsonio.decode((run.path / PENDING_BACKUP).read_bytes(), _Note)
     except ValueError as error:
         raise GuardError(
-            f"{run.path / PENDING_BACKUP} is damaged: {error}. Bring each checkpoint back with guard "
-            f"store checkout {run.id}@STEP, and then delete that file"
+            f"{run.path / PENDING_BACKUP} is damaged: {error}. Bring each checkpoint back with "
+            f"guard store checkout {run.id}@STEP, and then delete that file"
         ) from None
 
 

@@ -109,9 +109,9 @@ def eval_plan(
             environment={**os.environ, "GUARD_CONFIG": str(config)},
         )
         # Those of a settings file are meant for the training script.
-        resume_args = job.settings["resume-args"] if "resume-args" in flags else []
-        output_args = job.settings["output-args"] if "output-args" in flags else []
-        job = origin.start(replace(job, command=with_options(job, resume_args)), "eval")
+        resume_args = job.settings.resume_args if "resume-args" in flags else []
+        output_args = job.settings.output_args if "output-args" in flags else []
+        job = origin.start(replace(job, command=with_options(job, resume_args or [])), "eval")
         if not (mentions(job.command, "checkpoint") or asks_guard(job)):
             job.warnings = [
                 f"nothing shows that {shlex.quote(job.name)} learns its checkpoint. Put "

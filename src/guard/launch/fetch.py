@@ -29,6 +29,7 @@ from guard.runs.lookup import find_run
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
 from guard.runs.run import RunFolder, liveness
 from guard.runs.settings import Settings
+from guard.runs.writer import RunWriter
 
 Say = Callable[[str], None]
 
@@ -51,7 +52,7 @@ def fetch_run(
     getting = partial(_pull, settings, runs_dir, pick, say, on_progress)
     if run is None and name and (remote := settings.default_remote):
         try:
-            getting(name, Remote(settings.remote(remote), remote))
+            getting(name, Remote(settings.remote_address(remote), remote))
         except NoSuchRunError as error:
             raise GuardError(f"no run {name!r} in {runs_dir}, nor on {error}") from None
     elif run and (origin := relocate.origin_of(run)):
@@ -65,12 +66,12 @@ def fetch_run(
 
 def refuse_if_on_remote(settings: Settings, run: RunFolder) -> None:
     """For a --run-id that is not here, as after the loss of a disk. An outage is no refusal."""
-    if is_dated(run.id):  # made up just now, for a Slurm job
+    name, ids = settings.push, set[str]()
+    if name is None or is_dated(run.id):  # a dated id was made up just now, for a Slurm job
         return
-    name, ids = settings["push"], set[str]()
 
     def look() -> None:
-        with suppress(GuardError), Remote(settings.remote(name), name) as remote:
+        with suppress(GuardError), Remote(settings.remote_address(name), name) as remote:
             ids.update(remote.snapshots())
 
     # A thread, because a read from a dead network mount never returns.
@@ -124,7 +125,7 @@ def take_over_run(run: RunFolder, say: Say, *, at_once: bool = False) -> None:
         raise GuardError(
             f"{heard}, and may still be running.\nIf it is not: guard pull --take-over {both}"
         )
-    run.write_manifest(call_lost(run, manifest))
+    RunWriter(run).write_manifest(call_lost(run, manifest))
     say(f"{heard}, and is taken for lost.")
 
 
@@ -169,7 +170,7 @@ def _follow_the_user(run: RunFolder, cwd: Path) -> None:
     if relocate.ran_elsewhere(run, manifest):
         here = relocate.moved(manifest, relocate.moves_to(manifest, cwd))
         if _files_named(here) > _files_named(manifest):
-            run.write_manifest(here)
+            RunWriter(run).write_manifest(here)
 
 
 def _files_named(manifest: Manifest) -> int:

@@ -117,7 +117,7 @@ def _attempt(
         job = replace(job, checkpoint=Path(leader.checkpoint), resumed_from=leader.resumed_from)
     with ExitStack() as stack:
         if leader.attempt > 1:
-            as_now = job.settings.paths("config")
+            as_now = job.settings.absolute(job.settings.config)
             job = stack.enter_context(saved_configs(run, job, Secrets(), as_now=as_now))
         number, mark = _take_seat(run, layout, leader.attempt)
         try:

@@ -141,7 +141,7 @@ def plan_output(
     recipe = recipe_of(job)
     goes_home = bool(recipe and recipe.remembers_output and (job.checkpoint or job.run))
     risks = _risks(original, job, goes_home)
-    given = job.settings["output-args"] if output_args is None else output_args
+    given = job.settings.output_args if output_args is None else output_args
     if not goes_home and (plan := _redirected(original, job, given or [], risks)):
         if not (risks and _may_miss(original, plan.job, given or [], risks)):
             return plan

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from guard.core import clock, jsonio
+from guard.core import clock
 from guard.core.errors import GuardError
 from guard.core.units import format_duration
 from guard.launch.attempt import resume_once
@@ -13,6 +13,7 @@ from guard.launch.from_record import Secrets
 from guard.launch.preflight import pause, wait_until_clear
 from guard.launch.resume_args import asks_guard, likely_arguments, resume_arguments
 from guard.runs.records import Event, Manifest
+from guard.runs.writer import RunWriter
 from guard.supervisor.job import Job
 from guard.supervisor.session import Session
 from guard.supervisor.start import Interrupted
@@ -42,7 +43,7 @@ def restarted(
     session: Session, job: Job, outcome: "Outcome", secrets: Secrets, as_now: Collection[str] = ()
 ) -> "Outcome":
     """Carry on from `outcome` as far as the job's --restart allows, and return the last one."""
-    most, first = job.settings["restart"], outcome.manifest.attempts[-1].number
+    most, first = job.settings.restart, outcome.manifest.attempts[-1].number
     for number in range(1, most + 2):
         if not most or session.asked_to_end or not calls_for_restart(outcome.manifest):
             break
@@ -106,4 +107,4 @@ def _tell(session: Session, outcome: "Outcome", event: str, message: str) -> Non
     attempt = outcome.manifest.attempts[-1].number
     line = Event(time=clock.stamp(), attempt=attempt, event=event, message=message)
     with suppress(OSError):
-        jsonio.append_line(outcome.run.events_file, line)
+        RunWriter(outcome.run).append_event(line)

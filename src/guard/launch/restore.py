@@ -34,6 +34,7 @@ from guard.runs.checkpoints import artifact_hashes, file_hashes, read_checkpoint
 from guard.runs.lookup import all_runs, find_run
 from guard.runs.records import Attempt, Checkpoint
 from guard.runs.run import RunFolder, take_lock
+from guard.runs.writer import RunWriter
 from guard.store import Store
 from guard.store.repository import Repository
 from guard.supervisor.recovery import read_or_recover
@@ -328,7 +329,7 @@ def amend(run: RunFolder, changed: list[Checkpoint]) -> None:
         checkpoints = list(by_number.values())
         hashes = artifact_hashes(checkpoints)
         manifest = replace(run.read_manifest(), checkpoints=checkpoints, artifact_hashes=hashes)
-        run.write_manifest(manifest)
+        RunWriter(run).write_manifest(manifest)
         write_sums(run, hashes)
     finally:
         run.lock_file.unlink(missing_ok=True)

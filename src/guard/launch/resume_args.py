@@ -39,10 +39,10 @@ def with_resume_args(run: RunFolder, job: Job, *, retry: str | None = None) -> J
 
 def resume_arguments(job: Job, run: RunFolder | None) -> list[str] | None:
     """What to add when there is a checkpoint, or None if no way is known."""
-    if job.settings["resume-args"]:
-        return list(job.settings["resume-args"])
+    if job.settings.resume_args:
+        return list(job.settings.resume_args)
     uses_api = run is not None and (run.path / SELF_RESUMING_MARKER).exists()
-    if mentions(job.command, "checkpoint") or job.settings["self-resuming"] or uses_api:
+    if mentions(job.command, "checkpoint") or job.settings.self_resuming or uses_api:
         return []
     recipe = recipe_of(job)
     return list(recipe.resume_args) if recipe else None

@@ -74,7 +74,7 @@ def checked_id(run_id: str) -> str:
 
 def _lead(session: Session, run: RunFolder, job: Job, start: Start) -> "Outcome":
     if not is_run(run.path):
-        if job.settings["push"]:
+        if job.settings.push:
             from guard.launch.fetch import refuse_if_on_remote
 
             refuse_if_on_remote(job.settings, run)
@@ -94,7 +94,7 @@ def _lead(session: Session, run: RunFolder, job: Job, start: Start) -> "Outcome"
     if redact_command(job.command)[0] != manifest.command:
         warnings.append(f"the command has changed. It was: {shlex.join(manifest.command)}")
     job = replace(job, run=run, warnings=warnings)
-    as_now = job.settings.paths("config")
+    as_now = job.settings.absolute(job.settings.config)
     return resume_run(session, run, job, Secrets(), pick=None, as_now=as_now, in_place=False)
 
 

@@ -8,7 +8,6 @@ import getpass
 import os
 import re
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,25 +18,19 @@ from msgspec import Struct
 
 from guard.core import procfs
 from guard.core.errors import GuardError
+from guard.core.units import GIB
 from guard.policy.suggestions import CardSize, Suggested, suggest
-from guard.process.cgroup import cgroup_of
+from guard.process.cgroup import cgroup_of, claim
+from guard.process.worker import worker_command
 from guard.provenance.environment import add_python
 from guard.provenance.redaction import Redactor
-from guard.runs.records import SCHEMA_VERSION, Environment
+from guard.runs.records import SCHEMA_VERSION, Environment, Limits
 from guard.runs.run import RunFolder
 from guard.sensors.hardware import CardProfile, describe, read_cards, usable_cores
 from guard.sensors.system import SystemMemory, read_disks
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's PROC_PID_INIT_INO
 _TIMEOUT_S = 10.0
-# In a process of its own, because claiming a cgroup moves the process that does it.
-_CLAIM_A_CGROUP = """
-from guard.runs.records import Limits
-from guard.process.cgroup import claim
-if job := claim(Limits(max_ram_bytes=1 << 30), 1 << 30):
-    job.remove()
-    print("claimed")
-"""
 
 Finding = tuple[bool | None, str]
 
@@ -87,10 +80,17 @@ def _kernel_backstop() -> Finding:
     if re.search(r"\.(scope|service)/job-\d+$", cgroup_of(os.getpid()) or ""):
         return True, "this run is in a cgroup of its own"
     with suppress(OSError, subprocess.TimeoutExpired):
-        command = [sys.executable, "-P", "-c", _CLAIM_A_CGROUP]
+        command = worker_command("cgroup-probe")
         if b"claimed" in subprocess.run(command, capture_output=True, timeout=_TIMEOUT_S).stdout:
             return True, "each run gets a cgroup with a memory limit"
     return False, "systemd gives guard no cgroup here; RAM limits hold by polling"
+
+
+def probe_cgroup() -> None:
+    """Runs in a worker, because claiming a cgroup moves the process that does it."""
+    if job := claim(Limits(max_ram_bytes=GIB), GIB):
+        job.remove()
+        print("claimed")
 
 
 def _heat(cards: list[CardProfile]) -> Finding:

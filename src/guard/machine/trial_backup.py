@@ -36,6 +36,7 @@ from guard.provenance.redaction import redact_command
 from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES, Attempt, Checkpoint, CheckpointFile, Manifest
 from guard.runs.run import RunFolder
+from guard.runs.writer import RunWriter
 from guard.supervisor.job import Job, mentions
 from guard.supervisor.recovery import read_or_recover
 from guard.supervisor.session import Session
@@ -97,7 +98,7 @@ def find_existing(job: Job, places: list[str], heed: Callable[[], None]) -> dict
 def _texts(job: Job) -> Iterator[str]:
     yield script_text(job)
     named = (word.rpartition("=")[2] for word in job.command[1:])
-    for name in [*named, *job.settings.paths("config")]:
+    for name in [*named, *job.settings.absolute(job.settings.config)]:
         if name.endswith(_CONFIG_SUFFIXES) and os.path.isfile(job.cwd / name):
             with suppress(OSError), open(job.cwd / name, errors="replace") as file:
                 yield file.read(MIB)
@@ -362,5 +363,5 @@ def _record(run: RunFolder, job: Job, command: list[str], checkpoints: list[Chec
         started_at=clock.stamp(),
         checkpoints=checkpoints,
     )
-    run.write_manifest(manifest)
+    RunWriter(run).write_manifest(manifest)
     jsonio.append_line(run.checkpoints_file, *checkpoints)

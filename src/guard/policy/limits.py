@@ -23,13 +23,17 @@ class Temperatures(NamedTuple):
 
 def limits_from(settings: Settings, ram_total_bytes: int) -> Limits:
     """Raises UsageError for settings that contradict each other."""
-    pause, resume, abort = (settings[f"gpu-{name}-temp"] for name in ("pause", "resume", "abort"))
+    pause, resume, abort = (
+        settings.gpu_pause_temp,
+        settings.gpu_resume_temp,
+        settings.gpu_abort_temp,
+    )
     if pause == "auto" and "gpu-abort-temp" not in settings.given:
         abort = "auto"
     _check_temperatures(pause, resume, abort, "gpu-pause-temp" in settings.given)
     if resume in (None, "auto"):
         resume = pause - _RESUME_BELOW_PAUSE_C if isinstance(pause, float) else pause
-    max_ram, max_vram, min_disk = (settings[name] for name in ("max-ram", "max-vram", "min-disk"))
+    max_ram, max_vram, min_disk = settings.max_ram, settings.max_vram, settings.min_disk
     disk_fraction = min_disk if isinstance(min_disk, float) else None
     return Limits(
         gpu_pause_temp_c=pause,
@@ -41,11 +45,11 @@ def limits_from(settings: Settings, ram_total_bytes: int) -> Limits:
         max_system_ram_fraction=_system_ram_fraction(settings, ram_total_bytes),
         min_disk_bytes=min_disk if isinstance(min_disk, int) else None,
         min_disk_fraction=disk_fraction if "min-disk" in settings.given else _SMALL_DISK_RESERVE,
-        timeout_s=settings["timeout"],
-        stall_timeout_s=settings["stall-timeout"],
-        max_pause_s=settings["max-pause"],
-        grace_s=settings["grace"],
-        stop_signal=settings["stop-signal"],
+        timeout_s=settings.timeout,
+        stall_timeout_s=settings.stall_timeout,
+        max_pause_s=settings.max_pause,
+        grace_s=settings.grace,
+        stop_signal=settings.stop_signal,
     )
 
 
@@ -78,7 +82,7 @@ def least_free_bytes(limits: Limits, disk_total_bytes: int) -> int:
 def _system_ram_fraction(settings: Settings, total_bytes: int) -> float | None:
     if "max-system-ram" not in settings.given:
         return 1 - min(_SYSTEM_RAM_RESERVE, _LARGEST_RESERVE_BYTES / total_bytes)
-    share: int | float | None = settings["max-system-ram"]
+    share = settings.max_system_ram
     if not isinstance(share, int):
         return share
     if share > total_bytes:

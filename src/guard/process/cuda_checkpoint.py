@@ -20,6 +20,7 @@ from guard.core import jsonio, procfs
 from guard.core.errors import GuardError
 from guard.core.locks import take
 from guard.core.units import MIB, format_size
+from guard.process.worker import worker_command
 
 LONGEST_MOVE_S = 600.0  # 9.4 GB took 5.5 s
 # Its exit statuses. After any other failure, the move may be tried again.
@@ -52,7 +53,7 @@ def parked_file(run_path: Path) -> Path:
 
 
 def command(*arguments: object) -> list[str]:
-    return [sys.executable, "-P", "-m", "guard.process.cuda_checkpoint", *map(str, arguments)]
+    return worker_command("cuda-checkpoint", *arguments)
 
 
 class _Driver:
@@ -211,10 +212,9 @@ def _say(line: str) -> None:
         return  # guard has died, and the move must still be finished
 
 
-def main() -> None:
+def main(action: str, run_path: str, *numbers: str) -> None:
     import pynvml
 
-    action, run_path, *numbers = sys.argv[1:]
     record = parked_file(Path(run_path))
     try:
         if action == "park":
@@ -228,7 +228,3 @@ def main() -> None:
     except (GuardError, OSError) as error:
         _say(str(error))
         sys.exit(getattr(error, "exit_code", 1))
-
-
-if __name__ == "__main__":
-    main()

@@ -70,7 +70,9 @@ class _Mirror:
     def work(self) -> None:
         try:
             flags = {"push": self._name, "runs-dir": str(self._run.runs_dir)}
-            with Remote(Settings(flags, self._cwd).remote(self._name), self._name) as remote:
+            with Remote(
+                Settings(flags, self._cwd).remote_address(self._name), self._name
+            ) as remote:
                 if self._while_live(remote):
                     self._push(remote)
         except DivergedError as error:

@@ -35,10 +35,10 @@ from guard.runs.run import (
     mark_latest,
     take_lock,
 )
+from guard.runs.writer import AttemptResult, RunWriter, final_manifest
 from guard.store import Hold, Store
 from guard.store.holds import new_hold
 from guard.store.repository import OnProgress, Repository, no_progress
-from guard.supervisor.result import AttemptResult, final_manifest
 
 _MIN_FREE_BYTES = 256 * MIB
 _LOST = Reason("guard_died", "the run was still live when it was last pushed")
@@ -95,7 +95,7 @@ def call_lost(run: RunFolder, manifest: Manifest) -> Manifest:
         ending = AttemptResult("lost", _LOST, None, manifest.attempts[-1].started_at, 0.0, 0.0)
     else:
         ending = AttemptResult("lost", _LOST, None, status.time, status.elapsed_s, status.paused_s)
-        run.write_status(replace(status, state="lost", reason=_LOST))
+        RunWriter(run).write_status(replace(status, state="lost", reason=_LOST))
     return final_manifest(run, manifest, ending)
 
 
@@ -249,7 +249,7 @@ class _Pull:
         supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
         if manifest.state in LIVE_STATES and supervisor and liveness(draft, supervisor) == "dead":
             manifest = call_lost(draft, manifest)
-        draft.write_manifest(manifest)
+        RunWriter(draft).write_manifest(manifest)
         origin = relocate.Origin(self.remote.address, self._theirs.cwd, len(manifest.attempts))
         relocate.note_origin(draft, origin)
         if os.path.lexists(self.run.path):

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from guard.core import jsonio
 from guard.core.atomic import write_atomic
-from guard.runs.records import Checkpoint
+from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
 
 
@@ -13,6 +13,16 @@ def read_checkpoints(run: RunFolder) -> list[Checkpoint]:
     """Every version, oldest first, as last recorded."""
     lines = jsonio.read_lines(run.checkpoints_file, Checkpoint)
     return sorted({line.number: line for line in lines}.values(), key=lambda c: c.number)
+
+
+def recorded_checkpoints(run: RunFolder, manifest: Manifest) -> list[Checkpoint]:
+    """Every version, oldest first. The manifest has what a full disk kept out of the ledger."""
+    try:
+        ledger = read_checkpoints(run)
+    except OSError:
+        ledger = []
+    by_number = {c.number: c for c in (*manifest.checkpoints, *ledger)}
+    return [by_number[number] for number in sorted(by_number)]
 
 
 def file_hashes(checkpoint: Checkpoint) -> dict[str, str]:

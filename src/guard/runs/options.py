@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from guard.core.units import MIB, parse_duration, parse_percent, parse_size, parse_temperature
 
@@ -38,6 +39,9 @@ Section = Literal[
 ]
 
 
+Share = int | float | None  # bytes as an int, or a fraction of the whole as a float
+AutoLimit = float | Literal["auto"] | None
+Keep = int | Literal["auto", "all", "none"]
 HOOK_EVENTS = (
     *("started", "paused", "parked", "resumed", "checkpoint", "warning", "stopping", "ended"),
     *("completed", "failed", "stopped", "interrupted", "lost", "all"),
@@ -82,7 +86,8 @@ def anchored(address: str, folder: Path) -> str:
 
 
 class Option(Struct, frozen=True):
-    name: str
+    """How one setting is written, parsed and explained."""
+
     metavar: str | None  # None for a switch
     section: Section
     help: str
@@ -90,6 +95,8 @@ class Option(Struct, frozen=True):
     default: str | None = None
     many: bool = False
     path: bool = False  # in a settings file, relative to that file
+    name: str = ""  # of its flag and its key: max-ram
+    field: str = ""  # of Options: max_ram
 
 
 def _limit(parse: Callable[[str], Any], *, auto: bool = False) -> Callable[[str], Any]:
@@ -107,7 +114,6 @@ def _limit(parse: Callable[[str], Any], *, auto: bool = False) -> Callable[[str]
 
 
 def _share(text: str) -> int | float:
-    """Bytes as an int, or a fraction of the whole as a float."""
     return parse_percent(text) if text.strip().endswith("%") else parse_size(text)
 
 
@@ -166,84 +172,101 @@ def parse_switch(text: str) -> bool:
     return word in ("true", "yes", "on")
 
 
-def _switch(name: str, section: Section, help: str) -> Option:
-    return Option(name, None, section, help, parse_switch, "false")
+def _option(*arguments: Any, **keywords: Any) -> Any:
+    return Option(*arguments, **keywords)
+
+
+def _switch(section: Section, help: str) -> Any:
+    return Option(None, section, help, parse_switch, "false")
 
 
 _SHARE = _limit(_share)
 _DURATION = _limit(parse_duration)
 _HEAT = _limit(parse_temperature, auto=True)
 
-# fmt: off
-_TABLE = (
-    Option("name", "NAME", "Everyday options", "Name the run.  [default: the script's name]"),
-    Option("max-ram", "SIZE", "Everyday options",
-           "Stop when the run's processes hold this much RAM: 12G, or 80%.", _SHARE),
-    Option("max-vram", "SIZE", "Everyday options",
-           "Stop when the run holds this much of any one card's memory.", _SHARE),
-    Option("gpu-pause-temp", "°C", "Everyday options",
-           "Pause while a card is this hot; auto follows the card's own limit.", _HEAT, "82"),
-    Option("timeout", "TIME", "Everyday options",
-           "Stop after this long, pauses aside: 90m, 1h30m.", _DURATION),
-    Option("python", "PATH", "Everyday options",
-           "The interpreter for a .py script.  [default: the active environment's]", path=True),
 
-    Option("gpu-resume-temp", "°C", "More limits",
-           "End the pause here.  [default: 7 under the pause]", _HEAT),
-    Option("gpu-abort-temp", "°C", "More limits",
-           "Stop, with at most 10 s of grace.", _HEAT, "87"),
-    Option("max-system-ram", "SIZE", "More limits",
-           "Pause when the machine uses this much.  [default: 90%, or all but 8G]", _SHARE),
-    Option("min-disk", "SIZE", "More limits",
-           "Pause when a disk that the run writes to has less free.", _SHARE, "256M"),
-    Option("stall-timeout", "TIME", "More limits",
-           "Stop after this long with no output, metric or checkpoint.", _DURATION),
-    Option("max-pause", "TIME", "More limits",
-           "Stop when a limit has paused it this long; auto is 8m with several ranks.",
-           _limit(parse_duration, auto=True), "auto"),
-    _switch("wait", "More limits", "If the machine is at a limit, wait instead of refusing."),
-    _switch("no-cgroup", "More limits", "Do without the kernel's backstop."),
+class Options:
+    """A field for each setting. To add a setting, add a field: its flag and its key follow.
 
-    Option("stop-signal", "NAME", "Stopping", "What asks a trainer to end.", _signal_name, "TERM"),
-    Option("grace", "TIME", "Stopping",
-           "How long it then has, or longer while a save grows.", parse_duration, "60s"),
-    _switch("stop-on-nan", "Stopping", "Stop when a loss is NaN or infinite."),
+    On the class, each field is the Option that describes it. On a Settings, it is the parsed value.
+    """
 
-    Option("keep", "N|all|none", "Checkpoints",
-           "Keep the newest versions in the store for good; auto holds only a safety copy.",
-           _versions, "auto"),
-    Option("watch", "DIR", "Checkpoints", "Also look for checkpoints here.", many=True, path=True),
-    _switch("watch-only", "Checkpoints", "Look only in --watch folders and the run's output/."),
-    Option("ignore", "GLOB", "Checkpoints", "These files are not checkpoints.", many=True),
-    Option("pattern", "GLOB", "Checkpoints", "These files are checkpoints too.", many=True),
-    Option("group", "GLOB", "Checkpoints", "These sibling files are one checkpoint.", many=True),
+    # fmt: off
+    name: str | None = _option(
+        "NAME", "Everyday options", "Name the run.  [default: the script's name]")
+    max_ram: Share = _option("SIZE", "Everyday options",
+        "Stop when the run's processes hold this much RAM: 12G, or 80%.", _SHARE)
+    max_vram: Share = _option("SIZE", "Everyday options",
+        "Stop when the run holds this much of any one card's memory.", _SHARE)
+    gpu_pause_temp: AutoLimit = _option("°C", "Everyday options",
+        "Pause while a card is this hot; auto follows the card's own limit.", _HEAT, "82")
+    timeout: float | None = _option("TIME", "Everyday options",
+        "Stop after this long, pauses aside: 90m, 1h30m.", _DURATION)
+    python: str | None = _option("PATH", "Everyday options",
+        "The interpreter for a .py script.  [default: the active environment's]", path=True)
+    gpu_resume_temp: AutoLimit = _option("°C", "More limits",
+        "End the pause here.  [default: 7 under the pause]", _HEAT)
+    gpu_abort_temp: AutoLimit = _option("°C", "More limits",
+        "Stop, with at most 10 s of grace.", _HEAT, "87")
+    max_system_ram: Share = _option("SIZE", "More limits",
+        "Pause when the machine uses this much.  [default: 90%, or all but 8G]", _SHARE)
+    min_disk: Share = _option("SIZE", "More limits",
+        "Pause when a disk that the run writes to has less free.", _SHARE, "256M")
+    stall_timeout: float | None = _option("TIME", "More limits",
+        "Stop after this long with no output, metric or checkpoint.", _DURATION)
+    max_pause: AutoLimit = _option("TIME", "More limits",
+        "Stop when a limit has paused it this long; auto is 8m with several ranks.",
+        _limit(parse_duration, auto=True), "auto")
+    wait: bool = _switch("More limits", "If the machine is at a limit, wait instead of refusing.")
+    no_cgroup: bool = _switch("More limits", "Do without the kernel's backstop.")
+    stop_signal: str = _option(
+        "NAME", "Stopping", "What asks a trainer to end.", _signal_name, "TERM")
+    grace: float = _option("TIME", "Stopping",
+        "How long it then has, or longer while a save grows.", parse_duration, "60s")
+    stop_on_nan: bool = _switch("Stopping", "Stop when a loss is NaN or infinite.")
+    keep: Keep = _option("N|all|none", "Checkpoints",
+        "Keep the newest versions in the store for good; auto holds only a safety copy.",
+        _versions, "auto")
+    watch: list[str] = _option(
+        "DIR", "Checkpoints", "Also look for checkpoints here.", many=True, path=True)
+    watch_only: bool = _switch("Checkpoints", "Look only in --watch folders and the run's output/.")
+    ignore: list[str] = _option(
+        "GLOB", "Checkpoints", "These files are not checkpoints.", many=True)
+    pattern: list[str] = _option(
+        "GLOB", "Checkpoints", "These files are checkpoints too.", many=True)
+    group: list[str] = _option(
+        "GLOB", "Checkpoints", "These sibling files are one checkpoint.", many=True)
+    restart: int = _option("N", "Resuming",
+        "Resume by itself, up to N times, after a crash or a limit.", _count, "0")
+    resume_args: list[str] | None = _option("ARGS", "Resuming",
+        "Added when there is a checkpoint: '--resume {checkpoint}'.", _words)
+    self_resuming: bool = _switch("Resuming", "The script finds its own checkpoint.")
+    output_args: list[str] | None = _option("ARGS", "Resuming",
+        "Added to keep a branch's output apart: '--out {output_dir}'.", _words)
+    remote: str | None = _option(
+        "REMOTE", "Resuming", "Where to fetch a run that is not here.", parse_remote)
+    on: list[tuple[str, str]] = _option("EVENT=COMMAND", "Telling others",
+        "Run a command with the event as JSON on stdin: paused, failed, ended, all…",
+        _hook, many=True)
+    push: str | None = _option(
+        "REMOTE", "Telling others", "Mirror the record and checkpoints as they appear.",
+        parse_remote)
+    wandb: str | None = _option("ENTITY/PROJECT", "Telling others",
+        "Log config, metrics and readings to Weights & Biases.", _wandb_project)
+    config: list[str] = _option("FILE", "The record",
+        "Record a config file that the command does not name.", many=True, path=True)
+    input: list[str] = _option(
+        "PATH", "The record", "Record the hash of a dataset.", many=True, path=True)
+    max_log: int | None = _option("SIZE", "The record",
+        "Keep at most this much of the newest output.", _limit(_log_size), "256M")
+    _runs_dir: str | None = _option("DIR", "The record",
+        "Where runs are kept.  [default: the nearest guard-runs]", path=True)
+    quiet: bool = _switch("The record", "Say nothing but warnings and what a limit did.")
+    # fmt: on
 
-    Option("restart", "N", "Resuming",
-           "Resume by itself, up to N times, after a crash or a limit.", _count, "0"),
-    Option("resume-args", "ARGS", "Resuming",
-           "Added when there is a checkpoint: '--resume {checkpoint}'.", _words),
-    _switch("self-resuming", "Resuming", "The script finds its own checkpoint."),
-    Option("output-args", "ARGS", "Resuming",
-           "Added to keep a branch's output apart: '--out {output_dir}'.", _words),
-    Option("remote", "REMOTE", "Resuming", "Where to fetch a run that is not here.", parse_remote),
 
-    Option("on", "EVENT=COMMAND", "Telling others",
-           "Run a command with the event as JSON on stdin: paused, failed, ended, all…",
-           _hook, many=True),
-    Option("push", "REMOTE", "Telling others", "Mirror the record and checkpoints as they appear.",
-           parse_remote),
-    Option("wandb", "ENTITY/PROJECT", "Telling others",
-           "Log config, metrics and readings to Weights & Biases.", _wandb_project),
-
-    Option("config", "FILE", "The record",
-           "Record a config file that the command does not name.", many=True, path=True),
-    Option("input", "PATH", "The record", "Record the hash of a dataset.", many=True, path=True),
-    Option("max-log", "SIZE", "The record",
-           "Keep at most this much of the newest output.", _limit(_log_size), "256M"),
-    Option("runs-dir", "DIR", "The record",
-           "Where runs are kept.  [default: the nearest guard-runs]", path=True),
-    _switch("quiet", "The record", "Say nothing but warnings and what a limit did."),
-)
-# fmt: on
-
-OPTIONS = {option.name: option for option in _TABLE}
+OPTIONS: dict[str, Option] = {
+    (name := field.strip("_").replace("_", "-")): replace(option, name=name, field=field)
+    for field, option in vars(Options).items()
+    if isinstance(option, Option)
+}

@@ -17,7 +17,6 @@ from typing import Literal, TypeVar
 from msgspec import Struct
 
 from guard.core import jsonio, procfs
-from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError
 from guard.runs.records import SCHEMA_VERSION, Manifest, Process, Status, Supervisor
 
@@ -123,12 +122,6 @@ class RunFolder:
             raise RecordError(f"cannot read {self.manifest_file}: {error.strerror}") from None
         except ValueError as error:
             raise RecordError(f"{self.manifest_file} is damaged: {error}") from None
-
-    def write_manifest(self, manifest: Manifest, *, sync: bool = True) -> None:
-        write_atomic(self.manifest_file, jsonio.encode(manifest, pretty=True), sync=sync)
-
-    def write_status(self, status: Status) -> None:
-        write_atomic(self.status_file, jsonio.encode(status), sync=False)
 
     def read_status(self) -> Status | None:
         """The newest status. It is not synced to disk, so a power loss can leave none."""

@@ -10,7 +10,7 @@ from guard.core.errors import UsageError
 from guard.core.paths import upward
 from guard.core.units import MIB
 from guard.runs.lookup import default_runs_dir
-from guard.runs.options import OPTIONS, Option, anchored, is_name, parse_remote
+from guard.runs.options import OPTIONS, Option, Options, anchored, is_name, parse_remote
 from guard.runs.run import RUNS_DIR_NAME
 
 Typed = str | list[str]  # a value as the user typed it
@@ -18,16 +18,15 @@ Typed = str | list[str]  # a value as the user typed it
 _LARGEST_FILE_BYTES = MIB
 
 
-class Settings:
-    """Checked settings for a run in `cwd`. Index it by an option's name for the parsed value."""
+class Settings(Options):
+    """The checked settings of a run in `cwd`. `given` has those that a user set, as typed."""
 
     def __init__(self, flags: Mapping[str, Typed], cwd: Path) -> None:
         self.cwd = cwd
         self.given: dict[str, Typed] = {}
-        self._values = {
-            name: _parse(option, option.default or ([] if option.many else None), "")
-            for name, option in OPTIONS.items()
-        }
+        for option in OPTIONS.values():
+            default: Typed | None = option.default or ([] if option.many else None)
+            setattr(self, option.field, _parse(option, default, ""))
         self.remotes: dict[str, str] = {}
         for file in _settings_files(cwd):
             document = _load_toml(file)
@@ -36,18 +35,21 @@ class Settings:
         if runs_dir := os.environ.get("GUARD_RUNS_DIR"):
             self._apply({"runs-dir": runs_dir}, "")
         self._apply(flags, "--")
-        if self["push"]:
-            self.remote(self["push"])  # a mistyped name is better found before the run than in it
+        if self.push:
+            self.remote_address(
+                self.push
+            )  # a mistyped name is better found before the run than in it
 
-    def __getitem__(self, name: str) -> Any:
-        return self._values[name]
+    def value(self, name: str) -> Any:
+        """A setting by its flag's name, for code that goes through several."""
+        return getattr(self, OPTIONS[name].field)
 
-    def paths(self, name: str) -> list[str]:
-        return [os.path.normpath(self.cwd / os.path.expanduser(path)) for path in self[name]]
+    def absolute(self, paths: list[str]) -> list[str]:
+        return [os.path.normpath(self.cwd / os.path.expanduser(path)) for path in paths]
 
     @property
     def runs_dir(self) -> Path:
-        given: str | None = self["runs-dir"]
+        given = self._runs_dir
         path = self.cwd / os.path.expanduser(given or RUNS_DIR_NAME)
         try:
             path.stat()
@@ -60,9 +62,9 @@ class Settings:
     def default_remote(self) -> str | None:
         """The `remote` setting, else `push`, else the only one that has a name."""
         only = next(iter(self.remotes)) if len(self.remotes) == 1 else None
-        return self["remote"] or self["push"] or only
+        return self.remote or self.push or only
 
-    def remote(self, typed: str) -> str:
+    def remote_address(self, typed: str) -> str:
         """The URL or the absolute folder that a remote's name, URL or path stands for."""
         address = self._address(typed)
         if Path(address).is_relative_to(self.runs_dir):
@@ -86,7 +88,7 @@ class Settings:
 
     def _apply(self, layer: Mapping[str, Typed], source: str) -> None:
         for name, typed in layer.items():
-            self._values[name] = _parse(OPTIONS[name], typed, source)
+            setattr(self, OPTIONS[name].field, _parse(OPTIONS[name], typed, source))
             self.given[name] = typed
 
 
@@ -108,7 +110,7 @@ def _settings_files(cwd: Path) -> list[Path]:
     config_home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     project = [file for f in upward(cwd) if os.path.exists(file := f / "guard.toml")]
     user = Path(config_home, "guard", "config.toml")
-    return [user] * os.path.exists(user) + project[:1]
+    return [user, *project[:1]] if os.path.exists(user) else project[:1]
 
 
 def _take_remotes(document: dict[str, Any], file: Path) -> dict[str, str]:

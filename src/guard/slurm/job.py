@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from guard.core import clock, jsonio
+from guard.core import clock
 from guard.core.errors import GuardError, StartError
 from guard.core.text import guard_message
 from guard.core.units import format_duration
@@ -16,6 +16,7 @@ from guard.launch.attempt import resume_points
 from guard.launch.resume_args import with_resume_args
 from guard.runs.records import LIVE_STATES, Event, Manifest
 from guard.runs.run import RunFolder, liveness
+from guard.runs.writer import RunWriter
 from guard.slurm import client
 from guard.slurm.client import JobInfo
 from guard.slurm.requeue import JobRuns, requeue, was_cut_short
@@ -37,7 +38,7 @@ def prepare(job: Job) -> Job:
     """The job as it is to run here. Raises GuardError if it is not to run, now or again."""
     if _is_nested():
         return job
-    job_id, grace_s = job.environment["SLURM_JOB_ID"], job.settings["grace"]
+    job_id, grace_s = job.environment["SLURM_JOB_ID"], job.settings.grace
     job = _on_its_gpus(replace(job, environment={**job.environment, _WATCHED: job_id}))
     try:
         standing = client.job_info(job_id)
@@ -62,7 +63,7 @@ def conclude(session: Session, job: Job, outcome: "Outcome") -> None:
     by_slurm = was_cut_short(outcome.manifest) and not session.told_to_stop
     if not by_slurm or _is_nested():
         return
-    job_id, grace_s, cause = job.environment["SLURM_JOB_ID"], job.settings["grace"], None
+    job_id, grace_s, cause = job.environment["SLURM_JOB_ID"], job.settings.grace, None
     try:
         standing = client.job_info(job_id)
         if (cause := client.cause_of_stop(standing, grace_s)) is None:
@@ -140,7 +141,7 @@ def _too_late(job: Job, standing: JobInfo) -> Job:
     left = f"job {job_id} is about to end"
     if _is_scripted(job, standing):
         with suppress(GuardError, OSError):
-            requeue(job_id, standing, JobRuns(job, standing), job.settings["grace"])
+            requeue(job_id, standing, JobRuns(job, standing), job.settings.grace)
             print(guard_message(f"{left}, so it was requeued before {job.name}."), file=sys.stderr)
             time.sleep(_ENDED_WITHIN_S)
             sys.exit(125)
@@ -149,7 +150,7 @@ def _too_late(job: Job, standing: JobInfo) -> Job:
 
 def _doubts(job: Job, standing: JobInfo) -> list[str]:
     doubts = []
-    if standing.limit_s / 2 < job.settings["grace"]:
+    if standing.limit_s / 2 < job.settings.grace:
         half = format_duration(standing.limit_s / 2)
         doubts.append(f"the job's time limit leaves only {half} to save in; see --grace.")
     if os.path.basename(job.command[0]) == "srun":
@@ -165,6 +166,6 @@ def _tell(session: Session, outcome: "Outcome", event: str, kind: str | None, te
     attempt = outcome.manifest.attempts[-1].number
     line = Event(time=clock.stamp(), attempt=attempt, event=event, kind=kind, message=text)
     with suppress(OSError):
-        jsonio.append_line(outcome.run.events_file, line)
+        RunWriter(outcome.run).append_event(line)
     session.console.warn(*(text if "\n" in text else f"{text}.").split("\n"))
     session.console.flush()

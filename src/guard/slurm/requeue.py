@@ -124,7 +124,7 @@ class JobRuns:
         # The nodes of one srun may differ in their commands, by --node-rank for one.
         command = [] if shared or run_id else [os.fspath(job.cwd), *redact_command(job.command)[0]]
         task = job.environment.get("SLURM_LOCALID" if shared else "SLURM_PROCID", "0")
-        facts = [run_id, job.settings["name"], task, command]
+        facts = [run_id, job.settings.name, task, command]
         return hashlib.sha256(jsonio.encode(facts)).hexdigest()[:16]
 
     def _new_id(self, number: int) -> str:

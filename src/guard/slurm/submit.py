@@ -95,7 +95,7 @@ def batch_script(job: Job) -> tuple[str, dict[str, str]]:
             quoted.append(f'"${{{name}:?a secret argument needs sbatch --export=ALL}}"')
     script = _SCRIPT.format(
         name=slug(job.name),
-        warning_s=min(math.ceil(lead_s(job.settings["grace"])), _LONGEST_WARNING_S),
+        warning_s=min(math.ceil(lead_s(job.settings.grace)), _LONGEST_WARNING_S),
         cwd=_quoted(str(job.cwd)),
         command=" ".join(quoted),
         unset=f"unset {' '.join(secrets)}\n" if secrets else "",
@@ -107,7 +107,7 @@ def _options(job: Job) -> list[str]:
     """The settings as they are now, once they are known to be sound."""
     settings = job.settings
     limits_from(settings, _ANY_NODE_BYTES)
-    StartupFacts(job.command, job.cwd, configs=settings["config"], inputs=settings["input"])
+    StartupFacts(job.command, job.cwd, configs=settings.config, inputs=settings.input)
     given = settings.given | {"runs-dir": str(settings.runs_dir)}
     if python := job.python():
         given["python"] = python
@@ -116,7 +116,7 @@ def _options(job: Job) -> list[str]:
     options = [] if job.run_id is None else [f"--run-id={checked_id(job.run_id)}"]
     for name, typed in given.items():
         if OPTIONS[name].metavar is None:
-            options += [f"--{name}"] if settings[name] else []
+            options += [f"--{name}"] if settings.value(name) else []
         else:
             options += [f"--{name}={one}" for one in ([typed] if isinstance(typed, str) else typed)]
     return options

@@ -15,6 +15,7 @@ from guard.provenance.redaction import redact_text
 from guard.runs.messages import Progress
 from guard.runs.records import Manifest, Reason, State
 from guard.runs.run import RunFolder
+from guard.runs.writer import AttemptResult, closed_attempts, ended_event, final_manifest
 from guard.sensors.system import OomEvidence
 from guard.supervisor.control import ControlRequest, ControlServer, Reply
 from guard.supervisor.diagnosis import diagnose, lost_a_peer, suggests_kill
@@ -23,15 +24,9 @@ from guard.supervisor.inbox import Console, Inbox, Signalled
 from guard.supervisor.job import Job
 from guard.supervisor.loop import Loop
 from guard.supervisor.recorder import LiveRecord, RecordWriter
-from guard.supervisor.result import (
-    AttemptResult,
-    closed_attempts,
-    closing_message,
-    ended_event,
-    final_manifest,
-)
 from guard.supervisor.start import ENDING_SIGNALS, Started
 from guard.supervisor.state import RunState
+from guard.supervisor.summary import closing_message
 
 ShowProgress = Callable[[], AbstractContextManager[Callable[[str, int, int], None]]]
 

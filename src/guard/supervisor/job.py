@@ -86,24 +86,24 @@ class Job(Struct, kw_only=True):
         return self.node_info is not None and self.node_info.number > 0
 
     @property
-    def hooks(self) -> list[list[str]]:
+    def hooks(self) -> list[tuple[str, str]]:
         """Node 0 speaks for the run, or each event would be told once for each node."""
-        return [] if self.joins else list(self.settings["on"])
+        return [] if self.joins else list(self.settings.on)
 
     @property
     def name(self) -> str:
         scripts = (word for word in self.command if re.fullmatch(r"[^-\s]\S*\.(py|sh)", word))
-        return str(self.settings["name"] or Path(next(scripts, self.command[0])).stem)
+        return str(self.settings.name or Path(next(scripts, self.command[0])).stem)
 
     @property
     def search(self) -> Search:
         settings = self.settings
         return Search(
-            watch=settings.paths("watch"),
-            watch_only=settings["watch-only"],
-            ignore=settings["ignore"],
-            pattern=settings["pattern"],
-            group=settings["group"],
+            watch=settings.absolute(settings.watch),
+            watch_only=settings.watch_only,
+            ignore=settings.ignore,
+            pattern=settings.pattern,
+            group=settings.group,
         )
 
     def python(self) -> str | None:
@@ -115,7 +115,7 @@ class Job(Struct, kw_only=True):
             raise StartError(f"{self.command[0]}: no such script", 127)
         if not os.access(script, os.R_OK):
             raise StartError(f"{self.command[0]}: permission denied", 126)
-        return choose_python(self.settings["python"], self.cwd)
+        return choose_python(self.settings.python, self.cwd)
 
     def executable(self) -> str:
         """The file that any other command names, found as a shell would."""
@@ -127,7 +127,7 @@ class Job(Struct, kw_only=True):
         if paths:
             raise StartError(f"{name}: permission denied; make it executable with chmod +x", 126)
         if name and os.path.isdir(self.cwd / name):
-            if self.settings["watch-only"]:
+            if self.settings.watch_only:
                 raise UsageError(f"--watch-only takes no folder; write --watch {name} --watch-only")
             raise StartError(f"{name} is a folder, not a script or a command", 126)
         beside = f"; did you mean ./{name}?" if os.path.isfile(self.cwd / name) else ""
@@ -153,13 +153,13 @@ class Job(Struct, kw_only=True):
             environment.setdefault("PYTHONUNBUFFERED", "1")
         if self.checkpoint:
             environment["GUARD_CHECKPOINT"] = str(run.path / self.checkpoint)
-        environment |= wandb_variables(self.settings["wandb"], run.id, self.name, environment)
+        environment |= wandb_variables(self.settings.wandb, run.id, self.name, environment)
         return environment | {
             "GUARD_RUN_ID": run.id,
             "GUARD_RUN_DIR": str(run.path),
             "GUARD_OUTPUT_DIR": str(run.output_dir),
             "GUARD_METRICS_FILE": str(logged_file(run, attempt)),
-            "GUARD_STOP_SIGNAL": self.settings["stop-signal"],
+            "GUARD_STOP_SIGNAL": self.settings.stop_signal,
             MARK_VARIABLE: mark,
         }
 

@@ -45,7 +45,9 @@ class Loop:
     def __init__(self, run: Started, inbox: Inbox, live_record: LiveRecord) -> None:
         self._run, self._inbox, self._live_record = run, inbox, live_record
         self._limits, settings = run.manifest.limits, run.job.settings
-        self._gpu_limits = {name for name in _GPU_OPTIONS & {*settings.given} if settings[name]}
+        self._gpu_limits = {
+            name for name in _GPU_OPTIONS & {*settings.given} if settings.value(name)
+        }
         self._policy = Policy(self._limits)
         self._usage = usage = TreeUsage(run.keeper.roots, run.held_bytes)
         folder = str(run.folder.path)
@@ -222,7 +224,7 @@ class Loop:
             self._live_record.tell_listeners(self._live_record.new_event("checkpoint", path))
 
     def _on_divergence(self, message: str) -> None:
-        self.workers.keep_old_copies = self._run.job.settings["stop-on-nan"]
+        self.workers.keep_old_copies = self._run.job.settings.stop_on_nan
         if self.workers.keep_old_copies and not self.run_state.ending:
             advice = "Go back to an earlier checkpoint with: guard branch RUN@STEP"
             self.run_state.begin_stop(StopCause("stopped", Reason("diverged", message, advice)))

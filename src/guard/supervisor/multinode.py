@@ -13,13 +13,13 @@ from guard.process.shutdown import OtherNodes
 from guard.runs.nodes import SILENT_S, Fault, Heartbeat, on_node
 from guard.runs.records import Node, Reason, State
 from guard.runs.run import this_supervisor
+from guard.runs.writer import AttemptResult
 from guard.supervisor.control import Action, ControlRequest, Reply
 from guard.supervisor.inbox import Signalled
 from guard.supervisor.job import NodeInfo
 from guard.supervisor.peers import Peer, Peers, absence, decision, faults_of, foremost, standing
 from guard.supervisor.recorder import LiveRecord
 from guard.supervisor.requests import STOPPED_BY_HAND, Requests
-from guard.supervisor.result import AttemptResult
 from guard.supervisor.start import ENDING_SIGNALS, Started
 from guard.supervisor.state import RunState, StopCause
 
@@ -54,7 +54,7 @@ class Nodes:
             supervisor=this_supervisor(),
             checkpoint=str(job.checkpoint) if job.checkpoint else None,
             resumed_from=job.resumed_from,
-            restarts=bool(job.settings["restart"]),
+            restarts=bool(job.settings.restart),
         )
         self._peers = Peers(job.run or run.folder, own, post)
         self._others = [number for number in range(node_info.count) if number != node_info.number]

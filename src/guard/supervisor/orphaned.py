@@ -97,8 +97,8 @@ def _unpark_or_kill(tree: Tree, run_path: Path) -> None:
 
 
 def _tell_hooks(orders: dict[str, Any], run: "RunFolder", manifest: "Manifest") -> None:
+    from guard.runs.writer import ended_event
     from guard.supervisor.hooks import Hooks
-    from guard.supervisor.result import ended_event
 
     hooks = Hooks(orders["hooks"], run, os.environ, post=lambda _: None)
     hooks.fire(ended_event(manifest), manifest)

@@ -30,6 +30,7 @@ from guard.runs.records import (
     highest,
 )
 from guard.runs.run import RunFolder, make_subfolders, mark_latest, take_lock
+from guard.runs.writer import RunWriter
 from guard.supervisor.inbox import Console
 
 _BALLAST_BYTES = MIB  # set aside in the lock file, so that a full disk has room for the last word
@@ -88,7 +89,7 @@ class RecordWriter:
         try:
             self._restore_folder()
             os.ftruncate(self._lock, 0)
-            self._run.write_manifest(manifest)
+            RunWriter(self._run).write_manifest(manifest)
             self._written_manifest = self._manifest
             self._events.append(event)
             self.status(status, keep=True)
@@ -128,10 +129,10 @@ class RecordWriter:
                 jsonio.append_line(path, lines[0])
                 lines.popleft()
         if status:
-            run.write_status(status)
+            RunWriter(run).write_status(status)
         if manifest and manifest is not self._written_manifest and self._may_write(manifest):
             self._manifest_at_s = time.monotonic()
-            run.write_manifest(manifest)
+            RunWriter(run).write_manifest(manifest)
             self._written_manifest = manifest
 
     def _may_write(self, manifest: Manifest) -> bool:

@@ -12,7 +12,7 @@ from guard.runs.lookup import all_runs
 from guard.runs.nodes import on_node, other_nodes, record_guard_death
 from guard.runs.records import LIVE_STATES, Manifest, Metrics, Peaks, Reason, Status, Supervisor
 from guard.runs.run import RunFolder, liveness, take_lock, this_supervisor
-from guard.supervisor.result import AttemptResult, ended_event, final_manifest
+from guard.runs.writer import AttemptResult, RunWriter, ended_event, final_manifest
 
 STOPPED_BY_KEEPER = Reason("guard_died", "guard was killed, so the run was stopped")
 _ALL_KILLED = Reason("guard_died", "guard and its keeper were killed")
@@ -53,7 +53,7 @@ def announce_death(run: RunFolder, grace_s: float) -> None:
     if (status := run.read_status()) and status.state in LIVE_STATES:
         now = clock.stamp()
         elapsed_s = round(status.elapsed_s + clock.age_s(status.time), 1)
-        run.write_status(
+        RunWriter(run).write_status(
             replace(
                 status, state="stopping", reason=STOPPED_BY_KEEPER, time=now, elapsed_s=elapsed_s
             )
@@ -82,7 +82,7 @@ def finish_lost(run: RunFolder, *, watched_to_the_end: bool) -> Manifest:
         manifest = final_manifest(run, replace(manifest, peaks=_peaks(run, manifest)), ending)
         with suppress(OSError):
             os.truncate(run.lock_file, 0)  # gives up the room that was set aside for this
-        run.write_manifest(manifest)
+        RunWriter(run).write_manifest(manifest)
         _publish(run, manifest, ending)
     run.lock_file.unlink(missing_ok=True)
     return manifest
@@ -210,6 +210,6 @@ def _publish(run: RunFolder, manifest: Manifest, ending: AttemptResult) -> None:
         metrics=manifest.metrics,
     )
     with suppress(OSError):
-        run.write_status(status)
-        jsonio.append_line(run.history_file, status)
-        jsonio.append_line(run.events_file, ended_event(manifest))
+        RunWriter(run).write_status(status)
+        RunWriter(run).append_history(status)
+        RunWriter(run).append_event(ended_event(manifest))

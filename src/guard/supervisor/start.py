@@ -30,6 +30,7 @@ from guard.runs.run import (
     take_lock,
     this_supervisor,
 )
+from guard.runs.writer import RunWriter
 from guard.sensors.system import SystemMemory
 from guard.supervisor.gpu_sampler import GpuSampler
 from guard.supervisor.inbox import Console, Inbox, Signalled
@@ -75,7 +76,7 @@ def start_child(job: Job, inbox: Inbox, console: Console, on_folder: list[OnFold
         python = job.python()
         executable = python or job.executable()
         is_new = job.run is None or not job.run.read_manifest().attempts
-        configs, inputs = (settings["config"], settings["input"]) if is_new else ([], [])
+        configs, inputs = (settings.config, settings.input) if is_new else ([], [])
         opening = StartupFacts(job.command, job.cwd, configs=configs, inputs=inputs)
         if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
             raise StartError("this kernel does not list children in /proc (CONFIG_PROC_CHILDREN)")
@@ -95,7 +96,7 @@ def start_child(job: Job, inbox: Inbox, console: Console, on_folder: list[OnFold
             where = job.run.path if job.run else settings.runs_dir
             raise StartError(f"cannot write to {where}: {error.strerror}; see --runs-dir") from None
 
-        backstop = None if settings["no-cgroup"] else cgroup.claim(limits, memory.total_bytes)
+        backstop = None if settings.no_cgroup else cgroup.claim(limits, memory.total_bytes)
         child = Child(
             executable,
             argv,
@@ -138,7 +139,7 @@ def _admit(
         reason = refusal(limits, Readings(machine=machine, gpus=gpus.latest))
         if reason is None:
             return
-        if not job.settings["wait"]:
+        if not job.settings.wait:
             raise ResourceLimitError(f"not started: {reason.message}. To wait, add --wait.")
         if not waiting:
             console.warn(f"waiting to start: {reason.message}.")
@@ -182,7 +183,7 @@ def _open_attempt(
     is_new_node = job.joins and not folder.manifest_file.exists()
     manifest = folder.read_manifest() if job.run and not is_new_node else None
     if manifest:
-        undo.callback(folder.write_manifest, manifest)
+        undo.callback(RunWriter(folder).write_manifest, manifest)
     elif is_new_node:
         undo.callback(folder.manifest_file.unlink, missing_ok=True)
     if manifest is None or not manifest.attempts:
@@ -220,14 +221,14 @@ def _open_attempt(
         nodes=[Node(number=number) for number in range(node_info.count if node_info else 0)],
     )
     # A new run's is synced by the recorder, once the child is running.
-    folder.write_manifest(manifest, sync=job.run is not None)
+    RunWriter(folder).write_manifest(manifest, sync=job.run is not None)
     return manifest
 
 
 def _recorded_options(job: Job) -> dict[str, object]:
     """Those that hold arguments for the script may hold its secrets. So may any hook."""
     return {
-        name: redact_text(str(typed), job.settings[name]) if name.endswith("-args") else typed
+        name: redact_text(str(typed), job.settings.value(name)) if name.endswith("-args") else typed
         for name, typed in job.settings.given.items()
         if name != "on"
     }
@@ -237,12 +238,12 @@ def _keeper_orders(job: Job, folder: RunFolder, limits: Limits) -> dict[str, obj
     return {
         "run": str(folder.path),
         "log": str(folder.log_file),
-        "max_log_bytes": job.settings["max-log"],
+        "max_log_bytes": job.settings.max_log,
         "heartbeat": limits.stall_timeout_s is not None,
         "stop_signal": limits.stop_signal,
         "grace_s": limits.grace_s,
-        "patterns": job.settings["pattern"],
-        "ignore": job.settings["ignore"],
+        "patterns": job.settings.pattern,
+        "ignore": job.settings.ignore,
         "hooks": job.hooks,
         "systemd": sd_notify.own_variables(),
     }

@@ -10,12 +10,13 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from msgspec import Struct
 
 from guard.core import jsonio, procfs
 from guard.process.tree import Tree
+from guard.process.worker import WorkerName, worker_command
 from guard.runs.messages import Message
 from guard.runs.records import Manifest, Metrics
 
@@ -80,7 +81,7 @@ class Worker:
         # It inherits guard's blocked signals, and so outlives a SIGTERM sent to the whole job.
         self.pid = os.posix_spawn(
             sys.executable,
-            [sys.executable, "-P", "-m", "guard.worker_main", job],
+            worker_command(cast(WorkerName, job)),
             environment,
             file_actions=[
                 (os.POSIX_SPAWN_DUP2, their_input, 0),

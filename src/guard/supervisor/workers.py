@@ -30,7 +30,7 @@ class Workers:
         self, run: Started, live_record: LiveRecord, post: Callable[[object], None]
     ) -> None:
         self._run, self._live_record, self._post = run, live_record, post
-        self._keep = run.job.settings["keep"]
+        self._keep = run.job.settings.keep
         self._working: dict[str, Worker] = {}
         self._tracker_orders: list[str] = []
         self._restarts_left = _MAX_RESTARTS
@@ -46,7 +46,7 @@ class Workers:
             self._start("provenance", run.provenance)
         self._start("neighbours")
         for option in FOLLOWERS:
-            if value := run.job.settings[option]:
+            if value := run.job.settings.value(option):
                 self._start(option, value)
         self._store()
 

@@ -317,9 +317,7 @@ class Relocation:
         environment = dict(job.environment)
         is_script = job.command[0].lower().endswith(".py")
         python = (
-            choose_python(job.settings["python"], job.cwd)
-            if is_script
-            else self._manifest.env.python
+            choose_python(job.settings.python, job.cwd) if is_script else self._manifest.env.python
         )
         if python and self._root in (home := Path(python).parents[1]).parents:
             self._mirror.link(home)  # for a command such as .venv/bin/python or uv run

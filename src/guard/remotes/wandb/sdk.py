@@ -10,7 +10,6 @@ import os
 import select
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -20,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from guard.process.tree import Tree
+from guard.process.worker import worker_command
 from guard.remotes.transport import MissingError, RemoteError, UnreachableError
 
 _SCRATCH_PREFIX = "guard-wandb-"
@@ -116,7 +116,7 @@ class Sdk:
 
     def _start(self) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "guard.remotes.wandb.sdk_main"],
+            worker_command("wandb-sdk"),
             env=sdk_environment(os.environ, self.scratch),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -72,7 +72,3 @@ def main() -> None:
     Tree(lambda: list(procfs.children(os.getpid()))).kill()
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,138 @@
+"""Writing a run's manifest, status and events, and closing its record when an attempt ends."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from guard.core import clock, jsonio
+from guard.core.atomic import write_atomic
+from guard.core.errors import GuardError
+from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints
+from guard.runs.markers import recorded_seed
+from guard.runs.records import Attempt, Event, Manifest, Reason, State, Status
+from guard.runs.run import RunFolder, take_lock
+
+LIMIT_EXIT_CODE = 124
+
+
+class RunWriter:
+    """The only code that writes manifest.json, status.json, status.jsonl and events.jsonl.
+
+    Each method raises OSError if it cannot write.
+    """
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+
+    def write_manifest(self, manifest: Manifest, *, sync: bool = True) -> None:
+        write_atomic(self.run.manifest_file, jsonio.encode(manifest, pretty=True), sync=sync)
+
+    def write_status(self, status: Status) -> None:
+        write_atomic(self.run.status_file, jsonio.encode(status), sync=False)
+
+    def append_history(self, status: Status) -> None:
+        jsonio.append_line(self.run.history_file, status)
+
+    def append_event(self, event: Event) -> None:
+        jsonio.append_line(self.run.events_file, event)
+
+    def finish(self, manifest: Manifest, status: Status) -> None:
+        """Close the record of an attempt, with its "ended" event. The caller holds the run's lock.
+
+        Only a failure to write the manifest raises, and the run then counts as lost.
+        """
+        with suppress(OSError):
+            os.truncate(self.run.lock_file, 0)  # frees the disk space that was reserved for this
+        self.write_manifest(manifest)
+        with suppress(OSError):
+            self.append_event(ended_event(manifest))
+        with suppress(OSError):
+            self.append_history(status)
+            self.write_status(status)
+        self.run.lock_file.unlink(missing_ok=True)
+
+
+@contextmanager
+def amending(run: RunFolder) -> Iterator[RunWriter]:
+    """A writer for a run that has ended, under the run's lock. Raises GuardError if it is live."""
+    if (lock := take_lock(run)) is None:
+        raise GuardError(f"{run.id} is live")
+    try:
+        yield RunWriter(run)
+    finally:
+        run.lock_file.unlink(missing_ok=True)
+        os.close(lock)
+
+
+def new_event(attempt: int, name: str, message: str, kind: str | None = None) -> Event:
+    return Event(time=clock.stamp(), attempt=attempt, event=name, kind=kind, message=message)
+
+
+def ended_event(manifest: Manifest) -> Event:
+    attempt, reason = manifest.attempts[-1].number if manifest.attempts else 0, manifest.reason
+    if reason is None:
+        return new_event(attempt, "ended", manifest.state)
+    return new_event(attempt, "ended", f"{manifest.state}: {reason.message}", reason.kind)
+
+
+class AttemptResult(NamedTuple):
+    """How an attempt ended, and the exit status that guard gives for it."""
+
+    state: State
+    reason: Reason | None
+    returncode: int | None  # the child's, negative for a signal
+    ended_at: str
+    duration_s: float
+    paused_s: float
+    other_nodes_code: int | None = None  # if it was another node that failed
+
+    @property
+    def child_exit_code(self) -> int | None:
+        code = self.returncode
+        return code if code is None or code >= 0 else 128 - code
+
+    @property
+    def exit_code(self) -> int | None:
+        if self.state == "stopped":
+            return LIMIT_EXIT_CODE
+        return self.other_nodes_code or self.child_exit_code
+
+    @property
+    def by_sigint(self) -> bool:
+        return self.returncode == -signal.SIGINT and self.state != "stopped"
+
+
+def closed_attempts(live: Manifest, result: AttemptResult) -> list[Attempt]:
+    attempt = replace(
+        live.attempts[-1],
+        state=result.state,
+        reason=result.reason,
+        exit_code=result.exit_code,
+        child_exit_code=result.child_exit_code,
+        ended_at=result.ended_at,
+        duration_s=round(result.duration_s, 3),
+        paused_s=round(result.paused_s, 3),
+    )
+    return [*live.attempts[:-1], attempt]
+
+
+def final_manifest(run: RunFolder, live: Manifest, result: AttemptResult) -> Manifest:
+    """`live`, with the attempt closed and every checkpoint listed."""
+    checkpoints = recorded_checkpoints(run, live)
+    attempts = closed_attempts(live, result)
+    return replace(
+        live,
+        state=result.state,
+        reason=result.reason,
+        exit_code=result.exit_code,
+        ended_at=result.ended_at,
+        duration_s=round(sum(a.duration_s or 0 for a in attempts), 3),
+        seed=recorded_seed(run.path) if live.seed is None else live.seed,
+        checkpoints=checkpoints,
+        artifact_hashes=artifact_hashes(checkpoints),
+        attempts=attempts,
+    )

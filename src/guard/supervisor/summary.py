@@ -1,0 +1,62 @@
+"""How an attempt ended: its state, its reason, guard's exit status, and the last words."""
+
+import os
+from pathlib import Path
+
+from guard.core import clock
+from guard.core.text import plural
+from guard.core.units import format_duration
+from guard.runs.checkpoints import last_good
+from guard.runs.records import Manifest
+from guard.runs.run import RunFolder
+
+
+def closing_message(run: RunFolder, manifest: Manifest) -> list[str]:
+    """What happened, and what is left to show for it."""
+    duration = format_duration(manifest.attempts[-1].duration_s or 0)
+    if manifest.reason is None:
+        harvest = "" if manifest.node else f" {_harvest(run, manifest)}"
+        return [f"{manifest.state} in {duration}.{harvest}"]
+    lines = [f"{manifest.state} after {duration}: {manifest.reason.message.rstrip('.')}."]
+    lines += filter(None, [manifest.reason.advice])
+    if manifest.node:  # only node 0 knows of the checkpoints
+        return lines
+    lines.append(_loss(run, manifest))
+    good = last_good(manifest.checkpoints)
+    if good and good.role == "resume" and manifest.reason.kind != "diverged":
+        again = f"the same guard exec --run-id {run.id} on each node."
+        lines.append(
+            "Carry on with" + (f" {again}" if manifest.nodes else f": guard resume {run.id}")
+        )
+    return lines
+
+
+def _harvest(run: RunFolder, manifest: Manifest) -> str:
+    if not manifest.checkpoints:
+        return "No checkpoint was seen; if it saved any, see --watch and --pattern."
+    torn = sum(c.state == "torn" and c.present for c in manifest.checkpoints)
+    newest = _shown(run, manifest.checkpoints[-1].path)
+    count = plural(len(manifest.checkpoints), "checkpoint") + f", {torn} torn" * bool(torn)
+    return f"{count}; the last is {newest}."
+
+
+def _loss(run: RunFolder, manifest: Manifest) -> str:
+    good = last_good(manifest.checkpoints)
+    if good is None:
+        seen = "intact checkpoint is left" if manifest.checkpoints else "checkpoint was seen"
+        return f"No {seen}, so {format_duration(manifest.duration_s or 0)} of work is lost."
+    attempt = manifest.attempts[-1]
+    ended_s = clock.epoch_s(attempt.stopping_at or attempt.ended_at or attempt.started_at)
+    lost_s = min(max(0.0, ended_s - clock.epoch_s(good.written_at)), attempt.duration_s or 0)
+    step = "" if good.step is None else f", step {good.step}"
+    where = _shown(run, good.path) + " (in the store)" * (not good.present)
+    loss = f"the {format_duration(lost_s)} since is lost" if lost_s else "no work is lost"
+    return f"Last good checkpoint: {where}{step}; {loss}."
+
+
+def _shown(run: RunFolder, recorded: str) -> str:
+    path = run.resolve(recorded)
+    try:
+        return os.fspath(path.relative_to(Path.cwd()))
+    except (OSError, ValueError):
+        return os.fspath(path)
