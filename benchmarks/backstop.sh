@@ -4,7 +4,7 @@ set -e
 
 probe='
 import subprocess, sys, time
-import guard.cli.execute
+import guard.cli.exec
 from guard.runs.records import Limits
 from guard.process.cgroup import claim
 

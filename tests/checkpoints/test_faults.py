@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from guard.core import clock
+from guard.core.clock import epoch_ns
 from guard.runs.messages import CheckpointRecorded
-from guard.watch.window import Window, to_ns
+from guard.watch.window import Window
 
 from support.checkpoint_files import write_torch
 from support.tracking import next_moment
@@ -109,9 +110,9 @@ def test_lines_that_a_full_disk_refused_are_written_when_there_is_room(begin, na
     code = """
         thread.start()
         write_torch("a.pt")
-        wait_for(lambda: sent(Recorded))
+        wait_for(lambda: sent(CheckpointRecorded))
         os.rename("a.pt", "b.pt")
-        wait_for(lambda: len(sent(Recorded)) > 1)
+        wait_for(lambda: len(sent(CheckpointRecorded)) > 1)
         os.unlink(run.path / "filler")
         report()
     """
@@ -123,10 +124,10 @@ def test_lines_that_a_full_disk_refused_are_written_when_there_is_room(begin, na
 def test_without_inotify_scans_find_checkpoints(begin, namespaces, allowance):
     code = """
         thread.start()
-        wait_for(lambda: sent(Trouble))
+        wait_for(lambda: sent(WarningMessage))
         tracker.hurry()
         write_torch("out/deep/a.pt")
-        wait_for(lambda: sent(Recorded))
+        wait_for(lambda: sent(CheckpointRecorded))
         report()
     """
     outcome = begin().in_namespace(f"echo 0 > /proc/sys/user/{allowance}", code)
@@ -139,7 +140,7 @@ def test_a_checkpoint_whose_events_overflowed_is_found(begin, cwd):
         f"""
         import threading
         from guard.checkpoints.tracker import Tracker
-        from guard.runs.folder import RunFolder
+        from guard.runs.run import RunFolder
         run = RunFolder(Path({str(run.folder.path)!r}))
         def notify(notice, first=threading.Lock()):
             if first.acquire(blocking=False):
@@ -157,7 +158,7 @@ def test_a_checkpoint_whose_events_overflowed_is_found(begin, cwd):
 
 
 def test_saves_count_after_the_clock_is_set_back_but_earlier_files_do_not():
-    start_ns = to_ns("2026-01-01T12:00:00Z")
+    start_ns = epoch_ns("2026-01-01T12:00:00Z")
     window = Window("2026-01-01T12:00:00Z", None)
     assert not window.follow(start_ns + SECOND_NS, 0)
     assert not window.follow(start_ns + 7200 * SECOND_NS, SECOND_NS)

@@ -22,6 +22,13 @@ def test_rm_takes_the_run_and_its_stored_copies_and_mends_latest(project):
     assert {path.name for path in project.runs_dir.iterdir()} == {".store", ".gitignore"}
 
 
+def test_rm_takes_a_run_that_saved_in_its_own_output(project):
+    run = make_run(project.runs_dir, "a")
+    record(run, save(run.output_dir / "last.pt", model_bytes(1)), 1)
+    project.guard("rm", "a")
+    assert not run.path.exists()
+
+
 def test_rm_refuses_to_orphan_a_branch(project):
     parent = make_run(project.runs_dir, "parent")
     child = make_run(project.runs_dir, "child", parent=Parent(run_id=parent.id, kind="branch"))

@@ -129,7 +129,7 @@ def test_checkpoints_are_stored_unless_output_surely_goes_elsewhere(
     run = make_run(project, command=before.split())
     add_checkpoint(run, (run.output_dir if saved_in == "own" else project.path / "out") / "c.pt")
     job = replace(job_of(project, now), checkpoint=project.path / "copy.pt")
-    assert bool(plan_output(run, job).to_store) == is_stored
+    assert bool(plan_output(run, job).at_risk) == is_stored
 
 
 def test_a_branch_of_a_branch_protects_the_first_run_too(project):
@@ -137,5 +137,5 @@ def test_a_branch_of_a_branch_protects_the_first_run_too(project):
     add_checkpoint(first, project.path / "out/c.pt")
     second = make_run(project, parent=Parent(run_id=first.id, kind="branch"))
     add_checkpoint(second, second.output_dir / "c.pt")
-    [risk] = plan_output(second, job_of(project, "train.py")).to_store
+    [risk] = plan_output(second, job_of(project, "train.py")).at_risk
     assert risk.run.id == first.id

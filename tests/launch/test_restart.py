@@ -5,7 +5,8 @@ import pytest
 
 from guard.core.units import GIB
 from guard.launch.preflight import DRAIN_S, footprints, undrained, unfit
-from guard.launch.restart import back_off_s, calls_for_restart, idle_attempts
+from guard.launch.restart import back_off_s, calls_for_restart
+from guard.runs.checkpoints import idle_attempts
 from guard.runs.records import Attempt, Checkpoint, Gpu, Limits, Manifest, Reason, Status
 
 from support.nvml import Cards

@@ -2,8 +2,10 @@ import pytest
 from msgspec.structs import replace
 
 from guard.core.errors import GuardError
-from guard.launch.attempt import resume_points
-from guard.launch.restore import UnavailableError, materialized, no_progress, restore, select
+from guard.core.progress import no_progress
+from guard.launch.restore import materialized, restore
+from guard.launch.resume_point import resume_points
+from guard.launch.selection import UnavailableError, select
 from guard.metrics.history import Point, rewrite
 from guard.store import Store
 

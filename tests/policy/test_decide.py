@@ -42,7 +42,7 @@ def memory(run_gib, others_gib):
 def story(policy, timeline):
     verdicts = (policy.decide(readings, now_s) for now_s, readings in timeline)
     return " ".join(
-        f"stop:{v.stop.kind}" if v.stop else "pause" if v.holds else "run" for v in verdicts
+        f"stop:{v.stop.kind}" if v.stop else "pause" if v.pause_reasons else "run" for v in verdicts
     )
 
 

@@ -151,7 +151,7 @@ def test_a_fetch_leaves_no_thread_through_which_sigterm_would_kill_guard(project
     project.guard("push", url)
     code = f"""
 import os, signal
-from guard.cli.launching import fetch, open_session
+from guard.cli.run_options import fetch, open_session
 fetch({{"runs-dir": "elsewhere", "remote": "{url}"}}, "{run.id}")
 with open_session({{}}) as session:
     os.kill(os.getpid(), signal.SIGTERM)

@@ -4,6 +4,7 @@ from guard.core.errors import GuardError, UsageError
 from guard.runs.lookup import find_run
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
+from guard.runs.writer import RunWriter
 
 IDS = ["20260101-000000__a__nogit", "20260102-000000__a__nogit", "20260201-000000__b__nogit"]
 
@@ -13,7 +14,7 @@ def runs_dir(tmp_path):
     for run_id in IDS:
         (tmp_path / run_id).mkdir()
         started_at, name, _ = run_id.split("__")
-        RunFolder(tmp_path / run_id).write_manifest(
+        RunWriter(RunFolder(tmp_path / run_id)).write_manifest(
             Manifest(
                 run_id=run_id, name=name, state="failed", command=[], cwd="", started_at=started_at
             )

@@ -24,7 +24,8 @@ def test_the_project_is_found_upward_within_its_repository_and_paths_follow_its_
     project.write("guard.toml", 'watch = "ckpt"\nruns-dir = "runs"')
     assert Settings({}, below).runs_dir == below / "guard-runs"
     (project.path / ".git").mkdir()
-    assert Settings({}, below).paths("watch") == [str(project.path / "ckpt")]
+    settings = Settings({}, below)
+    assert settings.absolute(settings.watch) == [str(project.path / "ckpt")]
     assert Settings({}, below).runs_dir == project.path / "runs"
 
 

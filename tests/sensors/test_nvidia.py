@@ -17,7 +17,7 @@ PROBE = """
 import sys
 from pathlib import Path
 from guard.core import jsonio
-from guard.sensors.gpus import Gpus
+from guard.sensors.gpu import Gpus
 from guard.sensors.hardware import describe
 for line in sys.stdin:
     sys.stdout.buffer.write(jsonio.encode(eval(line)))

@@ -215,3 +215,44 @@ def test_the_memory_of_a_job_is_that_of_its_cgroup(tmp_path):
     files = {"memory.max": 8 * GIB, "memory.current": 6 * GIB, "memory.stat": stat}
     write_tree(mount / job, files | {"step_batch/user/task_0/memory.max": "max"})
     assert SystemMemory(tmp_path).read()[:2] == (8 * GIB, 2 * GIB)
+
+
+@pytest.mark.parametrize("command", ["resume", "branch", "eval", "replay", "calibrate"])
+def test_every_way_to_start_a_run_stops_by_slurms_clock(project, slurm, command):
+    train = trainer(project, "crash-2")
+    project.guard("exec", "--name=r", *RESUME_ARGS, train, expect=3)
+    project.write("hold-2")
+    slurm.enter()
+    slurm.set(batch=0, left_s=98)
+    arguments = {
+        "eval": ["r", train, "--out={output_dir}"],
+        "calibrate": [train, "--out={output_dir}", "--seed={batch_size}"],
+    }.get(command, ["r"])
+    guard = project.start(command, *arguments, stderr=subprocess.PIPE, text=True)
+    project.wait_file("holding")
+    slurm.set(left_s=80)
+    guard.communicate()
+    assert guard.returncode == 128 + signal.SIGTERM
+    assert slurm.requeues == []
+
+
+@pytest.mark.parametrize("command", [("resume", "r@1"), ("branch", "r@1")])
+def test_a_requeued_resume_or_branch_carries_on_and_does_not_go_back(project, slurm, command):
+    train = trainer(project, "crash-2")
+    project.guard("exec", "--name=r", *RESUME_ARGS, train, "--out={output_dir}", expect=3)
+    project.write("hold-3")
+    slurm.enter()
+    guard = project.start(*command, stdin=subprocess.DEVNULL)
+    project.wait_file("holding")
+    slurm.set(left_s=100)
+    guard.terminate()
+    guard.wait()
+    assert slurm.requeues == ["requeue Incomplete 7"]
+
+    slurm.next_round()
+    (project.path / "hold-3").unlink()
+    project.guard(*command)
+    assert started_from(project) == [0, 1, 2]
+    assert project.manifest()["state"] == "completed"
+    slurm.next_round()
+    assert "it has ended (completed)" in project.guard(*command).stderr

@@ -27,8 +27,8 @@ from support.stores import (
 # Does the work in a fork, on a fresh copy of the store, and kills it at its Nth change to a file.
 KILLER = """
 import itertools, os, shutil, signal, sys
-import guard.store.adding, guard.store.keeping
-from guard.runs import ledger, lookup
+import guard.store.add
+from guard.runs import checkpoints, lookup
 from guard.store import Store
 
 def work(store):
@@ -36,7 +36,7 @@ def work(store):
     (old,) = store.holds(run)
     store.add("m.pt")
     store.commit("second")
-    store.store_checkpoint(run, ledger.read_checkpoints(run)[-1], "safety")
+    store.store_checkpoint(run, checkpoints.read_checkpoints(run)[-1], "safety")
     store.release(old)
     store.reclaim()
     store.gc()

@@ -173,7 +173,7 @@ def test_only_the_owner_can_control_a_run(project):
     stranger = """
 import os, sys
 from pathlib import Path
-from guard.runs.folder import RunFolder
+from guard.runs.run import RunFolder
 from guard.supervisor.control import ask
 supervisor = RunFolder(Path(sys.argv[1])).read_manifest().attempts[-1].supervisor
 os.setuid(65534)

@@ -175,10 +175,10 @@ class Run:
 
 _BESIDE_A_TRACKER = """
 import json, threading
-from guard.checkpoints.notices import Recorded, Trouble
+from guard.runs.messages import CheckpointRecorded, WarningMessage
 from guard.checkpoints.tracker import Tracker
-from guard.runs.folder import RunFolder
-from guard.runs.ledger import read_checkpoints
+from guard.runs.run import RunFolder
+from guard.runs.checkpoints import read_checkpoints
 from support.waiting import wait_for
 run, notices = RunFolder(Path(sys.argv[1])), []
 tracker = Tracker(run, run.read_manifest(), pids=list, notify=notices.append)
@@ -189,5 +189,5 @@ def report():
     tracker.finish()
     thread.join()
     names = [os.path.basename(c.path) for c in read_checkpoints(run)]
-    print(json.dumps({"troubles": [t.kind for t in sent(Trouble)], "recorded": names}))
+    print(json.dumps({"troubles": [t.kind for t in sent(WarningMessage)], "recorded": names}))
 """

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guard.launch.restore import no_progress
+from guard.core.progress import no_progress
 from guard.verify.compare import compare
 from guard.verify.fields import Fields
 from guard.verify.subjects import of_path

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from guard.checkpoints import validate
 from guard.checkpoints.grouping import DiskState, Grouping, location
 from guard.core import jsonio
+from guard.core.clock import stamp_of_ns
 from guard.core.errors import GuardError
 from guard.core.hashing import Changed
 from guard.core.paths import within
 from guard.runs import checkpoints
 from guard.runs.records import Checkpoint, CheckpointFile, Search
 from guard.runs.run import RunFolder
-from guard.watch.window import to_stamp
 
 
 class Artifacts:
@@ -63,7 +63,7 @@ class Artifacts:
             sha256=sha256,
             state=verdict.state,
             problem=verdict.problem,
-            written_at=to_stamp(snapshot.modified_ns),
+            written_at=stamp_of_ns(snapshot.modified_ns),
             files=files,
         )
         self._held[unit] = checkpoint.number, snapshot.signature

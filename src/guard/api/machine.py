@@ -13,7 +13,7 @@ from types import ModuleType
 from guard.api import context
 from guard.core import procfs
 from guard.core.errors import GuardError, ResourceLimitError
-from guard.launch.preflight import breach
+from guard.launch.preflight import reason_not_to_start
 from guard.machine.calibrate import largest_fitting
 from guard.machine.profile import HardwareProfile, take_profile
 from guard.machine.trial import ran_out_of_memory
@@ -51,7 +51,7 @@ def assert_within_limits(
     if gpu_abort_temp is not None:  # the pause plays no part here, and must not contradict it
         flags |= {"gpu-abort-temp": str(gpu_abort_temp)}
         flags |= {"gpu-pause-temp": "none", "gpu-resume-temp": "none"}
-    if reason := breach(_limits(flags), os.environ, Path.cwd()):
+    if reason := reason_not_to_start(_limits(flags), os.environ, Path.cwd()):
         raise ResourceLimitError(reason.message)
 
 

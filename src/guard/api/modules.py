@@ -12,7 +12,8 @@ from guard.api import context
 from guard.core.errors import GuardError, UsageError
 from guard.core.text import guard_message
 from guard.launch.fetch import fetch_run
-from guard.launch.restore import materialized, select
+from guard.launch.restore import materialized
+from guard.launch.selection import select
 from guard.runs.records import Checkpoint
 from guard.runs.settings import Settings
 

@@ -17,6 +17,7 @@ from guard.api import context
 from guard.core.atomic import sync_folder
 from guard.core.errors import UsageError
 from guard.runs import markers
+from guard.runs.markers import SELF_RESUMING
 
 
 def log(values: Mapping[str, Any] | None = None, /, *, step: Any = None, **named: Any) -> None:
@@ -55,7 +56,7 @@ def checkpoint() -> Path | None:
     """
     if run := context.supervised_run():
         with suppress(OSError):
-            (run / ".self-resuming").touch()
+            (run / SELF_RESUMING).touch()
     path = os.environ.get("GUARD_CHECKPOINT")
     return Path(path) if path else None
 

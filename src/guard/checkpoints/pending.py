@@ -15,13 +15,14 @@ from guard.checkpoints.grouping import DiskState, Grouping, Stamp, is_group, loc
 from guard.checkpoints.ledger import UNSEEN, LedgerWriter, Likeness
 from guard.checkpoints.validate import Reader, Reading
 from guard.core import clock
+from guard.core.clock import epoch_ns, stamp_of_ns
 from guard.core.units import MIB
 from guard.runs.messages import Message, WarningMessage
 from guard.runs.records import Checkpoint, CheckpointState
 from guard.runs.run import RunFolder
 from guard.watch.inotify import Kind
 from guard.watch.ownership import Ownership
-from guard.watch.window import Window, to_ns, to_stamp
+from guard.watch.window import Window
 
 # How long files must lie unchanged before they are read.
 CLOSED_S = 0.02  # longer than a tick of the clock that dates them, so that a rewrite shows
@@ -279,7 +280,9 @@ class PendingSaves:
 
     def _began_ns(self, save: PendingSave) -> int:
         """Files dated before this are left from an earlier save."""
-        return to_ns(save.previous.written_at) + 10**6 if save.previous else self._window.since_ns
+        return (
+            epoch_ns(save.previous.written_at) + 10**6 if save.previous else self._window.since_ns
+        )
 
     def _dismiss(self, unit: str, snapshot: DiskState) -> None:
         del self.pending[unit]
@@ -316,7 +319,7 @@ class PendingSaves:
             problem=problem,
             present=False,
             owner=owner,
-            written_at=to_stamp(snapshot.modified_ns) if save.snapshot else clock.stamp(),
+            written_at=stamp_of_ns(snapshot.modified_ns) if save.snapshot else clock.stamp(),
         )
         self._book.record(unit, checkpoint, UNSEEN)
 
@@ -373,7 +376,7 @@ class PendingSaves:
             state=verdict.state,
             problem=verdict.problem,
             owner="run" if known else "unknown",
-            written_at=to_stamp(result.snapshot.modified_ns),
+            written_at=stamp_of_ns(result.snapshot.modified_ns),
             files=result.files,
         )
 
@@ -388,7 +391,7 @@ class PendingSaves:
 
 
 def _likeness(snapshot: DiskState) -> Likeness:
-    return snapshot.size_bytes, to_stamp(snapshot.modified_ns)
+    return snapshot.size_bytes, stamp_of_ns(snapshot.modified_ns)
 
 
 def _replaces(snapshot: DiskState | None, save: PendingSave) -> bool:

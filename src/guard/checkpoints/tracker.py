@@ -12,6 +12,7 @@ from guard.checkpoints.outlet import Outlet
 from guard.checkpoints.pending import PendingSaves
 from guard.checkpoints.validate import Reader
 from guard.command.places import named_by, named_places
+from guard.core.clock import epoch_ns
 from guard.core.paths import within
 from guard.runs.messages import (
     Message,
@@ -28,7 +29,7 @@ from guard.watch.open_files import open_for_writing
 from guard.watch.ownership import Ownership
 from guard.watch.scanner import Scan, Scanner
 from guard.watch.throttle import Throttle, Wakeup
-from guard.watch.window import Window, to_ns
+from guard.watch.window import Window
 
 _SLICE_S = 0.05  # of scanning, between looks at events
 _HURRIED_S = 0.2
@@ -81,7 +82,7 @@ class Tracker:
         self._window = Window(attempt.started_at, until)
         self._events = FileEvents(self._go_blind)
         roots = [*asked, *named, cwd] if self._guessing else asked
-        first_ns = to_ns(manifest.attempts[0].started_at)
+        first_ns = epoch_ns(manifest.attempts[0].started_at)
         runs_dir = os.path.realpath(run.runs_dir)
         self._finder = Scanner(roots, self._units, self._window, self._events, first_ns, runs_dir)
         self._book = LedgerWriter(run, self._outlet.send)

@@ -23,7 +23,7 @@ from guard.launch.branch import BranchPoint, branch_plan, eval_plan, run_branch,
 from guard.launch.from_record import Secrets
 from guard.launch.lock import locked_run
 from guard.launch.overwrite_check import plan_lines
-from guard.launch.restore import select
+from guard.launch.selection import select
 from guard.runs.lookup import find_run
 from guard.runs.run import RunFolder
 

@@ -121,7 +121,7 @@ def calibrate(
     request, settings = _request(parameters), Settings(given_flags(parameters), Path.cwd())
     with Session(quiet=True, progress=progress_bar) as session:
         job = with_targets(Job(command=list(command), settings=settings, environment=os.environ))
-        job.python() or job.executable()  # so that a typing error is told before anything is stored
+        job.check_runnable()  # so that a typing error is told before anything is stored
         shelter = TrialBackup(session, job, in_place=in_place)
         if dry_run:
             lines = plan_lines(shelter.plan)

@@ -62,30 +62,32 @@ def resume(
     # Imported here, so that they do not delay a pause or a stop.
     from guard.launch.fetch import take_over_run
     from guard.launch.from_record import Secrets
-    from guard.launch.restore import split_reference
-    from guard.launch.resume import job_to_resume, resume_run
+    from guard.launch.resume import Resume, job_to_resume
+    from guard.launch.run_job import Steps, run_job
+    from guard.runs.pick import find_run_and_pick
 
     flags, supplied = given_flags(parameters), Secrets(secrets)
     runs_dir = runs_dir_of(flags)
     with starting():
         fetch(flags, reference)
     run, pick = (
-        split_reference(runs_dir, reference) if reference else (run_to_change(runs_dir, None), None)
+        find_run_and_pick(runs_dir, reference)
+        if reference
+        else (run_to_change(runs_dir, None), None)
     )
     with starting():
         take_over_run(run, say)
     if read_or_recover(run).state in LIVE_STATES:
-        if pick or flags.keys() - {"runs-dir", "quiet"}:
+        if pick is not None or flags.keys() - {"runs-dir", "quiet"}:
             raise GuardError(f"{run.id} is live, so it keeps its settings; first: guard stop")
         order(run, "resume")
         return
     as_now = list(flags.get("config", ()))
+    request = Resume(run=run, pick=pick, configs_as_now=as_now, in_place=in_place, by_user=True)
     with starting():
-        job = job_to_resume(run, pick, flags, supplied)
+        job = job_to_resume(run, flags, supplied)
         with open_session(flags) as session:
-            outcome = resume_run(
-                session, run, job, supplied, pick=pick, as_now=as_now, in_place=in_place
-            )
+            outcome = run_job(session, job, Steps(resume=request, secrets=supplied))
     session.exit_as(outcome)
 
 

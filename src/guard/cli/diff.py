@@ -10,7 +10,9 @@ from guard.cli.progress import progress_bar
 from guard.cli.verify import field_options
 from guard.core.errors import GuardError
 from guard.core.paths import real_path
-from guard.launch.restore import OnProgress, candidates, split_reference
+from guard.core.progress import OnProgress
+from guard.launch.selection import choose_checkpoint
+from guard.runs.pick import find_run_and_pick
 from guard.verify.compare import check_fields, compare
 from guard.verify.fields import Fields
 from guard.verify.subjects import Subject, of_path, of_run
@@ -64,8 +66,8 @@ def diff(
 def _subject(runs_dir: Path, name: str, on_progress: OnProgress) -> Subject:
     if os.path.isfile(name) or _is_checkpoint_folder(runs_dir, name):
         return of_path(Path(name), on_progress)
-    run, pick = split_reference(runs_dir, name)
-    return of_run(run, candidates(run, pick)[0] if pick else None)
+    run, pick = find_run_and_pick(runs_dir, name)
+    return of_run(run, None if pick is None else choose_checkpoint(run, pick))
 
 
 def _is_checkpoint_folder(runs_dir: Path, name: str) -> bool:
@@ -73,7 +75,7 @@ def _is_checkpoint_folder(runs_dir: Path, name: str) -> bool:
     if not os.path.isdir(name):
         return False
     try:
-        run, _ = split_reference(runs_dir, name)
+        run, _ = find_run_and_pick(runs_dir, name)
         manifest = run.read_manifest()
     except GuardError:
         return not os.path.exists(Path(name, "checkpoints.jsonl"))  # or it is a damaged run
@@ -83,4 +85,4 @@ def _is_checkpoint_folder(runs_dir: Path, name: str) -> bool:
 def _last_checkpoint(subject: Subject) -> Subject:
     if subject.lone or not subject.run:
         return subject
-    return of_run(subject.run, candidates(subject.run, "last")[0])
+    return of_run(subject.run, choose_checkpoint(subject.run, "last"))

@@ -2,14 +2,13 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from guard.core.progress import OnProgress
 from guard.core.text import printable
 
 _TIMEOUT_S = 0.7  # quicker work shows nothing, and never pays for importing rich
-
-OnProgress = Callable[[str, int, int], None]  # label, bytes done, bytes in all
 
 
 @contextmanager

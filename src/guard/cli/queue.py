@@ -208,6 +208,7 @@ def submit(
 
 
 def _to_slurm(job: Job, gpus: int | None, sbatch_args: tuple[str, ...]) -> None:
+    from guard.launch.resume_args import unresumable_warnings
     from guard.slurm.submit import submit_to_slurm
 
     submitted = submit_to_slurm(job, gpus=gpus, sbatch_args=sbatch_args)
@@ -215,3 +216,6 @@ def _to_slurm(job: Job, gpus: int | None, sbatch_args: tuple[str, ...]) -> None:
         click.echo(submitted.job_id)
     for remark in submitted.remarks:
         say(remark)
+    if submitted.job_id:
+        for warning in unresumable_warnings(job, "guard", "requeue the job"):
+            say(f"warning: {warning}")

@@ -11,12 +11,13 @@ from guard.cli.progress import progress_bar
 from guard.core.errors import GuardError, UsageError
 from guard.core.text import plural
 from guard.core.units import format_size
-from guard.launch.fetch import picked, split, take_over_run
+from guard.launch.fetch import checkpoint_to_pull, take_over_run
 from guard.remotes.pull import all_checkpoints, pull_run
 from guard.remotes.push import push_run
 from guard.remotes.remote import Remote
 from guard.runs.lookup import find_run
 from guard.runs.options import is_name
+from guard.runs.pick import split_pick
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
@@ -83,8 +84,8 @@ def pull(
     references, remote = _parse(words, runs_dir)
     if len(references) > 1:
         raise UsageError("pull takes one run, and then the remote")
-    name, pick = split(references[0] if references else None)
-    choose = partial(picked, pick) if pick else all_checkpoints
+    name, pick = split_pick(references[0] if references else None)
+    choose = all_checkpoints if pick is None else partial(checkpoint_to_pull, pick)
     with remote, progress_bar() as on_progress:
         pulled = pull_run(
             name, remote, runs_dir, Path.cwd(), choose=choose, force=force, on_progress=on_progress
@@ -96,7 +97,7 @@ def pull(
         take_over_run(RunFolder(Path(pulled.path)), say, at_once=True)
     if as_json:
         print_json(pulled)
-    if pick and not pulled.checkpoints:
+    if pick is not None and not pulled.checkpoints:
         raise GuardError(f"{remote.name} has no checkpoint {pulled.run_id}@{pick}")
 
 

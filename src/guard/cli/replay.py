@@ -20,9 +20,9 @@ from guard.cli.run_options import (
     starting,
 )
 from guard.cli.verify import check_output, deliver, field_options, report_options
+from guard.core.progress import no_progress
 from guard.launch.from_record import Secrets
 from guard.launch.overwrite_check import plan_lines
-from guard.launch.restore import no_progress
 from guard.runs.lookup import find_run
 from guard.verify.compare import verify_runs
 from guard.verify.fields import Fields

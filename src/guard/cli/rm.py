@@ -17,6 +17,7 @@ from guard.launch.backup import has_pending_backup, restore_backup_command
 from guard.launch.lock import locked_run
 from guard.runs.checkpoints import read_checkpoints
 from guard.runs.lookup import all_runs, find_run
+from guard.runs.markers import REPLAY_LINK, REPLAYS_FOLDER
 from guard.runs.records import LIVE_STATES, Parent
 from guard.runs.run import RecordError, RunFolder, mark_latest
 from guard.store.api import Store
@@ -122,7 +123,7 @@ def _take_away(run: RunFolder) -> None:
 
 def _replay_checkouts(run: RunFolder) -> list[Path]:
     """A replay that failed keeps its scratch checkout, with a link to the run."""
-    links = (folder / ".run" for folder in run.runs_dir.glob(".replays/*"))
+    links = (folder / REPLAY_LINK for folder in run.runs_dir.glob(f"{REPLAYS_FOLDER}/*"))
     return [link.parent for link in links if link.is_symlink() and link.readlink().name == run.id]
 
 

@@ -11,8 +11,9 @@ from guard.cli.common import json_option, print_json, run_argument, runs_dir_opt
 from guard.core import clock, jsonio
 from guard.core.text import plural
 from guard.core.units import format_duration, format_size
-from guard.runs.checkpoints import last_good, read_checkpoints
+from guard.runs.checkpoints import read_checkpoints
 from guard.runs.lookup import find_run
+from guard.runs.pick import last_good
 from guard.runs.records import Checkpoint, Event, Manifest
 from guard.runs.settings import Settings
 from guard.views import wording
@@ -131,7 +132,7 @@ def _checkpoints(seen: RunView) -> list[str]:
         if checkpoint.problem and checkpoint.present:
             problem = f"{Path(checkpoint.path).name}: {checkpoint.problem}"
             lines += field(checkpoint.state.title(), problem)
-    good = last_good(found)
+    good = last_good(found, seen.manifest.attempts)
     return lines + field(
         "Last good", wording.checkpoint_phrases(seen.run, good) if good else "none"
     )

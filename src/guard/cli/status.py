@@ -11,8 +11,8 @@ import click
 from guard.cli.common import json_option, print_json, run_argument, runs_dir_option
 from guard.core import clock, jsonio
 from guard.core.units import format_duration
-from guard.runs.checkpoints import last_good
 from guard.runs.lookup import find_run
+from guard.runs.pick import last_good
 from guard.runs.records import Gpu
 from guard.views import wording
 from guard.views.status import RunView, view_nodes, view_run, watch, with_current_presence
@@ -143,7 +143,9 @@ def _checkpoints(seen: RunView) -> list[str]:
     if newest is None:
         return field("Checkpoint", "none yet" if seen.live else "none")
     lines = field("Checkpoint", wording.checkpoint_phrases(seen.run, newest))
-    good = last_good([*(c for c in recorded if c.number != newest.number), newest])
+    good = last_good(
+        [*(c for c in recorded if c.number != newest.number), newest], seen.manifest.attempts
+    )
     if good and good is not newest:
         lines += field("Last good", wording.checkpoint_phrases(seen.run, good))
     return lines

@@ -11,6 +11,7 @@ from guard.cli.progress import progress_bar
 from guard.core.errors import UsageError
 from guard.core.text import plural
 from guard.core.units import format_size
+from guard.runs.pick import split_pick
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
@@ -200,11 +201,11 @@ def checkout(
 
 def _best(runs_dir: Path, reference: str, step: int | None) -> tuple[RunFolder, Checkpoint] | None:
     """RUN@best goes by the run's metrics, of which the store knows nothing."""
-    if not reference.strip().lower().endswith("@best"):
+    if split_pick(reference)[1] != "best":
         return None
     if step is not None:
         raise UsageError(f"{reference} already picks a checkpoint, so leave out --step")
-    from guard.launch.restore import select
+    from guard.launch.selection import select
 
     return select(runs_dir, reference)
 

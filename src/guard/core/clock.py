@@ -16,3 +16,13 @@ def epoch_s(stamp: str) -> float:
 def age_s(stamp: str) -> float:
     """Seconds since `stamp`, and 0 if the clock has since been set back past it."""
     return max(0.0, datetime.now(UTC).timestamp() - epoch_s(stamp))
+
+
+def epoch_ns(stamp: str) -> int:
+    """A stamp as a file's time is given."""
+    return round(epoch_s(stamp) * 1000) * 10**6
+
+
+def stamp_of_ns(time_ns: int) -> str:
+    """A file's time as a stamp, rounded down."""
+    return stamp(time_ns // 10**6 / 1000)

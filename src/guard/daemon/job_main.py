@@ -1,8 +1,7 @@
 """A job's process, in its submitter's environment: guard exec or guard resume, with no terminal."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,8 +9,10 @@ from msgspec.structs import replace
 
 from guard.core import clock
 from guard.core.errors import GuardError
+from guard.core.progress import hidden_progress
 from guard.daemon import systemd
 from guard.daemon.queue import Entry, Launch, Queue
+from guard.launch.run_job import Steps, run_job
 from guard.provenance.redaction import redact_text
 from guard.runs.records import Event
 from guard.runs.settings import Settings
@@ -39,7 +40,7 @@ def main(state: str, run_id: str, token: str) -> None:
     entry, launch = queue.entry(run_id), queue.launch(run_id)
     if entry is None:
         return
-    session = Session(quiet=True, progress=_no_progress)
+    session = Session(quiet=True, progress=hidden_progress)
     try:
         job = job_of(entry, launch)
         if job.settings.restart:
@@ -63,18 +64,12 @@ def main(state: str, run_id: str, token: str) -> None:
 def _run(session: Session, entry: Entry, job: Job) -> "Outcome":
     if len(entry.run.read_manifest().attempts) != entry.earlier_attempts:
         raise GuardError("someone else has started it")
-    if entry.resume_after is None and not job.settings.restart:
-        return session.run(job)
+    if entry.resume_after is None:
+        return run_job(session, job, Steps(requeue=False))
 
-    # Imported here, so that they do not delay a plain start.
-    from guard.launch.from_record import Secrets
-    from guard.launch.restart import restart_warnings, restarted
-    from guard.launch.resume import resume_run
+    from guard.launch.resume import Resume  # not sooner, so that it does not delay a plain start
 
-    if entry.resume_after is not None:
-        return resume_run(session, entry.run, job, Secrets(), pick=None, as_now=[], in_place=False)
-    outcome = session.run(replace(job, warnings=restart_warnings(job)))
-    return restarted(session, job, outcome, Secrets())
+    return run_job(session, job, Steps(resume=Resume(run=entry.run), requeue=False))
 
 
 def _wait_while_lent(session: Session, queue: Queue, run_id: str) -> None:
@@ -98,8 +93,3 @@ def _told(error: BaseException) -> str:
     if isinstance(error, Interrupted):
         return f"guard received {error.number.name}"
     return str(error) if isinstance(error, GuardError) else f"{type(error).__name__}: {error}"
-
-
-@contextmanager
-def _no_progress() -> Iterator[Callable[[str, int, int], None]]:
-    yield lambda *_: None

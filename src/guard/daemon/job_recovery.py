@@ -15,10 +15,10 @@ from guard.daemon.job_main import job_of
 from guard.daemon.log import log
 from guard.daemon.queue import Entry, Queue, Start
 from guard.daemon.waiting import mark_ended
-from guard.launch.attempt import resume_points
-from guard.launch.restart import MAX_IDLE_ATTEMPTS, idle_attempts
 from guard.launch.resume_args import resume_arguments
+from guard.launch.resume_point import resume_points
 from guard.provenance.redaction import redact_text
+from guard.runs.checkpoints import MAX_IDLE_ATTEMPTS, idle_attempts
 from guard.runs.records import LIVE_STATES, Event, Manifest
 from guard.supervisor.recovery import STOPPED_BY_KEEPER, read_or_recover
 

@@ -1,32 +1,35 @@
-"""Storing a run's checkpoints while a guest run writes among them, and putting them back.
+"""Backing up a run's checkpoints while another run may write over them, and putting them back.
 
-A note in the original's folder lists what was stored and who the guests are. The note and the
-store's holds go only when every file is back, so a guard that is killed loses nothing, and any
-later `put_back` finishes the work.
+A file in the original's folder lists what was stored, and the runs that write there. That file and
+the store's holds go only when every checkpoint is back, so a guard that is killed loses nothing,
+and any later `restore_backup` finishes the work.
 """
 
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from guard.core import jsonio
 from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError
 from guard.core.paths import shown
+from guard.core.progress import OnProgress
 from guard.core.text import plural
 from guard.launch import restore
 from guard.launch.lock import locked_run
-from guard.launch.overwrite_check import WAYS_OUT, OutputPlan, Risk, places_of, put_back_promise
-from guard.launch.restore import OnProgress, differing_files, is_stored, recorded_checkpoints
+from guard.launch.overwrite_check import WAYS_OUT, Risk, places_of, put_back_promise
+from guard.launch.selection import differing_files, is_stored
 from guard.policy.limits import least_free_bytes, limits_from
+from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.markers import PENDING_BACKUP
 from guard.runs.records import LIVE_STATES, Checkpoint
 from guard.runs.run import RunFolder
+from guard.runs.writer import amend_checkpoints
 from guard.sensors.system import SystemMemory, read_disks
 from guard.store import ChangedError, Store, StoreError
 from guard.supervisor.job import Job
@@ -34,39 +37,43 @@ from guard.supervisor.recovery import read_or_recover
 from guard.supervisor.session import Session
 
 
-class _Note(Struct):
+class _Backup(Struct):
     checkpoints: list[Checkpoint]
-    guests: list[str] = []  # their folders
+    writers: list[str] = field(
+        default=[], name="guests"
+    )  # the folders of the runs that write there
 
 
 @contextmanager
-def protected(session: Session, plan: OutputPlan) -> Iterator[None]:
-    """Carry out the plan around the block. Each run that the session starts in it is a guest.
+def backed_up(session: Session, job: Job, at_risk: Sequence[Risk]) -> Iterator[None]:
+    """Store these checkpoints before the block, and put them back after it.
 
-    A guest's checkpoints in the original's folders are moved to its own `output/` at the end.
+    What the runs started in the block have saved in their place is moved to their own `output/`.
     Ctrl-C ends the storing, but not the putting back.
     """
 
-    def note_guest(guest: RunFolder) -> None:
-        for risk in plan.to_store:
-            note = _read_note(risk.run)
-            _write_note(risk.run, replace(note, guests=sorted({*note.guests, str(guest.path)})))
+    def add_writer(writer: RunFolder) -> None:
+        for risk in at_risk:
+            backup = _read_backup(risk.run)
+            _write_backup(
+                risk.run, replace(backup, writers=sorted({*backup.writers, str(writer.path)}))
+            )
 
     with ExitStack() as stack:
-        for risk in plan.to_store:
+        for risk in at_risk:
             stack.enter_context(locked_run(risk.run, "protect"))
             restore_backup(session, risk.run)
-        if plan.to_store:
-            places = ", ".join(map(shown, places_of(plan.to_store)))
-            commands = (restore_backup_command(risk.run) for risk in plan.to_store)
+        if at_risk:
+            places = ", ".join(map(shown, places_of(at_risk)))
+            commands = (restore_backup_command(risk.run) for risk in at_risk)
             session.console.warn(
-                f"this may write to {places}, so {put_back_promise(plan.to_store)}.",
+                f"this may write to {places}, so {put_back_promise(at_risk)}.",
                 *(f"If guard is killed, run: {command}" for command in commands),
             )
-        for risk in plan.to_store:
+        for risk in at_risk:
             stack.callback(restore_backup, session, risk.run)
-            _store(session, risk, plan.job)
-        stack.enter_context(session.before_each_child(note_guest))
+            _store(session, risk, job)
+        stack.enter_context(session.before_each_child(add_writer))
         yield
 
 
@@ -80,31 +87,31 @@ def restore_backup_command(run: RunFolder) -> str:
 
 
 def restore_backup(session: Session, run: RunFolder) -> None:
-    """With the run claimed: finish any putting back that is due. Raises GuardError."""
+    """Put back any checkpoints that are due. The caller has `locked_run`. Raises GuardError."""
     if not has_pending_backup(run):
         return
-    note = _read_note(run)
+    backup = _read_backup(run)
     try:
         with session.show_progress() as on_progress:
-            for guest in note.guests:
-                _move_out(session, RunFolder(Path(guest)), run, note, on_progress)
-            for checkpoint in note.checkpoints if note.guests else ():
+            for writer in backup.writers:
+                _move_out(session, RunFolder(Path(writer)), run, backup, on_progress)
+            for checkpoint in backup.checkpoints if backup.writers else ():
                 for message in restore.restore(run, checkpoint, on_progress):
                     session.console.warn(message)
-            _let_go(run, on_progress)
+            _release_holds(run, on_progress)
     except (GuardError, OSError) as error:
         raise GuardError(
             f"cannot put back the checkpoints of {run.id}: {error}\n"
             f"They are kept in the store. To try again: {restore_backup_command(run)}"
         ) from None
-    if note.guests:
+    if backup.writers:
         session.console.info(f"the checkpoints of {run.id} are back as they were.")
 
 
 def _store(session: Session, risk: Risk, job: Job) -> None:
     run, stored = risk.run, []
     store = Store(run.runs_dir, min_free_bytes=least_free_disk_bytes(job))
-    _write_note(run, _Note([]))  # so that the holds are let go, even if this is cut short
+    _write_backup(run, _Backup([]))  # so that the holds are released, even if this is cut short
     with session.progress() as on_progress:
         for checkpoint in risk.checkpoints:
             if is_stored(run, checkpoint) and differing_files(run, checkpoint, on_progress):
@@ -117,7 +124,7 @@ def _store(session: Session, risk: Risk, job: Job) -> None:
                 message = f"cannot store the checkpoints of {run.id}: {error}"
                 raise GuardError(f"{message}\n{WAYS_OUT}") from None
             stored.append(checkpoint)
-    _write_note(run, _Note(stored))
+    _write_backup(run, _Backup(stored))
 
 
 def least_free_disk_bytes(job: Job) -> int:
@@ -128,28 +135,28 @@ def least_free_disk_bytes(job: Job) -> int:
 
 
 def _move_out(
-    session: Session, guest: RunFolder, run: RunFolder, note: _Note, on_progress: OnProgress
+    session: Session, writer: RunFolder, run: RunFolder, backup: _Backup, on_progress: OnProgress
 ) -> None:
-    """All of them go, or a script that finds its own checkpoint would resume from the guest's."""
-    if not os.path.exists(guest.manifest_file):
+    """Move the writer's checkpoints away, or a script that finds its own would resume from them."""
+    if not os.path.exists(writer.manifest_file):
         return
-    if read_or_recover(guest).state in LIVE_STATES:
-        raise GuardError(f"{guest.id} is still writing there")
-    places = {restore.place_of(run, checkpoint) for checkpoint in note.checkpoints}
+    if read_or_recover(writer).state in LIVE_STATES:
+        raise GuardError(f"{writer.id} is still writing there")
+    places = {restore.place_of(run, checkpoint) for checkpoint in backup.checkpoints}
     moved = []
-    for checkpoint in recorded_checkpoints(guest):
-        is_there = checkpoint.present and os.path.exists(guest.resolve(checkpoint.path))
-        if not (is_there and restore.place_of(guest, checkpoint) in places):
+    for checkpoint in recorded_checkpoints(writer):
+        is_there = checkpoint.present and os.path.exists(writer.resolve(checkpoint.path))
+        if not (is_there and restore.place_of(writer, checkpoint) in places):
             continue
-        if checkpoint.owner == "run" and not differing_files(guest, checkpoint, on_progress):
-            moved.append(restore.move(guest, checkpoint, guest.output_dir))
-            restore.amend(guest, [replace(checkpoint, path=guest.recorded(moved[-1]))])
+        if checkpoint.owner == "run" and not differing_files(writer, checkpoint, on_progress):
+            moved.append(restore.move(writer, checkpoint, writer.output_dir))
+            amend_checkpoints(writer, [replace(checkpoint, path=writer.recorded(moved[-1]))])
     if moved:
         count = plural(len(moved), "checkpoint")
         session.console.warn(f"moved the new run's {count} to {shown(moved[-1].parent)}.")
 
 
-def _let_go(run: RunFolder, on_progress: OnProgress) -> None:
+def _release_holds(run: RunFolder, on_progress: OnProgress) -> None:
     (run.path / PENDING_BACKUP).unlink()
     store = Store(run.runs_dir)
     with suppress(StoreError, OSError):  # the files are back; guard store gc can free the rest
@@ -159,9 +166,9 @@ def _let_go(run: RunFolder, on_progress: OnProgress) -> None:
         store.reclaim(on_progress=on_progress)
 
 
-def _read_note(run: RunFolder) -> _Note:
+def _read_backup(run: RunFolder) -> _Backup:
     try:
-        return jsonio.decode((run.path / PENDING_BACKUP).read_bytes(), _Note)
+        return jsonio.decode((run.path / PENDING_BACKUP).read_bytes(), _Backup)
     except ValueError as error:
         raise GuardError(
             f"{run.path / PENDING_BACKUP} is damaged: {error}. Bring each checkpoint back with "
@@ -169,5 +176,5 @@ def _read_note(run: RunFolder) -> _Note:
         ) from None
 
 
-def _write_note(run: RunFolder, note: _Note) -> None:
-    write_atomic(run.path / PENDING_BACKUP, jsonio.encode(note))
+def _write_backup(run: RunFolder, backup: _Backup) -> None:
+    write_atomic(run.path / PENDING_BACKUP, jsonio.encode(backup))

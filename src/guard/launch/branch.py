@@ -6,7 +6,7 @@ import shlex
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,20 +16,20 @@ from msgspec.structs import replace
 from guard.command.edit import with_arguments, with_options
 from guard.core import jsonio
 from guard.launch import starting_copy
-from guard.launch.attempt import reference
-from guard.launch.backup import protected
 from guard.launch.drift import drift
 from guard.launch.from_record import Secrets, recorded_job, saved_configs
 from guard.launch.overwrite_check import OutputPlan, plan_output
-from guard.launch.restart import restarted
-from guard.launch.restore import describe
 from guard.launch.resume_args import (
-    SELF_RESUMING_MARKER,
     asks_guard,
     looks_in_output,
     with_resume_args,
 )
+from guard.launch.run_job import Steps, run_job
+from guard.launch.selection import describe
+from guard.launch.starting_copy import StartingPoint
 from guard.provenance.secret_patterns import MARKER
+from guard.runs.markers import inherit_self_resuming
+from guard.runs.pick import quoted_reference
 from guard.runs.records import Checkpoint, Manifest, Parent
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings, Typed
@@ -44,10 +44,13 @@ _MACHINE_LIMITS = r"gpu-.*|max-(ram|vram|system-ram)|min-disk|no-cgroup"
 
 
 class BranchPoint(Struct):
+    """The run and checkpoint that a branch or an evaluation starts from."""
+
     run: RunFolder
     checkpoint: Checkpoint
 
     def start(self, job: Job, kind: str) -> Job:
+        """`job`, as a child of this kind that starts from a copy of the checkpoint."""
         step, sha256 = self.checkpoint.step, self.checkpoint.sha256
         parent = Parent(run_id=self.run.id, kind=kind, step=step, checkpoint_sha256=sha256)
         return replace(job, parent=parent, checkpoint=starting_copy.path_of_copy(self.checkpoint))
@@ -70,7 +73,7 @@ def branch_plan(
         if not mentions(arguments, "checkpoint"):
             step = origin.checkpoint.step
             job = with_resume_args(
-                run, job, retry=f"guard branch {reference(run, str(step or 'last'))}"
+                run, job, retry=f"guard branch {quoted_reference(run, step or 'last')}"
             )
         job = origin.start(replace(job, command=with_arguments(job, arguments)), "branch")
         yield plan_output(run, job, in_place=in_place)
@@ -79,14 +82,14 @@ def branch_plan(
 def run_branch(
     session: Session, origin: BranchPoint, plan: OutputPlan, secrets: Secrets
 ) -> "Outcome":
-    run, job = origin.run, plan.job
+    """Start the branch, with its restarts. Raises GuardError if it cannot start."""
+    run, checkpoint, job = origin.run, origin.checkpoint, plan.job
     with session.progress() as on_progress:
-        first = replace(job, warnings=[*job.warnings, *drift(run, job, on_progress)])
-    with ExitStack() as stack:
-        _enter(stack, session, origin, plan, to_output=looks_in_output(job))
-        stack.enter_context(session.before_each_child(lambda new: _pass_on_marker(run, new)))
-        session.console.info(f"branching from {describe(run, origin.checkpoint)} of {run.id}.")
-        return restarted(session, job, session.run(first), secrets)
+        job = replace(job, warnings=[*job.warnings, *drift(run, job, on_progress)])
+    announcement = f"branching from {describe(run, checkpoint)} of {run.id}."
+    start = StartingPoint(run, checkpoint, looks_in_output(job), announcement)
+    with session.before_each_child(lambda branch: inherit_self_resuming(run.path, branch.path)):
+        return run_job(session, job, Steps(start_from=start, back_up=plan.at_risk, secrets=secrets))
 
 
 @contextmanager
@@ -121,31 +124,14 @@ def eval_plan(
 
 
 def run_eval(session: Session, origin: BranchPoint, plan: OutputPlan) -> "Outcome":
-    with ExitStack() as stack:
-        _enter(stack, session, origin, plan, to_output=False)
-        run = origin.run
-        session.console.info(f"evaluating {describe(run, origin.checkpoint)} of {run.id}.")
-        outcome = session.run(plan.job)
-        shutil.rmtree(outcome.run.path / starting_copy.FOLDER, ignore_errors=True)
-        return outcome
-
-
-def _enter(
-    stack: ExitStack, session: Session, origin: BranchPoint, plan: OutputPlan, *, to_output: bool
-) -> None:
-    job = plan.job
-    if job.python() is None:
-        job.executable()  # so that a mistyped command is not found out only after the copying
-    stack.enter_context(
-        starting_copy.copied(session, origin.run, origin.checkpoint, job, to_output=to_output)
-    )
-    stack.enter_context(protected(session, plan))
-
-
-def _pass_on_marker(parent: RunFolder, branch: RunFolder) -> None:
-    """A branch may crash before its script has shown that it, too, uses guard.checkpoint()."""
-    if (parent.path / SELF_RESUMING_MARKER).exists():
-        (branch.path / SELF_RESUMING_MARKER).touch()
+    """Run the evaluation, and then delete its copy of the checkpoint."""
+    run, checkpoint = origin.run, origin.checkpoint
+    announcement = f"evaluating {describe(run, checkpoint)} of {run.id}."
+    start = StartingPoint(run, checkpoint, announcement=announcement)
+    steps = Steps(start_from=start, back_up=plan.at_risk, restart=False, requeue=False)
+    outcome = run_job(session, plan.job, steps)
+    shutil.rmtree(outcome.run.path / starting_copy.FOLDER, ignore_errors=True)
+    return outcome
 
 
 def _inherited(manifest: Manifest) -> dict[str, Typed]:

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from guard.command.edit import script_file
+from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError
 from guard.core.paths import shown
-from guard.launch.restore import OnProgress
+from guard.core.progress import OnProgress
 from guard.provenance import code, datasets, environment
 from guard.provenance.interpreter import python_of
 from guard.provenance.redaction import Redactor
@@ -18,7 +19,6 @@ from guard.runs.messages import Message, Progress
 from guard.runs.records import Environment, Manifest
 from guard.runs.run import RunFolder
 from guard.supervisor.job import Job
-from guard.watch.window import to_ns
 
 _MAX_NAMED = 5
 
@@ -42,7 +42,7 @@ def drift(run: RunFolder, job: Job, on_progress: OnProgress) -> list[str]:
 
 
 def _code(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) -> Iterator[str]:
-    began_ns = to_ns(manifest.started_at) + 10**6
+    began_ns = epoch_ns(manifest.started_at) + 10**6
     if manifest.git is None:
         if (script := script_file(job)) and script.stat().st_mtime_ns > began_ns:
             yield f"the code has changed since the run began: {shown(script)} was edited."
@@ -126,7 +126,7 @@ def _data(run: RunFolder, manifest: Manifest, on_progress: OnProgress) -> Iterat
 
     for entry in manifest.inputs:
         if entry.kind == "data" and entry.sha256:
-            found = datasets.record(entry.path, run.runs_dir, to_ns(manifest.started_at), notify)
+            found = datasets.record(entry.path, run.runs_dir, epoch_ns(manifest.started_at), notify)
             if found.sha256 != entry.sha256:
                 why = f": {found.problem}" if found.problem else ""
                 yield f"the data {shown(entry.path)} has changed since the run began{why}."

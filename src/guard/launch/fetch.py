@@ -1,7 +1,6 @@
 """Fetching a run that is not here, for a command that names it, and taking over a pulled one."""
 
 import os
-import re
 import shlex
 import threading
 from collections.abc import Callable
@@ -11,21 +10,18 @@ from pathlib import Path
 
 from guard.core import clock
 from guard.core.errors import GuardError, UsageError
+from guard.core.progress import OnProgress, no_progress
 from guard.core.units import format_duration, format_size
-from guard.launch.restore import (
-    OnProgress,
-    abandoned,
-    by_loss,
-    is_usable,
-    no_progress,
-    recorded_checkpoints,
-)
+from guard.launch.selection import is_usable
+from guard.metrics.losses import checkpoint_losses
 from guard.remotes import relocate
 from guard.remotes.mirror import RECORD_EVERY_S
 from guard.remotes.pull import call_lost, pull_run
 from guard.remotes.remote import NoSuchRunError, Remote, is_dated
 from guard.remotes.transport import TIMEOUT_S
+from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.lookup import find_run
+from guard.runs.pick import Pick, rank, split_pick
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
 from guard.runs.run import RunFolder, liveness
 from guard.runs.settings import Settings
@@ -47,37 +43,40 @@ def fetch_run(
 
     With no remote to ask it does nothing, and leaves the command to say what is missing.
     """
-    name, pick = split(reference)
+    name, pick = split_pick(reference)
     run = _here(runs_dir, reference) or _here(runs_dir, name)
-    getting = partial(_pull, settings, runs_dir, pick, say, on_progress)
+    pull = partial(_pull, settings, runs_dir, pick, say, on_progress)
     if run is None and name and (remote := settings.default_remote):
         try:
-            getting(name, Remote(settings.remote_address(remote), remote))
+            pull(name, Remote(settings.remote_address(remote), remote))
         except NoSuchRunError as error:
             raise GuardError(f"no run {name!r} in {runs_dir}, nor on {error}") from None
     elif run and (origin := relocate.origin_of(run)):
         if _may_lack(run, pick):
             try:
-                getting(run.id, Remote(origin.remote, origin.remote))
+                pull(run.id, Remote(origin.remote, origin.remote))
             except GuardError as error:
                 say(f"warning: going by what is here, as no more could be fetched: {error}")
-        _follow_the_user(run, settings.cwd)
+        _relocate_to_script(run, settings.cwd)
 
 
 def refuse_if_on_remote(settings: Settings, run: RunFolder) -> None:
-    """For a --run-id that is not here, as after the loss of a disk. An outage is no refusal."""
+    """Raises GuardError if --push's remote has this new --run-id, as after the loss of a disk.
+
+    A remote that does not answer is no reason to refuse.
+    """
     name, ids = settings.push, set[str]()
     if name is None or is_dated(run.id):  # a dated id was made up just now, for a Slurm job
         return
 
-    def look() -> None:
+    def list_runs() -> None:
         with suppress(GuardError), Remote(settings.remote_address(name), name) as remote:
             ids.update(remote.snapshots())
 
     # A thread, because a read from a dead network mount never returns.
-    looker = threading.Thread(target=look, daemon=True)
-    looker.start()
-    looker.join(TIMEOUT_S)
+    thread = threading.Thread(target=list_runs, daemon=True)
+    thread.start()
+    thread.join(TIMEOUT_S)
     if run.id in ids and not os.path.lexists(run.path):  # or another node has just begun it
         raise GuardError(
             f"{name} has a run {run.id} already, and this would start it from the beginning.\n"
@@ -86,26 +85,17 @@ def refuse_if_on_remote(settings: Settings, run: RunFolder) -> None:
         )
 
 
-def split(reference: str | None) -> tuple[str | None, str | None]:
-    """RUN, and what follows its @."""
-    if match := re.fullmatch(r"(?i)(.*)@\s*(last|best|[0-9]{1,18})\s*", reference or ""):
-        return match[1] or None, match[2].lower()
-    return reference, None
-
-
-def picked(
-    pick: str | None, run: RunFolder, manifest: Manifest, there: list[Checkpoint]
+def checkpoint_to_pull(
+    pick: Pick | None, run: RunFolder, manifest: Manifest, offered: list[Checkpoint]
 ) -> list[Checkpoint]:
-    """The one of these that a command would take for `pick`, or none."""
-    left_behind = abandoned(manifest.attempts, there)
-    roles = ("artifact", "weights", "resume")
-    ranked = sorted(
-        there,
-        key=lambda c: (c.state == "intact", roles.index(c.role), c.number not in left_behind),
-    )[::-1]
-    if pick == "best" and ranked:
-        return by_loss(run, ranked)[:1]
-    return [c for c in ranked if pick in (None, "last") or c.step == int(pick or 0)][:1]
+    """The one of a remote's checkpoints that `pick` means, or none. `run` has the run's records."""
+    numbers = {c.number for c in offered}
+    others = [c for c in recorded_checkpoints(run, manifest) if c.number not in numbers]
+    losses = checkpoint_losses(run, offered).by_checkpoint if pick == "best" and offered else None
+    pick = "last" if pick is None else pick
+    return rank(offered + others, manifest.attempts, pick, lambda c: c.number in numbers, losses)[
+        :1
+    ]
 
 
 def take_over_run(run: RunFolder, say: Say, *, at_once: bool = False) -> None:
@@ -141,14 +131,14 @@ def _here(runs_dir: Path, reference: str | None) -> RunFolder | None:
 def _pull(
     settings: Settings,
     runs_dir: Path,
-    pick: str | None,
+    pick: Pick | None,
     say: Say,
     on_progress: OnProgress,
     name: str,
     remote: Remote,
 ) -> None:
     with remote:
-        choose = partial(picked, pick)
+        choose = partial(checkpoint_to_pull, pick)
         pulled = pull_run(
             name, remote, runs_dir, settings.cwd, choose=choose, on_progress=on_progress
         )
@@ -156,15 +146,15 @@ def _pull(
         say(f"fetched {pulled.run_id} from {remote.name} ({format_size(pulled.received_bytes)}).")
 
 
-def _may_lack(run: RunFolder, pick: str | None) -> bool:
+def _may_lack(run: RunFolder, pick: Pick | None) -> bool:
     manifest = run.read_manifest()
     if manifest.state in LIVE_STATES:
         return relocate.ran_elsewhere(run, manifest)
-    whole = [c for c in recorded_checkpoints(run) if c.state in ("intact", "unchecked")]
-    return not all(is_usable(run, c) for c in picked(pick, run, manifest, whole))
+    wanted = checkpoint_to_pull(pick, run, manifest, recorded_checkpoints(run, manifest))
+    return not all(is_usable(run, c) for c in wanted)
 
 
-def _follow_the_user(run: RunFolder, cwd: Path) -> None:
+def _relocate_to_script(run: RunFolder, cwd: Path) -> None:
     """A run that was pulled from some other directory moves to the one that has its script."""
     manifest = run.read_manifest()
     if relocate.ran_elsewhere(run, manifest):

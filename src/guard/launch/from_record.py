@@ -1,14 +1,7 @@
-"""A run's job, made again from its record.
+"""Rebuilding a run's job from its record: its command, settings, variables, configs and secrets.
 
-    secrets = Secrets(typed)                               # from guard.workflows.supplying
-    job = recorded_job(run, flags, secrets)                # a new run, unless you set `job.run`
-    with saved_configs(run, job, secrets) as job:
-        session.run(job)
-
-The job has the real command with its placeholders, and the run's directory, settings, interpreter
-and variables. Whatever could not be as it was is in `job.warnings`.
-
-Putting secrets back where a record has markers. A marker is never run.
+The record has a marker wherever a secret was. Each is filled in again, and a marker is never run.
+Whatever could not be as it was is in the job's `warnings`.
 """
 
 import os
@@ -42,7 +35,7 @@ _PASSING_VARIABLES = r"PATH|VIRTUAL_ENV|CONDA_.*|MASTER_.*|.*RANK|WORLD_SIZE|SLU
 
 
 class Secrets:
-    """Those given as `--secret KEY=VALUE`, and then those of the environment."""
+    """Values for a record's markers: from `--secret KEY=VALUE`, or else from the environment."""
 
     def __init__(self, typed: Iterable[str] = ()) -> None:
         self._given: Values = defaultdict(list)
@@ -113,9 +106,10 @@ def recorded_job(
     without: Collection[str] = (),
     cwd: Path | None = None,
 ) -> Job:
-    """`flags` win over the recorded settings, of which those named in `without` are dropped.
+    """The run's job, as a new run unless the caller sets `job.run`. Raises GuardError.
 
-    `cwd` stands in for the run's directory. Raises GuardError.
+    `flags` win over the recorded settings, of which those named in `without` are dropped. `cwd`
+    stands in for the run's directory.
     """
     manifest = run.read_manifest()
     if not manifest.command or not manifest.attempts or not manifest.attempts[-1].command:
@@ -172,10 +166,9 @@ def saved_configs(
                 continue
             copy = _usable_copy(run, manifest, entry, secrets, Path(private, str(number)))
             command = _pointing(command, job.cwd, entry.path, str(copy))
-            other = f" To use it as it is now, add --config {shown(entry.path)}"
-            warnings.append(
-                f"{change}, so the run's saved copy is used." + other * os.path.exists(entry.path)
-            )
+            warnings.append(f"{change}, so the run's saved copy is used.")
+            if os.path.exists(entry.path):
+                warnings[-1] += f" To use it as it is now, add --config {shown(entry.path)}"
         yield replace(job, command=command, warnings=[*job.warnings, *warnings])
 
 
@@ -208,7 +201,7 @@ def _from_here(name: str, typed: Typed) -> Typed:
 def _environment(
     manifest: Manifest, command: list[str], cwd: Path, secrets: Secrets
 ) -> tuple[dict[str, str], list[str]]:
-    """A new terminal has neither the run's CUDA_VISIBLE_DEVICES nor its activated environment."""
+    """This environment with the recorded variables that it lacks, and warnings of differences."""
     environment, warnings, restored = dict(os.environ), [], []
     for name, value in manifest.env.variables.items():
         if re.fullmatch(_PASSING_VARIABLES, name):

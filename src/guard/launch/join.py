@@ -1,8 +1,8 @@
-"""Being one of a run's other nodes: joining the attempt that node 0 has begun."""
+"""Being one of a run's other nodes: waiting for node 0 to begin an attempt, and joining it."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,9 +15,9 @@ from guard.core.errors import GuardError, StartError
 from guard.core.units import format_duration
 from guard.launch.from_record import Secrets, saved_configs
 from guard.launch.lock import is_locked
-from guard.launch.preflight import pause, wait_until_clear
+from guard.launch.preflight import sleep_with_status, wait_until_clear
 from guard.launch.restart import calls_for_restart
-from guard.launch.resume import refuse_unless_resumable
+from guard.launch.resume import refuse_unless_resumable_by_id
 from guard.launch.resume_args import with_resume_args
 from guard.runs.lookup import is_run
 from guard.runs.nodes import Heartbeat, node_folder, read_heartbeat
@@ -32,71 +32,81 @@ if TYPE_CHECKING:
 
 _POLL_S = 0.1
 _QUIET_WAIT_S = 3.0
-_LONGEST_WAIT_S = 900.0  # as long as torchrun's own rendezvous
+_MAX_WAIT_S = 900.0  # as long as torchrun's own rendezvous
 _OPEN_STATES = ("running", "paused", "completed")  # node 0's; if completed, it is waiting for us
 
 
-def join(session: Session, run: RunFolder, job: Job, layout: NodeLayout) -> "Outcome":
-    """Run as one of the other nodes, and again each time that node 0 restarts the run."""
-    if not job.python():
-        job.executable()  # a slip is better told now than after the wait
-    if is_run(run.path) and run.read_manifest().state not in LIVE_STATES:
-        refuse_unless_resumable(run, job, retry=f"guard exec --run-id {run.id}")
-    old = read_heartbeat(run, 0)
-    leader = _await_leader(session, run, 0, partial(_missed_it, run, old.attempt if old else 0))
-    outcome = _attempt(session, run, job, layout, leader)
-    layout = layout._replace(number=outcome.manifest.node)
-    while leader.restarts and calls_for_restart(outcome.manifest) and not session.asked_to_end:
-        try:
-            leader = _await_leader(session, run, leader.attempt, partial(_gave_up, run, leader))
-            wait_until_clear(session, outcome.run, job, only_drain=False)
-            outcome = _attempt(session, run, job, layout, leader)
-        except (GuardError, OSError) as error:
-            session.console.warn(f"not restarting: {error}.")
-            break
-    return outcome
+class JoiningNode:
+    """Prepares each attempt of a node other than node 0."""
+
+    def __init__(self, session: Session, run: RunFolder, job: Job, layout: NodeLayout) -> None:
+        self._session, self._run, self._job, self._layout = session, run, job, layout
+        job.check_runnable()  # a slip is better told now than after the wait
+        if is_run(run.path) and run.read_manifest().state not in LIVE_STATES:
+            refuse_unless_resumable_by_id(run, job)
+        self._leader = read_heartbeat(run, 0)
+
+    def first_attempt(self) -> AbstractContextManager[Job]:
+        """Wait for node 0 to start. Raises GuardError if it does not."""
+        too_late = partial(_missed_it, self._run, self._leader.attempt if self._leader else 0)
+        self._leader = _await_leader(self._session, self._run, 0, too_late)
+        return _joined(self._run, self._job, self._layout, self._leader)
+
+    def expects_restart(self, outcome: "Outcome") -> bool:
+        """Whether node 0 may restart the run after this attempt."""
+        restarts = self._leader is not None and bool(self._leader.restarts)
+        return restarts and calls_for_restart(outcome.manifest) and not self._session.asked_to_end
+
+    def attempt_after(self, outcome: "Outcome") -> AbstractContextManager[Job]:
+        """Wait for node 0 to restart, and keep this node's number. Raises GuardError."""
+        assert self._leader is not None
+        gave_up = partial(_gave_up, self._run, self._leader)
+        self._leader = _await_leader(self._session, self._run, self._leader.attempt, gave_up)
+        wait_until_clear(self._session, outcome.run, self._job, only_drain=False)
+        layout = self._layout._replace(number=outcome.manifest.node)
+        return _joined(self._run, self._job, layout, self._leader)
 
 
 def _await_leader(
     session: Session, run: RunFolder, after: int, why_not: Callable[[], str | None]
 ) -> Heartbeat:
-    """Node 0's beacon, once it is at work on an attempt later than number `after`."""
+    """Node 0's heartbeat, once it is at work on an attempt later than number `after`."""
     began_s, has_said = time.monotonic(), False
     before = None
     while True:
-        beacon = read_heartbeat(run, 0)
-        if beacon and beacon.attempt > after and beacon.state in _OPEN_STATES:
+        heartbeat = read_heartbeat(run, 0)
+        if heartbeat and heartbeat.attempt > after and heartbeat.state in _OPEN_STATES:
             # What a machine left when it went down looks the same, but for never changing.
-            is_beating = before is not None and before != beacon
-            if not beacon.fault and (is_beating or _runs_here(beacon)):
-                return beacon
+            is_beating = before is not None and before != heartbeat
+            if not heartbeat.fault and (is_beating or _runs_here(heartbeat)):
+                return heartbeat
         if problem := why_not():
             raise StartError(problem)
-        before, waited_s = beacon, time.monotonic() - began_s
-        if waited_s > _LONGEST_WAIT_S and not is_locked(run):
+        before, waited_s = heartbeat, time.monotonic() - began_s
+        if waited_s > _MAX_WAIT_S and not is_locked(run):
             raise StartError(
-                f"node 0 did not start {run.id} in {format_duration(_LONGEST_WAIT_S)}; "
+                f"node 0 did not start {run.id} in {format_duration(_MAX_WAIT_S)}; "
                 f"all nodes must share {run.runs_dir}"
             )
         if waited_s > _QUIET_WAIT_S and not has_said:
             session.console.warn(f"waiting for node 0 to start {run.id}, in {run.runs_dir}.")
             has_said = True
-        pause(session, _POLL_S, "waiting for node 0")
+        sleep_with_status(session, _POLL_S, "waiting for node 0")
 
 
-def _runs_here(beacon: Heartbeat) -> bool:
-    process, same_boot = beacon.supervisor.process, beacon.supervisor.boot_id
-    is_here = same_boot == this_supervisor().boot_id and beacon.phase == "running"
+def _runs_here(heartbeat: Heartbeat) -> bool:
+    process, same_boot = heartbeat.supervisor.process, heartbeat.supervisor.boot_id
+    is_here = same_boot == this_supervisor().boot_id and heartbeat.phase == "running"
     return is_here and procfs.running(process.pid, process.start_ticks)
 
 
 def _missed_it(run: RunFolder, old_attempt: int) -> str | None:
-    beacon = read_heartbeat(run, 0)
-    if beacon is None or beacon.attempt <= old_attempt or beacon.fault is None:
+    heartbeat = read_heartbeat(run, 0)
+    if heartbeat is None or heartbeat.attempt <= old_attempt or heartbeat.fault is None:
         return None
-    if beacon.restarts and beacon.fault.state in ("failed", "stopped"):
-        return _gave_up(run, beacon)
-    return f"{run.id} ended before this node could join it: {beacon.fault.reason.message}"
+    if heartbeat.restarts and heartbeat.fault.state in ("failed", "stopped"):
+        return _gave_up(run, heartbeat)
+    return f"{run.id} ended before this node could join it: {heartbeat.fault.reason.message}"
 
 
 def _gave_up(run: RunFolder, leader: Heartbeat) -> str | None:
@@ -107,9 +117,9 @@ def _gave_up(run: RunFolder, leader: Heartbeat) -> str | None:
     return "node 0's guard has ended" if is_gone else None
 
 
-def _attempt(
-    session: Session, run: RunFolder, job: Job, layout: NodeLayout, leader: Heartbeat
-) -> "Outcome":
+@contextmanager
+def _joined(run: RunFolder, job: Job, layout: NodeLayout, leader: Heartbeat) -> Iterator[Job]:
+    """Take a node's number in the leader's attempt, and yield that node's job."""
     if leader.count != layout.nodes:
         raise GuardError(f"node 0 runs {run.id} on {leader.count} nodes, not {layout.nodes}")
     if leader.checkpoint:
@@ -119,31 +129,31 @@ def _attempt(
         if leader.attempt > 1:
             as_now = job.settings.absolute(job.settings.config)
             job = stack.enter_context(saved_configs(run, job, Secrets(), as_now=as_now))
-        number, mark = _take_seat(run, layout, leader.attempt)
+        number, marker = _take_number(run, layout, leader.attempt)
         try:
             if is_run((folder := node_folder(run, number)).path):
                 read_or_recover(folder)  # which stops whatever a killed guard left running here
             node_info = NodeInfo(
                 number, layout.nodes, layout.fewest_nodes, layout.world_size, leader.attempt
             )
-            return session.run(replace(job, run=run, node_info=node_info))
+            yield replace(job, run=run, node_info=node_info)
         except BaseException:
             with suppress(OSError):
-                mark.rmdir()
+                marker.rmdir()
             raise
 
 
-def _take_seat(run: RunFolder, layout: NodeLayout, attempt: int) -> tuple[int, Path]:
-    """A number is claimed by `mkdir`, anew for each attempt."""
+def _take_number(run: RunFolder, layout: NodeLayout, attempt: int) -> tuple[int, Path]:
+    """This node's number, and the folder whose creation reserved it for this attempt."""
     for number in [layout.number] if layout.number else range(1, layout.nodes):
-        mark = node_folder(run, number).path / f".attempt-{attempt}"
+        marker = node_folder(run, number).path / f".attempt-{attempt}"
         try:
-            mark.mkdir(parents=True)
+            marker.mkdir(parents=True)
         except FileExistsError:
             continue
         except OSError as error:
-            raise StartError(f"cannot write to {mark.parent}: {error.strerror}") from None
-        return number, mark
+            raise StartError(f"cannot write to {marker.parent}: {error.strerror}") from None
+        return number, marker
     if layout.number:
         raise GuardError(f"{run.id} has a node {layout.number} already; start one guard a node")
     raise GuardError(f"{run.id} has all of its {layout.nodes} nodes already")

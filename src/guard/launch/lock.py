@@ -1,7 +1,7 @@
-"""One guard at a time may work among an ended run's checkpoints.
+"""The lock that lets one guard at a time work among an ended run's checkpoints.
 
-The run's own lock covers only an attempt. A claim also covers what comes before and after one:
-restoring files, a restart's back-off, and a branch that writes in the run's folders.
+An attempt has a lock of its own (`guard.runs.run.take_lock`). This one covers what comes before
+and after: restoring files, a restart's back-off, and a branch that writes in the run's folders.
 """
 
 import fcntl
@@ -28,13 +28,15 @@ _DOING = {
 
 
 class RunLock(Struct):
+    """What the lock file holds: who has the lock, and what for."""
+
     purpose: Purpose
     by: Supervisor
 
 
 @contextmanager
 def locked_run(run: RunFolder, purpose: Purpose) -> Iterator[None]:
-    """Raises GuardError if the run is live, or someone else has the claim."""
+    """Hold the lock for the block. Raises GuardError if the run is live, or already locked."""
     descriptor = _take(run)
     try:
         if read_or_recover(run).state in LIVE_STATES:
@@ -49,22 +51,22 @@ def locked_run(run: RunFolder, purpose: Purpose) -> Iterator[None]:
 
 
 def lock_holder(run: RunFolder) -> RunLock | None:
-    """The claim of a living guard on this machine."""
+    """Who has the lock, if that is a living guard on this machine."""
     try:
-        claim = jsonio.decode((run.path / _FILE).read_bytes(), RunLock)
+        holder = jsonio.decode((run.path / _FILE).read_bytes(), RunLock)
     except (OSError, ValueError):
         return None
-    process, here = claim.by.process, claim.by.boot_id == this_supervisor().boot_id
-    return claim if here and procfs.running(process.pid, process.start_ticks) else None
+    process, here = holder.by.process, holder.by.boot_id == this_supervisor().boot_id
+    return holder if here and procfs.running(process.pid, process.start_ticks) else None
 
 
 def has_lock_file(run: RunFolder) -> bool:
-    """By a guard on any machine, which may have died since."""
+    """Whether a guard on any machine has taken the lock. It may have died since."""
     return os.path.exists(run.path / _FILE)
 
 
 def is_locked(run: RunFolder) -> bool:
-    """By a guard that lives, on any machine. Asking can turn away one that claims it just then."""
+    """Whether a living guard on any machine has the lock. Asking can turn one away just then."""
     try:
         with open(run.path / _FILE, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -73,8 +75,8 @@ def is_locked(run: RunFolder) -> bool:
     return False
 
 
-def busy_with(run: RunFolder, claim: RunLock) -> str:
-    return f"{run.id} {_DOING[claim.purpose]} (guard's pid is {claim.by.process.pid})"
+def busy_with(run: RunFolder, holder: RunLock) -> str:
+    return f"{run.id} {_DOING[holder.purpose]} (guard's pid is {holder.by.process.pid})"
 
 
 def _take(run: RunFolder) -> int:
@@ -89,5 +91,5 @@ def _take(run: RunFolder) -> int:
             return descriptor
         os.close(descriptor)
         if is_taken:
-            claim = lock_holder(run)
-            raise GuardError(busy_with(run, claim) if claim else f"another guard has {run.id}")
+            holder = lock_holder(run)
+            raise GuardError(busy_with(run, holder) if holder else f"another guard has {run.id}")

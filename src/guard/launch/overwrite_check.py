@@ -1,24 +1,14 @@
-"""Keeping a run that repeats another's command from harming the original's checkpoints.
+"""Finding which other runs' checkpoints a job could write over, and how to avoid that.
 
-    plan = make_plan(original, job, in_place=False)    # changes nothing; GuardError if it refuses
-    if dry_run:
-        print(*plan_lines(plan), sep="\\n")
-    else:
-        with protected(session, plan):                 # from guard.workflows.putting_back
-            outcome = session.run(plan.job)            # once, or several times
-        session.exit_as(outcome)                       # only after the block
-
-Output is redirected if it can be. If not, what is at risk is stored first and put back after,
-which is possible only once the original has ended. Make the plan last, when the job has all its
-arguments and its checkpoint.
-
-Other runs that save where a run does, as tomorrow's run of the same script will.
+A branch, an evaluation or a replay repeats another run's command. `plan_output` redirects its
+output if it can. If not, it lists what is at risk, for `run_job` to back up, which is possible only
+once the original has ended. Make the plan last, when the job has all its arguments.
 """
 
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import pairwise
@@ -31,23 +21,25 @@ from guard.command.edit import given_values, recipe_of, script_text, with_option
 from guard.command.parse import split
 from guard.command.places import named_places
 from guard.core import jsonio
+from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError
 from guard.core.paths import shown, within
+from guard.core.progress import OnProgress
 from guard.core.text import plural, printable
 from guard.core.units import format_size
 from guard.launch.lock import busy_with, lock_holder
-from guard.launch.restore import OnProgress, files_of, place_of, recorded_checkpoints
+from guard.launch.restore import place_of
+from guard.launch.selection import is_untouched
 from guard.provenance.redaction import redact_command
 from guard.runs import checkpoints, markers
+from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.lookup import all_runs
+from guard.runs.pick import is_whole
 from guard.runs.records import LIVE_STATES, Checkpoint
 from guard.runs.run import RunFolder
 from guard.store import ChangedError, Store
 from guard.supervisor.job import Job, mentions
 from guard.supervisor.recovery import read_or_recover
-from guard.watch.window import to_ns
-
-_SLACK_NS = 10**7  # a record's times are rounded
 
 WAYS_OUT = (
     "Send its output elsewhere, with {output_dir} in its arguments or with --output-args "
@@ -58,27 +50,27 @@ _NOT_FOR_CHECKPOINTS = r"log|tensorboard|\btb|wandb|cache|sample|plot|metric|te?
 
 
 def saved_outside(run: RunFolder) -> list[Checkpoint]:
-    """As first recorded, even if they have since been moved into its folder."""
+    """The checkpoints that the run wrote outside its folder, even if they have been moved since."""
     lines = jsonio.read_lines(run.checkpoints_file, Checkpoint)
     return [line for line in lines if os.path.isabs(line.path)]
 
 
-def neighbours(run: RunFolder) -> Iterator[tuple[RunFolder, list[Checkpoint]]]:
+def _runs_saving_alike(run: RunFolder) -> Iterator[tuple[RunFolder, list[Checkpoint]]]:
     """Each other run with checkpoints on disk whose paths are this one's, but for numbers."""
     series = set(map(_series, saved_outside(run)))
     for other in all_runs(run.runs_dir) if series else ():
         with suppress(GuardError, OSError):  # damaged, or another user's
-            theirs = checkpoints.read_checkpoints(other) if other.id != run.id else []
-            found = [c for c in theirs if _series(c) in series and _is_there(other, c)]
-            if found and not _is_guest(other):
+            theirs = checkpoints.read_checkpoints(other) if other != run else []
+            found = [c for c in theirs if _series(c) in series and _is_in_place(other, c)]
+            if found and not _writes_in_backup(other):
                 yield other, found
 
 
-def keep_later_ones(run: RunFolder, store: Store, on_progress: OnProgress) -> Iterator[str]:
+def store_later_checkpoints(run: RunFolder, store: Store, on_progress: OnProgress) -> Iterator[str]:
     """Store what ended runs have saved in this one's way since it ran, and yield what was done."""
-    began_ns = to_ns(run.read_manifest().attempts[-1].started_at)
-    for other, theirs in neighbours(run):
-        later = [c for c in theirs if to_ns(c.written_at) > began_ns]
+    began_ns = epoch_ns(run.read_manifest().attempts[-1].started_at)
+    for other, theirs in _runs_saving_alike(run):
+        later = [c for c in theirs if epoch_ns(c.written_at) > began_ns]
         if not later or read_or_recover(other).state in LIVE_STATES:
             continue
         for checkpoint in later:
@@ -99,19 +91,13 @@ def _series(checkpoint: Checkpoint) -> tuple[str, str]:
     return folder, re.sub(r"\d+", "0", name)
 
 
-def _is_there(run: RunFolder, checkpoint: Checkpoint) -> bool:
+def _is_in_place(run: RunFolder, checkpoint: Checkpoint) -> bool:
     """By its date: a hundred runs may each have left out/ckpt.pt, and hashing tells no more."""
-    if not (checkpoint.present and checkpoint.sha256) or checkpoint.state == "torn":
-        return False
-    try:
-        modified_ns = max(path.stat().st_mtime_ns for path in files_of(run, checkpoint))
-    except OSError:
-        return False
-    return abs(modified_ns - to_ns(checkpoint.written_at)) <= _SLACK_NS
+    return checkpoint.present and is_whole(checkpoint) and is_untouched(run, checkpoint)
 
 
-def _is_guest(run: RunFolder) -> bool:
-    """Its checkpoints are about to be moved out, when its parent's are put back."""
+def _writes_in_backup(run: RunFolder) -> bool:
+    """Whether its checkpoints are about to be moved out, when its parent's are put back."""
     parent = run.read_manifest().parent
     return parent is not None and os.path.exists(
         run.runs_dir / parent.run_id / markers.PENDING_BACKUP
@@ -123,6 +109,8 @@ class BusyError(GuardError):
 
 
 class Risk(Struct):
+    """A run's checkpoints that a job could write over."""
+
     run: RunFolder
     checkpoints: list[Checkpoint]
 
@@ -130,19 +118,22 @@ class Risk(Struct):
 class OutputPlan(Struct, kw_only=True):
     job: Job  # with any arguments that redirect it
     writes: str  # where, in words
-    to_store: list[Risk] = []
+    at_risk: list[Risk] = []
 
 
 def plan_output(
     original: RunFolder, job: Job, *, in_place: bool = False, output_args: list[str] | None = None
 ) -> OutputPlan:
-    """`output_args` stands in for the job's setting. The original's ancestors are protected too,
-    and so are the runs that have saved in its place."""
+    """Decide where a job that repeats `original` may write. Raises GuardError if nowhere is safe.
+
+    The original's ancestors count too, and so do the runs that have saved in its place.
+    `output_args` stands in for the job's setting.
+    """
     recipe = recipe_of(job)
-    goes_home = bool(recipe and recipe.remembers_output and (job.checkpoint or job.run))
-    risks = _risks(original, job, goes_home)
+    reuses_folder = bool(recipe and recipe.remembers_output and (job.checkpoint or job.run))
+    risks = _risks(original, job, reuses_folder)
     given = job.settings.output_args if output_args is None else output_args
-    if not goes_home and (plan := _redirected(original, job, given or [], risks)):
+    if not reuses_folder and (plan := _redirected(original, job, given or [], risks)):
         if not (risks and _may_miss(original, plan.job, given or [], risks)):
             return plan
         if given and any(_busy(risk.run) for risk in risks):
@@ -156,9 +147,7 @@ def plan_output(
     for run in [risk.run for risk in risks] or [original]:
         if busy := _busy(run):
             raise BusyError(f"{busy}, and this could overwrite what is in {places}.\n{WAYS_OUT}")
-    return OutputPlan(
-        job=job, writes=f"perhaps {places}; {put_back_promise(risks)}", to_store=risks
-    )
+    return OutputPlan(job=job, writes=f"perhaps {places}; {put_back_promise(risks)}", at_risk=risks)
 
 
 def plan_lines(plan: OutputPlan) -> list[str]:
@@ -174,22 +163,24 @@ def plan_lines(plan: OutputPlan) -> list[str]:
     return [f"{label:12}{printable(text)}" for label, text in rows]
 
 
-def places_of(risks: list[Risk]) -> list[Path]:
+def places_of(risks: Sequence[Risk]) -> list[Path]:
     return sorted({place_of(risk.run, c) for risk in risks for c in risk.checkpoints})
 
 
-def put_back_promise(risks: list[Risk]) -> str:
+def put_back_promise(risks: Sequence[Risk]) -> str:
     checkpoints = [c for risk in risks for c in risk.checkpoints]
     size = format_size(sum(c.size_bytes or 0 for c in checkpoints))
     count = plural(len(checkpoints), "checkpoint")
     return f"the original's {count} ({size}) will be stored first, and put back afterwards"
 
 
-def _risks(original: RunFolder, job: Job, goes_home: bool) -> list[Risk]:
+def _risks(original: RunFolder, job: Job, reuses_folder: bool) -> list[Risk]:
     lineage = _lineage(original)
-    risks = [risk for run in lineage if (risk := _risk(run, goes_home)).checkpoints]
+    risks = [risk for run in lineage if (risk := _risk(run, reuses_folder)).checkpoints]
     known = {run.id for run in (*lineage, job.run) if run}
-    return risks + [Risk(run, found) for run, found in neighbours(original) if run.id not in known]
+    return risks + [
+        Risk(run, found) for run, found in _runs_saving_alike(original) if run.id not in known
+    ]
 
 
 def _lineage(original: RunFolder) -> list[RunFolder]:
@@ -203,11 +194,12 @@ def _lineage(original: RunFolder) -> list[RunFolder]:
     return list(runs.values())
 
 
-def _risk(run: RunFolder, goes_home: bool) -> Risk:
-    """A path inside the run's folder is relative, and no other run has cause to write there."""
+def _risk(run: RunFolder, reuses_folder: bool) -> Risk:
+    """Those in the run's own folder are safe, unless the framework writes beside what it loaded."""
+    is_busy = _busy(run)  # which first finishes the record of a run whose guard died
     whole = (c for c in recorded_checkpoints(run) if c.present and c.sha256)
-    exposed = (c for c in whole if goes_home or os.path.isabs(c.path))
-    if _busy(run):  # a save that is torn or gone now will soon have a successor
+    exposed = (c for c in whole if reuses_folder or os.path.isabs(c.path))
+    if is_busy:  # a save that is torn or gone now will soon have a successor
         return Risk(run, list(exposed) or saved_outside(run)[-1:])
     return Risk(run, [c for c in exposed if c.state != "torn"])
 
@@ -276,7 +268,7 @@ def _recipe_options(original: RunFolder, job: Job) -> tuple[list[str], str]:
     if recipe is None or not re.search(recipe.output_sign, script_text(job)):
         return [], ""
     moves = all(fnmatchcase(c.path, recipe.output_moves) for c in saved_outside(original))
-    return list(recipe.output_args) * moves, f"the recipe for {recipe.name}"
+    return list(recipe.output_args) if moves else [], f"the recipe for {recipe.name}"
 
 
 def _placeholder_uses(command: list[str]) -> set[tuple[str, str]]:

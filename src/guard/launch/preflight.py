@@ -1,7 +1,4 @@
-"""Waiting until what ended an attempt would not end the next one too.
-
-One look at the machine, before starting something on it.
-"""
+"""Checking that the machine is fit for a run, and waiting until it is before a resume."""
 
 import os
 import re
@@ -31,14 +28,14 @@ _DRIVER_TIMEOUT_S = 3.0
 
 
 class Footprint(NamedTuple):
-    """An attempt on one card, when it held the most."""
+    """The VRAM in use on one card, at the moment when an attempt held the most of it."""
 
     own_bytes: int | None  # unknown in a container, or on WSL2
     others_bytes: int
 
 
 def footprints(statuses: Iterable[Status]) -> dict[str, Footprint]:
-    """By UUID, for the cards that these statuses last listed."""
+    """An attempt's footprint on each card that its statuses last listed, by UUID."""
     found: dict[str, Footprint] = {}
     for status in statuses:
         cards = [gpu for gpu in status.gpus if gpu.vram_used_bytes is not None]
@@ -47,7 +44,7 @@ def footprints(statuses: Iterable[Status]) -> dict[str, Footprint]:
 
 
 def undrained(gpus: list[Gpu], held: dict[str, Footprint], ended_s_ago: float) -> str | None:
-    """A driver frees a dead process's memory only some time after it has gone."""
+    """Which card still holds the ended attempt's VRAM, in words. A driver frees it late."""
     for gpu in gpus:
         if gpu.uuid not in held or gpu.vram_used_bytes is None or held[gpu.uuid].own_bytes == 0:
             continue
@@ -58,7 +55,7 @@ def undrained(gpus: list[Gpu], held: dict[str, Footprint], ended_s_ago: float) -
 
 
 def unfit(gpus: list[Gpu], held: dict[str, Footprint], limits: Limits) -> str | None:
-    """A card that is too full for the run, or so hot that the run would pause at once."""
+    """Which card is too full for the run, or so hot that it would pause at once, in words."""
     for gpu in (gpu for gpu in gpus if gpu.uuid in held):
         own_bytes = held[gpu.uuid].own_bytes
         if gpu.lost:
@@ -74,7 +71,8 @@ def unfit(gpus: list[Gpu], held: dict[str, Footprint], limits: Limits) -> str | 
     return None
 
 
-def crowded(disks: list[Disk], limits: Limits, save_bytes: int) -> str | None:
+def _full_disk(disks: list[Disk], limits: Limits, save_bytes: int) -> str | None:
+    """Which disk lacks room for a save of this size above --min-disk, in words."""
     for disk in disks:
         if disk.free_bytes < (needed := least_free_bytes(limits, disk.total_bytes) + save_bytes):
             free = format_size(disk.free_bytes)
@@ -83,7 +81,10 @@ def crowded(disks: list[Disk], limits: Limits, save_bytes: int) -> str | None:
 
 
 def wait_until_clear(session: Session, run: RunFolder, job: Job, *, only_drain: bool) -> None:
-    """With `only_drain`, the wait is bounded, and the rest is left to the limits."""
+    """Wait until what ended the run's last attempt would not end the next one too.
+
+    With `only_drain`, wait only for its VRAM to be freed, for at most `DRAIN_S`.
+    """
     manifest = run.read_manifest()
     attempt, limits = manifest.attempts[-1], manifest.limits
     ended_at = attempt.ended_at or attempt.started_at
@@ -97,7 +98,7 @@ def wait_until_clear(session: Session, run: RunFolder, job: Job, *, only_drain: 
     save_bytes = max((c.size_bytes or 0 for c in saves if ran_out), default=0)
     cards, memory = GpuSampler(job.environment), SystemMemory()
 
-    def obstacle() -> str | None:
+    def reason_to_wait() -> str | None:
         draining = undrained(cards.latest, held, clock.age_s(ended_at))
         if draining or only_drain:
             return draining
@@ -105,22 +106,22 @@ def wait_until_clear(session: Session, run: RunFolder, job: Job, *, only_drain: 
         return (
             (short.message if short else None)
             or unfit(cards.latest, held, limits)
-            or crowded(read_disks(folders), limits, save_bytes)
+            or _full_disk(read_disks(folders), limits, save_bytes)
         )
 
     try:
         cards.answered.wait(_FIRST_READING_S)
         said = None
-        while waiting_for := obstacle():
+        while waiting_for := reason_to_wait():
             if said != (kind := re.sub(r"[\d.]+ ?\S*", "", waiting_for)):  # not for each figure
                 session.console.warn(f"waiting to resume: {waiting_for}.")
                 said = kind
-            pause(session, _POLL_S, f"waiting to resume: {waiting_for}")
+            sleep_with_status(session, _POLL_S, f"waiting to resume: {waiting_for}")
     finally:
         cards.close()
 
 
-def pause(session: Session, seconds: float, status: str) -> None:
+def sleep_with_status(session: Session, seconds: float, status: str) -> None:
     """Sleep, without letting systemd's watchdog take guard for hung."""
     manager = sd_notify.Notifier(sd_notify.own_variables())
     while seconds > 0:
@@ -143,15 +144,15 @@ def _label(gpu: Gpu) -> str:
 
 
 def cards_now(environment: Mapping[str, str]) -> list[Gpu]:
-    """Those that a process with this environment can see. A hung driver has none."""
+    """Read the cards that a process with this environment can see. A hung driver gives none."""
     sampler = GpuSampler(environment)
     sampler.answered.wait(_DRIVER_TIMEOUT_S)
     sampler.close()
     return sampler.latest
 
 
-def breach(limits: Limits, environment: Mapping[str, str], cwd: Path) -> Reason | None:
-    """Why guard would refuse a run in `cwd` now, or hold it for lack of disk space."""
+def reason_not_to_start(limits: Limits, environment: Mapping[str, str], cwd: Path) -> Reason | None:
+    """Why guard would refuse a run in `cwd` now, or pause it for lack of disk space."""
     machine = Machine(*SystemMemory().read()[:2])
     full = Policy(limits).decide(Readings(disks=read_disks([str(cwd)])), now_s=0).pause_reasons
     readings = Readings(machine=machine, gpus=cards_now(environment))

@@ -1,7 +1,6 @@
-"""Telling a script which checkpoint to start from.
+"""The arguments that tell a script which checkpoint to start from.
 
-job = told(run, job)                      # or GuardError, with the command to use instead
-job = replace(job, checkpoint=path)       # which fills {checkpoint} and GUARD_CHECKPOINT
+They hold the placeholder {checkpoint}, which is filled from `Job.checkpoint` when the job starts.
 """
 
 import re
@@ -11,10 +10,10 @@ from msgspec.structs import replace
 
 from guard.command.edit import recipe_of, script_text, with_options
 from guard.core.errors import GuardError
+from guard.runs.markers import is_self_resuming
+from guard.runs.pick import quoted_reference
 from guard.runs.run import RunFolder
 from guard.supervisor.job import Job, mentions
-
-SELF_RESUMING_MARKER = ".self-resuming"  # left in the run's folder by guard.checkpoint()
 
 _RESUME_FLAG = r"--[\w.-]*(?:resume|restore|continue)[\w-]*|--(?:ckpt|checkpoint|load)(?:[-_]path)?"
 _ASKS_GUARD = r"GUARD_CHECKPOINT|\bguard\.checkpoint\("
@@ -27,7 +26,7 @@ def with_resume_args(run: RunFolder, job: Job, *, retry: str | None = None) -> J
     """
     arguments = resume_arguments(job, run)
     if arguments is None:
-        retry = retry or f"guard resume {shlex.quote(run.id)}"
+        retry = retry or f"guard resume {quoted_reference(run)}"
         raise GuardError(
             "guard does not know how to tell this script its checkpoint, and it would start "
             "again from step 0. Say how:\n"
@@ -41,11 +40,21 @@ def resume_arguments(job: Job, run: RunFolder | None) -> list[str] | None:
     """What to add when there is a checkpoint, or None if no way is known."""
     if job.settings.resume_args:
         return list(job.settings.resume_args)
-    uses_api = run is not None and (run.path / SELF_RESUMING_MARKER).exists()
+    uses_api = run is not None and is_self_resuming(run.path)
     if mentions(job.command, "checkpoint") or job.settings.self_resuming or uses_api:
         return []
     recipe = recipe_of(job)
     return list(recipe.resume_args) if recipe else None
+
+
+def unresumable_warnings(job: Job, who: str, will_not: str) -> list[str]:
+    """A warning, if no way to resume the script is known: better heard now than at a crash."""
+    if resume_arguments(job, None) is not None or asks_guard(job):
+        return []
+    return [
+        f"{who} knows no way to tell this script its checkpoint, so it will not {will_not}. "
+        f"Add --resume-args '{likely_arguments(job)}', or --self-resuming."
+    ]
 
 
 def asks_guard(job: Job) -> bool:
@@ -54,7 +63,7 @@ def asks_guard(job: Job) -> bool:
 
 
 def looks_in_output(job: Job) -> bool:
-    """Whether a told script may expect its checkpoint in its output folder."""
+    """Whether the script may expect its checkpoint in its output folder, whatever it is told."""
     recipe = recipe_of(job)
     by_itself = not mentions(job.command, "checkpoint") and not asks_guard(job)
     return by_itself or (recipe is not None and recipe.reads_output)

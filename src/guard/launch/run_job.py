@@ -1,110 +1,157 @@
-"""guard exec --run-id: a new run under that id, or the next attempt at the run that has it."""
+"""The one way to start a run: exec, resume, branch, eval, replay, calibrate and the queue use it.
 
-import os
-import re
-import shlex
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+`run_job` takes these steps, in this order. `Steps` says which of them a command wants.
+
+1. Inside a Slurm job, watch its time limit.
+2. With --run-id, find out whether that run is new, is to be resumed, or is to be joined as a node.
+3. Copy the checkpoint that a new run starts from.
+4. Back up the checkpoints of other runs that this one may write over.
+5. For a resume: lock the run, wait for the machine, and restore its checkpoint.
+6. Run an attempt. With --restart, go back to step 5.
+7. Put back what was backed up.
+8. Requeue the Slurm job, if Slurm is what ended the run.
+
+A step's module is imported only if the step is taken, because a plain `guard exec` must not wait.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from guard.command.launchers import NodeLayout, node_layout
-from guard.core.errors import GuardError, UsageError
-from guard.provenance.redaction import redact_command
-from guard.runs.lookup import is_run
-from guard.runs.records import LIVE_STATES, Manifest
-from guard.runs.run import IdTakenError, RunFolder
-from guard.supervisor.job import Job, NodeInfo
+from guard.core.errors import GuardError
+from guard.supervisor.job import Job
 from guard.supervisor.session import Session
 
 if TYPE_CHECKING:
+    from guard.command.launchers import NodeLayout
+    from guard.launch.from_record import Secrets
+    from guard.launch.overwrite_check import Risk
+    from guard.launch.resume import Resume
+    from guard.launch.starting_copy import StartingPoint
+    from guard.runs.run import RunFolder
     from guard.supervisor.attempt import Outcome
 
-Start = Callable[[Session, Job], "Outcome"]
 
-_LONGEST_ID = 100
-_MAX_NODES = 256
+class Steps(NamedTuple):
+    """What a command wants of `run_job`. The defaults are those of `guard exec`."""
+
+    start_from: StartingPoint | None = None  # another run's checkpoint, for a new run
+    back_up: Sequence[Risk] = ()
+    resume: Resume | None = None  # an ended run, to add an attempt to
+    secrets: Secrets | None = None  # those given with --secret, for a resume or a restart
+    resume_if: Callable[[Outcome], bool] | None = None  # whether to follow with a second attempt
+    restart: bool = True  # whether --restart applies
+    requeue: bool = True  # whether Slurm may run the command again, to carry the run on
 
 
-def run_named(session: Session, job: Job, start: Start) -> "Outcome":
-    """`start` runs a job that is new. Raises GuardError."""
-    run = RunFolder(job.settings.runs_dir / checked_id(job.run_id or ""))
-    layout = _checked_layout(job)
-    if not layout.has_other_guards:
-        return _lead(session, run, job, start)
-    if not layout.number:
+_AS_EXEC = Steps()
+
+
+def run_job(session: Session, job: Job, steps: Steps = _AS_EXEC) -> Outcome:
+    """Run the job to the end of its last attempt. Raises GuardError if it cannot start."""
+    if "SLURM_JOB_ID" not in job.environment:
+        return _run_on_this_node(session, job, steps)
+
+    from guard.launch.resume import refuse_unless_requeue_resumes
+    from guard.slurm.job import conclude, prepare
+
+    job, has_run_before = prepare(session, job, may_requeue=steps.requeue)
+    if has_run_before and steps.resume:  # or RUN@STEP would go back there at every requeue
+        steps = steps._replace(resume=replace(steps.resume, pick=None))
+    outcome = _run_on_this_node(session, job, steps)
+    conclude(session, job, outcome, refuse_unless_requeue_resumes if steps.requeue else None)
+    return outcome
+
+
+def _run_on_this_node(session: Session, job: Job, steps: Steps) -> Outcome:
+    if job.run_id is None:
+        return _run_attempts(session, job, steps)
+
+    from guard.launch import run_id
+
+    run, layout = run_id.find_run_and_layout(job)
+    if not (layout.has_other_guards and layout.number):
         try:
-            node_info = NodeInfo(0, layout.nodes, layout.fewest_nodes, layout.world_size)
-            return _lead(session, run, replace(job, node_info=node_info), start)
+            job_of_node_0, resume = run_id.as_node_0(run, job, layout)
+            if resume:
+                steps = steps._replace(resume=resume, start_from=None, back_up=())
+            return _run_attempts(session, job_of_node_0, steps)
         except GuardError as error:
-            # Without numbers, the first to come is node 0.
-            if layout.number == 0 or not (isinstance(error, IdTakenError) or _is_led(run)):
+            if not run_id.another_is_node_0(run, layout, error):
                 raise
-
-    from guard.launch.join import join
-
-    return join(session, run, job, layout)
+    return _join_attempts(session, run, job, layout)
 
 
-def _checked_layout(job: Job) -> NodeLayout:
-    layout = node_layout(job.command, job.environment)
-    if layout.nodes > _MAX_NODES:
-        raise UsageError(f"a run can have up to {_MAX_NODES} nodes, not {layout.nodes}")
-    if layout.has_other_guards and (layout.number or 0) >= layout.nodes:
-        raise UsageError(f"there is no node {layout.number} of {layout.nodes}: the first is node 0")
-    return layout
+def _run_attempts(session: Session, job: Job, steps: Steps) -> Outcome:
+    """Steps 3 to 7, for a run on one machine or for its node 0."""
+    with ExitStack() as stack:
+        at_risk = steps.back_up
+        if steps.resume:
+            from guard.launch.resume import plan_resume
+
+            job, at_risk = plan_resume(job, steps.resume)
+        if steps.start_from:
+            from guard.launch.starting_copy import copied
+
+            job.check_runnable()  # so that a mistyped command is told before a long copy
+            stack.enter_context(copied(session, steps.start_from, job))
+        if at_risk:
+            from guard.launch.backup import backed_up
+
+            job.check_runnable()
+            stack.enter_context(backed_up(session, job, at_risk))
+        if steps.start_from and steps.start_from.announcement:
+            session.console.info(steps.start_from.announcement)
+
+        outcome = _attempt(session, _first_attempt(session, job, steps))
+        job = replace(job, warnings=[])  # they are in the record now
+        if steps.resume_if and steps.resume_if(outcome):
+            from guard.launch.resume import Resume, prepared_resume
+
+            resume = Resume(run=outcome.run)
+            outcome = _attempt(session, prepared_resume(session, job, resume, steps.secrets))
+        if steps.restart and job.settings.restart:
+            from guard.launch.restart import Restarts
+
+            restarts = Restarts(session, job, outcome, steps.resume, steps.secrets)
+            while restarts.is_due(outcome):
+                with restarts.giving_up_on_error(outcome):
+                    outcome = _attempt(session, restarts.prepared(outcome))
+        return outcome
 
 
-def _is_led(run: RunFolder) -> bool:
-    from guard.launch.lock import has_lock_file
+def _first_attempt(session: Session, job: Job, steps: Steps) -> AbstractContextManager[Job]:
+    if steps.resume:
+        from guard.launch.resume import prepared_resume
 
-    return has_lock_file(run) or os.path.exists(run.lock_file)
+        return prepared_resume(session, job, steps.resume, steps.secrets)
+    if steps.restart and job.settings.restart and job.parent is None:
+        from guard.launch.resume_args import unresumable_warnings
 
-
-def checked_id(run_id: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", run_id) or len(run_id) > _LONGEST_ID:
-        raise UsageError(
-            f"--run-id: {run_id[: _LONGEST_ID + 1]!r} is not an id. It takes up to {_LONGEST_ID} "
-            "letters, digits, dots, dashes and underscores, and starts with a letter or a digit"
-        )
-    if run_id == "latest":
-        raise UsageError("--run-id: 'latest' is the link to the newest run; choose another id")
-    return run_id
+        found = unresumable_warnings(job, "--restart", "restart once there is one")
+        job = replace(job, warnings=[*job.warnings, *found])
+    return nullcontext(job)
 
 
-def _lead(session: Session, run: RunFolder, job: Job, start: Start) -> "Outcome":
-    if not is_run(run.path):
-        if job.settings.push:
-            from guard.launch.fetch import refuse_if_on_remote
+def _join_attempts(session: Session, run: RunFolder, job: Job, layout: NodeLayout) -> Outcome:
+    """Run as one of the other nodes, and again each time that node 0 restarts the run."""
+    from guard.launch.join import JoiningNode
 
-            refuse_if_on_remote(job.settings, run)
-        return start(session, job)
-
-    # Imported here, so that they do not delay a new run.
-    from guard.launch.from_record import Secrets
-    from guard.launch.resume import refuse_unless_resumable, resume_run
-    from guard.supervisor.recovery import read_or_recover
-
-    manifest = read_or_recover(run)
-    _refuse_if_live(run, manifest)
-    refuse_unless_resumable(run, job, retry=f"guard exec --run-id {run.id}")
-    if os.path.realpath(manifest.cwd) != os.path.realpath(job.cwd):
-        raise GuardError(f"{run.id} ran in {manifest.cwd}; resume it from there")
-    warnings = list(job.warnings)
-    if redact_command(job.command)[0] != manifest.command:
-        warnings.append(f"the command has changed. It was: {shlex.join(manifest.command)}")
-    job = replace(job, run=run, warnings=warnings)
-    as_now = job.settings.absolute(job.settings.config)
-    return resume_run(session, run, job, Secrets(), pick=None, as_now=as_now, in_place=False)
+    node = JoiningNode(session, run, job, layout)
+    outcome = _attempt(session, node.first_attempt())
+    while node.expects_restart(outcome):
+        try:
+            outcome = _attempt(session, node.attempt_after(outcome))
+        except (GuardError, OSError) as error:
+            session.console.warn(f"not restarting: {error}.")
+            break
+    return outcome
 
 
-def _refuse_if_live(run: RunFolder, manifest: Manifest) -> None:
-    if manifest.state in LIVE_STATES:
-        supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
-        where = f", on {supervisor.host}" if supervisor else ""
-        hint = (
-            "Its node 0 is taken: give each node a number of its own."
-            if manifest.nodes
-            else "If it is meant to have several nodes, set NNODES and NODE_RANK on each."
-        )
-        raise GuardError(f"{run.id} is live already{where}. {hint}")
+def _attempt(session: Session, preparation: AbstractContextManager[Job]) -> Outcome:
+    with preparation as job:
+        return session.run(job)

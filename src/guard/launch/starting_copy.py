@@ -6,15 +6,17 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from guard.core import jsonio
 from guard.core.atomic import replacing, write_atomic
 from guard.core.errors import GuardError
+from guard.core.progress import OnProgress
 from guard.core.units import MIB, format_size
 from guard.launch.backup import least_free_disk_bytes
-from guard.launch.restore import OnProgress, date_as_written, restore_into, scratch_folder
+from guard.launch.restore import date_as_written, restore_into, scratch_folder
 from guard.runs.checkpoints import file_hashes
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
@@ -25,21 +27,29 @@ FOLDER = Path("inputs/checkpoint")
 _RECORD = "inputs/checkpoint.json"
 
 
+class StartingPoint(NamedTuple):
+    """Another run's checkpoint, for a new run to start from."""
+
+    run: RunFolder
+    checkpoint: Checkpoint
+    to_output: bool = False  # also copy it to output/, for a script that looks there
+    announcement: str | None = None  # what to tell the user as the run starts
+
+
 def path_of_copy(checkpoint: Checkpoint) -> Path:
-    """Relative to the new run's folder, as a Job takes it."""
+    """Where the copy goes, relative to the new run's folder."""
     return FOLDER / os.path.basename(checkpoint.path)
 
 
 @contextmanager
-def copied(
-    session: Session, parent: RunFolder, checkpoint: Checkpoint, job: Job, *, to_output: bool
-) -> Iterator[None]:
-    """Give a copy to the first run that the session starts in the block.
+def copied(session: Session, start: StartingPoint, job: Job) -> Iterator[None]:
+    """Give a copy of the checkpoint to the first run that the session starts in the block.
 
     It is made before that run's folder is, so that no command sees a run without a manifest.
-    `to_output` puts a second in `output/`, for a script that looks there and may overwrite it.
     """
-    needed_bytes = (checkpoint.size_bytes or 0) * (1 + to_output)
+    parent, checkpoint = start.run, start.checkpoint
+    folders = [FOLDER, Path("output")] if start.to_output else [FOLDER]
+    needed_bytes = (checkpoint.size_bytes or 0) * len(folders)
     free_bytes = shutil.disk_usage(parent.path).free - least_free_disk_bytes(job)
     if needed_bytes > free_bytes:
         raise GuardError(
@@ -47,7 +57,6 @@ def copied(
             f"has {format_size(max(0, free_bytes))} to spare; see --min-disk"
         )
     with scratch_folder(parent) as scratch:
-        folders = [FOLDER, Path("output")][: 1 + to_output]
         with session.progress() as on_progress:
             copies = [copy_into(parent, checkpoint, scratch / f, on_progress) for f in folders]
 
@@ -67,7 +76,7 @@ def copied(
 
 
 def starting_copy(run: RunFolder) -> Checkpoint | None:
-    """The parent's record of it, but with the copy's path."""
+    """The record of the copy that this run started from, if it started from one."""
     try:
         return jsonio.decode(run.resolve(_RECORD).read_bytes(), Checkpoint)
     except FileNotFoundError:

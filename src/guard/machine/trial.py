@@ -21,6 +21,7 @@ from guard.core.errors import GuardError
 from guard.core.text import printable
 from guard.core.units import MIB, format_duration, format_size
 from guard.launch.preflight import cards_now
+from guard.launch.run_job import Steps, run_job
 from guard.process.tree import Tree
 from guard.runs.records import Gpu, Limits, Reason, Status, highest
 from guard.runs.run import RunFolder
@@ -84,7 +85,7 @@ def run_trial(session: Session, job: Job, size: int, timing: Timing) -> Trial:
         watcher = _Watcher(session, size, timing, stderr)
         try:
             with session.before_each_child(watcher.start):
-                outcome = session.run(job)
+                outcome = run_job(session, job, Steps(restart=False, requeue=False))
         finally:
             watcher.close()
     output = last_output(outcome.run, 200)

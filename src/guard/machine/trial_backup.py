@@ -30,7 +30,7 @@ from guard.core.paths import shown, within
 from guard.core.text import plural
 from guard.core.units import GIB, MIB
 from guard.launch import restore
-from guard.launch.backup import has_pending_backup, protected, restore_backup_command
+from guard.launch.backup import backed_up, has_pending_backup, restore_backup_command
 from guard.launch.overwrite_check import WAYS_OUT, OutputPlan, Risk, plan_output, put_back_promise
 from guard.provenance.redaction import redact_command
 from guard.runs.lookup import all_runs
@@ -171,7 +171,7 @@ class TrialBackup:
             self._before = untried
         live = [run for run, e in earlier.items() if self._is_in_the_way(run, e)]
         self.plan = self._make_plan(live, in_place)
-        self._tidies = not in_place and bool(self.plan.to_store or not live)
+        self._tidies = not in_place and bool(self.plan.at_risk or not live)
         self._record = RunFolder(Path())
 
     @contextmanager
@@ -179,10 +179,10 @@ class TrialBackup:
         """Yield a runs folder for the trials. Afterwards each checkpoint is as it was."""
         with ExitStack() as stack:
             folder = stack.enter_context(self._scratch_folder())
-            risks = [Risk(self._record, self._hashed())] if self.plan.to_store else []
+            risks = [Risk(self._record, self._hashed())] if self.plan.at_risk else []
             _record(self._record, self._job, self._before, risks[0].checkpoints if risks else [])
-            self.plan = replace(self.plan, to_store=risks)
-            stack.enter_context(protected(self._session, self.plan))
+            self.plan = replace(self.plan, at_risk=risks)
+            stack.enter_context(backed_up(self._session, self.plan.job, self.plan.at_risk))
             yield folder
 
     def tidy(self) -> None:
@@ -195,7 +195,7 @@ class TrialBackup:
         self._refuse_if_shared({location(unit) for unit in (*new, *changed)})
         for unit in new:
             restore.move(self._record, _checkpoint(0, unit, now[unit]), self._set_aside)
-        if changed and not self.plan.to_store:
+        if changed and not self.plan.at_risk:
             names = ", ".join(shown(location(unit)) for unit in changed[:3])
             raise GuardError(
                 f"{names} changed during a trial, though its output was sent elsewhere. If the "
@@ -211,7 +211,7 @@ class TrialBackup:
 
     @property
     def _stored(self) -> list[Checkpoint]:
-        return [checkpoint for risk in self.plan.to_store for checkpoint in risk.checkpoints]
+        return [checkpoint for risk in self.plan.at_risk for checkpoint in risk.checkpoints]
 
     @property
     def _set_aside(self) -> Path:
@@ -253,21 +253,19 @@ class TrialBackup:
             plan = plan_output(draft, self._job, in_place=in_place)
         for run in live:
             plan_output(run, self._job, in_place=in_place)  # for its refusal
-            if plan.to_store and any(
-                os.path.isabs(c.path) for c in run.read_manifest().checkpoints
-            ):
+            if plan.at_risk and any(os.path.isabs(c.path) for c in run.read_manifest().checkpoints):
                 raise GuardError(f"{run.id} is saving where a trial might.\n{WAYS_OUT}")
-        if plan.to_store and len(found) > _MAX_CHECKPOINTS:
+        if plan.at_risk and len(found) > _MAX_CHECKPOINTS:
             raise GuardError(
                 f"{plural(len(found), 'file')} here could be checkpoints, too many to store first. "
                 f"Leave a dataset out with --ignore GLOB.\n{WAYS_OUT}"
             )
         is_small = sum(c.size_bytes or 0 for c in found) <= _STORED_REGARDLESS_BYTES
         is_small &= 0 < len(found) <= _MAX_CHECKPOINTS
-        if is_small and not (plan.to_store or live or in_place):
+        if is_small and not (plan.at_risk or live or in_place):
             risks = [Risk(draft, found)]
             writes = f"{plan.writes}; in case it strays, {put_back_promise(risks)}"
-            return replace(plan, writes=writes, to_store=risks)
+            return replace(plan, writes=writes, at_risk=risks)
         return plan
 
     def _hashed(self) -> list[Checkpoint]:

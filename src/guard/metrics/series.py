@@ -19,7 +19,7 @@ from guard.core.atomic import write_atomic
 from guard.metrics import history, names
 from guard.metrics.files import latest_file
 from guard.metrics.history import SOURCES, Point, to_record
-from guard.runs.checkpoints import read_checkpoints
+from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.records import Checkpoint, Manifest, Metrics
 from guard.runs.run import RunFolder
 
@@ -249,7 +249,7 @@ class Lineage:
             history.rewrite(self._run, self._marked())
 
     def _trace(self, manifest: Manifest) -> None:
-        checkpoints = {c.number: c for c in (*manifest.checkpoints, *read_checkpoints(self._run))}
+        checkpoints = {c.number: c for c in recorded_checkpoints(self._run, manifest)}
         attempts = {attempt.number: attempt for attempt in manifest.attempts}
         attempt = manifest.attempts[-1]
         self.checkpoint = checkpoints.get(attempt.resumed_from or 0)

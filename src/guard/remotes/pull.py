@@ -15,15 +15,16 @@ from msgspec.structs import replace
 from guard.core import jsonio
 from guard.core.atomic import replacing, write_atomic
 from guard.core.errors import GuardError
+from guard.core.progress import OnProgress, no_progress
 from guard.core.threads import signals_blocked
 from guard.core.units import MIB
 from guard.remotes import relocate
 from guard.remotes.format import CheckpointEntry, Revision, is_record_file, parsed, record_files
 from guard.remotes.push import DivergedError
-from guard.remotes.relocate import are_strangers, history_of, recorded, standing
+from guard.remotes.relocate import are_strangers, history_of, standing
 from guard.remotes.remote import Head, Remote
 from guard.remotes.transport import RemoteError
-from guard.runs.checkpoints import artifact_hashes, write_sums
+from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints, write_sums
 from guard.runs.lookup import all_runs, is_run
 from guard.runs.records import LIVE_STATES, SCHEMA_VERSION, Checkpoint, Manifest, Reason
 from guard.runs.run import (
@@ -38,7 +39,7 @@ from guard.runs.run import (
 from guard.runs.writer import AttemptResult, RunWriter, final_manifest
 from guard.store import Hold, Store
 from guard.store.holds import new_hold
-from guard.store.repository import OnProgress, Repository, no_progress
+from guard.store.repository import Repository
 
 _MIN_FREE_BYTES = 256 * MIB
 _LOST = Reason("guard_died", "the run was still live when it was last pushed")
@@ -124,7 +125,9 @@ class _Pull:
             source, manifest = (draft, self._theirs) if replaces else (self.run, self._ours)
             assert manifest
             checkpoints = (
-                self._settled(source, manifest) if replaces else recorded(source, manifest)
+                self._settled(source, manifest)
+                if replaces
+                else recorded_checkpoints(source, manifest)
             )
             before = self._store.holds(self.run)
             holds = self._fetch_checkpoints(source, manifest, checkpoints)
@@ -155,7 +158,7 @@ class _Pull:
         is_live = ours.state in LIVE_STATES and not relocate.ran_elsewhere(run, ours)
         if is_live and (not supervisor or liveness(run, supervisor) != "dead"):
             raise GuardError(f"{run.id} is live in {run.runs_dir}, so a pull cannot replace it")
-        history = history_of(run, ours, recorded(run, ours))
+        history = history_of(run, ours, recorded_checkpoints(run, ours))
         place = standing(history, self._snapshot.history)
         if place == "diverged" and not self.force:
             both = shlex.join([run.id, self.remote.name])
@@ -209,11 +212,11 @@ class _Pull:
 
     def _settled(self, draft: RunFolder, manifest: Manifest) -> list[Checkpoint]:
         """What this machine knew of its own files stands. No other is here."""
-        ours = recorded(self.run, self._ours) if self._ours else []
+        ours = recorded_checkpoints(self.run, self._ours) if self._ours else []
         known = {(c.number, c.sha256): c for c in ours}
         # A folder may have gained a file since it was sent, and only what was sent can be had.
         sent = {entry.checkpoint.number: entry.checkpoint for entry in self._snapshot.checkpoints}
-        theirs = (sent.get(c.number, c) for c in recorded(draft, manifest))
+        theirs = (sent.get(c.number, c) for c in recorded_checkpoints(draft, manifest))
         return [
             known.get((c.number, c.sha256)) or replace(relocate.confined(c), present=False)
             for c in theirs

@@ -21,6 +21,7 @@ from guard.checkpoints.retention import wanted, worth_storing
 from guard.checkpoints.storing import keep_setting
 from guard.core import jsonio
 from guard.core.errors import GuardError
+from guard.core.progress import OnProgress, no_progress
 from guard.policy.limits import least_free_bytes
 from guard.remotes.format import (
     PACK_BYTES,
@@ -38,15 +39,15 @@ from guard.remotes.format import (
     record_files,
     revision_name,
 )
-from guard.remotes.relocate import are_strangers, covers, history_of, recorded, standing
+from guard.remotes.relocate import are_strangers, covers, history_of, standing
 from guard.remotes.remote import Head, RaceError, Remote
 from guard.remotes.transport import RemoteError
-from guard.runs.checkpoints import file_hashes
+from guard.runs.checkpoints import file_hashes, recorded_checkpoints
 from guard.runs.records import LIVE_STATES, Checkpoint
 from guard.runs.run import RunFolder
 from guard.store import ChangedError, StoreError
 from guard.store.records import Version
-from guard.store.repository import OnProgress, Repository, no_progress
+from guard.store.repository import Repository
 
 _MAX_LENDERS = 8  # each costs a few requests
 
@@ -187,7 +188,7 @@ class _Push:
         self._is_live = self._manifest.state in LIVE_STATES
         self._seals = self._manifest.state == "completed" or not (self._is_live or self.mirroring)
         self._keep = keep_setting(self._manifest)
-        self._checkpoints = recorded(self.run, self._manifest)
+        self._checkpoints = recorded_checkpoints(self.run, self._manifest)
         self._problems: list[str] = []
 
     def carry_out(self) -> Pushed:
@@ -215,7 +216,7 @@ class _Push:
         )
 
     def _history(self) -> list[Reach]:
-        return history_of(self.run, self._manifest, recorded(self.run, self._manifest))
+        return history_of(self.run, self._manifest, recorded_checkpoints(self.run, self._manifest))
 
     def _refuse_to_replace(self, head: Head | None) -> None:
         ours, theirs = self._history(), head.snapshot.history if head else []

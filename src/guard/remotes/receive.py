@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from guard.core.progress import OnProgress
 from guard.core.units import MIB
 from guard.remotes.format import PACK_BYTES, CheckpointEntry, Inventory, PackLocation
 from guard.remotes.remote import Remote
@@ -12,7 +13,7 @@ from guard.store.blocks import is_sound
 from guard.store.files import Meter
 from guard.store.holds import write_hold
 from guard.store.records import Version
-from guard.store.repository import OnProgress, Repository
+from guard.store.repository import Repository
 
 _LARGEST_GAP_BYTES = MIB  # skipping less does not repay another request
 

@@ -20,7 +20,6 @@ from guard.core.atomic import write_atomic
 from guard.core.paths import repository_root
 from guard.remotes.format import RUN_ID, Reach, is_plain, is_record_file
 from guard.remotes.transport import RemoteError
-from guard.runs.checkpoints import read_checkpoints
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
 from guard.runs.run import RunFolder
 
@@ -128,12 +127,6 @@ def moved(manifest: Manifest, moves: Mapping[str, str]) -> Manifest:
     plain = jsonio.to_plain(manifest)
     new = jsonio.from_plain(plain | {name: swapped(plain[name]) for name in _MOVED}, Manifest)
     return replace(new, cwd=moves.get(manifest.cwd, new.cwd))
-
-
-def recorded(run: RunFolder, manifest: Manifest) -> list[Checkpoint]:
-    """Oldest first. The manifest has what a full disk kept out of the ledger."""
-    by_number = {c.number: c for c in (*manifest.checkpoints, *read_checkpoints(run))}
-    return [by_number[number] for number in sorted(by_number)]
 
 
 def history_of(

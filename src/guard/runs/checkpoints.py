@@ -1,28 +1,39 @@
-"""A run's checkpoints as recorded: checkpoints.jsonl, and the hashes that follow from it."""
+"""Reading a run's ledger, checkpoints.jsonl, and what follows from it: hashes and progress."""
 
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 from guard.core import jsonio
 from guard.core.atomic import write_atomic
 from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
 
+MAX_IDLE_ATTEMPTS = 3  # in a row, after which nothing resumes a run by itself
+
 
 def read_checkpoints(run: RunFolder) -> list[Checkpoint]:
-    """Every version, oldest first, as last recorded."""
+    """Every checkpoint in the ledger, oldest first, as last recorded."""
     lines = jsonio.read_lines(run.checkpoints_file, Checkpoint)
     return sorted({line.number: line for line in lines}.values(), key=lambda c: c.number)
 
 
-def recorded_checkpoints(run: RunFolder, manifest: Manifest) -> list[Checkpoint]:
-    """Every version, oldest first. The manifest has what a full disk kept out of the ledger."""
+def recorded_checkpoints(run: RunFolder, manifest: Manifest | None = None) -> list[Checkpoint]:
+    """As `read_checkpoints`, with those that only the manifest has, as after a full disk.
+
+    The manifest is read if it is not given.
+    """
     try:
         ledger = read_checkpoints(run)
     except OSError:
         ledger = []
-    by_number = {c.number: c for c in (*manifest.checkpoints, *ledger)}
+    by_number = {c.number: c for c in (*(manifest or run.read_manifest()).checkpoints, *ledger)}
     return [by_number[number] for number in sorted(by_number)]
+
+
+def files_of(run: RunFolder, checkpoint: Checkpoint) -> set[Path]:
+    """Where the checkpoint's files were written."""
+    return set(map(run.resolve, file_hashes(checkpoint) or [checkpoint.path]))
 
 
 def file_hashes(checkpoint: Checkpoint) -> dict[str, str]:
@@ -44,14 +55,22 @@ def write_sums(run: RunFolder, hashes: dict[str, str]) -> None:
 def sum_line(path: str, sha256: str) -> bytes:
     """A line as `sha256sum` writes it, with its escapes for awkward names."""
     escaped = path.replace("\\", "\\\\").replace("\n", "\\n").replace("\r", "\\r")
-    return os.fsencode("\\" * (escaped != path) + f"{sha256}  {escaped}\n")
+    prefix = "" if escaped == path else "\\"
+    return os.fsencode(f"{prefix}{sha256}  {escaped}\n")
 
 
-def last_good(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
-    """The newest intact checkpoint of the run's own that can still be had, resume points first."""
-    good = (
-        c
-        for c in checkpoints
-        if c.state == "intact" and c.owner == "run" and (c.present or c.stored)
-    )
-    return max(good, key=lambda c: (c.role == "resume", c.number), default=None)
+def idle_attempts(manifest: Manifest, first: int) -> int:
+    """How many of the latest attempts in a row saved no resume point beyond where they began.
+
+    Those before number `first` are not counted.
+    """
+    by_number = {c.number: c for c in manifest.checkpoints}
+    idle = 0
+    for attempt in reversed(manifest.attempts[first - 1 :]):
+        start = by_number.get(attempt.resumed_from or 0)
+        saves = (c for c in manifest.checkpoints if c.attempt == attempt.number)
+        for save in (c for c in saves if c.state == "intact" and c.role == "resume"):
+            if start is None or save.step is None or start.step is None or save.step > start.step:
+                return idle
+        idle += 1
+    return idle

@@ -36,7 +36,7 @@ def all_runs(runs_dir: Path) -> list[RunFolder]:
 
 
 def is_run(folder: Path | str) -> bool:
-    """--run-id gives a folder any name, and the user's own folders may have a manifest.json too."""
+    """Whether it holds a manifest of guard's. The user's folders may have a manifest.json too."""
     try:
         with open(f"{folder}/manifest.json", "rb", buffering=0) as manifest:
             head = manifest.read(_HEAD_BYTES)
@@ -46,7 +46,7 @@ def is_run(folder: Path | str) -> bool:
 
 
 def start_order(run_id: str, started_at: str) -> tuple[str, str]:
-    """An id that guard made up gives the start, but only to the second."""
+    """A key that sorts runs by start. An id that guard made up gives that, but only to a second."""
     made_up = re.match(r"\d{8}-\d{6}(?=__)", run_id)
     second = made_up[0] if made_up else re.sub("[-:]", "", started_at[:19]).replace("T", "-")
     return second, started_at
@@ -66,8 +66,9 @@ def find_run(runs_dir: Path, reference: str | None) -> RunFolder:
         return max(named, key=lambda run: named[run].started_at)
     prefixed = [run for run in runs if reference and run.id.startswith(reference)]
     if len(prefixed) > 1:
-        ids = ", ".join(run.id for run in prefixed[-5:]) + (" and more" * (len(prefixed) > 5))
-        raise UsageError(f"{reference!r} could be any of {ids}")
+        ids = ", ".join(run.id for run in prefixed[-5:])
+        more = " and more" if len(prefixed) > 5 else ""
+        raise UsageError(f"{reference!r} could be any of {ids}{more}")
     if not prefixed:
         raise GuardError(f"no run {reference!r} in {runs_dir}; see guard ls")
     return prefixed[0]

@@ -6,11 +6,11 @@ A training script imports this, so it needs only the standard library.
 from contextlib import suppress
 from pathlib import Path
 
-REPLAYS_FOLDER = ".replays"
+REPLAYS_FOLDER = ".replays"  # in the runs folder: the scratch checkouts of replays
+REPLAY_LINK = ".run"  # in one of those: a link to the run that uses it
 
-PENDING_BACKUP = (
-    ".put-back.json"  # there while its checkpoints are stored, and a guest writes among them
-)
+PENDING_BACKUP = ".put-back.json"  # lists checkpoints that are stored, and yet to be put back
+SELF_RESUMING = ".self-resuming"  # the script has called guard.checkpoint()
 _SEED = ".seed"
 
 
@@ -25,3 +25,14 @@ def recorded_seed(run_path: Path) -> int | None:
         return int((run_path / _SEED).read_bytes())
     except (OSError, ValueError):
         return None
+
+
+def is_self_resuming(run_path: Path) -> bool:
+    """Whether the run's script has asked guard for its checkpoint, so needs no resume arguments."""
+    return (run_path / SELF_RESUMING).exists()
+
+
+def inherit_self_resuming(original_path: Path, run_path: Path) -> None:
+    """A branch or a replay may crash before its script has shown that it, too, asks."""
+    if is_self_resuming(original_path):
+        (run_path / SELF_RESUMING).touch()

@@ -1,9 +1,4 @@
-"""One run's folder: the names of its files, and reading and writing its records.
-
-Making a run's folder.
-
-Whether a run that its manifest calls live still is.
-"""
+"""A run's folder: the names of its files, reading its records, creating it, and its lock."""
 
 import fcntl
 import os
@@ -17,10 +12,11 @@ from typing import Literal, TypeVar
 from msgspec import Struct
 
 from guard.core import jsonio, procfs
-from guard.core.errors import GuardError
+from guard.core.errors import GuardError, UsageError
 from guard.runs.records import SCHEMA_VERSION, Manifest, Process, Status, Supervisor
 
 RUNS_DIR_NAME = "guard-runs"
+_MAX_ID_LENGTH = 100
 
 T = TypeVar("T")
 
@@ -36,9 +32,17 @@ class _Versioned(Struct):
 
 
 class RunFolder:
+    """The folder of one run. Two are equal if their paths are."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.id = path.name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RunFolder) and other.path == self.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
 
     def __repr__(self) -> str:
         return f"RunFolder({self.path!r})"
@@ -102,6 +106,7 @@ class RunFolder:
         return os.fspath(path).removeprefix(f"{self.path}/")
 
     def resolve(self, recorded: str) -> Path:
+        """The absolute path of one that a record gives."""
         return self.path / recorded
 
     def read_manifest(self) -> Manifest:
@@ -132,7 +137,7 @@ class RunFolder:
 
 
 class IdTakenError(GuardError):
-    """By another guard just now, or by something that is no run."""
+    """The folder that --run-id names exists: another guard just made it, or it is no run."""
 
 
 def create_run(runs_dir: Path, name: str, commit: str | None, undo: ExitStack) -> RunFolder:
@@ -154,7 +159,21 @@ def create_run(runs_dir: Path, name: str, commit: str | None, undo: ExitStack) -
 
 
 def slug(name: str) -> str:
+    """A name as it appears in a run's id."""
     return re.sub(r"[^a-z0-9]+", "-", name.lower())[:40].strip("-") or "run"
+
+
+def checked_id(run_id: str) -> str:
+    """The value of --run-id. Raises UsageError if it cannot name a run's folder."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", run_id) or len(run_id) > _MAX_ID_LENGTH:
+        raise UsageError(
+            f"--run-id: {run_id[: _MAX_ID_LENGTH + 1]!r} is not an id. It takes up to "
+            f"{_MAX_ID_LENGTH} letters, digits, dots, dashes and underscores, and starts with a "
+            "letter or a digit"
+        )
+    if run_id == "latest":
+        raise UsageError("--run-id: 'latest' is the link to the newest run; choose another id")
+    return run_id
 
 
 def create_named_run(runs_dir: Path, run_id: str, undo: ExitStack) -> RunFolder:
@@ -196,6 +215,7 @@ def make_runs_dir(runs_dir: Path) -> None:
 
 
 def mark_latest(run: RunFolder) -> None:
+    """Point the runs folder's `latest` link at this run."""
     draft = run.path / ".latest"
     with suppress(OSError):  # some filesystems have no links, and lookup does without
         os.symlink(run.id, draft)
@@ -203,6 +223,7 @@ def mark_latest(run: RunFolder) -> None:
 
 
 def this_supervisor(control: str | None = None) -> Supervisor:
+    """This process, as a record names its writer. `control` is the name of its socket."""
     own = procfs.stat(os.getpid())
     return Supervisor(
         host=os.uname().nodename,
@@ -214,7 +235,9 @@ def this_supervisor(control: str | None = None) -> Supervisor:
 
 
 def liveness(run: RunFolder, supervisor: Supervisor) -> Liveness:
-    """Only the run's own host can tell; to the others it is `elsewhere`.
+    """Whether the guard of a run that its manifest calls live is still there.
+
+    Only the run's own host can tell; to the others it is `elsewhere`.
 
     The lock outlives guard while the keeper stops the tree, and can be seen from a container, in
     which the pid means nothing.

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from guard.core import clock, jsonio
 from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError
-from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints
+from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints, write_sums
 from guard.runs.markers import recorded_seed
-from guard.runs.records import Attempt, Event, Manifest, Reason, State, Status
+from guard.runs.records import Attempt, Checkpoint, Event, Manifest, Reason, State, Status
 from guard.runs.run import RunFolder, take_lock
 
 LIMIT_EXIT_CODE = 124
@@ -66,6 +66,18 @@ def amending(run: RunFolder) -> Iterator[RunWriter]:
     finally:
         run.lock_file.unlink(missing_ok=True)
         os.close(lock)
+
+
+def amend_checkpoints(run: RunFolder, changed: list[Checkpoint]) -> None:
+    """Record new facts about an ended run's checkpoints. Raises GuardError if it is live."""
+    with amending(run) as writer:
+        manifest = run.read_manifest()
+        by_number = {c.number: c for c in (*recorded_checkpoints(run, manifest), *changed)}
+        jsonio.append_line(run.checkpoints_file, *changed)
+        checkpoints = list(by_number.values())
+        hashes = artifact_hashes(checkpoints)
+        writer.write_manifest(replace(manifest, checkpoints=checkpoints, artifact_hashes=hashes))
+        write_sums(run, hashes)
 
 
 def new_event(attempt: int, name: str, message: str, kind: str | None = None) -> Event:

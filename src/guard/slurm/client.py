@@ -1,9 +1,7 @@
-"""What guard asks of Slurm, through its own commands.
-
-Stopping the run before Slurm does.
+"""Asking Slurm about a job, through scontrol, and watching the job's time limit.
 
 Slurm's own SIGTERM goes to every process at once, loader workers too, and a batch script hears
-nothing of a preemption until its grace time is over. So guard watches the job's clock itself.
+nothing of a preemption until its grace time is over. So guard stops the run before Slurm does.
 """
 
 import math
@@ -23,6 +21,7 @@ _TIMEOUT_S = 30.0  # by default, Slurm's commands give up on the controller afte
 
 TIME_LIMIT, PREEMPTION = "time_limit", "preemption"
 
+_WATCHER = "slurm-clock"
 _TO_FINISH_S = 30.0  # after the grace: for hashing the last save, and for requeueing
 _PREEMPTIBLE_POLL_S = 30.0
 _POLL_S = 300.0  # each look is a request to a controller that the whole cluster shares
@@ -62,7 +61,7 @@ class JobInfo(NamedTuple):
 
 
 def job_info(job_id: str) -> JobInfo:
-    """Raises GuardError."""
+    """Ask the controller about a job. Raises GuardError."""
     shown = _scontrol("show", "job", job_id)
     head = rf"^JobId={re.escape(job_id)} (?:ArrayJobId=(\d+) ArrayTaskId=(\d+) )?"
     # The job's name comes before these fields, and its paths after: users' text.
@@ -85,7 +84,7 @@ def job_info(job_id: str) -> JobInfo:
 
 
 def request_requeue(job: JobInfo) -> None:
-    """Raises GuardError. Without `Incomplete`, Slurm would revive a job cancelled just now."""
+    """Requeue it, or raise GuardError. Without `Incomplete`, Slurm revives a cancelled job."""
     _scontrol("requeue", *([] if job.timed_out else ["Incomplete"]), job.name)
 
 
@@ -124,7 +123,7 @@ def lead_s(grace_s: float) -> float:
 
 
 def due_in_s(job: JobInfo, grace_s: float) -> float:
-    """A short job still gets half of its time to train in."""
+    """The time until a stop must begin. A short job still gets half of its time to train in."""
     return 0.0 if job.preempted else job.left_s - min(lead_s(grace_s), job.limit_s / 2)
 
 
@@ -142,8 +141,12 @@ def cause_of_stop(job: JobInfo, grace_s: float) -> str | None:
 
 
 def watch_time_limit(job_id: str, job: JobInfo, grace_s: float) -> None:
+    """Send this process SIGTERM when a stop is due. One thread serves all of its runs."""
+    if any(thread.name == _WATCHER for thread in threading.enumerate()):
+        return
     with signals_blocked():
-        threading.Thread(target=_watch, args=(job_id, job, grace_s), daemon=True).start()
+        arguments = job_id, job, grace_s
+        threading.Thread(target=_watch, name=_WATCHER, args=arguments, daemon=True).start()
 
 
 def _watch(job_id: str, job: JobInfo, grace_s: float) -> None:

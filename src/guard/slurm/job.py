@@ -1,8 +1,8 @@
-"""guard inside a Slurm job: `prepare` before the run, and `conclude` after it."""
+"""Running inside a Slurm job: `prepare` before the run, and `conclude` after it."""
 
 import os
 import sys
-import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -10,79 +10,93 @@ from msgspec.structs import replace
 
 from guard.core import clock
 from guard.core.errors import GuardError, StartError
-from guard.core.text import guard_message
 from guard.core.units import format_duration
-from guard.launch.attempt import resume_points
-from guard.launch.resume_args import with_resume_args
-from guard.runs.records import LIVE_STATES, Event, Manifest
+from guard.runs.records import LIVE_STATES, Manifest
 from guard.runs.run import RunFolder, liveness
-from guard.runs.writer import RunWriter
 from guard.slurm import client
 from guard.slurm.client import JobInfo
 from guard.slurm.requeue import JobRuns, requeue, was_cut_short
 from guard.supervisor.job import Job
 from guard.supervisor.recovery import finish_lost
-from guard.supervisor.session import Session
+from guard.supervisor.session import Session, raise_unhandled
 from guard.supervisor.start import Interrupted
 
 if TYPE_CHECKING:
     from guard.supervisor.attempt import Outcome
 
 _CAUSES = {client.TIME_LIMIT: "is at its time limit", client.PREEMPTION: "is being preempted"}
-_WATCHED = "GUARD_SLURM_JOB"  # tells a guard within the run that one above it minds this job
+_WATCHED = "GUARD_SLURM_JOB"  # tells a guard within the run that one above it watches this job
 _ENDED_WITHIN_S = 60.0  # until Slurm ends a requeued job, its script must not go on
 _SILENT_S = 60.0  # a live run writes its status each second
 
 
-def prepare(job: Job) -> Job:
-    """The job as it is to run here. Raises GuardError if it is not to run, now or again."""
+def prepare(session: Session, job: Job, *, may_requeue: bool) -> tuple[Job, bool]:
+    """Start watching the Slurm job's time limit. Raises GuardError if the job is not to run.
+
+    Returns the job as it is to run here, and whether its run had an attempt before a requeue.
+    """
     if _is_nested():
-        return job
+        return job, False
     job_id, grace_s = job.environment["SLURM_JOB_ID"], job.settings.grace
     job = _on_its_gpus(replace(job, environment={**job.environment, _WATCHED: job_id}))
     try:
-        standing = client.job_info(job_id)
+        info = client.job_info(job_id)
     except GuardError as error:
-        standing, job = None, _warned(job, f"guard cannot see job {job_id}'s time limit: {error}.")
-    if standing and standing.state == "COMPLETING":
+        info, job = None, _warned(job, f"guard cannot see job {job_id}'s time limit: {error}.")
+    if info and info.state == "COMPLETING":
         raise StartError(f"not started: Slurm is ending job {job_id}")
-    if standing and not standing.going:  # a shell that has outlived its allocation
-        return job
-    if _is_scripted(job, standing):
-        job = _with_its_run(job, standing)
-    if standing is None:
-        return job
-    if client.due_in_s(standing, grace_s) <= 0:
-        return _too_late(job, standing)
-    client.watch_time_limit(job_id, standing, grace_s)
-    return _warned(job, *_doubts(job, standing))
+    if info and not info.going:  # a shell that has outlived its allocation
+        return job, False
+    has_run_before, may_requeue = False, may_requeue and _is_scripted(job, info)
+    if may_requeue:
+        job, has_run_before = _with_its_run(job, info)
+    if info is None:
+        return job, has_run_before
+    if client.due_in_s(info, grace_s) <= 0:
+        if may_requeue:
+            _requeue_before_start(session, job, info)
+        late = (
+            f"job {job_id} is about to end, too soon for guard to stop the run before Slurm does."
+        )
+        return _warned(job, late), has_run_before
+    client.watch_time_limit(job_id, info, grace_s)
+    return _warned(job, *_warnings(job, info)), has_run_before
 
 
-def conclude(session: Session, job: Job, outcome: "Outcome") -> None:
-    """Requeue the job, if its time limit or a preemption is what ended the run."""
+def conclude(
+    session: Session,
+    job: Job,
+    outcome: "Outcome",
+    check_resumable: Callable[[RunFolder, Job], None] | None,
+) -> None:
+    """Requeue the Slurm job, if its time limit or a preemption is what ended the run.
+
+    `check_resumable` raises GuardError if a requeue would be of no use. With None, there is none.
+    """
     by_slurm = was_cut_short(outcome.manifest) and not session.told_to_stop
     if not by_slurm or _is_nested():
         return
     job_id, grace_s, cause = job.environment["SLURM_JOB_ID"], job.settings.grace, None
     try:
-        standing = client.job_info(job_id)
-        if (cause := client.cause_of_stop(standing, grace_s)) is None:
+        info = client.job_info(job_id)
+        if (cause := client.cause_of_stop(info, grace_s)) is None:
             return
-        _tell(session, outcome, "slurm", cause, f"job {job_id} {_CAUSES[cause]}")
-        if not _is_scripted(job, standing):
+        session.announce(outcome, "slurm", f"job {job_id} {_CAUSES[cause]}", cause)
+        session.console.flush()  # Slurm may end the job at any moment
+        if check_resumable is None or not _is_scripted(job, info):
             return
         with suppress(Interrupted):  # Slurm's warning may have come after guard's own
             session.wait(0)
         if outcome.manifest.node:  # node 0 decides, and srun may kill it once another has exited
             session.wait(grace_s + _ENDED_WITHIN_S)
             return
-        resume_points(outcome.run)  # these two raise if the run could not be resumed
-        with_resume_args(outcome.run, job)
-        requeue(job_id, standing, JobRuns(job, standing), grace_s)
+        check_resumable(outcome.run, job)
+        requeue(job_id, info, JobRuns(job, info), grace_s)
     except (GuardError, OSError) as error:
-        _tell(session, outcome, "gave_up", cause, f"not requeueing job {job_id}: {error}")
+        session.announce(outcome, "gave_up", f"not requeueing job {job_id}: {error}", cause)
         return
-    _tell(session, outcome, "requeued", cause, f"requeued job {job_id}; it will resume the run")
+    session.announce(outcome, "requeued", f"requeued job {job_id}; it will resume the run", cause)
+    session.console.flush()
     session.wait(_ENDED_WITHIN_S)
 
 
@@ -97,26 +111,29 @@ def _on_its_gpus(job: Job) -> Job:
     return replace(job, environment={"CUDA_DEVICE_ORDER": "PCI_BUS_ID", **job.environment})
 
 
-def _is_scripted(job: Job, standing: JobInfo | None) -> bool:
-    """Someone may be typing even in a batch job, as in one that serves a desktop or Jupyter."""
-    is_batch = standing.is_batch if standing else job.environment.get("ENVIRONMENT") == "BATCH"
+def _is_scripted(job: Job, info: JobInfo | None) -> bool:
+    """Whether a batch script runs guard. A person may, even in a batch job that serves Jupyter."""
+    is_batch = info.is_batch if info else job.environment.get("ENVIRONMENT") == "BATCH"
     return is_batch and not os.isatty(0)
 
 
-def _with_its_run(job: Job, standing: JobInfo | None) -> Job:
-    roster = JobRuns(job, standing)
+def _with_its_run(job: Job, info: JobInfo | None) -> tuple[Job, bool]:
+    """The job with the run id that it keeps across requeues, and whether that run has begun."""
+    runs_of_job = JobRuns(job, info)
     try:
-        with roster.opened() as book:
-            line = roster.claim(book, job.run.id if job.run else job.run_id)
-            if line.first_round < roster.round and len(line.nodes) == 1:
-                _close_if_node_failed(roster.run(line))
+        with runs_of_job.opened() as record:
+            line = runs_of_job.find_line(record, job.run.id if job.run else job.run_id)
+            if line.first_round < runs_of_job.round and len(line.nodes) == 1:
+                _close_if_node_failed(runs_of_job.run(line))
     except OSError as error:
         where = job.settings.runs_dir
         raise StartError(f"cannot write to {where}: {error.strerror}; see --runs-dir") from None
-    manifest = roster.manifest(line)
-    if manifest and line.first_round < roster.round and len(manifest.attempts) < line.first_attempt:
-        _skip_if_done(manifest, by_guard=book.requeued_round == roster.round - 1)
-    return job if job.run else replace(job, run_id=line.run_id)
+    manifest = runs_of_job.manifest(line)
+    attempts = len(manifest.attempts) if manifest else 0
+    has_run_before = line.first_round < runs_of_job.round and attempts > line.earlier_attempts
+    if manifest and has_run_before and attempts < line.first_attempt:
+        _skip_if_done(manifest, by_guard=record.requeued_round == runs_of_job.round - 1)
+    return job if job.run else replace(job, run_id=line.run_id), has_run_before
 
 
 def _close_if_node_failed(run: RunFolder) -> None:
@@ -136,36 +153,29 @@ def _skip_if_done(manifest: Manifest, *, by_guard: bool) -> None:
         raise StartError(message, manifest.exit_code or 0)
 
 
-def _too_late(job: Job, standing: JobInfo) -> Job:
+def _requeue_before_start(session: Session, job: Job, info: JobInfo) -> None:
+    """Leave the run to the next round, and exit. Returns only if Slurm will not requeue."""
     job_id = job.environment["SLURM_JOB_ID"]
-    left = f"job {job_id} is about to end"
-    if _is_scripted(job, standing):
-        with suppress(GuardError, OSError):
-            requeue(job_id, standing, JobRuns(job, standing), job.settings.grace)
-            print(guard_message(f"{left}, so it was requeued before {job.name}."), file=sys.stderr)
-            time.sleep(_ENDED_WITHIN_S)
-            sys.exit(125)
-    return _warned(job, f"{left}, too soon for guard to stop the run before Slurm does.")
+    with suppress(GuardError, OSError):
+        requeue(job_id, info, JobRuns(job, info), job.settings.grace)
+        session.console.warn(f"job {job_id} is about to end, so it was requeued before {job.name}.")
+        session.console.flush()
+        try:
+            session.wait(_ENDED_WITHIN_S)
+        except Interrupted as ended:  # by Slurm, with the rest of the job
+            raise_unhandled(ended.number)
+        sys.exit(125)
 
 
-def _doubts(job: Job, standing: JobInfo) -> list[str]:
-    doubts = []
-    if standing.limit_s / 2 < job.settings.grace:
-        half = format_duration(standing.limit_s / 2)
-        doubts.append(f"the job's time limit leaves only {half} to save in; see --grace.")
+def _warnings(job: Job, info: JobInfo) -> list[str]:
+    warnings = []
+    if info.limit_s / 2 < job.settings.grace:
+        half = format_duration(info.limit_s / 2)
+        warnings.append(f"the job's time limit leaves only {half} to save in; see --grace.")
     if os.path.basename(job.command[0]) == "srun":
-        doubts.append("guard cannot watch what srun starts. Write srun guard exec … instead.")
-    return doubts
+        warnings.append("guard cannot watch what srun starts. Write srun guard exec … instead.")
+    return warnings
 
 
 def _warned(job: Job, *warnings: str) -> Job:
     return replace(job, warnings=[*job.warnings, *warnings])
-
-
-def _tell(session: Session, outcome: "Outcome", event: str, kind: str | None, text: str) -> None:
-    attempt = outcome.manifest.attempts[-1].number
-    line = Event(time=clock.stamp(), attempt=attempt, event=event, kind=kind, message=text)
-    with suppress(OSError):
-        RunWriter(outcome.run).append_event(line)
-    session.console.warn(*(text if "\n" in text else f"{text}.").split("\n"))
-    session.console.flush()

@@ -1,9 +1,8 @@
-"""Whether a batch job is worth another round, and asking Slurm for it.
+"""Requeueing a Slurm batch job, and finding its runs again when its script starts over.
 
-Which run each `guard exec` of a batch job has, so that a requeued job finds them again.
-
-Slurm runs a requeued job's script from the top. A line is known by its command, and lines that
-are alike by their order. Each pass through the script is a "round", counted from 0.
+Slurm runs a requeued job's script from the top; each pass is a "round", counted from 0. A file in
+the runs folder gives the run of each line that calls guard. A line is known by its command, and
+lines that are alike by their order.
 """
 
 import fcntl
@@ -20,8 +19,8 @@ from guard.command.launchers import node_layout
 from guard.core import jsonio
 from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError
-from guard.launch.restart import MAX_IDLE_ATTEMPTS, idle_attempts
 from guard.provenance.redaction import redact_command
+from guard.runs.checkpoints import MAX_IDLE_ATTEMPTS, idle_attempts
 from guard.runs.records import LIVE_STATES, Manifest
 from guard.runs.run import RecordError, RunFolder, make_runs_dir, slug
 from guard.slurm import client
@@ -33,6 +32,8 @@ _POLL_S = 0.2
 
 
 class JobRun(Struct, kw_only=True):
+    """One line of the batch script, and its run."""
+
     key: str
     run_id: str
     first_round: int
@@ -40,9 +41,12 @@ class JobRun(Struct, kw_only=True):
     step: str | None = None  # the srun whose nodes share it in that round
     nodes: list[str] = []
     first_attempt: int = 1  # of that round
+    earlier_attempts: int = 0  # that its run had before this job
 
 
 class JobRecord(Struct, kw_only=True):
+    """What is stored of one Slurm job, in `.slurm/` in the runs folder."""
+
     round: int
     start_s: int | None  # of that round
     lines: list[JobRun] = []
@@ -59,27 +63,29 @@ def slurm_dir(runs_dir: Path) -> Path:
 
 
 class JobRuns:
-    def __init__(self, job: Job, standing: JobInfo | None) -> None:
+    """The runs of the Slurm job that `job` is part of."""
+
+    def __init__(self, job: Job, info: JobInfo | None) -> None:
         self._job, self._runs_dir = job, job.settings.runs_dir
         self._job_id = job.environment["SLURM_JOB_ID"]
-        self._start_s = standing.start_s if standing else None
+        self._start_s = info.start_s if info else None
         # The variable can be inherited from the job that submitted this one.
         told = job.environment.get("SLURM_RESTART_COUNT", 0)
-        self.round = standing.restarts if standing else int(told)
+        self.round = info.restarts if info else int(told)
 
     @contextmanager
     def opened(self) -> Iterator[JobRecord]:
-        """Raises OSError."""
+        """Yield the job's record under a lock, and then save it. Raises OSError."""
         cluster = slug(self._job.environment.get("SLURM_CLUSTER_NAME", "slurm"))
         file = slurm_dir(self._runs_dir) / f"{cluster}-{self._job_id}.json"
         with file.with_suffix(".lock").open("a") as lock:
             with suppress(OSError):  # Lustre can be without locks; nodes still derive one id
                 fcntl.flock(lock, fcntl.LOCK_EX)
-            book = self._read(file)
-            yield book
-            write_atomic(file, jsonio.encode(book))
+            record = self._read(file)
+            yield record
+            write_atomic(file, jsonio.encode(record))
 
-    def claim(self, book: JobRecord, run_id: str | None) -> JobRun:
+    def find_line(self, record: JobRecord, run_id: str | None) -> JobRun:
         """This command's line, which is marked as reached in this round."""
         environment = self._job.environment
         layout = node_layout(self._job.command, environment)
@@ -87,7 +93,7 @@ class JobRuns:
         in_one_step = environment.get("SLURM_STEP_NUM_NODES") == str(layout.nodes)
         step = environment.get("SLURM_STEP_ID") if in_one_step else None
         node = os.uname().nodename if layout.number is None else str(layout.number)
-        alike = [line for line in book.lines if line.key == key]
+        alike = [line for line in record.lines if line.key == key]
         for line in alike:
             if shared and (line.round, line.step) == (self.round, step) and node not in line.nodes:
                 line.nodes.append(node)
@@ -95,9 +101,11 @@ class JobRuns:
         if earlier := [line for line in alike if line.round < self.round]:
             line = earlier[0]
         else:
-            run_id = run_id or self._new_id(len(book.lines) + 1)
-            book.lines.append(line := JobRun(key=key, run_id=run_id, first_round=self.round))
+            run_id = run_id or self._new_id(len(record.lines) + 1)
+            record.lines.append(line := JobRun(key=key, run_id=run_id, first_round=self.round))
         manifest = self.manifest(line)
+        if manifest and not earlier:
+            line.earlier_attempts = len(manifest.attempts)
         line.round, line.step, line.nodes = self.round, step, [node]
         line.first_attempt = len(manifest.attempts) + 1 if manifest else 1
         return line
@@ -112,11 +120,14 @@ class JobRuns:
 
     def _read(self, file: Path) -> JobRecord:
         with suppress(FileNotFoundError, ValueError):
-            book = jsonio.decode(file.read_bytes(), JobRecord)
+            record = jsonio.decode(file.read_bytes(), JobRecord)
             # Otherwise it is another job's: a cluster that is set up again counts from 1 again.
-            if book.round < self.round or (book.round, book.start_s) == (self.round, self._start_s):
-                book.round, book.start_s = self.round, self._start_s
-                return book
+            if record.round < self.round or (record.round, record.start_s) == (
+                self.round,
+                self._start_s,
+            ):
+                record.round, record.start_s = self.round, self._start_s
+                return record
         return JobRecord(round=self.round, start_s=self._start_s)
 
     def _key(self, shared: bool, run_id: str | None) -> str:
@@ -133,59 +144,59 @@ class JobRuns:
         return run_id if number == 1 else f"{run_id}-{number}"
 
 
-def requeue(job_id: str, job: JobInfo, roster: JobRuns, grace_s: float) -> None:
-    """Raises GuardError or OSError, which says why not."""
+def requeue(job_id: str, job: JobInfo, runs_of_job: JobRuns, grace_s: float) -> None:
+    """Ask Slurm to run the job again. Raises GuardError or OSError, which says why not."""
     if not job.may_requeue:
         raise GuardError("it was submitted without --requeue")
-    _await_others(roster, min(job.left_s - _TO_REQUEUE_S, grace_s))
-    with roster.opened() as book:
-        if book.requeued_round == roster.round:
+    _await_others(runs_of_job, min(job.left_s - _TO_REQUEUE_S, grace_s))
+    with runs_of_job.opened() as record:
+        if record.requeued_round == runs_of_job.round:
             return  # by another of its guards
         job = client.job_info(job_id)
         cause = cause_of_stop(job, grace_s)
         if cause is None:
             raise GuardError("Slurm has ended it meanwhile, or given it more time")
-        _refuse_if_futile(roster, book, job.limit_s if cause == TIME_LIMIT else None)
-        book.requeued_round = roster.round
+        _refuse_if_futile(runs_of_job, record, job.limit_s if cause == TIME_LIMIT else None)
+        record.requeued_round = runs_of_job.round
     client.request_requeue(job)
 
 
 def was_cut_short(manifest: Manifest) -> bool:
-    """As by Slurm, and not by a person, a limit or the script itself."""
+    """Whether the run ended as Slurm ends one, and not by `guard stop`, a limit or itself."""
     by_signal = manifest.reason is not None and manifest.reason.kind == "signal"
     return by_signal or manifest.state in ("lost", *LIVE_STATES)
 
 
-def _await_others(roster: JobRuns, patience_s: float) -> None:
+def _await_others(runs_of_job: JobRuns, timeout_s: float) -> None:
     """A requeue ends every process of the job, and another run may still be saving."""
-    deadline_s = time.monotonic() + patience_s
-    with roster.opened() as book:
-        lines = [line for line in book.lines if line.round == roster.round]
+    deadline_s = time.monotonic() + timeout_s
+    with runs_of_job.opened() as record:
+        lines = [line for line in record.lines if line.round == runs_of_job.round]
     while time.monotonic() < deadline_s:
-        if not any(m and m.state in LIVE_STATES for m in map(roster.manifest, lines)):
+        if not any(m and m.state in LIVE_STATES for m in map(runs_of_job.manifest, lines)):
             return
         time.sleep(_POLL_S)
 
 
-def _refuse_if_futile(roster: JobRuns, book: JobRecord, limit_s: float | None) -> None:
-    runs = [(line, m) for line in book.lines if (m := roster.manifest(line))]
-    began_afresh = any(line.first_round == roster.round for line in book.lines)
+def _refuse_if_futile(runs_of_job: JobRuns, record: JobRecord, limit_s: float | None) -> None:
+    runs = [(line, m) for line in record.lines if (m := runs_of_job.manifest(line))]
+    began_afresh = any(line.first_round == runs_of_job.round for line in record.lines)
     for line, manifest in runs:
-        if began_afresh and line.round < roster.round and was_cut_short(manifest):
+        if began_afresh and line.round < runs_of_job.round and was_cut_short(manifest):
             raise GuardError(
                 f"its script did not come back to {line.run_id}, so it would start afresh each "
                 "time. If a command differs from one time to the next, give it a --run-id"
             )
-    current = [(line, manifest) for line, manifest in runs if line.round == roster.round]
+    current = [(line, manifest) for line, manifest in runs if line.round == runs_of_job.round]
     if any(_progressed(line, manifest) for line, manifest in current):
-        book.idle_rounds = 0
+        record.idle_rounds = 0
         return
     for _, manifest in current:
         had_its_time = limit_s and (manifest.attempts[-1].duration_s or 0) > limit_s / 2
         if had_its_time and was_cut_short(manifest):
             raise GuardError("the run saved nothing further on within the time limit")
-    book.idle_rounds += 1
-    if book.idle_rounds >= MAX_IDLE_ATTEMPTS:
+    record.idle_rounds += 1
+    if record.idle_rounds >= MAX_IDLE_ATTEMPTS:
         raise GuardError(f"it made no progress {MAX_IDLE_ATTEMPTS} times in a row")
 
 

@@ -12,13 +12,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from guard.core.errors import GuardError, StartError, UsageError
-from guard.launch.resume_args import asks_guard, likely_arguments, resume_arguments
-from guard.launch.run_job import checked_id
 from guard.policy.limits import limits_from
 from guard.provenance.redaction import redact_command, redact_text
 from guard.provenance.startup import StartupFacts
 from guard.runs.options import OPTIONS
-from guard.runs.run import slug
+from guard.runs.run import checked_id, slug
 from guard.slurm.client import complaint, lead_s
 from guard.slurm.requeue import slurm_dir
 from guard.supervisor.job import Job
@@ -79,7 +77,7 @@ def submit_to_slurm(job: Job, *, gpus: int | None, sbatch_args: Sequence[str]) -
     with suppress(OSError):
         (folder / f"{job_id}.sh").write_bytes(os.fsencode(script))
     remarks = [f"sbatch: {said}"] if done.stderr.strip() or done.returncode else []
-    return Submitted(job_id, [*remarks, *_warnings(job)])
+    return Submitted(job_id, remarks)
 
 
 def batch_script(job: Job) -> tuple[str, dict[str, str]]:
@@ -141,12 +139,3 @@ def _split(sbatch_args: Sequence[str]) -> list[str]:
         return [word for text in sbatch_args for word in shlex.split(text)]
     except ValueError as error:
         raise UsageError(f"--sbatch-args: {str(error).lower()}") from None
-
-
-def _warnings(job: Job) -> list[str]:
-    if resume_arguments(job, None) is not None or asks_guard(job):
-        return []
-    return [
-        "warning: guard knows no way to tell this script its checkpoint, so it will not requeue "
-        f"the job. Add --resume-args '{likely_arguments(job)}', or --self-resuming."
-    ]

@@ -14,6 +14,7 @@ from typing import BinaryIO
 from msgspec import structs
 
 from guard.core.errors import UsageError
+from guard.core.progress import OnProgress
 from guard.formats.inspect import inspect_file
 from guard.store.codec import Compression
 from guard.store.errors import ChangedError, StoreError
@@ -23,7 +24,7 @@ from guard.store.ingest import Ingest
 from guard.store.lossy import Sparsify, selects
 from guard.store.pieces import find_extents
 from guard.store.records import Added, Hold, StoredFile, Tracked, Version
-from guard.store.repository import OnProgress, Repository, real
+from guard.store.repository import Repository, real
 from guard.store.transaction import Transaction, staging
 
 

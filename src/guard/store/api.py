@@ -8,6 +8,7 @@ from typing import BinaryIO, Literal
 
 from guard.core.errors import UsageError
 from guard.core.paths import real_path
+from guard.core.progress import OnProgress, no_progress
 from guard.runs.lookup import default_runs_dir
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
@@ -24,7 +25,7 @@ from guard.store.records import (
     Restored,
     Sizes,
 )
-from guard.store.repository import OnProgress, Repository, no_progress
+from guard.store.repository import Repository
 from guard.store.threads import default_threads
 
 PathLike = str | os.PathLike[str]

@@ -13,6 +13,7 @@ from pathlib import Path
 from guard.core import clock, procfs
 from guard.core.atomic import replacing
 from guard.core.errors import UsageError
+from guard.core.progress import OnProgress
 from guard.core.units import format_size
 from guard.formats.inspect import inspect_file
 from guard.runs.checkpoints import file_hashes, read_checkpoints
@@ -24,7 +25,7 @@ from guard.store.files import DRAFTS, Meter, read_chunks, sha256_of, signature
 from guard.store.read import verified_chunks
 from guard.store.records import Commit, Hold, Restored, StoredFile
 from guard.store.refs import Selection
-from guard.store.repository import OnProgress, Repository, real
+from guard.store.repository import Repository, real
 
 # How much later than a run's recorded end its last write may be. A lost run's end is a guess.
 _LATE_S, _LATE_IF_LOST_S = 2.0, 60.0

@@ -11,13 +11,14 @@ from typing import Literal
 
 from guard.core import clock, jsonio
 from guard.core.atomic import write_atomic
+from guard.core.progress import OnProgress
 from guard.runs.records import Metrics
 from guard.store.errors import NotStoredError, StoreError
 from guard.store.files import settled_signature, sha256_of, signature
 from guard.store.holds import place_of
 from guard.store.pieces import block_sizes
 from guard.store.records import Commit, FileStatus, Sizes, StoredFile, Tracked, Version, split_ids
-from guard.store.repository import OnProgress, Repository, real, seal
+from guard.store.repository import Repository, real, seal
 
 
 def commit(repository: Repository, message: str, step: int | None, metrics: Metrics) -> Commit:

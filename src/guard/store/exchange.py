@@ -7,13 +7,14 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple
 
 from guard.core.atomic import sync_folder
+from guard.core.progress import OnProgress, no_progress
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.store import blocks, codec, gc, holds, read
 from guard.store.add import keep
 from guard.store.errors import DamagedError, NotStoredError
 from guard.store.records import Version
-from guard.store.repository import OnProgress, Repository, no_progress
+from guard.store.repository import Repository
 from guard.store.threads import in_order
 from guard.store.transaction import Transaction, staging
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Generic, TypeVar
 
+from guard.core.progress import OnProgress
 from guard.store.errors import StoreError
 from guard.store.records import BLOCK_BYTES
-from guard.store.repository import OnProgress
 
 T = TypeVar("T")
 

@@ -7,12 +7,13 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+from guard.core.progress import OnProgress
 from guard.store.blocks import MAX_DEPTH, read_block
 from guard.store.errors import DamagedError, NotStoredError
 from guard.store.files import Meter
 from guard.store.read import pin, verified_chunks
 from guard.store.records import Checked, Commit, Damage, Hold, Index
-from guard.store.repository import OnProgress, Repository, listing, read_record
+from guard.store.repository import Repository, listing, read_record
 
 T = TypeVar("T")
 

@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import Path
 
 from guard.core.atomic import sync_folder
+from guard.core.progress import OnProgress
 from guard.store.blocks import chain
 from guard.store.errors import DamagedError
 from guard.store.records import Freed, Hold, Version
-from guard.store.repository import OnProgress, Repository, listing, read_record
+from guard.store.repository import Repository, listing, read_record
 
 
 def gc(repository: Repository, on_progress: OnProgress) -> Freed:

@@ -9,19 +9,19 @@ from pathlib import Path
 from msgspec import structs
 
 from guard.core.errors import GuardError, UsageError
+from guard.core.progress import OnProgress
 from guard.formats.inspect import inspect_file
 from guard.runs import checkpoints
 from guard.runs.lookup import find_run
-from guard.runs.records import Checkpoint, Role
-from guard.runs.run import RunFolder
+from guard.runs.pick import Pick, rank, split_pick
+from guard.runs.records import Checkpoint
+from guard.runs.run import RecordError, RunFolder
 from guard.store.commits import is_under
 from guard.store.errors import NotStoredError
 from guard.store.files import sha256_of
 from guard.store.holds import files_of, place_of
 from guard.store.records import StoredFile
-from guard.store.repository import OnProgress, Repository, listing
-
-_ROLES: tuple[Role, ...] = ("artifact", "weights", "resume")  # the least wanted first
+from guard.store.repository import Repository, listing
 
 
 @dataclass
@@ -46,13 +46,12 @@ def resolve(
         return _by_history(repository, None, step) or _by_run(
             repository, _run(repository, None, step), step, on_progress
         )
-    if picked := re.fullmatch(r"(.*)@(last|[0-9]{1,18})", reference, re.IGNORECASE):
+    name, pick = split_pick(reference)
+    if pick is not None and pick != "best":  # which goes by metrics, unknown to the store
         if step is not None:
             raise UsageError(f"{reference} already picks a checkpoint, so leave out --step")
-        step = int(picked[2]) if picked[2].isdecimal() else None
-        return _by_run(
-            repository, find_run(repository.runs_dir, picked[1] or None), step, on_progress
-        )
+        step = None if pick == "last" else pick
+        return _by_run(repository, find_run(repository.runs_dir, name), step, on_progress)
     if step is None and (by_hash := _by_hash(repository, reference)):
         return by_hash
     try:
@@ -172,11 +171,13 @@ def _by_run(
     """The best checkpoint that can be had, from the store or else from where the run left it."""
     held = [hold.checkpoint for hold in repository.sound_holds() if hold.source_run_id == run.id]
     # A folder that gains a file keeps its number, so what is held may be an earlier form of it.
-    known = [*checkpoints.read_checkpoints(run), *held]
-    whole = [c for c in known if c.state in ("intact", "unchecked") and checkpoints.file_hashes(c)]
-    wanted = [c for c in whole if (c.owner == "run" if step is None else c.step == step)]
-    wanted.sort(key=lambda c: (c.state == "intact", _ROLES.index(c.role), c.number), reverse=True)
-    for checkpoint in wanted:
+    try:
+        manifest = run.read_manifest()
+        recorded, attempts = checkpoints.recorded_checkpoints(run, manifest), manifest.attempts
+    except RecordError:  # a damaged manifest must not keep a checkpoint from its owner
+        recorded, attempts = checkpoints.read_checkpoints(run), []
+    pick: Pick = "last" if step is None else step
+    for checkpoint in rank([*recorded, *held], attempts, pick, available=lambda _: True):
         if selection := locate(repository, run, checkpoint, on_progress):
             if step is None:
                 selection.companions = _torn_beside(run, checkpoint, held)

@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -13,6 +13,7 @@ from blake3 import blake3
 
 from guard.core import jsonio
 from guard.core.atomic import sync_folder, write_atomic
+from guard.core.progress import OnProgress, no_progress
 from guard.runs.run import make_runs_dir
 from guard.store.blocks import is_sound
 from guard.store.errors import DamagedError, NotStoredError, StoreError
@@ -20,15 +21,10 @@ from guard.store.records import Commit, Hold, Index, Tracked, Version
 
 T = TypeVar("T")
 
-OnProgress = Callable[[str, int, int], None]  # label, bytes done, bytes in all
 
 FORMAT = b"guard store 1\n"
 _FOLDERS = ("blocks", "versions", "commits", "holds", "released", "staging")
 _LOCK_POLL_S = 0.05
-
-
-def no_progress(label: str, done_bytes: int, total_bytes: int) -> None:
-    """The default for every `on_progress`."""
 
 
 class Repository:

@@ -4,13 +4,14 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from guard.command.launchers import node_layout
 from guard.core import clock
+from guard.core.progress import ShowProgress
 from guard.provenance.redaction import redact_text
 from guard.runs.messages import Progress
 from guard.runs.records import Manifest, Reason, State
@@ -27,8 +28,6 @@ from guard.supervisor.recorder import LiveRecord, RecordWriter
 from guard.supervisor.start import ENDING_SIGNALS, Started
 from guard.supervisor.state import RunState
 from guard.supervisor.summary import closing_message
-
-ShowProgress = Callable[[], AbstractContextManager[Callable[[str, int, int], None]]]
 
 _DATASET_TIMEOUT_S = 5.0  # once guard has been told to end
 _DRAIN_S = 20.0

@@ -133,6 +133,11 @@ class Job(Struct, kw_only=True):
         beside = f"; did you mean ./{name}?" if os.path.isfile(self.cwd / name) else ""
         raise StartError(f"{name}: command not found{beside}", 127)
 
+    def check_runnable(self) -> None:
+        """Raises StartError if the script or the command is missing, or may not be run."""
+        if self.python() is None:
+            self.executable()
+
     def arguments(self, run: RunFolder) -> list[str]:
         values = {
             "output_dir": str(run.output_dir),

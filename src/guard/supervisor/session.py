@@ -3,17 +3,19 @@
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn, Self
 
+from guard.core.progress import OnProgress, ShowProgress
 from guard.process.terminal import fill_standard_streams
+from guard.runs.writer import RunWriter, new_event
 from guard.supervisor.inbox import Console, Inbox, Signalled
 from guard.supervisor.job import Job
 from guard.supervisor.start import ENDING_SIGNALS, Interrupted, OnFolder, start_child, wait
 
 if TYPE_CHECKING:
-    from guard.supervisor.attempt import Outcome, ShowProgress
+    from guard.supervisor.attempt import Outcome
 
 _SIGNAL_FORGOTTEN_S = 120.0  # a script that lives on this long has dealt with a Ctrl-C or a hang-up
 
@@ -26,7 +28,7 @@ class Session:
     the session lets that unwind the block, and then dies of the signal.
     """
 
-    def __init__(self, *, quiet: bool, progress: "ShowProgress") -> None:
+    def __init__(self, *, quiet: bool, progress: ShowProgress) -> None:
         fill_standard_streams()
         self.inbox, self.console = _HeedingInbox(), Console(quiet=quiet)
         self.show_progress = progress
@@ -56,11 +58,18 @@ class Session:
 
         return supervise(launched, self.inbox, self.console, self.show_progress)
 
+    def announce(self, outcome: "Outcome", event: str, text: str, kind: str | None = None) -> None:
+        """Tell the user what follows an attempt, and add it to the run's events."""
+        self.console.warn(*(text if "\n" in text else f"{text}.").split("\n"))
+        attempt = outcome.manifest.attempts[-1].number
+        with suppress(OSError):
+            RunWriter(outcome.run).append_event(new_event(attempt, event, text, kind))
+
     def wait(self, seconds: float) -> None:
         wait(self.inbox, seconds)
 
     @contextmanager
-    def progress(self) -> Iterator[Callable[[str, int, int], None]]:
+    def progress(self) -> Iterator[OnProgress]:
         """Yield a function for long work to report to, through which a signal ends that work."""
 
         def report(label: str, done_bytes: int, total_bytes: int) -> None:
@@ -100,10 +109,15 @@ class Session:
         """Only dying of SIGINT ends the shell loop that called guard; exiting 130 does not."""
         self.console.flush()
         if number == signal.SIGINT:
-            signal.signal(number, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-            signal.raise_signal(number)
+            raise_unhandled(number)
         os._exit(128 + number)
+
+
+def raise_unhandled(number: signal.Signals) -> None:
+    """Let a signal that the session had taken over do to this process what it does by default."""
+    signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.raise_signal(number)
 
 
 class _HeedingInbox(Inbox):

@@ -6,7 +6,7 @@ from pathlib import Path
 from guard.core import clock
 from guard.core.text import plural
 from guard.core.units import format_duration
-from guard.runs.checkpoints import last_good
+from guard.runs.pick import last_good
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
 
@@ -22,7 +22,7 @@ def closing_message(run: RunFolder, manifest: Manifest) -> list[str]:
     if manifest.node:  # only node 0 knows of the checkpoints
         return lines
     lines.append(_loss(run, manifest))
-    good = last_good(manifest.checkpoints)
+    good = last_good(manifest.checkpoints, manifest.attempts)
     if good and good.role == "resume" and manifest.reason.kind != "diverged":
         again = f"the same guard exec --run-id {run.id} on each node."
         lines.append(
@@ -41,7 +41,7 @@ def _harvest(run: RunFolder, manifest: Manifest) -> str:
 
 
 def _loss(run: RunFolder, manifest: Manifest) -> str:
-    good = last_good(manifest.checkpoints)
+    good = last_good(manifest.checkpoints, manifest.attempts)
     if good is None:
         seen = "intact checkpoint is left" if manifest.checkpoints else "checkpoint was seen"
         return f"No {seen}, so {format_duration(manifest.duration_s or 0)} of work is lost."

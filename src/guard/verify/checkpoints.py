@@ -12,9 +12,9 @@ from typing import BinaryIO, Literal, TypeVar
 
 from msgspec import structs
 
+from guard.core.progress import OnProgress
 from guard.formats.base import STEP_KEYS, Tensor, Torn, Unchecked
 from guard.formats.values import Holdings, Numbers, distcp_labels, read_holdings
-from guard.launch.restore import OnProgress
 from guard.store import DamagedError
 from guard.verify.fields import Fields, same
 from guard.verify.findings import (

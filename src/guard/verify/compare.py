@@ -12,7 +12,7 @@ from guard import __version__
 from guard.core import clock
 from guard.core.errors import UsageError
 from guard.core.paths import real_path
-from guard.launch.restore import OnProgress
+from guard.core.progress import OnProgress
 from guard.runs.run import RunFolder
 from guard.verify.checkpoints import compare_checkpoints, pair_checkpoints
 from guard.verify.differences import (

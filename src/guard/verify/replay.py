@@ -9,28 +9,33 @@ import os
 import shlex
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError
 from guard.core.paths import shown
+from guard.core.progress import OnProgress
 from guard.launch import restore, starting_copy
-from guard.launch.attempt import resume_once, resume_points
-from guard.launch.backup import protected
 from guard.launch.drift import drift
 from guard.launch.from_record import Secrets, recorded_job, saved_configs
 from guard.launch.overwrite_check import BusyError, OutputPlan, plan_output, put_back_promise
-from guard.launch.restore import OnProgress, describe, files_of, recorded_checkpoints
-from guard.launch.resume_args import SELF_RESUMING_MARKER, looks_in_output, with_resume_args
+from guard.launch.resume_args import looks_in_output, with_resume_args
+from guard.launch.resume_point import resume_points
+from guard.launch.run_job import Steps, run_job
+from guard.launch.selection import describe
+from guard.launch.starting_copy import StartingPoint
 from guard.metrics.history import read_all
-from guard.runs.checkpoints import read_checkpoints
+from guard.runs.checkpoints import files_of, read_checkpoints, recorded_checkpoints
+from guard.runs.markers import inherit_self_resuming
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest, Parent
 from guard.runs.run import RunFolder
 from guard.runs.settings import Typed
+from guard.runs.writer import amend_checkpoints
 from guard.supervisor.control import ControlRequest, Reply
 from guard.supervisor.job import Job
 from guard.supervisor.recovery import read_or_recover
@@ -41,7 +46,6 @@ from guard.verify.fields import Fields
 from guard.verify.findings import Report, Resume
 from guard.verify.sandbox import Relocation, Sandbox, mirrored
 from guard.verify.subjects import of_run
-from guard.watch.window import to_ns
 
 if TYPE_CHECKING:
     from guard.supervisor.attempt import Outcome
@@ -75,37 +79,57 @@ def is_midway(checkpoint: Checkpoint, last: int | None) -> bool:
     return c.role == "resume" and c.state == "intact" and c.owner == "run" and is_early
 
 
-@contextmanager
-def killed_midway(session: Session, last: int | None) -> Iterator[threading.Event]:
-    """Kill the run that the block starts, with no time to save. The event says if it was done."""
-    killed, ended = threading.Event(), threading.Event()
-    watchers: list[threading.Thread] = []
+class _Interruption:
+    """--interrupt: kills the replay's first attempt after a checkpoint, with no time to save."""
 
-    def on_reply(reply: Reply) -> None:
-        if reply.message == "stopping":
-            killed.set()
+    def __init__(self, session: Session, last_step: int | None) -> None:
+        self._session, self._last_step = session, last_step
+        self._killed, self._ended = threading.Event(), threading.Event()
+        self._watcher: threading.Thread | None = None
+        self._is_resumed = False
 
-    def watch(run: RunFolder) -> None:
+    def watch(self, run: RunFolder) -> None:
+        """Start waiting for a checkpoint to kill it at. Does nothing for a later attempt."""
+        if self._watcher is None:
+            self._watcher = threading.Thread(target=self._kill_midway, args=(run,), daemon=True)
+            self._watcher.start()
+
+    def close(self) -> None:
+        self._ended.set()
+        if self._watcher:
+            self._watcher.join()
+
+    def calls_for_resume(self, outcome: "Outcome") -> bool:
+        """Whether the first attempt was killed with some training left to do."""
+        self.close()
+        if self._killed.is_set():
+            self._is_resumed = is_midway(resume_points(outcome.run)[0], self._last_step)
+        return self._is_resumed
+
+    def unproven(self, last: "Outcome") -> str | None:
+        """Why the replay has not tested resuming, if it has not."""
+        is_completed = last.manifest.state == "completed"
+        if not self._is_resumed:
+            return _TOO_LATE if is_completed or self._killed.is_set() else None
+        if not is_completed:
+            return None
+        number = last.manifest.attempts[-1].resumed_from
+        start = next(c for c in recorded_checkpoints(last.run) if c.number == number)
+        return why_unproven(last.run, start)
+
+    def _kill_midway(self, run: RunFolder) -> None:
         size_bytes = 0
-        while not ended.wait(_POLL_S):
+        while not self._ended.wait(_POLL_S):
             file = run.checkpoints_file
             has_grown = file.exists() and size_bytes != (size_bytes := file.stat().st_size)
-            if has_grown and any(is_midway(c, last) for c in read_checkpoints(run)):
-                session.console.info("interrupting the replay, as guard stop --now would.")
-                session.inbox.post(ControlRequest("kill", on_reply))
+            if has_grown and any(is_midway(c, self._last_step) for c in read_checkpoints(run)):
+                self._session.console.info("interrupting the replay, as guard stop --now would.")
+                self._session.inbox.post(ControlRequest("kill", self._on_reply))
                 return
 
-    def start(run: RunFolder) -> None:
-        watchers.append(threading.Thread(target=watch, args=(run,), daemon=True))
-        watchers[-1].start()
-
-    try:
-        with session.before_each_child(start):
-            yield killed
-    finally:
-        ended.set()
-        for watcher in watchers:
-            watcher.join()
+    def _on_reply(self, reply: Reply) -> None:
+        if reply.message == "stopping":
+            self._killed.set()
 
 
 def why_unproven(replay: RunFolder, start: Checkpoint) -> str | None:
@@ -128,7 +152,7 @@ def _started_over(replay: RunFolder, start: Checkpoint, step: int) -> bool:
     if len(first_steps) == 2 and first_steps[False] < step - 1:
         return first_steps[True] <= first_steps[False]
     # Failing that, by its saves. One with the same bytes as before is not recorded again.
-    resumed_ns = to_ns(replay.read_manifest().attempts[-1].started_at)
+    resumed_ns = epoch_ns(replay.read_manifest().attempts[-1].started_at)
     for c in recorded_checkpoints(replay):
         if c.role == "resume" and c.step is not None and c.step <= step:
             files = filter(Path.exists, files_of(replay, c)) if c.present else []
@@ -208,7 +232,7 @@ def _scratch_plan(original: RunFolder, job: Job, in_place: bool) -> OutputPlan:
         careful = plan_output(original, job, in_place=in_place)
         if careful.job is not job:
             return careful
-        if risks := careful.to_store:
+        if risks := careful.at_risk:
             writes = f"{plan.writes}; in case it does not, {put_back_promise(risks)}"
             return replace(careful, writes=writes)
     return plan
@@ -276,21 +300,20 @@ def run_replay(
 ) -> tuple["Outcome", str | None]:
     """The last attempt's outcome and, with --interrupt, any reason why resuming went untested."""
     original, job, mirror = replay.original, replay.plan.job, replay.mirror
-    if job.python() is None:
-        job.executable()  # so that a missing command is not found out only after the storing
-    with ExitStack() as stack:
-        if replay.start:
-            parent = original.read_manifest().parent
-            to_output = bool(parent and parent.kind == "branch") and looks_in_output(job)
-            stack.enter_context(
-                starting_copy.copied(session, *replay.start, job, to_output=to_output)
-            )
-        stack.enter_context(protected(session, replay.plan))
-        stack.enter_context(session.before_each_child(lambda run: _adopt(replay, run)))
+    steps = Steps(back_up=replay.plan.at_risk, secrets=wishes.secrets, restart=False, requeue=False)
+    if replay.start:
+        parent = original.read_manifest().parent
+        to_output = bool(parent and parent.kind == "branch") and looks_in_output(job)
+        steps = steps._replace(start_from=StartingPoint(*replay.start, to_output))
+    with session.before_each_child(lambda run: _adopt(replay, run)):
         if wishes.interrupt:
-            outcome, unproven = _with_interruption(session, replay, wishes)
+            interruption = _Interruption(session, replay.last_step)
+            steps = steps._replace(resume_if=interruption.calls_for_resume)
+            with closing(interruption), session.before_each_child(interruption.watch):
+                outcome = run_job(session, job, steps)
+            unproven = interruption.unproven(outcome)
         else:
-            outcome, unproven = session.run(job), None
+            outcome, unproven = run_job(session, job, steps), None
     if mirror and (outcome.manifest.state == "completed" or unproven):
         _gather(outcome.run, mirror, job.cwd)
         mirror.release()
@@ -302,28 +325,7 @@ def run_replay(
 def _adopt(replay: Replay, run: RunFolder) -> None:
     if replay.mirror:
         replay.mirror.keep_for(run)
-    if (replay.original.path / SELF_RESUMING_MARKER).exists():
-        (run.path / SELF_RESUMING_MARKER).touch()
-
-
-def _with_interruption(
-    session: Session, replay: Replay, wishes: ReplayOptions
-) -> tuple["Outcome", str | None]:
-    job = replay.plan.job
-    with killed_midway(session, replay.last_step) as killed:
-        outcome = session.run(job)
-    if not killed.is_set():
-        return outcome, _TOO_LATE if outcome.manifest.state == "completed" else None
-    run = outcome.run
-    start = resume_points(run)[0]
-    if not is_midway(start, replay.last_step):
-        return outcome, _TOO_LATE
-    outcome = resume_once(session, run, replace(job, warnings=[]), wishes.secrets)
-    if outcome.manifest.state != "completed":
-        return outcome, None
-    number = outcome.manifest.attempts[-1].resumed_from
-    start = next(c for c in recorded_checkpoints(run) if c.number == number)
-    return outcome, why_unproven(run, start)
+    inherit_self_resuming(replay.original.path, run.path)
 
 
 def _gather(run: RunFolder, mirror: Sandbox, cwd: Path) -> None:
@@ -335,4 +337,4 @@ def _gather(run: RunFolder, mirror: Sandbox, cwd: Path) -> None:
             within = path.parent.relative_to(cwd) if path.parent.is_relative_to(cwd) else ""
             moved = run.recorded(restore.move(run, checkpoint, run.output_dir / within))
             earlier = [c for c in versions if c.path == checkpoint.path and not c.present]
-            restore.amend(run, [replace(c, path=moved) for c in (*earlier, checkpoint)])
+            amend_checkpoints(run, [replace(c, path=moved) for c in (*earlier, checkpoint)])

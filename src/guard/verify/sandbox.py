@@ -24,24 +24,25 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from guard.core.atomic import write_atomic
+from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError
 from guard.core.hashing import Changed, hash_file
 from guard.core.paths import shown
+from guard.core.progress import OnProgress
 from guard.launch.from_record import Secrets, secrets_in
 from guard.launch.recorded_code import Scratch, root_of
-from guard.launch.restore import OnProgress, place_of, recorded_checkpoints
+from guard.launch.restore import place_of
 from guard.provenance import datasets, git
 from guard.provenance.interpreter import choose_python
 from guard.provenance.redaction import is_code
-from guard.runs.markers import REPLAYS_FOLDER
+from guard.runs.checkpoints import recorded_checkpoints
+from guard.runs.markers import REPLAY_LINK, REPLAYS_FOLDER
 from guard.runs.messages import Message, Progress
 from guard.runs.records import Input, Manifest
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings, Typed
 from guard.supervisor.job import Job
-from guard.watch.window import to_ns
 
-_OWNER = ".run"
 _LONGEST_PREPARATION_S = 7 * 86400
 
 _MAX_NAMED = 5
@@ -76,15 +77,15 @@ def mirrored(runs_dir: Path) -> Iterator["Sandbox"]:
     try:
         yield Sandbox(path)
     finally:
-        if not (path / _OWNER).exists():
+        if not (path / REPLAY_LINK).exists():
             shutil.rmtree(path, ignore_errors=True)
 
 
 def _is_abandoned(path: Path) -> bool:
     """Its run has been removed, or its guard was killed before it had one."""
     with suppress(OSError):
-        if (path / _OWNER).is_symlink():
-            return not (path / _OWNER).exists()
+        if (path / REPLAY_LINK).is_symlink():
+            return not (path / REPLAY_LINK).exists()
         return path.is_dir() and time.time() - path.stat().st_mtime > _LONGEST_PREPARATION_S
     return False
 
@@ -96,10 +97,10 @@ class Sandbox:
     def keep_for(self, run: RunFolder) -> None:
         """Until `release`, or until the run is removed: it cannot be resumed without this."""
         with suppress(FileExistsError):
-            (self.path / _OWNER).symlink_to(f"../../{run.id}")
+            (self.path / REPLAY_LINK).symlink_to(f"../../{run.id}")
 
     def release(self) -> None:
-        (self.path / _OWNER).unlink()
+        (self.path / REPLAY_LINK).unlink()
 
     def of(self, original: Path | str) -> Path:
         return self.path / os.path.abspath(original).lstrip("/")
@@ -195,7 +196,7 @@ def put_data(
             on_progress(notice.label, notice.done_bytes, notice.total_bytes)
 
     def found_at(path: Path) -> Input:
-        return datasets.record(str(path), run.runs_dir, to_ns(manifest.started_at), notify)
+        return datasets.record(str(path), run.runs_dir, epoch_ns(manifest.started_at), notify)
 
     for entry in (entry for entry in manifest.inputs if entry.kind == "data"):
         path = Path(entry.path)

@@ -18,12 +18,13 @@ from guard.checkpoints import names
 from guard.command.parse import split
 from guard.core.errors import GuardError, UsageError
 from guard.core.hashing import Changed, hash_file, hash_files
+from guard.core.progress import OnProgress
 from guard.core.text import plural
 from guard.core.units import MIB
 from guard.formats.inspect import inspect_file
 from guard.launch.recorded_code import as_original
-from guard.launch.restore import OnProgress, recorded_checkpoints
 from guard.runs import markers
+from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
 from guard.runs.run import RunFolder
 from guard.store import NotStoredError, Store

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from guard.launch.restore import OnProgress, recorded_checkpoints
-from guard.runs.checkpoints import file_hashes
+from guard.core.progress import OnProgress
+from guard.runs.checkpoints import file_hashes, recorded_checkpoints
 from guard.runs.lookup import all_runs
 from guard.runs.records import Checkpoint, CheckpointState
 from guard.runs.run import RecordError, RunFolder
+from guard.supervisor.recovery import read_or_recover
 from guard.verify.subjects import hashed
 
 
@@ -55,7 +56,7 @@ def _mentions(run: RunFolder, hashes: set[str]) -> bool:
 def _makers(run: RunFolder, hashes: set[str], *, is_folder: bool) -> Iterator[Maker]:
     """A folder must hold all of a checkpoint's files; a file may be any one of them."""
     listed: set[str] = set()
-    for checkpoint in recorded_checkpoints(run):
+    for checkpoint in recorded_checkpoints(run, read_or_recover(run)):
         files = file_hashes(checkpoint)
         listed.update(files)
         matching = [path for path, sha256 in files.items() if sha256 in hashes]

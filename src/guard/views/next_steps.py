@@ -5,11 +5,11 @@ import shlex
 from pathlib import Path
 
 from guard.core.errors import GuardError
-from guard.launch.attempt import resume_points
 from guard.launch.backup import has_pending_backup
 from guard.launch.lock import lock_holder
 from guard.launch.resume import command_on_node_0
 from guard.launch.resume_args import likely_arguments, resume_arguments
+from guard.launch.resume_point import resume_points
 from guard.runs.options import OPTIONS
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from guard.core import jsonio
-from guard.launch.restore import recorded_checkpoints
 from guard.provenance.redaction import redact_text
+from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.records import Checkpoint, Event
 from guard.runs.run import RunFolder
 from guard.views.logs import last_output

@@ -16,6 +16,7 @@ from msgspec import Struct, field
 from guard.checkpoints.grouping import DiskState, location, member_path
 from guard.command.places import named_by, named_places
 from guard.core import clock, jsonio, procfs
+from guard.core.clock import epoch_ns
 from guard.core.paths import within
 from guard.runs import checkpoints, markers
 from guard.runs.lookup import all_runs
@@ -23,7 +24,6 @@ from guard.runs.records import Attempt, Checkpoint, Manifest, Search
 from guard.runs.run import RecordError, RunFolder, liveness
 from guard.watch.open_files import open_for_writing
 from guard.watch.scanner import holds, mentioned
-from guard.watch.window import to_ns
 
 Owner = Literal["run", "unknown", "other"]
 
@@ -127,7 +127,7 @@ class Ownership:
             for theirs in checkpoints.read_checkpoints(run):
                 # A live run may have seen the overwrite already, and marked its version as gone.
                 held = theirs.present or run.id in self._rivals
-                earlier = to_ns(theirs.written_at) + 10**6 <= snapshot.modified_ns
+                earlier = epoch_ns(theirs.written_at) + 10**6 <= snapshot.modified_ns
                 if held and earlier and paths.intersection(_paths(run, theirs)):
                     return run.id
         return None
@@ -152,7 +152,7 @@ def _rival(run: RunFolder) -> _Rival | None:
         live = not last.ended_at and last.supervisor and liveness(run, last.supervisor)
         open_end = _version(str(run.status_file))[0] if live == "dead" else float("inf")
         spans_ns = [
-            (to_ns(a.started_at), to_ns(a.ended_at) if a.ended_at else open_end)
+            (epoch_ns(a.started_at), epoch_ns(a.ended_at) if a.ended_at else open_end)
             for a in outline.attempts
         ]
     except (RecordError, IndexError, ValueError):

@@ -8,8 +8,8 @@ _TICK_NS = 10**7  # the kernel dates files by a clock that lags by up to one tic
 
 class Window:
     def __init__(self, started_at: str, until: str | None) -> None:
-        self._started_ns = self.since_ns = to_ns(started_at) - _TICK_NS
-        self._until_ns = to_ns(until) + 10**6 if until else None
+        self._started_ns = self.since_ns = clock.epoch_ns(started_at) - _TICK_NS
+        self._until_ns = clock.epoch_ns(until) + 10**6 if until else None
         self._read: tuple[int, int] | None = None
 
     def follow(self, wall_ns: int, steady_ns: int) -> bool:
@@ -34,11 +34,3 @@ class Window:
     def may_come_to_hold(self, saved_ns: int) -> bool:
         """Whether a clock that was set back will pass this time again."""
         return self.since_ns <= saved_ns < self._started_ns
-
-
-def to_ns(stamp: str) -> int:
-    return round(clock.epoch_s(stamp) * 1000) * 10**6
-
-
-def to_stamp(time_ns: int) -> str:
-    return clock.stamp(time_ns // 10**6 / 1000)

@@ -1,0 +1,51 @@
+"""Every command and message that names RUN@PICK means the same checkpoint."""
+
+import json
+
+from support.resumable import RESUME_ARGS, started_from, trainer
+from support.trainers import script
+
+READS_STEP = """
+data = Path(sys.argv[1]).read_bytes()
+print("read step", data[data.index(b"stepJ") + 5])
+"""
+
+
+def crashed_after_three_saves(project, *options):
+    train = trainer(project, "crash-4")
+    project.guard("exec", "--name=r", *options, *RESUME_ARGS, train, "--steps=4", expect=3)
+
+
+def evaluated_step(project, reference):
+    reader = script(project, READS_STEP, "read.py")
+    return project.guard("eval", reference, reader, "{checkpoint}").stdout.strip()
+
+
+def test_after_going_back_every_command_takes_that_step_for_the_last(project, tmp_path):
+    crashed_after_three_saves(project, "--keep=all")
+    project.write("crash-3")
+    assert "step-2.pt, step 2" in project.guard("resume", "r@2", expect=3).stderr
+    assert "step 2" in project.guard("show", "r").stdout.partition("Last good")[2].split("\n")[0]
+
+    project.guard("store", "checkout", "r@last", "--to", "back.pt")
+    assert (project.path / "back.pt").read_bytes() == (project.path / "out/step-2.pt").read_bytes()
+
+    project.guard("push", "r", tmp_path / "remote")
+    elsewhere = "--runs-dir", tmp_path / "elsewhere"
+    pulled = project.guard("pull", "--json", *elsewhere, "r@last", tmp_path / "remote")
+    assert [c["step"] for c in json.loads(pulled.stdout)["checkpoints"]] == [2]
+
+    project.write("crash-3")
+    project.guard("resume", "r", expect=3)
+    assert started_from(project) == [0, 2, 2]
+    assert evaluated_step(project, "r@last") == "read step 2"
+
+
+def test_the_last_is_the_newest_that_has_not_changed(project):
+    crashed_after_three_saves(project, "--keep=none")
+    (project.path / "out/step-3.pt").write_bytes(b"")
+    assert evaluated_step(project, "r@last") == "read step 2"
+
+    said = project.guard("resume", "r@last").stderr
+    assert "step-3.pt (step 3) was newer, but is gone or has changed" in said
+    assert started_from(project) == [0, 2]
