@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import click
@@ -9,7 +10,7 @@ import click
 from guard.core import jsonio
 from guard.core.errors import UsageError
 from guard.core.paths import real_path
-from guard.core.text import guard_message
+from guard.core.text import guard_message, printable
 from guard.runs.lookup import default_runs_dir
 from guard.runs.settings import Settings
 
@@ -38,6 +39,12 @@ run_argument = click.argument("reference", metavar="[RUN]", required=False)
 def say(*lines: str) -> None:
     """guard's own words, which go to stderr."""
     click.echo(guard_message(*lines), err=True)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    """Print to stdout, with control characters spelled out."""
+    for line in lines:
+        click.echo(printable(line))
 
 
 def print_json(value: object, *, pretty: bool = True) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from guard.cli.common import json_option, print_json, runs_dir_option, say
+from guard.cli.common import json_option, print_json, print_lines, runs_dir_option, say
 from guard.cli.progress import progress_bar
 from guard.core.errors import UsageError
 from guard.core.text import plural
@@ -16,7 +16,7 @@ from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
 from guard.store.api import Store
-from guard.views import store as output
+from guard.views import store as view
 
 _path = click.Path(path_type=Path)
 _threads_option = click.option(
@@ -95,7 +95,15 @@ def add(
     for one in added:
         if one.torn:
             say(f"{one.file.path} is stored as it is, but it is torn: {one.torn}")
-    print_json(added) if as_json else output.added(added)
+    if as_json:
+        print_json(added)
+    else:
+        print_lines(view.added_lines(added))
+        if any(loss.method != "difference" for result in added for loss in result.losses):
+            say(
+                "tensors marked spectrum or mixed had no close earlier version, and lose far more. "
+                "Add one version without --sparsify first"
+            )
 
 
 def _floor_bytes(flag: str | None, runs_dir: Path) -> int:
@@ -125,7 +133,10 @@ def commit(
       guard store commit -m "after warm-up" --step 500 --metric loss=2.31
     """
     made = Store(runs_dir).commit(message, step=step, metrics=dict(map(_metric, metrics)))
-    print_json(made) if as_json else output.commits([made])
+    if as_json:
+        print_json(made)
+    else:
+        print_lines(view.commit_lines([made]))
 
 
 def _metric(text: str) -> tuple[str, float]:
@@ -145,7 +156,12 @@ def status(as_json: bool, runs_dir: Path) -> None:
     """Say which files are clean, changed, or added and not committed."""
     with progress_bar() as on_progress:
         files = Store(runs_dir).status(on_progress=on_progress)
-    print_json(files) if as_json else output.statuses(files)
+    if as_json:
+        print_json(files)
+    elif files:
+        print_lines(view.status_lines(files))
+    else:
+        say("nothing has been added; start with guard store add PATH")
 
 
 @store.command()
@@ -155,7 +171,12 @@ def status(as_json: bool, runs_dir: Path) -> None:
 def log(path: Path | None, as_json: bool, runs_dir: Path) -> None:
     """List the commits, or those of one file or folder, newest first."""
     commits = Store(runs_dir).log(path)
-    print_json(commits) if as_json else output.commits(commits)
+    if as_json:
+        print_json(commits)
+    elif commits:
+        print_lines(view.commit_lines(commits))
+    else:
+        say("no commits; make one with guard store add, then guard store commit")
 
 
 @store.command()
@@ -196,7 +217,10 @@ def checkout(
             files = source.checkout(
                 reference, to=to, step=step, force=force, on_progress=on_progress
             )
-    print_json(files) if as_json else output.restored(files)
+    if as_json:
+        print_json(files)
+    else:
+        print_lines(view.restored_lines(files))
 
 
 def _best(runs_dir: Path, reference: str, step: int | None) -> tuple[RunFolder, Checkpoint] | None:
@@ -217,7 +241,10 @@ def _best(runs_dir: Path, reference: str, step: int | None) -> tuple[RunFolder, 
 def size(path: Path | None, as_json: bool, runs_dir: Path) -> None:
     """Show what the store saves, in all or on one file or folder."""
     sizes = Store(runs_dir).size(path)
-    print_json(sizes) if as_json else output.sizes(sizes)
+    if as_json:
+        print_json(sizes)
+    else:
+        print_lines(view.size_lines(sizes))
 
 
 @store.command()
@@ -229,7 +256,12 @@ def fsck(ctx: click.Context, threads: int | None, as_json: bool, runs_dir: Path)
     """Check every version against its SHA-256. Exits 1 if any is damaged."""
     with progress_bar() as on_progress:
         checked = Store(runs_dir, threads=threads).fsck(on_progress=on_progress)
-    print_json(checked) if as_json else output.checked(checked)
+    if as_json:
+        print_json(checked)
+    else:
+        print_lines(view.fsck_lines(checked))
+        if any(damage.versions for damage in checked.damage):
+            say("adding a good copy of an affected file mends its version")
     if checked.damage:
         ctx.exit(1)
 

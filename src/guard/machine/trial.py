@@ -25,12 +25,12 @@ from guard.launch.run_job import Steps, run_job
 from guard.process.tree import Tree
 from guard.runs.records import Gpu, Limits, Reason, Status, highest
 from guard.runs.run import RunFolder
+from guard.runs.tails import last_output
 from guard.supervisor.attempt import Outcome
 from guard.supervisor.diagnosis import diagnose
 from guard.supervisor.job import Job
 from guard.supervisor.session import Session
 from guard.supervisor.start import Interrupted
-from guard.views.logs import last_output
 
 _OUT_OF_MEMORY = ("cuda_oom", "kernel_oom", "vram", "ram", "system_ram")
 _ALLOCATION_REFUSED = (

@@ -1,30 +1,17 @@
-"""Reading what a script printed, across the rotations of its log.
-
-The ends of a run's files, which after a week are too long to read for a glance.
-"""
+"""Reads and follows what a script printed, across the rotations of its log."""
 
 import os
-import re
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from io import FileIO
 from pathlib import Path
-from typing import TypeVar
 
-from guard.core import jsonio
-from guard.core.units import KIB
 from guard.runs.records import LIVE_STATES
 from guard.runs.run import RunFolder
 from guard.supervisor.recovery import read_or_recover
 from guard.views.status import POLL_S
 
 _CHUNK_BYTES = 1 << 20
-
-T = TypeVar("T")
-
-_OUTPUT_BYTES = 64 * KIB
-_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 
 
 def read_output(run: RunFolder, *, follow: bool, on_gap: Callable[[], None]) -> Iterator[bytes]:
@@ -86,31 +73,3 @@ def _inode(file: FileIO | None) -> int | None:
 def _close(files: Iterable[FileIO | None]) -> None:
     for file in filter(None, files):
         file.close()
-
-
-def last_records(path: Path, kind: type[T], size_bytes: int) -> list[T]:
-    """The whole records in the last `size_bytes` of a JSON Lines file, which need not exist."""
-    records = []
-    for line in _tail(path, size_bytes).split(b"\n")[:-1]:
-        with suppress(ValueError):  # such as the first, whose start was cut off
-            records.append(jsonio.decode(line, kind))
-    return records
-
-
-def last_output(run: RunFolder, count: int) -> list[str]:
-    """The last lines that the script printed, without colours, and a progress bar as it ended."""
-    data = _tail(run.log_file, _OUTPUT_BYTES)
-    data = _tail(run.older_log_file, _OUTPUT_BYTES - len(data)) + data
-    lines = _ESCAPES.sub("", data.decode(errors="replace")).rstrip().split("\n")
-    return [line.rstrip("\r").rpartition("\r")[2].expandtabs() for line in lines[-count:]] * bool(
-        data
-    )
-
-
-def _tail(path: Path, size_bytes: int) -> bytes:
-    try:
-        with path.open("rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - size_bytes))
-            return file.read(size_bytes)
-    except OSError:
-        return b""

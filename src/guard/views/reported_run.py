@@ -7,7 +7,7 @@ from guard.provenance.redaction import redact_text
 from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.records import Checkpoint, Event
 from guard.runs.run import RunFolder
-from guard.views.logs import last_output
+from guard.runs.tails import last_output
 from guard.views.status import RunView, view_run
 from guard.views.timeline import Timeline, read_timeline
 

@@ -1,93 +1,80 @@
-"""What the `guard store` commands print for people."""
+"""The results of the `guard store` commands as lines of text."""
 
 import os
+from collections.abc import Iterator
 
-import click
-
-from guard.cli.common import say
-from guard.core.text import plural, printable
+from guard.core.text import plural
 from guard.core.units import format_size
 from guard.store.records import Added, Checked, Commit, FileStatus, Restored, Sizes, StoredFile
 
-_FILES_SHOWN = 8  # of a commit; --json has them all
+_MAX_FILES_PER_COMMIT = 8  # --json has them all
 
 
-def added(results: list[Added]) -> None:
+def added_lines(results: list[Added]) -> Iterator[str]:
+    """What each file cost to store, and each tensor's error if it was sparsified."""
     for result in results:
         cost = f"+{format_size(result.written_bytes)}" if result.written_bytes else "already stored"
-        _line(f"{_file(result.file)}, {cost}")
+        yield f"{_describe_file(result.file)}, {cost}"
         for loss in result.losses:
             errors = f"error {loss.relative_error:8.3%}  largest {loss.max_error:<8.2g}"
-            _line(f"  {errors}  {loss.method:10}  {loss.name}")
-    if any(loss.method != "difference" for result in results for loss in result.losses):
-        say(
-            "tensors marked spectrum or mixed had no close earlier version, and lose far more. "
-            "Add one version without --sparsify first"
-        )
+            yield f"  {errors}  {loss.method:10}  {loss.name}"
 
 
-def commits(history: list[Commit]) -> None:
-    if not history:
-        say("no commits; make one with guard store add, then guard store commit")
-    for commit in history:
+def commit_lines(commits: list[Commit]) -> Iterator[str]:
+    for commit in commits:
         facts = [commit.id[:12], commit.time[:16].replace("T", " ") + " UTC"]
-        facts += [] if commit.step is None else [f"step {commit.step}"]
-        facts += [
-            f"{k}={v if isinstance(v, str) else format(v, 'g')}" for k, v in commit.metrics.items()
-        ]
-        _line("  ".join([*facts, commit.message]))
-        for file in commit.files[:_FILES_SHOWN]:
-            _line(f"  {_file(file)}")
-        if len(commit.files) > _FILES_SHOWN:
-            _line(f"  and {plural(len(commit.files) - _FILES_SHOWN, 'more file')}")
+        if commit.step is not None:
+            facts.append(f"step {commit.step}")
+        for name, value in commit.metrics.items():
+            facts.append(f"{name}={value}" if isinstance(value, str) else f"{name}={value:g}")
+        yield "  ".join([*facts, commit.message])
+        for file in commit.files[:_MAX_FILES_PER_COMMIT]:
+            yield f"  {_describe_file(file)}"
+        if len(commit.files) > _MAX_FILES_PER_COMMIT:
+            yield f"  and {plural(len(commit.files) - _MAX_FILES_PER_COMMIT, 'more file')}"
 
 
-def statuses(files: list[FileStatus]) -> None:
-    if not files:
-        say("nothing has been added; start with guard store add PATH")
+def status_lines(files: list[FileStatus]) -> Iterator[str]:
     for file in files:
-        _line(f"{file.state:8} {file.path}" + "  (stored lossy)" * bool(file.stored.lossy_of))
+        lossy = "  (stored lossy)" if file.stored.lossy_of else ""
+        yield f"{file.state:8} {file.path}{lossy}"
 
 
-def restored(files: list[Restored]) -> None:
+def restored_lines(files: list[Restored]) -> Iterator[str]:
     for file in files:
         facts = [format_size(file.size_bytes)]
-        facts += [] if file.step is None else [f"step {file.step}"]
-        facts += ["lossy"] * file.lossy
+        if file.step is not None:
+            facts.append(f"step {file.step}")
+        if file.lossy:
+            facts.append("lossy")
         path = file.path.removeprefix(f"{os.getcwd()}/")
-        _line(f"{'restored' if file.written else 'already there:'} {path}  {', '.join(facts)}")
+        yield f"{'restored' if file.written else 'already there:'} {path}  {', '.join(facts)}"
 
 
-def sizes(found: Sizes) -> None:
-    versions = plural(found.versions, "version")
-    _line(f"{'original':13}{format_size(found.original_bytes):>9}  {versions}")
+def size_lines(sizes: Sizes) -> Iterator[str]:
+    """The size after each stage of storing, and its share of the original size."""
+    versions = plural(sizes.versions, "version")
+    yield f"{'original':13}{format_size(sizes.original_bytes):>9}  {versions}"
     for stage, size_bytes in (
-        ("deduplicated", found.deduplicated_bytes),
-        ("sparsified", found.sparsified_bytes),
-        ("compressed", found.compressed_bytes),
+        ("deduplicated", sizes.deduplicated_bytes),
+        ("sparsified", sizes.sparsified_bytes),
+        ("compressed", sizes.compressed_bytes),
     ):
-        share = f"  {size_bytes / found.original_bytes:.1%}" if found.original_bytes else ""
-        _line(f"{stage:13}{format_size(size_bytes):>9}{share}")
+        share = f"  {size_bytes / sizes.original_bytes:.1%}" if sizes.original_bytes else ""
+        yield f"{stage:13}{format_size(size_bytes):>9}{share}"
 
 
-def checked(found: Checked) -> None:
-    for damage in found.damage:
-        _line(damage.problem)
+def fsck_lines(checked: Checked) -> Iterator[str]:
+    for damage in checked.damage:
+        yield damage.problem
         for sha256 in damage.versions:
-            _line(f"  affects version {sha256}")
+            yield f"  affects version {sha256}"
         for user in damage.used_by:
-            _line(f"  affects {user}")
-    verdict = plural(len(found.damage), "problem") if found.damage else "all sound"
-    _line(f"checked {plural(found.versions, 'version')}: {verdict}")
-    if any(damage.versions for damage in found.damage):
-        say("adding a good copy of an affected file mends its version")
+            yield f"  affects {user}"
+    summary = plural(len(checked.damage), "problem") if checked.damage else "all sound"
+    yield f"checked {plural(checked.versions, 'version')}: {summary}"
 
 
-def _file(file: StoredFile) -> str:
-    return f"{file.sha256[:12]}  {file.path}  {format_size(file.size_bytes)}" + ", lossy" * bool(
-        file.lossy_of
-    )
-
-
-def _line(text: str) -> None:
-    click.echo(printable(text))
+def _describe_file(file: StoredFile) -> str:
+    lossy = ", lossy" if file.lossy_of else ""
+    return f"{file.sha256[:12]}  {file.path}  {format_size(file.size_bytes)}{lossy}"

@@ -21,9 +21,9 @@ from guard.runs.lookup import all_runs
 from guard.runs.records import Gpu, Limits, Status, highest
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
+from guard.runs.tails import last_records
 from guard.sensors.system import SystemMemory
 from guard.supervisor.gpu_sampler import GpuSampler
-from guard.views.logs import last_records
 from guard.views.status import RunView, view_run
 from guard.views.timeline import leading_metric
 
