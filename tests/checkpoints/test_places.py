@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from guard.checkpoints.names import is_checkpoint_folder
 from guard.command.places import named_places
 from guard.runs.messages import OutputFolders
 from guard.runs.run import this_supervisor
@@ -32,7 +33,7 @@ HELD_OPEN = """
     ],
 )
 def test_arguments_name_output_folders_but_not_inputs(arguments, places):
-    assert named_places(["python", *arguments], "/p") == places
+    assert named_places(["python", *arguments], "/p", is_checkpoint_folder) == places
 
 
 def test_hidden_folders_environments_other_runs_and_older_files_are_skipped(begin, cwd):

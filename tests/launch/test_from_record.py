@@ -39,14 +39,14 @@ def job_of(project, line, **flags):
     ],
 )
 def test_an_option_takes_the_place_of_an_older_one(project, command, added, result):
-    assert with_options(job_of(project, command), added.split()) == shlex.split(result)
+    assert with_options(shlex.split(command), project.path, added.split()) == shlex.split(result)
 
 
 @pytest.mark.parametrize("command", ["sh -c 'python t.py | tee log'", "bash run.sh"])
 def test_arguments_that_would_not_reach_the_script_are_refused(project, command):
     project.write("run.sh", "python t.py")
     with pytest.raises(GuardError, match=r"cannot add|ignores its arguments"):
-        with_options(job_of(project, command), ["--resume", "C"])
+        with_options(shlex.split(command), project.path, ["--resume", "C"])
 
 
 @pytest.mark.parametrize(

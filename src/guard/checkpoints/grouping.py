@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from guard.checkpoints import names
 from guard.command.frameworks import ORBAX_SIGN, TRAINERS, fitting
-from guard.command.launchers import node_layout
+from guard.command.nodes import node_layout
 from guard.core import procfs
 from guard.formats.inspect import Inspection
 from guard.runs.records import Manifest, Search

@@ -8,6 +8,7 @@ from functools import partial
 
 from guard.checkpoints.grouping import DiskState, Grouping, World, is_group, location, parent
 from guard.checkpoints.ledger import LedgerWriter
+from guard.checkpoints.names import is_checkpoint_folder
 from guard.checkpoints.outlet import Outlet
 from guard.checkpoints.pending import PendingSaves
 from guard.checkpoints.validate import Reader
@@ -56,7 +57,7 @@ class Tracker:
         attempt, search = manifest.attempts[-1], manifest.search
         cwd = os.path.realpath(manifest.cwd)
         asked = [os.path.realpath(folder) for folder in (str(run.output_dir), *search.watch)]
-        named = named_places(attempt.command, cwd)
+        named = named_places(attempt.command, cwd, is_checkpoint_folder)
         self._run = run
         self._pids = pids
         self._outlet = Outlet(notify)
@@ -227,7 +228,7 @@ class Tracker:
         """Learn from the tree what it is writing, and where else it may."""
         pids = self._pids()
         if self._guessing and (new := set(pids) - self._known_pids):
-            for place in named_by(new):
+            for place in named_by(new, is_checkpoint_folder):
                 if self._finder.add_root(place):
                     self._owners.named.add(place)
                     self._scans.append(self._finder.scan_changed(place))

@@ -5,43 +5,22 @@ import re
 import shlex
 from pathlib import Path
 
-from guard.command.frameworks import Recipe, recipe_for
-from guard.command.parse import split
+from guard.command.parse import parse_command
+from guard.command.script import script_text
 from guard.core.errors import GuardError
-from guard.core.units import MIB
-from guard.supervisor.job import Job
 
-_LONGEST_SCRIPT_BYTES = MIB
 _SHELL_ARGUMENTS = r"\$\{?[@*1-9]|\bgetopts\b"
 
 
-def script_file(job: Job) -> Path | None:
-    """Behind any launcher, and for `python -m` too."""
-    name = split(job.command).programs[-1]
-    module = name.replace(".", "/")
-    paths = (job.cwd / path for path in (name, f"{module}.py", f"{module}/__main__.py"))
-    return next(filter(os.path.isfile, paths), None)
-
-
-def script_text(job: Job) -> str:
-    if (path := script_file(job)) is None or not os.access(path, os.R_OK):
-        return ""
-    with path.open("rb") as file:
-        return file.read(_LONGEST_SCRIPT_BYTES).decode(errors="replace")
-
-
-def recipe_of(job: Job) -> Recipe | None:
-    program = os.path.basename(split(job.command).programs[-1])
-    return recipe_for(program, script_text(job))
-
-
-def with_arguments(job: Job, added: list[str]) -> list[str]:
+def with_arguments(command: list[str], cwd: Path, added: list[str]) -> list[str]:
     """The job's command with `added` last, where they win. Raises GuardError if the script would
     never see them."""
-    command, call = job.command, split(job.command)
+    call = parse_command(command)
     if not added:
         return command
-    if call.programs[-1].endswith(".sh") and not re.search(_SHELL_ARGUMENTS, script_text(job)):
+    if call.programs[-1].endswith(".sh") and not re.search(
+        _SHELL_ARGUMENTS, script_text(command, cwd)
+    ):
         raise GuardError(f'{call.programs[-1]} ignores its arguments; pass them on with "$@"')
     line = _shell_line(command)
     if line is None or re.search(_SHELL_ARGUMENTS, command[line]):
@@ -54,15 +33,15 @@ def with_arguments(job: Job, added: list[str]) -> list[str]:
     return [*command[:line], f"{command[line].rstrip()} {shlex.join(added)}", *command[line + 1 :]]
 
 
-def with_options(job: Job, options: list[str]) -> list[str]:
+def with_options(command: list[str], cwd: Path, options: list[str]) -> list[str]:
     """As `with_arguments`, but an option that the script is given already is replaced."""
-    command, added = list(job.command), []
+    command, added = list(command), []
     for option in split_options(options):
         spans = _spans(command, option)
         for start, end in reversed(spans):
             command[start:end] = option if (start, end) == spans[-1] else []
         added += [] if spans else option
-    return with_arguments(Job(command=command, settings=job.settings, environment={}), added)
+    return with_arguments(command, cwd, added)
 
 
 def given_values(command: list[str], options: list[str]) -> list[str]:
@@ -87,7 +66,7 @@ def split_options(words: list[str]) -> list[list[str]]:
 
 def _spans(command: list[str], option: list[str]) -> list[tuple[int, int]]:
     """Where the script's arguments hold this option, as `--key value` or as `--key=value`."""
-    first = len(command) - len(split(command).arguments)
+    first = len(command) - len(parse_command(command).arguments)
     if _shell_line(command) is not None:
         return []
     if len(option) == 1 and not _is_flag(option[0]) and "=" not in option[0]:
@@ -119,7 +98,7 @@ def _is_flag(word: str) -> bool:
 
 def _shell_line(command: list[str]) -> int | None:
     """The index of the line in `bash -c LINE`."""
-    call = split(command)
+    call = parse_command(command)
     if not any(re.fullmatch(r"(ba|da|z)?sh", os.path.basename(name)) for name in call.programs):
         return None
     flags = (at for at, word in enumerate(command[:-1]) if re.fullmatch(r"-[a-z]*c", word))

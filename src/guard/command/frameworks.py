@@ -6,11 +6,16 @@ A recipe goes by the script's text, not by the files that it saves: a Hugging Fa
 What is known of how each trainer saves. Globs are matched against a save's file names.
 """
 
+import os
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from msgspec import Struct
+
+from guard.command.parse import parse_command
+from guard.command.script import script_text
 
 _OUTPUT_DIR = ("--output_dir", "{output_dir}")
 _LIGHTNING = r"\b(import|from) (pytorch_)?lightning\b"
@@ -85,10 +90,12 @@ RECIPES = (
 )
 
 
-def recipe_for(program: str, script_text: str) -> Recipe | None:
+def recipe_for(command: list[str], cwd: Path) -> Recipe | None:
+    program = os.path.basename(parse_command(command).script)
+    text = script_text(command, cwd)
     for recipe in RECIPES:
         if recipe.program == program or (
-            recipe.signs and all(re.search(sign, script_text) for sign in recipe.signs)
+            recipe.signs and all(re.search(sign, text) for sign in recipe.signs)
         ):
             return recipe
     return None

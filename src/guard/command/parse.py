@@ -23,12 +23,16 @@ class Invocation(Struct):
     launcher_arguments: list[str]
     arguments: list[str]
 
+    @property
+    def script(self) -> str:
+        return self.programs[-1] if self.programs else ""
+
 
 def is_python(program: str) -> bool:
     return os.path.basename(program).rstrip("0123456789.t") in ("python", "pypy")
 
 
-def split(command: list[str]) -> Invocation:
+def parse_command(command: list[str]) -> Invocation:
     found = Invocation([], [], command)
     while found.arguments:
         program, *rest = found.arguments

@@ -75,7 +75,9 @@ def branch_plan(
             job = with_resume_args(
                 run, job, retry=f"guard branch {quoted_reference(run, step or 'last')}"
             )
-        job = origin.start(replace(job, command=with_arguments(job, arguments)), "branch")
+        job = origin.start(
+            replace(job, command=with_arguments(job.command, job.cwd, arguments)), "branch"
+        )
         yield plan_output(run, job, in_place=in_place)
 
 
@@ -114,7 +116,9 @@ def eval_plan(
         # Those of a settings file are meant for the training script.
         resume_args = job.settings.resume_args if "resume-args" in flags else []
         output_args = job.settings.output_args if "output-args" in flags else []
-        job = origin.start(replace(job, command=with_options(job, resume_args or [])), "eval")
+        job = origin.start(
+            replace(job, command=with_options(job.command, job.cwd, resume_args or [])), "eval"
+        )
         if not (mentions(job.command, "checkpoint") or asks_guard(job)):
             job.warnings = [
                 f"nothing shows that {shlex.quote(job.name)} learns its checkpoint. Put "

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from guard.command.edit import script_file
+from guard.command.script import script_file
 from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError
 from guard.core.paths import shown
@@ -44,7 +44,7 @@ def drift(run: RunFolder, job: Job, on_progress: OnProgress) -> list[str]:
 def _code(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) -> Iterator[str]:
     began_ns = epoch_ns(manifest.started_at) + 10**6
     if manifest.git is None:
-        if (script := script_file(job)) and script.stat().st_mtime_ns > began_ns:
+        if (script := script_file(job.command, job.cwd)) and script.stat().st_mtime_ns > began_ns:
             yield f"the code has changed since the run began: {shown(script)} was edited."
         return
     request = CaptureRequest(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from guard.command.launchers import NodeLayout
+from guard.command.nodes import NodeLayout
 from guard.core import jsonio, procfs
 from guard.core.errors import GuardError, StartError
 from guard.core.units import format_duration

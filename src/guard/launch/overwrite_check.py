@@ -17,9 +17,12 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from guard.command.edit import given_values, recipe_of, script_text, with_options
-from guard.command.parse import split
+from guard.checkpoints.names import is_checkpoint_folder
+from guard.command.edit import given_values, with_options
+from guard.command.frameworks import recipe_for
+from guard.command.parse import parse_command
 from guard.command.places import named_places
+from guard.command.script import script_text
 from guard.core import jsonio
 from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError
@@ -129,7 +132,7 @@ def plan_output(
     The original's ancestors count too, and so do the runs that have saved in its place.
     `output_args` stands in for the job's setting.
     """
-    recipe = recipe_of(job)
+    recipe = recipe_for(job.command, job.cwd)
     reuses_folder = bool(recipe and recipe.remembers_output and (job.checkpoint or job.run))
     risks = _risks(original, job, reuses_folder)
     given = job.settings.output_args if output_args is None else output_args
@@ -218,7 +221,7 @@ def _redirected(
     if options:
         chosen = given_values(job.command, options)
         if chosen in ([], given_values(before, options)):  # or else the user has set them already
-            job = replace(job, command=with_options(job, options))
+            job = replace(job, command=with_options(job.command, job.cwd, options))
             chosen = given_values(job.command, options)
         places = [os.path.realpath(job.cwd / os.path.expanduser(v)) for v in chosen if v]
         paths = [str(risk.run.resolve(c.path)) for risk in risks for c in risk.checkpoints]
@@ -228,7 +231,7 @@ def _redirected(
         return OutputPlan(job=job, writes=f"{where or shlex.join(options)}, by {source}")
     is_same_script = _script(before) == _script(job.command)
     uses = _placeholder_uses(job.command)
-    asks = re.search(_ASKS_FOR_OUTPUT, script_text(job))
+    asks = re.search(_ASKS_FOR_OUTPUT, script_text(job.command, job.cwd))
     # The original may have used its folder for logs, and saved its checkpoints elsewhere.
     known_to_fail = is_same_script and saved_outside(original)
     if uses - _placeholder_uses(before) or ((uses or asks) and not known_to_fail):
@@ -244,7 +247,7 @@ def _may_miss(original: RunFolder, job: Job, given: list[str], risks: list[Risk]
     paths = [str(risk.run.resolve(c.path)) for risk in risks for c in risk.checkpoints]
 
     def holds_them(words: list[str]) -> bool:
-        places = named_places(["", *words], str(job.cwd))
+        places = named_places(["", *words], str(job.cwd), is_checkpoint_folder)
         return any(within(path, place) for path in paths for place in places)
 
     flags = _flags_for_output(job.command) or [given[0].partition("=")[0]]
@@ -252,7 +255,7 @@ def _may_miss(original: RunFolder, job: Job, given: list[str], risks: list[Risk]
         return False  # that very option named their folder
     if not given and _recipe_options(original, job)[0]:
         return False
-    known = f"{script_text(job)} {shlex.join(before)}".replace("_", "-")
+    known = f"{script_text(job.command, job.cwd)} {shlex.join(before)}".replace("_", "-")
     likely = (flag for flag in flags if not re.search(_NOT_FOR_CHECKPOINTS, flag.lower()))
     is_heeded = any(flag.replace("_", "-") in known for flag in likely)
     return not is_heeded or holds_them(job.command[1:])
@@ -264,8 +267,8 @@ def _flags_for_output(command: list[str]) -> list[str]:
 
 
 def _recipe_options(original: RunFolder, job: Job) -> tuple[list[str], str]:
-    recipe = recipe_of(job)
-    if recipe is None or not re.search(recipe.output_sign, script_text(job)):
+    recipe = recipe_for(job.command, job.cwd)
+    if recipe is None or not re.search(recipe.output_sign, script_text(job.command, job.cwd)):
         return [], ""
     moves = all(fnmatchcase(c.path, recipe.output_moves) for c in saved_outside(original))
     return list(recipe.output_args) if moves else [], f"the recipe for {recipe.name}"
@@ -276,4 +279,4 @@ def _placeholder_uses(command: list[str]) -> set[tuple[str, str]]:
 
 
 def _script(command: list[str]) -> list[str]:
-    return split(command).programs[-1:]
+    return parse_command(command).programs[-1:]

@@ -8,7 +8,9 @@ import shlex
 
 from msgspec.structs import replace
 
-from guard.command.edit import recipe_of, script_text, with_options
+from guard.command.edit import with_options
+from guard.command.frameworks import recipe_for
+from guard.command.script import script_text
 from guard.core.errors import GuardError
 from guard.runs.markers import is_self_resuming
 from guard.runs.pick import quoted_reference
@@ -33,7 +35,7 @@ def with_resume_args(run: RunFolder, job: Job, *, retry: str | None = None) -> J
             f"  {retry} --resume-args {shlex.quote(likely_arguments(job))}\n"
             "or add --self-resuming, if it finds its own or reads GUARD_CHECKPOINT."
         )
-    return replace(job, command=with_options(job, arguments))
+    return replace(job, command=with_options(job.command, job.cwd, arguments))
 
 
 def resume_arguments(job: Job, run: RunFolder | None) -> list[str] | None:
@@ -43,7 +45,7 @@ def resume_arguments(job: Job, run: RunFolder | None) -> list[str] | None:
     uses_api = run is not None and is_self_resuming(run.path)
     if mentions(job.command, "checkpoint") or job.settings.self_resuming or uses_api:
         return []
-    recipe = recipe_of(job)
+    recipe = recipe_for(job.command, job.cwd)
     return list(recipe.resume_args) if recipe else None
 
 
@@ -59,12 +61,12 @@ def unresumable_warnings(job: Job, who: str, will_not: str) -> list[str]:
 
 def asks_guard(job: Job) -> bool:
     """Whether the script's text looks as if it will ask for its checkpoint."""
-    return re.search(_ASKS_GUARD, script_text(job)) is not None
+    return re.search(_ASKS_GUARD, script_text(job.command, job.cwd)) is not None
 
 
 def looks_in_output(job: Job) -> bool:
     """Whether the script may expect its checkpoint in its output folder, whatever it is told."""
-    recipe = recipe_of(job)
+    recipe = recipe_for(job.command, job.cwd)
     by_itself = not mentions(job.command, "checkpoint") and not asks_guard(job)
     return by_itself or (recipe is not None and recipe.reads_output)
 
@@ -73,5 +75,5 @@ def likely_arguments(job: Job) -> str:
     """A guess for the user to check, from the script's arguments and then its text."""
     given = (word.partition("=")[0] for word in job.command)
     flags = [word for word in given if re.fullmatch(_RESUME_FLAG, word)]
-    flags += re.findall(f"[\"']({_RESUME_FLAG})[\"']", script_text(job))
+    flags += re.findall(f"[\"']({_RESUME_FLAG})[\"']", script_text(job.command, job.cwd))
     return f"{min(flags, key=lambda flag: 'resume' not in flag, default='--resume')} {{checkpoint}}"

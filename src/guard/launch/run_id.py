@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from guard.command.launchers import NodeLayout, node_layout
+from guard.command.nodes import NodeLayout, node_layout
 from guard.core.errors import GuardError, UsageError
 from guard.provenance.redaction import redact_command
 from guard.runs.lookup import is_run

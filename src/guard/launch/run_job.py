@@ -27,7 +27,7 @@ from guard.supervisor.job import Job
 from guard.supervisor.session import Session
 
 if TYPE_CHECKING:
-    from guard.command.launchers import NodeLayout
+    from guard.command.nodes import NodeLayout
     from guard.launch.from_record import Secrets
     from guard.launch.overwrite_check import Risk
     from guard.launch.resume import Resume

@@ -29,7 +29,10 @@ def refuse_if_saved_unseen(run: RunFolder) -> None:
     manifest = run.read_manifest()
     search, cwd = manifest.search, os.path.realpath(manifest.cwd)
     windows = [Window(attempt.started_at, attempt.ended_at) for attempt in manifest.attempts]
-    guessed = [*places.named_places(manifest.attempts[-1].command, cwd), cwd]
+    guessed = [
+        *places.named_places(manifest.attempts[-1].command, cwd, names.is_checkpoint_folder),
+        cwd,
+    ]
     tops = [str(run.output_dir), *search.watch, *guessed * (not search.watch_only)]
     for entry in islice(_entries(tops, os.path.realpath(run.runs_dir)), _MAX_ENTRIES):
         if not _LIKE_A_SAVE.fullmatch(entry.name) or names.matches(entry.path, search.ignore):

@@ -19,10 +19,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from guard.checkpoints.grouping import DiskState, Grouping, location
+from guard.checkpoints.names import is_checkpoint_folder
 from guard.checkpoints.validate import digest
-from guard.command.edit import script_text
-from guard.command.parse import split
+from guard.command.parse import parse_command
 from guard.command.places import named_places
+from guard.command.script import script_text
 from guard.core import clock, jsonio
 from guard.core.errors import GuardError
 from guard.core.hashing import Changed
@@ -67,7 +68,11 @@ def own_places(job: Job) -> list[str]:
     """Where guard exec would look for this job's checkpoints."""
     search, cwd = job.search, os.path.realpath(job.cwd)
     watched = [os.path.realpath(folder) for folder in search.watch]
-    return watched if search.watch_only else [cwd, *watched, *named_places(job.command, cwd)]
+    return (
+        watched
+        if search.watch_only
+        else [cwd, *watched, *named_places(job.command, cwd, is_checkpoint_folder)]
+    )
 
 
 def spelled_places(job: Job) -> list[str]:
@@ -96,7 +101,7 @@ def find_existing(job: Job, places: list[str], heed: Callable[[], None]) -> dict
 
 
 def _texts(job: Job) -> Iterator[str]:
-    yield script_text(job)
+    yield script_text(job.command, job.cwd)
     named = (word.rpartition("=")[2] for word in job.command[1:])
     for name in [*named, *job.settings.absolute(job.settings.config)]:
         if name.endswith(_CONFIG_SUFFIXES) and os.path.isfile(job.cwd / name):
@@ -326,7 +331,7 @@ def _recent_runs(runs_dir: Path) -> dict[RunFolder, _Earlier]:
 
 
 def _script(command: list[str]) -> list[str]:
-    return split(command).programs[-1:]
+    return parse_command(command).programs[-1:]
 
 
 def _differ(was: DiskState, now: DiskState | None) -> bool:

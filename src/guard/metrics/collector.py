@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 
 from msgspec import Struct
 
+from guard.command.places import mentioned_paths
 from guard.core import clock, jsonio
 from guard.core.atomic import write_atomic
 from guard.metrics import jsonl, names
@@ -86,7 +87,7 @@ class Sources:
         self._run, self._manifest, self._attempt = run, manifest, attempt.number
         self._cwd = os.path.realpath(manifest.cwd)
         self._since_s = clock.epoch_s(attempt.started_at) - _TICK_S
-        self._named = [*scanner.mentioned(attempt.command, self._cwd), *manifest.search.watch]
+        self._named = [*mentioned_paths(attempt.command, self._cwd), *manifest.search.watch]
         self._resumed_step = resumed_step
         self._followed: dict[str, Source] = {}
         self._bookmarks = self._restore()

@@ -19,7 +19,7 @@ from typing import Any
 import yaml
 from msgspec import Struct
 
-from guard.command.parse import split
+from guard.command.parse import parse_command
 from guard.core.atomic import write_atomic
 from guard.core.hashing import Changed, hash_file
 from guard.core.units import format_size
@@ -180,7 +180,7 @@ def record(run: RunFolder, request: CaptureRequest, redactor: Redactor) -> Confi
             found.redactions += _copy(run, file.data, entry, redactor)
 
     command, _ = redactor.command(request.command)
-    given = list(argument_settings(split(command).arguments))
+    given = list(argument_settings(parse_command(command).arguments))
     found.seed = _seed(_overlaid({}, given))
     _overlaid(found.config, given)
     if found.seed is None:

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from guard.command.parse import is_python, split
+from guard.command.parse import is_python, parse_command
 from guard.core.errors import StartError
 from guard.core.paths import upward
 
@@ -29,7 +29,7 @@ def choose_python(flag: str | None, cwd: Path) -> str:
 
 def python_of(command: list[str], cwd: Path) -> str | None:
     """The interpreter that a command other than a .py script will use, if that can be told."""
-    programs = split(command).programs
+    programs = parse_command(command).programs
     runners = {os.path.basename(program) for program in programs}
     if runners.intersection(_ENVIRONMENT_RUNNERS):
         return None  # they pick an environment by rules of their own

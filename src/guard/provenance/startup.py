@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from guard.command.parse import Invocation, split
+from guard.command.parse import Invocation, parse_command
 from guard.core.errors import UsageError
 from guard.core.paths import repository_root
 from guard.provenance.redaction import redact_command
@@ -118,7 +118,7 @@ def _required(flag: str, typed: str, cwd: Path) -> str:
 
 
 def _read_configs(command: list[str], cwd: Path, given: list[str]) -> list[ConfigFile]:
-    call = split(command)
+    call = parse_command(command)
     launcher = _existing(_mentioned(call.launcher_arguments), cwd)
     script = [_required("--config", path, cwd) for path in given]
     script += _existing(_hydra_config(call), cwd) + _existing(_mentioned(call.arguments), cwd)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from guard.command.launchers import node_layout
+from guard.command.nodes import node_layout
 from guard.core import jsonio
 from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError

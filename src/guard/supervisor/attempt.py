@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from guard.command.launchers import node_layout
+from guard.command.nodes import node_layout
 from guard.core import clock
 from guard.core.progress import ShowProgress
 from guard.provenance.redaction import redact_text

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from guard.checkpoints import names
-from guard.command.parse import split
+from guard.command.parse import parse_command
 from guard.core.errors import GuardError, UsageError
 from guard.core.hashing import Changed, hash_file, hash_files
 from guard.core.progress import OnProgress
@@ -170,7 +170,7 @@ def _ends_unread(versions: list[Checkpoint], usable: list[Checkpoint]) -> bool:
 
 def _inputs(run: RunFolder, manifest: Manifest) -> Iterator[tuple[str, object]]:
     env, hardware = manifest.env, manifest.hardware
-    script = "".join(split(manifest.command).programs[-1:])
+    script = "".join(parse_command(manifest.command).programs[-1:])
     yield "code", {"script": os.path.basename(script), "commit": manifest.git_sha}
     yield "code.uncommitted", manifest.git and manifest.git.diff_sha256
     yield "config", manifest.config

@@ -14,7 +14,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct, field
 
 from guard.checkpoints.grouping import DiskState, location, member_path
-from guard.command.places import named_by, named_places
+from guard.checkpoints.names import is_checkpoint_folder
+from guard.command.places import mentioned_paths, named_by, named_places
 from guard.core import clock, jsonio, procfs
 from guard.core.clock import epoch_ns
 from guard.core.paths import within
@@ -23,7 +24,7 @@ from guard.runs.lookup import all_runs
 from guard.runs.records import Attempt, Checkpoint, Manifest, Search
 from guard.runs.run import RecordError, RunFolder, liveness
 from guard.watch.open_files import open_for_writing
-from guard.watch.scanner import holds, mentioned
+from guard.watch.scanner import holds
 
 Owner = Literal["run", "unknown", "other"]
 
@@ -89,7 +90,7 @@ class Ownership:
                 del self._manifests[rival.run.id]  # read it again, to learn when it died
             elif rival.pid is not None:
                 tree = procfs.descendants(rival.pid)
-                rival.named.update(named_by(tree[1:]))
+                rival.named.update(named_by(tree[1:], is_checkpoint_folder))
                 for path, found in open_for_writing(tree):
                     self.open_elsewhere.add(path)
                     self.note_open(found.st_ino, "other")
@@ -158,7 +159,10 @@ def _rival(run: RunFolder) -> _Rival | None:
     except (RecordError, IndexError, ValueError):
         return None
     cwd = os.path.realpath(outline.cwd)
-    named = {*named_places(last.command, cwd), os.path.realpath(run.output_dir)}
+    named = {
+        *named_places(last.command, cwd, is_checkpoint_folder),
+        os.path.realpath(run.output_dir),
+    }
     named.update(map(os.path.realpath, outline.search.watch))
     process = last.supervisor.process if last.supervisor and live == "alive" else None
     pid = process.pid if process and procfs.running(process.pid, process.start_ticks) else None
@@ -251,7 +255,7 @@ class Rivals:
 
 def _claim(run: RunFolder, manifest: Manifest) -> _Claim:
     attempt, cwd = manifest.attempts[-1], os.path.realpath(manifest.cwd)
-    places = [*mentioned(attempt.command, cwd), *manifest.search.watch]
+    places = [*mentioned_paths(attempt.command, cwd), *manifest.search.watch]
     places += (os.path.dirname(run.resolve(c.path)) for c in manifest.checkpoints)
     until_s = float("inf")
     if attempt.ended_at:

@@ -6,7 +6,7 @@ Where a run's logs may be, and a search of those places that a dataset cannot sw
 import heapq
 import os
 import re
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
@@ -33,7 +33,6 @@ _FEWEST_ENTRIES = 200
 _MAX_ROOTS = 128
 _MAX_HOMES = 64
 
-_MAX_WORDS = 256  # a shell can expand a glob to thousands
 _ENTRIES_A_ROOT = 6000
 _ENTRIES_A_FOLDER = 1000
 _ENTRIES_A_STAT_COSTS = 3
@@ -252,18 +251,6 @@ def _descent(root: str, path: str) -> list[str]:
 
 def _is_environment(folder: str) -> bool:
     return any(os.access(f"{folder}/{sign}", os.F_OK) for sign in _ENVIRONMENT_SIGNS)
-
-
-def mentioned(command: Sequence[str], cwd: str) -> list[str]:
-    """What each argument would name if it were a path, short of the folders that hold `cwd`."""
-    words = (word for argument in command[1:] for word in (argument, *argument.split()))
-    values = (word.rpartition("=")[2] for word in islice(words, _MAX_WORDS))
-    paths = (
-        os.path.realpath(os.path.join(cwd, os.path.expanduser(value)))
-        for value in dict.fromkeys(values)
-        if value and value[0] != "-" and "\0" not in value and len(value) < 1024
-    )
-    return [path for path in dict.fromkeys(paths) if not holds(path, cwd)]
 
 
 def holds(folder: str, path: str) -> bool:

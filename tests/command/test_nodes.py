@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 
-from guard.command.launchers import node_layout
+from guard.command.nodes import node_layout
 
 STEP = {"SLURM_STEP_NUM_NODES": "2", "SLURM_NNODES": "2", "SLURM_NODEID": "1"}
 
