@@ -1,4 +1,4 @@
-# What getting a cgroup adds to guard's start. It runs in the guest: see docs/queue.md.
+# What getting a cgroup adds to guard's start. It runs in the guest: see docs/benchmarks.md.
 set -e
 [[ -e /usr/local/sbin/vm-job ]] || { echo "Run this through tests/vm/systemd-vm." >&2; exit 2; }
 

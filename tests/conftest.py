@@ -1,5 +1,7 @@
+import os
 import signal
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -20,6 +22,17 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+# Twice the 4,000 MiB that the hungriest `system_ram` test takes if guard fails to stop it.
+SYSTEM_RAM_TESTS_NEED_BYTES = 8 * 2**30
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("system_ram"):
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            pytest.skip("other tests would move the machine's memory; run `make test-ram`")
+        if psutil.virtual_memory().available < SYSTEM_RAM_TESTS_NEED_BYTES:
+            pytest.skip("needs 8 GiB of free RAM, so that a failure cannot exhaust the machine")
 
 
 @pytest.fixture

@@ -140,7 +140,7 @@ class Round:
 
 @pytest.mark.parametrize(
     "seed",
-    [pytest.param(n, marks=[pytest.mark.slow] * (n >= ROUNDS_IN_CI)) for n in range(ROUNDS)],
+    [n if n < ROUNDS_IN_CI else pytest.param(n, marks=pytest.mark.soak) for n in range(ROUNDS)],
 )
 def test_the_promises_hold(project, tmp_path, seed):
     run = Round(project, Cards(project, tmp_path), seed)

@@ -2,6 +2,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from support.project import ROOT
 
 # Runs the example once for each line of arguments, so that torch is imported only once.
@@ -16,6 +18,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.trainers
 def test_the_example_saves_on_sigterm_and_resumes_to_the_same_tensors(tmp_path, project):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     runs = subprocess.Popen(

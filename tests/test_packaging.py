@@ -2,9 +2,12 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 from support.project import ROOT
 
 
+@pytest.mark.slow
 def test_an_install_from_git_runs_a_script_outside_the_checkout_without_torch(project, tmp_path):
     """pip builds the wheel from the URL, so this tries both."""
     source, venv = tmp_path / "source", tmp_path / "venv"

@@ -124,6 +124,7 @@ def test_the_scripts_own_handler_still_runs_and_its_workers_can_be_terminated(pr
     assert python(project, code, GUARD_RUN_DIR=".") == (0, "-15\nFalse\nmine\nTrue\n", "")
 
 
+@pytest.mark.trainers
 def test_ranks_stop_at_one_step_though_one_is_signalled_and_only_the_first_writes(project):
     project.write(
         "train.py",

@@ -22,7 +22,7 @@ SCRIPT = """
 """
 
 
-@pytest.mark.slow
+@pytest.mark.trainers
 def test_real_saves_are_each_one_intact_checkpoint(begin):
     run = begin().track()
     run.spawn(SCRIPT)

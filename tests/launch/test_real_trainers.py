@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from guard.formats.inspect import tensors
 
 from support.nvml import Cards
@@ -11,6 +13,8 @@ from support.project import ROOT
 from support.resumable import contents
 from support.trainers import good_steps, outcome
 from support.waiting import wait_for
+
+pytestmark = pytest.mark.trainers
 
 # Each step is noted, and is slow for as long as the test needs time to stop the run.
 STEP = """

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.trainers
 
 
 def values(project, name):

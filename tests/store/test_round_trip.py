@@ -174,7 +174,7 @@ def test_listing_and_releasing_need_no_numpy(home):
     assert "numpy" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_a_torch_file_over_4_gib_comes_back_in_bounded_memory(home):
     make = (

@@ -73,6 +73,7 @@ def test_an_exception_is_quoted(tmp_path, source, quoted):
     assert reason.message.startswith(f"exited with status 1: {quoted}")
 
 
+@pytest.mark.trainers
 def test_a_ranks_exception_is_seen_through_the_real_torchrun(tmp_path):
     source = """
         import os, signal

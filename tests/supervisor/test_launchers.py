@@ -38,6 +38,7 @@ LAUNCHERS = {
 }
 
 
+@pytest.mark.trainers
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_pause_reaches_every_rank_and_a_stop_lets_each_one_save(project, launcher):
     with socket.create_server(("127.0.0.1", 0)) as free:

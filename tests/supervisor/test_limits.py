@@ -131,7 +131,7 @@ def system_limit(room_mib):
     return "--max-system-ram", f"{(memory.total - memory.available) // MIB + room_mib}M"
 
 
-@pytest.mark.slow  # needs the machine's memory to itself
+@pytest.mark.system_ram
 def test_another_programs_hunger_pauses_the_run_until_it_is_over(project):
     guard = start(project, IDLE, *system_limit(500))
     hunger = "x = b'x' * (1500 << 20); input()"
@@ -144,7 +144,7 @@ def test_another_programs_hunger_pauses_the_run_until_it_is_over(project):
     finish(project, guard)
 
 
-@pytest.mark.slow  # needs the machine's memory to itself
+@pytest.mark.system_ram
 def test_a_run_that_fills_the_machine_is_paused_and_then_stopped(project):
     script(project, f"{LEAK}\nleak(4000)")
     project.guard("exec", *system_limit(500), "train.py", expect=124)

@@ -338,6 +338,7 @@ def start_torchrun(project):
     return guards
 
 
+@pytest.mark.trainers
 def test_two_torchrun_nodes_save_a_whole_checkpoint_when_one_is_stopped(project):
     guards = start_torchrun(project)
     guards[1].terminate()
@@ -347,7 +348,7 @@ def test_two_torchrun_nodes_save_a_whole_checkpoint_when_one_is_stopped(project)
     assert project.processes() == []
 
 
-@pytest.mark.slow
+@pytest.mark.trainers
 def test_of_two_torchrun_nodes_that_both_fail_the_first_is_named(project):
     guards = start_torchrun(project)
     project.write("crash")

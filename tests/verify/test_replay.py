@@ -182,6 +182,7 @@ def replay_example(project, edit, expect):
     return project.guard("replay", "--interrupt", "--output", "proof.json", expect=expect).stdout
 
 
+@pytest.mark.trainers
 def test_the_example_is_caught_if_it_forgets_its_rng_state(project):
     said = replay_example(project, lambda s: s.replace('torch.set_rng_state(state["rng"])', ""), 1)
     assert "They first differ at step 20, tensor model.0.weight" in said
@@ -190,6 +191,6 @@ def test_the_example_is_caught_if_it_forgets_its_rng_state(project):
     assert (outcomes, report["resume"]["from_step"]) == (["identical_bytes", "different"], 10)
 
 
-@pytest.mark.slow
+@pytest.mark.trainers
 def test_the_example_resumes_exactly(project):
     assert "the script resumes exactly" in replay_example(project, lambda source: source, 0)

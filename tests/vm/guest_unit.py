@@ -65,13 +65,12 @@ def project():
 def unit(project):
     """The shipped unit, with timeouts that a test can outlast."""
     units = CONFIG / "systemd/user"
-    if not units.exists():
-        (CONFIG / "guard/jobs").mkdir(parents=True)
-        (units / "guard-job@.service.d").mkdir(parents=True)
+    drop_in = units / "guard-job@.service.d/short.conf"
+    if not drop_in.exists():
+        # As dev, because the daemon's test installs into the same folders, before or after this.
+        output("as-dev", "mkdir", "--parents", CONFIG / "guard/jobs", drop_in.parent)
         shutil.copy(ROOT / "systemd/guard-job@.service", units)
-        (units / "guard-job@.service.d/short.conf").write_text(
-            f"[Service]\nWatchdogSec={WATCHDOG_S}\nTimeoutStopSec={WATCHDOG_S}\n"
-        )
+        drop_in.write_text(f"[Service]\nWatchdogSec={WATCHDOG_S}\nTimeoutStopSec={WATCHDOG_S}\n")
         user_systemctl("daemon-reload")
     return Unit()
 
