@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from guard.core.units import GIB
 from guard.daemon.admission import CardState, RunningJob, plan
-from guard.daemon.queue import Entry
+from guard.daemon.queue import QueueEntry
 from guard.policy.readings import Machine
 from guard.runs.records import Gpu, Limits
 
@@ -18,7 +18,7 @@ def job(name, gpus=1, ram_gib=None, position=0, **fields):
         max_ram_bytes=ram_gib and ram_gib * GIB,
     )
     fields |= {"runs_dir": "/runs", "command": [], "submitted_at": "", "limits": limits}
-    return Entry(run_id=name, name=name, gpus=gpus, position=position, **fields)
+    return QueueEntry(run_id=name, name=name, gpus=gpus, position=position, **fields)
 
 
 def card(number, user=None, **readings):

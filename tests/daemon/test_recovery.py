@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from guard.daemon.queue import Start
+from guard.daemon.queue import JobStart
 from guard.process.worker import worker_command
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder, this_supervisor
@@ -64,7 +64,9 @@ def test_no_job_starts_twice_or_is_lost_whenever_the_daemon_is_killed(station):
 def test_a_start_that_a_dead_daemon_gave_is_withdrawn_and_its_late_process_does_nothing(station):
     station.submit("a")
     [entry] = station.queue.entries()
-    station.queue.save(replace(entry, start=Start(token="old", boot_id=this_supervisor().boot_id)))
+    station.queue.save(
+        replace(entry, start=JobStart(token="old", boot_id=this_supervisor().boot_id))
+    )
     station.start_daemon()
     station.wait_start("a")
     signed = station.queue.entries()
@@ -79,7 +81,7 @@ def test_a_broken_guard_costs_no_job_and_a_job_that_breaks_guard_costs_only_itse
 ):
     station.submit("poisoned")
     station.submit("sound")
-    launch = station.queue.launch(station.ids["poisoned"])
+    launch = station.queue.submission(station.ids["poisoned"])
     launch.environment["PYTHONHOME"] = "/nowhere"
     site = project.write("site/sitecustomize.py", "import os\nif os.getcwd() == '/': os._exit(1)")
     station.queue.add(station.queue.entries()[0], launch)

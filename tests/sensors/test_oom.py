@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from guard.sensors.system import OomEvidence
+from guard.sensors.oom import OomEvidence
 
 from support.sysfs import mount_cgroups, write_tree
 from support.waiting import wait_for

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from guard.core.units import GIB
-from guard.sensors.system import SystemMemory
+from guard.sensors.memory import SystemMemory
 from guard.slurm.client import JobInfo, cause_of_stop, due_in_s
 
 from support.nvml import Cards

@@ -8,8 +8,7 @@ from rich.cells import cell_len
 
 from guard.core import jsonio
 from guard.core.units import GIB
-from guard.daemon.queue import Entry, Queue
-from guard.daemon.status import state_folder
+from guard.daemon.queue import Queue, QueueEntry, state_folder
 from guard.runs.records import Gpu, Limits, Peaks, Reason, Status
 from guard.views import top_frame
 
@@ -34,7 +33,9 @@ def enqueue(project, monkeypatch, names):
     with (queue := Queue(state_folder())).locked():
         for position, name in enumerate(names):
             fields = {"run_id": f"job__{position}", "runs_dir": "/nowhere", "command": []}
-            queue.save(Entry(name=name, submitted_at=ago(70), position=position, gpus=1, **fields))
+            queue.save(
+                QueueEntry(name=name, submitted_at=ago(70), position=position, gpus=1, **fields)
+            )
 
 
 def next_frame(child, rows):

@@ -22,7 +22,7 @@ from guard.policy.suggestions import VRAM_TARGET_FRACTION, ram_target_bytes
 from guard.runs.records import Limits
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings, Typed
-from guard.sensors.system import SystemMemory
+from guard.sensors.memory import SystemMemory
 from guard.supervisor.diagnosis import diagnose
 
 _LIMITS = (

@@ -21,7 +21,7 @@ from guard.cli.run_options import (
     starting,
 )
 from guard.core.errors import GuardError, UsageError
-from guard.daemon.submit import withdraw
+from guard.daemon.queue_commands import cancel_if_queued
 from guard.launch.lock import lock_holder
 from guard.runs.lookup import all_runs, find_run
 from guard.runs.nodes import other_nodes
@@ -109,7 +109,7 @@ def stop(
     if after_checkpoint and now:
         raise UsageError("give either --after-checkpoint or --now")
     run = run_to_change(runs_dir, reference)
-    if withdraw(run):
+    if cancel_if_queued(run):
         say(f"cancelled {run.id}, which was waiting in the queue.")
         return
     if _call_off_restart(run):

@@ -68,11 +68,11 @@ def daemon(cpu_jobs: int, share_with: tuple[str, ...], metrics: str | None) -> N
       guard daemon --metrics 9477
     """
     from guard.daemon.main import (
-        Options,
+        DaemonOptions,
         serve,  # which guard --help is spared
     )
 
-    serve(Options(cpu_jobs, share_with, metrics_address(metrics)))
+    serve(DaemonOptions(cpu_jobs, share_with, metrics_address(metrics)))
 
 
 @click.group()

@@ -13,19 +13,19 @@ from guard.cli.common import json_option, print_json, runs_dir_option, say
 from guard.cli.run_options import RunCommand, given_flags
 from guard.core.errors import UsageError
 from guard.core.text import plural
-from guard.daemon.queue import Entry, Queue, queued_jobs
-from guard.daemon.status import read_status
-from guard.daemon.submit import (
-    Listed,
+from guard.daemon.queue import Queue, QueueEntry, queued_jobs
+from guard.daemon.queue_commands import (
+    ListedJob,
     NotQueuedError,
+    cancel_if_queued,
     cancel_jobs,
-    listed,
-    move,
-    prioritise,
+    list_jobs,
+    move_job,
     release_job,
-    submit_job,
-    withdraw,
+    set_priority,
 )
+from guard.daemon.status import read_status
+from guard.daemon.submit import submit_job
 from guard.runs.lookup import find_run
 from guard.runs.settings import Settings
 from guard.supervisor.job import Job
@@ -58,7 +58,7 @@ def queue(ctx: click.Context, as_json: bool) -> None:
     if ctx.invoked_subcommand:
         return
     files, daemon = Queue(), read_status()
-    jobs = listed(files.entries(), daemon)
+    jobs = list_jobs(files.entries(), daemon)
     if as_json:
         print_json(jobs)
     elif jobs:
@@ -85,7 +85,7 @@ def cancel(references: tuple[str, ...], everything: bool, runs_dir: Path) -> Non
         ids = [entry.run_id for entry in cancel_jobs(Queue(), references or None)]
     except NotQueuedError:
         run = find_run(runs_dir, references[0]) if len(references) == 1 else None
-        if run is None or not withdraw(run):
+        if run is None or not cancel_if_queued(run):
             raise
         ids = [run.id]
     say(f"cancelled {ids[0] if len(ids) == 1 else plural(len(ids), 'job')}.")
@@ -95,14 +95,14 @@ def cancel(references: tuple[str, ...], everything: bool, runs_dir: Path) -> Non
 @_job_argument
 def front(reference: str) -> None:
     """Put a job before the others of its priority."""
-    _say_place(move(Queue(), reference, to_front=True))
+    _say_place(move_job(Queue(), reference, to_front=True))
 
 
 @queue.command()
 @_job_argument
 def back(reference: str) -> None:
     """Put a job behind the others of its priority."""
-    _say_place(move(Queue(), reference, to_front=False))
+    _say_place(move_job(Queue(), reference, to_front=False))
 
 
 @queue.command(context_settings={"ignore_unknown_options": True})  # -1 is no option
@@ -110,7 +110,7 @@ def back(reference: str) -> None:
 @click.argument("value", type=PRIORITY, metavar="P")
 def priority(reference: str, value: int) -> None:
     """Change a job's priority. Higher goes first."""
-    _say_place(prioritise(Queue(), reference, value))
+    _say_place(set_priority(Queue(), reference, value))
 
 
 @queue.command()
@@ -120,12 +120,12 @@ def release(reference: str) -> None:
     _say_place(release_job(Queue(), reference))
 
 
-def _say_place(entry: Entry) -> None:
+def _say_place(entry: QueueEntry) -> None:
     ahead = sum(other.rank < entry.rank for other in queued_jobs())
     say(f"{entry.run_id} " + (f"has {plural(ahead, 'job')} ahead of it." if ahead else "is first."))
 
 
-def _lines(jobs: list[Listed]) -> list[str]:
+def _lines(jobs: list[ListedJob]) -> list[str]:
     rows = [heading("JOB", "STATE", "PRIORITY", "GPUS", "AGE"), *map(_row, jobs)]
     lines, room = [], columns()
     for line, job in zip(table(rows, right=(2, 3, 4)), [None, *jobs], strict=True):
@@ -137,13 +137,13 @@ def _lines(jobs: list[Listed]) -> list[str]:
     return lines
 
 
-def _row(job: Listed) -> list[Cell]:
+def _row(job: ListedJob) -> list[Cell]:
     state = Cell(job.state, _STYLES.get(job.state))
     figures = str(job.priority), str(job.gpus), wording.age(job.submitted_at)
     return [Cell(job.run_id), state, *map(Cell, figures)]
 
 
-def _note(job: Listed) -> str:
+def _note(job: ListedJob) -> str:
     resuming = job.resuming and job.state == "queued"
     parts = ["to be resumed" * resuming, job.reason, "preemptible" * job.preemptible]
     return "; ".join(filter(None, parts))

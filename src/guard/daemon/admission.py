@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from guard.core.text import plural
 from guard.core.units import format_size
-from guard.daemon.queue import Entry
+from guard.daemon.queue import QueueEntry
 from guard.policy.gpu import overheated
 from guard.policy.limits import reserve_bytes, temperatures
 from guard.policy.readings import Machine
@@ -26,7 +26,7 @@ class CardState(NamedTuple):
 class RunningJob(NamedTuple):
     """A job that has been started."""
 
-    entry: Entry
+    entry: QueueEntry
     cards: Sequence[str]
     ram_bytes: int = 0
     parked: bool = False  # by the daemon, so that its cards can be lent
@@ -34,14 +34,14 @@ class RunningJob(NamedTuple):
 
 
 class Admissions(Struct):
-    start: list[tuple[Entry, list[Gpu]]] = []
+    start: list[tuple[QueueEntry, list[Gpu]]] = []
     park: dict[str, str] = {}  # by run id: for which job
     unpark: list[str] = []
     waiting: dict[str, str] = {}  # by run id. Each text is recorded, so none holds a reading
 
 
 def plan(
-    ready: Sequence[Entry],
+    ready: Sequence[QueueEntry],
     tenants: Sequence[RunningJob],
     cards: Sequence[CardState],
     machine: Machine,
@@ -86,7 +86,7 @@ class _Turns:
             self._holders |= dict.fromkeys(tenant.cards, tenant._replace(parkable=False))
         self._reserved.update(tenant.cards)
 
-    def consider(self, entry: Entry) -> None:
+    def consider(self, entry: QueueEntry) -> None:
         all_reserved = self._uuids and self._uuids <= self._reserved
         if all_reserved if entry.gpus else self._cpu_slots <= 0:
             return
@@ -94,7 +94,7 @@ class _Turns:
         if why := self._beyond_reach(entry, usable) or self._take_turn(entry, usable):
             self.plan.waiting[entry.run_id] = why
 
-    def _beyond_reach(self, entry: Entry, usable: list[CardState]) -> str | None:
+    def _beyond_reach(self, entry: QueueEntry, usable: list[CardState]) -> str | None:
         """What the end of the queue's own jobs would not mend. Such a job reserves nothing."""
         if len(usable) < entry.gpus:
             return f"needs {plural(entry.gpus, 'GPU')}, and the daemon finds {len(usable)} for it"
@@ -102,7 +102,7 @@ class _Turns:
             return f"{_waits_for_ram(entry)}, which other programs hold"
         return None
 
-    def _take_turn(self, entry: Entry, usable: list[CardState]) -> str | None:
+    def _take_turn(self, entry: QueueEntry, usable: list[CardState]) -> str | None:
         """Start the job, or tell why not, unless it is merely behind another."""
         within_reach = [card for card in usable if self._can_have(entry, card)]
         if len(within_reach) < entry.gpus:
@@ -127,14 +127,14 @@ class _Turns:
         self.plan.start.append((entry, gpus))
         return None
 
-    def _can_have(self, entry: Entry, card: CardState) -> bool:
+    def _can_have(self, entry: QueueEntry, card: CardState) -> bool:
         if card.gpu.uuid in self._reserved:
             return False
         if holder := self._holders.get(card.gpu.uuid):
             return holder.parkable and holder.entry.priority < entry.priority
         return card.user is None
 
-    def _cost(self, entry: Entry, card: CardState) -> tuple[int, int, int]:
+    def _cost(self, entry: QueueEntry, card: CardState) -> tuple[int, int, int]:
         """An empty card first; and else that of the job with the least claim to it."""
         if holder := self._holders.get(card.gpu.uuid):
             return 1, holder.entry.priority, -holder.entry.position
@@ -144,11 +144,11 @@ class _Turns:
         theirs = {uuid for tenant in tenants for uuid in tenant.cards}
         return sum(c.gpu.vram_used_bytes or 0 for c in self._cards if c.gpu.uuid in theirs)
 
-    def _fits(self, entry: Entry, room_bytes: int) -> bool:
+    def _fits(self, entry: QueueEntry, room_bytes: int) -> bool:
         reserve = reserve_bytes(entry.limits, self._total_bytes) or 0
         return _ram_bytes(entry) < room_bytes - reserve
 
-    def _waits_for_cards(self, entry: Entry, usable: list[CardState]) -> str:
+    def _waits_for_cards(self, entry: QueueEntry, usable: list[CardState]) -> str:
         taken = []
         for card in usable:
             holder = self._holders.get(card.gpu.uuid)
@@ -161,15 +161,15 @@ def label(gpu: Gpu) -> str:
     return f"GPU {gpu.uuid if gpu.index is None else gpu.index}"
 
 
-def _ram_bytes(entry: Entry) -> int:
+def _ram_bytes(entry: QueueEntry) -> int:
     return entry.limits.max_ram_bytes or 0
 
 
-def _waits_for_ram(entry: Entry) -> str:
+def _waits_for_ram(entry: QueueEntry) -> str:
     return "waits for " + f"{format_size(_ram_bytes(entry))} of " * bool(_ram_bytes(entry)) + "RAM"
 
 
-def _is_hot(entry: Entry, gpu: Gpu) -> bool:
+def _is_hot(entry: QueueEntry, gpu: Gpu) -> bool:
     """Cool is where a pause of this job would end."""
     heat, cool = gpu.temperature_c, temperatures(entry.limits, gpu).resume_c
     too_warm = heat is not None and cool is not None and heat > cool

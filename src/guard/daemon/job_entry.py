@@ -10,7 +10,7 @@ import signal
 from pathlib import Path
 
 from guard.core.errors import GuardError
-from guard.daemon.queue import Launch, Queue, Start
+from guard.daemon.queue import JobStart, Queue, Submission
 from guard.process import sd_notify
 from guard.process.worker import worker_command
 from guard.runs.run import this_supervisor
@@ -29,7 +29,7 @@ def main(state: str, run_id: str, token: str) -> None:
     if start is None:
         return
     try:
-        launch = queue.launch(run_id)
+        launch = queue.submission(run_id)
         _become_like_submitter(launch)
         command = worker_command("job-main", queue.state, run_id, token)
         os.execve(command[0], command, _environment(launch, start))
@@ -39,7 +39,7 @@ def main(state: str, run_id: str, token: str) -> None:
         queue.amend_start(run_id, token, problem=f"{error.filename}: {error.strerror}")
 
 
-def _become_like_submitter(launch: Launch) -> None:
+def _become_like_submitter(launch: Submission) -> None:
     os.chdir(launch.cwd)
     os.umask(launch.umask)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -48,7 +48,7 @@ def _become_like_submitter(launch: Launch) -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-def _environment(launch: Launch, start: Start) -> dict[str, str]:
+def _environment(launch: Submission, start: JobStart) -> dict[str, str]:
     left_out = (*_OWN_VARIABLES, *_DROPPED_VARIABLES)
     environment = {k: v for k, v in launch.environment.items() if k not in left_out}
     own = {name: os.environ[name] for name in _OWN_VARIABLES if name in os.environ}

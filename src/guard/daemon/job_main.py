@@ -11,7 +11,7 @@ from guard.core import clock
 from guard.core.errors import GuardError
 from guard.core.progress import hidden_progress
 from guard.daemon import systemd
-from guard.daemon.queue import Entry, Launch, Queue
+from guard.daemon.queue import Queue, QueueEntry, Submission
 from guard.launch.run_job import Steps, run_job
 from guard.provenance.redaction import redact_text
 from guard.runs.records import Event
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _POLL_S = 0.5
 
 
-def job_of(entry: Entry, launch: Launch) -> Job:
+def job_of(entry: QueueEntry, launch: Submission) -> Job:
     # The machine may reach a limit between the daemon's look and the run's own.
     settings = Settings(launch.flags | {"wait": "true"}, Path(launch.cwd))
     return Job(
@@ -37,7 +37,7 @@ def job_of(entry: Entry, launch: Launch) -> Job:
 
 def main(state: str, run_id: str, token: str) -> None:
     queue = Queue(Path(state))
-    entry, launch = queue.entry(run_id), queue.launch(run_id)
+    entry, launch = queue.entry(run_id), queue.submission(run_id)
     if entry is None:
         return
     session = Session(quiet=True, progress=hidden_progress)
@@ -61,7 +61,7 @@ def main(state: str, run_id: str, token: str) -> None:
     session.exit_as(outcome)
 
 
-def _run(session: Session, entry: Entry, job: Job) -> "Outcome":
+def _run(session: Session, entry: QueueEntry, job: Job) -> "Outcome":
     if len(entry.run.read_manifest().attempts) != entry.earlier_attempts:
         raise GuardError("someone else has started it")
     if entry.resume_after is None:
@@ -78,7 +78,7 @@ def _wait_while_lent(session: Session, queue: Queue, run_id: str) -> None:
         session.wait(_POLL_S)
 
 
-def _tell_hooks(entry: Entry, job: Job, problem: str) -> None:
+def _tell_hooks(entry: QueueEntry, job: Job, problem: str) -> None:
     """Of a job that never started, and so has no supervisor to do it."""
     if (manifest := entry.run.read_manifest()).attempts:
         return

@@ -13,7 +13,7 @@ from guard.core.errors import GuardError
 from guard.daemon import systemd
 from guard.daemon.job_main import job_of
 from guard.daemon.log import log
-from guard.daemon.queue import Entry, Queue, Start
+from guard.daemon.queue import JobStart, Queue, QueueEntry
 from guard.daemon.waiting import mark_ended
 from guard.launch.resume_args import resume_arguments
 from guard.launch.resume_point import resume_points
@@ -47,19 +47,21 @@ def main(state: str, run_id: str, token: str, witnessed: str) -> None:
             _requeue(queue, entry, manifest)
 
 
-def _leave(queue: Queue, entry: Entry, manifest: Manifest, why: str) -> None:
+def _leave(queue: Queue, entry: QueueEntry, manifest: Manifest, why: str) -> None:
     mark_ended(entry.run, "gave_up", f"Not resumed: {why}.")
     log(f"{entry.run_id} is left {manifest.state}: {why}.")
     queue.remove([entry.run_id])
 
 
-def _requeue(queue: Queue, entry: Entry, manifest: Manifest) -> None:
+def _requeue(queue: Queue, entry: QueueEntry, manifest: Manifest) -> None:
     mark_ended(entry.run, "queued", "It is in the queue, to be resumed; see guard queue.")
     log(f"{entry.run_id} was {manifest.state}, and will be resumed.")
     queue.save(replace(entry, start=None, false_starts=0, resume_after=len(manifest.attempts)))
 
 
-def _check_cause(entry: Entry, start: Start, manifest: Manifest, *, witnessed: bool) -> None:
+def _check_cause(
+    entry: QueueEntry, start: JobStart, manifest: Manifest, *, witnessed: bool
+) -> None:
     for event in jsonio.read_lines(entry.run.events_file, Event):
         is_stop = event.event in ("stopping", "stop_requested") and event.kind != "signal"
         if is_stop and event.attempt == len(manifest.attempts):
@@ -70,10 +72,10 @@ def _check_cause(entry: Entry, start: Start, manifest: Manifest, *, witnessed: b
         raise GuardError("it was killed while the machine stayed up")
 
 
-def _check_way(queue: Queue, entry: Entry, manifest: Manifest) -> None:
+def _check_way(queue: Queue, entry: QueueEntry, manifest: Manifest) -> None:
     if not resume_points(entry.run):
         raise GuardError("it has no checkpoint to resume from")
-    if resume_arguments(job_of(entry, queue.launch(entry.run_id)), entry.run) is None:
+    if resume_arguments(job_of(entry, queue.submission(entry.run_id)), entry.run) is None:
         raise GuardError("guard knows no way to tell this script its checkpoint; see --resume-args")
     if idle_attempts(manifest, 1) >= MAX_IDLE_ATTEMPTS:  # it may be what brings the machine down
         raise GuardError(f"{MAX_IDLE_ATTEMPTS} attempts in a row made no progress")

@@ -18,7 +18,7 @@ from guard.core.errors import GuardError
 from guard.daemon import systemd
 from guard.daemon.admission import label
 from guard.daemon.log import log
-from guard.daemon.queue import Entry, Queue, Start
+from guard.daemon.queue import JobStart, Queue, QueueEntry
 from guard.daemon.waiting import mark_ended, mark_unstarted
 from guard.process import sd_notify
 from guard.process.worker import worker_command
@@ -90,10 +90,10 @@ class RunningJobs:
         """Why no job is to be started just now."""
         return self._trouble if time.monotonic() < self._retry_at_s else None
 
-    def start(self, entry: Entry, gpus: Sequence[Gpu], variables: dict[str, str]) -> bool:
+    def start(self, entry: QueueEntry, gpus: Sequence[Gpu], variables: dict[str, str]) -> bool:
         """False if that failed, or the job has been changed since `entry` was read."""
         token, cards = os.urandom(8).hex(), [gpu.uuid for gpu in gpus]
-        start = Start(token=token, boot_id=self._boot_id, cards=cards, variables=variables)
+        start = JobStart(token=token, boot_id=self._boot_id, cards=cards, variables=variables)
         if not self._queue.swap(entry, started := replace(entry, start=start)):
             return False
         where = f" on {', '.join(map(label, gpus))}" * bool(gpus)
@@ -108,7 +108,7 @@ class RunningJobs:
             return False
         return True
 
-    def is_occupant(self, entry: Entry, start: Start) -> bool:
+    def is_occupant(self, entry: QueueEntry, start: JobStart) -> bool:
         """Whether the job still needs its place. One that has ended is cleared up."""
         if start.process is None:
             return self._may_yet_sign(entry, start)
@@ -125,7 +125,7 @@ class RunningJobs:
             for token in [t for t, p in processes.items() if t not in tokens and _has_ended(p)]:
                 del processes[token]
 
-    def _may_yet_sign(self, entry: Entry, start: Start) -> bool:
+    def _may_yet_sign(self, entry: QueueEntry, start: JobStart) -> bool:
         given_at_s, child = self._given_at_s.get(start.token), self._children.get(start.token)
         if given_at_s is None:  # by a daemon that may have died before it started anything
             self._queue.swap(entry, replace(entry, start=None))
@@ -133,7 +133,7 @@ class RunningJobs:
             self._put_back(entry, "guard's own process did not come up")
         return True
 
-    def _settle(self, entry: Entry, start: Start) -> bool:
+    def _settle(self, entry: QueueEntry, start: JobStart) -> bool:
         try:
             manifest = entry.run.read_manifest()
         except RecordError as error:
@@ -154,7 +154,7 @@ class RunningJobs:
             log(_ending(manifest))
         return False
 
-    def _settle_unstarted(self, entry: Entry, start: Start) -> None:
+    def _settle_unstarted(self, entry: QueueEntry, start: JobStart) -> None:
         """An attempt is on the disk before its script starts, so this one's never did."""
         died = "guard's own process died"
         if start.problem:
@@ -166,7 +166,7 @@ class RunningJobs:
         else:
             self._give_up(entry, died)
 
-    def _look_into(self, entry: Entry, start: Start) -> bool:
+    def _look_into(self, entry: QueueEntry, start: JobStart) -> bool:
         """The job keeps its place meanwhile, so that it is not overtaken after a reboot."""
         process = self._aftermaths.get(start.token)
         if process and process.poll() and self._queue.swap(entry, None):
@@ -177,7 +177,7 @@ class RunningJobs:
             self._aftermaths[start.token] = subprocess.Popen([*command, witnessed], cwd="/")
         return True
 
-    def _put_back(self, entry: Entry, why: str, *, blame: int = 0) -> None:
+    def _put_back(self, entry: QueueEntry, why: str, *, blame: int = 0) -> None:
         """What fails for one job may for all, as in an upgrade, and must not empty the queue."""
         again = replace(entry, start=None, false_starts=entry.false_starts + blame)
         if self._queue.swap(entry, again):
@@ -185,7 +185,7 @@ class RunningJobs:
             self._back_off_s = min(2 * self._back_off_s, _LONGEST_BACK_OFF_S)
             log(f"{entry.run_id} did not start, and goes back in the queue: {why}.")
 
-    def _give_up(self, entry: Entry, why: str) -> None:
+    def _give_up(self, entry: QueueEntry, why: str) -> None:
         with self._queue.locked():
             if self._queue.entry(entry.run_id) != entry:
                 return

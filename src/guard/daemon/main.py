@@ -13,25 +13,25 @@ from guard.core.errors import GuardError
 from guard.core.text import plural
 from guard.daemon.gpus import Surveyor
 from guard.daemon.log import log
-from guard.daemon.queue import Queue
+from guard.daemon.queue import Queue, make_private
 from guard.daemon.scheduler import Scheduler
-from guard.daemon.status import MachineStatus, make_private, read_status, write_status
+from guard.daemon.status import MachineStatus, read_status, write_status
 from guard.process import sd_notify
 from guard.runs.run import this_supervisor
-from guard.sensors.system import SystemMemory
+from guard.sensors.memory import SystemMemory
 
 _IDLE_TURN_S = 1.0
 _BUSY_TURN_S = 0.25
 _STATUS_EVERY_S = 2.0
 
 
-class Options(NamedTuple):
+class DaemonOptions(NamedTuple):
     cpu_jobs: int
     share_with: tuple[str, ...]
     metrics: tuple[str, int] | None
 
 
-def serve(options: Options) -> NoReturn:
+def serve(options: DaemonOptions) -> NoReturn:
     """Until a signal. Raises GuardError if it cannot begin."""
     queue, surveyor = Queue(), Surveyor(options.share_with)
     _become_the_only_one(queue)

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from guard.core.errors import GuardError
 from guard.daemon.log import log
-from guard.daemon.queue import Entry, Queue, Start
+from guard.daemon.queue import JobStart, Queue, QueueEntry
 from guard.runs.records import LIVE_STATES, Status
 from guard.supervisor.control import Action, ask
 
@@ -35,7 +35,7 @@ class Preemptor:
         self._returning = {token: t for token, t in self._returning.items() if t.is_alive()}
         return {*self._parking, *self._returning}
 
-    def may_park(self, entry: Entry, start: Start, status: Status | None) -> bool:
+    def may_park(self, entry: QueueEntry, start: JobStart, status: Status | None) -> bool:
         if start.token in self._parking:
             return True
         left_alone = time.monotonic() < self._left_alone_until_s.get(start.token, 0)
@@ -43,13 +43,13 @@ class Preemptor:
         is_running = status is not None and status.state in ("running", "paused")
         return entry.preemptible and is_running and not (left_alone or start.parked)
 
-    def park(self, entry: Entry, start: Start, for_whom: str) -> None:
+    def park(self, entry: QueueEntry, start: JobStart, for_whom: str) -> None:
         if start.token not in self._parking:
             log(f"parking {entry.run_id}, for {for_whom}.")
             self._in_vain[start.token] = start.cards
             self._parking[start.token] = _in_background(lambda: self._park(entry, start))
 
-    def confirm(self, entry: Entry, start: Start) -> None:
+    def confirm(self, entry: QueueEntry, start: JobStart) -> None:
         """An earlier daemon may have marked the job, and died before it asked."""
 
         def ask_again() -> None:
@@ -58,7 +58,7 @@ class Preemptor:
 
         self._parking[start.token] = _in_background(ask_again)
 
-    def unpark(self, entry: Entry, start: Start) -> None:
+    def unpark(self, entry: QueueEntry, start: JobStart) -> None:
         if start.token in self._in_vain:
             if time.monotonic() < self._settled_at_s.get(start.token, 0):
                 return
@@ -69,7 +69,7 @@ class Preemptor:
     def lent(self, cards: list[str]) -> None:
         self._in_vain = {t: own for t, own in self._in_vain.items() if not {*own} & {*cards}}
 
-    def _park(self, entry: Entry, start: Start) -> None:
+    def _park(self, entry: QueueEntry, start: JobStart) -> None:
         try:
             self._queue.amend_start(entry.run_id, start.token, parked=True)
             _ask(entry, "park")
@@ -79,7 +79,7 @@ class Preemptor:
             self._left_alone_until_s[start.token] = time.monotonic() + _LEFT_ALONE_S
             self._unpark(entry, start, quietly=True)  # an ask that timed out may yet be obeyed
 
-    def _unpark(self, entry: Entry, start: Start, *, quietly: bool = False) -> None:
+    def _unpark(self, entry: QueueEntry, start: JobStart, *, quietly: bool = False) -> None:
         with suppress(GuardError, OSError):  # it stays marked, and so is asked again
             status = entry.run.read_status()
             if status and status.state in LIVE_STATES and status.state != "stopping":
@@ -89,7 +89,7 @@ class Preemptor:
                 log(f"{entry.run_id} has its cards back.")
 
 
-def _ask(entry: Entry, action: Action) -> None:
+def _ask(entry: QueueEntry, action: Action) -> None:
     attempts = entry.run.read_manifest().attempts
     if not attempts or attempts[-1].supervisor is None:
         raise GuardError("it has yet to start")

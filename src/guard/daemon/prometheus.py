@@ -13,8 +13,8 @@ from guard.core.errors import GuardError
 from guard.core.text import printable
 from guard.daemon.gpus import find_neighbours
 from guard.daemon.queue import Queue
+from guard.daemon.queue_commands import list_jobs
 from guard.daemon.status import MachineStatus, read_status
-from guard.daemon.submit import listed
 from guard.runs.records import LIVE_STATES, Gpu, Status
 
 _HELP = {
@@ -72,7 +72,7 @@ class _Files(Collector):
     def _samples(self) -> Iterator[Sample]:
         if machine := read_status(self._state):
             yield from _machine(machine)
-        counts = Counter(job.state for job in listed(Queue(self._state).entries(), machine))
+        counts = Counter(job.state for job in list_jobs(Queue(self._state).entries(), machine))
         for state in ("started", "parked", "queued", "held"):
             yield "queue_jobs", {"state": state}, counts[state]
         statuses = filter(None, (neighbour.run.read_status() for neighbour in find_neighbours()))

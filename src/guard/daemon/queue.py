@@ -6,6 +6,7 @@ rename or retype one.
 
 import fcntl
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,16 +18,36 @@ from msgspec.structs import replace
 from guard.core import jsonio, procfs
 from guard.core.atomic import sync_folder, write_atomic
 from guard.core.errors import GuardError
-from guard.daemon.status import make_private, state_folder
 from guard.runs.records import Limits, Process
-from guard.runs.run import RunFolder
+from guard.runs.run import RunFolder, this_supervisor
 
 FORMAT = 1
 
 T = TypeVar("T")
 
 
-class Start(Struct, kw_only=True):
+def state_home() -> Path:
+    given = os.environ.get("XDG_STATE_HOME", "")
+    return Path(given if os.path.isabs(given) else os.path.expanduser("~/.local/state"))
+
+
+def state_folder() -> Path:
+    """This machine's own, since several may share a home over NFS. It need not exist."""
+    here = this_supervisor()
+    return state_home() / "guard" / re.sub(r"[^\w-]", "_", here.machine_id or here.host)
+
+
+def make_private(folder: Path) -> None:
+    """Make the folder if need be. Whoever can write in it can run anything as its owner."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    found = folder.stat()
+    if found.st_uid != os.geteuid():
+        raise GuardError(f"{folder} belongs to another user; set XDG_STATE_HOME to your own")
+    if found.st_mode & 0o077:
+        folder.chmod(0o700)
+
+
+class JobStart(Struct, kw_only=True):
     """The daemon's leave to run a job once. The process that takes it up signs it."""
 
     token: str
@@ -44,7 +65,7 @@ class Start(Struct, kw_only=True):
         return process is not None and procfs.running(process.pid, process.start_ticks)
 
 
-class Entry(Struct, kw_only=True):
+class QueueEntry(Struct, kw_only=True):
     """What it takes to list and to schedule a job. It holds no secret."""
 
     format: int = FORMAT
@@ -60,7 +81,7 @@ class Entry(Struct, kw_only=True):
     preemptible: bool = False
     after: list[str] = []  # the folders of the runs that must complete first
     limits: Limits = field(default_factory=Limits)
-    start: Start | None = None
+    start: JobStart | None = None
     false_starts: int = 0
     resume_after: int | None = None  # the attempt that a reboot ended
 
@@ -77,7 +98,7 @@ class Entry(Struct, kw_only=True):
         return -self.priority, self.position
 
 
-class Launch(Struct, kw_only=True):
+class Submission(Struct, kw_only=True):
     """How to start a job as its submitter's shell would have, secrets and all."""
 
     format: int = FORMAT
@@ -100,7 +121,7 @@ class Queue:
         self.state = state or state_folder()
         self.folder = self.state / "queue"
         self.problems: list[str] = []  # with the files that `entries` last had to leave out
-        self._read: dict[str, tuple[tuple[int, int], Entry]] = {}
+        self._read: dict[str, tuple[tuple[int, int], QueueEntry]] = {}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -113,7 +134,7 @@ class Queue:
         finally:
             os.close(descriptor)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[QueueEntry]:
         """The jobs that have started, and then the others in the order of their turns."""
         known, self._read, self.problems = self._read, {}, []
         with suppress(FileNotFoundError), os.scandir(self.folder) as files:
@@ -122,7 +143,7 @@ class Queue:
                     found = file.stat()
                     version = found.st_ino, found.st_mtime_ns
                     if file.name not in known or known[file.name][0] != version:
-                        known[file.name] = version, _load(file.path, Entry)
+                        known[file.name] = version, _load(file.path, QueueEntry)
                     self._read[file.name] = known[file.name]
                 except FileNotFoundError:
                     continue
@@ -131,26 +152,26 @@ class Queue:
         entries = (entry for _, entry in self._read.values())
         return sorted(entries, key=lambda entry: (entry.start is None, entry.rank))
 
-    def entry(self, run_id: str) -> Entry | None:
+    def entry(self, run_id: str) -> QueueEntry | None:
         try:
-            return _load(self._file(run_id, "job"), Entry)
+            return _load(self._file(run_id, "job"), QueueEntry)
         except FileNotFoundError:
             return None
 
-    def launch(self, run_id: str) -> Launch:
+    def submission(self, run_id: str) -> Submission:
         try:
-            return _load(self._file(run_id, "launch"), Launch)
+            return _load(self._file(run_id, "launch"), Submission)
         except FileNotFoundError as error:
             raise GuardError(f"{error.filename}, which held its environment, is gone") from None
 
-    def add(self, entry: Entry, launch: Launch) -> None:
+    def add(self, entry: QueueEntry, launch: Submission) -> None:
         write_atomic(self._file(entry.run_id, "launch"), jsonio.encode(launch), mode=0o600)
         self.save(entry)
 
-    def save(self, entry: Entry) -> None:
+    def save(self, entry: QueueEntry) -> None:
         write_atomic(self._file(entry.run_id, "job"), jsonio.encode(entry), mode=0o600)
 
-    def swap(self, old: Entry, new: Entry | None) -> bool:
+    def swap(self, old: QueueEntry, new: QueueEntry | None) -> bool:
         """Replace or remove a job, taking the lock for it. False if it is no longer `old`."""
         with self.locked():
             if self.entry(old.run_id) != old:
@@ -161,7 +182,7 @@ class Queue:
                 self.remove([old.run_id])
             return True
 
-    def amend_start(self, run_id: str, token: str, **changes: object) -> Start | None:
+    def amend_start(self, run_id: str, token: str, **changes: object) -> JobStart | None:
         """Change a start, taking the lock for it. None if the start has been withdrawn."""
         with self.locked():
             entry = self.entry(run_id)
@@ -188,7 +209,7 @@ class Queue:
         return self.folder / f"{run_id}.{kind}"
 
 
-def queued_jobs() -> list[Entry]:
+def queued_jobs() -> list[QueueEntry]:
     """The jobs that wait, the next to start first."""
     return [entry for entry in Queue().entries() if entry.start is None]
 

@@ -12,12 +12,12 @@ from guard.daemon.gpus import GpuLocks, Neighbour, Surveyor, find_neighbours
 from guard.daemon.jobs import RunningJobs
 from guard.daemon.log import log
 from guard.daemon.preemption import Preemptor
-from guard.daemon.queue import Entry, Queue, Start
+from guard.daemon.queue import JobStart, Queue, QueueEntry
 from guard.daemon.waiting import Dependencies, Obstacle, mark_waiting, waiting_reason
 from guard.policy.readings import Machine
 from guard.runs.records import Gpu, Reason, Status
 from guard.runs.run import RecordError
-from guard.sensors.system import SystemMemory
+from guard.sensors.memory import SystemMemory
 
 _COARSEST_MTIME_NS = 2_000_000_000
 _WRITES_PER_TURN = 20  # each is synced, and a thousand jobs may have news at once
@@ -28,7 +28,7 @@ class Scheduler:
         self._queue, self._surveyor, self._cpu_jobs = queue, surveyor, cpu_jobs
         self._tenancy, self._lender = RunningJobs(queue), Preemptor(queue)
         self._memory, self._claims = SystemMemory(), GpuLocks()
-        self._entries: list[Entry] = []
+        self._entries: list[QueueEntry] = []
         self._read_as_of_ns: int | None = None
         self._neighbours: list[Neighbour] = []
         self._unreadable: dict[str, str] = {}  # by run id: what is wrong with its folder
@@ -78,7 +78,7 @@ class Scheduler:
         self.waiting = decided.waiting | self._unreadable
         return True
 
-    def _read_queue(self) -> list[Entry]:
+    def _read_queue(self) -> list[QueueEntry]:
         """Every change to the queue is a rename in its folder, so an idle turn is one `stat`."""
         try:
             changed_ns = os.stat(self._queue.folder).st_mtime_ns
@@ -94,7 +94,7 @@ class Scheduler:
             self._unreadable = {k: v for k, v in self._unreadable.items() if k in ids}
         return self._entries
 
-    def _tenant(self, entry: Entry, start: Start, moving: set[str]) -> RunningJob | None:
+    def _tenant(self, entry: QueueEntry, start: JobStart, moving: set[str]) -> RunningJob | None:
         status = entry.run.read_status()
         if status and status.attempt <= entry.earlier_attempts:
             status = None
@@ -109,7 +109,7 @@ class Scheduler:
         )
 
     def _plan(
-        self, ready: list[Entry], tenants: list[RunningJob], own_runs: set[str]
+        self, ready: list[QueueEntry], tenants: list[RunningJob], own_runs: set[str]
     ) -> Admissions:
         wants_cards = any(entry.gpus for entry in ready)
         surveyed = self._surveyor.survey().cards if wants_cards else []
@@ -128,7 +128,7 @@ class Scheduler:
         self._neighbours = find_neighbours()
         return attempt()
 
-    def _start_all(self, chosen: list[tuple[Entry, list[Gpu]]]) -> None:
+    def _start_all(self, chosen: list[tuple[QueueEntry, list[Gpu]]]) -> None:
         """Up to the first that does not start, after which the plan no longer holds."""
         for entry, gpus in chosen:
             uuids, variables = [gpu.uuid for gpu in gpus], self._surveyor.variables(gpus)
@@ -137,11 +137,11 @@ class Scheduler:
                 return
             self._lender.lent(uuids)
 
-    def _seems_startable(self, entry: Entry) -> bool:
+    def _seems_startable(self, entry: QueueEntry) -> bool:
         is_doubtful = entry.resume_after is not None or entry.run_id in self._unreadable
         return not is_doubtful or self._is_startable(entry)
 
-    def _is_startable(self, entry: Entry) -> bool:
+    def _is_startable(self, entry: QueueEntry) -> bool:
         try:
             manifest = entry.run.read_manifest()
         except RecordError as error:  # its disk may have yet to be mounted
@@ -158,7 +158,7 @@ class Scheduler:
         return False
 
     def _record_reasons(
-        self, queued: list[Entry], obstacles: dict[str, Obstacle | None], decided: Admissions
+        self, queued: list[QueueEntry], obstacles: dict[str, Obstacle | None], decided: Admissions
     ) -> None:
         writes = 0
         for entry in queued:
@@ -173,7 +173,7 @@ class Scheduler:
             if writes >= _WRITES_PER_TURN:
                 return
 
-    def _record(self, entry: Entry, reason: Reason) -> bool:
+    def _record(self, entry: QueueEntry, reason: Reason) -> bool:
         with self._queue.locked():
             is_news = mark_waiting(entry.run, reason)
         if is_news and reason.kind == "held":

@@ -3,40 +3,17 @@
 Where the daemon's state lies.
 """
 
-import os
-import re
 from pathlib import Path
 
 from msgspec import Struct
 
 from guard.core import jsonio, procfs
 from guard.core.atomic import write_atomic
-from guard.core.errors import GuardError
+from guard.daemon.queue import state_folder
 from guard.runs.records import SCHEMA_VERSION, Gpu, Supervisor
 from guard.runs.run import this_supervisor
 
 _FILE = "status.json"
-
-
-def state_home() -> Path:
-    given = os.environ.get("XDG_STATE_HOME", "")
-    return Path(given if os.path.isabs(given) else os.path.expanduser("~/.local/state"))
-
-
-def state_folder() -> Path:
-    """This machine's own, since several may share a home over NFS. It need not exist."""
-    here = this_supervisor()
-    return state_home() / "guard" / re.sub(r"[^\w-]", "_", here.machine_id or here.host)
-
-
-def make_private(folder: Path) -> None:
-    """Make the folder if need be. Whoever can write in it can run anything as its owner."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    found = folder.stat()
-    if found.st_uid != os.geteuid():
-        raise GuardError(f"{folder} belongs to another user; set XDG_STATE_HOME to your own")
-    if found.st_mode & 0o077:
-        folder.chmod(0o700)
 
 
 class MachineStatus(Struct, kw_only=True):

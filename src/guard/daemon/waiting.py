@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from guard.core import clock
-from guard.daemon.queue import Entry
+from guard.daemon.queue import QueueEntry
 from guard.runs.records import LIVE_STATES, Attempt, Event, Reason, State
 from guard.runs.run import RecordError, RunFolder, liveness, take_lock
 from guard.runs.writer import RunWriter
@@ -34,7 +34,7 @@ class _Outline(Struct):
 class Dependencies:
     """One look at them: each run is read at most once."""
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
+    def __init__(self, entries: Iterable[QueueEntry]) -> None:
         self._known: dict[str, Obstacle | None] = {
             f"{entry.runs_dir}/{entry.run_id}": _waiting_for(entry.run_id) for entry in entries
         }

@@ -30,7 +30,8 @@ from guard.runs.markers import PENDING_BACKUP
 from guard.runs.records import LIVE_STATES, Checkpoint
 from guard.runs.run import RunFolder
 from guard.runs.writer import amend_checkpoints
-from guard.sensors.system import SystemMemory, read_disks
+from guard.sensors.disk import read_disks
+from guard.sensors.memory import SystemMemory
 from guard.store import ChangedError, Store, StoreError
 from guard.supervisor.job import Job
 from guard.supervisor.recovery import read_or_recover

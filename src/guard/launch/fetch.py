@@ -16,7 +16,7 @@ from guard.launch.selection import is_usable
 from guard.metrics.losses import checkpoint_losses
 from guard.remotes import relocate
 from guard.remotes.mirror import RECORD_EVERY_S
-from guard.remotes.pull import call_lost, pull_run
+from guard.remotes.pull import close_as_lost, pull_run
 from guard.remotes.remote import NoSuchRunError, Remote, is_dated
 from guard.remotes.transport import TIMEOUT_S
 from guard.runs.checkpoints import recorded_checkpoints
@@ -51,7 +51,7 @@ def fetch_run(
             pull(name, Remote(settings.remote_address(remote), remote))
         except NoSuchRunError as error:
             raise GuardError(f"no run {name!r} in {runs_dir}, nor on {error}") from None
-    elif run and (origin := relocate.origin_of(run)):
+    elif run and (origin := relocate.read_origin(run)):
         if _may_lack(run, pick):
             try:
                 pull(run.id, Remote(origin.remote, origin.remote))
@@ -71,7 +71,7 @@ def refuse_if_on_remote(settings: Settings, run: RunFolder) -> None:
 
     def list_runs() -> None:
         with suppress(GuardError), Remote(settings.remote_address(name), name) as remote:
-            ids.update(remote.snapshots())
+            ids.update(remote.revisions())
 
     # A thread, because a read from a dead network mount never returns.
     thread = threading.Thread(target=list_runs, daemon=True)
@@ -110,12 +110,12 @@ def take_over_run(run: RunFolder, say: Say, *, at_once: bool = False) -> None:
     silence_s = clock.age_s(status.time if status else manifest.attempts[-1].started_at)
     heard = f"{run.id} was last heard of on {supervisor.host}, {format_duration(silence_s)} ago"
     if silence_s < _SILENCE_S and not at_once:
-        origin = relocate.origin_of(run)
+        origin = relocate.read_origin(run)
         both = shlex.join([run.id, origin.remote] if origin else [run.id])
         raise GuardError(
             f"{heard}, and may still be running.\nIf it is not: guard pull --take-over {both}"
         )
-    RunWriter(run).write_manifest(call_lost(run, manifest))
+    RunWriter(run).write_manifest(close_as_lost(run, manifest))
     say(f"{heard}, and is taken for lost.")
 
 
@@ -158,7 +158,7 @@ def _relocate_to_script(run: RunFolder, cwd: Path) -> None:
     """A run that was pulled from some other directory moves to the one that has its script."""
     manifest = run.read_manifest()
     if relocate.ran_elsewhere(run, manifest):
-        here = relocate.moved(manifest, relocate.moves_to(manifest, cwd))
+        here = relocate.with_moved_paths(manifest, relocate.path_moves(manifest, cwd))
         if _files_named(here) > _files_named(manifest):
             RunWriter(run).write_manifest(here)
 

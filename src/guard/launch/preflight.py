@@ -14,7 +14,8 @@ from guard.policy.readings import Disk, Machine, Readings
 from guard.process import sd_notify
 from guard.runs.records import Gpu, Limits, Reason, Status
 from guard.runs.run import RunFolder
-from guard.sensors.system import SystemMemory, read_disks
+from guard.sensors.disk import read_disks
+from guard.sensors.memory import SystemMemory
 from guard.supervisor.gpu_sampler import GpuSampler
 from guard.supervisor.job import Job
 from guard.supervisor.session import Session

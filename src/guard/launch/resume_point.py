@@ -17,7 +17,7 @@ from guard.launch.resume_args import (
 )
 from guard.launch.selection import candidates, describe, differing_files, is_usable
 from guard.launch.starting_copy import copy_into, starting_copy
-from guard.remotes.relocate import former_path, origin_of
+from guard.remotes.relocate import former_path, read_origin
 from guard.runs.checkpoints import files_of, recorded_checkpoints
 from guard.runs.markers import is_self_resuming
 from guard.runs.pick import Pick, abandoned, quoted_reference
@@ -69,7 +69,7 @@ def refuse_if_unfindable(run: RunFolder, job: Job, point: Checkpoint, pick: Pick
 
     A record that came from a remote is not trusted to say where guard should write.
     """
-    origin, former = origin_of(run), former_path(point)
+    origin, former = read_origin(run), former_path(point)
     if origin is None or former is None or is_self_resuming(run.path) or not looks_in_output(job):
         return
     inside = os.path.relpath(former, origin.cwd)

@@ -18,7 +18,7 @@ from guard.policy.limits import limits_from
 from guard.policy.suggestions import VRAM_TARGET_FRACTION, ram_target_bytes
 from guard.runs.records import SCHEMA_VERSION
 from guard.runs.settings import Settings, Typed
-from guard.sensors.system import SystemMemory
+from guard.sensors.memory import SystemMemory
 from guard.supervisor.job import Job
 from guard.supervisor.session import Session
 

@@ -26,8 +26,9 @@ from guard.provenance.environment import add_python
 from guard.provenance.redaction import Redactor
 from guard.runs.records import SCHEMA_VERSION, Environment, Limits
 from guard.runs.run import RunFolder
+from guard.sensors.disk import read_disks
 from guard.sensors.hardware import CardProfile, describe, read_cards, usable_cores
-from guard.sensors.system import SystemMemory, read_disks
+from guard.sensors.memory import SystemMemory
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's PROC_PID_INIT_INO
 _TIMEOUT_S = 10.0

@@ -89,7 +89,7 @@ def pull_run(
     return replace(pulled, received_bytes=remote.received_bytes - before_bytes)
 
 
-def call_lost(run: RunFolder, manifest: Manifest) -> Manifest:
+def close_as_lost(run: RunFolder, manifest: Manifest) -> Manifest:
     """The manifest of a pulled run that was live, ended as of the last that was heard of it."""
     status = run.read_status()
     if status is None or status.attempt != manifest.attempts[-1].number:
@@ -251,7 +251,7 @@ class _Pull:
         manifest = replace(self._rehomed(), checkpoints=checkpoints, artifact_hashes=hashes)
         supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
         if manifest.state in LIVE_STATES and supervisor and liveness(draft, supervisor) == "dead":
-            manifest = call_lost(draft, manifest)
+            manifest = close_as_lost(draft, manifest)
         RunWriter(draft).write_manifest(manifest)
         origin = relocate.Origin(self.remote.address, self._theirs.cwd, len(manifest.attempts))
         relocate.note_origin(draft, origin)
@@ -278,8 +278,8 @@ class _Pull:
     def _rehomed(self) -> Manifest:
         theirs = self._theirs
         cwd = Path(self._ours.cwd) if self._ours else self.cwd
-        moves = relocate.moves_to(theirs, cwd) | {self._snapshot.folder: str(self.run.path)}
-        manifest = relocate.moved(theirs, moves)
+        moves = relocate.path_moves(theirs, cwd) | {self._snapshot.folder: str(self.run.path)}
+        manifest = relocate.with_moved_paths(theirs, moves)
         # The record does not get to say where this machine sends things.
         options = {n: v for n, v in manifest.options.items() if n not in ("runs-dir", "remote")}
         if "push" in options:

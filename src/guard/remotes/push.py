@@ -192,7 +192,7 @@ class _Push:
         self._problems: list[str] = []
 
     def carry_out(self) -> Pushed:
-        snapshots = self.remote.snapshots()
+        snapshots = self.remote.revisions()
         older = snapshots.pop(self.run.id, ())
         head = self.remote.head(older[-1]) if older else None
         self._refuse_to_replace(head)
@@ -352,7 +352,7 @@ class _Push:
         text = jsonio.encode(snapshot)
         name = revision_name(self.run.id, head.number + 1 if head else 1, text)
         self.remote.write([(name, compressed(text))])
-        if set(self.remote.snapshots().get(self.run.id, ())) - {name, *older}:
+        if set(self.remote.revisions().get(self.run.id, ())) - {name, *older}:
             self.remote.delete([name])
             raise RaceError(f"another machine is pushing {self.run.id}")
         needed = {

@@ -38,7 +38,7 @@ class Origin(Struct):
     attempts: int  # how many it came with
 
 
-def origin_of(run: RunFolder) -> Origin | None:
+def read_origin(run: RunFolder) -> Origin | None:
     try:
         return jsonio.decode((run.path / NOTE).read_bytes(), Origin)
     except (FileNotFoundError, ValueError):
@@ -51,7 +51,7 @@ def note_origin(run: RunFolder, origin: Origin) -> None:
 
 def ran_elsewhere(run: RunFolder, manifest: Manifest) -> bool:
     """Whether its last attempt came by a pull."""
-    origin = origin_of(run)
+    origin = read_origin(run)
     return origin is not None and origin.attempts == len(manifest.attempts)
 
 
@@ -90,7 +90,7 @@ def check(manifest: Manifest, run_id: str) -> None:
         raise RemoteError(f"the manifest of {run_id} has a name or a path that is not safe to use")
 
 
-def moves_to(manifest: Manifest, cwd: Path) -> dict[str, str]:
+def path_moves(manifest: Manifest, cwd: Path) -> dict[str, str]:
     """The run's checkout becomes the one that `cwd` is in; or its directory becomes `cwd`."""
     root = repository_root(cwd)
     if manifest.git and root and Path(manifest.cwd).is_relative_to(manifest.git.root):
@@ -107,7 +107,7 @@ def _moves_beside(manifest: Manifest, cwd: Path) -> dict[str, str]:
     return {entry.path: places[entry.path] for entry in manifest.inputs if entry.path in places}
 
 
-def moved(manifest: Manifest, moves: Mapping[str, str]) -> Manifest:
+def with_moved_paths(manifest: Manifest, moves: Mapping[str, str]) -> Manifest:
     """With these folders swapped in all that a new attempt is made from.
 
     Each attempt's own command, the config and the environment stay as they were recorded.

@@ -120,7 +120,7 @@ class Remote:
         for name in names:
             self._catalogs.pop(name, None)
 
-    def snapshots(self) -> "dict[str, tuple[str, ...]]":
+    def revisions(self) -> "dict[str, tuple[str, ...]]":
         """The names of each run's, oldest first."""
         by_run: dict[str, tuple[str, ...]] = {}
         for name in sorted(self.list("runs")):
@@ -135,7 +135,7 @@ class Remote:
 
     def find(self, reference: str | None) -> Head:
         """The run with this id, name or unique id prefix; or, given none, the newest."""
-        newest = {run_id: names[-1] for run_id, names in sorted(self.snapshots().items())}
+        newest = {run_id: names[-1] for run_id, names in sorted(self.revisions().items())}
         if reference in newest:
             return self.head(newest[reference])
         if reference is None and not newest:

@@ -19,8 +19,8 @@ from guard.core import procfs
 from guard.runs.records import Hardware
 from guard.sensors.amd import Amd
 from guard.sensors.card import Card
+from guard.sensors.memory import memory_cgroups
 from guard.sensors.nvidia import Nvidia
-from guard.sensors.system import memory_cgroups
 
 _DRIVER_TIMEOUT_S = 4.0  # without persistence mode, a healthy driver can take seconds to wake
 

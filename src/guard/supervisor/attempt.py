@@ -17,7 +17,7 @@ from guard.runs.messages import Progress
 from guard.runs.records import Manifest, Reason, State
 from guard.runs.run import RunFolder
 from guard.runs.writer import AttemptResult, closed_attempts, ended_event, final_manifest
-from guard.sensors.system import OomEvidence
+from guard.sensors.oom import OomEvidence
 from guard.supervisor.control import ControlRequest, ControlServer, Reply
 from guard.supervisor.diagnosis import diagnose, lost_a_peer, suggests_kill
 from guard.supervisor.hooks import Hooks

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from guard.core.units import MIB, format_size
 from guard.runs.records import Reason
-from guard.sensors.system import OomEvidence
+from guard.sensors.oom import OomEvidence
 
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 # torchrun's --tee prefix, then the one that torch gives each line of a rank's uncaught exception.

@@ -12,7 +12,8 @@ from guard.policy.readings import Disk, Machine, Ram
 from guard.process.cgroup import JobCgroup
 from guard.runs.messages import WarningMessage
 from guard.runs.records import Limits
-from guard.sensors.system import SystemMemory, read_disks
+from guard.sensors.disk import read_disks
+from guard.sensors.memory import SystemMemory
 from guard.sensors.tree_usage import TreeUsage
 
 _SLOWEST_S = 1.0

@@ -31,7 +31,7 @@ from guard.runs.run import (
     this_supervisor,
 )
 from guard.runs.writer import RunWriter
-from guard.sensors.system import SystemMemory
+from guard.sensors.memory import SystemMemory
 from guard.supervisor.gpu_sampler import GpuSampler
 from guard.supervisor.inbox import Console, Inbox, Signalled
 from guard.supervisor.job import Job

@@ -12,7 +12,7 @@ from typing import Any
 from guard.core import clock
 from guard.core.errors import GuardError
 from guard.core.units import KIB
-from guard.daemon.queue import Entry, Queue
+from guard.daemon.queue import Queue, QueueEntry
 from guard.daemon.status import MachineStatus, read_status
 from guard.metrics.history import from_record
 from guard.policy.limits import limits_from
@@ -22,7 +22,7 @@ from guard.runs.records import Gpu, Limits, Status, highest
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
 from guard.runs.tails import last_records
-from guard.sensors.system import SystemMemory
+from guard.sensors.memory import SystemMemory
 from guard.supervisor.gpu_sampler import GpuSampler
 from guard.views.status import RunView, view_run
 from guard.views.timeline import leading_metric
@@ -46,7 +46,7 @@ class Scene:
     gpu_problem: str | None
     live: list[RunView]
     ended: list[RunView]  # the newest first
-    queued: list[Entry]
+    queued: list[QueueEntry]
     daemon: MachineStatus | None
     history: dict[tuple[str, str], Readings]  # by a run's id, a UUID or "machine"; and quantity
     curves: dict[str, tuple[str, list[float]]]  # by run id: its leading metric's last values
@@ -94,7 +94,7 @@ class Observer:
             curves={seen.run.id: curve for seen in live if (curve := _curve(seen))},
         )
 
-    def _entries(self) -> list[Entry]:
+    def _entries(self) -> list[QueueEntry]:
         try:
             return self._queue.entries()
         except OSError:  # someone else's state folder

@@ -10,7 +10,7 @@ from itertools import groupby
 
 from guard.core.text import plural
 from guard.core.units import GIB, format_duration, format_size
-from guard.daemon.queue import Entry
+from guard.daemon.queue import QueueEntry
 from guard.policy.limits import temperatures
 from guard.runs.records import Gpu, Limits, highest
 from guard.views import wording
@@ -199,7 +199,7 @@ class _Drawing:
         reason, pairs = seen.status.reason, wording.metric_pairs(seen.status.metrics)
         return [*line, Cell(GAP + (reason.message if reason else GAP.join(pairs)), "dim")]
 
-    def _queued(self, entry: Entry) -> Line:
+    def _queued(self, entry: QueueEntry) -> Line:
         daemon = self._scene.daemon
         facts = [plural(entry.gpus, "GPU") if entry.gpus else "no GPU"]
         facts += [f"priority {entry.priority}"] * bool(entry.priority)

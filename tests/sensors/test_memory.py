@@ -2,7 +2,7 @@ import psutil
 import pytest
 
 from guard.core.units import GIB
-from guard.sensors.system import SystemMemory
+from guard.sensors.memory import SystemMemory
 
 from support.sysfs import mount_cgroups, write_tree
 

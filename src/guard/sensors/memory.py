@@ -12,21 +12,13 @@ Whether the kernel's OOM killer took one of a run's processes.
 
 import os
 import re
-import threading
-import time
 import weakref
-from collections import deque
-from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from guard.core import procfs
 from guard.core.units import KIB
-from guard.policy.readings import Disk
-
-_HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's PROC_PID_INIT_INO
-_COUNTS_KEPT = 6
 
 
 class Cgroup(NamedTuple):
@@ -71,26 +63,6 @@ def _lines(path: Path) -> list[str]:
 
 def _unescaped(field: str) -> str:
     return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
-
-
-def read_disks(folders: Iterable[str]) -> list[Disk]:
-    """The space under each folder. One that is gone is read through its nearest parent."""
-    return [disk for folder in folders if (disk := _read(folder))]
-
-
-def _read(folder: str) -> Disk | None:
-    path = folder
-    while True:
-        try:
-            space = os.statvfs(path)
-            break
-        except FileNotFoundError:
-            path = os.path.dirname(path)
-        except OSError:
-            return None
-    if not space.f_blocks:  # FUSE mounts of object stores report no size at all
-        return None
-    return Disk(folder, space.f_bavail * space.f_frsize, space.f_blocks * space.f_frsize)
 
 
 class MemoryReading(NamedTuple):
@@ -179,75 +151,3 @@ def _number(data: bytes, name: bytes) -> int:
     if start < 0:
         raise ValueError(f"no {name.decode().strip(': ')} in it")
     return int(data[start + 1 + len(name) : data.index(b"\n", start + 1)].removesuffix(b"kB"))
-
-
-class OomEvidence:
-    """Make one as the run starts.
-
-    The kernel's log names each victim, but is usually closed to users, and in a container gives
-    the host's pids. Then a count of victims has to do, and only a rise in the last `recent_s`
-    counts: torchrun can take 30 s to exit after losing a rank, and last week's kill is no evidence.
-    """
-
-    def __init__(self, root: Path = Path("/"), recent_s: float = 60.0) -> None:
-        self._log = _open_log(root)
-        self._victims: set[int] = set()
-        if self._log is not None:
-            weakref.finalize(self, os.close, self._log)
-            return
-        self._counter = _nearest_counter(root)
-        self._counts = deque([_count(self._counter)], maxlen=_COUNTS_KEPT)
-        arguments = (weakref.ref(self._counts), self._counter, recent_s / _COUNTS_KEPT)
-        threading.Thread(target=_sample, args=arguments, name="oom-count", daemon=True).start()
-
-    def killed(self, pids: Collection[int]) -> bool:
-        """Ask only about a death by SIGKILL: a count cannot tell whose process it was."""
-        if self._log is None:
-            before, now = self._counts[0], _count(self._counter)
-            return before is not None and now is not None and now > before
-        self._victims.update(map(int, re.findall(rb"Killed process (\d+) \(", _drain(self._log))))
-        return not self._victims.isdisjoint(pids)
-
-
-def _open_log(root: Path) -> int | None:
-    with suppress(OSError):
-        if os.readlink(root / "proc/self/ns/pid") == _HOST_PID_NAMESPACE:
-            descriptor = os.open(root / "dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
-            os.lseek(descriptor, 0, os.SEEK_END)
-            return descriptor
-    return None
-
-
-def _drain(log: int) -> bytes:
-    records = []
-    while True:
-        try:
-            records.append(os.read(log, 65536))
-        except BrokenPipeError:
-            continue  # the ring overtook us, and the next read starts at its oldest record
-        except OSError:
-            break
-        if not records[-1]:
-            break
-    return b"".join(records)
-
-
-def _nearest_counter(root: Path) -> Path:
-    names = {1: "memory.oom_control", 2: "memory.events"}
-    files = (cgroup.path / names[cgroup.version] for cgroup in memory_cgroups(root))
-    return next((file for file in files if _count(file) is not None), root / "proc/vmstat")
-
-
-def _count(counter: Path) -> int | None:
-    match = re.search(rb"(?m)^oom_kill (\d+)$", procfs.read(str(counter)))
-    return int(match[1]) if match else None
-
-
-def _sample(counts: weakref.ref[deque[int | None]], counter: Path, interval_s: float) -> None:
-    """Keep the counts fresh for as long as their owner exists."""
-    while True:
-        time.sleep(interval_s)
-        if (kept := counts()) is None:
-            return
-        kept.append(_count(counter))
-        del kept
