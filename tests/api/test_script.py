@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import guard
 from guard.api.stopping import _Agreement
+from guard.checkpoints.names import is_part_of_a_save
 from guard.watch.open_files import being_written
 
 from support.project import ROOT
@@ -185,7 +186,7 @@ def test_a_stop_can_tell_that_a_save_is_under_way(tmp_path):
 
     class Slow:
         def __reduce__(self):
-            seen.update(being_written([os.getpid()], []))
+            seen.update(being_written([os.getpid()], lambda path: is_part_of_a_save(path, [])))
             return int, ()
 
     guard.save(Slow(), tmp_path / "ckpt.pt")

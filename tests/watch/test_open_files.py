@@ -1,7 +1,12 @@
 import subprocess
 import sys
 
-from guard.watch.open_files import being_written
+from guard.checkpoints.names import is_part_of_a_save
+from guard.watch import open_files
+
+
+def being_written(pids, patterns):
+    return open_files.being_written(pids, lambda path: is_part_of_a_save(path, patterns))
 
 
 def test_only_saves_that_are_open_for_writing_count(begin, cwd):

@@ -21,7 +21,7 @@ from guard.runs.messages import Message, WarningMessage
 from guard.runs.records import Checkpoint, CheckpointState
 from guard.runs.run import RunFolder
 from guard.watch.inotify import Kind
-from guard.watch.ownership import Ownership
+from guard.watch.ownership import Owner, Ownership
 from guard.watch.window import Window
 
 # How long files must lie unchanged before they are read.
@@ -166,7 +166,7 @@ class PendingSaves:
             self._record_move(unit, moved, snapshot)
             return
         inside = self._window.holds(snapshot.saved_ns, snapshot.modified_ns)
-        save.foreign = not inside or self._owners.owner(unit, snapshot) == "other"
+        save.foreign = not inside or self._owner(unit, snapshot) == "other"
         if not save.foreign:
             self._on_ours(unit, snapshot)
         if final or (unit not in open_units and self._has_settled(unit, save, snapshot, now_s)):
@@ -278,6 +278,9 @@ class PendingSaves:
             )
             save.reading = True
 
+    def _owner(self, unit: str, snapshot: DiskState) -> Owner:
+        return self._owners.owner(location(unit), snapshot.inodes, snapshot.saved_ns)
+
     def _began_ns(self, save: PendingSave) -> int:
         """Files dated before this are left from an earlier save."""
         return (
@@ -287,7 +290,7 @@ class PendingSaves:
     def _dismiss(self, unit: str, snapshot: DiskState) -> None:
         del self.pending[unit]
         self._not_ours.add(snapshot.signature)
-        self._owners.forget(snapshot)
+        self._owners.forget(snapshot.inodes)
 
     def _vanished(self, unit: str, save: PendingSave) -> None:
         del self.pending[unit]
@@ -306,7 +309,7 @@ class PendingSaves:
     def _record_missed(self, unit: str, save: PendingSave, problem: str) -> None:
         name = os.path.basename(location(unit))
         snapshot = save.snapshot or DiskState({}, time.time_ns())
-        owner = self._owners.owner(unit, snapshot)
+        owner = self._owner(unit, snapshot)
         if save.foreign or owner == "other" or names.undrafted(name) != name:
             return
         step = names.labelled_step(name)
@@ -356,7 +359,7 @@ class PendingSaves:
             line = self._line(result, self._book.next_number())
         del self.pending[unit]
         self._book.record(unit, line, snapshot.signature)
-        self._owners.forget(snapshot)
+        self._owners.forget(snapshot.inodes)
         if line.owner == "run" and not (save.created or save.foreign or previous):
             self._warn_of_overwriting(unit, snapshot)
 
@@ -364,7 +367,7 @@ class PendingSaves:
         verdict = result.verdict or validate.Validation(state="unchecked")
         if self._units.is_draft(result.unit, result.snapshot):
             verdict = replace(verdict, state="torn", problem="it never got its final name")
-        known = self._owners.owner(result.unit, result.snapshot) == "run"
+        known = self._owner(result.unit, result.snapshot) == "run"
         return Checkpoint(
             number=number,
             attempt=self._attempt,
@@ -381,7 +384,10 @@ class PendingSaves:
         )
 
     def _warn_of_overwriting(self, unit: str, snapshot: DiskState) -> None:
-        if not self._warned_of_overwriting and (other := self._owners.overwritten(unit, snapshot)):
+        if self._warned_of_overwriting:
+            return
+        paths = {member_path(unit, name) for name in snapshot.files}
+        if other := self._owners.overwritten(paths, snapshot.modified_ns):
             self._warned_of_overwriting = True
             message = (
                 f"this run overwrote {location(unit)}, a checkpoint of run {other}. "

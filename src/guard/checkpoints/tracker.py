@@ -87,7 +87,7 @@ class Tracker:
         runs_dir = os.path.realpath(run.runs_dir)
         self._finder = Scanner(roots, self._units, self._window, self._events, first_ns, runs_dir)
         self._book = LedgerWriter(run, self._outlet.send)
-        self._owners = Ownership(run, [*asked, *named], self._window.since_ns)
+        self._owners = Ownership(run, [*asked, *named], self._window.since_ns, is_checkpoint_folder)
         self._reader = Reader(self._units, self._bell.ring)
         self._saves = PendingSaves(
             run,
@@ -278,7 +278,7 @@ class Tracker:
         """Keep an eye on where a save of this run's is going."""
         if not (snapshot.is_file or is_group(unit)):
             self._events.watch_awhile(unit)
-        if self._finder.add_home(parent(unit)) and not self._finder.covers(unit):
+        if self._finder.add_home(parent(unit)) and not self._finder.covers(parent(unit)):
             self._scans.append(self._finder.scan_home(parent(unit)))
 
     def _report(self) -> None:

@@ -101,7 +101,7 @@ class Sources:
     def search(self, folders: list[str]) -> None:
         known = [os.path.realpath(self._run.output_dir), *folders, *self._named]
         rivals = Rivals(self._run, self._manifest, list(filter(os.path.exists, known)))
-        found = dict(scanner.search(known, self._cwd, self._since_s))
+        found = dict(scanner.search(known, self._cwd, self._since_s, _may_hold_metrics))
         self._note_old_tables({p: at_s for p, at_s in found.items() if at_s < self._since_s})
         for path in [p for p, source in self._followed.items() if source.is_gone]:
             del self._followed[path]
@@ -168,6 +168,11 @@ class Sources:
             with suppress(OSError):
                 bookmarks[log] = _at_end(str(self._run.log_file))
         return bookmarks
+
+
+def _may_hold_metrics(name: str) -> bool:
+    is_event_file = ".tfevents." in name and not name.endswith(".profile-empty")
+    return is_event_file or name == jsonl.NAME or _is_table(name)
 
 
 def _is_table(path: str) -> bool:

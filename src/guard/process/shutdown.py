@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from guard.checkpoints.names import matches
+from guard.checkpoints.names import is_part_of_a_save, matches
 from guard.core import procfs
 from guard.process.tree import Roles, Tree, assign, open_pidfd, program, send
 from guard.watch.open_files import being_written
@@ -246,7 +246,9 @@ class Shutdown:
 
     def _watch(self, patterns: Sequence[str], wake: Callable[[], None]) -> None:
         while not self.done:
-            written = being_written(self._tree.pids(), patterns).items()
+            written = being_written(
+                self._tree.pids(), lambda p: is_part_of_a_save(p, patterns)
+            ).items()
             sizes = {
                 p: n for p, n in written if p not in self._logs and not matches(p, self._ignore)
             }

@@ -2,20 +2,14 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator, Sequence
-
-from guard.checkpoints.names import is_part_of_a_save
+from collections.abc import Callable, Iterable, Iterator
 
 _NOT_ON_A_DISK = ("/dev/", "/proc/", "/sys/")
 
 
-def being_written(pids: Iterable[int], patterns: Sequence[str]) -> dict[str, int]:
-    """The size of each checkpoint, or draft or part of one, that these processes are writing."""
-    return {
-        path: found.st_size
-        for path, found in open_for_writing(pids)
-        if is_part_of_a_save(path, patterns)
-    }
+def being_written(pids: Iterable[int], matches: Callable[[str], bool]) -> dict[str, int]:
+    """The size of each file that these processes have open for writing, if its path `matches`."""
+    return {path: found.st_size for path, found in open_for_writing(pids) if matches(path)}
 
 
 def open_for_writing(pids: Iterable[int]) -> Iterator[tuple[str, os.stat_result]]:

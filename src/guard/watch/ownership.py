@@ -6,15 +6,13 @@ Whether a log is this run's, when other runs are writing in the same places.
 import os
 import re
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
-from guard.checkpoints.grouping import DiskState, location, member_path
-from guard.checkpoints.names import is_checkpoint_folder
 from guard.command.places import mentioned_paths, named_by, named_places
 from guard.core import clock, jsonio, procfs
 from guard.core.clock import epoch_ns
@@ -52,7 +50,14 @@ class _Rival(Struct):
 
 
 class Ownership:
-    def __init__(self, run: RunFolder, named: Iterable[str], since_ns: int) -> None:
+    def __init__(
+        self,
+        run: RunFolder,
+        named: Iterable[str],
+        since_ns: int,
+        is_checkpoint_folder: Callable[[str], bool],
+    ) -> None:
+        self._is_checkpoint_folder = is_checkpoint_folder
         self.named = set(named)
         self._run = run
         self._output = os.path.realpath(run.output_dir)
@@ -69,10 +74,10 @@ class Ownership:
         if len(self._opened) > _MAX_OPENED:
             del self._opened[next(iter(self._opened))]
 
-    def forget(self, snapshot: DiskState) -> None:
+    def forget(self, inodes: Iterable[int]) -> None:
         """A save is over: the next to use its files may be anyone."""
-        for file in snapshot.files.values():
-            self._opened.pop(file.inode, None)
+        for inode in inodes:
+            self._opened.pop(inode, None)
 
     def refresh(self) -> None:
         """Catch up with the other runs, and with what they have open."""
@@ -82,7 +87,9 @@ class Ownership:
             if self._manifests.get(run.id) != version:
                 self._manifests[run.id] = version
                 self._rivals.pop(run.id, None)
-                if (rival := _rival(run)) and rival.spans_ns[-1][1] >= self._since_ns:
+                if (rival := _rival(run, self._is_checkpoint_folder)) and rival.spans_ns[-1][
+                    1
+                ] >= self._since_ns:
                     self._rivals[run.id] = rival
         self.open_elsewhere = set()
         for rival in self._rivals.values():
@@ -90,14 +97,13 @@ class Ownership:
                 del self._manifests[rival.run.id]  # read it again, to learn when it died
             elif rival.pid is not None:
                 tree = procfs.descendants(rival.pid)
-                rival.named.update(named_by(tree[1:], is_checkpoint_folder))
+                rival.named.update(named_by(tree[1:], self._is_checkpoint_folder))
                 for path, found in open_for_writing(tree):
                     self.open_elsewhere.add(path)
                     self.note_open(found.st_ino, "other")
 
-    def owner(self, unit: str, snapshot: DiskState) -> Owner:
-        path = location(unit)
-        openers = {self._opened.get(file.inode) for file in snapshot.files.values()}
+    def owner(self, path: str, inodes: Iterable[int], saved_ns: int) -> Owner:
+        openers = set(map(self._opened.get, inodes))
         if "run" in openers or within(path, self._output):
             return "run"
         if "other" in openers:
@@ -105,7 +111,7 @@ class Ownership:
         rivals = [
             rival
             for rival in self._rivals.values()
-            if any(start <= snapshot.saved_ns <= end for start, end in rival.spans_ns)
+            if any(start <= saved_ns <= end for start, end in rival.spans_ns)
             and _closeness(path, [*rival.guessed, *rival.named])
         ]
         if not rivals:
@@ -114,11 +120,10 @@ class Ownership:
         theirs = max(_closeness(path, rival.named) for rival in rivals)
         return "run" if ours > theirs else "other" if theirs > ours else "unknown"
 
-    def overwritten(self, unit: str, snapshot: DiskState) -> str | None:
+    def overwritten(self, paths: set[str], modified_ns: int) -> str | None:
         """The id of the newest other run that had a checkpoint where this one now is."""
-        if within(location(unit), self._output):
+        if all(within(path, self._output) for path in paths):
             return None
-        paths = {member_path(unit, name) for name in snapshot.files}
         for run in reversed(self._others):
             claims = self._claims_of(run)
             if not any(hash(path) in claims for path in paths):
@@ -128,7 +133,7 @@ class Ownership:
             for theirs in checkpoints.read_checkpoints(run):
                 # A live run may have seen the overwrite already, and marked its version as gone.
                 held = theirs.present or run.id in self._rivals
-                earlier = epoch_ns(theirs.written_at) + 10**6 <= snapshot.modified_ns
+                earlier = epoch_ns(theirs.written_at) + 10**6 <= modified_ns
                 if held and earlier and paths.intersection(_paths(run, theirs)):
                     return run.id
         return None
@@ -146,7 +151,7 @@ class Ownership:
         return self._claims[run.id][1]
 
 
-def _rival(run: RunFolder) -> _Rival | None:
+def _rival(run: RunFolder, is_checkpoint_folder: Callable[[str], bool]) -> _Rival | None:
     try:
         outline = run.read_manifest_as(_Outline)
         last = outline.attempts[-1]

@@ -6,13 +6,12 @@ Where a run's logs may be, and a search of those places that a dataset cannot sw
 import heapq
 import os
 import re
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import Protocol
 
-from guard.checkpoints.grouping import Grouping, parent
 from guard.core.paths import within
-from guard.metrics import jsonl
 from guard.runs.lookup import is_run
 from guard.runs.run import RUNS_DIR_NAME
 from guard.watch.inotify import FileEvents
@@ -46,13 +45,20 @@ _FOREIGN = re.compile(
 )
 
 
+class Rules(Protocol):
+    def ignores(self, path: str) -> bool: ...
+    def is_checkpoint_file(self, path: str) -> bool: ...
+    def is_checkpoint_folder(self, path: str) -> bool: ...
+    def of_file(self, path: str) -> str | None: ...
+
+
 class Scanner:
     """Roots are searched to any depth. Homes, where a checkpoint was seen, are only listed."""
 
     def __init__(
         self,
         roots: Iterable[str],
-        units: Grouping,
+        units: Rules,
         window: Window,
         events: FileEvents,
         first_ns: int,
@@ -83,10 +89,10 @@ class Scanner:
             self._events.watch_awhile(folder)
         return new
 
-    def covers(self, unit: str) -> bool:
-        """Whether scans of the roots reach the unit."""
-        root = self._root_of(parent(unit))
-        return root is not None and not any(map(self._skips, _descent(root, parent(unit))))
+    def covers(self, folder: str) -> bool:
+        """Whether scans of the roots reach the folder."""
+        root = self._root_of(folder)
+        return root is not None and not any(map(self._skips, _descent(root, folder)))
 
     def unit_of(self, path: str, *, is_folder: bool = False, anywhere: bool = False) -> str | None:
         """The unit that `path` is, or is part of. With `anywhere`, even outside known places."""
@@ -257,11 +263,9 @@ def holds(folder: str, path: str) -> bool:
     return f"{path}/".startswith(folder.rstrip("/") + "/")
 
 
-def is_event_file(name: str) -> bool:
-    return ".tfevents." in name and not name.endswith(".profile-empty")
-
-
-def search(places: Iterable[str], cwd: str, since_s: float) -> Iterator[tuple[str, float]]:
+def search(
+    places: Iterable[str], cwd: str, since_s: float, matches: Callable[[str], bool]
+) -> Iterator[tuple[str, float]]:
     """Each file that may hold metrics, with when it was last written.
 
     Around the places and in `cwd`, only folders that are new or have a usual name are entered.
@@ -270,17 +274,17 @@ def search(places: Iterable[str], cwd: str, since_s: float) -> Iterator[tuple[st
     roots = list(dict.fromkeys(places))
     for root in roots:
         if os.path.isdir(root):
-            yield from _walk(root, since_s, seen, choosy=root == cwd)
-        elif _is_candidate(os.path.basename(root)) and os.path.isfile(root):
+            yield from _walk(root, since_s, seen, matches, choosy=root == cwd)
+        elif matches(os.path.basename(root)) and os.path.isfile(root):
             yield root, os.path.getmtime(root)
     nearby = (os.path.dirname(root) for root in roots if os.path.isdir(root))
     for root in (*(folder for folder in nearby if not holds(folder, cwd)), cwd):
         if not _FOREIGN.fullmatch(os.path.basename(root)) or root == cwd:
-            yield from _walk(root, since_s, seen, choosy=True)
+            yield from _walk(root, since_s, seen, matches, choosy=True)
 
 
 def _walk(
-    root: str, since_s: float, seen: set[str], *, choosy: bool
+    root: str, since_s: float, seen: set[str], matches: Callable[[str], bool], *, choosy: bool
 ) -> Iterator[tuple[str, float]]:
     """The most lately changed folders go first, so old experiments are what the budget cuts."""
     queue = [(0.0, 0, root)]
@@ -293,7 +297,7 @@ def _walk(
         for entry in _entries(folder):
             allowance -= 1
             try:
-                if _is_candidate(entry.name) and entry.is_file():
+                if matches(entry.name) and entry.is_file():
                     allowance -= _ENTRIES_A_STAT_COSTS
                     yield entry.path, entry.stat().st_mtime
                 elif entry.is_dir() and depth < _DEEPEST and not _FOREIGN.fullmatch(entry.name):
@@ -311,7 +315,3 @@ def _walk(
 def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
     with suppress(OSError), os.scandir(folder) as entries:
         yield from islice(entries, _ENTRIES_A_FOLDER)
-
-
-def _is_candidate(name: str) -> bool:
-    return name == jsonl.NAME or is_event_file(name) or name.lower().endswith((".csv", ".tsv"))
