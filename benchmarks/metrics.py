@@ -54,7 +54,7 @@ def measure(lines: int, seconds: float, *, memory: bool) -> float:
             tracemalloc.start()
             undo.callback(tracemalloc.stop)
         collector = Collector(
-            run, manifest, folders=list, on_metrics=len, on_diverged=len, on_trouble=max
+            run, manifest, folders=list, on_metrics=len, on_diverged=len, on_warning=max
         )
         thread = threading.Thread(target=collector.run)
         thread.start()

@@ -7,7 +7,6 @@ import time
 import pytest
 
 from guard.core import procfs
-from guard.metrics.files import logged_file
 
 from support.collecting import append, collect, collecting, latest, log, series, start_run
 from support.waiting import wait_for
@@ -43,7 +42,7 @@ def test_a_bad_line_is_named_and_costs_no_other(project):
     text = (
         '\ufeff{"step": 1, "loss": 0.5}\r\n\r\n{oops\n[1]\n{"Step": 2, "loss": "0.4", "token": 7}'
     )
-    append(logged_file(run, 1), text)
+    append(run.logged_metrics_file(1), text)
     (trouble,) = collect(run).troubles
     assert "not a JSON object" in trouble
     assert series(run) == [(1, 0.5), (2, 0.4)]
@@ -55,7 +54,7 @@ def test_a_script_that_overwrites_its_metrics_file_is_still_heard(project):
     with collecting(run) as heard:
         log(run, {"step": 1, "loss": 0.5})
         wait_for(lambda: heard.last)
-        logged_file(run, 1).write_text('{"step": 2, "loss": 0.4}\n')
+        run.logged_metrics_file(1).write_text('{"step": 2, "loss": 0.4}\n')
     assert series(run) == [(1, 0.5), (2, 0.4)]
 
 

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from guard.core import clock
 from guard.metrics.collector import Collector
-from guard.metrics.files import logged_file
 from guard.metrics.history import read_history
 from guard.runs.records import Limits
 
@@ -44,7 +43,7 @@ def append(path, text):
 
 
 def log(run, *records):
-    path = logged_file(run, run.read_manifest().attempts[-1].number)
+    path = run.logged_metrics_file(run.read_manifest().attempts[-1].number)
     append(path, "".join(json.dumps(record) + "\n" for record in records))
 
 
@@ -80,7 +79,7 @@ def collecting(run, folders=()):
         folders=known_folders,
         on_metrics=heard.metrics.append,
         on_diverged=heard.diverged.append,
-        on_trouble=lambda kind, message: heard.troubles.append(message),
+        on_warning=lambda kind, message: heard.troubles.append(message),
     )
     thread = threading.Thread(target=collector.run)
     thread.start()

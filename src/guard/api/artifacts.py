@@ -18,7 +18,7 @@ from guard.runs.records import Checkpoint, CheckpointFile, Search
 from guard.runs.run import RunFolder
 
 
-class Artifacts:
+class ArtifactLedger:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._versions: dict[int, Checkpoint] = {}  # by number
@@ -40,7 +40,7 @@ class Artifacts:
             if not in_a_held_folder and not units.is_draft(unit, new[unit]):
                 self._add(unit, new[unit], None)
 
-    def note_deletions(self) -> None:
+    def record_deletions(self) -> None:
         for unit in [unit for unit in self._held if not os.path.exists(location(unit))]:
             self._depart(unit)
         checkpoints.write_sums(self._run, checkpoints.artifact_hashes(self.checkpoints))

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from guard import __version__
 from guard.api import context
-from guard.api.artifacts import Artifacts
+from guard.api.artifacts import ArtifactLedger
 from guard.core import clock, jsonio
 from guard.core.errors import GuardError
-from guard.metrics.history import point_of
+from guard.metrics.history import make_point
 from guard.metrics.series import Series
 from guard.provenance import configs
 from guard.provenance.capture import capture
@@ -66,7 +66,7 @@ class Recording:
                 RunWriter(self.run).write_manifest(self.manifest)
             except OSError as error:
                 raise GuardError(f"cannot write to {runs_dir}: {error.strerror}") from None
-            self._series, self._artifacts = Series(self.run, 1), Artifacts(self.run)
+            self._series, self._artifacts = Series(self.run, 1), ArtifactLedger(self.run)
             self._event("started", "started with no supervisor")
             for fields in capture(self.run, self._request, self._hear):
                 plain = jsonio.to_plain(self.manifest) | jsonio.to_plain(fields)
@@ -94,7 +94,7 @@ class Recording:
 
     def add_metrics(self, fields: dict[str, object]) -> None:
         with self._guarding, self._carrying_on():
-            self._series.add(point_of(fields.items(), "logged", time.time()))
+            self._series.add(make_point(fields.items(), "logged", time.time()))
             self._series.save()
             if self._publisher is None:
                 self._publisher = threading.Timer(_PUBLISH_EVERY_S, self._publish_late)
@@ -104,7 +104,7 @@ class Recording:
     def add_artifact(self, path: Path, step: int | None = None) -> str:
         with self._guarding:
             checkpoint = self._artifacts.add(path, step)
-            self._artifacts.note_deletions()
+            self._artifacts.record_deletions()
             listed = self._artifacts.checkpoints[-_LISTED_CHECKPOINTS:]
             self.update(checkpoints=listed, artifact_hashes=artifact_hashes(listed))
         return str(checkpoint.sha256)
@@ -117,11 +117,13 @@ class Recording:
                 with self._carrying_on():
                     self._artifacts.add_checkpoints_in(folder, since_ns)
             with self._carrying_on():
-                self._artifacts.note_deletions()
+                self._artifacts.record_deletions()
                 self._series.save()
                 self._series.save_latest(sync=True)
             live = replace(
-                self.manifest, metrics=self._series.shown(), checkpoints=self._artifacts.checkpoints
+                self.manifest,
+                metrics=self._series.summary(),
+                checkpoints=self._artifacts.checkpoints,
             )
             ending = AttemptResult(state, reason, code, clock.stamp(), self._elapsed_s, 0.0)
             final = final_manifest(self.run, live, ending)
@@ -149,7 +151,7 @@ class Recording:
                 self._publish()
 
     def _publish(self) -> None:
-        self.manifest = replace(self.manifest, metrics=self._series.shown())
+        self.manifest = replace(self.manifest, metrics=self._series.summary())
         with self._carrying_on():
             self._series.save_latest(sync=False)
             RunWriter(self.run).write_manifest(self.manifest)

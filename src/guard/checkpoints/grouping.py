@@ -105,7 +105,7 @@ class Grouping:
         return names.is_checkpoint_file(path, self._patterns)
 
     def is_checkpoint_folder(self, path: str) -> bool:
-        name = names.undrafted(os.path.basename(path))
+        name = names.final_name(os.path.basename(path))
         return (
             names.is_checkpoint_folder(name)
             or path in self.renamed_folders
@@ -118,7 +118,7 @@ class Grouping:
         name = os.path.basename(unit)
         if snapshot.is_file:
             return name.startswith(".") or not self.is_checkpoint_file(unit)
-        return not is_group(unit) and names.undrafted(name) != name
+        return not is_group(unit) and names.final_name(name) != name
 
     def of_file(self, path: str) -> str | None:
         """The unit of a file that is not in a checkpoint's folder, or of a draft."""
@@ -127,7 +127,7 @@ class Grouping:
             return None
         if group := self._group(folder, name):
             return group
-        final = f"{folder}/{names.undrafted(name)}"
+        final = f"{folder}/{names.final_name(name)}"
         wanted = self.is_checkpoint_file(path) or self.is_checkpoint_file(final)
         return path if wanted and not self.ignores(final) else None
 

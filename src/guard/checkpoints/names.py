@@ -52,7 +52,7 @@ def is_checkpoint_folder(name: str) -> bool:
     return _FOLDER.fullmatch(name.lower()) is not None
 
 
-def undrafted(name: str) -> str:
+def final_name(name: str) -> str:
     """The name that a draft will have once it is whole. Any other name is returned as it is."""
     return _DRAFT.sub("", name)
 
@@ -62,9 +62,9 @@ def is_part_of_a_save(path: str, patterns: Sequence[str]) -> bool:
     folder, name = os.path.split(path)
     return (
         is_checkpoint_file(path, patterns)
-        or is_checkpoint_file(f"{folder}/{undrafted(name)}", patterns)
+        or is_checkpoint_file(f"{folder}/{final_name(name)}", patterns)
         or ".orbax-checkpoint-tmp" in folder
-        or any(is_checkpoint_folder(undrafted(part)) for part in folder.split("/")[-2:])
+        or any(is_checkpoint_folder(final_name(part)) for part in folder.split("/")[-2:])
     )
 
 

@@ -310,7 +310,7 @@ class PendingSaves:
         name = os.path.basename(location(unit))
         snapshot = save.snapshot or DiskState({}, time.time_ns())
         owner = self._owner(unit, snapshot)
-        if save.foreign or owner == "other" or names.undrafted(name) != name:
+        if save.foreign or owner == "other" or names.final_name(name) != name:
             return
         step = names.labelled_step(name)
         checkpoint = Checkpoint(

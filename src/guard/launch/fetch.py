@@ -13,7 +13,7 @@ from guard.core.errors import GuardError, UsageError
 from guard.core.progress import OnProgress, no_progress
 from guard.core.units import format_duration, format_size
 from guard.launch.selection import is_usable
-from guard.metrics.losses import checkpoint_losses
+from guard.metrics.history import checkpoint_losses
 from guard.remotes import relocate
 from guard.remotes.mirror import RECORD_EVERY_S
 from guard.remotes.pull import close_as_lost, pull_run

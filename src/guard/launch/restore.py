@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from guard.checkpoints.names import is_checkpoint_folder, undrafted
+from guard.checkpoints.names import final_name, is_checkpoint_folder
 from guard.core import procfs
 from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError
@@ -136,7 +136,7 @@ def _remove_drafts(folders: set[Path]) -> None:
 
 def _is_group(checkpoint: Checkpoint) -> bool:
     """Whether it is some of the files in a folder, which may hold other things too."""
-    name = undrafted(os.path.basename(checkpoint.path))
+    name = final_name(os.path.basename(checkpoint.path))
     return checkpoint.files is not None and not (is_checkpoint_folder(name) or name.isdigit())
 
 

@@ -18,7 +18,7 @@ from guard.launch.overwrite_check import Risk, plan_output, store_later_checkpoi
 from guard.launch.preflight import wait_until_clear
 from guard.launch.resume_args import resume_arguments, with_resume_args
 from guard.launch.resume_point import refuse_if_unfindable, restore_resume_point, resume_points
-from guard.launch.unwatched import refuse_if_saved_unseen
+from guard.launch.unwatched import refuse_if_unwatched_save
 from guard.runs.checkpoints import files_of, recorded_checkpoints
 from guard.runs.lookup import all_runs
 from guard.runs.options import OPTIONS
@@ -94,7 +94,7 @@ def prepared_resume(
             job = with_resume_args(run, job, retry=f"guard resume {quoted_reference(run, pick)}")
             refuse_if_unfindable(run, job, points[0], pick)
         elif not job.settings.self_resuming:
-            refuse_if_saved_unseen(run)
+            refuse_if_unwatched_save(run)
         if wait:
             wait()
         else:

@@ -13,7 +13,7 @@ from guard.core.errors import GuardError
 from guard.core.hashing import hash_files
 from guard.core.paths import shown
 from guard.core.progress import OnProgress, no_progress
-from guard.metrics.losses import checkpoint_losses
+from guard.metrics.history import checkpoint_losses
 from guard.runs.checkpoints import file_hashes, files_of, recorded_checkpoints
 from guard.runs.pick import Pick, find_run_and_pick, is_whole, rank
 from guard.runs.records import Checkpoint

@@ -24,7 +24,7 @@ _LIKE_A_SAVE = re.compile(
 )
 
 
-def refuse_if_saved_unseen(run: RunFolder) -> None:
+def refuse_if_unwatched_save(run: RunFolder) -> None:
     """Raises GuardError if a file named like a checkpoint was written while the run was live."""
     manifest = run.read_manifest()
     search, cwd = manifest.search, os.path.realpath(manifest.cwd)

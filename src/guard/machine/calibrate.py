@@ -120,12 +120,12 @@ def calibrate(
         try:
             trials.append(run_trial(session, job, size, request.timing))
         finally:
-            shelter.tidy()
+            shelter.undo_saves()
         on_trial(trials[-1])
         return trials[-1].fits
 
     limits = limits_from(shelter.plan.job.settings, SystemMemory().read().total_bytes)
-    with shelter.opened() as folder:
+    with shelter.protect() as folder:
         job = _trial_job(shelter.plan.job, folder)
         sizes = request.sizes
         largest = largest_fitting(sizes, survives, first=request.first, repeats=request.repeats)

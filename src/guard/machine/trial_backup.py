@@ -180,7 +180,7 @@ class TrialBackup:
         self._record = RunFolder(Path())
 
     @contextmanager
-    def opened(self) -> Iterator[Path]:
+    def protect(self) -> Iterator[Path]:
         """Yield a runs folder for the trials. Afterwards each checkpoint is as it was."""
         with ExitStack() as stack:
             folder = stack.enter_context(self._scratch_folder())
@@ -190,7 +190,7 @@ class TrialBackup:
             stack.enter_context(backed_up(self._session, self.plan.job, self.plan.at_risk))
             yield folder
 
-    def tidy(self) -> None:
+    def undo_saves(self) -> None:
         """Undo a trial's saves, or a script that finds its own checkpoint would go on from them."""
         if not self._tidies:
             return

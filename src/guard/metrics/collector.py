@@ -20,7 +20,6 @@ from guard.core import clock, jsonio
 from guard.core.atomic import write_atomic
 from guard.metrics import jsonl, names
 from guard.metrics.csv import CsvLog, is_log
-from guard.metrics.files import bookmarks_file, logged_file
 from guard.metrics.history import Point
 from guard.metrics.jsonl import JsonLines
 from guard.metrics.series import MAX_NAMES, Lineage, Series
@@ -91,7 +90,7 @@ class Sources:
         self._resumed_step = resumed_step
         self._followed: dict[str, Source] = {}
         self._bookmarks = self._restore()
-        self._logged = JsonLines(*self._opened(str(logged_file(run, attempt.number))))
+        self._logged = JsonLines(*self._opened(str(run.logged_metrics_file(attempt.number))))
         self._printed = Stdout(*self._opened(str(run.log_file)))
         self.disputed: list[str] = []  # logs that may be another run's, at the last search
 
@@ -122,7 +121,7 @@ class Sources:
 
     def save(self, *, final: bool) -> None:
         saved = _Saved(self._attempt, final, self._bookmarks)
-        write_atomic(bookmarks_file(self._run), jsonio.encode(saved), sync=False)
+        write_atomic(self._run.metrics_bookmarks_file, jsonio.encode(saved), sync=False)
 
     def _opened(self, path: str) -> tuple[str, Bookmark]:
         return path, self._bookmarks.setdefault(self._run.recorded(path), Bookmark())
@@ -151,7 +150,7 @@ class Sources:
 
     def _restore(self) -> dict[str, Bookmark]:
         try:
-            saved = jsonio.decode(bookmarks_file(self._run).read_bytes(), _Saved)
+            saved = jsonio.decode(self._run.metrics_bookmarks_file.read_bytes(), _Saved)
         except (OSError, ValueError):
             saved = _Saved()
         if saved.attempt == self._attempt:
@@ -197,7 +196,7 @@ class Collector:
     """Writes the run's metrics.jsonl and metrics.json, carrying on from what they hold.
 
     `folders` lists where the run is known to save checkpoints. The callbacks are called only on
-    the thread that calls `run`: `on_diverged` at most once, and `on_trouble` once for each kind.
+    the thread that calls `run`: `on_diverged` at most once, and `on_warning` once for each kind.
     """
 
     def __init__(
@@ -208,10 +207,10 @@ class Collector:
         folders: Callable[[], list[str]],
         on_metrics: Callable[[Metrics], None],
         on_diverged: Callable[[str], None],
-        on_trouble: Callable[[str, str], None],
+        on_warning: Callable[[str, str], None],
     ) -> None:
         self._run, self._manifest, self._folders = run, manifest, folders
-        self._on_metrics, self._on_diverged, self._on_trouble = on_metrics, on_diverged, on_trouble
+        self._on_metrics, self._on_diverged, self._on_warning = on_metrics, on_diverged, on_warning
         self._series = Series(run, manifest.attempts[-1].number)
         self._divergence = Divergence()
         self._finished = threading.Event()
@@ -250,7 +249,7 @@ class Collector:
                 self._lineage.mark()
         with self._surviving():
             self._series.load()
-        self._has_news = self._series.shown() != {} or self._manifest.metrics != {}
+        self._has_news = self._series.summary() != {} or self._manifest.metrics != {}
         with self._surviving():
             self._sources.save(final=False)
 
@@ -312,7 +311,7 @@ class Collector:
                 self._series.conclude()
             self._sources.save(final=final)
             self._series.save_latest(sync=final)
-        shown = self._series.shown()
+        shown = self._series.summary()
         if self._has_news or (final and shown):
             self._has_news, self._heard_s = False, time.monotonic()
             self._on_metrics(shown)
@@ -320,7 +319,7 @@ class Collector:
     def _tell(self, kind: str, message: str) -> None:
         if kind not in self._told:
             self._told.add(kind)
-            self._on_trouble(kind, message)
+            self._on_warning(kind, message)
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from guard.core.units import KIB
 from guard.metrics import names
-from guard.metrics.history import Point, number, point_of
+from guard.metrics.history import Point, make_point, number
 from guard.metrics.tail import Bookmark, Source, lines, modified_s, size_bytes
 
 _MAX_TITLE_LINES = 8
@@ -70,7 +70,7 @@ class CsvLog(Source):
                 cells = [re.sub(r"[.\s]", "", cell).replace(",", ".") for cell in cells]
             else:
                 self.problem = f"{with_comma} is skipped: write numbers with a point, and no commas"
-        return point_of(zip(header.columns, cells, strict=False), "csv", written_s)
+        return make_point(zip(header.columns, cells, strict=False), "csv", written_s)
 
 
 def is_log(path: str) -> bool:

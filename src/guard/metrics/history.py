@@ -6,12 +6,13 @@ Values that were logged together, and their line in metrics.jsonl.
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from guard.core import clock, jsonio
 from guard.core.atomic import replacing
+from guard.core.errors import GuardError
 from guard.metrics import names
 from guard.runs.records import SCHEMA_VERSION, Checkpoint, Metrics
 from guard.runs.run import RunFolder
@@ -33,7 +34,7 @@ class Point(Struct, kw_only=True):
     superseded: bool = False
 
 
-def point_of(fields: Iterable[tuple[str, object]], source: str, time_s: float) -> Point:
+def make_point(fields: Iterable[tuple[str, object]], source: str, time_s: float) -> Point:
     """The numbers among `fields`, with the step set apart."""
     point = Point(step=None, values={}, time_s=time_s, source=source)
     for name, given in _flattened(fields, _DEEPEST_NESTING):
@@ -111,6 +112,41 @@ def metrics_at_checkpoint(run: RunFolder, checkpoint: Checkpoint) -> Metrics:
         return point.step <= checkpoint.step
 
     return _last_values(filter(came_first, read_history(run)))
+
+
+class Losses(NamedTuple):
+    name: str  # of the metric
+    by_checkpoint: dict[int, float]  # by its number; NaN where none had been logged yet
+
+
+def checkpoint_losses(run: RunFolder, checkpoints: Iterable[Checkpoint]) -> Losses:
+    """The validation loss, or else the training loss. Raises GuardError if there is neither."""
+    name = _loss_name({name for point in read_history(run) for name in point.values})
+    if name is None:
+        raise GuardError(f"{run.id} logged no loss, so none is best; pick a step, or last")
+    points = [point for point in read_history(run) if name in point.values]
+    return Losses(name, {c.number: _loss_at(c, name, points) for c in checkpoints})
+
+
+def _loss_name(logged: Iterable[str]) -> str | None:
+    """The plainest: `val_loss` before `val_box_loss`. A test set is not for choosing by."""
+
+    def order(name: str) -> tuple[bool, bool, int, str]:
+        words = names.words(name)
+        return not names.is_held_out(name), "test" in words, len(words), name
+
+    return min(filter(names.is_loss, logged), key=order, default=None)
+
+
+def _loss_at(checkpoint: Checkpoint, name: str, points: list[Point]) -> float:
+    written_s = clock.epoch_s(checkpoint.written_at)
+    for point in reversed(points):
+        if point.step is None or checkpoint.step is None:
+            if point.time_s <= written_s:
+                return point.values[name]
+        elif point.step <= checkpoint.step:
+            return point.values[name]
+    return math.nan
 
 
 def read_all(run: RunFolder) -> Iterator[Point]:

@@ -13,7 +13,7 @@ from io import BufferedReader
 from typing import Any
 
 from guard.core.units import MIB
-from guard.metrics.history import Point, point_of
+from guard.metrics.history import Point, make_point
 from guard.metrics.tail import Bookmark, Source, lines, modified_s, size_bytes
 
 NAME = "trainer_state.json"
@@ -44,7 +44,7 @@ def logged_point(fields: dict[str, object], written_s: float) -> Point:
     time_s = fields.pop("_time", None)
     if isinstance(time_s, float) and 0 < time_s <= time.time():
         written_s = time_s
-    return point_of(fields.items(), "logged", written_s)
+    return make_point(fields.items(), "logged", written_s)
 
 
 class TrainerState(Source):
@@ -67,7 +67,7 @@ class TrainerState(Source):
         if first_row != bookmark.first_row:
             bookmark.rows, bookmark.first_row = self._inherited(entries), first_row
         for entry in entries[bookmark.rows :]:
-            point = point_of(entry.items(), "trainer_state", written_s)
+            point = make_point(entry.items(), "trainer_state", written_s)
             if not self._resumed_step or (point.step or 0) > self._resumed_step:
                 yield point
         bookmark.rows = max(bookmark.rows, len(entries))

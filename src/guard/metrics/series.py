@@ -17,7 +17,6 @@ from msgspec.structs import replace
 from guard.core import clock, jsonio
 from guard.core.atomic import write_atomic
 from guard.metrics import history, names
-from guard.metrics.files import latest_file
 from guard.metrics.history import SOURCES, Point, to_record
 from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.records import Checkpoint, Manifest, Metrics
@@ -105,9 +104,9 @@ class Series:
             self._outranked.clear()
 
     def save_latest(self, *, sync: bool) -> None:
-        if self._latest or latest_file(self._run).exists():
+        if self._latest or self._run.latest_metrics_file.exists():
             data = jsonio.encode(self._last_values(list(self._latest)), pretty=True)
-            write_atomic(latest_file(self._run), data, sync=sync)
+            write_atomic(self._run.latest_metrics_file, data, sync=sync)
 
     def conclude(self) -> None:
         """Record what the other sources have from after the best one's last value."""
@@ -120,7 +119,7 @@ class Series:
         self.save()
         self.load()
 
-    def shown(self) -> Metrics:
+    def summary(self) -> Metrics:
         """The last values, results first if they are too many."""
         ranked = sorted(self._latest, key=lambda n: (not names.is_loss(n), not names.is_result(n)))
         chosen = set(ranked[:_MAX_SHOWN])

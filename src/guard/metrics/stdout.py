@@ -8,7 +8,7 @@ from io import BufferedReader
 
 from guard.core.units import KIB, MIB
 from guard.metrics import names
-from guard.metrics.history import Point, point_of
+from guard.metrics.history import Point, make_point
 from guard.metrics.tail import Source, blocks, modified_s, size_bytes
 
 _MAX_BYTES_A_LOOK = 512 * KIB
@@ -76,7 +76,7 @@ class Stdout(Source):
 def parse(text: str, time_s: float) -> Iterator[Point]:
     for line in _BREAKS.split(_ESCAPE.sub("", text).lower()):
         if len(line) <= _LONGEST_LINE and names.HINT.search(line) and not _NO_METRICS.search(line):
-            point = point_of(_fields(line), "output", time_s)
+            point = make_point(_fields(line), "output", time_s)
             if point.values:
                 yield point
 

@@ -12,7 +12,7 @@ from io import BufferedReader
 
 from guard.core.units import KIB
 from guard.metrics import names
-from guard.metrics.history import Point, point_of
+from guard.metrics.history import Point, make_point
 from guard.metrics.tail import Bookmark, Source, modified_s, size_bytes
 
 _HEADER = struct.Struct("<QI")  # a length and its checksum
@@ -77,7 +77,7 @@ class EventFile(Source):
         fields = [field for field in scalars if field != ("hp_metric", -1)]
         (time_s,) = struct.unpack("<d", event.get(1, bytes(8)))
         time_s = time_s if 0 < time_s < time.time() + 1 else written_s
-        return point_of([("step", _integer(event.get(2, b"\0"))), *fields], "tensorboard", time_s)
+        return make_point([("step", _integer(event.get(2, b"\0"))), *fields], "tensorboard", time_s)
 
     def _name(self, raw_tag: bytes) -> str:
         """Keras and `add_scalars` tell series of one tag apart by their folders."""

@@ -17,8 +17,7 @@ from functools import cached_property
 from msgspec import Struct
 from msgspec.structs import replace
 
-from guard.checkpoints.retention import wanted, worth_storing
-from guard.checkpoints.storing import keep_setting
+from guard.checkpoints.retention_rules import keep_setting, plan_holds, worth_storing
 from guard.core import jsonio
 from guard.core.errors import GuardError
 from guard.core.progress import OnProgress, no_progress
@@ -310,7 +309,7 @@ class _Push:
         there = {number: known[number] for number in sorted(entries)}
         stay = set(_essential(there))
         if isinstance(self._keep, int):
-            stay.update(wanted([*there.values()], self._keep, there, ended=False))
+            stay.update(plan_holds([*there.values()], self._keep, there, ended=False))
         else:
             stay.update(number for number in there if entries[number].kind == "kept")
         return [entries[n] for n in there if n in stay or entries[n].sealed or self.everything]
@@ -371,7 +370,7 @@ def _essential(checkpoints: dict[int, Checkpoint]) -> list[int]:
 
     Failing those, the newest that guard cannot check.
     """
-    numbers = [*wanted([*checkpoints.values()], "auto", checkpoints, ended=False)]
+    numbers = [*plan_holds([*checkpoints.values()], "auto", checkpoints, ended=False)]
     return numbers or [n for n, c in checkpoints.items() if c.state == "unchecked"][-1:]
 
 

@@ -76,6 +76,19 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def latest_metrics_file(self) -> Path:
+        return self.path / "metrics.json"
+
+    @property
+    def metrics_bookmarks_file(self) -> Path:
+        """How far each source of metrics has been read."""
+        return self.path / ".metrics-read.json"
+
+    def logged_metrics_file(self, attempt: int) -> Path:
+        """GUARD_METRICS_FILE, which only the script writes."""
+        return self.path / f"logged-{attempt}.jsonl"
+
+    @property
     def log_file(self) -> Path:
         return self.path / "output.log"
 

@@ -12,7 +12,6 @@ from typing import Literal
 from msgspec import Struct
 
 from guard.core.errors import StartError, UsageError
-from guard.metrics.files import logged_file
 from guard.process import sd_notify
 from guard.provenance.interpreter import choose_python
 from guard.runs.records import Parent, Search
@@ -163,7 +162,7 @@ class Job(Struct, kw_only=True):
             "GUARD_RUN_ID": run.id,
             "GUARD_RUN_DIR": str(run.path),
             "GUARD_OUTPUT_DIR": str(run.output_dir),
-            "GUARD_METRICS_FILE": str(logged_file(run, attempt)),
+            "GUARD_METRICS_FILE": str(run.logged_metrics_file(attempt)),
             "GUARD_STOP_SIGNAL": self.settings.stop_signal,
             MARK_VARIABLE: mark,
         }

@@ -165,7 +165,8 @@ def _stop_survivors(run: RunFolder, manifest: Manifest, supervisor: Supervisor) 
 
 
 def _last_scan(run: RunFolder, manifest: Manifest, until: str) -> None:
-    from guard.checkpoints.storing import Retention, keep_setting
+    from guard.checkpoints.retention import Retention
+    from guard.checkpoints.retention_rules import keep_setting
     from guard.checkpoints.tracker import Tracker
 
     tracker = Tracker(run, manifest, pids=list, notify=lambda _: None, until=until)
@@ -189,7 +190,7 @@ def _last_metrics(run: RunFolder, manifest: Manifest) -> Metrics:
         folders=list,
         on_metrics=heard.append,
         on_diverged=lambda _: None,
-        on_trouble=lambda *_: None,
+        on_warning=lambda *_: None,
     )
     collector.finish()
     collector.run()

@@ -73,7 +73,7 @@ def _checkpoints(run: RunFolder, brief: WorkerArgs) -> None:
         folders=folders.copy,
         on_metrics=lambda metrics: _send(MetricsLogged(metrics)),
         on_diverged=lambda message: _send(Diverged(message)),
-        on_trouble=lambda kind, message: _send(WarningMessage(kind, message)),
+        on_warning=lambda kind, message: _send(WarningMessage(kind, message)),
     )
     _obey({"hurry": tracker.hurry, "finish": tracker.finish})
     collecting = threading.Thread(target=collector.run, daemon=True)
@@ -84,7 +84,7 @@ def _checkpoints(run: RunFolder, brief: WorkerArgs) -> None:
 
 
 def _storing(run: RunFolder, brief: WorkerArgs) -> None:
-    from guard.checkpoints.storing import Retention
+    from guard.checkpoints.retention import Retention
 
     def finish() -> None:
         try:

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable
 
-from guard.checkpoints.retention import worth_storing
+from guard.checkpoints.retention_rules import worth_storing
 from guard.core.text import plural
 from guard.runs.messages import CheckpointRecorded, CheckpointsStored, WarningMessage, WorldSize
 from guard.supervisor.recorder import LiveRecord

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from guard.checkpoints.storing import Retention
+from guard.checkpoints.retention import Retention
 from guard.core import jsonio
 from guard.runs.messages import WarningMessage
 from guard.store import Store

@@ -1,0 +1,67 @@
+"""Which of a run's checkpoints belong in the store. Pure."""
+
+import os
+import re
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+from guard.checkpoints.names import counted_step, labelled_step
+from guard.runs.options import OPTIONS
+from guard.runs.records import Checkpoint, Manifest
+
+if TYPE_CHECKING:
+    from guard.store import HoldKind
+
+Keep = int | str  # a number of versions, "all", "auto" or "none"
+
+
+def keep_setting(manifest: Manifest) -> Keep:
+    keep: Keep = OPTIONS["keep"].parse(manifest.options.get("keep", "auto"))
+    return keep
+
+
+def worth_storing(checkpoint: Checkpoint, keep: Keep) -> bool:
+    """An unchecked file may be torn, so it can be kept, but never stands in for a safety copy."""
+    if keep == "none" or checkpoint.owner != "run":
+        return False
+    if keep == "auto":
+        return checkpoint.state == "intact" and checkpoint.role != "artifact"
+    return checkpoint.state in ("intact", "unchecked")
+
+
+def plan_holds(
+    checkpoints: Sequence[Checkpoint], keep: Keep, held: Collection[int], *, ended: bool
+) -> "dict[int, HoldKind]":
+    """By number, the most urgent first. `checkpoints` are oldest first; `held` are numbers."""
+    to_be_had = [c for c in reversed(checkpoints) if c.present or c.number in held]
+    safe = [c for c in to_be_had if worth_storing(c, "auto")]
+    # Weights are no substitute for a resume point, nor optimizer.pt for the model.pt beside it.
+    resume, weights = ([c for c in safe if c.role == role][:1] for role in ("resume", "weights"))
+    safety = resume + [c for c in weights if not resume or _still_matters(c, checkpoints)]
+    if ended:
+        safety = [c for c in safety if not c.present or _gets_overwritten(c, checkpoints)]
+    holds: dict[int, HoldKind] = {c.number: "safety" for c in safety}
+    if keep == "auto":
+        return holds
+    kept = [c for c in to_be_had if worth_storing(c, keep)]
+    if isinstance(keep, int):
+        kept = ([c for c in kept if c.role != "artifact"] or kept)[:keep]
+    return holds | {c.number: "kept" for c in kept}
+
+
+def _still_matters(weights: Checkpoint, everything: Sequence[Checkpoint]) -> bool:
+    """They may be part of the same save as the last resume point, or are at risk of their own."""
+    later = [c for c in everything if c.role == "resume" and c.number > weights.number]
+    return len(later) < 2 or _gets_overwritten(weights, everything)
+
+
+def _gets_overwritten(checkpoint: Checkpoint, everything: Sequence[Checkpoint]) -> bool:
+    """It was in this run; or it has a fixed name, in a folder that the next run will share."""
+    path, name = checkpoint.path, os.path.basename(checkpoint.path)
+    others = [c.path for c in everything if c is not checkpoint]
+    if path in others:
+        return True
+    shape = re.sub(r"\d+", "0", path)
+    in_a_series = any(re.sub(r"\d+", "0", other) == shape for other in others)
+    numbered = in_a_series or labelled_step(name) is not None or counted_step(name) is not None
+    return os.path.isabs(path) and not numbered
