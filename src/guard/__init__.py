@@ -1,34 +1,47 @@
 """guard supervises training runs. Public names are listed in docs/api.md; the rest is private."""
 
-# Every start of guard and of its keeper runs this file, so it imports nothing. The types of its
-# names are in __init__.pyi.
+# Every start of guard and of its keeper runs this file, so it imports nothing until a name is
+# asked for. The types of its names are in __init__.pyi. It imports from every layer, so no module
+# of guard's may import from it.
 
-__version__ = "0.1.0"
-
-_HOMES = {
-    "GuardError": "guard.core.errors",
-    "ResourceLimitError": "guard.core.errors",
-    "RunManifest": "guard.api.notebook",
-    "assert_within_limits": "guard.api.machine",
-    "calibrate_batch_size": "guard.api.machine",
-    "checkpoint": "guard.api.script",
-    "hardware_profile": "guard.api.machine",
-    "load_modules": "guard.api.modules",
-    "log": "guard.api.script",
-    "output_dir": "guard.api.script",
-    "save": "guard.api.script",
-    "seed_everything": "guard.api.script",
-    "should_stop": "guard.api.stopping",
-}
-__all__ = list(_HOMES)
+__all__ = [
+    "GuardError",
+    "ResourceLimitError",
+    "RunManifest",
+    "assert_within_limits",
+    "calibrate_batch_size",
+    "checkpoint",
+    "hardware_profile",
+    "load_modules",
+    "log",
+    "output_dir",
+    "save",
+    "seed_everything",
+    "should_stop",
+]
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'guard' has no attribute {name!r}")
-    globals()[name] = getattr(__import__(_HOMES[name], fromlist=[name]), name)
+    match name:
+        case "__version__":
+            import guard.core as module
+        case "GuardError" | "ResourceLimitError":
+            import guard.core.errors as module
+        case "checkpoint" | "log" | "output_dir" | "save" | "seed_everything":
+            import guard.api.script as module
+        case "should_stop":
+            import guard.api.stop as module
+        case "RunManifest":
+            import guard.api.notebook as module
+        case "load_modules":
+            import guard.api.modules as module
+        case "assert_within_limits" | "calibrate_batch_size" | "hardware_profile":
+            import guard.api.machine as module
+        case _:
+            raise AttributeError(f"module 'guard' has no attribute {name!r}")
+    globals()[name] = getattr(module, name)  # so that a training loop pays for this only once
     return globals()[name]
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *__all__, "__version__"})

@@ -66,7 +66,7 @@ def test_someone_elses_long_add_does_not_hold_up_the_safety_copy(run):
     write(run, "1.pt", 1)
     catch_up(run)
     write(run, "2.pt", 2)
-    with Repository(run.runs_dir).writing():
+    with Repository(run.runs_dir).write_lock():
         assert catch_up(run) == ([2], [])
     write(run, "3.pt", 3)
     catch_up(run)

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from guard.formats.base import MAX_HEADER_BYTES, MAX_PICKLE_OPCODES
-from guard.formats.inspect import inspect_file, tensors
+from guard.formats.inspect import find_tensors, inspect_file
 
 from support.checkpoint_files import pack_torch, safetensors_bytes, torch_bytes
 
@@ -114,7 +114,7 @@ def test_random_damage_raises_nothing_and_costs_little_memory(inspect, name, dam
     finally:
         tracemalloc.stop()
     assert found.state != "torn" or found.problem
-    assert all(t.offset + t.size_bytes <= len(data) for t in tensors(io.BytesIO(data)))
+    assert all(t.offset + t.size_bytes <= len(data) for t in find_tensors(io.BytesIO(data)))
 
 
 @settings(max_examples=300)

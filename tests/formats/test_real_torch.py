@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from guard.formats.base import DTYPES
-from guard.formats.inspect import Inspection, inspect_distcp, inspect_file, tensors
+from guard.formats.inspect import Inspection, find_tensors, inspect_distcp, inspect_file
 
 from support.checkpoint_files import weights, write_safetensors, write_torch
 
@@ -41,7 +41,7 @@ def rebuilt(torch, path):
         t.name: torch.tensor(list(data[t.offset : t.offset + t.size_bytes]), dtype=torch.uint8)
         .view(getattr(torch, t.dtype))
         .as_strided(t.shape, t.strides, t.storage_offset)
-        for t in tensors(io.BytesIO(data))
+        for t in find_tensors(io.BytesIO(data))
     }
 
 
@@ -143,7 +143,7 @@ def test_a_distributed_checkpoint_is_judged_against_its_metadata(training_state,
     data = shard.read_bytes()
     assert inspect_distcp(tmp_path) == Inspection("intact", None, "distcp", 70, True, True)
     assert inspect_file(shard).state == "intact"
-    assert [t.shape for t in tensors(io.BytesIO(data))].count((2, 3)) == 3
+    assert [t.shape for t in find_tensors(io.BytesIO(data))].count((2, 3)) == 3
 
     shard.write_bytes(data[: data.index(b"PK\x05\x06") + 22])  # just after its first archive
     assert (inspect_distcp(tmp_path).state, inspect_file(shard).state) == ("torn", "torn")

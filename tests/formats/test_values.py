@@ -4,13 +4,13 @@ import pickle
 import pytest
 
 from guard.formats.base import Unchecked
-from guard.formats.values import read_holdings
+from guard.formats.values import read_values
 
 
 def test_long_values_are_told_apart_by_their_digests():
     def values(letter):
         data = pickle.dumps({"text": letter * 5000, "blob": letter.encode(), "step": 3})
-        return read_holdings(io.BytesIO(data), {}).values
+        return read_values(io.BytesIO(data), {}).values
 
     a, b = values("a"), values("b")
     assert [name for name in a if a[name] != b[name]] == ["text", "blob"]
@@ -22,4 +22,4 @@ def test_a_small_pickle_of_endlessly_shared_parts_is_given_up_on():
     for _ in range(60):
         shared = [shared, shared]
     with pytest.raises(Unchecked, match="limit"):
-        read_holdings(io.BytesIO(pickle.dumps(shared)), {})
+        read_values(io.BytesIO(pickle.dumps(shared)), {})

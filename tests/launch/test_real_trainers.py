@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from guard.formats.inspect import tensors
+from guard.formats.inspect import find_tensors
 
 from support.nvml import Cards
 from support.project import ROOT
@@ -101,7 +101,7 @@ def test_a_lightning_trainer_is_stopped_and_resumed(project):
 def tensor_bytes(path):
     data = path.read_bytes()
     with path.open("rb") as file:
-        return {t.name: data[t.offset : t.offset + t.size_bytes] for t in tensors(file)}
+        return {t.name: data[t.offset : t.offset + t.size_bytes] for t in find_tensors(file)}
 
 
 def test_the_example_stopped_by_a_limit_ends_with_the_tensors_of_an_unbroken_run(project, tmp_path):

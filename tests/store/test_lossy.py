@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from guard.core.errors import UsageError
-from guard.formats.inspect import tensors
+from guard.formats.inspect import find_tensors
 from guard.store import UnsavedError, spectrum
 
 from support.checkpoint_files import pack_safetensors
@@ -15,7 +15,7 @@ from support.stores import model_bytes, save, sha256, stored_bytes, trained
 def arrays(data):
     return {
         t.name: np.frombuffer(data, "<f4", t.size_bytes // 4, t.offset)
-        for t in tensors(io.BytesIO(data))
+        for t in find_tensors(io.BytesIO(data))
     }
 
 

@@ -11,10 +11,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from guard import __version__
 from guard.api import context
 from guard.api.artifacts import ArtifactLedger
-from guard.core import clock, jsonio
+from guard.core import __version__, clock, jsonio
 from guard.core.errors import GuardError
 from guard.metrics.history import make_point
 from guard.metrics.series import Series

@@ -7,7 +7,7 @@ from importlib import import_module
 
 import click
 
-from guard import __version__
+from guard.core import __version__
 from guard.core.errors import GuardError
 from guard.core.text import guard_message
 

@@ -11,8 +11,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from guard import __version__
-from guard.core import clock
+from guard.core import __version__, clock
 from guard.core.atomic import sync_folder
 from guard.core.errors import GuardError, StartError, UsageError
 from guard.core.text import plural

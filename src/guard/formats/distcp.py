@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from guard.formats.base import (
     STEP_KEYS,
@@ -85,3 +86,14 @@ def _value(folder: Path, item: Item) -> object:
             return read_pickle(member.data).root if member else None
         except (Torn, Unchecked):
             return None  # an extension may have compressed or encrypted it
+
+
+def read_item_names(metadata: BinaryIO) -> dict[str, dict[int, str]]:
+    """For each file that a `.metadata` lists, the name of what lies at each offset."""
+    labels: dict[str, dict[int, str]] = {}
+    places = as_mapping(read_pickle(ByteRange(metadata)).root).get("storage_data")
+    for index, place in as_mapping(places).items():
+        match as_mapping(index), as_mapping(place):
+            case {"fqn": str(name)}, {"relative_path": str(file), "offset": int(offset)}:
+                labels.setdefault(file, {})[offset] = name
+    return labels

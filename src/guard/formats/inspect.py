@@ -103,10 +103,7 @@ def read_plain_pickle(window: ByteRange) -> Contents:
     return Contents("pickle", step=find_step(as_mapping(pickle.root)))
 
 
-__all__ = ["Tensor", "read_zip", "tensors"]
-
-
-def tensors(file: BinaryIO) -> list[Tensor]:
+def find_tensors(file: BinaryIO) -> list[Tensor]:
     """The tensors of a torch, safetensors or .distcp file; none if it is torn or something else.
 
     A .distcp file does not hold its tensors' names, so they are numbered. Raises only OSError.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import BinaryIO
 
 from guard.formats.base import MAX_NESTING, MAX_PICKLE_OPCODES, ByteRange, Tensor, Unchecked
-from guard.formats.pickle import Global, Instance, Persistent, as_mapping, read_pickle
+from guard.formats.pickle import Global, Instance, Persistent, read_pickle
 from guard.formats.safetensors import looks_like_safetensors, read_safetensors
 from guard.formats.torch_save import (
     LEGACY_MAGIC,
@@ -22,12 +22,12 @@ from guard.formats.zip import MAGIC, Member, read_archives
 _ARRAY_MAKERS = ("_reconstruct", "_frombuffer")  # numpy's
 
 
-class Numbers(str):
+class ArrayDigest(str):
     """A digest of numbers inside a pickle: a numpy array, or a quantized tensor's scale."""
 
 
 @dataclass
-class Holdings:
+class FileValues:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     values: dict[str, object] = field(default_factory=dict)
 
@@ -39,12 +39,12 @@ class Holdings:
             self.values[_unused(name or "value", self.values)] = value
 
 
-def read_holdings(file: BinaryIO, labels: Mapping[int, str]) -> Holdings:
+def read_values(file: BinaryIO, labels: Mapping[int, str]) -> FileValues:
     """Of a torch, safetensors, .distcp, pickle or JSON file. Raises Torn or Unchecked.
 
     `labels` names the archives of a .distcp file by their offsets.
     """
-    window, found = ByteRange(file), Holdings()
+    window, found = ByteRange(file), FileValues()
     head = window.head(32)
     if head.startswith(MAGIC):
         _add_archives(found, read_archives(window), labels)
@@ -70,18 +70,9 @@ def read_holdings(file: BinaryIO, labels: Mapping[int, str]) -> Holdings:
     return found
 
 
-def distcp_labels(metadata: BinaryIO) -> dict[str, dict[int, str]]:
-    """For each file that a `.metadata` lists, the name of what lies at each offset."""
-    labels: dict[str, dict[int, str]] = {}
-    places = as_mapping(read_pickle(ByteRange(metadata)).root).get("storage_data")
-    for index, place in as_mapping(places).items():
-        match as_mapping(index), as_mapping(place):
-            case {"fqn": str(name)}, {"relative_path": str(file), "offset": int(offset)}:
-                labels.setdefault(file, {})[offset] = name
-    return labels
-
-
-def _add_archives(found: Holdings, archives: list[list[Member]], labels: Mapping[int, str]) -> None:
+def _add_archives(
+    found: FileValues, archives: list[list[Member]], labels: Mapping[int, str]
+) -> None:
     offsets = sorted(labels)
     for number, members in enumerate(archives):
         if not is_torch_archive(members):
@@ -143,11 +134,11 @@ def _leaves(
             yield name, value
 
 
-def _numbers(value: object, above: tuple[int, ...], visits: Iterator[int]) -> Numbers:
+def _numbers(value: object, above: tuple[int, ...], visits: Iterator[int]) -> ArrayDigest:
     digest = hashlib.sha256()
     for _, leaf in _leaves("", value, above, visits):
         digest.update(ascii(leaf).encode() + b"\0")
-    return Numbers(digest.hexdigest())
+    return ArrayDigest(digest.hexdigest())
 
 
 def _joined(prefix: str, name: str) -> str:

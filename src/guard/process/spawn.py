@@ -10,9 +10,9 @@ import threading
 from _socket import socketpair  # `socket` would add 4 ms to the start
 from collections.abc import Callable, Set
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-import guard
 from guard.core import procfs
 from guard.core.errors import StartError
 from guard.process.terminal import Streams
@@ -149,7 +149,7 @@ def _become_keeper(child: Child, streams: Streams, channel: int, lock: int) -> N
         if not number:
             for descriptor in (channel, lock, *(source for source, _ in streams.relayed)):
                 os.set_inheritable(descriptor, True)
-            package = os.path.dirname(guard.__path__[0])
+            package = str(Path(__file__).parents[2])
             arguments = ["-I", "-S", "-c", _KEEPER, package, str(channel), str(pid)]
             os.execv(sys.executable, [sys.executable, *arguments])
     finally:

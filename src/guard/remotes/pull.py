@@ -38,8 +38,7 @@ from guard.runs.run import (
 )
 from guard.runs.writer import AttemptResult, RunWriter, final_manifest
 from guard.store import Hold, Store
-from guard.store.holds import new_hold
-from guard.store.repository import Repository
+from guard.store.repository import Repository, new_hold
 
 _MIN_FREE_BYTES = 256 * MIB
 _LOST = Reason("guard_died", "the run was still live when it was last pushed")

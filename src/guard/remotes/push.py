@@ -77,7 +77,9 @@ class Sender:
         hashes = file_hashes(checkpoint).values()
         if (objects := self._inventory.objects_for(hashes)) is not None:
             return objects
-        with exchange.lent(self.run, checkpoint, self.min_free_bytes, self.on_progress) as versions:
+        with exchange.pinned_versions(
+            self.run, checkpoint, self.min_free_bytes, self.on_progress
+        ) as versions:
             name = checkpoint.path.rpartition("/")[2]
             self.remote.write(self._objects(versions, f"sending {name}"))
         objects = self._inventory.objects_for(hashes)
@@ -104,14 +106,14 @@ class Sender:
         from guard.store import exchange
 
         disk, inventory, packs = Repository(self.run.runs_dir), self._inventory, []
-        depths = exchange.depths(disk, versions)
+        depths = exchange.chain_depths(disk, versions)
         # One that lies deeper there than here could make a chain too long for what stands on it.
         lacking = [id for id, depth in depths.items() if not inventory.chain(id, depth)]
         lacking.sort(key=depths.__getitem__)
         done_bytes, total_bytes = 0, sum(os.path.getsize(disk.block_file(id)) for id in lacking)
         buffer, blocks = io.BytesIO(), []
         for number, id in enumerate(lacking, 1):
-            coded = exchange.export(disk, id)
+            coded = exchange.export_block(disk, id)
             blocks.append((id, coded.base, buffer.write(coded.data)))
             if buffer.tell() >= PACK_BYTES or number == len(lacking):
                 data = buffer.getvalue()

@@ -3,15 +3,13 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from guard.core.progress import OnProgress
+from guard.core.progress import Meter, OnProgress
 from guard.core.units import MIB
 from guard.remotes.format import PACK_BYTES, CheckpointEntry, Inventory, PackLocation
 from guard.remotes.remote import Remote
 from guard.remotes.transport import RemoteError
 from guard.store import DamagedError, Hold, exchange
-from guard.store.blocks import is_sound
-from guard.store.files import Meter
-from guard.store.holds import write_hold
+from guard.store.blocks import is_intact
 from guard.store.records import Version
 from guard.store.repository import Repository
 
@@ -28,7 +26,7 @@ def receive(
 ) -> None:
     """Take the hold, once the store has all of its files."""
     name = hold.checkpoint.path.rpartition("/")[2]
-    lacking = sorted({file.sha256 for file in hold.files if not disk.has_sound(file.sha256)})
+    lacking = sorted({file.sha256 for file in hold.files if not disk.has_intact(file.sha256)})
     inventory, objects = Inventory(), set(entry.objects)
     for catalog in entry.objects if lacking else ():
         if catalog.endswith(".catalog"):
@@ -46,10 +44,10 @@ def receive(
         advance = Meter(on_progress, sum(v.size_bytes for v in versions)).counter(
             f"checking {name}"
         )
-        with disk.writing(on_progress):
+        with disk.write_lock(on_progress):
             for version in versions:
-                exchange.adopt(disk, version, min_free_bytes, advance)
-            write_hold(disk, hold)
+                exchange.import_version(disk, version, min_free_bytes, advance)
+            disk.write_hold(hold)
     except DamagedError as error:
         raise RemoteError(f"its copy of {name} failed its check: {error}") from None
 
@@ -61,7 +59,7 @@ def _places(
     wanted: dict[bytes, tuple[int, PackLocation]] = {}
     for id in {id for version in versions for id in version.blocks()}:
         for depth, place in reversed(list(enumerate(inventory.chain(id)))):
-            if place.id in wanted or is_sound(disk.block_file, place.id):
+            if place.id in wanted or is_intact(disk.block_file, place.id):
                 break
             wanted[place.id] = depth, place
     return sorted(wanted.values())
@@ -89,9 +87,11 @@ def _end(span: list[PackLocation]) -> int:
 def _take(remote: Remote, span: list[PackLocation], disk: Repository, min_free_bytes: int) -> None:
     start = span[0].offset
     data = memoryview(remote.read(span[0].pack, start, _end(span)))
-    coded = [exchange.Coded(p.id, p.base, data[p.offset - start :][: p.size_bytes]) for p in span]
+    coded = [
+        exchange.CodedBlock(p.id, p.base, data[p.offset - start :][: p.size_bytes]) for p in span
+    ]
     try:
-        exchange.receive(disk, coded, min_free_bytes)
+        exchange.import_blocks(disk, coded, min_free_bytes)
     except DamagedError as error:
         raise DamagedError(
             f"{error}. Delete {span[0].pack} there, and push the run again"

@@ -14,17 +14,16 @@ from typing import BinaryIO
 from msgspec import structs
 
 from guard.core.errors import UsageError
-from guard.core.progress import OnProgress
+from guard.core.progress import Meter, OnProgress
 from guard.formats.inspect import inspect_file
 from guard.store.codec import Compression
 from guard.store.errors import ChangedError, StoreError
-from guard.store.files import DRAFTS, DeltaBases, Meter, open_regular, settled_signature, signature
-from guard.store.holds import place_of, write_hold
+from guard.store.files import DRAFTS, DeltaBases, open_regular, settled_signature, signature
 from guard.store.ingest import Ingest
 from guard.store.lossy import Sparsify, selects
 from guard.store.pieces import find_extents
 from guard.store.records import Added, Hold, StoredFile, Tracked, Version
-from guard.store.repository import Repository, real
+from guard.store.repository import Repository, place_of, real
 from guard.store.transaction import Transaction, staging
 
 
@@ -55,7 +54,7 @@ class Adder:
         if self.sparsify is not None:
             self._require_floats(found.values())
         meter = Meter(on_progress, sum(file.stat().st_size for file in found.values()))
-        with self.repository.writing(on_progress):
+        with self.repository.write_lock(on_progress):
             known = {entry.file.path: entry for entry in self.repository.read_index().files}
             forerunners = DeltaBases[Tracked]()
             for name, entry in known.items():
@@ -125,7 +124,7 @@ class Adder:
         )
 
     def _is_damaged(self, sha256: str) -> bool:
-        return self.repository.version_file(sha256).exists() and not self.repository.has_sound(
+        return self.repository.version_file(sha256).exists() and not self.repository.has_intact(
             sha256
         )
 
@@ -195,12 +194,14 @@ def keep(
     on_progress: OnProgress,
 ) -> None:
     """Store the checkpoint at `root` and take the hold, all or nothing."""
-    with repository.writing(on_progress), staging(repository, min_free_bytes) as stage:
+    with repository.write_lock(on_progress), staging(repository, min_free_bytes) as stage:
         forerunners = DeltaBases[str]()
         for earlier in repository.read_holds(hold.run_id) if delta else ():
             for file in earlier.files:
                 forerunners.note(str(place_of(repository, earlier, file)), file.sha256)
-        wanted = {file.sha256: file for file in hold.files if not repository.has_sound(file.sha256)}
+        wanted = {
+            file.sha256: file for file in hold.files if not repository.has_intact(file.sha256)
+        }
         meter = Meter(on_progress, sum(file.size_bytes for file in wanted.values()))
         ingest = Ingest(stage, threads, verify=True)
         versions = []
@@ -211,7 +212,7 @@ def keep(
                 base = None  # it is being mended, and others may be chained to its lost blocks
             versions.append(_read(ingest, path, file, base, meter.counter(f"storing {path.name}")))
         stage.publish(versions)
-        write_hold(repository, hold)
+        repository.write_hold(hold)
 
 
 def _read(

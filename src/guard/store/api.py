@@ -12,7 +12,8 @@ from guard.core.progress import OnProgress, no_progress
 from guard.runs.lookup import default_runs_dir
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
-from guard.store import commits, gc, holds, refs
+from guard.store import commits, gc, refs
+from guard.store.blocks import default_threads
 from guard.store.errors import NotStoredError
 from guard.store.records import (
     Added,
@@ -25,8 +26,7 @@ from guard.store.records import (
     Restored,
     Sizes,
 )
-from guard.store.repository import Repository
-from guard.store.threads import default_threads
+from guard.store.repository import Repository, new_hold, release, release_run
 
 PathLike = str | os.PathLike[str]
 
@@ -161,7 +161,7 @@ class Store:
         """
         from guard.store.add import keep
 
-        hold = holds.new_hold(run, checkpoint, kind, run)
+        hold = new_hold(run, checkpoint, kind, run)
         keep(
             self._repository,
             hold,
@@ -186,9 +186,9 @@ class Store:
         `source` is the run that wrote it, if that is another: a branch holds its parent's. A
         checkpoint can have a hold of each kind, and taking the same one twice changes nothing.
         """
-        hold = holds.new_hold(run, checkpoint, kind, source or run)
-        with self._repository.writing():
-            holds.write_hold(self._repository, hold)
+        hold = new_hold(run, checkpoint, kind, source or run)
+        with self._repository.write_lock():
+            self._repository.write_hold(hold)
         return hold
 
     def holds(self, run: RunFolder) -> list[Hold]:
@@ -197,11 +197,11 @@ class Store:
 
     def release(self, hold: Hold) -> None:
         """Give up a hold, at once and without waiting. `reclaim` or `gc` then frees the space."""
-        holds.release(self._repository, hold)
+        release(self._repository, hold)
 
     def release_run(self, run: RunFolder) -> None:
         """Give up all of a run's holds."""
-        holds.release_run(self._repository, run.id)
+        release_run(self._repository, run.id)
 
     def reclaim(self, *, on_progress: OnProgress = no_progress) -> Freed:
         """Delete what only released holds needed, and what killed writers left behind.

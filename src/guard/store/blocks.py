@@ -2,9 +2,12 @@
 
 import os
 import struct
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import TypeVar
 
 from blake3 import blake3
 
@@ -92,7 +95,7 @@ def read_chain(locate: Locate, id: bytes) -> list[Block]:
     return links
 
 
-def is_sound(locate: Locate, id: bytes) -> bool:
+def is_intact(locate: Locate, id: bytes) -> bool:
     """Whether the block and its bases are as they were written. Far cheaper than decoding."""
     try:
         return bool(read_chain(locate, id))
@@ -115,3 +118,32 @@ def _read(locate: Locate, id: bytes, limit_bytes: int) -> bytes:
         raise damaged(id, f"unreadable: {error.strerror}") from None
     finally:
         os.close(descriptor)
+
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# A thread takes up to 18 MB, at the smallest size: six came to 145 MB in all.
+_MAX_DEFAULT_THREADS = 4
+
+
+def default_threads() -> int:
+    return min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_THREADS)
+
+
+def in_order(work: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
+    """`map`, a few items ahead. Close it to be sure that no thread is still at work."""
+    if threads == 1:
+        yield from map(work, items)
+        return
+    pending: deque[Future[R]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > threads + 4:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

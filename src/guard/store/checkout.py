@@ -13,7 +13,7 @@ from pathlib import Path
 from guard.core import clock, procfs
 from guard.core.atomic import replacing
 from guard.core.errors import UsageError
-from guard.core.progress import OnProgress
+from guard.core.progress import Meter, OnProgress
 from guard.core.units import format_size
 from guard.formats.inspect import inspect_file
 from guard.runs.checkpoints import file_hashes, read_checkpoints
@@ -21,7 +21,7 @@ from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES
 from guard.runs.run import RecordError, RunFolder, liveness
 from guard.store.errors import ChangedError, DamagedError, NoRoomError, StoreError, UnsavedError
-from guard.store.files import DRAFTS, Meter, read_chunks, sha256_of, signature
+from guard.store.files import DRAFTS, read_chunks, sha256_of, signature
 from guard.store.read import verified_chunks
 from guard.store.records import Commit, Hold, Restored, StoredFile
 from guard.store.refs import Selection
@@ -114,7 +114,7 @@ class Checkout:
                 f"{writer.id} is still running and may write {path}; write elsewhere with --to"
             )
         return self._is_remains(path) or (
-            sha256 in self._kept and self.repository.has_sound(sha256)
+            sha256 in self._kept and self.repository.has_intact(sha256)
         )
 
     def _is_remains(self, path: Path) -> bool:
@@ -145,7 +145,7 @@ class Checkout:
     def _require_sound(self, targets: list[_Target]) -> None:
         """Stopping halfway would leave a folder of two versions."""
         for target in targets:
-            if not self.repository.has_sound(target.file.sha256):
+            if not self.repository.has_intact(target.file.sha256):
                 raise DamagedError(
                     f"the store's copy of {target.path} is damaged, so nothing was written; "
                     "see guard store fsck"

@@ -15,17 +15,16 @@ from guard.core.progress import OnProgress
 from guard.runs.records import Metrics
 from guard.store.errors import NotStoredError, StoreError
 from guard.store.files import settled_signature, sha256_of, signature
-from guard.store.holds import place_of
 from guard.store.pieces import block_sizes
 from guard.store.records import Commit, FileStatus, Sizes, StoredFile, Tracked, Version, split_ids
-from guard.store.repository import Repository, real, seal
+from guard.store.repository import Repository, place_of, real, seal
 
 
 def commit(repository: Repository, message: str, step: int | None, metrics: Metrics) -> Commit:
     nothing = StoreError("nothing new to commit; first: guard store add PATH")
     if not repository.exists():
         raise nothing
-    with repository.writing(), repository.updating():
+    with repository.write_lock(), repository.update_lock():
         number = repository.next_commit_number()
         added = [entry for entry in repository.read_index().files if entry.for_commit == number]
         committed = _last_committed(repository)
@@ -75,7 +74,7 @@ def status(repository: Repository, on_progress: OnProgress) -> list[FileStatus]:
     if reread:
         with (
             suppress(OSError),
-            repository.writing(on_progress),
+            repository.write_lock(on_progress),
             repository.editing_index() as tracked,
         ):
             for entry in reread:  # only a cache, so a read-only store does without

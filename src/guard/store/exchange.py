@@ -10,26 +10,26 @@ from guard.core.atomic import sync_folder
 from guard.core.progress import OnProgress, no_progress
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
-from guard.store import blocks, codec, gc, holds, read
+from guard.store import blocks, codec, gc, read
 from guard.store.add import keep
+from guard.store.blocks import in_order
 from guard.store.errors import DamagedError, NotStoredError
 from guard.store.records import Version
-from guard.store.repository import Repository
-from guard.store.threads import in_order
+from guard.store.repository import Repository, files_of, new_hold, release_run
 from guard.store.transaction import Transaction, staging
 
 _THREADS = 2  # each takes some 10 MB, on top of a pack and the network's library
 _DTYPE_OF_WIDTH = {1: None, 2: "float16", 4: "float32", 8: "float64"}
 
 
-class Coded(NamedTuple):
+class CodedBlock(NamedTuple):
     id: bytes
     base: bytes  # empty if it stands alone
     data: bytes | memoryview  # the block's file
 
 
 @contextmanager
-def lent(
+def pinned_versions(
     run: RunFolder, checkpoint: Checkpoint, min_free_bytes: int, on_progress: OnProgress
 ) -> Iterator[list[Version]]:
     """The checkpoint's versions, which stay in the store until the block ends.
@@ -37,7 +37,7 @@ def lent(
     If it is not stored, it is for that long only. Raises ChangedError and NoRoomError.
     """
     repository = Repository(run.runs_dir)
-    hashes = dict.fromkeys(file.sha256 for file in holds.files_of(checkpoint))
+    hashes = dict.fromkeys(file.sha256 for file in files_of(checkpoint))
     with ExitStack() as pins:
         pins.callback(_reclaim, repository)
         try:
@@ -49,7 +49,7 @@ def lent(
             try:
                 keep(
                     repository,
-                    holds.new_hold(holder, checkpoint, "safety", run),
+                    new_hold(holder, checkpoint, "safety", run),
                     run.resolve(checkpoint.path),
                     delta=False,
                     threads=_THREADS,
@@ -59,7 +59,7 @@ def lent(
                 for sha256 in hashes:
                     pins.enter_context(read.pin(repository, sha256))
             finally:
-                holds.release_run(repository, holder.id)
+                release_run(repository, holder.id)
         yield [repository.read_version(sha256) for sha256 in hashes]
 
 
@@ -68,7 +68,7 @@ def _reclaim(repository: Repository) -> None:
         gc.reclaim(repository, no_progress)
 
 
-def depths(repository: Repository, versions: list[Version]) -> dict[bytes, int]:
+def chain_depths(repository: Repository, versions: list[Version]) -> dict[bytes, int]:
     """Every block that they need, in the files' order, and how many bases lie under it."""
     found: dict[bytes, int] = {}
     for id in (id for version in versions for id in version.blocks()):
@@ -78,32 +78,32 @@ def depths(repository: Repository, versions: list[Version]) -> dict[bytes, int]:
     return found
 
 
-def export(repository: Repository, id: bytes) -> Coded:
+def export_block(repository: Repository, id: bytes) -> CodedBlock:
     """Raises DamagedError rather than pass damage on."""
     block = blocks.read_block(repository.block_file, id)
-    return Coded(id, block.base, block.pack())
+    return CodedBlock(id, block.base, block.pack())
 
 
-def receive(repository: Repository, arrivals: list[Coded], min_free_bytes: int) -> None:
+def import_blocks(repository: Repository, arrivals: list[CodedBlock], min_free_bytes: int) -> None:
     """Take in blocks whose bases are in the store. Each is decoded and checked against its id.
 
     They belong to no version yet. So they outlast an interruption, but not a gc.
     """
-    with repository.writing(), staging(repository, min_free_bytes) as stage:
+    with repository.write_lock(), staging(repository, min_free_bytes) as stage:
         new = [coded for coded in arrivals if stage.claim(coded.id)]
         with closing(in_order(lambda c: _stage(stage, c), new, _THREADS)) as staged:
             list(staged)
         places = {coded.id: repository.block_file(coded.id) for coded in new}
-        with repository.updating():
+        with repository.update_lock():
             for id, place in places.items():
-                if not blocks.is_sound(repository.block_file, id):
+                if not blocks.is_intact(repository.block_file, id):
                     os.makedirs(os.path.dirname(place), exist_ok=True)
                     os.replace(stage.locate(id), place)
             for folder in {str(repository.blocks_dir), *map(os.path.dirname, places.values())}:
                 sync_folder(folder)
 
 
-def _stage(stage: Transaction, coded: Coded) -> None:
+def _stage(stage: Transaction, coded: CodedBlock) -> None:
     with open(os.memfd_create("block"), "wb") as file:  # blocks are read by path
         file.write(coded.data)
         file.flush()
@@ -118,12 +118,12 @@ def _stage(stage: Transaction, coded: Coded) -> None:
         os.fsync(staged.fileno())
 
 
-def adopt(
+def import_version(
     repository: Repository, version: Version, min_free_bytes: int, advance: Callable[[int], None]
 ) -> None:
     """Record a version whose blocks have been received, if they add up to its SHA-256.
 
-    The caller holds `disk.writing()`, until something holds the version.
+    The caller holds `disk.write_lock()`, until something holds the version.
     """
     digest, size_bytes = hashlib.sha256(), 0
     with (

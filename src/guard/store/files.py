@@ -5,11 +5,11 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, Generic, TypeVar
 
-from guard.core.progress import OnProgress
+from guard.core.progress import Meter, OnProgress
 from guard.store.errors import StoreError
 from guard.store.records import BLOCK_BYTES
 
@@ -59,22 +59,6 @@ def sha256_of(path: Path, on_progress: OnProgress) -> str:
         digest.update(chunk)
         advance(len(chunk))
     return digest.hexdigest()
-
-
-class Meter:
-    """Adds up the bytes of several files for one progress callback."""
-
-    def __init__(self, on_progress: OnProgress, total_bytes: int) -> None:
-        self._on_progress = on_progress
-        self._total_bytes = total_bytes
-        self._done_bytes = 0
-
-    def counter(self, label: str) -> Callable[[int], None]:
-        def advance(size_bytes: int) -> None:
-            self._done_bytes += size_bytes
-            self._on_progress(label, self._done_bytes, self._total_bytes)
-
-        return advance
 
 
 class DeltaBases(Generic[T]):

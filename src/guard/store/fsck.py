@@ -7,10 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
-from guard.core.progress import OnProgress
+from guard.core.progress import Meter, OnProgress
 from guard.store.blocks import MAX_DEPTH, read_block
 from guard.store.errors import DamagedError, NotStoredError
-from guard.store.files import Meter
 from guard.store.read import pin, verified_chunks
 from guard.store.records import Checked, Commit, Damage, Hold, Index
 from guard.store.repository import Repository, listing, read_record
@@ -113,7 +112,7 @@ def _forget_signatures(repository: Repository, hashes: set[str]) -> None:
     """Make `add` read these files again, which mends their blocks."""
     with (
         suppress(OSError, DamagedError),
-        repository.writing(),
+        repository.write_lock(),
         repository.editing_index() as tracked,
     ):
         for entry in tracked.values():

@@ -19,7 +19,7 @@ from guard.store.repository import Repository, listing, read_record
 def gc(repository: Repository, on_progress: OnProgress) -> Freed:
     if not repository.exists():
         return Freed()
-    with repository.deleting(on_progress):
+    with repository.delete_lock(on_progress):
         released = listing(repository.released_dir)
         files = (path for folder in listing(repository.blocks_dir) for path in listing(folder))
         ids = {id for path in files if (id := _block_id(path))}
@@ -40,7 +40,7 @@ def reclaim(repository: Repository, on_progress: OnProgress) -> Freed:
         listing(repository.released_dir) or listing(repository.staging_dir)
     ):
         return Freed()
-    with repository.deleting(on_progress):
+    with repository.delete_lock(on_progress):
         released = listing(repository.released_dir)
         hashes = {sha256 for path in released for sha256 in _held_hashes(path)}
         versions = filter(None, map(repository.find_version, hashes))

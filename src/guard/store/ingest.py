@@ -11,12 +11,11 @@ from typing import BinaryIO
 import numpy as np
 
 from guard.store import codec
-from guard.store.blocks import MAX_DEPTH, block_id, read_chain
+from guard.store.blocks import MAX_DEPTH, block_id, in_order, read_chain
 from guard.store.codec import Base, Compression
 from guard.store.errors import ChangedError, DamagedError, StoreError
 from guard.store.pieces import cut, id_at
 from guard.store.records import BLOCK_BYTES, Extent, Version
-from guard.store.threads import in_order
 from guard.store.transaction import Transaction
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
-from guard.formats.inspect import tensors
+from guard.formats.inspect import find_tensors
 from guard.store.records import BLOCK_BYTES, ID_BYTES, Extent, Version
 
 _MIN_EXTENT_BYTES = 4096  # a smaller tensor would still take a page of the disk as a file
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 def find_extents(file: BinaryIO) -> list[Extent]:
     """In the order of the file. Tied tensors give one, under the first of their names."""
     extents, end = [], 0
-    for t in sorted(tensors(file), key=lambda tensor: tensor.offset):
+    for t in sorted(find_tensors(file), key=lambda tensor: tensor.offset):
         if (
             t.offset >= end
             and t.size_bytes >= _MIN_EXTENT_BYTES

@@ -12,12 +12,11 @@ from functools import lru_cache, partial
 from typing import Any, BinaryIO
 
 from guard.store import codec
-from guard.store.blocks import Locate
+from guard.store.blocks import Locate, in_order
 from guard.store.errors import DamagedError, NotStoredError
 from guard.store.pieces import Piece, block_of, cut
 from guard.store.records import BLOCK_BYTES, Version
 from guard.store.repository import Repository
-from guard.store.threads import in_order
 
 
 def pin(repository: Repository, sha256: str) -> BinaryIO:

@@ -19,9 +19,8 @@ from guard.runs.run import RecordError, RunFolder
 from guard.store.commits import is_under
 from guard.store.errors import NotStoredError
 from guard.store.files import sha256_of
-from guard.store.holds import files_of, place_of
 from guard.store.records import StoredFile
-from guard.store.repository import Repository, listing
+from guard.store.repository import Repository, files_of, listing, place_of
 
 
 @dataclass

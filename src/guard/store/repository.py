@@ -7,17 +7,19 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, get_args
 
 from blake3 import blake3
 
 from guard.core import jsonio
 from guard.core.atomic import sync_folder, write_atomic
+from guard.core.errors import UsageError
 from guard.core.progress import OnProgress, no_progress
-from guard.runs.run import make_runs_dir
-from guard.store.blocks import is_sound
+from guard.runs.records import Checkpoint
+from guard.runs.run import RunFolder, make_runs_dir
+from guard.store.blocks import is_intact
 from guard.store.errors import DamagedError, NotStoredError, StoreError
-from guard.store.records import Commit, Hold, Index, Tracked, Version
+from guard.store.records import Commit, Hold, HoldKind, Index, StoredFile, Tracked, Version
 
 T = TypeVar("T")
 
@@ -80,19 +82,19 @@ class Repository:
         return str(path.relative_to(self.project) if path.is_relative_to(self.project) else path)
 
     @contextmanager
-    def writing(self, on_progress: OnProgress = no_progress) -> Iterator[None]:
+    def write_lock(self, on_progress: OnProgress = no_progress) -> Iterator[None]:
         """Shared by all who add. Nothing is deleted meanwhile."""
         with self._entered(fcntl.LOCK_SH, on_progress):
             yield
 
     @contextmanager
-    def deleting(self, on_progress: OnProgress = no_progress) -> Iterator[None]:
+    def delete_lock(self, on_progress: OnProgress = no_progress) -> Iterator[None]:
         """Wait for the writers that have begun, and keep out the rest."""
         with self._entered(fcntl.LOCK_EX, on_progress):
             yield
 
     @contextmanager
-    def updating(self) -> Iterator[None]:
+    def update_lock(self) -> Iterator[None]:
         """Held for a moment by one writer at a time, to publish blocks or change the index."""
         with self._open_lock("update") as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -132,10 +134,10 @@ class Repository:
         except StoreError:
             return None
 
-    def has_sound(self, sha256: str) -> bool:
+    def has_intact(self, sha256: str) -> bool:
         """Whether the version is there with every block that it needs, checksums and all."""
         version = self.find_version(sha256)
-        return bool(version and all(is_sound(self.block_file, id) for id in set(version.blocks())))
+        return bool(version and all(is_intact(self.block_file, id) for id in set(version.blocks())))
 
     def read_index(self) -> Index:
         self.exists()
@@ -144,7 +146,7 @@ class Repository:
     @contextmanager
     def editing_index(self) -> Iterator[dict[str, Tracked]]:
         """The index by path, written back if the block ends without an exception."""
-        with self.updating():
+        with self.update_lock():
             tracked = {entry.file.path: entry for entry in self.read_index().files}
             yield tracked
             write_atomic(self.index_file, seal(Index(list(tracked.values()))))
@@ -172,6 +174,15 @@ class Repository:
             except FileNotFoundError:
                 continue  # released since it was listed
         return sorted(holds, key=lambda hold: hold.checkpoint.number)
+
+    def write_hold(self, hold: Hold) -> None:
+        """The caller holds `disk.write_lock()`."""
+        if not all(self.find_version(file.sha256) for file in hold.files):
+            raise NotStoredError(f"{hold.checkpoint.path} is not in the store")
+        path = _hold_file(self, hold)
+        path.parent.mkdir(exist_ok=True)
+        write_atomic(path, seal(hold))
+        sync_folder(self.holds_dir)
 
     def roots(self) -> set[str]:
         """The SHA-256 of each version that a commit, the index or a hold keeps."""
@@ -235,3 +246,56 @@ def _wait_for(descriptor: int, mode: int, on_progress: OnProgress) -> None:
         except BlockingIOError:
             on_progress("waiting for another user of the store", 0, 1)
             time.sleep(_LOCK_POLL_S)
+
+
+def new_hold(run: RunFolder, checkpoint: Checkpoint, kind: HoldKind, source: RunFolder) -> Hold:
+    if kind not in get_args(HoldKind):
+        raise UsageError(f"a hold is safety, kept or branch, not {kind!r}")
+    files = files_of(checkpoint)
+    return Hold(
+        run_id=run.id, kind=kind, source_run_id=source.id, checkpoint=checkpoint, files=files
+    )
+
+
+def files_of(checkpoint: Checkpoint) -> list[StoredFile]:
+    if checkpoint.files:
+        return [
+            StoredFile(path=f.path, sha256=f.sha256, size_bytes=f.size_bytes)
+            for f in checkpoint.files
+        ]
+    if checkpoint.sha256 is None or checkpoint.size_bytes is None:
+        raise StoreError(f"{checkpoint.path} has no recorded SHA-256 to check its bytes against")
+    return [StoredFile(path="", sha256=checkpoint.sha256, size_bytes=checkpoint.size_bytes)]
+
+
+def place_of(repository: Repository, hold: Hold, file: StoredFile) -> Path:
+    """Where the run wrote that file."""
+    return repository.runs_dir / hold.source_run_id / hold.checkpoint.path / file.path
+
+
+def release(repository: Repository, hold: Hold) -> None:
+    _release_file(repository, _hold_file(repository, hold))
+
+
+def release_run(repository: Repository, run_id: str) -> None:
+    for path in repository.hold_files(run_id):
+        _release_file(repository, path)
+    with suppress(OSError):
+        (repository.holds_dir / run_id).rmdir()
+
+
+def _release_file(repository: Repository, path: Path) -> None:
+    """Moving it tells `reclaim` what to look at. It needs no lock and no room on the disk."""
+    if path.exists():
+        repository.released_dir.mkdir(exist_ok=True)
+        with suppress(FileNotFoundError):
+            path.rename(repository.released_dir / os.urandom(16).hex())
+            sync_folder(path.parent)  # or a power loss could bring it back without its blocks
+
+
+def _hold_file(repository: Repository, hold: Hold) -> Path:
+    return (
+        repository.holds_dir
+        / hold.run_id
+        / f"{hold.kind}-{hold.checkpoint.number}-{hold.source_run_id}"
+    )

@@ -16,10 +16,10 @@ from pathlib import Path
 from guard.core.atomic import sync_folder, write_atomic
 from guard.core.units import MIB, format_size
 from guard.store import blocks
+from guard.store.blocks import in_order
 from guard.store.errors import NoRoomError
 from guard.store.records import Version
 from guard.store.repository import Repository, seal
-from guard.store.threads import in_order
 
 _SYNC_THREADS = 8  # they only wait, and the filesystem commits their files together
 _SLACK_BYTES = MIB  # for folders, rounding to pages, and the small records that follow
@@ -37,7 +37,7 @@ class Transaction:
 
     def claim(self, id: bytes) -> bool:
         """Whether the caller is to stage this block: no one else will, and none is in place."""
-        if blocks.is_sound(self.repository.block_file, id):
+        if blocks.is_intact(self.repository.block_file, id):
             return False
         with self._lock:
             is_new = id not in self._claimed
@@ -59,14 +59,14 @@ class Transaction:
     def publish(self, versions: list[Version]) -> int:
         """Move in the new ones of these versions, blocks first. Returns the bytes written."""
         versions = [
-            version for version in versions if not self.repository.has_sound(version.sha256)
+            version for version in versions if not self.repository.has_intact(version.sha256)
         ]
         if not versions:
             return 0
         new = sorted({id for version in versions for id in version.blocks() if id in self._claimed})
         with closing(in_order(self._sync, new, _SYNC_THREADS)) as synced:
             list(synced)
-        with self.repository.updating():
+        with self.repository.update_lock():
             for id in new:
                 self._move_in(id)
             for folder in {os.path.dirname(self.repository.block_file(id)) for id in new}:
@@ -74,7 +74,7 @@ class Transaction:
             sync_folder(self.repository.blocks_dir)
             for version in versions:
                 # A reader's pin is on the record's file, so one that is in order is left there.
-                if not self.repository.has_sound(version.sha256):
+                if not self.repository.has_intact(version.sha256):
                     self._write_record(version)
         return self._written_bytes
 
@@ -89,7 +89,7 @@ class Transaction:
     def _move_in(self, id: bytes) -> None:
         # Another writer's copy may have become a base by now. Replacing it with one that has a
         # base of its own could deepen that chain, or close a loop.
-        if not blocks.is_sound(self.repository.block_file, id):
+        if not blocks.is_intact(self.repository.block_file, id):
             os.makedirs(os.path.dirname(self.repository.block_file(id)), exist_ok=True)
             os.replace(self._staged(id), self.repository.block_file(id))
 
@@ -117,7 +117,7 @@ class Transaction:
 
 @contextmanager
 def staging(repository: Repository, min_free_bytes: int) -> Iterator[Transaction]:
-    """The caller holds `disk.writing()`."""
+    """The caller holds `disk.write_lock()`."""
     folder = Path(tempfile.mkdtemp(dir=repository.staging_dir))
     try:
         yield Transaction(repository, folder, min_free_bytes)

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from guard import __version__
-from guard.core import clock
+from guard.core import __version__, clock
 from guard.core.errors import GuardError, ResourceLimitError, StartError
 from guard.policy.decide import refusal
 from guard.policy.limits import limits_from

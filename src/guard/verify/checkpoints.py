@@ -14,7 +14,8 @@ from msgspec import structs
 
 from guard.core.progress import OnProgress
 from guard.formats.base import STEP_KEYS, Tensor, Torn, Unchecked
-from guard.formats.values import Holdings, Numbers, distcp_labels, read_holdings
+from guard.formats.distcp import read_item_names
+from guard.formats.values import ArrayDigest, FileValues, read_values
 from guard.store import DamagedError
 from guard.verify.fields import Fields, same
 from guard.verify.findings import (
@@ -207,7 +208,7 @@ class _Pair:
             self._opaque = f"{name}: {why}" if name else why
 
     def _compare_tensors(
-        self, file: str, a: Holdings, stream_a: BinaryIO, b: Holdings, stream_b: BinaryIO
+        self, file: str, a: FileValues, stream_a: BinaryIO, b: FileValues, stream_b: BinaryIO
     ) -> None:
         from guard.verify.tensors import compare_tensors  # numpy
 
@@ -239,7 +240,7 @@ class _Pair:
         if found:
             self._tensors.append(structs.replace(found, name=name, file=file or None))
 
-    def _compare_values(self, file: str, a: Holdings, b: Holdings) -> None:
+    def _compare_values(self, file: str, a: FileValues, b: FileValues) -> None:
         # Paths, times and counters differ between runs that are the same in all that matters.
         # But where there are no tensors, the values are the checkpoint.
         is_plain = not file and not a.tensors and not b.tensors
@@ -247,7 +248,7 @@ class _Pair:
         label = self._a.path.name if is_plain else file
         for name in a.values | b.values:
             first, second = a.values.get(name), b.values.get(name)
-            if isinstance(first, Numbers) or isinstance(second, Numbers):
+            if isinstance(first, ArrayDigest) or isinstance(second, ArrayDigest):
                 if self._fields.counts(f"tensors.{name}"):
                     found = TensorDifference(name=name, problem=_NUMBERS_DIFFER)
                     self._add_tensor(name, file, None if first == second else found)
@@ -258,12 +259,14 @@ class _Pair:
                 self._values.append(Difference(field=field, a=first, b=second, counts=counts))
 
 
-def _read(subject: Subject, saved: Saved, name: str, stack: ExitStack) -> tuple[BinaryIO, Holdings]:
+def _read(
+    subject: Subject, saved: Saved, name: str, stack: ExitStack
+) -> tuple[BinaryIO, FileValues]:
     stream = subject.open(saved.files[name])
     if stream is None:
         raise _Gone(f"that of {subject.label} is gone or overwritten, and not in the store")
     stack.enter_context(stream)
-    return stream, read_holdings(stream, _labels(subject, saved, name))
+    return stream, read_values(stream, _labels(subject, saved, name))
 
 
 def _labels(subject: Subject, saved: Saved, name: str) -> dict[int, str]:
@@ -272,5 +275,5 @@ def _labels(subject: Subject, saved: Saved, name: str) -> dict[int, str]:
     metadata = saved.files.get(os.path.join(folder, ".metadata"))
     if file.endswith(".distcp") and metadata and (stream := subject.open(metadata)):
         with stream, suppress(Torn, Unchecked):
-            return distcp_labels(stream).get(file, {})
+            return read_item_names(stream).get(file, {})
     return {}

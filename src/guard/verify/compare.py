@@ -8,8 +8,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from guard import __version__
-from guard.core import clock
+from guard.core import __version__, clock
 from guard.core.errors import UsageError
 from guard.core.paths import real_path
 from guard.core.progress import OnProgress

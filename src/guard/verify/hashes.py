@@ -8,13 +8,13 @@ from typing import Literal
 from msgspec import Struct
 
 from guard.core.hashing import Changed, hash_files
+from guard.core.progress import Meter
 from guard.runs.checkpoints import file_hashes
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
 from guard.store import DamagedError, NotStoredError
-from guard.store.files import Meter
+from guard.store.blocks import default_threads
 from guard.store.repository import Repository
-from guard.store.threads import default_threads
 
 FileOutcome = Literal["matches", "changed", "missing", "unreadable"]
 

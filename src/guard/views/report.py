@@ -8,8 +8,7 @@ from contextlib import suppress
 from importlib.resources import files
 from typing import Any
 
-from guard import __version__
-from guard.core import clock
+from guard.core import __version__, clock
 from guard.core.text import plural, printable
 from guard.core.units import format_duration
 from guard.views import plots, wording
