@@ -12,9 +12,7 @@ from guard.process.worker import WorkerName
 def main(name: WorkerName, *arguments: str) -> None:
     match name:
         case "checkpoints" | "storing" | "provenance" | "neighbours" | "push" | "wandb":
-            from guard.supervisor import worker_tasks
-
-            worker_tasks.main()
+            serve_supervisor(name)
         case "wandb-sdk":
             from guard.remotes.wandb import sdk_main
 
@@ -41,6 +39,13 @@ def main(name: WorkerName, *arguments: str) -> None:
             job_recovery.main(*arguments)
         case _:
             assert_never(name)
+
+
+def serve_supervisor(name: str) -> None:
+    """Run one of a supervisor's workers. Earlier releases' supervisors use the same protocol."""
+    from guard.supervisor import worker_tasks
+
+    worker_tasks.main(name)
 
 
 if __name__ == "__main__":

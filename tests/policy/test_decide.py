@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from guard.core.errors import UsageError
 from guard.core.units import GIB, MIB
 from guard.policy.decide import Policy
-from guard.policy.gpu import unenforceable
-from guard.policy.limits import limits_from, reserve_bytes, temperatures
+from guard.policy.gpu import temperatures, unenforceable
+from guard.policy.limits import limits_from, reserve_bytes
 from guard.policy.memory import safe_interval_s
 from guard.policy.readings import Disk, Machine, Ram, Readings
 from guard.runs.records import Gpu

@@ -12,8 +12,8 @@ from msgspec import Struct
 from guard.core.text import plural
 from guard.core.units import format_size
 from guard.daemon.queue import QueueEntry
-from guard.policy.gpu import overheated
-from guard.policy.limits import reserve_bytes, temperatures
+from guard.policy.gpu import overheated, temperatures
+from guard.policy.limits import reserve_bytes
 from guard.policy.readings import Machine
 from guard.runs.records import Gpu
 

@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 from guard.core import clock, jsonio
 from guard.core.units import MIB, format_size
-from guard.policy.decide import Policy, refusal
-from guard.policy.limits import least_free_bytes, temperatures
+from guard.policy.decide import disk_short, refusal
+from guard.policy.gpu import temperatures
+from guard.policy.limits import least_free_bytes
 from guard.policy.readings import Disk, Machine, Readings
 from guard.process import sd_notify
 from guard.runs.records import Gpu, Limits, Reason, Status
 from guard.runs.run import RunFolder
 from guard.sensors.disk import read_disks
 from guard.sensors.memory import SystemMemory
-from guard.supervisor.gpu_sampler import GpuSampler
 from guard.supervisor.job import Job
+from guard.supervisor.samplers import GpuSampler
 from guard.supervisor.session import Session
 
 DRAIN_S = 60.0  # memory that is still in use after this long is another job's
@@ -155,6 +156,6 @@ def cards_now(environment: Mapping[str, str]) -> list[Gpu]:
 def reason_not_to_start(limits: Limits, environment: Mapping[str, str], cwd: Path) -> Reason | None:
     """Why guard would refuse a run in `cwd` now, or pause it for lack of disk space."""
     machine = Machine(*SystemMemory().read()[:2])
-    full = Policy(limits).decide(Readings(disks=read_disks([str(cwd)])), now_s=0).pause_reasons
+    full = (disk_short(limits, disk) for disk in read_disks([str(cwd)]))
     readings = Readings(machine=machine, gpus=cards_now(environment))
-    return refusal(limits, readings) or next(iter(full), None)
+    return refusal(limits, readings) or next(full, None)

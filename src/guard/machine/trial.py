@@ -30,7 +30,6 @@ from guard.supervisor.attempt import Outcome
 from guard.supervisor.diagnosis import diagnose
 from guard.supervisor.job import Job
 from guard.supervisor.session import Session
-from guard.supervisor.start import Interrupted
 
 _OUT_OF_MEMORY = ("cuda_oom", "kernel_oom", "vram", "ram", "system_ram")
 _ALLOCATION_REFUSED = (
@@ -90,11 +89,11 @@ def run_trial(session: Session, job: Job, size: int, timing: Timing) -> Trial:
             watcher.close()
     output = last_output(outcome.run, 200)
     shutil.rmtree(outcome.run.path, ignore_errors=True)
-    _heed_interruption(session)
+    session.raise_if_asked_to_end()
     reason = _reason(outcome, watcher, output)
     if reason and not ran_out_of_memory(reason):
         message = f"the trial of batch size {size} failed: {reason.message.rstrip('.')}."
-        code = 1 if watcher.ended_it else outcome.ending.exit_code or 1
+        code = 1 if watcher.ended_it else outcome.result.exit_code or 1
         raise TrialError(
             "\n".join(filter(None, [message, reason.advice])), code, output[-_LINES_SHOWN:]
         )
@@ -105,7 +104,7 @@ def run_trial(session: Session, job: Job, size: int, timing: Timing) -> Trial:
         reason=reason and Reason(reason.kind, reason.message),
         ram_bytes=outcome.manifest.peaks.ram_bytes or None,  # it ended before the first reading
         vram_bytes=highest(outcome.manifest.peaks.vram_bytes, watcher.card_bytes),
-        duration_s=round(outcome.ending.duration_s, 1),
+        duration_s=round(outcome.result.duration_s, 1),
     )
 
 
@@ -205,14 +204,8 @@ def _is_ours(pid: int) -> bool:
     return procfs.running(pid) and pid in procfs.descendants(os.getpid())
 
 
-def _heed_interruption(session: Session) -> None:
-    if session.asked_to_end:
-        for_good = session.inbox.asked_until_s == float("inf")
-        raise Interrupted(signal.SIGTERM if for_good else signal.SIGINT)
-
-
 def _reason(outcome: Outcome, watcher: _Watcher, output: list[str]) -> Reason | None:
-    cause, ending = watcher.ended_it, outcome.ending
+    cause, ending = watcher.ended_it, outcome.result
     if isinstance(cause, Reason):
         return cause
     if cause is None or ending.state == "stopped" or ending.returncode != -signal.SIGKILL:

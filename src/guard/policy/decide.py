@@ -4,7 +4,7 @@ from guard.core.units import MIB, format_duration, format_size
 from guard.policy.gpu import GpuPolicy, overheated
 from guard.policy.limits import least_free_bytes
 from guard.policy.memory import MemoryPolicy, machine_short
-from guard.policy.readings import Decision, Readings
+from guard.policy.readings import Decision, Disk, Readings
 from guard.runs.records import Limits, Reason
 
 _LONGEST_PAUSE_WITH_RANKS_S = 8 * 60.0  # NCCL's collectives time out after 10 min, paused or not
@@ -80,6 +80,14 @@ class Policy:
         if stall and readings.silent_s >= stall:
             return Reason("stall", f"no output, metric or checkpoint for {format_duration(stall)}")
         return None
+
+
+def disk_short(limits: Limits, disk: Disk) -> Reason | None:
+    least = least_free_bytes(limits, disk.total_bytes)
+    if disk.free_bytes >= least:
+        return None
+    message = f"{disk.folder} has {format_size(disk.free_bytes)} free (limit {format_size(least)})"
+    return Reason("disk", message, "Resumes when there is room; see --min-disk.")
 
 
 def refusal(limits: Limits, readings: Readings) -> Reason | None:

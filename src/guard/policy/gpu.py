@@ -1,7 +1,9 @@
 """The limits on temperature and VRAM."""
 
+from typing import NamedTuple
+
 from guard.core.units import format_size
-from guard.policy.limits import temperatures
+from guard.policy.limits import RESUME_BELOW_PAUSE_C
 from guard.policy.readings import Decision, Readings
 from guard.runs.records import Gpu, Limits, Reason
 
@@ -9,6 +11,28 @@ from guard.runs.records import Gpu, Limits, Reason
 _SHORTEST_PAUSE_S = 5.0
 _OFTEN_PAUSED = 5
 _VRAM_WARNING_FRACTION = 0.85
+_PAUSE_BELOW_SLOWDOWN_C = 5
+_ASSUMED_SLOWDOWN_C = 87  # for `auto` on a card that states none, which gives the defaults
+
+
+class Temperatures(NamedTuple):
+    pause_c: float | None
+    resume_c: float | None
+    abort_c: float | None
+
+
+def temperatures(limits: Limits, gpu: Gpu) -> Temperatures:
+    """The limits for one card, with `auto` worked out."""
+    slowdown = gpu.slowdown_temperature_c or _ASSUMED_SLOWDOWN_C
+    pause, resume, abort = (
+        limits.gpu_pause_temp_c,
+        limits.gpu_resume_temp_c,
+        limits.gpu_abort_temp_c,
+    )
+    pause = slowdown - _PAUSE_BELOW_SLOWDOWN_C if pause == "auto" else pause
+    if resume == "auto" or (pause and resume and resume >= pause):
+        resume = pause and pause - RESUME_BELOW_PAUSE_C
+    return Temperatures(pause, resume, slowdown if abort == "auto" else abort)
 
 
 class GpuPolicy:

@@ -1,24 +1,14 @@
 """From settings to the limits in force."""
 
-from typing import NamedTuple
-
 from guard.core.errors import UsageError
 from guard.core.units import GIB, format_size
-from guard.runs.records import Gpu, Limits
+from guard.runs.records import Limits
 from guard.runs.settings import Settings
 
 _SYSTEM_RAM_RESERVE = 0.1
 _LARGEST_RESERVE_BYTES = 8 * GIB
 _SMALL_DISK_RESERVE = 0.25  # the default alone would pause for ever on a 64 MiB /dev/shm
-_RESUME_BELOW_PAUSE_C = 7
-_PAUSE_BELOW_SLOWDOWN_C = 5
-_ASSUMED_SLOWDOWN_C = 87  # for `auto` on a card that states none, which gives the defaults
-
-
-class Temperatures(NamedTuple):
-    pause_c: float | None
-    resume_c: float | None
-    abort_c: float | None
+RESUME_BELOW_PAUSE_C = 7
 
 
 def limits_from(settings: Settings, ram_total_bytes: int) -> Limits:
@@ -32,7 +22,7 @@ def limits_from(settings: Settings, ram_total_bytes: int) -> Limits:
         abort = "auto"
     _check_temperatures(pause, resume, abort, "gpu-pause-temp" in settings.given)
     if resume in (None, "auto"):
-        resume = pause - _RESUME_BELOW_PAUSE_C if isinstance(pause, float) else pause
+        resume = pause - RESUME_BELOW_PAUSE_C if isinstance(pause, float) else pause
     max_ram, max_vram, min_disk = settings.max_ram, settings.max_vram, settings.min_disk
     disk_fraction = min_disk if isinstance(min_disk, float) else None
     return Limits(
@@ -51,20 +41,6 @@ def limits_from(settings: Settings, ram_total_bytes: int) -> Limits:
         grace_s=settings.grace,
         stop_signal=settings.stop_signal,
     )
-
-
-def temperatures(limits: Limits, gpu: Gpu) -> Temperatures:
-    """The limits for one card, with `auto` worked out."""
-    slowdown = gpu.slowdown_temperature_c or _ASSUMED_SLOWDOWN_C
-    pause, resume, abort = (
-        limits.gpu_pause_temp_c,
-        limits.gpu_resume_temp_c,
-        limits.gpu_abort_temp_c,
-    )
-    pause = slowdown - _PAUSE_BELOW_SLOWDOWN_C if pause == "auto" else pause
-    if resume == "auto" or (pause and resume and resume >= pause):
-        resume = pause and pause - _RESUME_BELOW_PAUSE_C
-    return Temperatures(pause, resume, slowdown if abort == "auto" else abort)
 
 
 def reserve_bytes(limits: Limits, ram_total_bytes: int) -> int | None:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from guard.core.units import GIB, MIB
-from guard.policy.limits import temperatures
+from guard.policy.gpu import temperatures
 from guard.runs.records import Gpu, Limits
 
 VRAM_TARGET_FRACTION = 0.9

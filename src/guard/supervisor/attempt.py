@@ -36,7 +36,7 @@ _DRAIN_S = 20.0
 class Outcome(NamedTuple):
     run: RunFolder
     manifest: Manifest
-    ending: AttemptResult
+    result: AttemptResult
 
 
 def supervise(run: Started, inbox: Inbox, console: Console, progress: ShowProgress) -> Outcome:

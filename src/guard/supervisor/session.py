@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn, Self
 
@@ -16,6 +16,7 @@ from guard.supervisor.start import ENDING_SIGNALS, Interrupted, OnFolder, start_
 
 if TYPE_CHECKING:
     from guard.supervisor.attempt import Outcome
+    from guard.supervisor.control import Action, Reply
 
 _SIGNAL_FORGOTTEN_S = 120.0  # a script that lives on this long has dealt with a Ctrl-C or a hang-up
 
@@ -98,11 +99,21 @@ class Session:
         """Whether guard stop was run, even if a signal got there first."""
         return self.inbox.told_to_stop
 
+    def raise_if_asked_to_end(self) -> None:
+        if self.asked_to_end:
+            for_good = self.inbox.asked_until_s == float("inf")
+            raise Interrupted(signal.SIGTERM if for_good else signal.SIGINT)
+
+    def request(self, action: "Action", answer: "Callable[[Reply], None]") -> None:
+        from guard.supervisor.control import ControlRequest
+
+        self.inbox.post(ControlRequest(action, answer))
+
     def exit_as(self, outcome: "Outcome") -> NoReturn:
-        if outcome.ending.by_sigint:
+        if outcome.result.by_sigint:
             self.die_of(signal.SIGINT)
         self.console.flush()
-        code = outcome.ending.exit_code
+        code = outcome.result.exit_code
         os._exit(125 if code is None else code)  # a thread may be stuck in a driver
 
     def die_of(self, number: signal.Signals) -> NoReturn:

@@ -31,9 +31,9 @@ from guard.runs.run import (
 )
 from guard.runs.writer import RunWriter
 from guard.sensors.memory import SystemMemory
-from guard.supervisor.gpu_sampler import GpuSampler
 from guard.supervisor.inbox import Console, Inbox, Signalled
 from guard.supervisor.job import Job
+from guard.supervisor.samplers import GpuSampler
 
 _FIRST_GPU_READING_S = 3.0  # a driver that takes longer does not hold up the start
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)

@@ -127,13 +127,13 @@ _JOBS: dict[str, Callable[[RunFolder, WorkerArgs], None]] = {
 }
 
 
-def main() -> None:
+def main(name: str) -> None:
     os.set_inheritable(_TO_GUARD, False)
     brief = jsonio.decode(sys.stdin.buffer.readline(), WorkerArgs)
     try:
-        _JOBS[sys.argv[1]](RunFolder(Path(brief.run)), brief)
+        _JOBS[name](RunFolder(Path(brief.run)), brief)
         _send(Finished())
     except Exception as error:
-        message = f"guard's work on {sys.argv[1]} failed ({error!r}). The run is not affected."
-        _send(WarningMessage(f"helper:{sys.argv[1]}", message))
+        message = f"guard's work on {name} failed ({error!r}). The run is not affected."
+        _send(WarningMessage(f"helper:{name}", message))
     os._exit(0)

@@ -36,7 +36,7 @@ from guard.runs.records import LIVE_STATES, Checkpoint, Manifest, Parent
 from guard.runs.run import RunFolder
 from guard.runs.settings import Typed
 from guard.runs.writer import amend_checkpoints
-from guard.supervisor.control import ControlRequest, Reply
+from guard.supervisor.control import Reply
 from guard.supervisor.job import Job
 from guard.supervisor.recovery import read_or_recover
 from guard.supervisor.session import Session
@@ -124,7 +124,7 @@ class _Interruption:
             has_grown = file.exists() and size_bytes != (size_bytes := file.stat().st_size)
             if has_grown and any(is_midway(c, self._last_step) for c in read_checkpoints(run)):
                 self._session.console.info("interrupting the replay, as guard stop --now would.")
-                self._session.inbox.post(ControlRequest("kill", self._on_reply))
+                self._session.request("kill", self._on_reply)
                 return
 
     def _on_reply(self, reply: Reply) -> None:

@@ -18,7 +18,7 @@ from guard.core import clock
 from guard.core.text import printable
 from guard.core.units import GIB, MIB
 from guard.metrics.names import is_loss
-from guard.policy.limits import temperatures
+from guard.policy.gpu import temperatures
 from guard.views.reported_run import ReportedRun
 from guard.views.text import clipped
 from guard.views.thinning import Thinned, merged, spaced, thin

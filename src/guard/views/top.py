@@ -23,7 +23,7 @@ from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
 from guard.runs.tails import last_records
 from guard.sensors.memory import SystemMemory
-from guard.supervisor.gpu_sampler import GpuSampler
+from guard.supervisor.samplers import GpuSampler
 from guard.views.status import RunView, view_run
 from guard.views.timeline import leading_metric
 

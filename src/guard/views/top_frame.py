@@ -11,7 +11,7 @@ from itertools import groupby
 from guard.core.text import plural
 from guard.core.units import GIB, format_duration, format_size
 from guard.daemon.queue import QueueEntry
-from guard.policy.limits import temperatures
+from guard.policy.gpu import temperatures
 from guard.runs.records import Gpu, Limits, highest
 from guard.views import wording
 from guard.views.status import RunView
