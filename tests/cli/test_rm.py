@@ -4,7 +4,7 @@ from guard.launch.lock import locked_run
 from guard.runs.records import Attempt, Parent
 from guard.runs.run import this_supervisor
 from guard.store import Store
-from guard.verify.sandbox import mirrored
+from guard.verify.sandbox import open_sandbox
 
 from support.stores import block_files, make_run, model_bytes, record, save
 
@@ -74,7 +74,7 @@ def test_rm_spares_checkpoints_that_it_was_not_asked_to_remove(project):
 
 def test_rm_takes_a_replays_checkout_and_what_an_earlier_rm_left(project):
     run, other = make_run(project.runs_dir), make_run(project.runs_dir, "other")
-    with mirrored(project.runs_dir) as gone, mirrored(project.runs_dir) as kept:
+    with open_sandbox(project.runs_dir) as gone, open_sandbox(project.runs_dir) as kept:
         gone.keep_for(run)
         kept.keep_for(other)
     save(run.output_dir / "frozen/model.pt", b"weights").parent.chmod(0o500)

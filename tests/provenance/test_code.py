@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from guard.provenance import patch
 from guard.provenance.redaction import Redactor
-from guard.provenance.secret_patterns import MARKER
+from guard.provenance.secret_names import MARKER
 
 from support.provenance import commit, files_holding, gathered, git, rewrite, write
 

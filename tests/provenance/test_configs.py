@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from guard.provenance.secret_patterns import MARKER
+from guard.provenance.secret_names import MARKER
 
 from support.provenance import files_holding, gathered, write
 

@@ -4,7 +4,7 @@ import venv
 
 import pytest
 
-from guard.provenance.secret_patterns import MARKER
+from guard.provenance.secret_names import MARKER
 
 from support.provenance import files_holding, gathered, rewrite, write
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guard.provenance.redaction import Redactor, redact_command, redact_text
-from guard.provenance.secret_patterns import MARKER
+from guard.provenance.secret_names import MARKER
 
 HF_SHAPED = "hf_" + "aB3" * 12
 

@@ -81,4 +81,4 @@ print(*set(sys.modules) - before)
     loaded = subprocess.check_output(
         [sys.executable, "-c", script], cwd=tmp_path, text=True
     ).split()
-    assert [name for name in loaded if not name.startswith("guard.") or "spans" in name] == []
+    assert [name for name in loaded if not name.startswith("guard.") or "patterns" in name] == []

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from guard.core.errors import UsageError
-from guard.verify.subjects import of_record
+from guard.verify.plain_folders import read_plain_folder
 
 from support.checkpoint_files import torch_bytes
 
@@ -60,7 +60,7 @@ def test_a_listed_log_counts_unless_it_is_ignored(project):
 def test_the_usual_shapes_of_a_record_say_the_same(project, record, encoding):
     file = project.write("runs/a/training.json")
     file.write_text(json.dumps(record, indent=1), encoding, newline="\r\n")
-    assert of_record(file.parent, file.name)[1] == {"model.pt": SHA}
+    assert read_plain_folder(file.parent, file.name)[1] == {"model.pt": SHA}
 
 
 @pytest.mark.parametrize(
@@ -82,4 +82,4 @@ def test_the_usual_shapes_of_a_record_say_the_same(project, record, encoding):
 def test_a_record_that_proves_nothing_is_refused_with_the_cause(project, text, cause):
     file = project.write("a/training.json", text)
     with pytest.raises(UsageError, match=cause):
-        of_record(file.parent, file.name)
+        read_plain_folder(file.parent, file.name)

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from guard.core.progress import no_progress
 from guard.verify.compare import compare
-from guard.verify.fields import Fields
-from guard.verify.subjects import of_path
+from guard.verify.fields import FieldFilter
+from guard.verify.sides import side_of_path
 
 from support.checkpoint_files import pack_safetensors
 
@@ -43,8 +43,8 @@ def saved(torch, tmp_path_factory):
 
 
 def compared(a, b, fields=None):
-    subjects = (of_path(path, no_progress) for path in (a, b))
-    return compare(*subjects, fields or Fields(), no_progress).checkpoints[0]
+    subjects = (side_of_path(path, no_progress) for path in (a, b))
+    return compare(*subjects, fields or FieldFilter(), no_progress).checkpoints[0]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -116,7 +116,7 @@ def test_the_step_counts_and_other_values_are_only_shown(torch, saved, zipped):
     assert moved.outcome == "identical_tensors"
     assert [(v.field, v.a, v.b) for v in moved.values] == [("values.args.out", "a", "b")]
     assert saved(a, a | {"step": 6}, **options).outcome == "different"
-    strict = Fields(match=["values"])
+    strict = FieldFilter(match=["values"])
     assert saved(a, a | {"args": Namespace(out="b")}, strict, **options).outcome == "different"
 
 
@@ -145,8 +145,8 @@ def test_quantized_tensors_differ_by_their_scales_too(torch, saved):
 
 def test_ignoring_every_tensor_is_not_agreement(torch, saved):
     a, b = ({"w": torch.ones(1), "rng": torch.tensor(n)} for n in (1, 2))
-    assert saved(a, b, Fields(ignore=["tensors.rng"])).outcome == "identical_tensors"
-    assert saved(a, b, Fields(match=["tensors.typo"])).outcome == "undecided"
+    assert saved(a, b, FieldFilter(ignore=["tensors.rng"])).outcome == "identical_tensors"
+    assert saved(a, b, FieldFilter(match=["tensors.typo"])).outcome == "undecided"
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

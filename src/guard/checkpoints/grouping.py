@@ -14,13 +14,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from guard.checkpoints import names
-from guard.command.frameworks import ORBAX_SIGN, TRAINERS, fitting
+from guard.command.frameworks import ORBAX_SIGN, SAVE_LAYOUTS, matching_names
 from guard.command.nodes import node_layout
 from guard.core import procfs
 from guard.formats.inspect import Inspection
 from guard.runs.records import Manifest, Search
 
-_GROUPING = {trainer.name: trainer for trainer in TRAINERS if trainer.members}
+_GROUPING = {trainer.name: trainer for trainer in SAVE_LAYOUTS if trainer.members}
 _MEMBER = re.compile(
     "|".join(re.escape(g).replace(r"\*", ".*") for t in _GROUPING.values() for g in t.members)
 )
@@ -163,7 +163,7 @@ class Grouping:
                 return f"{folder}\0{glob}\0{shared_step(name)}"
         if _MEMBER.fullmatch(name):
             for trainer in _GROUPING.values():
-                if fitting([name], trainer.members) and any(
+                if matching_names([name], trainer.members) and any(
                     "*" in sign or sign in siblings or os.path.exists(f"{folder}/{sign}")
                     for sign in trainer.signs
                 ):

@@ -24,7 +24,7 @@ from guard.checkpoints.grouping import (
     member_path,
     shared_step,
 )
-from guard.command.frameworks import TRAINERS, SaveLayout, fitting, trainer_of
+from guard.command.frameworks import SAVE_LAYOUTS, SaveLayout, matching_names, save_layout_of
 from guard.core.hashing import Changed, hash_files
 from guard.core.units import MIB
 from guard.formats.inspect import inspect_distcp, inspect_file
@@ -49,7 +49,7 @@ class Validation(Struct, kw_only=True):
 def trainer_for(unit: str, snapshot: DiskState) -> SaveLayout | None:
     if snapshot.is_file:
         return None
-    return trainer_of(os.path.basename(location(unit)), snapshot.files)
+    return save_layout_of(os.path.basename(location(unit)), snapshot.files)
 
 
 def unfinished(unit: str, snapshot: DiskState, began_ns: int, world_size: int | None) -> str | None:
@@ -60,10 +60,10 @@ def unfinished(unit: str, snapshot: DiskState, began_ns: int, world_size: int | 
     if (trainer := trainer_for(unit, snapshot)) and trainer.last:
         if trainer.unfinished in files:
             return f"{trainer.unfinished} is still there"
-        if not fitting(files, [trainer.last]):
+        if not matching_names(files, [trainer.last]):
             return f"it has no {trainer.last}, which {trainer.name} writes last"
         new = [name for name, file in files.items() if file.modified_ns >= began_ns]
-        if fitting(new, trainer.first) and not fitting(new, [trainer.last]):
+        if matching_names(new, trainer.first) and not matching_names(new, [trainer.last]):
             return f"its {trainer.last} is left from an earlier save"
     shards = [match.groups() for name in files if (match := _SHARD.fullmatch(name))]
     for shard in set(shards):
@@ -114,10 +114,10 @@ def check(
         steps += [int(label) if label.isdecimal() else names.counted_step(label), inner_step]
     verdict.step = next((step for step in steps if step is not None), None)
 
-    resume_points = [glob for trainer in TRAINERS for glob in trainer.resume_points]
+    resume_points = [glob for trainer in SAVE_LAYOUTS for glob in trainer.resume_points]
     if (
         any(part.has_optimizer for part in found.values())
-        or fitting(paths, _OPTIMIZER_FILES)
+        or matching_names(paths, _OPTIMIZER_FILES)
         or names.matches(location(unit), resume_points)
     ):
         verdict.role = "resume"

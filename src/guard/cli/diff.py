@@ -14,8 +14,8 @@ from guard.core.progress import OnProgress
 from guard.launch.selection import choose_checkpoint
 from guard.runs.pick import find_run_and_pick
 from guard.verify.compare import check_fields, compare
-from guard.verify.fields import Fields
-from guard.verify.subjects import Subject, of_path, of_run
+from guard.verify.fields import FieldFilter
+from guard.verify.sides import Side, side_of_path, side_of_run
 from guard.views.comparison import comparison_lines
 from guard.views.text import emit, section, styled
 
@@ -46,9 +46,9 @@ def diff(
       guard diff baseline lower-lr
       guard diff baseline@400 ~/Downloads/model.safetensors
     """
-    fields = Fields(match, ignore)
+    fields = FieldFilter(match, ignore)
     with progress_bar() as on_progress:
-        a, b = (_subject(runs_dir, name, on_progress) for name in (first, second))
+        a, b = (_side(runs_dir, name, on_progress) for name in (first, second))
         if a.lone != b.lone:
             a, b = map(_last_checkpoint, (a, b))
         check_fields(fields, [a, b])
@@ -63,11 +63,11 @@ def diff(
         raise click.exceptions.Exit(1)
 
 
-def _subject(runs_dir: Path, name: str, on_progress: OnProgress) -> Subject:
+def _side(runs_dir: Path, name: str, on_progress: OnProgress) -> Side:
     if os.path.isfile(name) or _is_checkpoint_folder(runs_dir, name):
-        return of_path(Path(name), on_progress)
+        return side_of_path(Path(name), on_progress)
     run, pick = find_run_and_pick(runs_dir, name)
-    return of_run(run, None if pick is None else choose_checkpoint(run, pick))
+    return side_of_run(run, None if pick is None else choose_checkpoint(run, pick))
 
 
 def _is_checkpoint_folder(runs_dir: Path, name: str) -> bool:
@@ -82,7 +82,7 @@ def _is_checkpoint_folder(runs_dir: Path, name: str) -> bool:
     return run.path != real_path(name) and name not in (run.id, manifest.name)
 
 
-def _last_checkpoint(subject: Subject) -> Subject:
-    if subject.lone or not subject.run:
-        return subject
-    return of_run(subject.run, choose_checkpoint(subject.run, "last"))
+def _last_checkpoint(side: Side) -> Side:
+    if side.lone or not side.run:
+        return side
+    return side_of_run(side.run, choose_checkpoint(side.run, "last"))

@@ -25,8 +25,8 @@ from guard.launch.from_record import Secrets
 from guard.launch.overwrite_check import plan_lines
 from guard.runs.lookup import find_run
 from guard.verify.compare import verify_runs
-from guard.verify.fields import Fields
-from guard.verify.replay import ReplayOptions, prepared, run_replay, with_resume
+from guard.verify.fields import FieldFilter
+from guard.verify.replay import ReplayOptions, prepare_replay, run_replay, with_resume_check
 
 
 @click.command(cls=RunCommand, without=("input", "config", "restart", "ignore"))
@@ -73,7 +73,7 @@ def replay(
     wishes = ReplayOptions(
         flags=given_flags(parameters),
         secrets=Secrets(secrets),
-        fields=Fields(match, ignore),
+        fields=FieldFilter(match, ignore),
         extra_inputs=list(extra_inputs),
         interrupt=interrupt,
         in_place=in_place,
@@ -82,13 +82,13 @@ def replay(
     with starting():
         original = find_run(runs_dir_of(dict(wishes.flags)), reference)
         if dry_run:
-            with prepared(original, wishes, no_progress) as planned:
+            with prepare_replay(original, wishes, no_progress) as planned:
                 click.echo("\n".join(plan_lines(planned.plan)))
             return
     with open_session(dict(wishes.flags)) as session:
         with starting(), ExitStack() as stack:
             with session.progress() as on_progress:
-                planned = stack.enter_context(prepared(original, wishes, on_progress))
+                planned = stack.enter_context(prepare_replay(original, wishes, on_progress))
             if as_json:
                 stack.enter_context(_stdout_to_stderr())
             outcome, unproven = run_replay(session, planned, wishes)
@@ -97,7 +97,9 @@ def replay(
             session.exit_as(outcome)
         with session.progress() as on_progress:
             report = verify_runs([original, outcome.run], wishes.fields, on_progress)
-    deliver(with_resume(report, outcome.run, unproven) if interrupt else report, output, as_json)
+    deliver(
+        with_resume_check(report, outcome.run, unproven) if interrupt else report, output, as_json
+    )
     if not report.ok or unproven:
         raise click.exceptions.Exit(1)
 

@@ -20,8 +20,8 @@ from guard.core.text import plural
 from guard.runs.lookup import find_run
 from guard.runs.records import LIVE_STATES
 from guard.verify.compare import verify_folders, verify_runs
-from guard.verify.fields import Fields
-from guard.verify.findings import Report, VerifiedRun
+from guard.verify.fields import FieldFilter
+from guard.verify.findings import VerifiedRun, VerifyReport
 from guard.verify.hashes import FileCheck
 from guard.views.comparison import comparison_lines
 from guard.views.text import Cell, emit, styled, table
@@ -75,7 +75,7 @@ def _is_replaceable(path: Path) -> bool:
     return not head or (b'"guard_version"' in head and b'"created_at"' in head)
 
 
-def deliver(report: Report, output: Path | None, as_json: bool) -> None:
+def deliver(report: VerifyReport, output: Path | None, as_json: bool) -> None:
     if as_json:
         print_json(report)
     else:
@@ -93,7 +93,7 @@ def deliver(report: Report, output: Path | None, as_json: bool) -> None:
         write_atomic(output, jsonio.encode(report, pretty=True))
 
 
-def _resume_lines(report: Report) -> list[str]:
+def _resume_lines(report: VerifyReport) -> list[str]:
     if report.resume is None:
         return []
     if report.resume.unproven:
@@ -168,7 +168,7 @@ def verify(
       guard verify baseline again --ignore hardware --output proof.json
       guard verify --record training.json results/a results/b
     """
-    fields = Fields(match, ignore)
+    fields = FieldFilter(match, ignore)
     if (match or ignore) and len(references) < 2:
         raise UsageError("--match and --ignore are for comparing; name at least two runs")
     check_output(output)

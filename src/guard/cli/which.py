@@ -7,7 +7,7 @@ import click
 from guard.cli.common import json_option, print_json, runs_dir_option, say
 from guard.cli.progress import progress_bar
 from guard.verify import which as workflow
-from guard.verify.which import Maker
+from guard.verify.which import FileOrigin
 from guard.views.text import Cell, emit, table
 from guard.views.wording import ago, place
 
@@ -39,7 +39,7 @@ def which(file: Path, as_json: bool, runs_dir: Path) -> None:
         raise click.exceptions.Exit(1)
 
 
-def _row(maker: Maker) -> list[Cell]:
+def _row(maker: FileOrigin) -> list[Cell]:
     caveats = ["torn"] * (maker.state == "torn") + ["owner unknown"] * (not maker.owner_known)
     return [
         Cell(maker.run_id, "bold"),

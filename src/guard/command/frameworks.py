@@ -141,7 +141,7 @@ TORCH_DISTRIBUTED = SaveLayout(
     last=".metadata",
 )
 
-TRAINERS = (
+SAVE_LAYOUTS = (
     HUGGING_FACE,
     ACCELERATE,
     TORCH_DISTRIBUTED,
@@ -151,11 +151,15 @@ TRAINERS = (
 )
 
 
-def fitting(names: Iterable[str], globs: Iterable[str]) -> list[str]:
+def matching_names(names: Iterable[str], globs: Iterable[str]) -> list[str]:
     return [name for name in names if any(fnmatchcase(name, glob) for glob in globs)]
 
 
-def trainer_of(folder_name: str, names: Iterable[str]) -> SaveLayout | None:
+def save_layout_of(folder_name: str, names: Iterable[str]) -> SaveLayout | None:
     """The trainer that saves a folder with these files."""
-    known = (t for t in TRAINERS if fnmatchcase(folder_name, t.folder) and fitting(names, t.signs))
+    known = (
+        t
+        for t in SAVE_LAYOUTS
+        if fnmatchcase(folder_name, t.folder) and matching_names(names, t.signs)
+    )
     return next(known, None)

@@ -27,7 +27,7 @@ from guard.launch.resume_args import (
 from guard.launch.run_job import Steps, run_job
 from guard.launch.selection import describe
 from guard.launch.starting_copy import StartingPoint
-from guard.provenance.secret_patterns import MARKER
+from guard.provenance.secret_names import MARKER
 from guard.runs.markers import inherit_self_resuming
 from guard.runs.pick import quoted_reference
 from guard.runs.records import Checkpoint, Manifest, Parent

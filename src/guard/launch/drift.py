@@ -52,7 +52,7 @@ def _code(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) -> Itera
         cwd=manifest.cwd,
         python=None,
         commit=manifest.git_sha,
-        opened_ns=began_ns,  # so that what the run itself has written is not taken for source
+        started_ns=began_ns,  # so that what the run itself has written is not taken for source
         configs=[ConfigFile(path=i.path, data=None) for i in manifest.inputs if i.kind == "config"],
         inputs=[i.path for i in manifest.inputs if i.kind == "data"],
     )

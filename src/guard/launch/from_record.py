@@ -19,7 +19,7 @@ from guard.core.hashing import Changed, hash_file
 from guard.core.paths import shown
 from guard.provenance.interpreter import python_of
 from guard.provenance.redaction import Redactor, is_code
-from guard.provenance.secret_patterns import MARKER
+from guard.provenance.secret_names import MARKER
 from guard.provenance.startup import MAX_CONFIG_BYTES
 from guard.remotes.relocate import ran_elsewhere
 from guard.runs.options import OPTIONS

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from guard.checkpoints.names import is_part_of_a_save, matches
 from guard.core import procfs
-from guard.process.tree import Roles, Tree, assign, open_pidfd, program, send
+from guard.process.tree import Roles, Tree, assign_roles, open_pidfd, program_name, send
 from guard.watch.open_files import being_written
 
 if TYPE_CHECKING:
@@ -84,9 +84,9 @@ class Shutdown:
 
         If they have been `asked` already, they are only waited for.
         """
-        self._tree.freeze()
+        self._tree.pause()
         self._signal, self._members = None if asked else number, self._tree.members()
-        self._roles = assign(self._members, child, number)
+        self._roles = assign_roles(self._members, child, number)
         self._pidfds = [fd for pid in self.trainers if (fd := open_pidfd(pid)) is not None]
         self._launchers_frozen, self.phase = True, "stopping"
         self._send(signal.SIGKILL, self._roles.shells)
@@ -143,7 +143,7 @@ class Shutdown:
             if first_look:
                 self._report("waiting", "waiting for the checkpoint that is being written")
                 self.phase = "saving" if self.trainers else self.phase
-                self._tree.thaw(but=self._roles.wrappers)
+                self._tree.unpause(except_for=self._roles.custom_launchers)
             return
         self._logs = set(self._awaited)
         if self.trainers:
@@ -163,10 +163,10 @@ class Shutdown:
         if not (time_left and (others.unready or others.saving)):
             self._signal_trainers()
         elif others.saving:
-            self._tree.thaw(but=self._roles.wrappers)
+            self._tree.unpause(except_for=self._roles.custom_launchers)
             self.phase = "stopping"
         elif self.phase != "ready":
-            self._tree.freeze()
+            self._tree.pause()
             self.phase = "ready"
 
     def _signal_trainers(self) -> None:
@@ -176,7 +176,7 @@ class Shutdown:
             self._send(self._signal, self.trainers)
             pids = ", ".join(map(str, self.trainers))
             self._report("signal", f"sent {self._signal.name} to {pids}")
-        self._tree.thaw(but=self._roles.launchers)
+        self._tree.unpause(except_for=self._roles.launchers)
         self._enter(self._await_trainers)
 
     def _await_trainers(self, now_s: float) -> None:
@@ -207,17 +207,21 @@ class Shutdown:
             self._members[s].parent in self._roles.launchers for s in self._roles.shells
         )
         early = now_s - self._step_began_s < _LAUNCHER_FREEZE_S
-        frozen = early or shell_rank or any([*self._roles.wrappers, *self.trainer_codes.values()])
+        frozen = (
+            early
+            or shell_rank
+            or any([*self._roles.custom_launchers, *self.trainer_codes.values()])
+        )
         if frozen != self._launchers_frozen:
             self._send(signal.SIGSTOP if frozen else signal.SIGCONT, self._roles.launchers)
             self._launchers_frozen = frozen
 
     def _sweep(self, *, left_by_script: bool) -> None:
         leftovers = self._tree.members()
-        strays = {pid: program(pid) for pid in leftovers if pid not in self._roles.launchers}
+        strays = {pid: program_name(pid) for pid in leftovers if pid not in self._roles.launchers}
         names = ", ".join(f"{name} ({pid})" for pid, name in [*strays.items()][:_MAX_NAMED])
         send(signal.SIGTERM, leftovers.items())
-        self._tree.thaw()
+        self._tree.unpause()
         if strays:
             self._report("swept", f"sent SIGTERM to what was left: {names}")
         self.abandoned = names if left_by_script else ""

@@ -52,18 +52,21 @@ class Tree:
         # One walk can miss a process that is being handed to the subreaper just then.
         return not self.pids() and not self.pids()
 
-    def freeze(self) -> None:
+    def pause(self) -> None:
         self._signal_all(signal.SIGSTOP)
 
     def kill(self) -> None:
-        self.freeze()  # first, or a shell would see its command die and start the next
+        self.pause()  # first, or a shell would see its command die and start the next
         # From the bottom up: with no subreaper above, a dead parent's children are lost to view.
         send(signal.SIGKILL, reversed(self.members().items()))
         self._signal_all(signal.SIGKILL)
 
-    def thaw(self, but: Collection[int] = ()) -> None:
+    def unpause(self, except_for: Collection[int] = ()) -> None:
         members = self.members()
-        send(signal.SIGCONT, [(pid, members[pid]) for pid in reversed(members) if pid not in but])
+        send(
+            signal.SIGCONT,
+            [(pid, members[pid]) for pid in reversed(members) if pid not in except_for],
+        )
 
     def _signal_all(self, number: int) -> None:
         """Walk until a pass finds nobody new, because the tree may fork meanwhile."""
@@ -106,10 +109,12 @@ class Roles(NamedTuple):
     trainers: list[int]
     shells: list[int]
     launchers: list[int]
-    wrappers: list[int]  # those launchers that are someone's own script, and might do anything next
+    custom_launchers: list[
+        int
+    ]  # those launchers that are someone's own script, and might do anything next
 
 
-def assign(members: dict[int, procfs.Stat], child: int | None, stop_signal: int) -> Roles:
+def assign_roles(members: dict[int, procfs.Stat], child: int | None, stop_signal: int) -> Roles:
     """The trainers are the topmost processes that are not merely shells or launchers.
 
     Daemons that have left the child's subtree are no trainers while it lives: a save may need them.
@@ -126,7 +131,7 @@ def assign(members: dict[int, procfs.Stat], child: int | None, stop_signal: int)
 
 
 def _descend(pid: int, members: dict[int, procfs.Stat], number: int, roles: Roles) -> None:
-    name = program(pid)
+    name = program_name(pid)
     if name in _PLUMBING:
         return
     if name in _SHELLS:
@@ -135,12 +140,12 @@ def _descend(pid: int, members: dict[int, procfs.Stat], number: int, roles: Role
         roles.launchers.append(pid)
     elif _only_wraps(pid, members, number):
         roles.launchers.append(pid)
-        roles.wrappers.append(pid)
+        roles.custom_launchers.append(pid)
     else:
         roles.trainers.append(pid)
         return
     for child in _children(pid, members):
-        if pid not in roles.wrappers or _would_save(child, members, number):
+        if pid not in roles.custom_launchers or _would_save(child, members, number):
             _descend(child, members, number, roles)
 
 
@@ -166,7 +171,7 @@ def _children(pid: int, members: dict[int, procfs.Stat]) -> list[int]:
     return [child for child, stat in members.items() if stat.parent == pid]
 
 
-def program(pid: int) -> str:
+def program_name(pid: int) -> str:
     """The program's name or, for a launcher written in Python, that of its script or module."""
     command = procfs.command_line(pid)
     name = os.path.basename(command[0]).lstrip("-")
@@ -184,7 +189,7 @@ def program(pid: int) -> str:
     return name
 
 
-def several_ranks(pids: list[int]) -> bool:
+def has_several_ranks(pids: list[int]) -> bool:
     """Whether the tree waits in collectives, which time out during a long pause."""
     sizes = (procfs.environment(pid).get("WORLD_SIZE", "") for pid in pids)
     if any(size.isdecimal() and int(size) > 1 for size in sizes):

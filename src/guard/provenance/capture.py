@@ -89,7 +89,7 @@ class _Gatherer:
         with self.carrying_on("packages"):
             if python := request.python or python_of(request.command, self._cwd):
                 self._redactions = self._redactions + environment.add_python(
-                    self._env, self._run, python, self._cwd, request.opened_ns, self._redactor
+                    self._env, self._run, python, self._cwd, request.started_ns, self._redactor
                 )
         yield {"env": self._env, "redactions": self._redactions}
 
@@ -100,7 +100,9 @@ class _Gatherer:
     def data(self) -> Iterator[Patch]:
         paths = self._request.inputs
         for done, path in enumerate(paths, 1):
-            entry = datasets.record(path, self._run.runs_dir, self._request.opened_ns, self._notify)
+            entry = datasets.record(
+                path, self._run.runs_dir, self._request.started_ns, self._notify
+            )
             if entry.problem:
                 self._warn("data", f"could not hash the input {path}: {entry.problem}")
             self._inputs = [*self._inputs, entry]

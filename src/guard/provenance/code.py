@@ -55,9 +55,9 @@ def is_secret_file(path: str) -> bool:
     return _named(path, _SECRET_FILES)
 
 
-def changed_since(path: Path, opened_ns: int) -> bool:
+def changed_since(path: Path, started_ns: int) -> bool:
     try:
-        return path.lstat().st_ctime_ns > opened_ns
+        return path.lstat().st_ctime_ns > started_ns
     except OSError:
         return False
 
@@ -84,7 +84,7 @@ def uncommitted(
         return (
             path.lower().endswith(_CONFIG_SUFFIXES)
             and not f"{path}/".startswith(data)
-            and not changed_since(root / path, request.opened_ns)
+            and not changed_since(root / path, request.started_ns)
         )
 
     folders = [p for p in status.untracked if p.endswith("/") and p not in data and in_project(p)]
@@ -133,7 +133,7 @@ def record(run: RunFolder, request: CaptureRequest, root: Path, redactor: Redact
     diff = _diff(repository, paths, code, redactor)
     code.dirty = bool(diff or code.git.left_out)
     code.git.changed = request.commit not in (None, status.commit) or any(
-        changed_since(root / path, request.opened_ns)
+        changed_since(root / path, request.started_ns)
         for path in paths[:_MAX_FILES]
         if not path.endswith("/")
     )

@@ -24,7 +24,7 @@ from guard.core.atomic import write_atomic
 from guard.core.hashing import Changed, hash_file
 from guard.core.units import format_size
 from guard.provenance.redaction import Redactor, is_code
-from guard.provenance.secret_patterns import MARKER, is_group_of_secrets, is_secret
+from guard.provenance.secret_names import MARKER, is_group_of_secrets, is_secret
 from guard.provenance.startup import MAX_CONFIG_BYTES, CaptureRequest, ConfigFile
 from guard.runs.records import Input, Redaction
 from guard.runs.run import RunFolder
@@ -165,7 +165,7 @@ class Configs(Struct):
 
 def record(run: RunFolder, request: CaptureRequest, redactor: Redactor) -> Configs:
     found = Configs({}, None, [], [])
-    parsed = [_read(file, request.opened_ns) for file in request.configs]
+    parsed = [_read(file, request.started_ns) for file in request.configs]
     # The redactor meets every secret first: one may also stand earlier, under a harmless name.
     for file, (_, documents) in zip(request.configs, parsed, strict=True):
         redactor.text(_decoded(file.data or b""), code=is_code(file.path))
@@ -192,14 +192,14 @@ def _decoded(data: bytes) -> str:
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
-def _read(file: ConfigFile, opened_ns: int) -> tuple[Input, list[Any]]:
+def _read(file: ConfigFile, started_ns: int) -> tuple[Input, list[Any]]:
     entry = Input(kind="config", path=file.path)
     if file.data is None:
         entry.problem = f"too large to copy (over {format_size(MAX_CONFIG_BYTES)})"
         try:
             entry.sha256 = hash_file(file.path)
             now = os.stat(file.path)
-            entry.size_bytes, entry.changed = now.st_size, now.st_ctime_ns > opened_ns
+            entry.size_bytes, entry.changed = now.st_size, now.st_ctime_ns > started_ns
         except Changed:
             entry.changed = True
         except OSError as error:

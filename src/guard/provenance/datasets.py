@@ -69,20 +69,20 @@ class _File(NamedTuple):
     changed: bool
 
 
-def record(path: str, runs_dir: Path, opened_ns: int, notify: Callable[[Message], None]) -> Input:
+def record(path: str, runs_dir: Path, started_ns: int, notify: Callable[[Message], None]) -> Input:
     entry = Input(kind="data", path=path)
     try:
         is_folder = os.path.isdir(path)
         skipped = {_identity(os.stat(runs_dir))}
         found = list(_walk(path, os.stat(path), skipped)) if is_folder else [(path, os.stat(path))]
         files = [
-            _File(file, facts.st_size, HashCache.key(facts), facts.st_ctime_ns > opened_ns)
+            _File(file, facts.st_size, HashCache.key(facts), facts.st_ctime_ns > started_ns)
             for file, facts in found
             if stat.S_ISREG(facts.st_mode)
         ]
         entry.size_bytes = sum(file.size_bytes for file in files)
         entry.file_count = len(files) if is_folder else None
-        entry.changed = any(facts.st_ctime_ns > opened_ns for _, facts in found)
+        entry.changed = any(facts.st_ctime_ns > started_ns for _, facts in found)
         hashes = _hashes(path, files, notify)
         entry.sha256 = _of_folder(path, hashes) if is_folder else hashes[path]
         entry.changed |= any(HashCache.key(os.stat(file.path)) != file.key for file in files)

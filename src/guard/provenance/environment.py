@@ -44,7 +44,7 @@ def describe(redactor: Redactor) -> tuple[Environment, list[Redaction]]:
 
 
 def add_python(
-    env: Environment, run: RunFolder, python: str, cwd: Path, opened_ns: int, redactor: Redactor
+    env: Environment, run: RunFolder, python: str, cwd: Path, started_ns: int, redactor: Redactor
 ) -> list[Redaction]:
     env.python = python
     env.python_version, folders = _probe(python, cwd)
@@ -53,7 +53,7 @@ def add_python(
         name, version = _name_and_version(metadata)
         if name and version and (key := re.sub(r"[-_.]+", "-", name).lower()) not in packages:
             packages[key] = f"{name}=={version}{_origin(metadata)}\n"
-            env.changed |= metadata.stat().st_ctime_ns > opened_ns
+            env.changed |= metadata.stat().st_ctime_ns > started_ns
             if key == "torch":
                 env.torch_version = version
     torch = _torch_build(folders)

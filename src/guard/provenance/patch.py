@@ -14,7 +14,7 @@ from difflib import SequenceMatcher
 from msgspec import Struct
 
 from guard.provenance.redaction import Redactor, is_code
-from guard.provenance.secret_patterns import MARKER
+from guard.provenance.secret_names import MARKER
 
 # Matching takes quadratic time at worst. Past this many lines, only the common ends are matched.
 _MAX_MATCHED_LINES = 5000

@@ -6,7 +6,7 @@ in an argument or a file belongs to the nth Redaction with that `index` or `path
 
 import os
 
-from guard.provenance.secret_patterns import MARKER, has_hint, is_secret
+from guard.provenance.secret_names import MARKER, has_hint, is_secret
 from guard.runs.records import Redaction
 
 # What text must hold for secret_spans to find anything in it without a telling name.

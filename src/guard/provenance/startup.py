@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from guard.command.parse import Invocation, parse_command
 from guard.core.errors import UsageError
 from guard.core.paths import repository_root
 from guard.provenance.redaction import redact_command
-from guard.provenance.secret_patterns import words
+from guard.provenance.secret_names import words
 
 _MAX_SYMBOLIC_DEPTH = 5  # as in git
 
@@ -70,7 +70,9 @@ class CaptureRequest(Struct, kw_only=True):
     cwd: str
     python: str | None
     commit: str | None
-    opened_ns: int  # a file whose ctime is later has changed since the run began
+    started_ns: int = field(
+        name="opened_ns"
+    )  # a file whose ctime is later has changed since the run began
     configs: list[ConfigFile]
     inputs: list[str]
 
@@ -79,7 +81,7 @@ class StartupFacts:
     def __init__(
         self, command: list[str], cwd: Path, *, configs: list[str], inputs: list[str]
     ) -> None:
-        self._opened_ns = time.time_ns()
+        self._started_ns = time.time_ns()
         self._unredacted = command
         self._cwd = cwd
         self._inputs = list(dict.fromkeys(_required("--input", path, cwd) for path in inputs))
@@ -93,7 +95,7 @@ class StartupFacts:
             cwd=str(self._cwd),
             python=python,
             commit=self.commit,
-            opened_ns=self._opened_ns,
+            started_ns=self._started_ns,
             configs=self._configs,
             inputs=self._inputs,
         )

@@ -87,7 +87,7 @@ def _unpark_or_kill(tree: Tree, run_path: Path) -> None:
 
     from guard.process import cuda_checkpoint
 
-    tree.thaw()
+    tree.unpause()
     with suppress(OSError, subprocess.SubprocessError):
         command = cuda_checkpoint.command("restore", run_path)
         subprocess.run(command, capture_output=True, timeout=cuda_checkpoint.LONGEST_MOVE_S)

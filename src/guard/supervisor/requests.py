@@ -68,7 +68,7 @@ class Requests:
         return Reply(f"stopping after the next checkpoint{but}")
 
     def _park(self, wish: Reason) -> Reply | None:
-        if tree.several_ranks(self._run_state.tree.pids()):
+        if tree.has_several_ranks(self._run_state.tree.pids()):
             return Reply("cannot park it: a job of several ranks would hang in NCCL", ok=False)
         self._run_state.parking.wishes.add(wish)
         return None

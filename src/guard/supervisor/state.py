@@ -47,10 +47,10 @@ class Pause:
         now_s = time.monotonic()
         if not frozen:
             if self.frozen:
-                self._tree.thaw()
+                self._tree.unpause()
             self._frozen_at_s = None
         elif self._frozen_at_s is None or now_s - self._frozen_at_s >= _REFREEZE_EVERY_S:
-            self._tree.freeze()
+            self._tree.pause()
             self._frozen_at_s = now_s
             self._terminal.reclaim(now=True)  # a frozen child cannot pass on a Ctrl-C
 
@@ -155,7 +155,7 @@ class RunState:
         self.pause.set_frozen(frozen and not parking.needs_tree_running)
         self.pause.announce(causes[0] if causes else None, "parked" if parking.parked else "paused")
         if causes and not was_paused:
-            self._readings.several_ranks = tree.several_ranks(self.tree.pids())
+            self._readings.several_ranks = tree.has_several_ranks(self.tree.pids())
 
     def begin_stop(self, cause: StopCause) -> None:
         if self.ending:

@@ -17,7 +17,7 @@ from guard.formats.base import STEP_KEYS, Tensor, Torn, Unchecked
 from guard.formats.distcp import read_item_names
 from guard.formats.values import ArrayDigest, FileValues, read_values
 from guard.store import DamagedError
-from guard.verify.fields import Fields, same
+from guard.verify.fields import FieldFilter, same
 from guard.verify.findings import (
     CheckpointComparison,
     Difference,
@@ -25,7 +25,7 @@ from guard.verify.findings import (
     TensorDifference,
     Unpaired,
 )
-from guard.verify.subjects import File, Saved, Subject
+from guard.verify.sides import File, Saved, Side
 
 T = TypeVar("T")
 
@@ -116,7 +116,7 @@ class _Gone(Exception):
 
 
 def compare_checkpoints(
-    a: tuple[Subject, Saved], b: tuple[Subject, Saved], fields: Fields, on_progress: OnProgress
+    a: tuple[Side, Saved], b: tuple[Side, Saved], fields: FieldFilter, on_progress: OnProgress
 ) -> CheckpointComparison:
     return _Pair(a, b, fields, on_progress).compare()
 
@@ -124,9 +124,9 @@ def compare_checkpoints(
 class _Pair:
     def __init__(
         self,
-        a: tuple[Subject, Saved],
-        b: tuple[Subject, Saved],
-        fields: Fields,
+        a: tuple[Side, Saved],
+        b: tuple[Side, Saved],
+        fields: FieldFilter,
         on_progress: OnProgress,
     ) -> None:
         self._sides, self._fields, self._on_progress = (a, b), fields, on_progress
@@ -259,9 +259,7 @@ class _Pair:
                 self._values.append(Difference(field=field, a=first, b=second, counts=counts))
 
 
-def _read(
-    subject: Subject, saved: Saved, name: str, stack: ExitStack
-) -> tuple[BinaryIO, FileValues]:
+def _read(subject: Side, saved: Saved, name: str, stack: ExitStack) -> tuple[BinaryIO, FileValues]:
     stream = subject.open(saved.files[name])
     if stream is None:
         raise _Gone(f"that of {subject.label} is gone or overwritten, and not in the store")
@@ -269,7 +267,7 @@ def _read(
     return stream, read_values(stream, _labels(subject, saved, name))
 
 
-def _labels(subject: Subject, saved: Saved, name: str) -> dict[int, str]:
+def _labels(subject: Side, saved: Saved, name: str) -> dict[int, str]:
     """A .distcp file's tensors are named in the .metadata beside it."""
     folder, file = os.path.split(name)
     metadata = saved.files.get(os.path.join(folder, ".metadata"))

@@ -20,28 +20,29 @@ from guard.verify.differences import (
     first_parting,
     shares_results,
 )
-from guard.verify.fields import Fields
+from guard.verify.fields import FieldFilter
 from guard.verify.findings import (
     CheckpointComparison,
     Comparison,
-    Report,
     Unpaired,
     Verdict,
     VerifiedRun,
+    VerifyReport,
 )
 from guard.verify.hashes import FileCheck, check_files, verify
-from guard.verify.subjects import Subject, of_record, of_run
+from guard.verify.plain_folders import read_plain_folder
+from guard.verify.sides import Side, side_of_run
 
 _AGREEING = ("identical_bytes", "identical_tensors", "identical_metrics")
 
 
-def check_fields(fields: Fields, subjects: list[Subject]) -> None:
+def check_fields(fields: FieldFilter, subjects: list[Side]) -> None:
     names = [name for subject in subjects for name in subject.inputs | subject.metrics]
     fields.check(names, [root for subject in subjects for root in subject.fields])
 
 
 def compare(
-    a: Subject, b: Subject, fields: Fields, on_progress: OnProgress, *, with_diff: bool = False
+    a: Side, b: Side, fields: FieldFilter, on_progress: OnProgress, *, with_diff: bool = False
 ) -> Comparison:
     inputs = compare_inputs(a, b, fields, with_diff=with_diff)
     pairs, unpaired = pair_checkpoints(a.checkpoints, b.checkpoints)
@@ -92,9 +93,11 @@ def _verdict(
     return "identical_bytes" if outcomes == {"identical_bytes"} else "identical_tensors"
 
 
-def verify_runs(runs: Sequence[RunFolder], fields: Fields, on_progress: OnProgress) -> Report:
+def verify_runs(
+    runs: Sequence[RunFolder], fields: FieldFilter, on_progress: OnProgress
+) -> VerifyReport:
     _refuse_repeats([run.path for run in runs])
-    subjects = [of_run(run) for run in runs]
+    subjects = [side_of_run(run) for run in runs]
     check_fields(fields, subjects)
     checked = []
     for run, subject in zip(runs, subjects, strict=True):
@@ -105,12 +108,12 @@ def verify_runs(runs: Sequence[RunFolder], fields: Fields, on_progress: OnProgre
 
 
 def verify_folders(
-    folders: Sequence[Path], record: str, fields: Fields, on_progress: OnProgress
-) -> Report:
+    folders: Sequence[Path], record: str, fields: FieldFilter, on_progress: OnProgress
+) -> VerifyReport:
     if Path(record).is_absolute():
         raise UsageError("--record takes the name that the record has in each folder, not a path")
     _refuse_repeats([real_path(folder) for folder in folders])
-    records = [of_record(folder, record) for folder in folders]
+    records = [read_plain_folder(folder, record) for folder in folders]
     subjects = [subject for subject, _ in records]
     check_fields(fields, subjects)
     checked = []
@@ -125,7 +128,7 @@ def _refuse_repeats(paths: list[Path]) -> None:
         raise UsageError(f"{repeated.name} is named twice, and agreeing with itself proves nothing")
 
 
-def _checked(subject: Subject, folder: Path, record: Path, files: list[FileCheck]) -> VerifiedRun:
+def _checked(subject: Side, folder: Path, record: Path, files: list[FileCheck]) -> VerifiedRun:
     subject.hashes_now.update({folder / file.path: file.sha256 for file in files})
     return VerifiedRun(
         run_id=subject.label,
@@ -138,10 +141,10 @@ def _checked(subject: Subject, folder: Path, record: Path, files: list[FileCheck
 
 
 def _report(
-    subjects: list[Subject], checked: list[VerifiedRun], fields: Fields, on_progress: OnProgress
-) -> Report:
+    subjects: list[Side], checked: list[VerifiedRun], fields: FieldFilter, on_progress: OnProgress
+) -> VerifyReport:
     comparisons = [compare(subjects[0], other, fields, on_progress) for other in subjects[1:]]
-    return Report(
+    return VerifyReport(
         guard_version=__version__,
         created_at=clock.stamp(),
         ok=all(run.ok for run in checked) and all(comparison.ok for comparison in comparisons),

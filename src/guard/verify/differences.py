@@ -20,11 +20,11 @@ from guard.metrics import names
 from guard.metrics.history import read_history
 from guard.provenance.code import is_script
 from guard.provenance.redaction import redact_text
-from guard.provenance.secret_patterns import words
+from guard.provenance.secret_names import words
 from guard.runs.run import RunFolder
-from guard.verify.fields import Fields, same
-from guard.verify.findings import Difference, MetricParting
-from guard.verify.subjects import Subject
+from guard.verify.fields import FieldFilter, same
+from guard.verify.findings import Difference, FirstMetricDifference
+from guard.verify.sides import Side
 
 _REVISION = ("code.commit", "code.uncommitted")
 _PLACEHOLDERS = ("{output_dir}", "{checkpoint}", "{run_id}")
@@ -47,7 +47,7 @@ class InputFindings(Struct):
     code_diff: str | None = None
 
 
-def compare_inputs(a: Subject, b: Subject, fields: Fields, *, with_diff: bool) -> InputFindings:
+def compare_inputs(a: Side, b: Side, fields: FieldFilter, *, with_diff: bool) -> InputFindings:
     if not a.fields or not b.fields:  # a lone checkpoint has no inputs to differ in
         return InputFindings([], [])
     counted = a.fields | b.fields
@@ -67,7 +67,7 @@ def compare_inputs(a: Subject, b: Subject, fields: Fields, *, with_diff: bool) -
     return found
 
 
-def _is_own_place(subject: Subject, name: str) -> bool:
+def _is_own_place(subject: Side, name: str) -> bool:
     """Whether the setting, if it has it, only says where its own checkpoints are."""
     value = subject.inputs.get(name)
     if not isinstance(value, str):
@@ -83,7 +83,7 @@ def _is_own_place(subject: Subject, name: str) -> bool:
     )
 
 
-def _says_nothing(difference: Difference, a: Subject, b: Subject) -> bool:
+def _says_nothing(difference: Difference, a: Side, b: Side) -> bool:
     """The seed again, as a key of the config; or the same data under another name."""
     name = difference.field
     if name.startswith("config.") and "seed" in name.lower():
@@ -91,12 +91,12 @@ def _says_nothing(difference: Difference, a: Subject, b: Subject) -> bool:
     return bool(a.run) and name.startswith("data.") and _data(a) == _data(b)
 
 
-def _data(subject: Subject) -> list[object]:
+def _data(subject: Side) -> list[object]:
     return [value for name, value in subject.inputs.items() if name.startswith("data.")]
 
 
 def _compare_code(
-    a: Subject, b: Subject, fields: Fields, with_diff: bool
+    a: Side, b: Side, fields: FieldFilter, with_diff: bool
 ) -> tuple[list[Difference], str | None]:
     """By what the files held, so changes that were committed between the runs are no difference."""
     assert a.run and a.manifest and b.run and b.manifest
@@ -109,7 +109,7 @@ def _compare_code(
     return list(_changed_files(listing.split("\0")[:-1], fields)), text or None
 
 
-def _changed_files(listing: list[str], fields: Fields) -> Iterator[Difference]:
+def _changed_files(listing: list[str], fields: FieldFilter) -> Iterator[Difference]:
     for facts, path in zip(listing[::2], listing[1::2], strict=True):
         _, _, old, new, status = facts.split()
         # A file that only one side has and that is not code is, as a rule, an earlier run's output.
@@ -124,21 +124,21 @@ def is_result(name: str) -> bool:
     return "loss" in name.lower() or ends_as_one or _SPEED_WORDS.isdisjoint(words(name))
 
 
-def final_differences(a: Subject, b: Subject, fields: Fields) -> list[Difference]:
+def final_differences(a: Side, b: Side, fields: FieldFilter) -> list[Difference]:
     def by_default(name: str) -> bool:
         return is_result(name) and not any(_is_of_one_attempt(s, name) for s in (a, b))
 
     return fields.differences(a.metrics, b.metrics, by_default)
 
 
-def _is_of_one_attempt(subject: Subject, name: str) -> bool:
+def _is_of_one_attempt(subject: Side, name: str) -> bool:
     """Hugging Face's closing `train_loss` leaves out the steps from before a resume."""
     was_resumed = subject.manifest is not None and len(subject.manifest.attempts) > 1
     is_closing = any(other.endswith("train_runtime") for other in subject.metrics)
     return was_resumed and is_closing and name.endswith("train_loss")
 
 
-def shares_results(a: Subject, b: Subject, fields: Fields) -> bool:
+def shares_results(a: Side, b: Side, fields: FieldFilter) -> bool:
     """Whether both have a final metric that counts, and says more than how long they ran."""
     return any(
         fields.counts(name, is_result(name)) and name.partition(".")[2] not in _COUNTERS
@@ -146,13 +146,13 @@ def shares_results(a: Subject, b: Subject, fields: Fields) -> bool:
     )
 
 
-def first_parting(a: Subject, b: Subject, fields: Fields) -> MetricParting | None:
+def first_parting(a: Side, b: Side, fields: FieldFilter) -> FirstMetricDifference | None:
     """Among the values that both logged at the same step."""
     if not a.run or not b.run:
         return None
     counts = cache(lambda name: fields.counts(f"metrics.{name}", is_result(name)))
     unanswered: tuple[_Pending, _Pending] = (OrderedDict(), OrderedDict())
-    first: MetricParting | None = None
+    first: FirstMetricDifference | None = None
     for step, side, name, value in heapq.merge(
         _logged(a.run, 0), _logged(b.run, 1), key=itemgetter(0)
     ):
@@ -164,7 +164,7 @@ def first_parting(a: Subject, b: Subject, fields: Fields) -> MetricParting | Non
                 unanswered[side].popitem(last=False)
         elif not same(other := unanswered[1 - side].pop((step, name)), value):
             values = (other, value) if side else (value, other)
-            first = MetricParting(step=step, name=name, a=values[0], b=values[1])
+            first = FirstMetricDifference(step=step, name=name, a=values[0], b=values[1])
     return first
 
 

@@ -11,7 +11,7 @@ from guard.verify.findings import Difference
 RESULTS = ("metrics", "tensors", "values")  # every other field is an input
 
 
-class Fields:
+class FieldFilter:
     """Matching an input leaves out the other inputs; matching a metric, the other metrics."""
 
     def __init__(self, match: Iterable[str] = (), ignore: Iterable[str] = ()) -> None:

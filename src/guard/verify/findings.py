@@ -49,7 +49,7 @@ class Unpaired(Struct, kw_only=True):
     last: bool  # its run ended with it
 
 
-class MetricParting(Struct, kw_only=True):
+class FirstMetricDifference(Struct, kw_only=True):
     step: int
     name: str
     a: Any
@@ -62,7 +62,7 @@ class Comparison(Struct, kw_only=True):
     ok: bool
     verdict: Verdict
     first_difference: CheckpointComparison | None
-    first_metric_difference: MetricParting | None
+    first_metric_difference: FirstMetricDifference | None
     inputs: list[Difference]
     metrics: list[Difference]
     checkpoints: list[CheckpointComparison]
@@ -89,7 +89,7 @@ class Resume(Struct, kw_only=True):
     unproven: str | None  # why agreement would say nothing of resuming
 
 
-class Report(Struct, kw_only=True):
+class VerifyReport(Struct, kw_only=True):
     schema_version: int = 1
     guard_version: str
     created_at: str

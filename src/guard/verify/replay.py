@@ -42,10 +42,10 @@ from guard.supervisor.recovery import read_or_recover
 from guard.supervisor.session import Session
 from guard.verify import sandbox
 from guard.verify.compare import check_fields
-from guard.verify.fields import Fields
-from guard.verify.findings import Report, Resume
-from guard.verify.sandbox import Relocation, Sandbox, mirrored
-from guard.verify.subjects import of_run
+from guard.verify.fields import FieldFilter
+from guard.verify.findings import Resume, VerifyReport
+from guard.verify.sandbox import Relocation, Sandbox, open_sandbox
+from guard.verify.sides import side_of_run
 
 if TYPE_CHECKING:
     from guard.supervisor.attempt import Outcome
@@ -161,7 +161,9 @@ def _started_over(replay: RunFolder, start: Checkpoint, step: int) -> bool:
     return False
 
 
-def with_resume(report: Report, replay: RunFolder, unproven: str | None) -> Report:
+def with_resume_check(
+    report: VerifyReport, replay: RunFolder, unproven: str | None
+) -> VerifyReport:
     number = replay.read_manifest().attempts[-1].resumed_from
     step = next((c.step for c in recorded_checkpoints(replay) if c.number == number), None)
     resume = Resume(from_step=step, unproven=unproven)
@@ -171,7 +173,7 @@ def with_resume(report: Report, replay: RunFolder, unproven: str | None) -> Repo
 class ReplayOptions(Struct, kw_only=True):
     flags: Mapping[str, Typed]
     secrets: Secrets
-    fields: Fields
+    fields: FieldFilter
     extra_inputs: list[Path]  # what the script needs, but the run did not record
     interrupt: bool
     in_place: bool
@@ -186,7 +188,7 @@ class Replay(Struct, kw_only=True):
 
 
 @contextmanager
-def prepared(
+def prepare_replay(
     original: RunFolder, wishes: ReplayOptions, on_progress: OnProgress
 ) -> Iterator[Replay]:
     """Raises GuardError, as early as it can: a replay may take days."""
@@ -198,7 +200,7 @@ def prepared(
     flags = {"name": f"{manifest.name}-replay", "timeout": "none", **wishes.flags}
     with ExitStack() as stack:
         if manifest.git:
-            mirror = stack.enter_context(mirrored(original.runs_dir))
+            mirror = stack.enter_context(open_sandbox(original.runs_dir))
             job = _in_scratch(original, manifest, mirror, flags, wishes, on_progress)
         else:
             mirror, job = None, recorded_job(original, flags, wishes.secrets)
@@ -238,12 +240,12 @@ def _scratch_plan(original: RunFolder, job: Job, in_place: bool) -> OutputPlan:
     return plan
 
 
-def _check(original: RunFolder, manifest: Manifest, fields: Fields) -> None:
+def _check(original: RunFolder, manifest: Manifest, fields: FieldFilter) -> None:
     if manifest.state in LIVE_STATES:
         raise GuardError(f"{original.id} is {manifest.state}; replay it once it has ended")
     if manifest.parent and manifest.parent.kind == "replay":
         raise GuardError(f"{original.id} is itself a replay; replay {manifest.parent.run_id}")
-    subject = of_run(original)
+    subject = side_of_run(original)
     check_fields(fields, [subject])
     if not subject.checkpoints and not subject.metrics:
         raise GuardError(f"{original.id} has no checkpoint or metric to compare a replay with")
@@ -286,7 +288,7 @@ def _data_warnings(
     original: RunFolder,
     manifest: Manifest,
     mirror: Sandbox | None,
-    fields: Fields,
+    fields: FieldFilter,
     on_progress: OnProgress,
 ) -> Iterator[str]:
     for entry, problem in sandbox.put_data(original, manifest, mirror, on_progress):

@@ -64,7 +64,7 @@ print("\\nguard", ascii(found))
 
 
 @contextmanager
-def mirrored(runs_dir: Path) -> Iterator["Sandbox"]:
+def open_sandbox(runs_dir: Path) -> Iterator["Sandbox"]:
     """Beside the runs, so that the replay's checkpoints can be moved to its folder for free."""
     folder = runs_dir / REPLAYS_FOLDER
     folder.mkdir(exist_ok=True)

@@ -14,10 +14,10 @@ from guard.runs.lookup import all_runs
 from guard.runs.records import Checkpoint, CheckpointState
 from guard.runs.run import RecordError, RunFolder
 from guard.supervisor.recovery import read_or_recover
-from guard.verify.subjects import hashed
+from guard.verify.sides import hashed
 
 
-class Maker(Struct, kw_only=True):
+class FileOrigin(Struct, kw_only=True):
     run_id: str
     step: int | None = None
     path: str  # where the run wrote it
@@ -27,7 +27,7 @@ class Maker(Struct, kw_only=True):
 
 
 class Answer(NamedTuple):
-    makers: list[Maker]
+    makers: list[FileOrigin]
     problems: list[str]  # with runs that could not be searched
 
 
@@ -53,7 +53,7 @@ def _mentions(run: RunFolder, hashes: set[str]) -> bool:
     return False
 
 
-def _makers(run: RunFolder, hashes: set[str], *, is_folder: bool) -> Iterator[Maker]:
+def _makers(run: RunFolder, hashes: set[str], *, is_folder: bool) -> Iterator[FileOrigin]:
     """A folder must hold all of a checkpoint's files; a file may be any one of them."""
     listed: set[str] = set()
     for checkpoint in recorded_checkpoints(run, read_or_recover(run)):
@@ -64,11 +64,11 @@ def _makers(run: RunFolder, hashes: set[str], *, is_folder: bool) -> Iterator[Ma
             yield _maker(run, checkpoint, checkpoint.path if is_folder else matching[0])
     for path, sha256 in run.read_manifest().artifact_hashes.items():
         if sha256 in hashes and path not in listed:
-            yield Maker(run_id=run.id, path=os.fspath(run.resolve(path)))
+            yield FileOrigin(run_id=run.id, path=os.fspath(run.resolve(path)))
 
 
-def _maker(run: RunFolder, checkpoint: Checkpoint, path: str) -> Maker:
-    return Maker(
+def _maker(run: RunFolder, checkpoint: Checkpoint, path: str) -> FileOrigin:
+    return FileOrigin(
         run_id=run.id,
         step=checkpoint.step,
         path=os.fspath(run.resolve(path)),
