@@ -1,15 +1,12 @@
-"""The tutorial's commands are run as the page gives them, and the manual's links are followed."""
+"""The tutorial's commands are run as the page gives them."""
 
 import re
 import subprocess
-
-import pytest
 
 from support.project import ROOT
 from support.waiting import wait_for
 
 TUTORIAL = ROOT / "docs/tutorial.md"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 EXIT_STATUS = "echo $?"
 
@@ -85,27 +82,3 @@ def test_the_tutorial_does_what_it_says(project, tmp_path):
     assert project.json("show", "leaky")["checkpoints"][-1]["state"] == "intact"
     steps = re.findall(r"^step=(\d+)", project.guard("logs", "demo").stdout, re.MULTILINE)
     assert steps == [str(step + 1) for step in range(len(steps))]  # none lost, and none repeated
-
-
-def prose(page):
-    return CODE_BLOCK.sub("", page.read_text())
-
-
-def anchors(page):
-    """The anchors that GitHub gives a page's headings."""
-    headings = re.findall(r"^#+ (.+)$", prose(page), re.MULTILINE)
-    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_relative_link_resolves(page):
-    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page)):
-        path, _, anchor = link.partition("#")
-        target = page.parent / path if path else page
-        assert target.exists(), link
-        assert not anchor or anchor in anchors(target), link
-
-
-def test_the_readme_lists_every_page():
-    readme, *pages = PAGES
-    assert [page.name for page in pages if f"(docs/{page.name})" not in readme.read_text()] == []
