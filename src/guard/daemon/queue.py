@@ -1,6 +1,6 @@
 """The queue on disk: two files for each job, from its submission until its run has ended.
 
-These are a stored format, which docs/queue.md describes: add fields with defaults, and never
+These are a stored format, which docs/formats.md describes: add fields with defaults, and never
 rename or retype one.
 """
 
