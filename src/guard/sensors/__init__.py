@@ -1,1 +1,8 @@
-"""Memory, disk and GPUs, as readings. What cannot be read is None, never zero."""
+"""Sensors: readings of the machine and of a run's processes, one module for each resource.
+
+A value that cannot be read is None, never zero. Sensors decide nothing; policy/ does.
+
+To add a sensor, write a module here, sample it in supervisor/samplers.py, and compare its reading
+with a limit in policy/. To add a GPU vendor, implement `Driver` and `Card` of gpu/base.py in a
+module beside gpu/nvidia.py, and list the driver in `DRIVERS` in gpu/__init__.py.
+"""

@@ -1,4 +1,4 @@
-"""Free disk space."""
+"""Free space on the disks that a run writes to."""
 
 import os
 from collections.abc import Iterable
@@ -7,7 +7,10 @@ from guard.policy.readings import Disk
 
 
 def read_disks(folders: Iterable[str]) -> list[Disk]:
-    """The space under each folder. One that is gone is read through its nearest parent."""
+    """Read the filesystem of each folder, or of its nearest parent if the folder is gone.
+
+    A filesystem that cannot be read is left out.
+    """
     return [disk for folder in folders if (disk := _read(folder))]
 
 

@@ -1,13 +1,8 @@
-"""How much memory is left: the machine's, or that of the cgroup with the least room.
+"""How much RAM is left: on the machine, or in the cgroup with the least room.
 
 In a container /proc/meminfo describes the host, so the cgroups are read as well. Near a limit this
-is polled 200 times a second, hence the open descriptors and the parsing of a few fields only.
-
-Where this process's memory cgroup and its ancestors are mounted.
-
-Free space.
-
-Whether the kernel's OOM killer took one of a run's processes.
+is polled 200 times a second, so it keeps its files open and parses a few fields only. psutil does
+neither, and knows no cgroups.
 """
 
 import os
@@ -21,50 +16,6 @@ from guard.core import procfs
 from guard.core.units import KIB
 
 
-class Cgroup(NamedTuple):
-    path: Path
-    version: int
-    topmost: bool  # of those that can be seen from here
-
-
-def memory_cgroups(root: Path) -> list[Cgroup]:
-    """Our own first, then each ancestor that is visible. Empty if none is mounted."""
-    rows = (line.split(":", 2) for line in _lines(root / "proc/self/cgroup"))
-    paths = {name: path for _, names, path in rows for name in names.split(",")}
-    # A controller belongs to one hierarchy, so on a hybrid system version 2 does not have it.
-    version, own = (1, paths["memory"]) if "memory" in paths else (2, paths.get(""))
-    if own is None or ".." in own.split("/"):  # outside our cgroup namespace
-        return []
-    for shown, mount_point in _mounts(root, version):
-        if PurePosixPath(own).is_relative_to(shown):
-            inside = PurePosixPath(own).relative_to(shown)
-            return [
-                Cgroup(root / mount_point.lstrip("/") / part, version, topmost=not part.parts)
-                for part in (inside, *inside.parents)
-            ]
-    return []
-
-
-def _mounts(root: Path, version: int) -> list[tuple[str, str]]:
-    """The cgroup that each mount of that hierarchy shows, and where."""
-    found = []
-    for line in _lines(root / "proc/self/mountinfo"):
-        mount, _, filesystem = line.partition(" - ")
-        kind, options = filesystem.partition(" ")[0], filesystem.rpartition(" ")[2].split(",")
-        if kind == "cgroup2" if version == 2 else kind == "cgroup" and "memory" in options:
-            shown, mount_point = map(_unescaped, mount.split(" ")[3:5])
-            found.append((shown, mount_point))
-    return found
-
-
-def _lines(path: Path) -> list[str]:
-    return [os.fsdecode(line) for line in procfs.read(str(path)).splitlines()]
-
-
-def _unescaped(field: str) -> str:
-    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
-
-
 class MemoryReading(NamedTuple):
     total_bytes: int
     available_bytes: int
@@ -72,11 +23,13 @@ class MemoryReading(NamedTuple):
 
 
 class SystemMemory:
+    """Reads total and available RAM, under the tightest cgroup limit if there is one."""
+
     def __init__(self, root: Path = Path("/")) -> None:
         meminfo = root / "proc/meminfo"
         self._meminfo = _PolledFile(meminfo)
         machine_bytes = procfs.fields(procfs.read(str(meminfo))).get("MemTotal", 0)
-        limits = map(_Limit, memory_cgroups(root))
+        limits = map(_CgroupLimit, memory_cgroups(root))
         self._limits = [limit for limit in limits if limit.is_below(machine_bytes)]
 
     def read(self) -> MemoryReading:
@@ -98,10 +51,10 @@ class SystemMemory:
         return MemoryReading(total, available, held)
 
 
-class _Limit:
+class _CgroupLimit:
     """One cgroup's memory limit, and the room under it."""
 
-    def __init__(self, cgroup: Cgroup) -> None:
+    def __init__(self, cgroup: "MemoryCgroup") -> None:
         folder, v2 = cgroup.path, cgroup.version == 2
         self._limit = _PolledFile(folder / ("memory.max" if v2 else "memory.limit_in_bytes"))
         self._usage = _PolledFile(folder / ("memory.current" if v2 else "memory.usage_in_bytes"))
@@ -112,7 +65,7 @@ class _Limit:
             if v2
             else (b"total_active_file ", b"total_inactive_file ")
         )
-        # Version 1 also tells the limits of ancestors that a container cannot see.
+        # Version 1 also reports the limits of ancestors that a container cannot see.
         self._has_hidden_limits = cgroup.topmost and not v2
 
     def is_below(self, machine_bytes: int) -> bool:
@@ -134,12 +87,14 @@ class _Limit:
 
 
 class _PolledFile:
+    """A small file of /proc or /sys that stays open between reads."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._descriptor: int | None = None
 
     def read(self) -> bytes:
-        """The contents now, with a newline before the first line as before every other."""
+        """The contents, after a newline so that `_number` can find the first line too."""
         if self._descriptor is None:
             self._descriptor = os.open(self.path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor).atexit = False
@@ -147,7 +102,53 @@ class _PolledFile:
 
 
 def _number(data: bytes, name: bytes) -> int:
+    """The number on the line that starts with `name`. Raises ValueError if there is none."""
     start = data.find(b"\n" + name)
     if start < 0:
         raise ValueError(f"no {name.decode().strip(': ')} in it")
     return int(data[start + 1 + len(name) : data.index(b"\n", start + 1)].removesuffix(b"kB"))
+
+
+class MemoryCgroup(NamedTuple):
+    path: Path
+    version: int
+    topmost: bool  # no ancestor of it is visible to this process
+
+
+def memory_cgroups(root: Path) -> list[MemoryCgroup]:
+    """This process's memory cgroup, then each visible ancestor. Empty if none is mounted."""
+    rows = (line.split(":", 2) for line in _lines(root / "proc/self/cgroup"))
+    paths = {name: path for _, names, path in rows for name in names.split(",")}
+    # A controller belongs to one hierarchy, so on a hybrid system version 2 does not have it.
+    version, own = (1, paths["memory"]) if "memory" in paths else (2, paths.get(""))
+    if own is None or ".." in own.split("/"):  # outside our cgroup namespace
+        return []
+    for mount_root, mount_point in _mounts(root, version):
+        if PurePosixPath(own).is_relative_to(mount_root):
+            inside = PurePosixPath(own).relative_to(mount_root)
+            return [
+                MemoryCgroup(root / mount_point.lstrip("/") / part, version, topmost=not part.parts)
+                for part in (inside, *inside.parents)
+            ]
+    return []
+
+
+def _mounts(root: Path, version: int) -> list[tuple[str, str]]:
+    """For each mount of the memory hierarchy: the cgroup at its root, and its mount point."""
+    found = []
+    for line in _lines(root / "proc/self/mountinfo"):
+        mount, _, filesystem = line.partition(" - ")
+        kind, options = filesystem.partition(" ")[0], filesystem.rpartition(" ")[2].split(",")
+        has_memory_v1 = kind == "cgroup" and "memory" in options
+        if (version == 2 and kind == "cgroup2") or (version == 1 and has_memory_v1):
+            mount_root, mount_point = map(_unescaped, mount.split(" ")[3:5])
+            found.append((mount_root, mount_point))
+    return found
+
+
+def _lines(path: Path) -> list[str]:
+    return [os.fsdecode(line) for line in procfs.read(str(path)).splitlines()]
+
+
+def _unescaped(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)

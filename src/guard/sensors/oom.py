@@ -1,4 +1,4 @@
-"""OOM kills."""
+"""Whether the kernel's OOM killer killed one of a run's processes."""
 
 import os
 import re
@@ -18,11 +18,12 @@ _COUNTS_KEPT = 6
 
 
 class OomEvidence:
-    """Make one as the run starts.
+    """Watches for OOM kills from the moment it is created, which should be as the run starts.
 
     The kernel's log names each victim, but is usually closed to users, and in a container gives
-    the host's pids. Then a count of victims has to do, and only a rise in the last `recent_s`
-    counts: torchrun can take 30 s to exit after losing a rank, and last week's kill is no evidence.
+    the host's pids. The fallback is the kernel's count of victims. Only a rise in the last
+    `recent_s` is evidence: torchrun can take 30 s to exit after losing a rank, but a kill last
+    week says nothing.
     """
 
     def __init__(self, root: Path = Path("/"), recent_s: float = 60.0) -> None:
@@ -37,7 +38,7 @@ class OomEvidence:
         threading.Thread(target=_sample, args=arguments, name="oom-count", daemon=True).start()
 
     def killed(self, pids: Collection[int]) -> bool:
-        """Ask only about a death by SIGKILL: a count cannot tell whose process it was."""
+        """Whether one of `pids` was a victim. The count names none, so ask only after a SIGKILL."""
         if self._log is None:
             before, now = self._counts[0], _count(self._counter)
             return before is not None and now is not None and now > before
@@ -46,6 +47,7 @@ class OomEvidence:
 
 
 def _open_log(root: Path) -> int | None:
+    """Open the kernel's log at its end, if it is readable and its pids are the same as ours."""
     with suppress(OSError):
         if os.readlink(root / "proc/self/ns/pid") == _HOST_PID_NAMESPACE:
             descriptor = os.open(root / "dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
@@ -60,7 +62,7 @@ def _drain(log: int) -> bytes:
         try:
             records.append(os.read(log, 65536))
         except BrokenPipeError:
-            continue  # the ring overtook us, and the next read starts at its oldest record
+            continue  # records were overwritten, and the next read starts at the oldest left
         except OSError:
             break
         if not records[-1]:
@@ -69,6 +71,7 @@ def _drain(log: int) -> bytes:
 
 
 def _nearest_counter(root: Path) -> Path:
+    """The file that counts OOM kills in the smallest cgroup around us, or on the whole machine."""
     names = {1: "memory.oom_control", 2: "memory.events"}
     files = (cgroup.path / names[cgroup.version] for cgroup in memory_cgroups(root))
     return next((file for file in files if _count(file) is not None), root / "proc/vmstat")
@@ -80,7 +83,7 @@ def _count(counter: Path) -> int | None:
 
 
 def _sample(counts: weakref.ref[deque[int | None]], counter: Path, interval_s: float) -> None:
-    """Keep the counts fresh for as long as their owner exists."""
+    """Append a count every `interval_s`, until the `OomEvidence` is garbage-collected."""
     while True:
         time.sleep(interval_s)
         if (kept := counts()) is None:

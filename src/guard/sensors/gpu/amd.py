@@ -2,39 +2,62 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import ClassVar
 
 from msgspec.structs import replace
 
 from guard.core import procfs
 from guard.core.units import KIB, MIB
 from guard.runs.records import Gpu
-from guard.sensors.card import Use, cards_in, choose
+from guard.sensors.gpu.base import CardRatings, CardUsage, apply_device_list, cards_in
 
-_LOOKS_PER_SCAN = 5  # a loader worker has hundreds of descriptors, so they are not listed each time
+_READS_PER_SCAN = 5  # a loader worker has hundreds of descriptors, so they are not listed each time
 _UNITS = {"": 1, "KiB": KIB, "MiB": MIB}
 
 
-class Amd:
+class AmdDriver:
+    """The `Driver` for AMD."""
+
+    vendor: ClassVar[str] = "amd"
+    visibility_variables: ClassVar[tuple[str, ...]] = (
+        "HIP_VISIBLE_DEVICES",
+        "ROCR_VISIBLE_DEVICES",
+    )
+    problem: str | None = None
+
     def __init__(self, root: Path) -> None:
         self._root = root
         drm = root / "sys/class/drm"
         devices = [drm / f"card{n}/device" for n in _numbered(drm, r"card(\d+)")]
-        ours = [device for device in devices if os.path.exists(device / "mem_info_vram_total")]
-        self.cards = [AmdCard(root, device, index) for index, device in enumerate(ours)]
-        self.version = _text(root / "sys/module/amdgpu/version") if ours else None
+        amdgpu = [device for device in devices if os.path.exists(device / "mem_info_vram_total")]
+        self.cards = [AmdCard(root, device, index) for index, device in enumerate(amdgpu)]
+        self.version = _text(root / "sys/module/amdgpu/version") if amdgpu else None
 
     def visible(self, environ: Mapping[str, str]) -> list["AmdCard"]:
-        """ROCr chooses first, and HIP numbers what is left. HIP also obeys CUDA's variable."""
+        """ROCr's list applies first, and HIP's (or else CUDA's) numbers the remaining cards."""
         if not self.cards:
             return []
         hip = environ.get("HIP_VISIBLE_DEVICES", environ.get("CUDA_VISIBLE_DEVICES"))
-        return cards_in(choose(hip, choose(environ.get("ROCR_VISIBLE_DEVICES"), self._slots())))
+        slots = apply_device_list(environ.get("ROCR_VISIBLE_DEVICES"), self._slots())
+        return cards_in(apply_device_list(hip, slots))
+
+    def variables_for(self, uuids: Sequence[str]) -> dict[str, str]:
+        cards = {card.uuid: card for card in self.cards}
+        names = [self._rocm_name(cards[uuid]) for uuid in uuids if uuid in cards]
+        return {"ROCR_VISIBLE_DEVICES": ",".join(names)} if names else {}
+
+    def _rocm_name(self, card: "AmdCard") -> str:
+        """The card's UUID or, as ROCm gives none to a card without a serial number, its index."""
+        if card.matches(card.uuid):
+            return card.uuid
+        in_order = self.visible({})
+        return str(in_order.index(card)) if card in in_order else "-1"
 
     def _slots(self) -> list[list["AmdCard"]]:
-        """ROCm numbers the cards in the order of the compute driver's topology."""
+        """The cards that each ROCm device number could be, from the compute driver's topology."""
         nodes = self._root / "sys/class/kfd/kfd/topology/nodes"
         properties = (procfs.read(f"{nodes}/{n}/properties") for n in _numbered(nodes, r"(\d+)"))
         minors = (procfs.fields(data).get("drm_render_minor") for data in properties)
@@ -43,12 +66,14 @@ class Amd:
 
 
 class AmdCard:
+    """The `Card` for one AMD GPU, whose folder in /sys is `device`."""
+
     def __init__(self, root: Path, device: Path, index: int) -> None:
         self._proc = root / "proc"
         self._device = device
         self._address = os.path.basename(os.path.realpath(device))
         self._descriptors: dict[int, list[str]] = {}
-        self._looks = 0
+        self._reads = 0
         number = min(_numbered(device / "hwmon", r"hwmon(\d+)"), default=0)
         self._hwmon = device / f"hwmon/hwmon{number}"
         # Sensor 1 is the die's edge. Sensor 2, its hottest spot, is built to run past 100 °C, and
@@ -66,19 +91,24 @@ class AmdCard:
             vram_total_bytes=_integer(device / "mem_info_vram_total"),
         )
 
-    def is_called(self, identifier: str) -> bool:
+    def matches(self, identifier: str) -> bool:
         return identifier.startswith("GPU-") and self.uuid.lower().startswith(identifier.lower())
 
     def identity(self) -> Gpu:
         return self._identity
 
+    def ratings(self) -> CardRatings:
+        return CardRatings()
+
     def temperature_c(self) -> float | None:
         return _scaled(self._hwmon / f"{self._sensor}_input", 1000)
 
-    def use(self, pids: Collection[int]) -> Use:
-        known = self._descriptors if self._looks % _LOOKS_PER_SCAN else {}
-        self._looks += 1
-        self._descriptors = {pid: known[pid] if pid in known else self._scan(pid) for pid in pids}
+    def usage(self, pids: Collection[int]) -> CardUsage:
+        known = self._descriptors if self._reads % _READS_PER_SCAN else {}
+        self._reads += 1
+        self._descriptors = {
+            pid: known[pid] if pid in known else self._find_descriptors(pid) for pid in pids
+        }
         clients: dict[str | None, int | None] = {}  # forked workers share their parent's client
         for path in (path for paths in self._descriptors.values() for path in paths):
             info = dict(re.findall(r"(?m)^([\w-]+):\s*(.*)$", _text(path) or ""))
@@ -86,7 +116,10 @@ class AmdCard:
                 clients[info.get("drm-client-id")] = _vram_bytes(info)
         held = [size for size in clients.values() if size is not None]
         # Starting ROCm opens every card, so only memory on one shows that it is in use.
-        return Use(any(held), sum(held) if held or not clients else None)
+        return CardUsage(any(held), sum(held) if held or not clients else None)
+
+    def pids(self) -> list[int]:
+        return []  # `usage` can only inspect processes that it is given
 
     def read(self) -> Gpu:
         power_w = _scaled(self._hwmon / "power1_average", 1e6)
@@ -99,7 +132,7 @@ class AmdCard:
             lost=not os.path.exists(self._device / "mem_info_vram_total"),
         )
 
-    def _scan(self, pid: int) -> list[str]:
+    def _find_descriptors(self, pid: int) -> list[str]:
         """The fdinfo file of each descriptor that the process has on this card."""
         nodes = [f"/dev/dri/renderD{minor}" for minor in self.render_minors]
         process, found = f"{self._proc}/{pid}", []
