@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 from guard.core import clock, procfs
 from guard.core.errors import GuardError
 from guard.core.text import plural
-from guard.daemon.gpus import Surveyor
+from guard.daemon.gpus import GpuScanner
 from guard.daemon.log import log
 from guard.daemon.queue import Queue, make_private
 from guard.daemon.scheduler import Scheduler
@@ -33,7 +33,7 @@ class DaemonOptions(NamedTuple):
 
 def serve(options: DaemonOptions) -> NoReturn:
     """Until a signal. Raises GuardError if it cannot begin."""
-    queue, surveyor = Queue(), Surveyor(options.share_with)
+    queue, scanner = Queue(), GpuScanner(options.share_with)
     _become_the_only_one(queue)
     os.chdir("/")  # so as to keep no disk from being unmounted
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -42,9 +42,9 @@ def serve(options: DaemonOptions) -> NoReturn:
         from guard.daemon.prometheus import export
 
         log(f"metrics are at {export(queue.state, *options.metrics)}")
-    scheduler = Scheduler(queue, surveyor, options.cpu_jobs)
+    scheduler = Scheduler(queue, scanner, options.cpu_jobs)
     scheduler.take_over()
-    publisher = _Publisher(queue, surveyor, scheduler)
+    publisher = _Publisher(queue, scanner, scheduler)
     log(f"the daemon is running, with its queue in {queue.folder}.")
     complaint = None
     while True:
@@ -78,8 +78,8 @@ def _leave(number: int, frame: object) -> NoReturn:
 
 
 class _Publisher:
-    def __init__(self, queue: Queue, surveyor: Surveyor, scheduler: Scheduler) -> None:
-        self._state, self._surveyor, self._scheduler = queue.state, surveyor, scheduler
+    def __init__(self, queue: Queue, scanner: GpuScanner, scheduler: Scheduler) -> None:
+        self._state, self._scanner, self._scheduler = queue.state, scanner, scheduler
         self._systemd = sd_notify.Notifier(sd_notify.own_variables())
         self._daemon, self._memory, self._cpu = this_supervisor(), SystemMemory(), _cpu_percents()
         self._due_s = 0.0
@@ -90,7 +90,7 @@ class _Publisher:
         if time.monotonic() < self._due_s and last and last.waiting == waiting:
             return
         self._due_s = time.monotonic() + _STATUS_EVERY_S
-        (cards, problem), memory = self._surveyor.survey(), self._memory.read()
+        (cards, problem), memory = self._scanner.scan(), self._memory.read()
         if problem and problem != (last and last.gpu_problem):
             log(f"warning: {problem}. Jobs that need a GPU wait.")
         users = {gpu.uuid: user for gpu, user in cards if user} | self._scheduler.holders

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from guard.core import clock
 from guard.core.errors import GuardError
 from guard.core.text import printable
-from guard.daemon.gpus import find_neighbours
+from guard.daemon.gpus import find_live_runs
 from guard.daemon.queue import Queue
 from guard.daemon.queue_commands import list_jobs
 from guard.daemon.status import MachineStatus, read_status
@@ -75,7 +75,7 @@ class _Files(Collector):
         counts = Counter(job.state for job in list_jobs(Queue(self._state).entries(), machine))
         for state in ("started", "parked", "queued", "held"):
             yield "queue_jobs", {"state": state}, counts[state]
-        statuses = filter(None, (neighbour.run.read_status() for neighbour in find_neighbours()))
+        statuses = filter(None, (live.run.read_status() for live in find_live_runs()))
         for status in {status.run_id: status for status in statuses}.values():
             yield from _run(status)
 

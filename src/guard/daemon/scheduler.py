@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from guard.core import procfs
 from guard.daemon import systemd
 from guard.daemon.admission import Admissions, CardState, RunningJob, plan
-from guard.daemon.gpus import GpuLocks, Neighbour, Surveyor, find_neighbours
+from guard.daemon.gpus import GpuLocks, GpuScanner, LiveRun, find_live_runs
 from guard.daemon.jobs import RunningJobs
 from guard.daemon.log import log
 from guard.daemon.preemption import Preemptor
@@ -24,13 +24,13 @@ _WRITES_PER_TURN = 20  # each is synced, and a thousand jobs may have news at on
 
 
 class Scheduler:
-    def __init__(self, queue: Queue, surveyor: Surveyor, cpu_jobs: int) -> None:
-        self._queue, self._surveyor, self._cpu_jobs = queue, surveyor, cpu_jobs
+    def __init__(self, queue: Queue, scanner: GpuScanner, cpu_jobs: int) -> None:
+        self._queue, self._scanner, self._cpu_jobs = queue, scanner, cpu_jobs
         self._tenancy, self._lender = RunningJobs(queue), Preemptor(queue)
         self._memory, self._claims = SystemMemory(), GpuLocks()
         self._entries: list[QueueEntry] = []
         self._read_as_of_ns: int | None = None
-        self._neighbours: list[Neighbour] = []
+        self._live_runs: list[LiveRun] = []
         self._unreadable: dict[str, str] = {}  # by run id: what is wrong with its folder
         self._recorded: dict[str, Obstacle | None] = {}  # by run id: what its manifest says
         self.waiting: dict[str, str] = {}
@@ -112,12 +112,12 @@ class Scheduler:
         self, ready: list[QueueEntry], tenants: list[RunningJob], own_runs: set[str]
     ) -> Admissions:
         wants_cards = any(entry.gpus for entry in ready)
-        surveyed = self._surveyor.survey().cards if wants_cards else []
-        cards = [CardState(gpu, user or self._claims.rival(gpu.uuid)) for gpu, user in surveyed]
+        scanned = self._scanner.scan().cards if wants_cards else []
+        cards = [CardState(gpu, user or self._claims.other_user(gpu.uuid)) for gpu, user in scanned]
         machine = Machine(*self._memory.read()[:2])
 
         def attempt() -> Admissions:
-            others = (n for n in self._neighbours if cards and str(n.run.path) not in own_runs)
+            others = (n for n in self._live_runs if cards and str(n.run.path) not in own_runs)
             taken = {uuid: other.run.id for other in others for uuid in other.cards()}
             seen = [CardState(gpu, taken.get(gpu.uuid, user)) for gpu, user in cards]
             return plan(ready, tenants, seen, machine, self._cpu_jobs)
@@ -125,13 +125,14 @@ class Scheduler:
         decided = attempt()
         if not any(gpus for _, gpus in decided.start):
             return decided
-        self._neighbours = find_neighbours()
+        self._live_runs = find_live_runs()
         return attempt()
 
     def _start_all(self, chosen: list[tuple[QueueEntry, list[Gpu]]]) -> None:
         """Up to the first that does not start, after which the plan no longer holds."""
         for entry, gpus in chosen:
-            uuids, variables = [gpu.uuid for gpu in gpus], self._surveyor.variables(gpus)
+            uuids = [gpu.uuid for gpu in gpus]
+            variables = self._scanner.variables_for(uuids)
             may_start = self._is_startable(entry) and self._claims.take(uuids)
             if not (may_start and self._tenancy.start(entry, gpus, variables)):
                 return

@@ -16,7 +16,7 @@ from guard.core.atomic import sync_folder
 from guard.core.errors import GuardError, StartError, UsageError
 from guard.core.text import plural
 from guard.core.units import format_size
-from guard.daemon.gpus import CHOOSING_VARIABLES, Surveyor
+from guard.daemon.gpus import GpuScanner
 from guard.daemon.queue import Queue, QueueEntry, Submission
 from guard.daemon.waiting import (
     Dependencies,
@@ -28,6 +28,7 @@ from guard.runs.lookup import find_run
 from guard.runs.records import Limits, Manifest, Reason
 from guard.runs.run import RunFolder, create_run
 from guard.runs.writer import RunWriter
+from guard.sensors.gpu import VISIBILITY_VARIABLES
 from guard.sensors.memory import SystemMemory
 from guard.supervisor.job import Job
 
@@ -86,23 +87,23 @@ def _cards(job: Job, wanted: int | None) -> tuple[int, list[str] | None]:
     """How many it gets, and among which."""
     if wanted == 0:
         return 0, None
-    surveyor = Surveyor()
-    if problem := surveyor.survey().problem:
+    scanner = GpuScanner()
+    if problem := scanner.scan().problem:
         raise GuardError(f"{problem}. For a job that needs no GPU, add --gpus 0")
-    visible = surveyor.visible(job.environment)
-    chosen_by = [name for name in CHOOSING_VARIABLES if name in job.environment]
+    visible = scanner.visible(job.environment)
+    chosen_by = [name for name in VISIBILITY_VARIABLES if name in job.environment]
     if wanted is None:
         # A list that names no card is a slip, unless it is the usual way to ask for none.
-        wanted = int(bool(visible) or _hides_by_mistake(job, chosen_by, surveyor))
+        wanted = int(bool(visible) or _hides_by_mistake(job, chosen_by, scanner))
     if wanted > len(visible):
         where = f"{chosen_by[0]} leaves" if chosen_by else "this machine has"
         raise UsageError(f"the job needs {plural(wanted, 'GPU')}, and {where} {len(visible)}")
     return wanted, visible if chosen_by else None
 
 
-def _hides_by_mistake(job: Job, chosen_by: list[str], surveyor: Surveyor) -> bool:
+def _hides_by_mistake(job: Job, chosen_by: list[str], scanner: GpuScanner) -> bool:
     on_purpose = any(job.environment[name].strip() in ("", "-1") for name in chosen_by)
-    return not on_purpose and bool(surveyor.visible({}))
+    return not on_purpose and bool(scanner.visible({}))
 
 
 def _earlier_run(queue: Queue, runs_dir: Path, reference: str) -> RunFolder:
