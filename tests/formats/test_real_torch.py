@@ -35,7 +35,7 @@ def every_dtype(torch):
 
 
 def rebuilt(torch, path):
-    """Each tensor, made from nothing but what `tensors` says of it."""
+    """Each tensor, built only from what `find_tensors` reports about it."""
     data = path.read_bytes()
     return {
         t.name: torch.tensor(list(data[t.offset : t.offset + t.size_bytes]), dtype=torch.uint8)

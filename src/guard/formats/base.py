@@ -1,15 +1,17 @@
-"""What the readers of every format share: tensors, findings, and a bounded view of a file."""
+"""Types, limits and helpers that the readers of all formats share."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-# Past these a file is `unchecked`. They bound the time and memory that any file can cost.
+# These limits bound the time and memory spent on one file. A file over any of them is unchecked.
 MAX_HEADER_BYTES = 16 * 1024 * 1024  # JSON, or a zip's directory: some 100,000 tensors
 MAX_TENSORS = 200_000
 MAX_NESTING = 100
 MAX_PICKLE_OPCODES = 2_000_000  # a tensor takes about 30
+
+UNREADABLE = "guard cannot read its format"
 
 STEP_KEYS = ("step", "global_step", "iter_num")
 _OPTIMIZER_NAME = re.compile(
@@ -17,7 +19,7 @@ _OPTIMIZER_NAME = re.compile(
     r"(?:$|[./])"
 )
 
-# torch's name, safetensors' name, torch's storage class, bytes in an element
+# torch's name, safetensors' name, torch's storage class, bytes per element
 DTYPES = (
     ("float64", "F64", "DoubleStorage", 8),
     ("float32", "F32", "FloatStorage", 4),
@@ -48,7 +50,7 @@ ITEM_BYTES = {name: size for name, _, _, size in DTYPES}
 
 
 class Torn(Exception):
-    """The file is in a known format, and is not whole."""
+    """The file is in a known format, but is truncated or corrupt."""
 
 
 class Unchecked(Exception):
@@ -77,7 +79,7 @@ class Tensor:
 
 @dataclass
 class Contents:
-    """What a whole file turned out to hold."""
+    """What a format's `check` found in an intact file."""
 
     format: str
     tensors: list[Tensor] = field(default_factory=list)
@@ -86,8 +88,16 @@ class Contents:
     has_tensors: bool = False
 
 
+@dataclass
+class SavedObject:
+    """One object that was saved to a file. A .distcp file holds several, other files one."""
+
+    tensors: list[Tensor]
+    root: object  # as `pickle.read_pickle` or `json.loads` gives it
+
+
 class ByteRange:
-    """Bytes `start` to `end` of a file. Asking for more than there is means that it was cut."""
+    """Bytes `start` to `end` of a file. Reading past the end raises Torn."""
 
     def __init__(self, file: BinaryIO, start: int = 0, end: int | None = None) -> None:
         self.file = file
@@ -105,6 +115,10 @@ class ByteRange:
             raise Torn(f"it ends at least {missing:,} bytes too soon")
         return ByteRange(self.file, self.start + offset, self.start + offset + size_bytes)
 
+    def require(self, size_bytes: int) -> None:
+        """Raise Torn if the range is shorter than `size_bytes`."""
+        self.part(0, size_bytes)
+
     def read(self, offset: int, size_bytes: int) -> bytes:
         self.file.seek(self.part(offset, size_bytes).start)
         if size_bytes > MAX_HEADER_BYTES:
@@ -119,6 +133,7 @@ class ByteRange:
 
 
 def find_step(top: Mapping[object, object]) -> int | None:
+    """The training step under one of STEP_KEYS in a checkpoint's top-level mapping."""
     for value in map(top.get, STEP_KEYS):
         if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value):
             return int(value)
@@ -130,10 +145,12 @@ def find_step(top: Mapping[object, object]) -> int | None:
 
 
 def names_optimizer(name: str) -> bool:
+    """Whether a tensor's dotted name marks it as optimizer state."""
     return _OPTIMIZER_NAME.search(name) is not None
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides, in elements, of a contiguous row-major tensor."""
     strides = [1] * len(shape)
     for axis in reversed(range(len(shape) - 1)):
         strides[axis] = strides[axis + 1] * max(shape[axis + 1], 1)

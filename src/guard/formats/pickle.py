@@ -1,6 +1,7 @@
-"""Reading a pickle without running it: what it would import or call becomes an inert record.
+"""Pickle files, parsed without running them: each import and call becomes an inert record.
 
-`pickletools.genops` would hold each embedded array in memory, and believes any length it is told.
+`pickletools.genops` is not used because it holds each embedded array in memory, and trusts any
+length in the file.
 """
 
 import hashlib
@@ -8,7 +9,15 @@ import struct
 from dataclasses import dataclass, field
 from typing import Any
 
-from guard.formats.base import MAX_PICKLE_OPCODES, ByteRange, Torn, Unchecked
+from guard.formats.base import (
+    MAX_PICKLE_OPCODES,
+    ByteRange,
+    Contents,
+    SavedObject,
+    Torn,
+    Unchecked,
+    find_step,
+)
 
 _MAX_TEXT_BYTES = 4096  # longer strings are data, not names, and are skipped
 _BUFFER_BYTES = 65536
@@ -30,13 +39,15 @@ _STOP = ord(".")
 
 @dataclass(eq=False, slots=True)
 class Global:
+    """A name that the pickle would import."""
+
     module: str
     name: str
 
 
 @dataclass(eq=False, slots=True)
 class Instance:
-    """What calling `maker` with `args` would have made, and what would have been put in it."""
+    """A call of `maker` with `args`, and the state and items that would be set on its result."""
 
     maker: object
     args: object
@@ -53,18 +64,39 @@ class Persistent:
 
 @dataclass
 class Pickle:
+    """A parsed pickle, with all of its persistent references and its length in the file."""
+
     root: object
     references: list[Persistent]
     size_bytes: int
 
 
-def read_pickle(window: ByteRange, *, digests: bool = False) -> Pickle:
-    """The pickle at the start of `window`.
+def has_magic(head: bytes) -> bool:
+    """Whether `head` opens a pickle of protocol 2 to 5."""
+    return b"\x80\x02" <= head[:2] <= b"\x80\x05"
 
-    Blobs and long strings come back empty, or with `digests` as text that tells them apart.
+
+def check(source: ByteRange) -> Contents:
+    try:
+        pickle = _read_whole_file(source, digests=False)
+    except Torn:
+        if b"joblib.numpy_pickle" in source.head(65536):
+            raise Unchecked("joblib puts raw arrays inside its pickles") from None
+        raise
+    return Contents("pickle", step=find_step(as_mapping(pickle.root)))
+
+
+def load(source: ByteRange) -> list[SavedObject]:
+    return [SavedObject([], _read_whole_file(source, digests=True).root)]
+
+
+def read_pickle(source: ByteRange, *, digests: bool = False) -> Pickle:
+    """Parse the pickle at the start of `source`. Raises Torn or Unchecked.
+
+    Bytes and long strings come back empty or, with `digests`, as their SHA-256 and size.
     """
     try:
-        return _Machine(window, digests).run()
+        return _Interpreter(source, digests).run()
     except (IndexError, KeyError, TypeError, ValueError):
         raise Torn("its pickle is damaged") from None
 
@@ -79,9 +111,18 @@ def as_mapping(value: object) -> dict[object, object]:
     return value if isinstance(value, dict) else {}
 
 
-class _Machine:
-    def __init__(self, window: ByteRange, digests: bool) -> None:
-        self._window = window
+def _read_whole_file(source: ByteRange, *, digests: bool) -> Pickle:
+    pickle = read_pickle(source, digests=digests)
+    if pickle.size_bytes < source.size_bytes:
+        raise Unchecked("more follows its first pickle")
+    return pickle
+
+
+class _Interpreter:
+    """The pickle stack machine, with records in place of imports and calls."""
+
+    def __init__(self, source: ByteRange, digests: bool) -> None:
+        self._window = source
         self._digests = digests
         self._position = 0
         self._buffer = b""
@@ -96,11 +137,12 @@ class _Machine:
             code = self._take(1)[0]
             if code == _STOP:
                 return Pickle(self._stack.pop(), self._references, self._position)
-            if not self._read_value(code):
-                self._combine(chr(code))
+            if not self._execute_simple(code):
+                self._execute(chr(code))
         raise Unchecked(f"its pickle is over the limit of {MAX_PICKLE_OPCODES:,} opcodes")
 
-    def _read_value(self, code: int) -> bool:
+    def _execute_simple(self, code: int) -> bool:
+        """Execute an opcode from the tables above. Returns False for any other opcode."""
         stack = self._stack
         if code in _PUTS:
             self._memo[self._integer(_PUTS[code])] = stack[-1]
@@ -115,14 +157,14 @@ class _Machine:
         elif code in _CONSTANTS:
             stack.append(_CONSTANTS[code])
         elif code in _BLOBS:
-            stack.append(self._pass_over(self._integer(_BLOBS[code])) or b"")
+            stack.append(self._skip_or_digest(self._integer(_BLOBS[code])) or b"")
         elif code in _IGNORED:
             self._skip(_IGNORED[code])
         else:
             return False
         return True
 
-    def _combine(self, code: str) -> None:
+    def _execute(self, code: str) -> None:
         stack = self._stack
         match code:
             case "(":  # MARK
@@ -208,10 +250,10 @@ class _Machine:
 
     def _text(self, size_bytes: int) -> str:
         if size_bytes > _MAX_TEXT_BYTES:
-            return self._pass_over(size_bytes)
+            return self._skip_or_digest(size_bytes)
         return self._take(size_bytes).decode(errors="replace")
 
-    def _pass_over(self, size_bytes: int) -> str:
+    def _skip_or_digest(self, size_bytes: int) -> str:
         if not self._digests:
             self._skip(size_bytes)
             return ""

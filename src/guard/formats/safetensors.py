@@ -1,5 +1,6 @@
 """safetensors: eight bytes of length, a JSON header, then the tensors with no gaps."""
 
+import json
 import math
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from guard.formats.base import (
     ITEM_BYTES,
     ByteRange,
     Contents,
+    SavedObject,
     Tensor,
     Torn,
     Unchecked,
@@ -18,7 +20,7 @@ from guard.formats.base import (
     names_optimizer,
 )
 
-_DTYPES = {theirs: name for name, theirs, _, _ in DTYPES if theirs}
+_DTYPES = {code: name for name, code, _, _ in DTYPES if code}
 _Size = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
@@ -28,14 +30,15 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[_Size, _Size]
 
 
-def looks_like_safetensors(head: bytes) -> bool:
+def has_magic(head: bytes) -> bool:
+    """The format has no magic number, so look for a plausible length and the start of JSON."""
     return head[4:8] == bytes(4) and head[8:10] == b'{"'
 
 
-def read_safetensors(window: ByteRange) -> Contents:
-    start = 8 + int.from_bytes(window.read(0, 8), "little")
+def check(source: ByteRange) -> Contents:
+    start = 8 + int.from_bytes(source.read(0, 8), "little")
     try:
-        header = msgspec.json.decode(window.read(8, start - 8), type=dict[str, msgspec.Raw])
+        header = msgspec.json.decode(source.read(8, start - 8), type=dict[str, msgspec.Raw])
         metadata = msgspec.json.decode(
             header.pop("__metadata__", b"{}"), type=dict[str, str] | None
         )
@@ -46,19 +49,25 @@ def read_safetensors(window: ByteRange) -> Contents:
         raise Unchecked("its header is nested too deeply") from None
     tensors, end = [], start
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
-        tensors.append(_tensor(name, entry, window, start))
+        tensors.append(_tensor(name, entry, source, start))
         if tensors[-1].offset != end:
             raise Torn("its tensors overlap or leave gaps")
         end += tensors[-1].size_bytes
-    if end != window.size_bytes:
-        raise Torn(f"{window.size_bytes - end:,} bytes follow its last tensor")
+    if end != source.size_bytes:
+        raise Torn(f"{source.size_bytes - end:,} bytes follow its last tensor")
     step = find_step(dict((metadata or {}).items()))
     return Contents("safetensors", tensors, step, any(map(names_optimizer, entries)), bool(tensors))
 
 
-def _tensor(name: str, entry: _Entry, window: ByteRange, start: int) -> Tensor:
+def load(source: ByteRange) -> list[SavedObject]:
+    tensors = check(source).tensors
+    header = json.loads(source.read(8, int.from_bytes(source.head(8), "little")))
+    return [SavedObject(tensors, header.get("__metadata__") or {})]
+
+
+def _tensor(name: str, entry: _Entry, source: ByteRange, start: int) -> Tensor:
     first, last = entry.data_offsets
-    place = window.part(start + first, last - first)
+    place = source.part(start + first, last - first)
     dtype = _DTYPES.get(entry.dtype, entry.dtype.lower())
     if dtype in ITEM_BYTES and math.prod(entry.shape) * ITEM_BYTES[dtype] != place.size_bytes:
         raise Torn("one of its tensors does not have the size of its shape")

@@ -3,14 +3,17 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from guard.formats import npz
 from guard.formats.base import (
     DTYPES,
     ITEM_BYTES,
     MAX_NESTING,
     MAX_PICKLE_OPCODES,
     MAX_TENSORS,
+    UNREADABLE,
     ByteRange,
     Contents,
+    SavedObject,
     Tensor,
     Torn,
     Unchecked,
@@ -18,13 +21,13 @@ from guard.formats.base import (
     names_optimizer,
 )
 from guard.formats.pickle import Global, Instance, Persistent, Pickle, as_mapping, read_pickle
-from guard.formats.zip import Member
+from guard.formats.zip import ZipMember, read_archives
 
 LEGACY_MAGIC = b"\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 _STORAGE_DTYPES = {storage: name for name, _, storage, _ in DTYPES if storage}
 _REBUILDERS = {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_qtensor"}
-_MODULE_INTERNALS = {"_modules", "_parameters", "_buffers"}  # left out, as state_dict() does
+_MODULE_INTERNALS = {"_modules", "_parameters", "_buffers"}  # not part of a tensor's name
 _MAX_NAME_CHARACTERS = 300
 _MAX_DIMENSIONS = 64
 
@@ -36,18 +39,45 @@ class _Storage:
     size_bytes: int
 
 
-def find_pickle(members: list[Member]) -> Member | None:
+def check_zip(source: ByteRange) -> Contents:
+    """Check a torch archive, several end to end (a .distcp file), or a zip of any other kind."""
+    archives = read_archives(source)
+    if not all(map(_is_torch_archive, archives)):
+        return npz.check_members([member for members in archives for member in members])
+    if len(archives) == 1:
+        return _check_archive(archives[0])
+    found = [
+        replace(tensor, name=f"{number}.{tensor.name}".rstrip("."))
+        for number, members in enumerate(archives)
+        for tensor in _check_archive(members).tensors
+    ]
+    return Contents("distcp", found, has_tensors=bool(found))
+
+
+def load_zip(source: ByteRange) -> list[SavedObject]:
+    saved = []
+    for members in read_archives(source):
+        if not _is_torch_archive(members):
+            raise Unchecked(UNREADABLE)
+        tensors, main = _check_archive(members).tensors, find_pickle(members)
+        assert main, "_check_archive has found it"
+        root = read_pickle(main.data, digests=True).root
+        saved.append(SavedObject([*tensors, *_unnamed_storages(members, tensors)], root))
+    return saved
+
+
+def find_pickle(members: list[ZipMember]) -> ZipMember | None:
     """The archive's `NAME/data.pkl`, if torch wrote it."""
     return next((m for m in members if m.name.partition("/")[2] == "data.pkl"), None)
 
 
-def is_torch_archive(members: list[Member]) -> bool:
-    """Also true of the valid zip that a save leaves if it fails before writing its pickle."""
+def _is_torch_archive(members: list[ZipMember]) -> bool:
+    """Whether torch wrote it, even if the save failed and left a valid zip with no pickle."""
     inner = {member.name.partition("/")[2] for member in members}
     return "data.pkl" in inner or inner <= {"version", "byteorder", ".data/serialization_id"}
 
 
-def read_archive(members: list[Member]) -> Contents:
+def _check_archive(members: list[ZipMember]) -> Contents:
     main = find_pickle(members)
     if main is None:
         raise Torn("it has no data.pkl")
@@ -66,26 +96,47 @@ def read_archive(members: list[Member]) -> Contents:
     return _contents("torch-zip", pickle, {key: member.data for key, member in stored.items()})
 
 
-def read_legacy(window: ByteRange) -> Contents:
+def _unnamed_storages(members: list[ZipMember], tensors: list[Tensor]) -> Iterator[Tensor]:
+    """Storages that no named tensor views, such as the scales of one quantized by channel."""
+    named = {tensor.offset for tensor in tensors}
+    for member in members:
+        name, data = member.name.partition("/")[2], member.data
+        if name.startswith(("data/", "constants/")) and data.start not in named:
+            yield Tensor(name, "uint8", (data.size_bytes,), (1,), 0, data.start, data.size_bytes)
+
+
+def has_legacy_magic(head: bytes) -> bool:
+    return LEGACY_MAGIC in head
+
+
+def check_legacy(source: ByteRange) -> Contents:
+    """Check the format from before torch 1.6: five pickles, then the storages."""
     pickles, at = [], 0
     for _ in ("magic", "protocol", "system", "object", "storage keys"):
-        pickles.append(read_pickle(window.part(at, window.size_bytes - at)))
+        pickles.append(read_pickle(source.part(at, source.size_bytes - at)))
         at += pickles[-1].size_bytes
     storages, keys = _storages(pickles[3]), pickles[4].root
     if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
         raise Torn("its list of storages is damaged")
     if sorted(keys) != sorted(storages):
         raise Torn("its list of storages does not match its tensors")
-    places = {}
+    storage_ranges = {}
     for storage in map(storages.__getitem__, keys):
-        count = int.from_bytes(window.read(at, 8), "little")
+        count = int.from_bytes(source.read(at, 8), "little")
         if count * ITEM_BYTES[storage.dtype] != storage.size_bytes:
             raise Torn(f"storage {storage.key[:40]} has the wrong size")
-        places[storage.key] = window.part(at + 8, storage.size_bytes)
+        storage_ranges[storage.key] = source.part(at + 8, storage.size_bytes)
         at += 8 + storage.size_bytes
-    if at < window.size_bytes:
-        raise Unchecked(f"{window.size_bytes - at:,} bytes follow what torch saved")
-    return _contents("torch-legacy", pickles[3], places)
+    if at < source.size_bytes:
+        raise Unchecked(f"{source.size_bytes - at:,} bytes follow what torch saved")
+    return _contents("torch-legacy", pickles[3], storage_ranges)
+
+
+def load_legacy(source: ByteRange) -> list[SavedObject]:
+    tensors = check_legacy(source).tensors
+    for _ in ("magic", "protocol", "system"):
+        source = ByteRange(source.file, source.start + read_pickle(source).size_bytes)
+    return [SavedObject(tensors, read_pickle(source, digests=True).root)]
 
 
 def _storages(pickle: Pickle) -> dict[str, _Storage]:
@@ -102,10 +153,10 @@ def _storage(reference: object) -> _Storage | None:
     return None
 
 
-def _contents(format: str, pickle: Pickle, places: dict[str, ByteRange]) -> Contents:
+def _contents(format: str, pickle: Pickle, storage_ranges: dict[str, ByteRange]) -> Contents:
     contents = Contents(format, step=find_step(as_mapping(pickle.root)))
     for name, value in _walk(pickle.root):
-        if tensor := _tensor(name, value, places):
+        if tensor := _tensor(name, value, storage_ranges):
             contents.tensors.append(tensor)
             if len(contents.tensors) > MAX_TENSORS:
                 raise Unchecked(f"it is over the limit of {MAX_TENSORS:,} tensors")
@@ -115,13 +166,14 @@ def _contents(format: str, pickle: Pickle, places: dict[str, ByteRange]) -> Cont
     return contents
 
 
-def _tensor(name: str, value: object, places: dict[str, ByteRange]) -> Tensor | None:
+def _tensor(name: str, value: object, storage_ranges: dict[str, ByteRange]) -> Tensor | None:
+    """`value` as a tensor, if it is a tensor or a bare storage."""
     args = _tensor_args(value)
     storage = _storage(args[0] if args else value)
     if storage is None:
         return None
     count = storage.size_bytes // ITEM_BYTES[storage.dtype]
-    place = places[storage.key]
+    place = storage_ranges[storage.key]
     whole = Tensor(name, storage.dtype, (count,), (1,), 0, place.start, place.size_bytes)
     match args:
         case None:
@@ -132,21 +184,22 @@ def _tensor(name: str, value: object, places: dict[str, ByteRange]) -> Tensor | 
             )
             if len(rest) > 2 and isinstance(rest[2], Global):  # dtypes newer than typed storages
                 view = replace(view, dtype=rest[2].name)
-            if len(view.shape) == len(view.strides) and _fits(view):
+            if len(view.shape) == len(view.strides) and _fits_storage(view):
                 return view
     raise Torn("one of its tensors does not fit its storage")
 
 
-def _fits(tensor: Tensor) -> bool:
+def _fits_storage(tensor: Tensor) -> bool:
     reach = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.strides, strict=True))
     end_bytes = (tensor.storage_offset + reach + 1) * tensor.item_bytes
-    packed = tensor.dtype == "uint8"  # also stands for quantized types of several values a byte
+    packed = tensor.dtype == "uint8"  # may be a quantized type with several values per byte
     return tensor.storage_offset >= 0 and (
         packed or 0 in tensor.shape or end_bytes <= tensor.size_bytes
     )
 
 
 def _sizes(value: object) -> tuple[int, ...]:
+    """`value` as a validated shape or strides."""
     if (
         isinstance(value, tuple)
         and len(value) <= _MAX_DIMENSIONS
@@ -157,6 +210,7 @@ def _sizes(value: object) -> tuple[int, ...]:
 
 
 def _tensor_args(value: object) -> tuple[object, ...] | None:
+    """The arguments of torch's rebuild function, if `value` is a pickled tensor."""
     match value:
         case Instance(Global(name="_rebuild_from_type_v2"), (maker, _, args, *_)):
             value = Instance(maker, args)  # a subclass of Tensor
@@ -167,7 +221,7 @@ def _tensor_args(value: object) -> tuple[object, ...] | None:
 
 
 def _walk(root: object) -> Iterator[tuple[str, object]]:
-    """Everything that can hold a tensor, with its dotted name. Shared parts are entered once."""
+    """Each object that can hold a tensor, with its dotted name. Shared ones are entered once."""
     seen: set[int] = set()
     path = [iter([("", root)])]
     for _ in range(2 * MAX_PICKLE_OPCODES):

@@ -1,4 +1,7 @@
-"""Zip archives, read strictly: `zipfile` forgives bytes before and after an archive."""
+"""A strict parser of the zip container, which torch.save and numpy.savez both use.
+
+`zipfile` is not used because it ignores stray bytes before and after an archive.
+"""
 
 import struct
 from dataclasses import dataclass
@@ -12,59 +15,64 @@ _END64 = struct.Struct("<4s28xQQQ")
 _LOCATOR_BYTES = 20
 _CENTRAL = struct.Struct("<4s4xHH8xIIHHH8xI")
 _LOCAL = struct.Struct("<4s22xHH")
-_IN_ZIP64 = 0xFFFFFFFF
+_IN_ZIP64 = 0xFFFFFFFF  # the real value is in the entry's zip64 extra field
 
 
 @dataclass(slots=True)
-class Member:
+class ZipMember:
     name: str
     data: ByteRange
     compressed: bool
     size_bytes: int  # once it is decompressed
-    # Where in the file its CRC-32 is written: the directory, then the header or the descriptor.
+    # The file offsets of its CRC-32: in the directory, and in the local header or data descriptor.
     crc_offsets: tuple[int, int]
 
 
-def read_archives(window: ByteRange) -> list[list[Member]]:
-    """The members of the archives that fill `window` end to end, as in a .distcp file."""
-    archives: list[list[Member]] = []
-    while window.size_bytes:
+def has_magic(head: bytes) -> bool:
+    return head.startswith(MAGIC)
+
+
+def read_archives(source: ByteRange) -> list[list[ZipMember]]:
+    """The members of each archive in `source`. A .distcp file is several archives end to end."""
+    archives: list[list[ZipMember]] = []
+    while source.size_bytes:
         if len(archives) == MAX_TENSORS:
             raise Unchecked(f"it is over the limit of {MAX_TENSORS:,} archives")
         try:
-            start, members = _last_archive(window)
+            start, members = _read_last_archive(source)
         except (struct.error, StopIteration):
             raise Torn("its zip directory is damaged") from None
         archives.append(members)
-        window = window.part(0, start)
+        source = source.part(0, start)
     return archives[::-1]
 
 
-def _last_archive(window: ByteRange) -> tuple[int, list[Member]]:
-    end = _find_end(window)
-    _, count, size_bytes, offset, _ = _END.unpack(window.read(end, _END.size))
-    if end >= _LOCATOR_BYTES and window.read(end - _LOCATOR_BYTES, 4) == b"PK\x06\x07":
+def _read_last_archive(source: ByteRange) -> tuple[int, list[ZipMember]]:
+    """The start offset and the members of the archive that ends `source`."""
+    end = _find_end(source)
+    _, count, size_bytes, offset, _ = _END.unpack(source.read(end, _END.size))
+    if end >= _LOCATOR_BYTES and source.read(end - _LOCATOR_BYTES, 4) == b"PK\x06\x07":
         end -= _LOCATOR_BYTES + _END64.size
-        magic, count, size_bytes, offset = _END64.unpack(window.read(end, _END64.size))
+        magic, count, size_bytes, offset = _END64.unpack(source.read(end, _END64.size))
         if magic != b"PK\x06\x06":
             raise Torn("its zip64 end record is damaged")
     start = end - size_bytes - offset
-    body = window.part(start, offset)
-    directory = window.read(start + offset, size_bytes)
+    body = source.part(start, offset)
+    directory = source.read(start + offset, size_bytes)
     members, at = [], 0
     while at < len(directory):
-        member, at = _member(body, directory, at)
+        member, at = _read_member(body, directory, at)
         members.append(member)
     if len(members) != count:
         raise Torn(f"its zip directory lists {len(members):,} of {count:,} entries")
     return start, members
 
 
-def _find_end(window: ByteRange) -> int:
-    """Where the end record is. Only a comment of the length that it states may follow it."""
+def _find_end(source: ByteRange) -> int:
+    """The offset of the end record. Only a comment of the length that it states may follow it."""
     for reach in (_END.size, _END.size + 0xFFFF):
-        start = max(0, window.size_bytes - reach)
-        tail = window.read(start, window.size_bytes - start)
+        start = max(0, source.size_bytes - reach)
+        tail = source.read(start, source.size_bytes - start)
         at = tail.rfind(b"PK\x05\x06")
         comment_bytes = len(tail) - at - _END.size
         if at >= 0 and comment_bytes >= 0 and _END.unpack_from(tail, at)[-1] == comment_bytes:
@@ -72,7 +80,8 @@ def _find_end(window: ByteRange) -> int:
     raise Torn("it does not end with a zip end record")
 
 
-def _member(body: ByteRange, directory: bytes, at: int) -> tuple[Member, int]:
+def _read_member(body: ByteRange, directory: bytes, at: int) -> tuple[ZipMember, int]:
+    """The member whose directory entry is at `at`, and the offset of the next entry."""
     magic, flags, method, stored, size, *lengths, offset = _CENTRAL.unpack_from(directory, at)
     name_at = at + _CENTRAL.size
     name = directory[name_at : name_at + lengths[0]]
@@ -84,7 +93,7 @@ def _member(body: ByteRange, directory: bytes, at: int) -> tuple[Member, int]:
         raise Torn("one of its zip entries is damaged")
     data = body.part(offset + _LOCAL.size + sum(local_lengths), stored)
     second_crc = data.end + 4 if flags & 8 else body.start + offset + 14
-    member = Member(
+    member = ZipMember(
         name.decode(errors="replace"), data, method != 0, size, (body.end + at + 16, second_crc)
     )
     return member, name_at + sum(lengths)
