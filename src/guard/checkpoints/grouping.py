@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from guard.checkpoints import names
-from guard.command.frameworks import ORBAX_SIGN, SAVE_LAYOUTS, matching_names
+from guard.command.frameworks import ORBAX_MARKER, SAVE_LAYOUTS, matching_names
 from guard.command.nodes import node_layout
 from guard.core import procfs
 from guard.formats.inspect import Inspection
@@ -110,7 +110,7 @@ class Grouping:
             names.is_checkpoint_folder(name)
             or path in self.renamed_folders
             or ".orbax-checkpoint-tmp" in os.path.basename(path)
-            or (name.isdigit() and os.path.exists(f"{path}/{ORBAX_SIGN}"))
+            or (name.isdigit() and os.path.exists(f"{path}/{ORBAX_MARKER}"))
         )
 
     def is_draft(self, unit: str, snapshot: DiskState) -> bool:
@@ -152,7 +152,7 @@ class Grouping:
             sure = bool(files) and unit.split("\0")[1] not in _GROUPING
         else:
             name = os.path.basename(unit).lower()
-            sure = ORBAX_SIGN in files or any(word in name for word in _SURELY_A_CHECKPOINT)
+            sure = ORBAX_MARKER in files or any(word in name for word in _SURELY_A_CHECKPOINT)
         if not tensors and not sure:
             return None
         return _snapshot(files, tensors or list(files.values()) or [found])
@@ -165,7 +165,7 @@ class Grouping:
             for trainer in _GROUPING.values():
                 if matching_names([name], trainer.members) and any(
                     "*" in sign or sign in siblings or os.path.exists(f"{folder}/{sign}")
-                    for sign in trainer.signs
+                    for sign in trainer.markers
                 ):
                     return f"{folder}\0{trainer.name}"
         return None

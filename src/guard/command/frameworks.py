@@ -1,9 +1,11 @@
-"""How to tell a known trainer its checkpoint and its output folder.
+"""What guard knows about each training framework. Add a new framework here.
 
-A recipe goes by the script's text, not by the files that it saves: a Hugging Face script accepts
+A `Recipe` in RECIPES lets guard resume and branch the framework's scripts. It is chosen by the
+script's text, not by the files that it saves: a Hugging Face script accepts
 --resume_from_checkpoint whether or not it passes it on, and if not, starts again from step 0.
 
-What is known of how each trainer saves. Globs are matched against a save's file names.
+A `SaveLayout` in SAVE_LAYOUTS tells guard which files make one checkpoint, and when a save is
+complete. A framework that saves single files needs none.
 """
 
 import os
@@ -14,40 +16,40 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from guard.command.parse import parse_command
-from guard.command.script import script_text
+from guard.command.parse import parse_command, script_text
 
 _OUTPUT_DIR = ("--output_dir", "{output_dir}")
 _LIGHTNING = r"\b(import|from) (pytorch_)?lightning\b"
-_VERSIONED = "*/lightning_logs/version_*/checkpoints/*"  # otherwise a callback or logger chose
-
-
+# Lightning saves anywhere else only if a callback or a logger chose the folder.
+_LIGHTNING_DEFAULT_PATH = "*/lightning_logs/version_*/checkpoints/*"
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
-ORBAX_SIGN = "_CHECKPOINT_METADATA"  # Orbax names a checkpoint's folder by its step alone
+ORBAX_MARKER = "_CHECKPOINT_METADATA"  # Orbax names a checkpoint's folder by its step alone
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
+    """How to recognise a framework's scripts, and pass them a checkpoint and an output folder."""
+
     name: str
-    program: str | None = None  # the command's name
-    signs: tuple[str, ...] = ()  # or patterns, all of which are in the script
+    program: str | None = None  # recognised by the command's name,
+    script_patterns: tuple[str, ...] = ()  # or by regular expressions that all match the script
     resume_args: tuple[str, ...]
     output_args: tuple[str, ...] = ()
-    output_sign: str = ""  # the script takes `output_args` only if it has this pattern too
-    output_moves: str = "*"  # and they move only checkpoints whose paths fit this glob
-    reads_output: bool = False  # it looks for its checkpoint in its output folder
-    remembers_output: bool = False  # it goes on writing to the folder that its checkpoint names
+    output_sign: str = ""  # the script takes `output_args` only if it matches this pattern too
+    output_moves: str = "*"  # `output_args` redirect only checkpoints whose paths match this glob
+    reads_output: bool = False  # the script looks for its checkpoint in its output folder
+    remembers_output: bool = False  # it keeps writing to the folder recorded in its checkpoint
 
 
 RECIPES = (
     Recipe(
         name="Hugging Face Trainer",
-        signs=(r"\b(HfArgumentParser|TrlParser)\(", r"\.resume_from_checkpoint\b"),
+        script_patterns=(r"\b(HfArgumentParser|TrlParser)\(", r"\.resume_from_checkpoint\b"),
         resume_args=("--resume_from_checkpoint", "{checkpoint}"),
         output_args=_OUTPUT_DIR,
     ),
     Recipe(
         name="Hugging Face scripts",
-        signs=(r"[\"']--resume_from_checkpoint[\"']", r"\.resume_from_checkpoint\b"),
+        script_patterns=(r"[\"']--resume_from_checkpoint[\"']", r"\.resume_from_checkpoint\b"),
         resume_args=("--resume_from_checkpoint", "{checkpoint}"),
         output_args=_OUTPUT_DIR,
         output_sign=r"[\"']--output_dir[\"']",
@@ -55,19 +57,23 @@ RECIPES = (
     ),
     Recipe(
         name="LightningCLI",
-        signs=(r"LightningCLI[()]", r"(?s)\A(?!.*\brun *= *False)"),  # that has no `fit`
+        # With run=False, it has no `fit` subcommand.
+        script_patterns=(
+            r"LightningCLI[()]",
+            r"(?s)\A(?!.*\brun *= *False)",
+        ),
         resume_args=("--ckpt_path", "{checkpoint}"),
         output_args=("--trainer.default_root_dir", "{output_dir}"),
-        output_moves=_VERSIONED,
+        output_moves=_LIGHTNING_DEFAULT_PATH,
     ),
     *(
         Recipe(
             name="Lightning",
-            signs=(_LIGHTNING, rf"[\"']{flag}[\"']", r"\bckpt_path *= *\w+\.ckpt_path\b"),
+            script_patterns=(_LIGHTNING, rf"[\"']{flag}[\"']", r"\bckpt_path *= *\w+\.ckpt_path\b"),
             resume_args=(flag, "{checkpoint}"),
             output_args=(root, "{output_dir}"),
             output_sign=rf"[\"']{root}[\"']",
-            output_moves=_VERSIONED,
+            output_moves=_LIGHTNING_DEFAULT_PATH,
         )
         for flag, root in (
             ("--ckpt_path", "--default_root_dir"),
@@ -76,7 +82,7 @@ RECIPES = (
     ),
     Recipe(
         name="nanoGPT",
-        signs=(r"configurator\.py", r"init_from *== *[\"']resume[\"']"),
+        script_patterns=(r"configurator\.py", r"init_from *== *[\"']resume[\"']"),
         resume_args=("--init_from=resume",),
         output_args=("--out_dir={output_dir}",),
         reads_output=True,
@@ -91,31 +97,33 @@ RECIPES = (
 
 
 def recipe_for(command: list[str], cwd: Path) -> Recipe | None:
+    """The first recipe that recognises the command's script."""
     program = os.path.basename(parse_command(command).script)
     text = script_text(command, cwd)
     for recipe in RECIPES:
-        if recipe.program == program or (
-            recipe.signs and all(re.search(sign, text) for sign in recipe.signs)
-        ):
+        patterns = recipe.script_patterns
+        if recipe.program == program or (patterns and all(re.search(p, text) for p in patterns)):
             return recipe
     return None
 
 
 class SaveLayout(Struct, frozen=True, kw_only=True):
+    """The files that make up one of a framework's checkpoints. All patterns are globs."""
+
     name: str
-    signs: tuple[str, ...] = ()  # any of these shows that a folder is this trainer's
-    folder: str = "*"  # provided that the folder has such a name
-    members: tuple[str, ...] = ()  # with a sign, one checkpoint in a folder of any name
-    first: tuple[str, ...] = ()  # written before `last`
-    last: str | None = None  # the save is unfinished without it
-    unfinished: str | None = None  # and while this exists
-    step_file: str | None = None  # JSON with a `global_step`
-    resume_points: tuple[str, ...] = ()  # paths to carry on from, whose optimizer guard cannot see
+    markers: tuple[str, ...] = ()  # a folder with any of these files is this framework's,
+    folder: str = "*"  # provided that the folder's name matches this
+    members: tuple[str, ...] = ()  # beside a marker, these are one checkpoint, in any folder
+    first: tuple[str, ...] = ()  # files that are written before `last`
+    last: str | None = None  # the save is unfinished until this file is written
+    unfinished: str | None = None  # the save is unfinished while this file exists
+    step_file: str | None = None  # a JSON file with a `global_step`
+    resume_points: tuple[str, ...] = ()  # paths that hold an optimizer that guard cannot detect
 
 
 HUGGING_FACE = SaveLayout(
     name="Hugging Face Trainer",
-    signs=("training_args.bin", "trainer_state.json", "checkpoint-is-incomplete.txt"),
+    markers=("training_args.bin", "trainer_state.json", "checkpoint-is-incomplete.txt"),
     folder="checkpoint-[0-9]*",
     first=(*_WEIGHTS, "optimizer.pt"),
     last="trainer_state.json",
@@ -124,7 +132,7 @@ HUGGING_FACE = SaveLayout(
 )
 ACCELERATE = SaveLayout(
     name="accelerate",
-    signs=("optimizer.bin", "random_states_0.pkl"),
+    markers=("optimizer.bin", "random_states_0.pkl"),
     members=(
         *_WEIGHTS,
         *("optimizer*.bin", "scheduler*.bin", "sampler*.bin", "dl_state_dict*.bin", "scaler.pt"),
@@ -135,7 +143,7 @@ ACCELERATE = SaveLayout(
 )
 TORCH_DISTRIBUTED = SaveLayout(
     name="torch.distributed.checkpoint",
-    signs=("*.distcp",),
+    markers=("*.distcp",),
     members=("*.distcp", ".metadata"),
     first=("*.distcp",),
     last=".metadata",
@@ -145,21 +153,22 @@ SAVE_LAYOUTS = (
     HUGGING_FACE,
     ACCELERATE,
     TORCH_DISTRIBUTED,
-    SaveLayout(name="Orbax", signs=(ORBAX_SIGN,)),
+    SaveLayout(name="Orbax", markers=(ORBAX_MARKER,)),
     SaveLayout(name="Ultralytics", resume_points=("weights/last.pt",)),
     SaveLayout(name="Keras", resume_points=("*.keras",)),
 )
 
 
 def matching_names(names: Iterable[str], globs: Iterable[str]) -> list[str]:
+    """The names that match any of the globs."""
     return [name for name in names if any(fnmatchcase(name, glob) for glob in globs)]
 
 
 def save_layout_of(folder_name: str, names: Iterable[str]) -> SaveLayout | None:
-    """The trainer that saves a folder with these files."""
+    """The layout of the framework that saves a folder with this name and these files."""
     known = (
-        t
-        for t in SAVE_LAYOUTS
-        if fnmatchcase(folder_name, t.folder) and matching_names(names, t.signs)
+        layout
+        for layout in SAVE_LAYOUTS
+        if fnmatchcase(folder_name, layout.folder) and matching_names(names, layout.markers)
     )
     return next(known, None)

@@ -1,68 +1,79 @@
-"""A command line, split into the launchers, the script that they start, and its own arguments."""
+"""Split a command line into its launchers, the script that they start, and its arguments."""
 
 import os
+from pathlib import Path
 
 from msgspec import Struct
 
-_SHELLS = ("sh", "bash", "dash", "zsh")
-_TORCH_LAUNCHERS = (
-    *("torchrun", "accelerate", "deepspeed", "fabric"),
-    *("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch"),
+from guard.command.launchers import (
+    PYTHON_LAUNCHERS,
+    SHELLS,
+    TAKES_A_COMMAND,
+    count_python_options,
+    is_python,
 )
-_WRAPPERS = (
-    *("mpirun", "mpiexec", "srun", "horovodrun", "uv", "poetry", "pixi", "pdm", "pipenv"),
-    *("conda", "mamba", "micromamba", "env", "nice", "ionice", "nohup", "time", "timeout"),
-    *("taskset", "numactl", "stdbuf", "xvfb-run", "exec"),
-)
-_SUBCOMMANDS = ("run", "launch")
-_OPERATORS = ("&&", "||", ";", "|", "&", ">", ">>", "2>", "2>&1", "&>")
+from guard.core.units import MIB
+
+_MAX_SCRIPT_BYTES = MIB
+_SUBCOMMANDS = ("run", "launch")  # as in `uv run` and `accelerate launch`
+_SHELL_OPERATORS = ("&&", "||", ";", "|", "&", ">", ">>", "2>", "2>&1", "&>")
 
 
 class Invocation(Struct):
     programs: list[str]  # from the outermost launcher to the script or module
-    launcher_arguments: list[str]
-    arguments: list[str]
+    launcher_arguments: list[str]  # of all the programs but the last
+    arguments: list[str]  # the script's own
 
     @property
     def script(self) -> str:
         return self.programs[-1] if self.programs else ""
 
 
-def is_python(program: str) -> bool:
-    return os.path.basename(program).rstrip("0123456789.t") in ("python", "pypy")
-
-
 def parse_command(command: list[str]) -> Invocation:
-    found = Invocation([], [], command)
-    while found.arguments:
-        program, *rest = found.arguments
-        found.programs.append(program)
+    invocation = Invocation([], [], command)
+    while invocation.arguments:
+        program, *rest = invocation.arguments
+        invocation.programs.append(program)
         name = os.path.basename(program)
         if is_python(name):
-            start = _after_python_options(rest)
-        elif name in _SHELLS:
+            start = count_python_options(rest)
+        elif name in SHELLS:
             start = next((i for i, word in enumerate(rest) if word[:1] != "-"), len(rest))
             if 0 < start < len(rest) and rest[start - 1].endswith("c"):
                 rest[start:] = _training_command(rest[start])
-        elif name in _TORCH_LAUNCHERS or name in _WRAPPERS:
-            start = _after_launcher_options(rest)
+        elif name in TAKES_A_COMMAND:
+            start = _count_launcher_options(rest)
         else:
-            found.arguments = rest
+            invocation.arguments = rest
             break
-        found.launcher_arguments += rest[:start]
-        found.arguments = rest[start:]
-    return found
+        invocation.launcher_arguments += rest[:start]
+        invocation.arguments = rest[start:]
+    return invocation
 
 
-def _after_python_options(words: list[str]) -> int:
-    index = 0
-    while index < len(words) and words[index].startswith("-") and words[index] != "-":
-        index += 2 if words[index] in ("-W", "-X") else 1
-    return index
+def script_file(command: list[str], cwd: Path) -> Path | None:
+    """The file of the script, or of `python -m MODULE`, if it can be found from `cwd`."""
+    name = parse_command(command).script
+    module = name.replace(".", "/")
+    paths = (cwd / path for path in (name, f"{module}.py", f"{module}/__main__.py"))
+    return next(filter(os.path.isfile, paths), None)
 
 
-def _after_launcher_options(words: list[str]) -> int:
-    """Launchers have too many options to list, so look for what they start instead."""
+def script_text(command: list[str], cwd: Path) -> str:
+    """The script's source; empty if there is no such file, or it cannot be read."""
+    path = script_file(command, cwd)
+    if path is None or not os.access(path, os.R_OK):
+        return ""
+    with path.open("rb") as file:
+        return file.read(_MAX_SCRIPT_BYTES).decode(errors="replace")
+
+
+def _count_launcher_options(words: list[str]) -> int:
+    """How many of a launcher's arguments come before the command that it starts.
+
+    Launchers have too many options to list, so this looks for the first word that could be a
+    program.
+    """
     for index, (previous, word) in enumerate(zip(["", *words], words, strict=False)):
         may_be_a_value = previous.startswith("-") and "=" not in previous
         if word.startswith("-") or "=" in word or previous == "--python":
@@ -76,11 +87,11 @@ def _after_launcher_options(words: list[str]) -> int:
 
 def _is_program(word: str) -> bool:
     name = os.path.basename(word)
-    return name.endswith((".py", ".sh")) or is_python(name) or name in _TORCH_LAUNCHERS + _SHELLS
+    return name.endswith((".py", ".sh")) or is_python(name) or name in PYTHON_LAUNCHERS | SHELLS
 
 
 def _training_command(line: str) -> list[str]:
-    """The first command in a shell line that runs a script, or nothing."""
+    """The words of the first command in a shell line that runs a script; empty if none does."""
     import shlex
 
     try:
@@ -88,5 +99,5 @@ def _training_command(line: str) -> list[str]:
     except ValueError:
         return []
     start = next((i for i, word in enumerate(words) if _is_program(word)), len(words))
-    end = next((i for i in range(start, len(words)) if words[i] in _OPERATORS), len(words))
+    end = next((i for i in range(start, len(words)) if words[i] in _SHELL_OPERATORS), len(words))
     return words[start:end]

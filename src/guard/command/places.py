@@ -1,4 +1,4 @@
-"""The places that a command's arguments name for its output."""
+"""Guess from a command's arguments where it writes its output."""
 
 import os
 import re
@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
+from guard.command.arguments import named_values
 from guard.core import procfs
 from guard.core.paths import within
 
+# An option names output if its name has an _OUTPUT word, or a _PLACE word and no _INPUT word.
+# _PLACE also takes one-letter flags and positional values.
 _OUTPUT = re.compile(r"out|save|dest|result")
 _INPUT = re.compile(
     r"data|input|pretrain|resume|init|load|from|cache|config|name_or_path|tokenizer|vocab|teacher"
@@ -21,24 +24,25 @@ _MAX_PLACES = 32  # a shell can expand a glob to thousands of arguments
 def named_places(
     command: Sequence[str], cwd: str, is_checkpoint_folder: Callable[[str], bool]
 ) -> list[str]:
-    """The real paths that might be written to, whether or not they exist yet."""
+    """The real paths that the command may write to, whether or not they exist yet."""
     places: dict[str, None] = {}
-    for key, value in _options(command):
+    for name, value in _values_in(command):
+        key = name.lower()
         if len(places) == _MAX_PLACES:
             break
         if not value or len(value) > 1024 or "://" in value or "\0" in value:
             continue
-        certain = _OUTPUT.search(key)
-        if certain or (_PLACE.search(key) and not _INPUT.search(key)):
+        is_output = _OUTPUT.search(key)
+        if is_output or (_PLACE.search(key) and not _INPUT.search(key)):
             path = os.path.realpath(os.path.join(cwd, os.path.expanduser(value)))
             is_input = os.path.isfile(path) or is_checkpoint_folder(os.path.basename(path))
-            if certain or not (is_input or within(cwd, path)):
+            if is_output or not (is_input or within(cwd, path)):
                 places[path] = None
     return list(places)
 
 
 def named_by(pids: Iterable[int], is_checkpoint_folder: Callable[[str], bool]) -> list[str]:
-    """The places named by these processes, which is where `bash train.sh` keeps its arguments."""
+    """The `named_places` of running processes, which show what `bash train.sh` has started."""
     commands = set()
     for pid in pids:
         with suppress(OSError):
@@ -51,9 +55,9 @@ def named_by(pids: Iterable[int], is_checkpoint_folder: Callable[[str], bool]) -
 
 
 def mentioned_paths(command: Sequence[str], cwd: str) -> list[str]:
-    """What each argument would name if it were a path, short of the folders that hold `cwd`."""
+    """Every argument read as a path, whatever its option, except `cwd` and its parents."""
     words = (word for argument in command[1:] for word in (argument, *argument.split()))
-    values = (word.rpartition("=")[2] for word in islice(words, _MAX_WORDS))
+    values = (value for _, value in named_values(islice(words, _MAX_WORDS)))
     paths = (
         os.path.realpath(os.path.join(cwd, os.path.expanduser(value)))
         for value in dict.fromkeys(values)
@@ -62,17 +66,11 @@ def mentioned_paths(command: Sequence[str], cwd: str) -> list[str]:
     return [path for path in dict.fromkeys(paths) if not within(cwd, path)]
 
 
-def _options(command: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """`--key value`, `--key=value` and `key=value` as pairs; a positional value's key is empty."""
-    key = ""
-    for word in command[1:]:
-        if key == "-c":
-            yield from (option for option in _options(word.split()) if len(option[0]) > 2)
-        elif assigned := re.fullmatch(r"([-+\w.]+)=(.*)", word):
-            yield assigned[1].lower(), assigned[2]
-        elif word.startswith("-"):
-            key = word.lower()
-            continue
+def _values_in(command: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """The command's named values, and those of the long options inside a `-c` shell line."""
+    for name, value in named_values(command[1:]):
+        if name == "-c":
+            inner = named_values(value.split()[1:])
+            yield from (pair for pair in inner if len(pair[0]) > 2)
         else:
-            yield key, word
-        key = ""
+            yield name, value

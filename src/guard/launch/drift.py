@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from guard.command.script import script_file
+from guard.command.parse import script_file
 from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError
 from guard.core.paths import shown

@@ -20,9 +20,8 @@ from msgspec.structs import replace
 from guard.checkpoints.names import is_checkpoint_folder
 from guard.command.edit import given_values, with_options
 from guard.command.frameworks import recipe_for
-from guard.command.parse import parse_command
+from guard.command.parse import parse_command, script_text
 from guard.command.places import named_places
-from guard.command.script import script_text
 from guard.core import jsonio
 from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError

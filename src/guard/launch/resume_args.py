@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from guard.command.edit import with_options
 from guard.command.frameworks import recipe_for
-from guard.command.script import script_text
+from guard.command.parse import script_text
 from guard.core.errors import GuardError
 from guard.runs.markers import is_self_resuming
 from guard.runs.pick import quoted_reference

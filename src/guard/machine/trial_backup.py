@@ -21,9 +21,9 @@ from msgspec.structs import replace
 from guard.checkpoints.grouping import DiskState, Grouping, location
 from guard.checkpoints.names import is_checkpoint_folder
 from guard.checkpoints.validate import digest
-from guard.command.parse import parse_command
+from guard.command.arguments import named_values
+from guard.command.parse import parse_command, script_text
 from guard.command.places import named_places
-from guard.command.script import script_text
 from guard.core import clock, jsonio
 from guard.core.errors import GuardError
 from guard.core.hashing import Changed
@@ -102,7 +102,7 @@ def find_existing(job: Job, places: list[str], heed: Callable[[], None]) -> dict
 
 def _texts(job: Job) -> Iterator[str]:
     yield script_text(job.command, job.cwd)
-    named = (word.rpartition("=")[2] for word in job.command[1:])
+    named = (value for _, value in named_values(job.command[1:]))
     for name in [*named, *job.settings.absolute(job.settings.config)]:
         if name.endswith(_CONFIG_SUFFIXES) and os.path.isfile(job.cwd / name):
             with suppress(OSError), open(job.cwd / name, errors="replace") as file:

@@ -19,6 +19,7 @@ from typing import Any
 import yaml
 from msgspec import Struct
 
+from guard.command.arguments import parse_arguments, parse_options
 from guard.command.parse import parse_command
 from guard.core.atomic import write_atomic
 from guard.core.hashing import Changed, hash_file
@@ -35,8 +36,6 @@ _MAX_DEPTH = 32
 
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,18}|[1-9][0-9]{0,2}(?:_[0-9]{3}){1,5})")
 _FLOAT = re.compile(r"[-+]?(?:(?:[0-9]+\.[0-9]*|\.[0-9]+)|[0-9]+(?=[eE]))(?:[eE][-+]?[0-9]{1,2})?")
-_OPTION = re.compile(r"--?([^\W\d][\w./+-]*)(?:=(.*))?", re.DOTALL)
-_PAIR = re.compile(r"\+{0,2}([^\W\d][\w./@-]*)=(.*)", re.DOTALL)
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 _TAKES_PAIRS = ("opts", "options", "cfg_options", "set", "override", "overrides", "multirun", "m")
 
@@ -118,30 +117,25 @@ def _text(value: object) -> str:
 
 def argument_settings(arguments: list[str]) -> Iterator[tuple[str, Any]]:
     """Each dotted name and its value: `--lr 3e-4`, `--lr=3e-4`, `lr=3e-4`, `--amp`, `--ids 1 2`."""
-    waiting = arguments[::-1]
-    while waiting:
-        argument = waiting.pop()
-        if match := _OPTION.fullmatch(argument) or _PAIR.fullmatch(argument):
-            name = match[1].replace("-", "_")
-            if match[2] is None:
-                yield name, _take_values(name, waiting)
-            elif name in _TAKES_PAIRS and _PAIR.fullmatch(match[2]):
-                waiting.append(match[2])
-            else:
-                yield name, _typed(match[2])
+    for option, *following in parse_options(arguments):
+        values = [a.word for a in following] if option.value is None else [option.value]
+        if not option.key:  # a positional value, or `--`
+            yield from argument_settings(values)
+        elif option.key in _TAKES_PAIRS and values and parse_arguments(values)[0].is_pair:
+            if option.value is None:
+                yield option.key, True
+            yield from argument_settings(values)
+        else:
+            yield option.key, _option_value(values)
 
 
-def _take_values(name: str, waiting: list[str]) -> Any:
+def _option_value(words: list[str]) -> Any:
+    """True for a flag with no value; otherwise its value, or a list of several."""
     values: list[Any] = []
-    while waiting and waiting[-1] != "--" and not _OPTION.fullmatch(waiting[-1]):
-        # The first is a value even if it looks like a pair: `--resume epoch=3.ckpt`.
-        if _PAIR.fullmatch(waiting[-1]) and (values or name in _TAKES_PAIRS):
-            break
-        value = _typed(waiting[-1])
+    for value in map(_typed, words):
         if values and isinstance(value, str) != isinstance(values[0], str):
             break  # a positional argument, as in `--epochs 3 data/`
         values.append(value)
-        waiting.pop()
     return values if len(values) > 1 else values[0] if values else True
 
 

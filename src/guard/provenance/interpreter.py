@@ -3,12 +3,10 @@
 import os
 from pathlib import Path
 
-from guard.command.parse import is_python, parse_command
+from guard.command.launchers import ENVIRONMENT_RUNNERS, VENV_RUNNERS, is_python
+from guard.command.parse import parse_command
 from guard.core.errors import StartError
 from guard.core.paths import upward
-
-_PROJECT_RUNNERS = ("uv", "pdm")
-_ENVIRONMENT_RUNNERS = ("conda", "mamba", "micromamba", "pixi", "poetry", "pipenv")
 
 
 def choose_python(flag: str | None, cwd: Path) -> str:
@@ -31,9 +29,9 @@ def python_of(command: list[str], cwd: Path) -> str | None:
     """The interpreter that a command other than a .py script will use, if that can be told."""
     programs = parse_command(command).programs
     runners = {os.path.basename(program) for program in programs}
-    if runners.intersection(_ENVIRONMENT_RUNNERS):
+    if runners.intersection(ENVIRONMENT_RUNNERS):
         return None  # they pick an environment by rules of their own
-    if runners.intersection(_PROJECT_RUNNERS):
+    if runners.intersection(VENV_RUNNERS):
         return _project_python(cwd)
     for program in programs:
         path = _which(program, cwd)

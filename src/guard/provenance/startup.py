@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
+from guard.command.arguments import parse_arguments
 from guard.command.parse import Invocation, parse_command
 from guard.core.errors import UsageError
 from guard.core.paths import repository_root
@@ -138,12 +139,11 @@ def _existing(candidates: Iterator[str], cwd: Path) -> list[str]:
 
 
 def _options(arguments: list[str]) -> Iterator[tuple[str, str]]:
-    """Each value, with the name that it is given for, if any."""
-    for previous, argument in zip(["", *arguments], arguments, strict=False):
-        yield previous if previous.startswith("-") and "=" not in previous else "", argument
-        if "=" in argument:
-            name, _, value = argument.partition("=")
-            yield name, value
+    """Each value with its option's name, if any. A word like `a=b` is read both whole and split."""
+    for argument in parse_arguments(arguments):
+        yield argument.previous_flag, argument.word
+        if argument.value is not None:
+            yield argument.name, argument.value
 
 
 def _mentioned(arguments: list[str]) -> Iterator[str]:
