@@ -4,6 +4,8 @@
 # asked for. The types of its names are in __init__.pyi. It imports from every layer, so no module
 # of guard's may import from it.
 
+__path__.append(f"{__path__[0]}/compat")  # see compat/__init__.py
+
 __all__ = [
     "GuardError",
     "ResourceLimitError",

@@ -21,7 +21,7 @@ from guard.policy.limits import limits_from
 from guard.policy.suggestions import VRAM_TARGET_FRACTION, ram_target_bytes
 from guard.runs.records import Limits
 from guard.runs.run import RunFolder
-from guard.runs.settings import Settings, Typed
+from guard.runs.settings import RawValue, Settings
 from guard.sensors.memory import SystemMemory
 from guard.supervisor.diagnosis import diagnose
 
@@ -82,7 +82,7 @@ def calibrate_batch_size(
 
 
 def _limits(flags: dict[str, str]) -> Limits:
-    of_the_run: dict[str, Typed] = {}
+    of_the_run: dict[str, RawValue] = {}
     if folder := context.supervised_run():
         with suppress(GuardError):
             options = RunFolder(folder).read_manifest().options

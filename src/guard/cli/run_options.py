@@ -15,7 +15,7 @@ from guard.cli.common import say
 from guard.cli.progress import progress_bar
 from guard.core.errors import GuardError, StartError
 from guard.runs.options import OPTIONS, Option
-from guard.runs.settings import Settings, Typed
+from guard.runs.settings import RawValue, Settings
 from guard.supervisor.session import Session
 
 secret_option = click.option(
@@ -52,9 +52,9 @@ class RunCommand(click.Command):
                     formatter.write_dl([(f"{flag:22}", text) for flag, text in rows])
 
 
-def given_flags(parameters: dict[str, Any]) -> dict[str, Typed]:
+def given_flags(parameters: dict[str, Any]) -> dict[str, RawValue]:
     """Those of a RunCommand's parameters that are settings and were given, by name."""
-    flags: dict[str, Typed] = {}
+    flags: dict[str, RawValue] = {}
     for name in OPTIONS:
         value = parameters.get(name.replace("-", "_"))
         if value not in (None, (), False):
@@ -74,12 +74,12 @@ def _as_click(option: Option) -> click.Option:
     )
 
 
-def runs_dir_of(flags: dict[str, Typed]) -> Path:
+def runs_dir_of(flags: dict[str, RawValue]) -> Path:
     """Also checks the flags, so that a mistyped one is the first thing to be said."""
     return Settings(flags, Path.cwd()).runs_dir
 
 
-def fetch(flags: dict[str, Typed], reference: str | None) -> None:
+def fetch(flags: dict[str, RawValue], reference: str | None) -> None:
     """Get the run and checkpoint from a remote, if they are not here."""
     from guard.launch.fetch import fetch_run
 
@@ -88,7 +88,7 @@ def fetch(flags: dict[str, Typed], reference: str | None) -> None:
         fetch_run(settings, settings.runs_dir, reference, say, on_progress)
 
 
-def open_session(flags: dict[str, Typed]) -> Session:
+def open_session(flags: dict[str, RawValue]) -> Session:
     return Session(quiet=Settings(flags, Path.cwd()).quiet, progress=progress_bar)
 
 

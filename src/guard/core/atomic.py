@@ -1,4 +1,4 @@
-"""The one way guard replaces a file: a reader, or a crash, sees all of the old or of the new."""
+"""Replacing a file atomically: a reader, or a crash, sees all of the old file or of the new."""
 
 import os
 from _thread import get_ident
@@ -15,17 +15,17 @@ def replacing(path: Path, *, sync: bool = True, mode: int = 0o666) -> Iterator[B
     With `sync`, the bytes and the rename are on the disk by then, and so survive a power loss.
     """
     folder = os.path.dirname(path) or "."
-    draft = f"{folder}/.guard-{os.getpid()}-{get_ident():x}-{os.urandom(4).hex()}.tmp"
+    temporary = f"{folder}/.guard-{os.getpid()}-{get_ident():x}-{os.urandom(4).hex()}.tmp"
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             yield file
             if sync:
                 file.flush()
                 os.fsync(file.fileno())
-        os.replace(draft, path)
+        os.replace(temporary, path)
     except BaseException:
         with suppress(OSError):
-            os.unlink(draft)
+            os.unlink(temporary)
         raise
     if sync:
         sync_folder(folder)

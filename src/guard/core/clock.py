@@ -1,4 +1,4 @@
-"""Wall-clock stamps for records. Limits and durations use the monotonic clock, never these."""
+"""Timestamps for records. Limits and durations use the monotonic clock, never these."""
 
 from datetime import UTC, datetime
 
@@ -19,10 +19,10 @@ def age_s(stamp: str) -> float:
 
 
 def epoch_ns(stamp: str) -> int:
-    """A stamp as a file's time is given."""
+    """A timestamp in nanoseconds, for comparing with `st_mtime_ns`."""
     return round(epoch_s(stamp) * 1000) * 10**6
 
 
 def stamp_of_ns(time_ns: int) -> str:
-    """A file's time as a stamp, rounded down."""
+    """A file's `st_mtime_ns` as a timestamp, rounded down."""
     return stamp(time_ns // 10**6 / 1000)

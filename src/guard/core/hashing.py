@@ -22,7 +22,7 @@ class Changed(Exception):
 
 
 def hash_file(path: str | os.PathLike[str], on_bytes: Callable[[int], object] | None = None) -> str:
-    """The file's SHA-256, in hex. `on_bytes` is told the size of each block as it is read.
+    """The file's SHA-256, in hex. `on_bytes` gets the size of each block as it is read.
 
     Raises Changed or OSError, and whatever `on_bytes` raises to give up.
     """

@@ -56,7 +56,7 @@ def append_line(path: Path, *values: object) -> None:
     with path.open("a+b") as file:
         end = file.tell()
         unfinished = end > 0 and os.pread(file.fileno(), 1, end - 1) != b"\n"
-        file.write(b"\n" * unfinished + b"".join(map(encode, values)))
+        file.write((b"\n" if unfinished else b"") + b"".join(map(encode, values)))
 
 
 def read_lines(path: Path, kind: type[T]) -> Iterator[T]:

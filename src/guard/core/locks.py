@@ -1,6 +1,6 @@
-"""Locks that hold across the machine's users.
+"""Machine-wide locks, which hold across users.
 
-Each is the name of an abstract Unix socket, so it needs no shared folder and goes with its holder.
+Each is the name of an abstract Unix socket: it needs no shared folder, and dies with its holder.
 """
 
 import errno
@@ -8,7 +8,7 @@ import socket
 
 
 def take(name: str) -> socket.socket | None:
-    """The lock, until it is closed; or None if someone has it."""
+    """Take the lock, which is held until the socket is closed. None if another holds it."""
     lock = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     try:
         lock.bind(_address(name))

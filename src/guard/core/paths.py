@@ -1,4 +1,4 @@
-"""The user's project, as seen from a directory inside it."""
+"""Comparing and showing paths, and finding the git repository around a folder."""
 
 import os
 from pathlib import Path

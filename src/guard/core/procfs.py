@@ -1,7 +1,7 @@
-"""What guard reads about processes from /proc. The keeper imports this, so it stays light.
+"""Reading processes from /proc, for the keeper, the loop and the samplers, which must stay cheap.
 
-psutil lists children by reading every process on the machine, 23 ms among 520; the `children`
-files take 0.5 ms.
+Other code uses psutil. It lists children by reading every process on the machine, 23 ms among 520,
+where the `children` files take 0.5 ms.
 """
 
 import os
@@ -13,7 +13,7 @@ Stat = namedtuple("Stat", "state parent threads start_ticks wait_status has_exec
 
 
 def read(path: str) -> bytes:
-    """A file of /proc or /sys, or nothing if it is gone or closed to us."""
+    """A file of /proc or /sys. Empty if it is gone or unreadable."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -1,4 +1,4 @@
-"""Users' text on a terminal."""
+"""Making text safe to print on a terminal, and the form of guard's own messages."""
 
 
 def printable(text: str) -> str:

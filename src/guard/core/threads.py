@@ -7,9 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def signals_blocked() -> Iterator[None]:
-    """For starting a thread that may live on into a session, which waits for signals itself.
+    """Block all signals, so that a thread started inside the block inherits that mask.
 
-    A thread inherits the mask. A SIGTERM that went to one without it would kill guard outright.
+    The supervisor receives signals with sigwait. A SIGTERM delivered to a thread that had not
+    blocked it would kill guard outright.
     """
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:

@@ -32,7 +32,7 @@ from guard.runs.markers import inherit_self_resuming
 from guard.runs.pick import quoted_reference
 from guard.runs.records import Checkpoint, Manifest, Parent
 from guard.runs.run import RunFolder
-from guard.runs.settings import Settings, Typed
+from guard.runs.settings import RawValue, Settings
 from guard.supervisor.job import Job, mentions
 from guard.supervisor.session import Session
 
@@ -60,7 +60,7 @@ class BranchPoint(Struct):
 def branch_plan(
     origin: BranchPoint,
     arguments: list[str],
-    flags: Mapping[str, Typed],
+    flags: Mapping[str, RawValue],
     secrets: Secrets,
     *,
     in_place: bool,
@@ -96,7 +96,7 @@ def run_branch(
 
 @contextmanager
 def eval_plan(
-    origin: BranchPoint, command: list[str], flags: Mapping[str, Typed], *, in_place: bool
+    origin: BranchPoint, command: list[str], flags: Mapping[str, RawValue], *, in_place: bool
 ) -> Iterator[OutputPlan]:
     """`command` is run where it is typed, with the run's interpreter and its limits on the machine.
 
@@ -138,7 +138,7 @@ def run_eval(session: Session, origin: BranchPoint, plan: OutputPlan) -> "Outcom
     return outcome
 
 
-def _inherited(manifest: Manifest) -> dict[str, Typed]:
+def _inherited(manifest: Manifest) -> dict[str, RawValue]:
     options = {n: v for n, v in manifest.options.items() if re.fullmatch(_MACHINE_LIMITS, n)}
     python = manifest.env.python
     return options | ({"python": python} if python and os.access(python, os.X_OK) else {})

@@ -25,7 +25,7 @@ from guard.remotes.relocate import ran_elsewhere
 from guard.runs.options import OPTIONS
 from guard.runs.records import Input, Manifest
 from guard.runs.run import RunFolder
-from guard.runs.settings import Settings, Typed
+from guard.runs.settings import RawValue, Settings
 from guard.supervisor.job import Job
 
 Values = dict[str, list[str]]  # by key: one for each of its markers, and the last for the rest
@@ -100,7 +100,7 @@ def _variable(key: str) -> str:
 
 def recorded_job(
     run: RunFolder,
-    flags: Mapping[str, Typed],
+    flags: Mapping[str, RawValue],
     secrets: Secrets,
     *,
     without: Collection[str] = (),
@@ -189,7 +189,7 @@ def _for_this_machine(manifest: Manifest) -> Manifest:
     )
 
 
-def _from_here(name: str, typed: Typed) -> Typed:
+def _from_here(name: str, typed: RawValue) -> RawValue:
     """A path that is typed now is relative to where it is typed."""
     if isinstance(typed, list):
         return [str(_from_here(name, item)) for item in typed]

@@ -25,7 +25,7 @@ from guard.runs.options import OPTIONS
 from guard.runs.pick import Pick, quoted_reference
 from guard.runs.records import LIVE_STATES, Manifest
 from guard.runs.run import RecordError, RunFolder
-from guard.runs.settings import Typed
+from guard.runs.settings import RawValue
 from guard.store import Store
 from guard.supervisor.job import Job
 from guard.supervisor.recovery import read_or_recover
@@ -42,7 +42,7 @@ class Resume(Struct, kw_only=True):
     by_user: bool = False  # typed as `guard resume`, which refuses what would start from step 0
 
 
-def job_to_resume(run: RunFolder, flags: Mapping[str, Typed], secrets: Secrets) -> Job:
+def job_to_resume(run: RunFolder, flags: Mapping[str, RawValue], secrets: Secrets) -> Job:
     """The run's recorded job, under any flags given now. Raises GuardError."""
     manifest = run.read_manifest()
     _refuse_if_evaluation(run, manifest)

@@ -17,13 +17,13 @@ from guard.machine.trial_backup import TrialBackup
 from guard.policy.limits import limits_from
 from guard.policy.suggestions import VRAM_TARGET_FRACTION, ram_target_bytes
 from guard.runs.records import SCHEMA_VERSION
-from guard.runs.settings import Settings, Typed
+from guard.runs.settings import RawValue, Settings
 from guard.sensors.memory import SystemMemory
 from guard.supervisor.job import Job
 from guard.supervisor.session import Session
 
 # What guard.toml says for real runs, but would slow a trial, publish it or let it save.
-_FOR_TRIALS: dict[str, Typed] = {
+_FOR_TRIALS: dict[str, RawValue] = {
     "stop-signal": "KILL",
     "grace": "0",
     "timeout": "none",

@@ -1,14 +1,13 @@
-"""The kernel's backstop: a cgroup for the job, where systemd has delegated one to guard.
+"""A cgroup for the run, so that the kernel enforces RAM limits if guard is too slow.
+
+It needs a cgroup that systemd has delegated to guard, which is divided like this:
 
     the unit or scope
-    ├─ supervisor    guard, the keeper and the helpers
+    ├─ supervisor    the supervisor, the keeper and the workers
     └─ job-N         the tree of this process's Nth attempt, under memory.max
 
-systemd removes whatever is left of them when the unit ends.
-
-Finding a cgroup that systemd has delegated to guard, or asking it for one.
-
-This delays the start, so files are read first, and systemd is asked only when it may say yes.
+systemd removes whatever is left of them when the unit ends. Asking systemd delays the start, so
+files under /sys are read first, and systemd is asked only where it may say yes.
 """
 
 import functools
@@ -43,13 +42,16 @@ _attempts = itertools.count(1)
 
 
 def cgroup_of(pid: int) -> str | None:
-    """The folder of the process's cgroup, on a machine that has version 2 alone."""
+    """The folder of the process's cgroup. None unless the machine has only cgroup v2."""
     listed = os.fsdecode(procfs.read(f"/proc/{pid}/cgroup")).rstrip("\n")
     return _ROOT + listed.removeprefix("0::") if listed.startswith("0::") else None
 
 
 def delegated_cgroup() -> str | None:
-    """The folder of a cgroup that holds guard alone and is guard's to divide."""
+    """The folder of a delegated cgroup with only this process in it, or None.
+
+    That is the present unit, or else a new scope that this process moves to.
+    """
     own = cgroup_of(os.getpid())
     if own is None or not own.endswith((".service", ".scope")):
         return None
@@ -60,7 +62,7 @@ def delegated_cgroup() -> str | None:
 
 
 def _is_delegated(unit: str) -> bool:
-    """Neither ownership nor the `user.delegate` attribute tells this of a user's unit."""
+    """Ask systemd: for a user's unit, neither ownership nor `user.delegate` shows it."""
     if not os.access(unit, os.W_OK):
         return False
     name = os.path.basename(unit).removeprefix("_")  # systemd's escape for names like `cpu.scope`
@@ -75,7 +77,7 @@ def _is_delegated(unit: str) -> bool:
 
 
 def _safe_slice(own: str) -> str | None:
-    """Where a new scope would change neither the run's limits nor what logging out does to it."""
+    """A slice in which a new scope changes neither the run's limits nor its fate at logout."""
     manager, (parent, name) = _user_manager(), os.path.split(own)
     # From another pid namespace the manager shows as 0, and would take our pid for someone else's.
     if not any(_members(f"{manager}/init.scope")) or not _has_memory_controller(manager):
@@ -92,14 +94,15 @@ def _safe_slice(own: str) -> str | None:
 
 
 def _enter_new_scope(slice_folder: str, own: str) -> str | None:
+    """Have systemd move this process to a new delegated scope. Returns its folder."""
     name = f"guard-{os.getpid()}-{os.urandom(4).hex()}.scope"
-    most_tasks = procfs.read(f"{own}/pids.max").strip()
+    max_tasks = procfs.read(f"{own}/pids.max").strip()
     properties = [
         ("Description", "s", "guard exec"),
         ("PIDs", "au", "1", str(os.getpid())),
         ("Slice", "s", os.path.basename(slice_folder)),
         ("DelegateControllers", "as", "1", "memory"),  # `cpu` would change how cores are shared
-        ("TasksMax", "t", str(int(most_tasks) if most_tasks.isdigit() else _UNLIMITED)),
+        ("TasksMax", "t", str(int(max_tasks) if max_tasks.isdigit() else _UNLIMITED)),
         ("CollectMode", "s", "inactive-or-failed"),
     ]
     deadline_s = time.monotonic() + _TIMEOUT_S
@@ -141,7 +144,7 @@ def _has_limits(folder: str) -> bool:
 
 
 def _busctl(*arguments: str) -> bytes:
-    """Its answer, or nothing if there is none in time."""
+    """The output of `busctl`, or nothing if it fails or takes too long."""
     import subprocess
 
     # Not DBUS_SESSION_BUS_ADDRESS: under VNC or dbus-launch, systemd is not on that bus.
@@ -158,33 +161,35 @@ def _busctl(*arguments: str) -> bytes:
 
 
 class JobCgroup:
+    """The cgroup of one attempt's tree."""
+
     def __init__(self, path: str, limits: Limits, ram_total_bytes: int) -> None:
         """Raises OSError if the cgroup cannot be made."""
         self._path, self._limits, self._ram_total_bytes = path, limits, ram_total_bytes
         self._max_bytes: int | None = None
-        self._ram_counts = True
+        self._max_ram_enforced = True
         self.procs_file = f"{path}/cgroup.procs"
         os.mkdir(path)
-        self._place_backstop(uncounted_bytes=0)
+        self._update_memory_max(uncounted_bytes=0)
 
     def ram_bytes(self) -> int | None:
-        """What the kernel cannot drop, or None with nobody inside. Keeps memory.max in step."""
+        """The RAM that the kernel cannot reclaim, or None if empty. Also updates memory.max."""
         stat, charged = self._counters("memory.stat"), procfs.read(f"{self._path}/memory.current")
         if not (stat and charged and self._counters("cgroup.events").get("populated")):
             return None
         held_bytes = stat["anon"] + stat["shmem"]
         with suppress(OSError):
-            self._place_backstop(uncounted_bytes=max(0, int(charged) - held_bytes))
+            self._update_memory_max(uncounted_bytes=max(0, int(charged) - held_bytes))
         return held_bytes
 
     def enforce_max_ram(self, enforced: bool) -> None:
-        """Not while the RAM holds a parked run's VRAM."""
-        if enforced != self._ram_counts:
-            self._ram_counts = enforced
+        """Turn --max-ram on or off. It is off while RAM holds a parked run's VRAM."""
+        if enforced != self._max_ram_enforced:
+            self._max_ram_enforced = enforced
             self.ram_bytes()
 
     def holds(self, pids: Iterable[int]) -> bool:
-        """Whether the counters cover them all. A snap, for one, moves to a scope of its own."""
+        """Whether all of `pids` are in this cgroup. A snap, for one, moves to its own scope."""
         unlisted = set(pids).difference(map(int, procfs.read(self.procs_file).split()))
         return all(
             f"{cgroup_of(pid)}/".startswith(f"{self._path}/") or not procfs.running(pid)
@@ -205,14 +210,14 @@ class JobCgroup:
     def _counters(self, name: str) -> dict[str, int]:
         return procfs.fields(procfs.read(f"{self._path}/{name}"))
 
-    def _place_backstop(self, uncounted_bytes: int) -> None:
-        """Just behind the points at which guard itself would kill.
+    def _update_memory_max(self, uncounted_bytes: int) -> None:
+        """Set memory.max just above the points at which guard itself would kill the run.
 
         memory.max also covers page cache and page tables, which --max-ram does not. If it did not
         make room for them, a dataset larger than the limit would be read from disk every epoch.
         """
         bounds = []
-        if self._ram_counts and (limit_bytes := self._limits.max_ram_bytes):
+        if self._max_ram_enforced and (limit_bytes := self._limits.max_ram_bytes):
             allowance_bytes = uncounted_bytes // _STEP_BYTES * _STEP_BYTES + _MARGIN_BYTES
             bounds.append(int(limit_bytes * ROOM_TO_SAVE) + allowance_bytes)
         if (reserve := reserve_bytes(self._limits, self._ram_total_bytes)) is not None:
@@ -223,22 +228,25 @@ class JobCgroup:
 
 
 def claim(limits: Limits, ram_total_bytes: int) -> JobCgroup | None:
-    """A new cgroup for one attempt, or None where none is to be had."""
+    """A new cgroup for one attempt, or None where systemd delegates none."""
     with suppress(OSError):
-        if home := _settle(os.getpid()):
-            return JobCgroup(f"{home}/job-{next(_attempts)}", limits, ram_total_bytes)
+        if delegated := _move_to_leaf(os.getpid()):
+            return JobCgroup(f"{delegated}/job-{next(_attempts)}", limits, ram_total_bytes)
     return None
 
 
 @functools.cache
-def _settle(pid: int) -> str | None:
-    """Once a process, move to a leaf: only a cgroup with no members can limit its children."""
+def _move_to_leaf(pid: int) -> str | None:
+    """Move this process to the `supervisor` leaf, once, and return the delegated cgroup.
+
+    Only a cgroup with no processes of its own can limit its children.
+    """
     with suppress(OSError):
-        if home := delegated_cgroup():
-            os.makedirs(f"{home}/supervisor", exist_ok=True)
-            _write(f"{home}/supervisor/cgroup.procs", pid)
-            _write(f"{home}/cgroup.subtree_control", "+memory")
-            return home
+        if delegated := delegated_cgroup():
+            os.makedirs(f"{delegated}/supervisor", exist_ok=True)
+            _write(f"{delegated}/supervisor/cgroup.procs", pid)
+            _write(f"{delegated}/cgroup.subtree_control", "+memory")
+            return delegated
     return None
 
 

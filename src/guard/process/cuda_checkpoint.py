@@ -1,8 +1,10 @@
-"""Moving a process's VRAM to its RAM and back, with the driver's checkpoint calls.
+"""The worker that parks a process: it moves its VRAM to RAM, or back, through the CUDA driver.
 
-A process of its own, since the calls take seconds and can hang. It finishes a move even if guard
-dies, and the run's `.parked` file says what is parked to whoever comes next. It prints "ready" when
-the target has to be running, for a stopped one blocks the driver, and on failure the reason.
+It is a process of its own because the driver's checkpoint calls take seconds and can hang. It
+finishes a move even if guard dies, and the run's `.parked` file records what is parked.
+
+It prints "ready" when the target must be running, since a paused one blocks the driver. On failure
+it prints the reason.
 """
 
 import ctypes
@@ -23,18 +25,20 @@ from guard.core.units import MIB, format_size
 from guard.process.worker import worker_command
 
 LONGEST_MOVE_S = 600.0  # 9.4 GB took 5.5 s
-# Its exit statuses. After any other failure, the move may be tried again.
+# The worker's exit statuses. After any other failure, the move may be tried again.
 NO_ROOM, BEYOND_HELP = 3, 4
 
 _LOCKED, _CHECKPOINTED, _FAILED = 1, 2, 3  # CUprocessState
 _LOCK_TIMEOUT_MS = 60_000
 _SETTLE_S = 0.5
-_FLICKER_BYTES = 32 * MIB  # of a desktop, in that time
-_FLICKERS_TO_SPARE = 20
-_LONGEST_TURN_S = 60.0  # that another's restore is waited for
+_JITTER_BYTES = 32 * MIB  # how much a desktop's VRAM varies in that time
+_JITTERS_TO_SPARE = 20
+_RESTORE_LOCK_TIMEOUT_S = 60.0
 
 
 class Parked(Struct):
+    """The contents of `.parked`."""
+
     pid: int
     start_ticks: int
     vram_bytes: dict[str, int]  # by the card's UUID
@@ -44,7 +48,7 @@ class _NoRoom(GuardError):
     exit_code = NO_ROOM
 
 
-class _BeyondHelp(GuardError):
+class _Unrecoverable(GuardError):
     exit_code = BEYOND_HELP
 
 
@@ -53,10 +57,13 @@ def parked_file(run_path: Path) -> Path:
 
 
 def command(*arguments: object) -> list[str]:
+    """The worker's command, for `park RUN GUARD_PID FREE_RAM PID…` or `restore RUN`."""
     return worker_command("cuda-checkpoint", *arguments)
 
 
 class _Driver:
+    """The cuCheckpointProcess* functions of libcuda, for one process."""
+
     def __init__(self, pid: int) -> None:
         self._pid = pid
         try:
@@ -68,7 +75,7 @@ class _Driver:
             raise GuardError(f"cuInit failed with CUDA error {error}")
 
     def call(self, name: str, first_word: int = 0) -> int:
-        """Each takes a pid and 64 bytes. Returns the first word of those, as the call left it."""
+        """Call one with its 64-byte argument struct, and return that struct's first word."""
         arguments = (ctypes.c_uint32 * 16)(first_word)
         if error := getattr(self._cuda, f"cuCheckpointProcess{name}")(self._pid, arguments):
             raise GuardError(f"the driver's {name} call failed with CUDA error {error}")
@@ -76,7 +83,7 @@ class _Driver:
 
 
 def _park(record: Path, guard_pid: int, ram_room_bytes: int, pids: set[int]) -> None:
-    parked = _survey(pids)
+    parked = _process_to_park(pids)
     if (need_bytes := sum(parked.vram_bytes.values())) > ram_room_bytes:
         room = format_size(max(0, ram_room_bytes))
         raise GuardError(f"it holds {format_size(need_bytes)} of VRAM, and RAM has room for {room}")
@@ -87,7 +94,7 @@ def _park(record: Path, guard_pid: int, ram_room_bytes: int, pids: set[int]) -> 
             file.write(jsonio.encode(parked))
             if os.getppid() != guard_pid:  # the keeper may have looked for the file already
                 raise GuardError("guard has died")
-            _say("ready")
+            _report("ready")
             driver.call("Lock", _LOCK_TIMEOUT_MS)
         except (GuardError, OSError):
             record.unlink()
@@ -110,35 +117,35 @@ def _restore(record: Path) -> None:
         except ValueError:  # it is written before anything moves
             parked = None
         if parked and procfs.running(parked.pid, parked.start_ticks):
-            with _turn_on(parked.vram_bytes):
-                _bring_back(parked)
+            with _restore_locks(parked.vram_bytes):
+                _restore_process(parked)
         record.unlink(missing_ok=True)
 
 
-def _bring_back(parked: Parked) -> None:
-    """From wherever an earlier move was cut off."""
+def _restore_process(parked: Parked) -> None:
+    """Restore and unlock the process, from whichever state an interrupted move left it in."""
     if not _vram_held({parked.pid}):
-        _insist_on_room(parked)
+        _require_free_vram(parked)
     driver = _Driver(parked.pid)
-    _say("ready")
+    _report("ready")
     state = driver.call("GetState")
     if state == _FAILED:
-        raise _BeyondHelp("the driver has given up on the process")
+        raise _Unrecoverable("the driver has given up on the process")
     if state == _CHECKPOINTED:
-        _insist_on_room(parked, settle=False)
+        _require_free_vram(parked, settle=False)
     try:
         if state == _CHECKPOINTED:
             driver.call("Restore")
         if state in (_CHECKPOINTED, _LOCKED):
             driver.call("Unlock")
     except GuardError as error:
-        raise _BeyondHelp(str(error)) from None
+        raise _Unrecoverable(str(error)) from None
 
 
 @contextmanager
-def _turn_on(uuids: Iterable[str]) -> Iterator[None]:
-    """Two runs that wait for one card would both see it free, and one of them would be lost."""
-    deadline_s = time.monotonic() + _LONGEST_TURN_S
+def _restore_locks(uuids: Iterable[str]) -> Iterator[None]:
+    """Lock the cards. Two runs waiting for one would both see it free, and one would hang."""
+    deadline_s = time.monotonic() + _RESTORE_LOCK_TIMEOUT_S
     with ExitStack() as locks:
         for name in (f"restore-{uuid}" for uuid in sorted(uuids)):
             while not (lock := take(name)) and time.monotonic() < deadline_s:
@@ -148,7 +155,7 @@ def _turn_on(uuids: Iterable[str]) -> Iterator[None]:
         yield
 
 
-def _survey(pids: set[int]) -> Parked:
+def _process_to_park(pids: set[int]) -> Parked:
     held = _vram_held(pids)
     if len(held) > 1:
         raise GuardError(f"{len(held)} of its processes use a GPU, and only one can be parked")
@@ -170,10 +177,10 @@ def _vram_held(pids: set[int]) -> dict[int, dict[str, int]]:
     return held
 
 
-def _insist_on_room(parked: Parked, *, settle: bool = True) -> None:
-    """A Restore that fails for lack of VRAM cannot be tried again: the job hangs for good.
+def _require_free_vram(parked: Parked, *, settle: bool = True) -> None:
+    """Raise unless the VRAM that the process needs is free, and not shrinking under a new job.
 
-    So the room must be there, and not be shrinking, as it is under a job that has just begun.
+    A Restore that fails for lack of VRAM cannot be tried again: the process hangs for good.
     """
     import pynvml
 
@@ -185,11 +192,12 @@ def _insist_on_room(parked: Parked, *, settle: bool = True) -> None:
         return {u: pynvml.nvmlDeviceGetMemoryInfo(cards[u]).free for u in parked.vram_bytes}
 
     before = free_bytes()
-    time.sleep(_SETTLE_S * settle)
+    if settle:
+        time.sleep(_SETTLE_S)
     for uuid, free in free_bytes().items():
         if free < (need := parked.vram_bytes[uuid]):
             raise _NoRoom(f"it needs {format_size(need)} of VRAM, and {format_size(free)} is free")
-        if before[uuid] - free > min(_FLICKER_BYTES, (free - need) / _FLICKERS_TO_SPARE):
+        if before[uuid] - free > min(_JITTER_BYTES, (free - need) / _JITTERS_TO_SPARE):
             raise _NoRoom("another program is taking the VRAM that it needs")
 
 
@@ -205,7 +213,7 @@ def _cards() -> dict[str, object]:
     return cards
 
 
-def _say(line: str) -> None:
+def _report(line: str) -> None:
     try:
         os.write(1, f"{line}\n".encode(errors="replace"))
     except BrokenPipeError:
@@ -223,8 +231,8 @@ def main(action: str, run_path: str, *numbers: str) -> None:
         else:
             _restore(record)
     except pynvml.NVMLError as error:
-        _say(f"the NVIDIA driver does not answer: {error}")
+        _report(f"the NVIDIA driver does not answer: {error}")
         sys.exit(1)
     except (GuardError, OSError) as error:
-        _say(str(error))
+        _report(str(error))
         sys.exit(getattr(error, "exit_code", 1))

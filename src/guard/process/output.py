@@ -1,4 +1,4 @@
-"""Copying the child's output to where guard's own goes, and to output.log. Runs in the keeper."""
+"""Copying the child's output to guard's own stdout and stderr, and to output.log."""
 
 import os
 import select
@@ -18,7 +18,11 @@ Report = Callable[..., None]
 
 
 class Relay:
-    """Reports ("trouble", kind, message) and, with `heartbeat`, ("output",)."""
+    """Copies each (source, target) pair of file descriptors in `streams`, in threads.
+
+    Reports ("trouble", kind, message) when it cannot write, and with `heartbeat` it reports
+    ("output",) at most five times a second while there is output.
+    """
 
     def __init__(
         self,
@@ -33,34 +37,38 @@ class Relay:
         self._heartbeat_at_s = 0.0 if heartbeat else float("inf")
         self._lock = threading.Lock()
         self._tail = b""
-        self._ended, self._end = os.pipe()
-        self._outlets = [_Outlet(target, report) for _, target in streams]
-        self._pumps = [
-            threading.Thread(target=self._pump, args=(source, outlet), daemon=True)
-            for (source, _), outlet in zip(streams, self._outlets, strict=True)
+        self._ended, self._end = os.pipe()  # wakes the readers when the tree has ended
+        self._writers = [_Writer(target, report) for _, target in streams]
+        self._readers = [
+            threading.Thread(target=self._read, args=(source, writer), daemon=True)
+            for (source, _), writer in zip(streams, self._writers, strict=True)
         ]
-        for pump in self._pumps:
-            pump.start()
+        for reader in self._readers:
+            reader.start()
 
     def hurry(self) -> None:
-        """From now on skip a reader that has stalled, or a handler that prints would never save."""
-        for outlet in self._outlets:
-            outlet.configure(impatient=True)
+        """From now on, drop output that its reader has stopped taking.
+
+        Otherwise a signal handler that prints would block, and never save.
+        """
+        for writer in self._writers:
+            writer.configure(skip_stalled=True)
 
     def drain(self) -> bytes:
         """Log what the ended tree left in the pipes, and return the end of all its output."""
-        for outlet in self._outlets:
-            outlet.configure(unbounded=True)
+        for writer in self._writers:
+            writer.configure(unbounded=True)
         os.write(self._end, b".")
-        for pump in self._pumps:
-            pump.join()
+        for reader in self._readers:
+            reader.join()
         return self._tail
 
     def flush(self) -> None:
-        for outlet in self._outlets:
-            outlet.flush()
+        """Wait until the readers have taken all of the output."""
+        for writer in self._writers:
+            writer.flush()
 
-    def _pump(self, source: int, outlet: "_Outlet") -> None:
+    def _read(self, source: int, writer: "_Writer") -> None:
         os.set_blocking(source, False)
         ready = select.poll()
         ready.register(source, select.POLLIN)
@@ -70,7 +78,7 @@ class Relay:
             try:
                 data = os.read(source, _CHUNK_BYTES)
             except BlockingIOError:
-                if ended:  # with no end of file, if a writer was passed out of the tree
+                if ended:  # no end of file comes while a process outside the tree has the pipe
                     return
                 continue
             except OSError:  # how a pty says end of file
@@ -78,7 +86,7 @@ class Relay:
             if not data:
                 return
             self._record(data)
-            outlet.put(data)
+            writer.put(data)
 
     def _record(self, data: bytes) -> None:
         with self._lock:
@@ -89,21 +97,21 @@ class Relay:
                 self._report("output")
 
 
-class _Outlet:
-    """Writes to a reader that may be slow, stalled or gone."""
+class _Writer:
+    """Writes to one of guard's own streams, whose reader may be slow, stalled or gone."""
 
     def __init__(self, target: int, report: Report) -> None:
         self._target, self._report = target, report
         self._chunks: deque[bytes] = deque()
         self._backlog_bytes = 0
-        self._moved_at_s = time.monotonic()
-        self._impatient = self._unbounded = self._gone = False
+        self._progress_at_s = time.monotonic()
+        self._skip_stalled = self._unbounded = self._closed = False
         self._changed = threading.Condition()
         threading.Thread(target=self._write, daemon=True).start()
 
-    def configure(self, *, impatient: bool = False, unbounded: bool = False) -> None:
+    def configure(self, *, skip_stalled: bool = False, unbounded: bool = False) -> None:
         with self._changed:
-            self._impatient |= impatient
+            self._skip_stalled |= skip_stalled
             self._unbounded |= unbounded
             self._changed.notify_all()
 
@@ -111,7 +119,7 @@ class _Outlet:
         with self._changed:
             if self._wait(lambda: self._unbounded or self._backlog_bytes < _BACKLOG_BYTES):
                 if not self._backlog_bytes:
-                    self._moved_at_s = time.monotonic()
+                    self._progress_at_s = time.monotonic()
                 self._chunks.append(data)
                 self._backlog_bytes += len(data)
                 self._changed.notify_all()
@@ -121,10 +129,11 @@ class _Outlet:
             self._wait(lambda: not self._backlog_bytes)
 
     def _wait(self, condition: Callable[[], bool]) -> bool:
+        """Wait for `condition`. Returns False if it gave up on a stalled reader."""
         while not condition():
-            if self._impatient and time.monotonic() - self._moved_at_s > _STALLED_S:
+            if self._skip_stalled and time.monotonic() - self._progress_at_s > _STALLED_S:
                 return False
-            self._changed.wait(_STALLED_S / 4 if self._impatient else None)
+            self._changed.wait(_STALLED_S / 4 if self._skip_stalled else None)
         return True
 
     def _write(self) -> None:
@@ -133,7 +142,7 @@ class _Outlet:
                 self._changed.wait_for(lambda: self._chunks)
                 data = b"".join(self._chunks)
                 self._chunks.clear()
-            if not self._gone:
+            if not self._closed:
                 self._deliver(memoryview(data))
             with self._changed:
                 self._backlog_bytes -= len(data)
@@ -143,18 +152,18 @@ class _Outlet:
         while data:
             try:
                 data = data[os.write(self._target, data[: 64 << 10]) :]
-                self._moved_at_s = time.monotonic()
+                self._progress_at_s = time.monotonic()
             except BlockingIOError:
                 select.select([], [self._target], [])
             except OSError as error:
-                self._gone = True
+                self._closed = True
                 message = f"cannot pass the script's output on ({error.strerror})"
                 self._report("trouble", "reader", f"{message}. It carries on; see guard logs -f.")
                 return
 
 
 class _Log:
-    """output.log, which is renamed to output.log.1 each time that it reaches half of its bound."""
+    """output.log, which is renamed to output.log.1 each time it reaches half of `max_bytes`."""
 
     def __init__(self, path: str, max_bytes: int | None, report: Report) -> None:
         self._path, self._report = path, report

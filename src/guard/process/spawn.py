@@ -1,4 +1,4 @@
-"""Starting the keeper and the child, and guard's end of the line to the keeper."""
+"""Starting the keeper and the child, and the supervisor's end of the socket to the keeper."""
 
 import ctypes
 import errno
@@ -11,21 +11,23 @@ from _socket import socketpair  # `socket` would add 4 ms to the start
 from collections.abc import Callable, Set
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from guard.core import procfs
 from guard.core.errors import StartError
 from guard.process.terminal import Streams
 
+if TYPE_CHECKING:
+    from guard.process.reaper import KeeperConfig, KeeperOrder, Reaper
+
 _PR_SET_CHILD_SUBREAPER = 36
 _OOM_SCORE_ADJ = 500  # the kernel should take the trainer before the desktop, or guard
-_KEEPER = (
-    "import sys; sys.path.append(sys.argv[1]); from guard.process.keeper import main; "
-    "main(*map(int, sys.argv[2:]))"
-)
+_KEEPER_PROGRAM = str(Path(__file__).parents[1] / "supervisor" / "keeper.py")
 
 
 class Child(NamedTuple):
+    """Everything needed to start the user's command."""
+
     executable: str
     argv: list[str]
     cwd: str
@@ -35,58 +37,61 @@ class Child(NamedTuple):
 
 
 class Keeper:
-    """The keeper, as guard sees it. Making one starts the child.
+    """The supervisor's handle on the keeper (supervisor/keeper.py). Making one starts the child.
 
     The keeper is forked, starts the child at once, and only then replaces itself with a bare
     interpreter: the start waits for no second Python, and `pkill -f train.py` misses the keeper.
     """
 
-    def __init__(self, child: Child, streams: Streams, lock: int, orders: dict[str, Any]) -> None:
+    def __init__(self, child: Child, streams: Streams, lock: int, config: "KeeperConfig") -> None:
         _become_subreaper()
-        self._orders = orders | {"streams": streams.relayed, "path": sys.path}
-        self._channel, theirs = (end.detach() for end in socketpair())
-        self._duties: Any = None
-        self._told: list[str] = []
-        self._telling = threading.Lock()
-        self.not_ours = set(procfs.children(os.getpid()))  # a shell's `>(tee log)`; helpers
-        os.write(self._channel, marshal.dumps(self._orders))
+        self._config: dict[str, Any] = {**config, "streams": streams.relayed, "path": sys.path}
+        self._channel, keeper_end = (end.detach() for end in socketpair())
+        self._own_reaper: Reaper | None = None  # once the keeper has died
+        self._orders_sent: list[KeeperOrder] = []
+        self._sending = threading.Lock()
+        self.not_ours = set(procfs.children(os.getpid()))  # a shell's `>(tee log)`; workers
+        os.write(self._channel, marshal.dumps(self._config))
         self.pid = os.fork()
         if self.pid == 0:
-            _become_keeper(child, streams, theirs, lock)
-        os.close(theirs)
+            _become_keeper(child, streams, keeper_end, lock)
+        os.close(keeper_end)
         streams.close_child_ends()
         self._received = open(self._channel, "rb", closefd=False)  # noqa: SIM115
         self.child_pid = self._await_start(child)
 
     def roots(self) -> list[int]:
-        """The tops of the run's tree, which pass to guard if the keeper dies."""
-        if (below_keeper := procfs.children(self.pid)) and self._duties is None:
+        """The top processes of the run's tree: the keeper's children, or ours once it has died."""
+        if (below_keeper := procfs.children(self.pid)) and self._own_reaper is None:
             return below_keeper
-        if self._duties is None and procfs.running(self.pid):
+        if self._own_reaper is None and procfs.running(self.pid):
             return []
         adopted = procfs.children(os.getpid())
         return [pid for pid in adopted if pid != self.pid and pid not in self.not_ours]
 
     def listen(self, post: Callable[[tuple[Any, ...]], None]) -> None:
+        """Pass each of the keeper's reports (see `Reaper`) to `post`, from a thread."""
         threading.Thread(target=self._listen, args=(post,), daemon=True).start()
 
-    def tell(self, order: str) -> None:
-        with self._telling:
-            self._told.append(order)
-            if self._duties:
-                self._duties.obey(order)
+    def tell(self, order: "KeeperOrder") -> None:
+        with self._sending:
+            self._orders_sent.append(order)
+            if self._own_reaper:
+                self._own_reaper.obey(order)
                 return
             with suppress(OSError):
                 os.write(self._channel, marshal.dumps(order))
 
     def dismiss(self) -> None:
+        """Let the keeper exit, and wait for it."""
         self.tell("bye")
-        if procfs.running(self.pid) and self._duties is None:
+        if procfs.running(self.pid) and self._own_reaper is None:
             os.kill(self.pid, signal.SIGCONT)
         with suppress(ChildProcessError):
             os.waitpid(self.pid, 0)
 
     def _await_start(self, child: Child) -> int:
+        """The child's pid. Raises StartError if its `exec` failed."""
         try:
             pid, number = marshal.load(self._received)
         except (EOFError, OSError):
@@ -102,21 +107,22 @@ class Keeper:
         raise StartError(f"cannot run {child.argv[0]}: {cause}", exit_code)
 
     def _listen(self, post: Callable[[tuple[Any, ...]], None]) -> None:
+        """Read reports until the keeper exits. If it was killed, take over its work."""
         with suppress(EOFError, OSError, ValueError), self._received:
             while True:
                 post(marshal.load(self._received))
-        from guard.process.keeper import Reaper
+        from guard.process.reaper import Reaper
 
-        with self._telling:
+        with self._sending:
             os.close(self._channel)
-            if "bye" in self._told:
+            if "bye" in self._orders_sent:
                 return
             with suppress(ChildProcessError):
                 os.waitpid(self.pid, 0)  # by then its children are ours
-            orders = self._orders | {"child": self.child_pid}
-            self._duties = Reaper(orders, lambda *message: post(message))
-            for order in self._told:
-                self._duties.obey(order)
+            config: Any = self._config | {"child": self.child_pid}
+            self._own_reaper = Reaper(config, lambda *message: post(message))
+            for order in self._orders_sent:
+                self._own_reaper.obey(order)
         post(
             (
                 "trouble",
@@ -133,30 +139,29 @@ def _become_subreaper() -> None:
 
 def _become_keeper(child: Child, streams: Streams, channel: int, lock: int) -> NoReturn:
     try:
-        # In a group of its own, within guard's session: what is aimed at guard's group misses
-        # it, and the kernel never sees a paused child as orphaned, which would mean SIGHUP.
+        # A process group of its own, in the supervisor's session: signals to the supervisor's group
+        # miss it, and the kernel never takes a paused child for an orphan and sends it SIGHUP.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         os.setpgid(0, 0)
         _become_subreaper()
-        failure, failing = os.pipe()
+        errno_reader, errno_writer = os.pipe()
         pid = os.fork()
         if pid == 0:
-            _become_child(child, streams, failing)
-        os.close(failing)
-        number = int(os.read(failure, 16) or 0)
+            _become_child(child, streams, errno_writer)
+        os.close(errno_writer)
+        number = int(os.read(errno_reader, 16) or 0)
         with suppress(OSError):  # guard may be dead already
             os.write(channel, marshal.dumps((pid, number)))
         if not number:
             for descriptor in (channel, lock, *(source for source, _ in streams.relayed)):
                 os.set_inheritable(descriptor, True)
-            package = str(Path(__file__).parents[2])
-            arguments = ["-I", "-S", "-c", _KEEPER, package, str(channel), str(pid)]
+            arguments = ["-I", "-S", _KEEPER_PROGRAM, str(channel), str(pid)]
             os.execv(sys.executable, [sys.executable, *arguments])
     finally:
         os._exit(1)
 
 
-def _become_child(child: Child, streams: Streams, failing: int) -> NoReturn:
+def _become_child(child: Child, streams: Streams, errno_writer: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
         adjustment = max(_OOM_SCORE_ADJ, int(procfs.read("/proc/self/oom_score_adj") or 0))
@@ -171,6 +176,6 @@ def _become_child(child: Child, streams: Streams, failing: int) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_SETMASK, child.signal_mask)
         os.execve(child.executable, child.argv, child.environment)
     except OSError as error:
-        os.write(failing, b"%d" % (error.errno or errno.EIO))
+        os.write(errno_writer, b"%d" % (error.errno or errno.EIO))
     finally:
         os._exit(125)

@@ -17,13 +17,13 @@ from contextlib import suppress
 from guard.core import procfs
 
 _PIPE_BYTES = 1 << 20
-# Taken back, so that Ctrl-C and resizing reach guard and whoever shares its group. A read that is
-# waiting goes on waiting, and the next one borrows the terminal again.
+# How long the child keeps the foreground. guard takes it back so that Ctrl-C and resizing reach its
+# own process group. A read that has begun goes on waiting, and the next read asks again.
 _LOAN_S = 0.5
 
 
 class Streams:
-    """What the child gets for stdout and stderr."""
+    """The ptys or pipes that the child gets for stdout and stderr."""
 
     def __init__(self) -> None:
         self.relayed: list[tuple[int, int]] = []  # where to read, where to write
@@ -37,6 +37,7 @@ class Streams:
         self.resize()
 
     def install(self) -> None:
+        """In the forked child: make them its stdout and stderr."""
         for target, end in self._child_ends.items():
             os.dup2(end, target)
 
@@ -49,7 +50,7 @@ class Streams:
             os.close(source)
 
     def resize(self) -> bool:
-        """Give the ptys the size of the real terminal. Tells whether that changed any."""
+        """Give the ptys the size of the real terminal. Returns whether any size changed."""
         changed = False
         for source, target in self.relayed:
             with suppress(OSError):
@@ -60,7 +61,7 @@ class Streams:
 
 
 class Terminal:
-    """The controlling terminal, if there is one, and the child's process group."""
+    """Job control between the controlling terminal, if any, and the child's process group."""
 
     def __init__(self, streams: Streams, child: int) -> None:
         self._streams, self._group = streams, child
@@ -87,18 +88,20 @@ class Terminal:
         return self._lent_until_s is not None
 
     def lend(self) -> None:
-        self._give(self._group)
+        """Make the child's group the foreground one for a moment, so that it can read."""
+        self._set_foreground(self._group)
         self._lent_until_s = time.monotonic() + _LOAN_S
 
     def reclaim(self, *, now: bool = False) -> None:
+        """Take the foreground back after `lend`: once the loan has run out, or `now`."""
         if self._lent_until_s is None:
             return
         self.resize()
-        due = time.monotonic() >= self._lent_until_s and not self._never_asks()
+        due = time.monotonic() >= self._lent_until_s and not self._child_ignores_sigttin()
         foreground = self._foreground()
         if (now or due) and foreground in (self._group, os.getpgrp(), None):
             if foreground == self._group:
-                self._give(os.getpgrp())
+                self._set_foreground(os.getpgrp())
             self._lent_until_s = None
 
     def suspend(self, number: int) -> None:
@@ -116,9 +119,12 @@ class Terminal:
 
     @property
     def is_owed(self) -> bool:
-        return not self.lent and self._foreground() == os.getpgrp() and self._never_asks()
+        """Whether to `lend` unasked: the child's reads would fail, and not stop it."""
+        return (
+            not self.lent and self._foreground() == os.getpgrp() and self._child_ignores_sigttin()
+        )
 
-    def _never_asks(self) -> bool:
+    def _child_ignores_sigttin(self) -> bool:
         """A child that ignores SIGTTIN, as `timeout` and shells do, is not stopped by a read."""
         return procfs.signal_is("Ign", self._group, signal.SIGTTIN)
 
@@ -127,7 +133,7 @@ class Terminal:
             return None if self._tty is None else os.tcgetpgrp(self._tty)
         return None
 
-    def _give(self, group: int) -> None:
+    def _set_foreground(self, group: int) -> None:
         if self._tty is not None:
             with suppress(OSError):
                 os.tcsetpgrp(self._tty, group)

@@ -1,1 +1,1 @@
-"""The run folder and the settings of a run: records and lookup."""
+"""A run's folder and settings: the records in it, reading and writing them, and finding it."""

@@ -13,7 +13,7 @@ from guard.runs.run import RUNS_DIR_NAME, RecordError, RunFolder
 _HEAD_BYTES = 256
 
 
-class _Label(Struct):
+class _NameAndStart(Struct):
     name: str
     started_at: str
 
@@ -25,7 +25,7 @@ def default_runs_dir(cwd: Path) -> Path:
 
 
 def all_runs(runs_dir: Path) -> list[RunFolder]:
-    """The runs in order of their ids, which is by start for those that guard made up."""
+    """The runs in order of their ids. Generated ids begin with the start time."""
     try:
         with os.scandir(runs_dir) as entries:
             folders = [e.name for e in entries if e.is_dir(follow_symlinks=False)]
@@ -46,9 +46,9 @@ def is_run(folder: Path | str) -> bool:
 
 
 def start_order(run_id: str, started_at: str) -> tuple[str, str]:
-    """A key that sorts runs by start. An id that guard made up gives that, but only to a second."""
-    made_up = re.match(r"\d{8}-\d{6}(?=__)", run_id)
-    second = made_up[0] if made_up else re.sub("[-:]", "", started_at[:19]).replace("T", "-")
+    """A key that sorts runs by start. A generated id gives the start, but only to a second."""
+    generated = re.match(r"\d{8}-\d{6}(?=__)", run_id)
+    second = generated[0] if generated else re.sub("[-:]", "", started_at[:19]).replace("T", "-")
     return second, started_at
 
 
@@ -61,7 +61,9 @@ def find_run(runs_dir: Path, reference: str | None) -> RunFolder:
         if os.path.exists(run.manifest_file):
             return run
     runs = all_runs(runs_dir)
-    named = {run: label for run in runs if (label := _label(run)) and label.name == reference}
+    named = {
+        run: found for run in runs if (found := _name_and_start(run)) and found.name == reference
+    }
     if named:
         return max(named, key=lambda run: named[run].started_at)
     prefixed = [run for run in runs if reference and run.id.startswith(reference)]
@@ -84,12 +86,12 @@ def _newest(runs_dir: Path) -> RunFolder:
 
 
 def _start(run: RunFolder) -> tuple[str, str]:
-    label = _label(run)
-    return start_order(run.id, label.started_at if label else "")
+    found = _name_and_start(run)
+    return start_order(run.id, found.started_at if found else "")
 
 
-def _label(run: RunFolder) -> _Label | None:
+def _name_and_start(run: RunFolder) -> _NameAndStart | None:
     try:
-        return run.read_manifest_as(_Label)
+        return run.read_manifest_as(_NameAndStart)
     except RecordError:
         return None

@@ -15,7 +15,7 @@ _SEED = ".seed"
 
 
 def record_seed(run_path: Path, seed: int) -> None:
-    """The first stands, as a script may seed again for each epoch or attempt."""
+    """Only the first seed is kept, as a script may seed again for each epoch or attempt."""
     with suppress(OSError), open(run_path / _SEED, "x") as file:
         file.write(str(seed))
 
@@ -33,6 +33,6 @@ def is_self_resuming(run_path: Path) -> bool:
 
 
 def inherit_self_resuming(original_path: Path, run_path: Path) -> None:
-    """A branch or a replay may crash before its script has shown that it, too, asks."""
+    """Copy the marker to a branch or a replay, which may crash before its script sets it."""
     if is_self_resuming(original_path):
         (run_path / SELF_RESUMING).touch()

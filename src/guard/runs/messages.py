@@ -1,4 +1,7 @@
-"""What work on checkpoints tells the supervisor, from the helper processes that it runs in."""
+"""Messages about checkpoints, from the workers to the supervisor.
+
+A supervisor may outlive an upgrade, so each tag must keep its spelling.
+"""
 
 from msgspec import Struct
 
@@ -6,7 +9,7 @@ from guard.runs.records import Checkpoint
 
 
 class CheckpointRecorded(Struct, tag="Recorded"):
-    """A line was added to checkpoints.jsonl: a new version, or news of an earlier one."""
+    """A line was added to checkpoints.jsonl: a new checkpoint, or an update of an earlier one."""
 
     checkpoint: Checkpoint
 
@@ -45,7 +48,7 @@ class Progress(Struct, tag=True):
 
 
 class CheckpointsStored(Struct, tag="Held"):
-    """The numbers of the checkpoints now in the store, and of those passed over since last told."""
+    """The numbers of the checkpoints in the store, and of those skipped since the last message."""
 
     numbers: list[int]
     skipped: list[int]

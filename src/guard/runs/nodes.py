@@ -1,4 +1,4 @@
-"""A run on several nodes: their folders, and what each one's guard tells the others.
+"""A run on several nodes: each node's folder, and the heartbeat that it writes for the others.
 
 Node 0's records are the run's own. Each other node has a small run folder, nodes/N/.
 """
@@ -19,9 +19,9 @@ from guard.runs.run import RunFolder
 # while another node finishes a save.
 Phase = Literal["running", "stopping", "saving", "ready", "signalled", "trained", "ended"]
 
-SILENT_S = 10.0  # a beacon is written each second
+SILENT_S = 10.0  # a node is silent after this long without a heartbeat, which comes each second
 
-_BEACON = ".beacon"
+_HEARTBEAT_FILE = ".heartbeat"
 
 
 class Fault(Struct, frozen=True, kw_only=True):
@@ -31,16 +31,18 @@ class Fault(Struct, frozen=True, kw_only=True):
     reason: Reason
     at: str
     exit_code: int | None = None
-    is_echo: bool = False  # it failed only for want of a peer, so the cause is likely elsewhere
+    is_echo: bool = False  # it failed only because it lost another node, the likely cause
 
 
 class Heartbeat(Struct, frozen=True, kw_only=True):
+    """One node's state, as its supervisor publishes it on the shared filesystem."""
+
     attempt: int
     number: int
     count: int  # of nodes
     supervisor: Supervisor
     time: str = ""
-    patience_s: float = SILENT_S  # how long the next may take
+    patience_s: float = SILENT_S  # how long the next heartbeat may take
     checkpoint: str | None = None  # that the attempt started from
     resumed_from: int | None = None
     restarts: bool = False
@@ -51,7 +53,9 @@ class Heartbeat(Struct, frozen=True, kw_only=True):
     writing: bool = False  # in a stop, a save is growing
     silent_s: float = 0.0  # since the last output, metric or checkpoint
     fault: Fault | None = None
-    orders: tuple[tuple[int, str], ...] = ()  # what users asked here, numbered across all nodes
+    orders: tuple[
+        tuple[int, str], ...
+    ] = ()  # users' requests to this node, numbered across all nodes
 
 
 def node_folder(run: RunFolder, number: int) -> RunFolder:
@@ -59,7 +63,7 @@ def node_folder(run: RunFolder, number: int) -> RunFolder:
 
 
 def other_nodes(run: RunFolder) -> dict[int, RunFolder]:
-    """Those but node 0 that have ever joined the run."""
+    """The folders of the nodes that have ever joined the run, except node 0, by number."""
     try:
         names = os.listdir(run.path / "nodes")
     except OSError:
@@ -69,8 +73,8 @@ def other_nodes(run: RunFolder) -> dict[int, RunFolder]:
     return {n: folder for n, folder in folders.items() if os.path.exists(folder.manifest_file)}
 
 
-def write_heartbeat(node: RunFolder, beacon: Heartbeat) -> None:
-    write_atomic(node.path / _BEACON, jsonio.encode(beacon), sync=False)
+def write_heartbeat(node: RunFolder, heartbeat: Heartbeat) -> None:
+    write_atomic(node.path / _HEARTBEAT_FILE, jsonio.encode(heartbeat), sync=False)
 
 
 def read_heartbeat(run: RunFolder, number: int) -> Heartbeat | None:
@@ -80,19 +84,22 @@ def read_heartbeat(run: RunFolder, number: int) -> Heartbeat | None:
     for folder in (node.path, node.path.parent, run.path) if number else (run.path, run.runs_dir):
         try:
             os.scandir(folder).close()
-            return jsonio.decode((node.path / _BEACON).read_bytes(), Heartbeat)
+            return jsonio.decode((node.path / _HEARTBEAT_FILE).read_bytes(), Heartbeat)
         except (OSError, ValueError):
             pass
     return None
 
 
 def record_guard_death(node: RunFolder, reason: Reason, *, within_s: float | None) -> None:
-    """For a dead guard. Its tree stops `within_s` or, given None, has stopped."""
-    with suppress(OSError, ValueError):  # a run on one node has no beacon
-        last = jsonio.decode((node.path / _BEACON).read_bytes(), Heartbeat)
+    """Write the heartbeat of a node whose supervisor died.
+
+    Its tree will have stopped in `within_s` seconds or, given None, has stopped already.
+    """
+    with suppress(OSError, ValueError):  # a run on one node has no heartbeat
+        last = jsonio.decode((node.path / _HEARTBEAT_FILE).read_bytes(), Heartbeat)
         named = on_node(reason, last.number, last.supervisor.host)
         if last.phase != "ended":
-            beacon = replace(
+            heartbeat = replace(
                 last,
                 state="lost",
                 reason=reason,
@@ -100,8 +107,9 @@ def record_guard_death(node: RunFolder, reason: Reason, *, within_s: float | Non
                 patience_s=SILENT_S + (within_s or 0),
                 fault=last.fault or Fault(state="lost", reason=named, at=last.time),
             )
-            write_heartbeat(node, beacon)
+            write_heartbeat(node, heartbeat)
 
 
 def on_node(reason: Reason, number: int, host: str) -> Reason:
+    """The reason, with the node on which it arose."""
     return replace(reason, message=f"node {number} ({host}): {reason.message}", node=number)

@@ -130,7 +130,10 @@ class Process(Struct, kw_only=True):
 
 
 class Supervisor(Struct, kw_only=True):
-    """Who writes a live record. A pid means nothing without the host, boot and start time."""
+    """The process that writes a live record.
+
+    A pid means nothing without the host, the boot and the start time.
+    """
 
     host: str
     machine_id: str | None = None
@@ -156,7 +159,7 @@ class Attempt(Struct, kw_only=True):
 
 
 class Node(Struct, kw_only=True):
-    """How one of a run's nodes stands, in the last attempt."""
+    """The state of one of a run's nodes, in the last attempt."""
 
     number: int
     host: str | None = None
@@ -206,7 +209,7 @@ class Git(Struct, kw_only=True):
 
 
 class Environment(Struct, kw_only=True):
-    """That of the child's interpreter, not guard's."""
+    """The software of the child's interpreter, which need not be guard's."""
 
     python: str | None = None
     python_version: str | None = None

@@ -103,7 +103,7 @@ class RunFolder:
 
     @property
     def lock_file(self) -> Path:
-        """There from the start of an attempt until its record is finished."""
+        """Exists from the start of an attempt until its record is finished."""
         return self.path / ".lock"
 
     @property
@@ -115,7 +115,7 @@ class RunFolder:
         return self.path / "output"
 
     def recorded(self, path: Path | str) -> str:
-        """An absolute path as records spell it: relative to this folder if it is inside."""
+        """An absolute path as records store it: relative to this folder if it is inside."""
         return os.fspath(path).removeprefix(f"{self.path}/")
 
     def resolve(self, recorded: str) -> Path:
@@ -154,7 +154,7 @@ class IdTakenError(GuardError):
 
 
 def create_run(runs_dir: Path, name: str, commit: str | None, undo: ExitStack) -> RunFolder:
-    """Claim a new id by `mkdir`, so that runs started together differ.
+    """Make the folder of a new run. `mkdir` decides its id, so runs started together differ.
 
     Unwinding `undo` removes the run again, and the runs folder if nothing else is in it.
     """
@@ -229,14 +229,14 @@ def make_runs_dir(runs_dir: Path) -> None:
 
 def mark_latest(run: RunFolder) -> None:
     """Point the runs folder's `latest` link at this run."""
-    draft = run.path / ".latest"
+    temporary = run.path / ".latest"
     with suppress(OSError):  # some filesystems have no links, and lookup does without
-        os.symlink(run.id, draft)
-        os.replace(draft, run.runs_dir / "latest")
+        os.symlink(run.id, temporary)
+        os.replace(temporary, run.runs_dir / "latest")
 
 
 def this_supervisor(control: str | None = None) -> Supervisor:
-    """This process, as a record names its writer. `control` is the name of its socket."""
+    """This process, as a record identifies its writer. `control` is the name of its socket."""
     own = procfs.stat(os.getpid())
     return Supervisor(
         host=os.uname().nodename,
@@ -248,11 +248,10 @@ def this_supervisor(control: str | None = None) -> Supervisor:
 
 
 def liveness(run: RunFolder, supervisor: Supervisor) -> Liveness:
-    """Whether the guard of a run that its manifest calls live is still there.
+    """Whether the supervisor of a run that its manifest calls live is still there.
 
-    Only the run's own host can tell; to the others it is `elsewhere`.
-
-    The lock outlives guard while the keeper stops the tree, and can be seen from a container, in
+    Only the run's own host can tell; to the others it is `elsewhere`. A held lock also counts as
+    alive: the keeper holds it while it stops the tree, and it can be seen from a container, in
     which the pid means nothing.
     """
     here = this_supervisor()
@@ -273,7 +272,7 @@ def take_lock(run: RunFolder) -> int | None:
         os.close(descriptor)
         return None
     except OSError:
-        pass  # a filesystem without locks, as Lustre can be: the pid alone tells
+        pass  # a filesystem without locks, as Lustre can be: only the pid shows liveness
     if os.fstat(descriptor).st_nlink == 0:  # its last holder finished, and removed it, just now
         os.close(descriptor)
         return take_lock(run)

@@ -13,32 +13,30 @@ from guard.runs.lookup import default_runs_dir
 from guard.runs.options import OPTIONS, Option, Options, anchored, is_name, parse_remote
 from guard.runs.run import RUNS_DIR_NAME
 
-Typed = str | list[str]  # a value as the user typed it
+RawValue = str | list[str]  # a value as the user typed it
 
-_LARGEST_FILE_BYTES = MIB
+_MAX_FILE_BYTES = MIB
 
 
 class Settings(Options):
     """The checked settings of a run in `cwd`. `given` has those that a user set, as typed."""
 
-    def __init__(self, flags: Mapping[str, Typed], cwd: Path) -> None:
+    def __init__(self, flags: Mapping[str, RawValue], cwd: Path) -> None:
         self.cwd = cwd
-        self.given: dict[str, Typed] = {}
+        self.given: dict[str, RawValue] = {}
         for option in OPTIONS.values():
-            default: Typed | None = option.default or ([] if option.many else None)
+            default: RawValue | None = option.default or ([] if option.many else None)
             setattr(self, option.field, _parse(option, default, ""))
         self.remotes: dict[str, str] = {}
         for file in _settings_files(cwd):
             document = _load_toml(file)
             self.remotes |= _take_remotes(document, file)
-            self._apply(_read(document, file), f"{file}: ")
+            self._apply(_settings_in(document, file), f"{file}: ")
         if runs_dir := os.environ.get("GUARD_RUNS_DIR"):
             self._apply({"runs-dir": runs_dir}, "")
         self._apply(flags, "--")
-        if self.push:
-            self.remote_address(
-                self.push
-            )  # a mistyped name is better found before the run than in it
+        if self.push:  # a mistyped name is better found before the run than during it
+            self.remote_address(self.push)
 
     def value(self, name: str) -> Any:
         """A setting by its flag's name, for code that goes through several."""
@@ -86,13 +84,13 @@ class Settings(Options):
             )
         return self.remotes[address]
 
-    def _apply(self, layer: Mapping[str, Typed], source: str) -> None:
+    def _apply(self, layer: Mapping[str, RawValue], source: str) -> None:
         for name, typed in layer.items():
             setattr(self, OPTIONS[name].field, _parse(OPTIONS[name], typed, source))
             self.given[name] = typed
 
 
-def _parse(option: Option, typed: Typed | None, source: str) -> Any:
+def _parse(option: Option, typed: RawValue | None, source: str) -> Any:
     try:
         if isinstance(typed, list):
             return [_parse(option, item, source) for item in typed]
@@ -106,7 +104,7 @@ def _parse(option: Option, typed: Typed | None, source: str) -> Any:
 
 
 def _settings_files(cwd: Path) -> list[Path]:
-    """Those that exist, the weakest first."""
+    """The settings files that exist, lowest precedence first."""
     config_home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     project = [file for f in upward(cwd) if os.path.exists(file := f / "guard.toml")]
     user = Path(config_home, "guard", "config.toml")
@@ -139,8 +137,8 @@ def _named_remote(name: str, typed: object, file: Path) -> str:
     return anchored(address, file.parent)
 
 
-def _read(document: dict[str, Any], file: Path) -> dict[str, Typed]:
-    layer: dict[str, Typed] = {}
+def _settings_in(document: dict[str, Any], file: Path) -> dict[str, RawValue]:
+    layer: dict[str, RawValue] = {}
     for key, value in document.items():
         name = "-".join(key.lower().replace("_", " ").split()).removeprefix("--")
         if isinstance(value, dict):
@@ -149,7 +147,7 @@ def _read(document: dict[str, Any], file: Path) -> dict[str, Typed]:
             raise UsageError(f"{file}: unknown setting {key!r}; did you mean {_nearest(name)!r}?")
         if name in layer:
             raise UsageError(f"{file}: {name} is set twice, the second time as {key!r}")
-        layer[name] = _as_typed(OPTIONS[name], value, file)
+        layer[name] = _raw_value(OPTIONS[name], value, file)
     return layer
 
 
@@ -157,7 +155,7 @@ def _load_toml(file: Path) -> dict[str, Any]:
     import tomllib  # 8 ms that a start with no settings file is spared
 
     try:
-        if file.stat().st_size > _LARGEST_FILE_BYTES:
+        if file.stat().st_size > _MAX_FILE_BYTES:
             raise UsageError(f"{file} is over 1 MiB, too large for a settings file")
         return tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -168,7 +166,7 @@ def _load_toml(file: Path) -> dict[str, Any]:
         raise UsageError(f'{file}: {error}. A setting is written like max-ram = "8G"') from None
 
 
-def _as_typed(option: Option, value: object, file: Path) -> Typed:
+def _raw_value(option: Option, value: object, file: Path) -> RawValue:
     items = value if isinstance(value, list) else [value]
     if any(isinstance(item, list | dict) for item in items) or (items is value and not option.many):
         raise UsageError(f"{file}: {option.name} takes {'text' if option.many else 'one value'}")
@@ -176,13 +174,13 @@ def _as_typed(option: Option, value: object, file: Path) -> Typed:
     if any("\0" in text for text in texts):
         pass  # no path can be made of it, and it is refused when it is parsed
     elif option.path:
-        texts = [_from_file(option, text, file) for text in texts]
+        texts = [_relative_to_file(option, text, file) for text in texts]
     elif option.parse is parse_remote:
         texts = [t if is_name(t.strip()) else anchored(t.strip(), file.parent) for t in texts]
     return texts if option.many else texts[0]
 
 
-def _from_file(option: Option, path: str, file: Path) -> str:
+def _relative_to_file(option: Option, path: str, file: Path) -> str:
     beside = file.parent / os.path.expanduser(path)
     on_path = option.name == "python" and "/" not in path and not os.path.exists(beside)
     return path if on_path or not path.strip() else str(beside)

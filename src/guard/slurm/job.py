@@ -143,7 +143,7 @@ def _close_if_node_failed(run: RunFolder) -> None:
         supervisor = manifest.attempts[-1].supervisor if manifest.state in LIVE_STATES else None
         silent = status is None or clock.age_s(status.time) > _SILENT_S
         if supervisor and silent and liveness(run, supervisor) == "elsewhere":
-            finish_lost(run, watched_to_the_end=False)
+            finish_lost(run, by_keeper=False)
 
 
 def _skip_if_done(manifest: Manifest, *, by_guard: bool) -> None:

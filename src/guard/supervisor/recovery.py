@@ -1,4 +1,4 @@
-"""Finishing the record of a run whose guard died."""
+"""Finishing the record of a lost run: one whose manifest says live, but whose supervisor died."""
 
 import os
 from contextlib import suppress
@@ -6,36 +6,36 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from guard.core import clock, jsonio, procfs
+from guard.core import clock, jsonio
 from guard.core.errors import GuardError
 from guard.runs.lookup import all_runs
 from guard.runs.nodes import on_node, other_nodes, record_guard_death
 from guard.runs.records import LIVE_STATES, Manifest, Metrics, Peaks, Reason, Status, Supervisor
 from guard.runs.run import RunFolder, liveness, take_lock, this_supervisor
-from guard.runs.writer import AttemptResult, RunWriter, ended_event, final_manifest
+from guard.runs.writer import AttemptResult, RunWriter, final_manifest
 
 STOPPED_BY_KEEPER = Reason("guard_died", "guard was killed, so the run was stopped")
 _ALL_KILLED = Reason("guard_died", "guard and its keeper were killed")
 _RECORDER_DIED = Reason("guard_died", "the process that was recording it ended without finalize()")
 _MACHINE_WENT_DOWN = Reason("guard_died", "the machine went down while the run was live")
-# A save can be newer than the last status, which is neither constant nor synced to disk.
+# A save can be this much newer than the last status, which is periodic and not synced to disk.
 _UNRECORDED_S = 60.0
 
 
 def read_or_recover(run: RunFolder) -> Manifest:
-    """The run's manifest, after finishing it if the run turns out to be lost."""
+    """The run's manifest. If the run turns out to be lost, its record is finished first."""
     manifest = run.read_manifest()
-    supervisor = _supervisor(manifest)
+    supervisor = _live_supervisor(manifest)
     if supervisor is None or liveness(run, supervisor) != "dead":
         return manifest
     try:
         lock = take_lock(run)
     except OSError:  # someone else's run, or a read-only disk: it can only be shown as lost
-        return final_manifest(run, manifest, _ending(run, manifest, _cause(supervisor)))
+        return final_manifest(run, manifest, _result(run, manifest, _cause_of_death(supervisor)))
     if lock is None:
         return manifest
     try:
-        return finish_lost(run, watched_to_the_end=False)
+        return finish_lost(run, by_keeper=False)
     finally:
         os.close(lock)
 
@@ -48,7 +48,8 @@ def finish_all_lost(runs_dir: Path) -> None:
                     read_or_recover(folder)
 
 
-def announce_death(run: RunFolder, grace_s: float) -> None:
+def record_keeper_stop(run: RunFolder, grace_s: float) -> None:
+    """Show in the status, and to other nodes, that the keeper is stopping the run."""
     record_guard_death(run, STOPPED_BY_KEEPER, within_s=grace_s)
     if (status := run.read_status()) and status.state in LIVE_STATES:
         now = clock.stamp()
@@ -60,36 +61,38 @@ def announce_death(run: RunFolder, grace_s: float) -> None:
         )
 
 
-def finish_lost(run: RunFolder, *, watched_to_the_end: bool) -> Manifest:
-    """With the run's lock held: stop what is left of it, hash what it saved, and call it lost."""
+def finish_lost(run: RunFolder, *, by_keeper: bool) -> Manifest:
+    """Stop what is left of the run, record what it saved, and mark it lost.
+
+    The caller holds the run's lock. `by_keeper` means that the keeper has just stopped the tree.
+    """
     manifest = run.read_manifest()
-    if supervisor := _supervisor(manifest):
-        reason = STOPPED_BY_KEEPER if watched_to_the_end else _cause(supervisor)
-        until_now = watched_to_the_end or _stop_survivors(run, manifest, supervisor)
-        if manifest.node is not None:
-            record_guard_death(run, reason, within_s=None)
-            reason = on_node(reason, manifest.node, supervisor.host)
-        if manifest.node == 0 and watched_to_the_end:
-            manifest = _once_others_have_ended(run, manifest)
-        ending = _ending(run, manifest, reason, until_now=until_now)
-        if manifest.node:
-            pass  # the checkpoints and the metrics are node 0's to record
-        elif supervisor.control:  # a notebook's run has only the files that it recorded itself
-            _last_scan(run, manifest, clock.stamp(clock.epoch_s(ending.ended_at) + _UNRECORDED_S))
-            manifest = replace(manifest, metrics=_last_metrics(run, manifest))
-        elif status := _last_status(run, manifest):
-            manifest = replace(manifest, metrics=status.metrics or manifest.metrics)
-        manifest = final_manifest(run, replace(manifest, peaks=_peaks(run, manifest)), ending)
-        with suppress(OSError):
-            os.truncate(run.lock_file, 0)  # gives up the room that was set aside for this
-        RunWriter(run).write_manifest(manifest)
-        _publish(run, manifest, ending)
-    run.lock_file.unlink(missing_ok=True)
+    if (supervisor := _live_supervisor(manifest)) is None:
+        run.lock_file.unlink(missing_ok=True)
+        return manifest
+    reason = STOPPED_BY_KEEPER if by_keeper else _cause_of_death(supervisor)
+    ran_until_now = by_keeper or _stop_survivors(run, manifest, supervisor)
+    if manifest.node is not None:
+        record_guard_death(run, reason, within_s=None)
+        reason = on_node(reason, manifest.node, supervisor.host)
+    if manifest.node == 0 and by_keeper:
+        manifest = _with_other_nodes_ended(run, manifest)
+    result = _result(run, manifest, reason, ran_until_now=ran_until_now)
+    if manifest.node:
+        pass  # the checkpoints and the metrics are node 0's to record
+    elif supervisor.control:  # a notebook's run has only the files that it recorded itself
+        until = clock.stamp(clock.epoch_s(result.ended_at) + _UNRECORDED_S)
+        _record_last_checkpoints(run, manifest, until)
+        manifest = replace(manifest, metrics=_last_metrics(run, manifest))
+    elif status := _last_status(run, manifest):
+        manifest = replace(manifest, metrics=status.metrics or manifest.metrics)
+    manifest = final_manifest(run, replace(manifest, peaks=_peaks(run, manifest)), result)
+    RunWriter(run).finish(manifest, _final_status(manifest, result))
     return manifest
 
 
-def _once_others_have_ended(run: RunFolder, manifest: Manifest) -> Manifest:
-    """They stop on hearing of this node's death, and what they save then belongs in the record."""
+def _with_other_nodes_ended(run: RunFolder, manifest: Manifest) -> Manifest:
+    """Wait for the other nodes, which stop when this one dies: their last saves count too."""
     from guard.supervisor.peers import outlast_others, standing
 
     peers = outlast_others(run)
@@ -98,26 +101,28 @@ def _once_others_have_ended(run: RunFolder, manifest: Manifest) -> Manifest:
     return replace(manifest, nodes=[own, *others])
 
 
-def _supervisor(manifest: Manifest) -> Supervisor | None:
+def _live_supervisor(manifest: Manifest) -> Supervisor | None:
+    """The supervisor of the last attempt, if the manifest says that the run is live."""
     live = manifest.state in LIVE_STATES and manifest.attempts
     return manifest.attempts[-1].supervisor if live else None
 
 
-def _cause(supervisor: Supervisor) -> Reason:
+def _cause_of_death(supervisor: Supervisor) -> Reason:
     if supervisor.boot_id != this_supervisor().boot_id:
         return _MACHINE_WENT_DOWN
     return _ALL_KILLED if supervisor.control else _RECORDER_DIED
 
 
-def _ending(
-    run: RunFolder, manifest: Manifest, reason: Reason, until_now: bool = False
+def _result(
+    run: RunFolder, manifest: Manifest, reason: Reason, ran_until_now: bool = False
 ) -> AttemptResult:
+    """How the lost attempt ended. Unless it `ran_until_now`, its last status gives the time."""
     attempt, status = manifest.attempts[-1], _last_status(run, manifest)
-    if attempt.ended_at:  # the script had ended, and guard died over the last of the hashing
+    if attempt.ended_at:  # the script had ended, and guard died while it hashed the last files
         times = attempt.ended_at, attempt.duration_s or 0.0, attempt.paused_s
         return AttemptResult(attempt.state, attempt.reason, attempt.child_exit_code, *times)
     seen_at, elapsed_s = (status.time, status.elapsed_s) if status else (attempt.started_at, 0.0)
-    if until_now:
+    if ran_until_now:
         seen_at, elapsed_s = clock.stamp(), elapsed_s + clock.age_s(seen_at)
     return AttemptResult(
         "lost", reason, None, seen_at, elapsed_s, status.paused_s if status else 0.0
@@ -140,14 +145,19 @@ def _peaks(run: RunFolder, manifest: Manifest) -> Peaks:
 
 
 def _stop_survivors(run: RunFolder, manifest: Manifest, supervisor: Supervisor) -> bool:
-    """With no keeper above them, the run's processes are known by the mark that they inherited."""
+    """Stop any processes that outlived both supervisor and keeper. Returns whether there were any.
+
+    They are recognised by an environment variable that they inherited.
+    """
+    import psutil
+
+    from guard.process.shutdown import stop_tree
     from guard.process.tree import Tree
     from guard.supervisor.job import MARK_VARIABLE
-    from guard.supervisor.orphaned import stop_tree
 
     def marked() -> list[int]:
-        pids = (int(name) for name in os.listdir("/proc") if name.isdigit())
-        return [pid for pid in pids if procfs.environment(pid).get(MARK_VARIABLE) == mark]
+        processes = psutil.process_iter(["environ"], ad_value={})
+        return [p.pid for p in processes if p.info["environ"].get(MARK_VARIABLE) == mark]
 
     mark = supervisor.control
     if mark is None or os.environ.get(MARK_VARIABLE) == mark or not marked():
@@ -164,7 +174,7 @@ def _stop_survivors(run: RunFolder, manifest: Manifest, supervisor: Supervisor) 
     return True
 
 
-def _last_scan(run: RunFolder, manifest: Manifest, until: str) -> None:
+def _record_last_checkpoints(run: RunFolder, manifest: Manifest, until: str) -> None:
     from guard.checkpoints.retention import Retention
     from guard.checkpoints.retention_rules import keep_setting
     from guard.checkpoints.tracker import Tracker
@@ -174,43 +184,38 @@ def _last_scan(run: RunFolder, manifest: Manifest, until: str) -> None:
     tracker.run()
     if keep_setting(manifest) != "none":
         with suppress(GuardError, OSError):
-            keeping = Retention(run, manifest, notify=lambda _: None)
-            keeping.run_ended()
-            keeping.catch_up()
-            keeping.mark_ledger()
+            retention = Retention(run, manifest, notify=lambda _: None)
+            retention.run_ended()
+            retention.catch_up()
+            retention.mark_ledger()
 
 
 def _last_metrics(run: RunFolder, manifest: Manifest) -> Metrics:
     from guard.metrics.collector import Collector
 
-    heard = [manifest.metrics]
+    updates = [manifest.metrics]
     collector = Collector(
         run,
         manifest,
         folders=list,
-        on_metrics=heard.append,
+        on_metrics=updates.append,
         on_diverged=lambda _: None,
         on_warning=lambda *_: None,
     )
     collector.finish()
     collector.run()
-    return heard[-1]
+    return updates[-1]
 
 
-def _publish(run: RunFolder, manifest: Manifest, ending: AttemptResult) -> None:
-    attempt = manifest.attempts[-1].number
-    status = Status(
+def _final_status(manifest: Manifest, result: AttemptResult) -> Status:
+    return Status(
         run_id=manifest.run_id,
-        attempt=attempt,
-        state=ending.state,
-        reason=ending.reason,
-        time=ending.ended_at,
-        elapsed_s=round(ending.duration_s, 1),
-        paused_s=ending.paused_s,
+        attempt=manifest.attempts[-1].number,
+        state=result.state,
+        reason=result.reason,
+        time=result.ended_at,
+        elapsed_s=round(result.duration_s, 1),
+        paused_s=result.paused_s,
         checkpoint=replace(manifest.checkpoints[-1], files=None) if manifest.checkpoints else None,
         metrics=manifest.metrics,
     )
-    with suppress(OSError):
-        RunWriter(run).write_status(status)
-        RunWriter(run).append_history(status)
-        RunWriter(run).append_event(ended_event(manifest))

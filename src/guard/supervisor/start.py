@@ -6,7 +6,7 @@ import time
 from _socket import AF_UNIX, socket  # the `socket` module would add 4 ms
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -34,6 +34,9 @@ from guard.sensors.memory import SystemMemory
 from guard.supervisor.inbox import Console, Inbox, Signalled
 from guard.supervisor.job import Job
 from guard.supervisor.samplers import GpuSampler
+
+if TYPE_CHECKING:
+    from guard.process.reaper import KeeperConfig
 
 _FIRST_GPU_READING_S = 3.0  # a driver that takes longer does not hold up the start
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -105,7 +108,7 @@ def start_child(job: Job, inbox: Inbox, console: Console, on_folder: list[OnFold
             backstop.procs_file if backstop else None,
         )
         held_bytes, streams = system.read().held_bytes, Streams()
-        keeper = Keeper(child, streams, lock, _keeper_orders(job, folder, limits))
+        keeper = Keeper(child, streams, lock, _keeper_config(job, folder, limits))
         undo.pop_all()
     if not job.joins:
         mark_latest(folder)
@@ -233,7 +236,7 @@ def _recorded_options(job: Job) -> dict[str, object]:
     }
 
 
-def _keeper_orders(job: Job, folder: RunFolder, limits: Limits) -> dict[str, object]:
+def _keeper_config(job: Job, folder: RunFolder, limits: Limits) -> "KeeperConfig":
     return {
         "run": str(folder.path),
         "log": str(folder.log_file),

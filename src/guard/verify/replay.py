@@ -34,7 +34,7 @@ from guard.runs.checkpoints import files_of, read_checkpoints, recorded_checkpoi
 from guard.runs.markers import inherit_self_resuming
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest, Parent
 from guard.runs.run import RunFolder
-from guard.runs.settings import Typed
+from guard.runs.settings import RawValue
 from guard.runs.writer import amend_checkpoints
 from guard.supervisor.control import Reply
 from guard.supervisor.job import Job
@@ -171,7 +171,7 @@ def with_resume_check(
 
 
 class ReplayOptions(Struct, kw_only=True):
-    flags: Mapping[str, Typed]
+    flags: Mapping[str, RawValue]
     secrets: Secrets
     fields: FieldFilter
     extra_inputs: list[Path]  # what the script needs, but the run did not record
@@ -267,7 +267,7 @@ def _in_scratch(
     original: RunFolder,
     manifest: Manifest,
     mirror: Sandbox,
-    flags: Mapping[str, Typed],
+    flags: Mapping[str, RawValue],
     wishes: ReplayOptions,
     on_progress: OnProgress,
 ) -> Job:

@@ -40,7 +40,7 @@ from guard.runs.markers import REPLAY_LINK, REPLAYS_FOLDER
 from guard.runs.messages import Message, Progress
 from guard.runs.records import Input, Manifest
 from guard.runs.run import RunFolder
-from guard.runs.settings import Settings, Typed
+from guard.runs.settings import RawValue, Settings
 from guard.supervisor.job import Job
 
 _LONGEST_PREPARATION_S = 7 * 86400
@@ -299,7 +299,7 @@ class Relocation:
     def _is_output(self, path: Path) -> bool:
         return any(output.is_relative_to(path) for output in self._outputs)
 
-    def _setting(self, name: str, typed: Typed) -> Typed:
+    def _setting(self, name: str, typed: RawValue) -> RawValue:
         if name not in ("input", "config", "watch"):
             return typed
         return [self._moved(os.path.normpath(self._cwd / os.path.expanduser(p))) for p in typed]

@@ -1,0 +1,48 @@
+"""The program of the keeper: the child's parent, which relays its output and outlives guard.
+
+Without a keeper, killing the supervisor during a pause would leave the tree paused for ever, and a
+trainer whose output had no reader would die at its next print, before it could save.
+
+process/spawn.py runs this file with `python -I -S`. To stay small it imports only the standard
+library and the reaper, unless the supervisor dies.
+"""
+
+import marshal
+import os
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+if __name__ == "__main__":  # -S leaves site-packages off the path
+    sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+
+from guard.process.reaper import Reaper, ReaperConfig
+
+Duties = Reaper  # a supervisor of release 0.1 imports it by this name; see guard/compat
+
+
+def main(channel: int, child: int) -> None:
+    """Obey the supervisor at the other end of socket `channel`, and stop the run if it dies."""
+    sending = threading.Lock()
+
+    def report(*message: Any) -> None:
+        with sending, suppress(OSError), open(channel, "wb", closefd=False) as file:
+            marshal.dump(message, file)
+
+    with open(channel, "rb", closefd=False) as received:
+        config: ReaperConfig = marshal.load(received) | {"child": child}
+        reaper = Reaper(config, report)
+        with suppress(EOFError, OSError):
+            while (order := marshal.load(received)) != "bye":
+                reaper.obey(order)
+            os._exit(0)
+    sys.path[:] = config["path"]
+    from guard.supervisor.orphaned import take_over
+
+    take_over(config, reaper)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,103 @@
+"""guard's files are replaced while a daemon or a run of the previous release is live."""
+
+import io
+import os
+import shutil
+import signal
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pytest
+
+import guard
+
+from support import trainers
+from support.project import ROOT
+from support.queueing import Station
+from support.waiting import wait_for
+
+RELEASE = "17130bc"
+
+SAVES_TWICE = """
+signal.signal(signal.SIGTERM, lambda *_: (save("last.pt", step=9), os._exit(0)))
+note("ready", os.getpid())
+until("go")
+save("last.pt", step=7)
+until("end")
+"""
+
+
+@pytest.fixture
+def upgrade(project, tmp_path):
+    """Puts the previous release on the project's path. Calling the result replaces it."""
+    archive = subprocess.run(["git", "archive", f"{RELEASE}:src"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this checkout's history lacks {RELEASE}")
+    site = tmp_path / "site"
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+        tar.extractall(site, filter="data")
+    project.env["PYTHONPATH"] = str(site)
+
+    def replace_files():
+        assert list((site / "guard/cli/__pycache__").iterdir()), "the old release did not run"
+        shutil.copytree(Path(guard.__file__).parent, site / "new")
+        (site / "guard").rename(site / "old")
+        (site / "new").rename(site / "guard")
+
+    return replace_files
+
+
+def start_and_upgrade(project, upgrade, *options, **popen):
+    supervisor = trainers.start(project, SAVES_TWICE, *options, **popen)
+    wait_for(lambda: project.manifest()["env"]["python_version"])  # its workers have started
+    upgrade()
+    project.write("go")
+    return supervisor
+
+
+def steps(project):
+    return [checkpoint["step"] for checkpoint in project.manifest()["checkpoints"]]
+
+
+def test_a_live_run_goes_on_storing_checkpoints_and_can_be_stopped(project, upgrade):
+    supervisor = start_and_upgrade(project, upgrade, "--keep", "all", stderr=subprocess.PIPE)
+    wait_for(lambda: project.status()["protected_checkpoint"])
+    project.guard("stop")
+    assert b"Traceback" not in supervisor.communicate()[1]
+    assert project.manifest()["state"] == "interrupted"
+    assert steps(project) == [7, 9]
+    assert all(checkpoint["stored"] for checkpoint in project.manifest()["checkpoints"])
+    assert project.manifest()["warnings"] == []
+
+
+def test_a_live_keeper_still_stops_the_run_when_its_supervisor_dies(project, upgrade):
+    supervisor = start_and_upgrade(project, upgrade)
+    wait_for(lambda: project.status()["checkpoint"])
+    os.kill(supervisor.pid, signal.SIGKILL)
+    wait_for(lambda: project.manifest()["state"] == "lost")
+    assert steps(project) == [7, 9]
+
+
+def test_a_live_run_outlives_its_keeper(project, upgrade):
+    supervisor = start_and_upgrade(project, upgrade)
+    trainers.keeper(project).kill()
+    trainers.wait_warning(project, "keeper process was killed")
+    trainers.finish(project, supervisor)
+
+
+def test_a_live_daemon_starts_queued_jobs_and_records_a_killed_one(project, upgrade):
+    station = Station(project)
+    for name in ("first", "second"):
+        station.submit(name)
+    station.start_daemon("--cpu-jobs", "1")
+    station.wait_start("first")
+    upgrade()
+    attempt = station.wait_state("first", "running")["attempts"][-1]
+    os.kill(attempt["supervisor"]["process"]["pid"], signal.SIGKILL)
+    station.wait_start("second")
+    station.end("second")
+    station.wait_empty()
+    assert station.manifest("first")["state"] == "lost"
+    assert station.manifest("second")["state"] == "completed"
+    assert "Not resumed" in str(station.manifest("first")["reason"])
