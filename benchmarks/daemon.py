@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from guard.runs.run import create_run
 from guard.runs.writer import RunWriter
 
-from support.queueing import OwnCards, Station
+from support.job_queue import QueueHarness, UniqueCards
 from support.waiting import wait_for
 
 IDLE_S = 20
@@ -25,14 +25,14 @@ SETTLES_S = 3
 
 
 @contextmanager
-def station_with(card_count):
+def harness_with(card_count):
     with scratch_project() as project:
-        station = Station(project)
-        yield station, OwnCards(project, project.path.parent, card_count)
+        harness = QueueHarness(project)
+        yield harness, UniqueCards(project, project.path.parent, card_count)
 
 
-def cost(station, seconds):
-    daemon = psutil.Process(station.daemon.pid)
+def cost(harness, seconds):
+    daemon = psutil.Process(harness.daemon.pid)
     time.sleep(SETTLES_S)
     percent, _ = steady_cost({"daemon": daemon}, seconds)["daemon"]
     return f"{percent:.2f}% of a core, {daemon.memory_info().rss / MIB:.0f} MiB RSS"
@@ -41,68 +41,68 @@ def cost(station, seconds):
 def idle():
     print("The idle daemon, with 4 stand-in cards (target: under 0.2% and 40 MiB)")
     for options in ([], ["--metrics", "0"]):
-        with station_with(4) as (station, _):
-            station.start_daemon(*options)
-            row(" ".join(["guard daemon", *options]), cost(station, IDLE_S))
+        with harness_with(4) as (harness, _):
+            harness.start_daemon(*options)
+            row(" ".join(["guard daemon", *options]), cost(harness, IDLE_S))
 
 
-def handovers(station, names):
+def handovers(harness, names):
     """From the last act of each job's script to the first of the next one's."""
-    wait_for(lambda: (station.project.path / f"{names[-1]}.began").exists())
+    wait_for(lambda: (harness.project.path / f"{names[-1]}.began").exists())
 
     def moment(name, suffix):
-        return (station.project.path / f"{name}.{suffix}").stat().st_mtime
+        return (harness.project.path / f"{name}.{suffix}").stat().st_mtime
 
     gaps = [moment(b, "began") - moment(a, "ended") for a, b in pairwise(names)]
     return f"median {statistics.median(gaps):.2f} s, worst {max(gaps):.2f} s"
 
 
-def submit_relay(station, *options):
+def submit_relay(harness, *options):
     names = [f"leg-{number}" for number in range(HANDOVERS + 1)]
     for number, name in enumerate(names):
         line = f"touch {name}.began; sleep {1.5 + number / 29:.2f}; touch {name}.ended"
-        station.submit(name, *options, command=["sh", "-c", line])
+        harness.submit(name, *options, command=["sh", "-c", line])
     return names
 
 
 def freed_card():
     print("From one job's end to the next one's start (target: under 2 s)")
-    with station_with(1) as (station, _):
-        names = submit_relay(station)
-        station.start_daemon()
-        row(f"{HANDOVERS} handovers of one card", handovers(station, names))
+    with harness_with(1) as (harness, _):
+        names = submit_relay(harness)
+        harness.start_daemon()
+        row(f"{HANDOVERS} handovers of one card", handovers(harness, names))
 
 
-def fill(station):
+def fill(harness):
     """Copies of one submitted job, which spare starting Python a thousand times."""
-    station.submit("job-0", command=["sleep", "600"])
-    [first] = station.queue.entries()
-    launch, manifest = station.queue.launch(first.run_id), first.run.read_manifest()
+    harness.submit("job-0", command=["sleep", "600"])
+    [first] = harness.queue.entries()
+    launch, manifest = harness.queue.launch(first.run_id), first.run.read_manifest()
     for number in range(1, JOBS):
         name = f"job-{number}"
         run = create_run(first.run.runs_dir, name, None, ExitStack())
         RunWriter(run).write_manifest(replace(manifest, run_id=run.id, name=name), sync=False)
-        station.queue.add(replace(first, run_id=run.id, name=name, position=number + 1), launch)
+        harness.queue.add(replace(first, run_id=run.id, name=name, position=number + 1), launch)
 
 
 def long_queue():
     print(f"With {JOBS:,} jobs queued and the daemon running (target: no command over 1 s)")
-    with station_with(1) as (station, cards):
-        fill(station)
+    with harness_with(1) as (harness, cards):
+        fill(harness)
         cards.set(0, processes={os.getpid(): MIB})
-        station.start_daemon()
-        row("the daemon, while they wait", cost(station, IDLE_S / 2))
+        harness.start_daemon()
+        row("the daemon, while they wait", cost(harness, IDLE_S / 2))
         bare_s = min(timed_s(subprocess.run, [sys.executable, "-c", "pass"]) for _ in range(5))
         for command in (
             *("submit true", "submit --after job-500 true", "queue", "queue --json"),
             *("queue front job-900", "queue cancel job-800", "status job-700", "ls"),
         ):
-            took_s = timed_s(station.project.guard, *command.split(), **SILENT)
+            took_s = timed_s(harness.project.guard, *command.split(), **SILENT)
             row(f"guard {command}", f"{took_s:.2f} s, {took_s / bare_s:.0f} × python -c pass")
-        names = submit_relay(station, "--priority", "1")
+        names = submit_relay(harness, "--priority", "1")
         cards.set(0, processes={})
-        row(f"{HANDOVERS} handovers of one card", handovers(station, names))
-        took_s = timed_s(station.project.guard, "queue", "cancel", "--all", **SILENT)
+        row(f"{HANDOVERS} handovers of one card", handovers(harness, names))
+        took_s = timed_s(harness.project.guard, "queue", "cancel", "--all", **SILENT)
         row("guard queue cancel --all", f"{took_s:.2f} s, {took_s / bare_s:.0f} × python -c pass")
 
 

@@ -1,8 +1,8 @@
 import pytest
 
-from support.queueing import Station
+from support.job_queue import QueueHarness
 
 
 @pytest.fixture
-def station(project):
-    return Station(project)
+def harness(project):
+    return QueueHarness(project)

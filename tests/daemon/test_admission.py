@@ -25,8 +25,8 @@ def card(number, user=None, **readings):
     return CardState(Gpu(uuid=f"c{number}", index=number, **readings), user)
 
 
-def started(ready, tenants=(), cards=(), machine=ROOMY, cpu_jobs=1):
-    decided = plan(ready, tenants, cards, machine, cpu_jobs)
+def started(ready, running_jobs=(), cards=(), machine=ROOMY, cpu_jobs=1):
+    decided = plan(ready, running_jobs, cards, machine, cpu_jobs)
     return {entry.name: [gpu.uuid for gpu in gpus] for entry, gpus in decided.start}
 
 
@@ -72,9 +72,9 @@ def test_jobs_without_a_card_take_turns():
 
 
 def test_only_a_lower_job_is_parked_and_only_if_that_is_enough():
-    def parked(urgent, *tenants, machine=ROOMY):
+    def parked(urgent, *running_jobs, machine=ROOMY):
         cards = [card(number, "python", vram_used_bytes=20 * GIB) for number in (0, 1)]
-        return list(plan([urgent], tenants, cards, machine, 1).park)
+        return list(plan([urgent], running_jobs, cards, machine, 1).park)
 
     low = RunningJob(job("low", priority=-1), ["c0"], parkable=True)
     middle = RunningJob(job("middle"), ["c1"], parkable=True)
@@ -89,8 +89,8 @@ def test_only_a_lower_job_is_parked_and_only_if_that_is_enough():
 def test_a_parked_job_returns_before_its_equals_and_after_those_that_can_use_its_card():
     away = RunningJob(job("away", position=9), ["c0"], parked=True)
 
-    def returns(ready, *tenants):
-        return plan(ready, [away, *tenants], [card(0), card(1, "blender")], ROOMY, 1).unpark
+    def returns(ready, *running_jobs):
+        return plan(ready, [away, *running_jobs], [card(0), card(1, "blender")], ROOMY, 1).unpark
 
     assert returns([job("equal")]) == ["away"]
     assert started([job("equal")], [away], [card(0)]) == {}
@@ -102,24 +102,24 @@ def test_a_parked_job_returns_before_its_equals_and_after_those_that_can_use_its
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 2), st.booleans()), max_size=12))
 def test_whatever_arrives_no_card_has_two_jobs_and_every_job_finishes(arrivals):
-    cards, ready, tenants, finished = [card(n) for n in range(4)], [], {}, []
+    cards, ready, running_jobs, finished = [card(n) for n in range(4)], [], {}, []
     for turn in range(100):
         if turn < len(arrivals):
             gpus, priority, preemptible = arrivals[turn]
             fields = {"position": turn, "priority": priority, "preemptible": preemptible}
             ready = sorted([*ready, job(str(turn), gpus, **fields)], key=lambda e: e.rank)
-        decided = plan(ready, list(tenants.values()), cards, ROOMY, 1)
+        decided = plan(ready, list(running_jobs.values()), cards, ROOMY, 1)
         for name in (*decided.park, *decided.unpark):
             goes = name in decided.park
-            tenants[name] = tenants[name]._replace(parked=goes, parkable=not goes)
+            running_jobs[name] = running_jobs[name]._replace(parked=goes, parkable=not goes)
         for entry, gpus in decided.start:
             ready.remove(entry)
-            tenants[entry.name] = RunningJob(
+            running_jobs[entry.name] = RunningJob(
                 entry, [g.uuid for g in gpus], parkable=entry.preemptible
             )
-        active = [tenant for tenant in tenants.values() if not tenant.parked]
-        in_use = [uuid for tenant in active for uuid in tenant.cards]
+        active = [running_job for running_job in running_jobs.values() if not running_job.parked]
+        in_use = [uuid for running_job in active for uuid in running_job.cards]
         assert len(in_use) == len(set(in_use))
         if active and turn % 4 == 3:
-            finished.append(tenants.pop(active[0].entry.name))
+            finished.append(running_jobs.pop(active[0].entry.name))
     assert len(finished) == len(arrivals)

@@ -1,4 +1,4 @@
-"""What needs a real systemd is in tests/vm/guest_daemon.py."""
+"""`guard service`. The tests that need a real systemd are in tests/vm/guest_daemon.py."""
 
 import sys
 from pathlib import Path

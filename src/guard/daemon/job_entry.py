@@ -1,7 +1,7 @@
-"""A job's process, at its first instant: sign the start, and take on the submitter's environment.
+"""The first stage of a job's process: confirm the start, then exec `job_main` as submitted.
 
-Signing is what keeps a job from starting twice. The daemon withdraws only an unsigned start, and
-gives no other while the signer lives.
+Confirming, which records this process in the queue, keeps a job from starting twice. The daemon
+withdraws only a pending start, and gives no other while the recorded process lives.
 """
 
 import os
@@ -15,11 +15,12 @@ from guard.process import sd_notify
 from guard.process.worker import worker_command
 from guard.runs.run import this_supervisor
 
-# These describe the process's own place, not that of a shell which may be long gone.
+# Taken from this process and not from the submitter, whose login session may have ended.
 _OWN_VARIABLES = (*sd_notify.VARIABLES, "XDG_RUNTIME_DIR", "INVOCATION_ID", "JOURNAL_STREAM")
 _DROPPED_VARIABLES = (
+    # `sensors.gpu.VISIBILITY_VARIABLES`, which would take 5 ms to import. A test checks the copy.
     *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
-    *("GUARD_MARK", "GUARD_RUN_DIR"),  # of a run that submitted it, whose end is not this one's
+    *("GUARD_MARK", "GUARD_RUN_DIR"),  # if a run submitted the job, its end must not kill the job
 )
 
 
@@ -29,27 +30,27 @@ def main(state: str, run_id: str, token: str) -> None:
     if start is None:
         return
     try:
-        launch = queue.submission(run_id)
-        _become_like_submitter(launch)
+        submission = queue.submission(run_id)
+        _apply_process_settings(submission)
         command = worker_command("job-main", queue.state, run_id, token)
-        os.execve(command[0], command, _environment(launch, start))
+        os.execve(command[0], command, _environment(submission, start))
     except GuardError as error:
         queue.amend_start(run_id, token, problem=str(error))
     except OSError as error:
         queue.amend_start(run_id, token, problem=f"{error.filename}: {error.strerror}")
 
 
-def _become_like_submitter(launch: Submission) -> None:
-    os.chdir(launch.cwd)
-    os.umask(launch.umask)
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(launch.open_files, most), most))
+def _apply_process_settings(submission: Submission) -> None:
+    os.chdir(submission.cwd)
+    os.umask(submission.umask)
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(submission.open_files, hard_limit), hard_limit))
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):  # ignored after `nohup … &`
         signal.signal(number, signal.SIG_DFL)
 
 
-def _environment(launch: Submission, start: JobStart) -> dict[str, str]:
+def _environment(submission: Submission, start: JobStart) -> dict[str, str]:
     left_out = (*_OWN_VARIABLES, *_DROPPED_VARIABLES)
-    environment = {k: v for k, v in launch.environment.items() if k not in left_out}
+    environment = {k: v for k, v in submission.environment.items() if k not in left_out}
     own = {name: os.environ[name] for name in _OWN_VARIABLES if name in os.environ}
     return environment | own | start.variables

@@ -1,4 +1,4 @@
-"""A job's process, in its submitter's environment: guard exec or guard resume, with no terminal."""
+"""The second stage of a job's process: `guard exec` or `guard resume`, without a terminal."""
 
 import os
 from contextlib import suppress
@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from guard.core import clock
 from guard.core.errors import GuardError
 from guard.core.progress import hidden_progress
 from guard.daemon import systemd
 from guard.daemon.queue import Queue, QueueEntry, Submission
 from guard.launch.run_job import Steps, run_job
 from guard.provenance.redaction import redact_text
-from guard.runs.records import Event
+from guard.runs.records import Reason
 from guard.runs.settings import Settings
+from guard.runs.writer import ended_event
 from guard.supervisor.hooks import Hooks
 from guard.supervisor.job import Job
 from guard.supervisor.session import Session
@@ -27,34 +27,34 @@ if TYPE_CHECKING:
 _POLL_S = 0.5
 
 
-def job_of(entry: QueueEntry, launch: Submission) -> Job:
-    # The machine may reach a limit between the daemon's look and the run's own.
-    settings = Settings(launch.flags | {"wait": "true"}, Path(launch.cwd))
+def build_job(entry: QueueEntry, submission: Submission) -> Job:
+    # The machine may reach a limit between the daemon's check and the run's own, so wait for it.
+    settings = Settings(submission.flags | {"wait": "true"}, Path(submission.cwd))
     return Job(
-        command=launch.command, settings=settings, environment=dict(os.environ), run=entry.run
+        command=submission.command, settings=settings, environment=dict(os.environ), run=entry.run
     )
 
 
 def main(state: str, run_id: str, token: str) -> None:
     queue = Queue(Path(state))
-    entry, launch = queue.entry(run_id), queue.submission(run_id)
+    entry, submission = queue.entry(run_id), queue.submission(run_id)
     if entry is None:
         return
     session = Session(quiet=True, progress=hidden_progress)
     try:
-        job = job_of(entry, launch)
+        job = build_job(entry, submission)
         if job.settings.restart:
             queue.amend_start(run_id, token, restarts=True)
-        with session.before_each_child(lambda _: _wait_while_lent(session, queue, run_id)):
+        with session.before_each_child(lambda _: _wait_while_parked(session, queue, run_id)):
             outcome = _run(session, entry, job)
     except (Exception, Interrupted) as error:  # nobody reads this process's stderr
         if systemd.is_going_down():
             queue.amend_start(run_id, token, ended_at_shutdown=True)
         else:
-            problem = redact_text(_told(error), launch.command)
+            problem = redact_text(_describe(error), submission.command)
             queue.amend_start(run_id, token, problem=problem)
             with suppress(GuardError):
-                _tell_hooks(entry, job_of(entry, launch), problem)
+                _fire_failure_hooks(entry, build_job(entry, submission), problem)
         os._exit(125)
     if outcome.manifest.state != "completed" and systemd.is_going_down():
         queue.amend_start(run_id, token, ended_at_shutdown=True)
@@ -67,29 +67,30 @@ def _run(session: Session, entry: QueueEntry, job: Job) -> "Outcome":
     if entry.resume_after is None:
         return run_job(session, job, Steps(requeue=False))
 
-    from guard.launch.resume import Resume  # not sooner, so that it does not delay a plain start
+    from guard.launch.resume import (
+        Resume,  # not sooner, so that it does not delay a plain start
+    )
 
     return run_job(session, job, Steps(resume=Resume(run=entry.run), requeue=False))
 
 
-def _wait_while_lent(session: Session, queue: Queue, run_id: str) -> None:
-    """A job that died while parked must not restart on cards that another has now."""
+def _wait_while_parked(session: Session, queue: Queue, run_id: str) -> None:
+    """Keep a job that died while parked from restarting on cards that another job has now."""
     while (entry := queue.entry(run_id)) and entry.start and entry.start.parked:
         session.wait(_POLL_S)
 
 
-def _tell_hooks(entry: QueueEntry, job: Job, problem: str) -> None:
-    """Of a job that never started, and so has no supervisor to do it."""
+def _fire_failure_hooks(entry: QueueEntry, job: Job, problem: str) -> None:
+    """Run the --on hooks of a job that never started, and so has no supervisor to run them."""
     if (manifest := entry.run.read_manifest()).attempts:
         return
-    message = f"failed: {problem}"
-    event = Event(time=clock.stamp(), attempt=0, event="ended", kind="not_started", message=message)
+    failed = replace(manifest, state="failed", reason=Reason("not_started", problem))
     hooks = Hooks(job.hooks, entry.run, job.environment, post=lambda _: None)
-    hooks.fire(event, replace(manifest, state="failed"))
+    hooks.fire(ended_event(failed), failed)
     hooks.wait()
 
 
-def _told(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     if isinstance(error, Interrupted):
         return f"guard received {error.number.name}"
     return str(error) if isinstance(error, GuardError) else f"{type(error).__name__}: {error}"

@@ -1,6 +1,6 @@
-"""Deciding whether a job that was cut short is resumed.
+"""Deciding whether to resume a job that was killed, or stopped by a shutdown.
 
-A process of its own, because finishing a lost run's record hashes its checkpoints, which takes
+This is a worker process, because finishing a lost run's record hashes its checkpoints, which takes
 time and memory that the daemon does not have.
 """
 
@@ -11,10 +11,13 @@ from msgspec.structs import replace
 from guard.core import jsonio
 from guard.core.errors import GuardError
 from guard.daemon import systemd
-from guard.daemon.job_main import job_of
+from guard.daemon.job_main import build_job
 from guard.daemon.log import log
 from guard.daemon.queue import JobStart, Queue, QueueEntry
-from guard.daemon.waiting import mark_ended
+from guard.daemon.records import (
+    record_not_resumed,
+    record_requeued,
+)
 from guard.launch.resume_args import resume_arguments
 from guard.launch.resume_point import resume_points
 from guard.provenance.redaction import redact_text
@@ -23,8 +26,8 @@ from guard.runs.records import LIVE_STATES, Event, Manifest
 from guard.supervisor.recovery import STOPPED_BY_KEEPER, read_or_recover
 
 
-def main(state: str, run_id: str, token: str, witnessed: str) -> None:
-    """`witnessed` is "yes" if the daemon lived through the job's end, as it does no reboot."""
+def main(state: str, run_id: str, token: str, seen_alive: str) -> None:
+    """Requeue or drop the job. `seen_alive` is "yes" if the daemon saw it run: no reboot since."""
     queue = Queue(Path(state))
     entry = queue.entry(run_id)
     if entry is None or entry.start is None or entry.start.token != token:
@@ -34,48 +37,50 @@ def main(state: str, run_id: str, token: str, witnessed: str) -> None:
         return  # another guard is finishing its record, or has resumed it
     why_not = None
     try:
-        _check_cause(entry, entry.start, manifest, witnessed=witnessed == "yes")
-        _check_way(queue, entry, manifest)
+        _check_cause(entry, entry.start, manifest, seen_alive=seen_alive == "yes")
+        _check_resumable(queue, entry, manifest)
     except GuardError as error:
         why_not = redact_text(str(error).partition("\n")[0].rstrip("."))
     with queue.locked():
         if queue.entry(run_id) != entry:
-            return  # a process that a killed daemon left behind has decided already
+            return  # an earlier daemon's recovery process has decided already
         if why_not:
-            _leave(queue, entry, manifest, why_not)
+            _drop(queue, entry, manifest, why_not)
         else:
             _requeue(queue, entry, manifest)
 
 
-def _leave(queue: Queue, entry: QueueEntry, manifest: Manifest, why: str) -> None:
-    mark_ended(entry.run, "gave_up", f"Not resumed: {why}.")
+def _drop(queue: Queue, entry: QueueEntry, manifest: Manifest, why: str) -> None:
+    record_not_resumed(entry.run, why)
     log(f"{entry.run_id} is left {manifest.state}: {why}.")
     queue.remove([entry.run_id])
 
 
 def _requeue(queue: Queue, entry: QueueEntry, manifest: Manifest) -> None:
-    mark_ended(entry.run, "queued", "It is in the queue, to be resumed; see guard queue.")
+    record_requeued(entry.run)
     log(f"{entry.run_id} was {manifest.state}, and will be resumed.")
     queue.save(replace(entry, start=None, false_starts=0, resume_after=len(manifest.attempts)))
 
 
 def _check_cause(
-    entry: QueueEntry, start: JobStart, manifest: Manifest, *, witnessed: bool
+    entry: QueueEntry, start: JobStart, manifest: Manifest, *, seen_alive: bool
 ) -> None:
+    """Raise GuardError unless it was a shutdown or a power loss that ended the run."""
     for event in jsonio.read_lines(entry.run.events_file, Event):
         is_stop = event.event in ("stopping", "stop_requested") and event.kind != "signal"
         if is_stop and event.attempt == len(manifest.attempts):
             raise GuardError(f"it was being stopped already ({event.message})")
     if start.ended_at_shutdown:
         return
-    if manifest.reason == STOPPED_BY_KEEPER or (witnessed and not systemd.is_going_down()):
+    if manifest.reason == STOPPED_BY_KEEPER or (seen_alive and not systemd.is_going_down()):
         raise GuardError("it was killed while the machine stayed up")
 
 
-def _check_way(queue: Queue, entry: QueueEntry, manifest: Manifest) -> None:
+def _check_resumable(queue: Queue, entry: QueueEntry, manifest: Manifest) -> None:
+    """Raise GuardError if the run cannot be resumed, or keeps ending without progress."""
     if not resume_points(entry.run):
         raise GuardError("it has no checkpoint to resume from")
-    if resume_arguments(job_of(entry, queue.submission(entry.run_id)), entry.run) is None:
+    if resume_arguments(build_job(entry, queue.submission(entry.run_id)), entry.run) is None:
         raise GuardError("guard knows no way to tell this script its checkpoint; see --resume-args")
     if idle_attempts(manifest, 1) >= MAX_IDLE_ATTEMPTS:  # it may be what brings the machine down
         raise GuardError(f"{MAX_IDLE_ATTEMPTS} attempts in a row made no progress")

@@ -1,4 +1,4 @@
-"""The daemon's words, for its terminal or the journal."""
+"""The daemon's log, which goes to stderr: a terminal or the systemd journal."""
 
 import os
 from contextlib import suppress

@@ -1,14 +1,15 @@
-"""The daemon's life: the one instance, its loop and its status."""
+"""`guard daemon`: the loop that runs the scheduler and publishes the machine's status."""
 
 import fcntl
 import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
-from guard.core import clock, procfs
+import psutil
+
+from guard.core import clock
 from guard.core.errors import GuardError
 from guard.core.text import plural
 from guard.daemon.gpus import GpuScanner
@@ -20,48 +21,51 @@ from guard.process import sd_notify
 from guard.runs.run import this_supervisor
 from guard.sensors.memory import SystemMemory
 
-_IDLE_TURN_S = 1.0
-_BUSY_TURN_S = 0.25
+_IDLE_TICK_S = 1.0
+_BUSY_TICK_S = 0.25
 _STATUS_EVERY_S = 2.0
 
 
 class DaemonOptions(NamedTuple):
-    cpu_jobs: int
-    share_with: tuple[str, ...]
-    metrics: tuple[str, int] | None
+    cpu_jobs: int  # how many jobs without a GPU may run at once
+    share_with: tuple[str, ...]  # programs that do not make a GPU count as used
+    metrics: tuple[str, int] | None  # the host and port for Prometheus
 
 
 def serve(options: DaemonOptions) -> NoReturn:
-    """Until a signal. Raises GuardError if it cannot begin."""
+    """Run the daemon until SIGTERM or SIGINT. Raises GuardError if it cannot start."""
     queue, scanner = Queue(), GpuScanner(options.share_with)
-    _become_the_only_one(queue)
-    os.chdir("/")  # so as to keep no disk from being unmounted
+    _take_daemon_lock(queue)
+    os.chdir("/")  # so that the daemon does not keep a disk from being unmounted
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, _leave)
+        signal.signal(number, _exit_on_signal)
     if options.metrics:
-        from guard.daemon.prometheus import export
+        from guard.daemon.prometheus import serve_metrics
 
-        log(f"metrics are at {export(queue.state, *options.metrics)}")
+        log(f"metrics are at {serve_metrics(queue.state, *options.metrics)}")
     scheduler = Scheduler(queue, scanner, options.cpu_jobs)
-    scheduler.take_over()
-    publisher = _Publisher(queue, scanner, scheduler)
+    scheduler.recover()
+    publisher = _StatusPublisher(queue, scanner, scheduler)
     log(f"the daemon is running, with its queue in {queue.folder}.")
-    complaint = None
+    last_error = None
     while True:
         is_busy = False
         try:
             try:
-                is_busy = scheduler.turn()
+                is_busy = scheduler.tick()
             finally:
                 publisher.publish()
-            complaint = None
-        except (OSError, GuardError) as error:  # such as a full disk, which may pass
-            if complaint != (complaint := getattr(error, "strerror", None) or str(error)):
+            last_error = None
+        except (OSError, GuardError) as error:  # such as a full disk, which may be temporary
+            cause = getattr(error, "strerror", None) or str(error)
+            if cause != last_error:
                 log(f"warning: {error}. The daemon keeps trying.")
-        time.sleep(_BUSY_TURN_S if is_busy else _IDLE_TURN_S)
+            last_error = cause
+        time.sleep(_BUSY_TICK_S if is_busy else _IDLE_TICK_S)
 
 
-def _become_the_only_one(queue: Queue) -> None:
+def _take_daemon_lock(queue: Queue) -> None:
+    """Make sure that the queue has only one daemon. The lock is held until the process exits."""
     make_private(queue.state)
     descriptor = os.open(queue.state / "daemon.lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
@@ -72,16 +76,18 @@ def _become_the_only_one(queue: Queue) -> None:
         raise GuardError(f"a daemon is running already{which}") from None
 
 
-def _leave(number: int, frame: object) -> NoReturn:
+def _exit_on_signal(number: int, frame: object) -> NoReturn:
     log("the daemon has stopped. Its runs carry on.")
     sys.exit(0)
 
 
-class _Publisher:
+class _StatusPublisher:
+    """Writes status.json and notifies systemd, at intervals and whenever `waiting` changes."""
+
     def __init__(self, queue: Queue, scanner: GpuScanner, scheduler: Scheduler) -> None:
         self._state, self._scanner, self._scheduler = queue.state, scanner, scheduler
         self._systemd = sd_notify.Notifier(sd_notify.own_variables())
-        self._daemon, self._memory, self._cpu = this_supervisor(), SystemMemory(), _cpu_percents()
+        self._daemon, self._memory = this_supervisor(), SystemMemory()
         self._due_s = 0.0
         self._last: MachineStatus | None = None
 
@@ -94,12 +100,13 @@ class _Publisher:
         if problem and problem != (last and last.gpu_problem):
             log(f"warning: {problem}. Jobs that need a GPU wait.")
         users = {gpu.uuid: user for gpu, user in cards if user} | self._scheduler.holders
+        cpu_percent = psutil.cpu_percent()  # since the previous call, so the first is meaningless
         self._last = MachineStatus(
             time=clock.stamp(),
             daemon=self._daemon,
             ram_total_bytes=memory.total_bytes,
             ram_available_bytes=memory.available_bytes,
-            cpu_percent=next(self._cpu),
+            cpu_percent=cpu_percent if last else None,
             gpus=[card.gpu for card in cards],
             gpu_problem=problem,
             users=users,
@@ -109,16 +116,3 @@ class _Publisher:
             write_status(self._state, self._last)
         finally:
             self._systemd.ready(f"{len(users)} of {plural(len(cards), 'GPU')} in use")
-
-
-def _cpu_percents() -> Iterator[float | None]:
-    """The load of all the cores together, each time since the time before."""
-    before = None
-    while True:
-        ticks = [int(word) for word in procfs.read("/proc/stat").split(maxsplit=9)[1:9]]
-        total, idle = sum(ticks), sum(ticks[3:5])
-        if before and total > before[0]:
-            yield round(100 * max(0, 1 - (idle - before[1]) / (total - before[0])), 1)
-        else:
-            yield None
-        before = total, idle

@@ -1,4 +1,4 @@
-"""Prometheus metrics. A scrape reads the same files as any other looker, and so delays nothing."""
+"""The daemon's Prometheus endpoint. A scrape only reads files, so it never delays a job."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -39,13 +39,13 @@ _HELP = {
     "run_metric": "The last value of a metric that the run logged.",
 }
 
-Sample = tuple[str, dict[str, str], float | None]  # an unknown reading is left out
+_Sample = tuple[str, dict[str, str], float | None]  # name, labels, value; None is left out
 
 
-def export(state: Path, host: str, port: int) -> str:
-    """Serve on a thread, and return the address. Raises GuardError."""
+def serve_metrics(state: Path, host: str, port: int) -> str:
+    """Start the HTTP server on a thread, and return its URL. Raises GuardError."""
     registry = CollectorRegistry()
-    registry.register(_Files(state))
+    registry.register(_FileCollector(state))
     try:
         server, _ = start_http_server(port, host, registry)
     except (OSError, UnicodeError) as error:
@@ -54,7 +54,7 @@ def export(state: Path, host: str, port: int) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}/metrics"
 
 
-class _Files(Collector):
+class _FileCollector(Collector):
     def __init__(self, state: Path) -> None:
         self._state = state
 
@@ -69,27 +69,27 @@ class _Files(Collector):
                 families[name].add_metric([printable(text) for text in labels.values()], value)
         yield from families.values()
 
-    def _samples(self) -> Iterator[Sample]:
+    def _samples(self) -> Iterator[_Sample]:
         if machine := read_status(self._state):
-            yield from _machine(machine)
+            yield from _machine_samples(machine)
         counts = Counter(job.state for job in list_jobs(Queue(self._state).entries(), machine))
         for state in ("started", "parked", "queued", "held"):
             yield "queue_jobs", {"state": state}, counts[state]
         statuses = filter(None, (live.run.read_status() for live in find_live_runs()))
         for status in {status.run_id: status for status in statuses}.values():
-            yield from _run(status)
+            yield from _run_samples(status)
 
 
-def _machine(status: MachineStatus) -> Iterator[Sample]:
+def _machine_samples(status: MachineStatus) -> Iterator[_Sample]:
     yield "sample_timestamp_seconds", {}, clock.epoch_s(status.time)
     yield "machine_memory_bytes", {}, status.ram_total_bytes
     yield "machine_memory_available_bytes", {}, status.ram_available_bytes
     yield "machine_cpu_ratio", {}, _ratio(status.cpu_percent)
     for gpu in status.gpus:
-        yield from _gpu(gpu, in_use=gpu.uuid in status.users)
+        yield from _gpu_samples(gpu, in_use=gpu.uuid in status.users)
 
 
-def _gpu(gpu: Gpu, *, in_use: bool) -> Iterator[Sample]:
+def _gpu_samples(gpu: Gpu, *, in_use: bool) -> Iterator[_Sample]:
     labels = {"uuid": gpu.uuid, "gpu": str(gpu.index), "model": gpu.name or ""}
     yield "gpu_up", labels, not gpu.lost
     yield "gpu_in_use", labels, in_use
@@ -100,7 +100,7 @@ def _gpu(gpu: Gpu, *, in_use: bool) -> Iterator[Sample]:
     yield "gpu_utilization_ratio", labels, _ratio(gpu.utilization_percent)
 
 
-def _run(status: Status) -> Iterator[Sample]:
+def _run_samples(status: Status) -> Iterator[_Sample]:
     run = {"run": status.run_id}
     for state in sorted(LIVE_STATES - {"queued"}):
         yield "run_state", run | {"state": state}, status.state == state

@@ -1,7 +1,7 @@
-"""The queue on disk: two files for each job, from its submission until its run has ended.
+"""The queue on disk. A job has two files there, from its submission until its run has ended.
 
-These are a stored format, which docs/formats.md describes: add fields with defaults, and never
-rename or retype one.
+`<run id>.job` holds a `QueueEntry`, and `<run id>.launch` a `Submission`. They are a stored format,
+which docs/formats.md describes: add fields with defaults, and never rename or retype one.
 """
 
 import fcntl
@@ -32,13 +32,13 @@ def state_home() -> Path:
 
 
 def state_folder() -> Path:
-    """This machine's own, since several may share a home over NFS. It need not exist."""
+    """The daemon's folder, which may not exist yet. It is per machine, as homes can be on NFS."""
     here = this_supervisor()
     return state_home() / "guard" / re.sub(r"[^\w-]", "_", here.machine_id or here.host)
 
 
 def make_private(folder: Path) -> None:
-    """Make the folder if need be. Whoever can write in it can run anything as its owner."""
+    """Create the folder or restrict it to its owner: anyone who can write there can run jobs."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     found = folder.stat()
     if found.st_uid != os.geteuid():
@@ -48,14 +48,17 @@ def make_private(folder: Path) -> None:
 
 
 class JobStart(Struct, kw_only=True):
-    """The daemon's leave to run a job once. The process that takes it up signs it."""
+    """The daemon's permission to start a job once, identified by a random token.
+
+    A start is pending until the job's process confirms it, by filling in `process`.
+    """
 
     token: str
     boot_id: str
     cards: list[str] = []  # UUIDs
-    variables: dict[str, str] = {}  # that show the job those cards alone
+    variables: dict[str, str] = {}  # that restrict the job to those cards
     process: Process | None = None
-    restarts: bool = False  # so the end of its script may not be the end of the job
+    restarts: bool = False  # it has --restart, so it keeps its cards when its script exits
     parked: bool = False  # by the daemon, for a job of higher priority
     ended_at_shutdown: bool = False
     problem: str | None = None  # why its script could not be started
@@ -66,7 +69,7 @@ class JobStart(Struct, kw_only=True):
 
 
 class QueueEntry(Struct, kw_only=True):
-    """What it takes to list and to schedule a job. It holds no secret."""
+    """What is needed to list and schedule a job. It holds no secrets."""
 
     format: int = FORMAT
     run_id: str
@@ -82,8 +85,8 @@ class QueueEntry(Struct, kw_only=True):
     after: list[str] = []  # the folders of the runs that must complete first
     limits: Limits = field(default_factory=Limits)
     start: JobStart | None = None
-    false_starts: int = 0
-    resume_after: int | None = None  # the attempt that a reboot ended
+    false_starts: int = 0  # how often its process died before starting the script
+    resume_after: int | None = None  # the attempt that a reboot ended, if the job is to be resumed
 
     @property
     def run(self) -> RunFolder:
@@ -91,15 +94,17 @@ class QueueEntry(Struct, kw_only=True):
 
     @property
     def earlier_attempts(self) -> int:
+        """How many attempts the run had when the job was last queued."""
         return self.resume_after or 0
 
     @property
     def rank(self) -> tuple[int, int]:
+        """The sort key that puts the next job to start first."""
         return -self.priority, self.position
 
 
 class Submission(Struct, kw_only=True):
-    """How to start a job as its submitter's shell would have, secrets and all."""
+    """What is needed to start a job as its submitter's shell would have. It may hold secrets."""
 
     format: int = FORMAT
     command: list[str]
@@ -115,13 +120,13 @@ class _Versioned(Struct):
 
 
 class Queue:
-    """Anyone may read at any time. Whoever writes holds `locked`, and reads again inside it."""
+    """The queue's files. Reading needs no lock. To write, hold `locked` and read again first."""
 
     def __init__(self, state: Path | None = None) -> None:
         self.state = state or state_folder()
         self.folder = self.state / "queue"
-        self.problems: list[str] = []  # with the files that `entries` last had to leave out
-        self._read: dict[str, tuple[tuple[int, int], QueueEntry]] = {}
+        self.problems: list[str] = []  # one for each file that the last `entries` could not read
+        self._cache: dict[str, tuple[tuple[int, int], QueueEntry]] = {}  # by file name
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -135,8 +140,8 @@ class Queue:
             os.close(descriptor)
 
     def entries(self) -> list[QueueEntry]:
-        """The jobs that have started, and then the others in the order of their turns."""
-        known, self._read, self.problems = self._read, {}, []
+        """All jobs: first those that have started, then the others in the order they will start."""
+        known, self._cache, self.problems = self._cache, {}, []
         with suppress(FileNotFoundError), os.scandir(self.folder) as files:
             for file in (file for file in files if file.name.endswith(".job")):
                 try:
@@ -144,12 +149,12 @@ class Queue:
                     version = found.st_ino, found.st_mtime_ns
                     if file.name not in known or known[file.name][0] != version:
                         known[file.name] = version, _load(file.path, QueueEntry)
-                    self._read[file.name] = known[file.name]
+                    self._cache[file.name] = known[file.name]
                 except FileNotFoundError:
                     continue
                 except GuardError as error:
                     self.problems.append(str(error))
-        entries = (entry for _, entry in self._read.values())
+        entries = (entry for _, entry in self._cache.values())
         return sorted(entries, key=lambda entry: (entry.start is None, entry.rank))
 
     def entry(self, run_id: str) -> QueueEntry | None:
@@ -164,15 +169,15 @@ class Queue:
         except FileNotFoundError as error:
             raise GuardError(f"{error.filename}, which held its environment, is gone") from None
 
-    def add(self, entry: QueueEntry, launch: Submission) -> None:
-        write_atomic(self._file(entry.run_id, "launch"), jsonio.encode(launch), mode=0o600)
+    def add(self, entry: QueueEntry, submission: Submission) -> None:
+        write_atomic(self._file(entry.run_id, "launch"), jsonio.encode(submission), mode=0o600)
         self.save(entry)
 
     def save(self, entry: QueueEntry) -> None:
         write_atomic(self._file(entry.run_id, "job"), jsonio.encode(entry), mode=0o600)
 
     def swap(self, old: QueueEntry, new: QueueEntry | None) -> bool:
-        """Replace or remove a job, taking the lock for it. False if it is no longer `old`."""
+        """Replace or remove a job under the lock. Returns False if it no longer equals `old`."""
         with self.locked():
             if self.entry(old.run_id) != old:
                 return False
@@ -183,7 +188,7 @@ class Queue:
             return True
 
     def amend_start(self, run_id: str, token: str, **changes: object) -> JobStart | None:
-        """Change a start, taking the lock for it. None if the start has been withdrawn."""
+        """Change a job's start under the lock. Returns None if that start has been withdrawn."""
         with self.locked():
             entry = self.entry(run_id)
             if entry is None or entry.start is None or entry.start.token != token:
@@ -198,8 +203,8 @@ class Queue:
             self._file(run_id, "launch").unlink(missing_ok=True)
         sync_folder(self.folder)
 
-    def sweep(self) -> None:
-        """Delete the environments that a killed writer left without a job."""
+    def remove_leftovers(self) -> None:
+        """Delete what a killed writer left: temporary files, and submissions without a job."""
         for path in self.folder.iterdir():
             orphan = path.suffix == ".launch" and not path.with_suffix(".job").exists()
             if orphan or path.suffix == ".tmp":
@@ -210,7 +215,7 @@ class Queue:
 
 
 def queued_jobs() -> list[QueueEntry]:
-    """The jobs that wait, the next to start first."""
+    """The jobs that have not started, in the order they will start."""
     return [entry for entry in Queue().entries() if entry.start is None]
 
 

@@ -1,4 +1,4 @@
-"""guard queue."""
+"""`guard queue`: listing, reordering and cancelling jobs. None of it needs a daemon."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,15 +9,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from guard.core.errors import GuardError, UsageError
+from guard.daemon.dependencies import Dependencies
 from guard.daemon.queue import Queue, QueueEntry
-from guard.daemon.status import MachineStatus
-from guard.daemon.waiting import (
-    Dependencies,
-    mark_ended,
-    mark_unstarted,
-    mark_waiting,
+from guard.daemon.records import (
+    record_not_resumed,
+    record_unstarted,
+    record_waiting,
     waiting_reason,
 )
+from guard.daemon.status import MachineStatus
 from guard.runs.records import Reason
 from guard.runs.run import RunFolder, this_supervisor
 
@@ -31,31 +31,34 @@ class NotQueuedError(GuardError):
 
 
 def cancel_jobs(queue: Queue, references: Sequence[str] | None) -> list[QueueEntry]:
-    """Those named or, given None, all that wait."""
+    """Cancel the named jobs or, given None, all that have not started. Returns them."""
     with queue.locked():
         entries = queue.entries()
-        doomed = [entry for entry in entries if _waits(entry)]
+        cancelled = [entry for entry in entries if _has_not_started(entry)]
         if references is not None:
-            doomed = list({(e := _find(entries, name)).run_id: e for name in references}.values())
+            cancelled = list(
+                {(e := _find(entries, name)).run_id: e for name in references}.values()
+            )
         with ThreadPoolExecutor(_THREADS) as pool:
-            shares = (doomed[start::_THREADS] for start in range(min(_THREADS, len(doomed))))
-            list(pool.map(partial(_cancel, queue), shares))
-    return doomed
+            batches = (cancelled[start::_THREADS] for start in range(min(_THREADS, len(cancelled))))
+            list(pool.map(partial(_cancel, queue), batches))
+    return cancelled
 
 
 def cancel_if_queued(run: RunFolder) -> bool:
-    """Cancel the run if it waits in the queue, and tell whether it did."""
+    """Cancel the run if it is waiting in the queue, and return whether it was."""
     queue = Queue()
-    if not _is_waiting(queue.entry(run.id), run) and run.read_manifest().state != "queued":
+    if not _is_queued_as(queue.entry(run.id), run) and run.read_manifest().state != "queued":
         return False
     with queue.locked():
         entry = queue.entry(run.id)
-        if entry and _is_waiting(entry, run):
+        if entry and _is_queued_as(entry, run):
             _cancel(queue, [entry])
             return True
         if (entry and entry.run.path == run.path) or run.read_manifest().state != "queued":
             return False
-        mark_unstarted(run, "interrupted", _CANCELLED)  # another machine's, or its queue was lost
+        # The run was queued on another machine, or its queue was lost.
+        record_unstarted(run, "interrupted", _CANCELLED)
         return True
 
 
@@ -72,8 +75,10 @@ def set_priority(queue: Queue, reference: str, priority: int) -> QueueEntry:
 
 
 def release_job(queue: Queue, reference: str) -> QueueEntry:
+    """Drop the job's --after dependencies."""
+
     def released(entry: QueueEntry, _: list[QueueEntry]) -> QueueEntry:
-        mark_waiting(entry.run, waiting_reason(entry.run_id, None))
+        record_waiting(entry.run, waiting_reason(entry.run_id, None))
         return replace(entry, after=[])
 
     return _change(queue, reference, released)
@@ -90,22 +95,22 @@ def _change(
 
 
 def _cancel(queue: Queue, entries: list[QueueEntry]) -> None:
-    # Leaving the queue is what keeps a job from starting, so only that is synced.
+    # Only the removal keeps a job from starting, so the manifests need not be synced.
     queue.remove(entry.run_id for entry in entries)
     for entry in entries:
         if entry.resume_after is None:
-            mark_unstarted(entry.run, "interrupted", _CANCELLED, sync=False)
+            record_unstarted(entry.run, "interrupted", _CANCELLED, sync=False)
         else:
-            mark_ended(entry.run, "gave_up", "Not resumed: it was taken out of the queue.")
+            record_not_resumed(entry.run, "it was taken out of the queue")
 
 
-def _waits(entry: QueueEntry) -> bool:
-    """A start that no process has signed can still be withdrawn."""
+def _has_not_started(entry: QueueEntry) -> bool:
+    """A pending start does not count, since it can still be withdrawn."""
     return entry.start is None or entry.start.process is None
 
 
-def _is_waiting(entry: QueueEntry | None, run: RunFolder) -> bool:
-    return entry is not None and entry.run.path == run.path and _waits(entry)
+def _is_queued_as(entry: QueueEntry | None, run: RunFolder) -> bool:
+    return entry is not None and entry.run.path == run.path and _has_not_started(entry)
 
 
 def _find(entries: list[QueueEntry], reference: str) -> QueueEntry:
@@ -115,10 +120,11 @@ def _find(entries: list[QueueEntry], reference: str) -> QueueEntry:
         or [entry for entry in entries if entry.name == reference]
         or [entry for entry in entries if reference and entry.run_id.startswith(reference)]
     )
-    waiting = [entry for entry in found if _waits(entry)]
+    waiting = [entry for entry in found if _has_not_started(entry)]
     if len(waiting) > 1:
-        ids = ", ".join(entry.run_id for entry in waiting[:5]) + " and more" * (len(waiting) > 5)
-        raise UsageError(f"{reference!r} could be any of {ids}")
+        ids = ", ".join(entry.run_id for entry in waiting[:5])
+        more = " and more" if len(waiting) > 5 else ""
+        raise UsageError(f"{reference!r} could be any of {ids}{more}")
     if waiting:
         return waiting[0]
     if found:
@@ -128,6 +134,8 @@ def _find(entries: list[QueueEntry], reference: str) -> QueueEntry:
 
 
 class ListedJob(Struct, kw_only=True):
+    """One job, as `guard queue --json` prints it."""
+
     run_id: str
     run_dir: str
     name: str

@@ -1,4 +1,4 @@
-"""One turn of the daemon: read the queue and the machine, plan, and act on the plan."""
+"""One tick of the daemon: read the queue and the machine, ask `admission` for a plan, and act."""
 
 import os
 import time
@@ -8,70 +8,74 @@ from msgspec.structs import replace
 from guard.core import procfs
 from guard.daemon import systemd
 from guard.daemon.admission import Admissions, CardState, RunningJob, plan
+from guard.daemon.dependencies import Dependencies, Obstacle
 from guard.daemon.gpus import GpuLocks, GpuScanner, LiveRun, find_live_runs
 from guard.daemon.jobs import RunningJobs
 from guard.daemon.log import log
 from guard.daemon.preemption import Preemptor
 from guard.daemon.queue import JobStart, Queue, QueueEntry
-from guard.daemon.waiting import Dependencies, Obstacle, mark_waiting, waiting_reason
+from guard.daemon.records import (
+    record_waiting,
+    waiting_reason,
+)
 from guard.policy.readings import Machine
 from guard.runs.records import Gpu, Reason, Status
 from guard.runs.run import RecordError
 from guard.sensors.memory import SystemMemory
 
-_COARSEST_MTIME_NS = 2_000_000_000
-_WRITES_PER_TURN = 20  # each is synced, and a thousand jobs may have news at once
+_COARSEST_MTIME_NS = 2_000_000_000  # a second change within this time may leave the same mtime
+_WRITES_PER_TICK = 20  # each is synced, and a thousand reasons may change at once
 
 
 class Scheduler:
     def __init__(self, queue: Queue, scanner: GpuScanner, cpu_jobs: int) -> None:
         self._queue, self._scanner, self._cpu_jobs = queue, scanner, cpu_jobs
-        self._tenancy, self._lender = RunningJobs(queue), Preemptor(queue)
-        self._memory, self._claims = SystemMemory(), GpuLocks()
+        self._jobs, self._preemptor = RunningJobs(queue), Preemptor(queue)
+        self._memory, self._gpu_locks = SystemMemory(), GpuLocks()
         self._entries: list[QueueEntry] = []
         self._read_as_of_ns: int | None = None
         self._live_runs: list[LiveRun] = []
         self._unreadable: dict[str, str] = {}  # by run id: what is wrong with its folder
         self._recorded: dict[str, Obstacle | None] = {}  # by run id: what its manifest says
-        self.waiting: dict[str, str] = {}
-        self.holders: dict[str, str] = {}  # run ids, by UUID
+        self.waiting: dict[str, str] = {}  # by run id: why it has not started
+        self.holders: dict[str, str] = {}  # by card UUID: the id of the run that has it
 
-    def take_over(self) -> None:
-        """From the daemon before, wherever that was cut off."""
+    def recover(self) -> None:
+        """Finish whatever an earlier daemon was doing when it ended."""
         with self._queue.locked():
-            self._queue.sweep()
+            self._queue.remove_leftovers()
         for entry in self._queue.entries():
             if entry.start and entry.start.parked:
-                self._lender.confirm(entry, entry.start)
+                self._preemptor.repeat_park(entry, entry.start)
 
-    def turn(self) -> bool:
-        """Tells whether any job is waiting."""
-        moving = self._lender.moving()
+    def tick(self) -> bool:
+        """Start, park and unpark jobs. Returns whether any job is queued or parked."""
+        in_progress = self._preemptor.in_progress()
         entries = self._read_queue()
         started = {entry.run_id: (entry, entry.start) for entry in entries if entry.start}
-        self._tenancy.forget_all_but({start.token for _, start in started.values()})
-        occupants = [pair for pair in started.values() if self._tenancy.is_occupant(*pair)]
-        self.holders = {uuid: e.run_id for e, s in occupants if not s.parked for uuid in s.cards}
-        self._claims.keep_only({uuid for _, start in occupants for uuid in start.cards})
+        self._jobs.forget_all_but({start.token for _, start in started.values()})
+        active = [pair for pair in started.values() if self._jobs.refresh(*pair)]
+        self.holders = {uuid: e.run_id for e, s in active if not s.parked for uuid in s.cards}
+        self._gpu_locks.keep_only({uuid for _, start in active for uuid in start.cards})
         queued = entries[len(started) :]
-        if not queued and not any(start.parked for _, start in occupants):
+        if not queued and not any(start.parked for _, start in active):
             self.waiting, self._recorded = {}, {}
             return False
         dependents = [entry for entry in queued if entry.after]
         dependencies = Dependencies(entries if dependents else [])
         obstacles = {entry.run_id: dependencies.obstacle(entry.after) for entry in dependents}
         ready = [e for e in queued if not obstacles.get(e.run_id) and self._seems_startable(e)]
-        tenants = list(filter(None, (self._tenant(*pair, moving) for pair in occupants)))
-        decided = self._plan(ready, tenants, {str(entry.run.path) for entry, _ in occupants})
+        running = list(filter(None, (self._running_job(*pair, in_progress) for pair in active)))
+        decided = self._plan(ready, running, {str(entry.run.path) for entry, _ in active})
         for run_id in decided.unpark:
-            self._lender.unpark(*started[run_id])
+            self._preemptor.unpark(*started[run_id])
         for run_id, for_whom in decided.park.items():
-            self._lender.park(*started[run_id], for_whom)
-        if trouble := self._tenancy.trouble:
+            self._preemptor.park(*started[run_id], for_whom)
+        if start_failure := self._jobs.start_failure:
             decided.waiting |= {
-                e.run_id: f"waits to be tried again: {trouble}" for e, _ in decided.start
+                e.run_id: f"waits to be tried again: {start_failure}" for e, _ in decided.start
             }
-        if decided.start and not trouble and not systemd.is_going_down():
+        if decided.start and not start_failure and not systemd.is_going_down():
             self._start_all(decided.start)
         else:
             self._record_reasons(queued, obstacles, decided)
@@ -79,7 +83,7 @@ class Scheduler:
         return True
 
     def _read_queue(self) -> list[QueueEntry]:
-        """Every change to the queue is a rename in its folder, so an idle turn is one `stat`."""
+        """Every change to the queue changes its folder's mtime, so an idle tick is one `stat`."""
         try:
             changed_ns = os.stat(self._queue.folder).st_mtime_ns
         except FileNotFoundError:
@@ -94,7 +98,10 @@ class Scheduler:
             self._unreadable = {k: v for k, v in self._unreadable.items() if k in ids}
         return self._entries
 
-    def _tenant(self, entry: QueueEntry, start: JobStart, moving: set[str]) -> RunningJob | None:
+    def _running_job(
+        self, entry: QueueEntry, start: JobStart, in_progress: set[str]
+    ) -> RunningJob | None:
+        """The job as `admission` sees it, or None if it no longer needs its cards."""
         status = entry.run.read_status()
         if status and status.attempt <= entry.earlier_attempts:
             status = None
@@ -104,55 +111,60 @@ class Scheduler:
             entry,
             start.cards,
             ram_bytes=(status.ram_bytes or 0) if status else 0,
-            parked=start.parked and start.token not in moving,
-            parkable=self._lender.may_park(entry, start, status),
+            parked=start.parked and start.token not in in_progress,
+            parkable=self._preemptor.may_park(entry, start, status),
         )
 
     def _plan(
-        self, ready: list[QueueEntry], tenants: list[RunningJob], own_runs: set[str]
+        self, ready: list[QueueEntry], running: list[RunningJob], own_runs: set[str]
     ) -> Admissions:
         wants_cards = any(entry.gpus for entry in ready)
         scanned = self._scanner.scan().cards if wants_cards else []
-        cards = [CardState(gpu, user or self._claims.other_user(gpu.uuid)) for gpu, user in scanned]
+        cards = [
+            CardState(gpu, user or self._gpu_locks.other_user(gpu.uuid)) for gpu, user in scanned
+        ]
         machine = Machine(*self._memory.read()[:2])
 
-        def attempt() -> Admissions:
-            others = (n for n in self._live_runs if cards and str(n.run.path) not in own_runs)
+        def decide() -> Admissions:
+            others = (r for r in self._live_runs if cards and str(r.run.path) not in own_runs)
             taken = {uuid: other.run.id for other in others for uuid in other.cards()}
             seen = [CardState(gpu, taken.get(gpu.uuid, user)) for gpu, user in cards]
-            return plan(ready, tenants, seen, machine, self._cpu_jobs)
+            return plan(ready, running, seen, machine, self._cpu_jobs)
 
-        decided = attempt()
+        decided = decide()
         if not any(gpus for _, gpus in decided.start):
             return decided
+        # Searching for live runs is slow, so it is done only when a GPU job is about to start.
         self._live_runs = find_live_runs()
-        return attempt()
+        return decide()
 
     def _start_all(self, chosen: list[tuple[QueueEntry, list[Gpu]]]) -> None:
-        """Up to the first that does not start, after which the plan no longer holds."""
+        """Start the jobs in order. Stop at the first failure, which invalidates the plan."""
         for entry, gpus in chosen:
             uuids = [gpu.uuid for gpu in gpus]
             variables = self._scanner.variables_for(uuids)
-            may_start = self._is_startable(entry) and self._claims.take(uuids)
-            if not (may_start and self._tenancy.start(entry, gpus, variables)):
+            may_start = self._is_startable(entry) and self._gpu_locks.take(uuids)
+            if not (may_start and self._jobs.start(entry, gpus, variables)):
                 return
-            self._lender.lent(uuids)
+            self._preemptor.mark_used(uuids)
 
     def _seems_startable(self, entry: QueueEntry) -> bool:
-        is_doubtful = entry.resume_after is not None or entry.run_id in self._unreadable
-        return not is_doubtful or self._is_startable(entry)
+        """`_is_startable`, without reading the manifest of every ordinary job on every tick."""
+        needs_check = entry.resume_after is not None or entry.run_id in self._unreadable
+        return not needs_check or self._is_startable(entry)
 
     def _is_startable(self, entry: QueueEntry) -> bool:
+        """Check the job's manifest, and drop the job if its run was started or ended by hand."""
         try:
             manifest = entry.run.read_manifest()
-        except RecordError as error:  # its disk may have yet to be mounted
+        except RecordError as error:  # its disk may not be mounted yet
             if entry.run_id not in self._unreadable:
                 log(f"{entry.run_id} is passed over: {error}.")
             self._unreadable[entry.run_id] = str(error)
             return False
         self._unreadable.pop(entry.run_id, None)
-        is_untouched = len(manifest.attempts) == entry.earlier_attempts
-        if is_untouched and (manifest.attempts or manifest.state == "queued"):
+        has_no_new_attempt = len(manifest.attempts) == entry.earlier_attempts
+        if has_no_new_attempt and (manifest.attempts or manifest.state == "queued"):
             return True
         if self._queue.swap(entry, None):
             log(f"{entry.run_id} leaves the queue: it was started or ended by hand.")
@@ -161,27 +173,28 @@ class Scheduler:
     def _record_reasons(
         self, queued: list[QueueEntry], obstacles: dict[str, Obstacle | None], decided: Admissions
     ) -> None:
+        """Write why each job waits to its manifest, where that has changed."""
         writes = 0
         for entry in queued:
             why = decided.waiting.get(entry.run_id)
             obstacle = Obstacle(why, held=False) if why else obstacles.get(entry.run_id)
             if entry.after and not obstacles[entry.run_id]:
-                # From now on, removing the runs that it came after does not hold it.
+                # Its dependencies have completed. Forget them, so that deleting one is harmless.
                 writes += self._queue.swap(entry, replace(entry, after=[]))
             elif entry.run_id not in self._recorded or self._recorded[entry.run_id] != obstacle:
                 self._recorded[entry.run_id] = obstacle
                 writes += self._record(entry, waiting_reason(entry.run_id, obstacle))
-            if writes >= _WRITES_PER_TURN:
+            if writes >= _WRITES_PER_TICK:
                 return
 
     def _record(self, entry: QueueEntry, reason: Reason) -> bool:
         with self._queue.locked():
-            is_news = mark_waiting(entry.run, reason)
-        if is_news and reason.kind == "held":
+            changed = record_waiting(entry.run, reason)
+        if changed and reason.kind == "held":
             log(f"{entry.run_id} is held: it {reason.message}. {reason.advice}")
-        return is_news
+        return changed
 
 
 def _is_finishing(status: Status) -> bool:
-    """The script has exited. Hashing its last checkpoint may take a while, but takes no card."""
+    """Whether the script has exited. Hashing its last checkpoint may be slow, but needs no GPU."""
     return status.state == "running" and status.pid is not None and not procfs.running(status.pid)

@@ -1,7 +1,4 @@
-"""The daemon's live status: the machine as it last saw it.
-
-Where the daemon's state lies.
-"""
+"""The daemon's status.json: its latest readings of the machine, and why jobs are waiting."""
 
 from pathlib import Path
 
@@ -25,12 +22,12 @@ class MachineStatus(Struct, kw_only=True):
     cpu_percent: float | None = None  # of all the cores together
     gpus: list[Gpu] = []
     gpu_problem: str | None = None
-    users: dict[str, str] = {}  # by UUID, of the cards that are not free: a run's id, or a program
+    users: dict[str, str] = {}  # by card UUID: the id of the run that uses it, or another program
     waiting: dict[str, str] = {}  # by run id: why a job whose turn it is has not started
 
 
 def read_status(state: Path | None = None) -> MachineStatus | None:
-    """None if no daemon is running."""
+    """The daemon's latest status, or None if no daemon is running."""
     try:
         status = jsonio.decode(((state or state_folder()) / _FILE).read_bytes(), MachineStatus)
     except (OSError, ValueError):

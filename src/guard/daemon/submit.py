@@ -1,9 +1,4 @@
-"""Putting a job in the queue, after the checks that guard exec would make.
-
-Changing the jobs that wait: their order, what they come after, and cancelling them.
-
-The queue as a person wants to see it, with or without a daemon.
-"""
+"""`guard submit`: making the checks that `guard exec` would, and adding the job to the queue."""
 
 import os
 import resource
@@ -16,10 +11,10 @@ from guard.core.atomic import sync_folder
 from guard.core.errors import GuardError, StartError, UsageError
 from guard.core.text import plural
 from guard.core.units import format_size
+from guard.daemon.dependencies import Dependencies
 from guard.daemon.gpus import GpuScanner
 from guard.daemon.queue import Queue, QueueEntry, Submission
-from guard.daemon.waiting import (
-    Dependencies,
+from guard.daemon.records import (
     waiting_reason,
 )
 from guard.policy.limits import limits_from, reserve_bytes
@@ -36,25 +31,24 @@ from guard.supervisor.job import Job
 def submit_job(
     job: Job, *, gpus: int | None, priority: int, after: Sequence[str], preemptible: bool
 ) -> QueueEntry:
-    """Raises GuardError, and then leaves nothing behind."""
+    """Create a queued run and its job. If it raises GuardError, it leaves nothing behind."""
     settings, queue = job.settings, Queue()
     limits = _checked_limits(job)
-    if not job.python():
-        job.executable()
-    opening = StartupFacts(job.command, job.cwd, configs=settings.config, inputs=settings.input)
-    gpus, among = _cards(job, gpus)
-    folders = [str(_earlier_run(queue, settings.runs_dir, name).path) for name in after]
+    job.check_runnable()
+    facts = StartupFacts(job.command, job.cwd, configs=settings.config, inputs=settings.input)
+    gpus, among = _gpu_request(job, gpus)
+    folders = [str(_find_dependency(queue, settings.runs_dir, name).path) for name in after]
     with queue.locked(), ExitStack() as undo:
         entries = queue.entries()
         obstacle = Dependencies(entries).obstacle(folders)
         if obstacle and obstacle.held:
             raise GuardError(f"not queued: it {obstacle.message}, and so would never start")
-        run = _new_run(job, opening, {entry.run_id for entry in entries}, undo)
+        run = _new_run(job, facts, {entry.run_id for entry in entries}, undo)
         entry = QueueEntry(
             run_id=run.id,
             runs_dir=str(run.runs_dir),
             name=job.name,
-            command=opening.command,
+            command=facts.command,
             submitted_at=clock.stamp(),
             position=max((entry.position for entry in entries), default=0) + 1,
             priority=priority,
@@ -64,9 +58,9 @@ def submit_job(
             after=folders if obstacle else [],
             limits=limits,
         )
-        _record(run, job, opening, entry, waiting_reason(run.id, obstacle))
+        _write_manifest(run, job, facts, entry, waiting_reason(run.id, obstacle))
         undo.callback(queue.remove, [run.id])
-        queue.add(entry, _launch(job))
+        queue.add(entry, _submission(job))
         undo.pop_all()
     return entry
 
@@ -74,17 +68,17 @@ def submit_job(
 def _checked_limits(job: Job) -> Limits:
     total_bytes = SystemMemory().read().total_bytes
     limits = limits_from(job.settings, total_bytes)
-    most_bytes = total_bytes - (reserve_bytes(limits, total_bytes) or 0)
-    if limits.max_ram_bytes and limits.max_ram_bytes >= most_bytes:
+    usable_bytes = total_bytes - (reserve_bytes(limits, total_bytes) or 0)
+    if limits.max_ram_bytes and limits.max_ram_bytes >= usable_bytes:
         raise UsageError(
             f"a job starts when its --max-ram is free, and {format_size(limits.max_ram_bytes)} "
-            f"never will be: this machine can give {format_size(most_bytes)}"
+            f"never will be: this machine can give {format_size(usable_bytes)}"
         )
     return limits
 
 
-def _cards(job: Job, wanted: int | None) -> tuple[int, list[str] | None]:
-    """How many it gets, and among which."""
+def _gpu_request(job: Job, wanted: int | None) -> tuple[int, list[str] | None]:
+    """How many GPUs the job needs, and the UUIDs that it may have, or None for any."""
     if wanted == 0:
         return 0, None
     scanner = GpuScanner()
@@ -93,42 +87,42 @@ def _cards(job: Job, wanted: int | None) -> tuple[int, list[str] | None]:
     visible = scanner.visible(job.environment)
     chosen_by = [name for name in VISIBILITY_VARIABLES if name in job.environment]
     if wanted is None:
-        # A list that names no card is a slip, unless it is the usual way to ask for none.
-        wanted = int(bool(visible) or _hides_by_mistake(job, chosen_by, scanner))
+        # A device list that matches no card is taken for a typo, unless it is "" or "-1".
+        wanted = int(bool(visible) or _hides_gpus_by_mistake(job, chosen_by, scanner))
     if wanted > len(visible):
         where = f"{chosen_by[0]} leaves" if chosen_by else "this machine has"
         raise UsageError(f"the job needs {plural(wanted, 'GPU')}, and {where} {len(visible)}")
     return wanted, visible if chosen_by else None
 
 
-def _hides_by_mistake(job: Job, chosen_by: list[str], scanner: GpuScanner) -> bool:
+def _hides_gpus_by_mistake(job: Job, chosen_by: list[str], scanner: GpuScanner) -> bool:
     on_purpose = any(job.environment[name].strip() in ("", "-1") for name in chosen_by)
     return not on_purpose and bool(scanner.visible({}))
 
 
-def _earlier_run(queue: Queue, runs_dir: Path, reference: str) -> RunFolder:
-    """A job in the queue is known by its id from any project."""
+def _find_dependency(queue: Queue, runs_dir: Path, reference: str) -> RunFolder:
+    """The run that --after names. A queued job of any project can be named by its id."""
     of_any_project = (entry.run for entry in queue.entries() if entry.run_id == reference)
     return next(of_any_project, None) or find_run(runs_dir, reference)
 
 
-def _new_run(job: Job, opening: StartupFacts, taken: set[str], undo: ExitStack) -> RunFolder:
-    """With an id that no queued job of another project has."""
+def _new_run(job: Job, facts: StartupFacts, taken: set[str], undo: ExitStack) -> RunFolder:
+    """Create the run's folder, with an id that no queued job of another project has."""
     runs_dir = job.settings.runs_dir
     try:
-        with ExitStack() as passed_over:
+        with ExitStack() as rejected:
             while True:
-                claim = passed_over.enter_context(ExitStack())
-                run = create_run(runs_dir, job.name, opening.commit, claim)
+                discard = rejected.enter_context(ExitStack())
+                run = create_run(runs_dir, job.name, facts.commit, discard)
                 if run.id not in taken:
-                    undo.enter_context(claim.pop_all())
+                    undo.enter_context(discard.pop_all())
                     return run
     except OSError as error:
         raise StartError(f"cannot write to {runs_dir}: {error.strerror}; see --runs-dir") from None
 
 
-def _record(
-    run: RunFolder, job: Job, opening: StartupFacts, entry: QueueEntry, reason: Reason
+def _write_manifest(
+    run: RunFolder, job: Job, facts: StartupFacts, entry: QueueEntry, reason: Reason
 ) -> None:
     manifest = Manifest(
         guard_version=__version__,
@@ -136,18 +130,18 @@ def _record(
         name=job.name,
         state="queued",
         reason=reason,
-        command=opening.command,
+        command=facts.command,
         cwd=str(job.cwd),
         started_at=entry.submitted_at,
-        git_sha=opening.commit,
+        git_sha=facts.commit,
         limits=entry.limits,
-        redactions=opening.redactions,
+        redactions=facts.redactions,
     )
     RunWriter(run).write_manifest(manifest)
     sync_folder(run.runs_dir)
 
 
-def _launch(job: Job) -> Submission:
+def _submission(job: Job) -> Submission:
     os.umask(umask := os.umask(0o077))
     return Submission(
         command=job.command,

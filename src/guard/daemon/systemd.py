@@ -1,7 +1,4 @@
-"""Asking systemd.
-
-Installing the daemon as a systemd user unit.
-"""
+"""Calling systemd's tools, and installing the daemon as a user unit (`guard service`)."""
 
 import os
 import pwd
@@ -9,7 +6,6 @@ import re
 import subprocess
 import sys
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 
 from guard.core import procfs
@@ -21,11 +17,11 @@ from guard.daemon.status import read_status
 _TIMEOUT_S = 60.0
 
 _UNIT = "guard.service"
-_OURS = "# guard's daemon"  # how the unit's text begins
+_UNIT_HEADER = "# guard's daemon"  # the start of the unit file that guard writes
 
 
 def run(*command: str) -> str:
-    """One of systemd's tools. Returns what it printed, or raises GuardError with its complaint."""
+    """Run a systemd tool and return its output. Raises GuardError with its error message."""
     done = _run(*command)
     if done.returncode:
         raise GuardError(f"{command[0]} failed: {done.stderr.strip() or done.stdout.strip()}")
@@ -33,14 +29,17 @@ def run(*command: str) -> str:
 
 
 def runs_this_process() -> bool:
-    """Whether the user's manager does. If not, its units could end at a logout that we outlive."""
+    """Whether this process is under the user's systemd manager.
+
+    If not, jobs must not be its units: it could end them at a logout that the daemon survives.
+    """
     return f"/user@{os.getuid()}.service/".encode() in procfs.read("/proc/self/cgroup")
 
 
 def is_going_down() -> bool:
-    """Whether the machine is, or the user's manager, as at a logout without lingering."""
+    """Whether the machine is shutting down, or the user's manager is, as it may at a logout."""
     try:
-        scopes = ["--user"] * runs_this_process() + ["--system"]
+        scopes = ["--user", "--system"] if runs_this_process() else ["--system"]
         answers = (_run("systemctl", scope, "is-system-running").stdout for scope in scopes)
         return any(answer.strip() == "stopping" for answer in answers)
     except GuardError:
@@ -72,14 +71,14 @@ def unit_file() -> Path:
 
 
 def unit_text(daemon_arguments: Sequence[str]) -> str:
-    """A unit reads no profile, so it names this interpreter, and this shell's queue."""
+    """The unit file. A unit reads no shell profile, so this names the interpreter and the queue."""
     if re.search(r"""["'\\$\x00-\x1f\x7f]""", sys.executable):
         raise GuardError(f"systemd cannot run {sys.executable}; install guard at a plainer path")
     command = [sys.executable, "-P", "-m", "guard", "daemon", *daemon_arguments]
     variables = {"XDG_STATE_HOME": str(state_home()), "PYTHONPATH": os.environ.get("PYTHONPATH")}
     lines = ["ExecStart=" + " ".join(_quoted(word.replace("$", "$$")) for word in command)]
     lines += [f"Environment={_quoted(f'{k}={v}')}" for k, v in variables.items() if v]
-    template = files("guard.daemon").joinpath(_UNIT).read_text(encoding="utf-8")
+    template = Path(__file__).with_name(_UNIT).read_text(encoding="utf-8")
     return re.sub(r"(?m)^ExecStart=.*$", lambda _: "\n".join(lines), template)
 
 
@@ -109,6 +108,7 @@ def uninstall() -> None:
 
 
 def lingers() -> bool:
+    """Whether the user's units go on running after their last logout."""
     return os.path.exists(f"/var/lib/systemd/linger/{pwd.getpwuid(os.getuid()).pw_name}")
 
 
@@ -123,12 +123,12 @@ def _main_pid() -> int:
 
 
 def _refuse_if_foreign(path: Path) -> None:
-    if path.exists() and not path.read_bytes().startswith(_OURS.encode()):
+    if path.exists() and not path.read_bytes().startswith(_UNIT_HEADER.encode()):
         raise GuardError(f"{path} is not the unit that guard installs, so it is left alone")
 
 
 def _quoted(word: str) -> str:
-    """As systemd.syntax(7) has it, with no specifier expanded."""
+    """Quote a word by the rules of systemd.syntax(7), so that no specifier in it is expanded."""
     if re.fullmatch(r"[\w/.:=+-]+", word, re.ASCII):
         return word
     text = re.sub(

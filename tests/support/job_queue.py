@@ -1,4 +1,4 @@
-"""A project with a queue, its daemon, and jobs that cost little."""
+"""Driving a test project's queue and daemon, with cheap shell jobs."""
 
 import json
 import os
@@ -24,8 +24,8 @@ exit "$(cat "$0.end")"
 """
 
 
-class OwnCards(Cards):
-    """With UUIDs of their own, since a daemon also sees the runs of tests beside this one."""
+class UniqueCards(Cards):
+    """Stand-in GPUs with random UUIDs, since a daemon also sees the runs of parallel tests."""
 
     def __init__(self, project, tmp_path, count=1):
         super().__init__(project, tmp_path, count)
@@ -35,7 +35,9 @@ class OwnCards(Cards):
         self._publish()
 
 
-class Station:
+class QueueHarness:
+    """Starts the daemon, and submits and inspects jobs by name."""
+
     def __init__(self, project):
         self.project = project
         self.state = Path(project.env["XDG_STATE_HOME"], "guard", state_folder().name)
@@ -54,7 +56,7 @@ class Station:
         self.daemon.wait()
 
     def lose_power(self):
-        """Every process goes at once, and what comes back has another boot id."""
+        """Simulate a power cut: kill every process at once, and change the recorded boot ids."""
         for process in self.project.processes():
             if "guard" in " ".join(procfs.command_line(process.pid)[:4]):
                 process.suspend()
@@ -92,7 +94,7 @@ class Station:
         return wait_for(lambda: words in str(self.manifest(name)["reason"]))
 
     def starts(self, name):
-        """The cards that it had, each time that it started."""
+        """The job's CUDA_VISIBLE_DEVICES at each of its starts."""
         file = self.project.path / f"{name}.starts"
         return file.read_text().splitlines() if file.exists() else []
 
