@@ -1,4 +1,4 @@
-"""The store loses nothing: not to a kill, a full disk or a race. A bad bit is found."""
+"""The store survives kills, full disks and races without loss, and detects corruption."""
 
 import itertools
 import resource
@@ -25,7 +25,7 @@ from support.stores import (
 )
 
 # Does the work in a fork, on a fresh copy of the store, and kills it at its Nth change to a file.
-KILLER = """
+KILL_AT_EACH_WRITE = """
 import itertools, os, shutil, signal, sys
 import guard.store.add
 from guard.runs import checkpoints, lookup
@@ -67,7 +67,7 @@ def first(store, home):
     return added.file.sha256
 
 
-def assert_sound(store, first):
+def assert_undamaged(store, first):
     assert store.fsck().damage == []
     assert stored_bytes(store, first) == model_bytes(0)
 
@@ -77,15 +77,15 @@ def test_a_kill_at_any_write_loses_nothing(store, home, first):
     store.store_checkpoint(run, record(run, save(home / "c.pt", model_bytes(7, 2000)), 1), "safety")
     record(run, save(home / "c.pt", model_bytes(8, 2000)), 2)
     save(home / "m.pt", model_bytes(1))
-    subprocess.run([sys.executable, "-c", KILLER], check=True)
+    subprocess.run([sys.executable, "-c", KILL_AT_EACH_WRITE], check=True)
     survivors = [Store(path) for path in home.glob("killed-*")]
     assert len(survivors) > 20
     for survivor in survivors:
-        assert_sound(survivor, first)
+        assert_undamaged(survivor, first)
         assert survivor.holds(run)
         survivor.add("m.pt")
         survivor.gc()
-        assert_sound(survivor, first)
+        assert_undamaged(survivor, first)
         assert [*survivor.path.glob("staging/*"), *survivor.path.rglob("*.tmp")] == []
 
 
@@ -130,10 +130,10 @@ def test_a_write_that_fails_halfway_leaves_nothing_behind(project, store, home, 
     )
     assert "File too large" in done.stderr and "Traceback" not in done.stderr
     assert (block_files(store), list(store.path.glob("staging/*"))) == (before, [])
-    assert_sound(store, first)
+    assert_undamaged(store, first)
 
 
-def test_the_floor_of_free_disk_is_kept(store, home, first):
+def test_the_minimum_free_disk_is_kept(store, home, first):
     careful = Store(home / "guard-runs", min_free_bytes=shutil.disk_usage(home).total)
     with pytest.raises(NoRoomError, match="without leaving less than"):
         careful.add(save(home / "m.pt", model_bytes(1)))
@@ -160,10 +160,10 @@ def test_a_file_that_changes_while_it_is_added_is_refused(store, home, first, ch
     with pytest.raises(ChangedError):
         store.add(save(home / "m.pt", model_bytes(1)), on_progress=meddle)
     assert store.fsck().versions == 1
-    assert_sound(store, first)
+    assert_undamaged(store, first)
 
 
-def test_gc_waits_for_an_add_that_leans_on_garbage(store, home):
+def test_gc_waits_for_an_add_that_depends_on_garbage(store, home):
     for data in (model_bytes(0), b"replaces it"):
         store.add(save(home / "m.pt", data))
     waiting, sweeps = threading.Event(), []
@@ -193,7 +193,7 @@ def test_several_adds_and_gcs_at_once_lose_nothing(store, home, first):
         assert store.fsck().damage == []
     assert [writer.returncode for writer in writers] == [0, 0, 0]
     assert (len(store.status()), store.fsck().versions) == (19, 7)
-    assert_sound(store, first)
+    assert_undamaged(store, first)
 
 
 def test_a_flipped_bit_is_found_with_the_versions_that_it_affects(store, home, first):
@@ -235,11 +235,11 @@ def test_a_damaged_block_is_never_built_on(store, home, first):
     assert stored_bytes(store, added.file.sha256) == model_bytes(1)
 
 
-def test_an_unchanged_file_mends_its_version_once_fsck_has_found_the_damage(store, first):
+def test_an_unchanged_file_repairs_its_version_once_fsck_has_found_the_damage(store, first):
     block_files(store)[0].unlink()
     assert "missing" in store.fsck().damage[0].problem
     store.add("m.pt")
-    assert_sound(store, first)
+    assert_undamaged(store, first)
 
 
 @pytest.mark.parametrize("records", ["commits", "versions"])
@@ -264,7 +264,7 @@ def test_a_store_of_a_later_format_is_left_alone(store, first):
             use()
 
 
-def test_a_version_that_was_mended_does_not_lean_on_a_later_one(store, home):
+def test_a_version_that_was_repaired_does_not_depend_on_a_later_one(store, home):
     for step in range(6):  # a full chain, and the start of another
         store.add(save(home / "m.pt", model_bytes(step)))
         if step == 0:
@@ -290,7 +290,7 @@ def test_gc_keeps_the_base_of_a_lost_block_that_another_file_brought_back(store,
     store.add(save(home / "m.pt", b"something else"))
     assert stored_bytes(store, first) == model_bytes(0)
     store.gc()
-    assert_sound(store, first)
+    assert_undamaged(store, first)
 
 
 @pytest.mark.parametrize("records", ["commits/*", "holds/*/*", "index"])
@@ -319,7 +319,7 @@ def test_a_folder_with_a_damaged_file_is_not_half_checked_out(store, home):
     assert (home / "out/a").read_bytes() == b"a2"
 
 
-def test_a_checkout_keeps_the_floor_of_free_disk(store, home, first):
+def test_a_checkout_keeps_the_minimum_free_disk(store, home, first):
     with pytest.raises(NoRoomError):
         Store(home / "guard-runs", min_free_bytes=2**62).checkout(first, to="copy")
     assert not (home / "copy").exists()

@@ -1,4 +1,4 @@
-"""A store as the first release wrote it. Never make it anew: it stands for users' stores."""
+"""A store as the first release wrote it. Never regenerate it: users have such stores."""
 
 import tarfile
 from pathlib import Path

@@ -160,7 +160,7 @@ def test_no_reference_overwrites_the_checkpoint_of_another_run_that_is_live(stor
             store.checkout(reference)
 
 
-def test_checkout_of_a_run_also_mends_the_weights_beside_its_optimizer(store, run, home):
+def test_checkout_of_a_run_also_restores_the_weights_beside_its_optimizer(store, run, home):
     weights = record(run, save(home / "model.pt", model_bytes(1)), 1, role="weights")
     store.store_checkpoint(run, weights, "safety")
     overwrite_and_store(store, run, home / "optimizer.pt", 2)

@@ -1,4 +1,4 @@
-"""Whatever goes in comes back, and costs no more than it should."""
+"""Stored files come back bit for bit, and take no more space than expected."""
 
 import io
 import random
@@ -44,7 +44,7 @@ def test_any_bits_of_any_dtype_decode_to_themselves(dtype, count, spread, compre
     before = random.Random(count).randbytes(count * width)  # has every NaN and infinity
     data = nudged(before, width, spread, count)
     block = codec.encode(
-        data, dtype, codec.Base(bytes(20), before) if has_base else None, compression
+        data, dtype, codec.BaseBlock(bytes(20), before) if has_base else None, compression
     )
     assert codec.decode(block, np.frombuffer(before, np.uint8)).tobytes() == data
     assert len(block.payload) <= len(data) + 4 * width
@@ -55,7 +55,7 @@ def test_any_bits_of_any_dtype_decode_to_themselves(dtype, count, spread, compre
 def test_every_arrangement_of_a_difference_decodes(way, width):
     before = np.frombuffer(random.Random(0).randbytes(9001 * width), f"<u{width}")
     data = nudged(before, width, 9, 0)
-    block = codec.difference(np.frombuffer(data, before.dtype), before, bytes(20), way)
+    block = codec.encode_difference(np.frombuffer(data, before.dtype), before, bytes(20), way)
     assert codec.decode(block, before).tobytes() == data
 
 

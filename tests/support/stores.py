@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from guard.core import clock, jsonio
+from guard.runs.checkpoints import sum_line
 from guard.runs.records import Checkpoint, CheckpointFile, Manifest
 from guard.runs.run import create_run, mark_latest
 from guard.runs.writer import RunWriter
@@ -82,6 +83,8 @@ def record(run, path, number, **fields):
             CheckpointFile(path=name, size_bytes=len(data), sha256=sha256(data))
             for name, data in contents.items()
         ]
+        lines = sorted(sum_line(file.path, file.sha256) for file in fields["files"])
+        fields["sha256"] = sha256(b"".join(lines))
     else:
         fields |= {"size_bytes": path.stat().st_size, "sha256": sha256(path.read_bytes())}
     defaults = {

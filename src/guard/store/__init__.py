@@ -1,40 +1,44 @@
 """The checkpoint store: content-addressed, deduplicated by tensor, and delta-compressed.
 
-from guard.store import Store
+    from guard.store import Store
 
-store = Store()
-store.add("out/ckpt.pt")
-commit = store.commit("after warm-up", step=500)
-store.checkout(commit.id, to="warm.pt")
+    store = Store()
+    store.add("out/ckpt.pt")
+    commit = store.commit("after warm-up", step=500)
+    store.checkout(commit.id, to="warm.pt")
+
+A *version* is one file's content. It is cut into *extents*, one for each tensor, and the *rest*,
+which is all other bytes joined together. Both are cut into *blocks* of at most 1 MiB, each named by
+its hash. A block may be stored as a difference from a *base* block, which may have a base in turn:
+a *chain*. Commits, the index of added paths and runs' *holds* keep versions from being collected.
+
+Writing goes through `add`, `ingest`, `codec` and `transaction`; reading through `refs`, `checkout`
+and `read`. `repository` owns the folder and its locks. docs/formats.md specifies the bytes.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from guard.store.api import Store
-    from guard.store.errors import (
-        ChangedError,
-        DamagedError,
-        NoRoomError,
-        NotStoredError,
-        StoreError,
-        UnsavedError,
-    )
-    from guard.store.records import (
-        Added,
-        Checked,
-        Commit,
-        Damage,
-        FileStatus,
-        Freed,
-        Hold,
-        HoldKind,
-        Restored,
-        Sizes,
-        StoredFile,
-        TensorLoss,
-    )
+from guard.store.api import Store
+from guard.store.errors import (
+    ChangedError,
+    DamagedError,
+    NoRoomError,
+    NotStoredError,
+    StoreError,
+    UnsavedError,
+)
+from guard.store.records import (
+    Added,
+    Checked,
+    Commit,
+    Damage,
+    FileStatus,
+    Freed,
+    Hold,
+    HoldKind,
+    Restored,
+    Sizes,
+    StoredFile,
+    TensorLoss,
+)
 
 __all__ = [
     "Added",
@@ -57,11 +61,3 @@ __all__ = [
     "TensorLoss",
     "UnsavedError",
 ]
-
-
-def __getattr__(name: str) -> object:
-    if name in __all__:
-        for home in ("errors", "records", "api"):
-            if hasattr(module := import_module(f"guard.store.{home}"), name):
-                return getattr(module, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

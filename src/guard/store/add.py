@@ -1,7 +1,4 @@
-"""`add`: storing files, and marking them for the next commit.
-
-Storing a checkpoint that a run recorded.
-"""
+"""Putting files into the store: the paths that a user adds, and the checkpoints of runs."""
 
 import os
 import re
@@ -9,26 +6,30 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Generic, TypeVar
 
 from msgspec import structs
 
 from guard.core.errors import UsageError
+from guard.core.paths import real_path
 from guard.core.progress import Meter, OnProgress
 from guard.formats.inspect import inspect_file
 from guard.store.codec import Compression
 from guard.store.errors import ChangedError, StoreError
-from guard.store.files import DRAFTS, DeltaBases, open_regular, settled_signature, signature
-from guard.store.ingest import Ingest
-from guard.store.lossy import Sparsify, selects
-from guard.store.pieces import find_extents
+from guard.store.files import DRAFTS, open_regular, settled_signature, signature
+from guard.store.ingest import Ingest, find_extents
+from guard.store.lossy import LossyIngest, can_sparsify
 from guard.store.records import Added, Hold, StoredFile, Tracked, Version
-from guard.store.repository import Repository, place_of, real
+from guard.store.repository import Repository
 from guard.store.transaction import Transaction, staging
+
+T = TypeVar("T")
 
 
 @dataclass
 class Adder:
+    """`Store.add` with one set of options: stores files and marks them for the next commit."""
+
     repository: Repository
     threads: int
     min_free_bytes: int
@@ -56,16 +57,16 @@ class Adder:
         meter = Meter(on_progress, sum(file.stat().st_size for file in found.values()))
         with self.repository.write_lock(on_progress):
             known = {entry.file.path: entry for entry in self.repository.read_index().files}
-            forerunners = DeltaBases[Tracked]()
+            bases = _DeltaBases[Tracked]()
             for name, entry in known.items():
-                forerunners.note(name, entry)
+                bases.add(name, entry)
             done = []
             for name, file in found.items():
                 advance = meter.counter(f"adding {file.name}")
-                entry, added = self._unchanged(known.get(name), file, advance) or self._store(
-                    name, file, forerunners.of(name), advance
+                entry, added = self._reuse_unchanged(known.get(name), file, advance) or self._store(
+                    name, file, bases.find(name), advance
                 )
-                forerunners.note(name, entry)
+                bases.add(name, entry)
                 done.append((entry, added))
             with self.repository.editing_index() as tracked:
                 number = self.repository.next_commit_number()
@@ -74,9 +75,10 @@ class Adder:
                     tracked[entry.file.path] = structs.replace(entry, for_commit=number)
         return [added for _, added in done]
 
-    def _unchanged(
+    def _reuse_unchanged(
         self, entry: Tracked | None, path: Path, advance: Callable[[int], None]
     ) -> tuple[Tracked, Added] | None:
+        """The existing entry, if the file has not changed since then and need not be read."""
         if entry is None or entry.seen != signature(path):
             return None
         version = self.repository.find_version(entry.file.sha256)
@@ -89,26 +91,28 @@ class Adder:
         return entry, Added(file=entry.file, written_bytes=0, losses=lossy.tensors if lossy else [])
 
     def _store(
-        self, name: str, path: Path, forerunner: Tracked | None, advance: Callable[[int], None]
+        self, name: str, path: Path, previous: Tracked | None, advance: Callable[[int], None]
     ) -> tuple[Tracked, Added]:
         before = settled_signature(path)
         inspection = inspect_file(path)
         with (
-            staging(self.repository, self.min_free_bytes) as stage,
+            staging(self.repository, self.min_free_bytes) as transaction,
             open_regular(path) as file,
-            self._open_unchanged(forerunner) as base_file,
+            self._open_unchanged(previous) as base_file,
         ):
             extents = [] if self.whole else find_extents(file)
-            base = self.repository.find_version(forerunner.file.sha256 if forerunner else None)
+            base = self.repository.find_version(previous.file.sha256 if previous else None)
             size_bytes = os.fstat(file.fileno()).st_size
-            version = self._ingest(stage, base_file).read(file, size_bytes, extents, base, advance)
+            version = self._new_ingest(transaction, base_file).read(
+                file, size_bytes, extents, base, advance
+            )
             if signature(path) != before:
                 raise ChangedError(f"{path} changed while it was read; add it once it is written")
             if base and self.sparsify is None and self._is_damaged(version.sha256):
-                # Others may be chained to its lost blocks, so those must come back with no base.
+                # Other blocks may use its lost blocks as bases, so store those again with no base.
                 return self._store(name, path, None, lambda _: None)
-            written_bytes = stage.publish([version])
-        stored = _stored_file(name, version)
+            written_bytes = transaction.publish([version])
+        stored = version.as_file(name)
         entry = Tracked(
             file=stored,
             for_commit=0,
@@ -124,11 +128,11 @@ class Adder:
         )
 
     def _is_damaged(self, sha256: str) -> bool:
-        return self.repository.version_file(sha256).exists() and not self.repository.has_intact(
-            sha256
-        )
+        is_recorded = self.repository.version_file(sha256).exists()
+        return is_recorded and not self.repository.has_intact(sha256)
 
     def _open_unchanged(self, entry: Tracked | None) -> AbstractContextManager[BinaryIO | None]:
+        """Open the entry's file if it is still on disk as it was stored, to read bases from."""
         if entry and entry.seen_sha256 == entry.file.sha256:
             path = self.repository.project / entry.file.path
             with suppress(OSError):
@@ -136,30 +140,30 @@ class Adder:
                     return open_regular(path)
         return nullcontext()
 
-    def _ingest(self, stage: Transaction, base_file: BinaryIO | None) -> Ingest:
+    def _new_ingest(self, transaction: Transaction, base_file: BinaryIO | None) -> Ingest:
         if self.sparsify is None:
-            return Ingest(stage, self.threads, self.compression, base_file=base_file)
-        return Sparsify(
-            stage, self.threads, self.compression, fraction=self.sparsify, only=self.only
+            return Ingest(transaction, self.threads, self.compression, base_file=base_file)
+        return LossyIngest(
+            transaction, self.threads, self.compression, fraction=self.sparsify, only=self.only
         )
 
     def _require_floats(self, paths: Iterable[Path]) -> None:
         for path in paths:
             with open_regular(path) as file:
-                if any(selects(extent, self.only) for extent in find_extents(file)):
+                if any(can_sparsify(extent, self.only) for extent in find_extents(file)):
                     return
         matching = f" matches {' or '.join(self.only)}" if self.only else " is in these files"
         raise UsageError(f"nothing to sparsify: no float tensor of 4 KiB or more{matching}")
 
     def _expand(self, path: Path) -> list[Path]:
-        if real(path).is_relative_to(self.repository.path):
+        if real_path(path).is_relative_to(self.repository.path):
             raise UsageError(f"{path} is part of the store")
         if not path.is_dir():
             if not path.is_file():
                 why = "is not a regular file" if path.exists() else "does not exist"
                 raise StoreError(f"{path} {why}")
             return [path]
-        if files := sorted(self._walk(path), key=_in_number_order):
+        if files := sorted(self._walk(path), key=_natural_key):
             return files
         raise StoreError(f"{path} has no files in it")
 
@@ -171,19 +175,12 @@ class Adder:
                 yield from self._walk(path)
 
 
-def _stored_file(name: str, version: Version) -> StoredFile:
-    lossy_of = version.lossy.original_sha256 if version.lossy else None
-    return StoredFile(
-        path=name, sha256=version.sha256, size_bytes=version.size_bytes, lossy_of=lossy_of
-    )
-
-
-def _in_number_order(path: Path) -> str:
-    """step900 before step1000, so that each is the base of the next."""
+def _natural_key(path: Path) -> str:
+    """Sort step900 before step1000, so that each file is the base of the next."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), str(path))
 
 
-def keep(
+def store_checkpoint(
     repository: Repository,
     hold: Hold,
     root: Path,
@@ -193,35 +190,38 @@ def keep(
     min_free_bytes: int,
     on_progress: OnProgress,
 ) -> None:
-    """Store the checkpoint at `root` and take the hold, all or nothing."""
-    with repository.write_lock(on_progress), staging(repository, min_free_bytes) as stage:
-        forerunners = DeltaBases[str]()
+    """Store the checkpoint at `root` and record the hold, all or nothing."""
+    with repository.write_lock(on_progress), staging(repository, min_free_bytes) as transaction:
+        bases = _DeltaBases[str]()
         for earlier in repository.read_holds(hold.run_id) if delta else ():
             for file in earlier.files:
-                forerunners.note(str(place_of(repository, earlier, file)), file.sha256)
+                bases.add(str(repository.original_path(earlier, file)), file.sha256)
         wanted = {
             file.sha256: file for file in hold.files if not repository.has_intact(file.sha256)
         }
         meter = Meter(on_progress, sum(file.size_bytes for file in wanted.values()))
-        ingest = Ingest(stage, threads, verify=True)
+        ingest = Ingest(transaction, threads, verify=True)
         versions = []
         for file in wanted.values():
             path = root / file.path
-            base = repository.find_version(forerunners.of(str(place_of(repository, hold, file))))
+            base = repository.find_version(bases.find(str(repository.original_path(hold, file))))
             if repository.version_file(file.sha256).exists():
-                base = None  # it is being mended, and others may be chained to its lost blocks
-            versions.append(_read(ingest, path, file, base, meter.counter(f"storing {path.name}")))
-        stage.publish(versions)
+                base = None  # a repair: other blocks may use its lost blocks as bases
+            versions.append(
+                _ingest_recorded(ingest, path, file, base, meter.counter(f"storing {path.name}"))
+            )
+        transaction.publish(versions)
         repository.write_hold(hold)
 
 
-def _read(
+def _ingest_recorded(
     ingest: Ingest,
     path: Path,
     recorded: StoredFile,
     base: Version | None,
     advance: Callable[[int], None],
 ) -> Version:
+    """Stage a file. Raises ChangedError unless it still has its recorded SHA-256."""
     if not path.is_file():
         raise ChangedError(f"{path} is gone")
     with open_regular(path) as file:
@@ -233,3 +233,37 @@ def _read(
             if version.sha256 == recorded.sha256:
                 return version
     raise ChangedError(f"{path} has changed since it was recorded")
+
+
+class _DeltaBases(Generic[T]):
+    """Chooses the earlier file to encode a new one against, by the similarity of their paths.
+
+    A poor choice costs time and space, never correctness.
+    """
+
+    def __init__(self) -> None:
+        self._newest: dict[tuple[str, ...], T] = {}
+
+    def add(self, path: str, version: T) -> None:
+        self._newest.update(dict.fromkeys(_similarity_keys(path), version))
+
+    def find(self, path: str) -> T | None:
+        return next(
+            (self._newest[key] for key in _similarity_keys(path) if key in self._newest), None
+        )
+
+
+def _similarity_keys(path: str) -> list[tuple[str, ...]]:
+    """Keys that similar paths share, the closest kind of match first.
+
+    checkpoint-500/model.pt and checkpoint-1000/model.pt share the second.
+    """
+    folder, name = os.path.split(path)
+    any_folder, any_name = (re.sub(r"\d+", "0", part) for part in (folder, name))
+    return [
+        ("path", path),
+        ("numbered folder", any_folder, name),
+        ("numbered name", any_folder, any_name),
+        ("name", any_name),
+        ("suffix", os.path.splitext(name)[1]),
+    ]

@@ -1,4 +1,4 @@
-"""The store's Python API. Methods that code blocks import numpy when they are first called."""
+"""The store's Python API. numpy is imported only by methods that encode or decode blocks."""
 
 import io
 import os
@@ -13,8 +13,8 @@ from guard.runs.lookup import default_runs_dir
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.store import commits, gc, refs
-from guard.store.blocks import default_threads
 from guard.store.errors import NotStoredError
+from guard.store.parallel import default_threads
 from guard.store.records import (
     Added,
     Checked,
@@ -26,18 +26,18 @@ from guard.store.records import (
     Restored,
     Sizes,
 )
-from guard.store.repository import Repository, new_hold, release, release_run
+from guard.store.repository import Repository, new_hold
 
 PathLike = str | os.PathLike[str]
 
 
 class Store:
-    """The checkpoint store of a runs folder. It is made by the first thing that is stored.
+    """The checkpoint store of a runs folder. It is created when something is first stored.
 
-    Any number of threads and processes may use it at once. Nothing that is written takes the disk
-    under `min_free_bytes`: NoRoomError comes first. Long methods call `on_progress(label,
-    done_bytes, total_bytes)` on the caller's thread, for each MiB and while they wait for another
-    user of the store; it can cancel them by raising, which loses nothing.
+    Any number of threads and processes may use it at once. A write that would leave less than
+    `min_free_bytes` free raises NoRoomError instead. Long methods call `on_progress(label,
+    done_bytes, total_bytes)` on the caller's thread, at least once per MiB and while they wait for
+    a lock. It can cancel them by raising, which loses nothing.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class Store:
     ) -> list[Added]:
         """Store files and folders, and mark them for the next commit.
 
-        `whole` looks for no tensors. `sparsify` is lossy: it keeps that fraction of the values of
+        `whole` skips finding tensors. `sparsify` is lossy: it keeps that fraction of the values of
         each float tensor, or of those whose names match a glob in `only`.
         """
         from guard.store.add import Adder
@@ -89,12 +89,12 @@ class Store:
     def commit(
         self, message: str, *, step: int | None = None, metrics: Mapping[str, float] | None = None
     ) -> Commit:
-        """Keep for good what was added since the last commit. `step` defaults to the files' own."""
+        """Commit what was added since the last commit. `step` defaults to the files' own."""
         numbers = {name: float(value) for name, value in (metrics or {}).items()}
         return commits.commit(self._repository, message, step, {**numbers})
 
     def status(self, *, on_progress: OnProgress = no_progress) -> list[FileStatus]:
-        """Each path that was ever added, against what is on disk."""
+        """Compare each path that was ever added with what is on disk now."""
         return commits.status(self._repository, on_progress)
 
     def log(self, path: PathLike | None = None) -> list[Commit]:
@@ -110,7 +110,7 @@ class Store:
         force: bool = False,
         on_progress: OnProgress = no_progress,
     ) -> list[Restored]:
-        """Bring back a commit, a SHA-256, a stored path, RUN, RUN@STEP or RUN@last.
+        """Write out a commit, a SHA-256, a stored path, RUN, RUN@STEP or RUN@last.
 
         Files go where they came from, or to `to`. Each is verified before it is renamed into
         place. Unless `force`, UnsavedError is raised rather than overwrite what is not stored.
@@ -126,7 +126,7 @@ class Store:
         return io.BufferedReader(VersionReader(self._repository, sha256))
 
     def size(self, path: PathLike | None = None) -> Sizes:
-        """Of the whole store, or of the versions of one file or folder and all that they need."""
+        """The space used by the whole store, or by the versions of one file or folder."""
         return commits.measure(self._repository, _path(path))
 
     def fsck(self, *, on_progress: OnProgress = no_progress) -> Checked:
@@ -154,15 +154,15 @@ class Store:
         SHA-256. A file that the store has already is not read. Every new block is decoded again,
         and is on the disk when this returns, so an older copy may then be released.
 
-        The bases are the run's newest held files of like names, so release the older copy after
-        this call, not before. A difference keeps its bases alive, up to four of them. If the older
+        The bases are the run's newest held files with similar names, so release the older copy
+        after this call. A difference keeps its bases alive, up to four of them. If the older
         copy is about to be released, `delta=False` is quicker, and leaves one version on the disk
         where there could be five.
         """
-        from guard.store.add import keep
+        from guard.store.add import store_checkpoint
 
         hold = new_hold(run, checkpoint, kind, run)
-        keep(
+        store_checkpoint(
             self._repository,
             hold,
             run.resolve(checkpoint.path),
@@ -192,16 +192,16 @@ class Store:
         return hold
 
     def holds(self, run: RunFolder) -> list[Hold]:
-        """What the run holds, in order of the checkpoints' numbers."""
+        """The run's holds, in order of checkpoint number."""
         return self._repository.read_holds(run.id)
 
     def release(self, hold: Hold) -> None:
-        """Give up a hold, at once and without waiting. `reclaim` or `gc` then frees the space."""
-        release(self._repository, hold)
+        """Release a hold without waiting for a lock. `reclaim` or `gc` then frees the space."""
+        self._repository.release(hold)
 
     def release_run(self, run: RunFolder) -> None:
-        """Give up all of a run's holds."""
-        release_run(self._repository, run.id)
+        """Release all of a run's holds."""
+        self._repository.release_run(run.id)
 
     def reclaim(self, *, on_progress: OnProgress = no_progress) -> Freed:
         """Delete what only released holds needed, and what killed writers left behind.

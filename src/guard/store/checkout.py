@@ -1,4 +1,4 @@
-"""Writing stored files out again, over nothing that would be lost."""
+"""Writing stored files back to disk, without overwriting data that exists nowhere else."""
 
 import hashlib
 import math
@@ -13,6 +13,7 @@ from pathlib import Path
 from guard.core import clock, procfs
 from guard.core.atomic import replacing
 from guard.core.errors import UsageError
+from guard.core.paths import real_path
 from guard.core.progress import Meter, OnProgress
 from guard.core.units import format_size
 from guard.formats.inspect import inspect_file
@@ -21,13 +22,13 @@ from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES
 from guard.runs.run import RecordError, RunFolder, liveness
 from guard.store.errors import ChangedError, DamagedError, NoRoomError, StoreError, UnsavedError
-from guard.store.files import DRAFTS, read_chunks, sha256_of, signature
+from guard.store.files import DRAFTS, read_chunks, real_parent, sha256_of, signature
 from guard.store.read import verified_chunks
-from guard.store.records import Commit, Hold, Restored, StoredFile
+from guard.store.records import Restored, StoredFile
 from guard.store.refs import Selection
-from guard.store.repository import Repository, real
+from guard.store.repository import Repository
 
-# How much later than a run's recorded end its last write may be. A lost run's end is a guess.
+# How long after a run's recorded end it may still have written. A lost run's end is an estimate.
 _LATE_S, _LATE_IF_LOST_S = 2.0, 60.0
 
 
@@ -36,11 +37,13 @@ class _Target:
     file: StoredFile
     path: Path
     signature: list[int]  # of what was there when it was found safe to replace
-    is_done: bool
+    is_done: bool  # the file is there already
 
 
 @dataclass
 class Checkout:
+    """One checkout of a selection of files."""
+
     repository: Repository
     selection: Selection
     threads: int
@@ -49,13 +52,15 @@ class Checkout:
     on_progress: OnProgress
 
     def write(self, to: Path | None) -> list[Restored]:
-        """Every file is cleared for writing before the first is written."""
-        targets = [self._clear(file, self._place(file, to)) for file in self.selection.files]
+        """Write the files to `to` or their original paths, once every target has been checked."""
+        targets = [
+            self._check_target(file, self._destination(file, to)) for file in self.selection.files
+        ]
         pending = [target for target in targets if not target.is_done]
         if len(pending) > 1 and self.selection.in_store:
-            self._require_sound(pending)
+            self._require_intact(pending)
         for folder in {target.path.parent for target in pending}:
-            _remove_dead_drafts(folder)
+            _remove_stale_drafts(folder)
         meter = Meter(self.on_progress, sum(target.file.size_bytes for target in pending))
         for target in pending:
             self._write(target, meter.counter(f"restoring {target.path.name}"))
@@ -71,22 +76,25 @@ class Checkout:
             for target in targets
         ]
 
-    def _place(self, file: StoredFile, to: Path | None) -> Path:
-        """Records can be edited and folders can be links, so see where a path really leads."""
-        home, run = self.selection.home, self.selection.run
-        if "\0" in f"{home}{file.path}":
+    def _destination(self, file: StoredFile, to: Path | None) -> Path:
+        """The resolved path to write `file` to. Raises StoreError if it is out of bounds.
+
+        A record may have been edited, and a folder may be a symlink.
+        """
+        origin, run = self.selection.origin, self.selection.run
+        if "\0" in f"{origin}{file.path}":
             raise StoreError("a recorded path is not a valid one")
-        if to is None and home is None:
+        if to is None and origin is None:
             raise UsageError("the store has no path for that file; say where to put it with --to")
         if to is None:
-            assert home is not None
-            path, allowed = _real(home / file.path), [self.repository.project, Path.cwd()]
+            assert origin is not None
+            path, allowed = real_parent(origin / file.path), [self.repository.project, Path.cwd()]
             allowed += [run.path] if run else []
         elif file.path or to.is_dir():
-            name = file.path or (home.name if home else file.sha256)
-            path, allowed = _real(to / name), [real(to)]
+            name = file.path or (origin.name if origin else file.sha256)
+            path, allowed = real_parent(to / name), [real_path(to)]
         else:
-            path = _real(to)
+            path = real_parent(to)
             allowed = [path]
         if path.is_relative_to(self.repository.path):
             raise StoreError(f"{path} is part of the store; choose another place with --to")
@@ -94,56 +102,52 @@ class Checkout:
             raise StoreError(f"{path} is outside {allowed[0]}; say where to put it with --to")
         return path
 
-    def _clear(self, file: StoredFile, path: Path) -> _Target:
+    def _check_target(self, file: StoredFile, path: Path) -> _Target:
+        """Raise unless `path` is free, already has the file, or is safe to overwrite."""
         found = signature(path)
         if found and not path.is_file():
             raise StoreError(f"{path} is in the way, and is not a regular file")
         if not found or (self.force and found[0] != file.size_bytes):
             return _Target(file, path, found, is_done=False)
         sha256 = sha256_of(path, self.on_progress)
-        if not (sha256 == file.sha256 or self.force or self._is_expendable(path, sha256)):
+        if not (sha256 == file.sha256 or self.force or self._may_overwrite(path, sha256)):
             raise UnsavedError(
                 f"{path} has contents that are not in the store. Keep them with guard store add, "
                 "write elsewhere with --to, or overwrite them with --force"
             )
         return _Target(file, path, found, is_done=sha256 == file.sha256)
 
-    def _is_expendable(self, path: Path, sha256: str) -> bool:
+    def _may_overwrite(self, path: Path, sha256: str) -> bool:
         if writer := self._live_writers.get(path):
             raise StoreError(
                 f"{writer.id} is still running and may write {path}; write elsewhere with --to"
             )
-        return self._is_remains(path) or (
-            sha256 in self._kept and self.repository.has_intact(sha256)
+        return self._is_interrupted_save(path) or (
+            sha256 in self._roots and self.repository.has_intact(sha256)
         )
 
-    def _is_remains(self, path: Path) -> bool:
-        """Whether it is what the run's killed trainer left of a save, and not a later one's."""
-        run, home = self.selection.run, self.selection.home
-        if not (run and home and path.is_relative_to(_real(home))) or _is_live(run):
+    def _is_interrupted_save(self, path: Path) -> bool:
+        """Whether it is a torn save that the selected run left, and not a later writer's."""
+        run, origin = self.selection.run, self.selection.origin
+        if not (run and origin and path.is_relative_to(real_parent(origin))) or _is_live(run):
             return False
         return path.stat().st_mtime <= _last_write_s(run) and inspect_file(path).state == "torn"
 
     @cached_property
     def _live_writers(self) -> dict[Path, RunFolder]:
+        """The checkpoint paths of live runs, and the run that writes each."""
         return {
-            _real(run.resolve(name)): run
+            real_parent(run.resolve(name)): run
             for run in filter(_is_live, all_runs(self.repository.runs_dir))
             for name in {n for c in read_checkpoints(run) for n in (c.path, *file_hashes(c))}
         }
 
     @cached_property
-    def _kept(self) -> set[str]:
-        """What a damaged record may keep is not counted on."""
-        added = {entry.file.sha256 for entry in self.repository.sound_index()}
-        owners: list[Commit | Hold] = [
-            *self.repository.sound_commits(),
-            *self.repository.sound_holds(),
-        ]
-        return added | {file.sha256 for owner in owners for file in owner.files}
+    def _roots(self) -> set[str]:
+        return self.repository.roots(skip_damaged=True)
 
-    def _require_sound(self, targets: list[_Target]) -> None:
-        """Stopping halfway would leave a folder of two versions."""
+    def _require_intact(self, targets: list[_Target]) -> None:
+        """Check all files first: failing halfway would leave a folder that mixes two versions."""
         for target in targets:
             if not self.repository.has_intact(target.file.sha256):
                 raise DamagedError(
@@ -166,15 +170,15 @@ class Checkout:
                 out.write(chunk)
                 advance(len(chunk))
             out.flush()
-            os.fsync(out.fileno())  # so that the look below comes just before the rename
+            os.fsync(out.fileno())  # first, so that the check below comes just before the rename
             if not self.force and signature(target.path) != target.signature:
                 raise UnsavedError(f"{target.path} changed during the checkout, and was left alone")
 
     def _chunks(self, file: StoredFile) -> Generator[bytes, None, None]:
-        if self.selection.in_store or self.selection.home is None:
+        if self.selection.in_store or self.selection.origin is None:
             yield from verified_chunks(self.repository, file.sha256, self.threads)
             return
-        digest, source = hashlib.sha256(), self.selection.home / file.path
+        digest, source = hashlib.sha256(), self.selection.origin / file.path
         for chunk in read_chunks(source):
             digest.update(chunk)
             yield chunk
@@ -182,13 +186,8 @@ class Checkout:
             raise ChangedError(f"{source} changed while it was copied")
 
 
-def _real(path: Path) -> Path:
-    """With links followed, but for the last part: that is replaced, never written through."""
-    return real(path) if path.name == ".." else real(path.parent) / path.name
-
-
-def _remove_dead_drafts(folder: Path) -> None:
-    """A killed checkout leaves a hidden file, as large as a checkpoint."""
+def _remove_stale_drafts(folder: Path) -> None:
+    """Delete the temporary files of killed checkouts, which are as large as checkpoints."""
     for draft in folder.glob(DRAFTS):
         with suppress(ValueError, OSError):
             if not procfs.running(int(draft.name.split("-")[1])):
@@ -196,6 +195,7 @@ def _remove_dead_drafts(folder: Path) -> None:
 
 
 def _last_write_s(run: RunFolder) -> float:
+    """The latest time, in epoch seconds, at which the run can have written a file."""
     try:
         manifest = run.read_manifest()
     except RecordError:

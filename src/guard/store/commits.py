@@ -1,7 +1,4 @@
-"""`commit`, `status` and `log`.
-
-`size`: what each stage saves.
-"""
+"""The store's history and contents: `commit`, `log`, `status` and `size`."""
 
 import hashlib
 import os
@@ -13,11 +10,11 @@ from guard.core import clock, jsonio
 from guard.core.atomic import write_atomic
 from guard.core.progress import OnProgress
 from guard.runs.records import Metrics
+from guard.store.blocks import block_sizes
 from guard.store.errors import NotStoredError, StoreError
 from guard.store.files import settled_signature, sha256_of, signature
-from guard.store.pieces import block_sizes
 from guard.store.records import Commit, FileStatus, Sizes, StoredFile, Tracked, Version, split_ids
-from guard.store.repository import Repository, place_of, real, seal
+from guard.store.repository import Repository, seal
 
 
 def commit(repository: Repository, message: str, step: int | None, metrics: Metrics) -> Commit:
@@ -55,29 +52,21 @@ def log(repository: Repository, path: Path | None) -> list[Commit]:
     return [
         c
         for c in commits
-        if path is None or any(is_under(repository, f.path, path) for f in c.files)
+        if path is None or any(repository.is_under(f.path, path) for f in c.files)
     ]
-
-
-def is_under(repository: Repository, recorded: str, path: Path) -> bool:
-    """Whether a recorded path is `path`, or is in that folder."""
-    whole = repository.project / recorded
-    return whole == repository.project / repository.recorded(path) or whole.is_relative_to(
-        real(path)
-    )
 
 
 def status(repository: Repository, on_progress: OnProgress) -> list[FileStatus]:
     entries = sorted(repository.read_index().files, key=lambda entry: entry.file.path)
     committed = _last_committed(repository)
-    reread = [entry for entry in entries if _look_again(repository, entry, on_progress)]
+    reread = [entry for entry in entries if _refresh_hash(repository, entry, on_progress)]
     if reread:
         with (
             suppress(OSError),
             repository.write_lock(on_progress),
             repository.editing_index() as tracked,
         ):
-            for entry in reread:  # only a cache, so a read-only store does without
+            for entry in reread:  # only a cache, so a read-only store skips this
                 if (current := tracked.get(entry.file.path)) and current.file == entry.file:
                     current.seen, current.seen_sha256 = entry.seen, entry.seen_sha256
     return [
@@ -88,8 +77,8 @@ def status(repository: Repository, on_progress: OnProgress) -> list[FileStatus]:
     ]
 
 
-def _look_again(repository: Repository, entry: Tracked, on_progress: OnProgress) -> bool:
-    """Hash the file if only that can tell whether it changed."""
+def _refresh_hash(repository: Repository, entry: Tracked, on_progress: OnProgress) -> bool:
+    """Update the entry's cached hash if `stat` cannot tell whether the file changed."""
     path = repository.project / entry.file.path
     now = signature(path)
     if now == entry.seen or not path.is_file() or now[0] != entry.file.size_bytes:
@@ -115,17 +104,16 @@ def _last_committed(repository: Repository) -> dict[str, StoredFile]:
 
 
 def measure(repository: Repository, path: Path | None) -> Sizes:
+    """The sizes for `Store.size`. A version counts once for each path that has had it."""
     files = [file for commit in repository.read_commits() for file in commit.files]
     files += [entry.file for entry in repository.read_index().files]
     copies = {(repository.project / file.path, file.sha256) for file in files}
     copies |= {
-        (place_of(repository, h, file), file.sha256)
+        (repository.original_path(h, file), file.sha256)
         for h in repository.read_holds()
         for file in h.files
     }
-    hashes = [
-        sha for place, sha in copies if path is None or is_under(repository, str(place), path)
-    ]
+    hashes = [sha for place, sha in copies if path is None or repository.is_under(str(place), path)]
     if path is not None and not hashes:
         raise NotStoredError(f"the store has no version of {path}")
     original_bytes = 0
@@ -170,6 +158,6 @@ def _blocks(version: Version) -> list[tuple[bytes, int, float]]:
 
 
 def _size_bytes(path: str) -> int:
-    with suppress(FileNotFoundError):  # others may be at work
+    with suppress(FileNotFoundError):  # a gc or a writer may have removed it
         return os.stat(path).st_size
     return 0

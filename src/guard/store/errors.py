@@ -1,4 +1,4 @@
-"""The ways in which the store says no. After any of them it holds all that it held before."""
+"""The store's exceptions. After any of them, the store still has everything it had before."""
 
 from guard.core.errors import GuardError
 
@@ -8,7 +8,7 @@ class StoreError(GuardError):
 
 
 class NotStoredError(StoreError):
-    """Nothing in the store goes by that name."""
+    """Nothing in the store matches the reference."""
 
 
 class ChangedError(StoreError):
@@ -16,7 +16,7 @@ class ChangedError(StoreError):
 
 
 class NoRoomError(StoreError):
-    """The disk is full, or would go under the floor that the store was given."""
+    """The disk is full, or would have less than the store's `min_free_bytes` left."""
 
 
 class DamagedError(StoreError):

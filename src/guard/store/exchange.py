@@ -1,4 +1,4 @@
-"""Blocks as they are coded, on their way from one store to another."""
+"""Exporting and importing encoded blocks, for push and pull. Imports numpy."""
 
 import hashlib
 import os
@@ -6,16 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import NamedTuple
 
-from guard.core.atomic import sync_folder
 from guard.core.progress import OnProgress, no_progress
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.store import blocks, codec, gc, read
-from guard.store.add import keep
-from guard.store.blocks import in_order
+from guard.store.add import store_checkpoint
 from guard.store.errors import DamagedError, NotStoredError
+from guard.store.parallel import in_order
 from guard.store.records import Version
-from guard.store.repository import Repository, files_of, new_hold, release_run
+from guard.store.repository import Repository, files_of, new_hold
 from guard.store.transaction import Transaction, staging
 
 _THREADS = 2  # each takes some 10 MB, on top of a pack and the network's library
@@ -23,8 +22,10 @@ _DTYPE_OF_WIDTH = {1: None, 2: "float16", 4: "float32", 8: "float64"}
 
 
 class CodedBlock(NamedTuple):
+    """A block in its stored form."""
+
     id: bytes
-    base: bytes  # empty if it stands alone
+    base: bytes  # empty if it has none
     data: bytes | memoryview  # the block's file
 
 
@@ -32,9 +33,10 @@ class CodedBlock(NamedTuple):
 def pinned_versions(
     run: RunFolder, checkpoint: Checkpoint, min_free_bytes: int, on_progress: OnProgress
 ) -> Iterator[list[Version]]:
-    """The checkpoint's versions, which stay in the store until the block ends.
+    """Yield the checkpoint's versions, and keep them in the store until the context exits.
 
-    If it is not stored, it is for that long only. Raises ChangedError and NoRoomError.
+    A checkpoint that is not stored is stored for that long only. Raises ChangedError and
+    NoRoomError.
     """
     repository = Repository(run.runs_dir)
     hashes = dict.fromkeys(file.sha256 for file in files_of(checkpoint))
@@ -44,10 +46,10 @@ def pinned_versions(
             for sha256 in hashes:
                 pins.enter_context(read.pin(repository, sha256))
         except NotStoredError:
-            # The hold goes at once and the pins stand in, so that a kill leaves only garbage.
+            # Swap the hold for pins at once: they die with the process, so a kill leaks nothing.
             holder = RunFolder(run.runs_dir / f"push-{os.urandom(8).hex()}")
             try:
-                keep(
+                store_checkpoint(
                     repository,
                     new_hold(holder, checkpoint, "safety", run),
                     run.resolve(checkpoint.path),
@@ -59,17 +61,17 @@ def pinned_versions(
                 for sha256 in hashes:
                     pins.enter_context(read.pin(repository, sha256))
             finally:
-                release_run(repository, holder.id)
+                repository.release_run(holder.id)
         yield [repository.read_version(sha256) for sha256 in hashes]
 
 
 def _reclaim(repository: Repository) -> None:
-    with suppress(DamagedError, OSError):  # the next one will try again
+    with suppress(DamagedError, OSError):  # the next reclaim will try again
         gc.reclaim(repository, no_progress)
 
 
 def chain_depths(repository: Repository, versions: list[Version]) -> dict[bytes, int]:
-    """Every block that they need, in the files' order, and how many bases lie under it."""
+    """The number of bases under each block that the versions need, in file order."""
     found: dict[bytes, int] = {}
     for id in (id for version in versions for id in version.blocks()):
         if id not in found:
@@ -79,43 +81,35 @@ def chain_depths(repository: Repository, versions: list[Version]) -> dict[bytes,
 
 
 def export_block(repository: Repository, id: bytes) -> CodedBlock:
-    """Raises DamagedError rather than pass damage on."""
+    """Read a block to send it. Raises DamagedError if its checksum is wrong."""
     block = blocks.read_block(repository.block_file, id)
     return CodedBlock(id, block.base, block.pack())
 
 
-def import_blocks(repository: Repository, arrivals: list[CodedBlock], min_free_bytes: int) -> None:
-    """Take in blocks whose bases are in the store. Each is decoded and checked against its id.
+def import_blocks(repository: Repository, received: list[CodedBlock], min_free_bytes: int) -> None:
+    """Add blocks whose bases are already stored. Each is decoded and checked against its id.
 
-    They belong to no version yet. So they outlast an interruption, but not a gc.
+    They belong to no version yet, so they survive an interruption but not a gc.
     """
-    with repository.write_lock(), staging(repository, min_free_bytes) as stage:
-        new = [coded for coded in arrivals if stage.claim(coded.id)]
-        with closing(in_order(lambda c: _stage(stage, c), new, _THREADS)) as staged:
+    with repository.write_lock(), staging(repository, min_free_bytes) as transaction:
+        new = [coded for coded in received if transaction.claim(coded.id)]
+        with closing(in_order(lambda c: _stage(transaction, c), new, _THREADS)) as staged:
             list(staged)
-        places = {coded.id: repository.block_file(coded.id) for coded in new}
-        with repository.update_lock():
-            for id, place in places.items():
-                if not blocks.is_intact(repository.block_file, id):
-                    os.makedirs(os.path.dirname(place), exist_ok=True)
-                    os.replace(stage.locate(id), place)
-            for folder in {str(repository.blocks_dir), *map(os.path.dirname, places.values())}:
-                sync_folder(folder)
+        transaction.publish_blocks()
 
 
-def _stage(stage: Transaction, coded: CodedBlock) -> None:
+def _stage(transaction: Transaction, coded: CodedBlock) -> None:
     with open(os.memfd_create("block"), "wb") as file:  # blocks are read by path
         file.write(coded.data)
         file.flush()
         block = blocks.read_block(lambda _: f"/proc/self/fd/{file.fileno()}", coded.id)
-    bases = blocks.read_chain(stage.repository.block_file, block.base) if block.base else []
+    bases = blocks.read_chain(transaction.repository.block_file, block.base) if block.base else []
     data = codec.decode_chain([block, *bases], coded.id)
-    # Here its base may have a longer chain than there; or it mends a block that others stand on.
-    if len(bases) > blocks.MAX_DEPTH or (bases and stage.repository.has_block(coded.id)):
+    # Drop the base if its chain is longer in this store than in the sender's, or if this block
+    # repairs a damaged one, which other blocks may use as their base.
+    if len(bases) > blocks.MAX_DEPTH or (bases and transaction.repository.has_block(coded.id)):
         block = codec.encode(data, _DTYPE_OF_WIDTH[block.width], None, "fast")
-    stage.put(coded.id, block)
-    with open(stage.locate(coded.id), "rb") as staged:
-        os.fsync(staged.fileno())
+    transaction.put(coded.id, block)
 
 
 def import_version(
@@ -123,11 +117,11 @@ def import_version(
 ) -> None:
     """Record a version whose blocks have been received, if they add up to its SHA-256.
 
-    The caller holds `disk.write_lock()`, until something holds the version.
+    The caller holds `repository.write_lock()`, until something holds the version.
     """
     digest, size_bytes = hashlib.sha256(), 0
     with (
-        suppress(IndexError, ValueError, IsADirectoryError),  # a record that makes no sense
+        suppress(IndexError, ValueError, IsADirectoryError),  # a malformed record
         closing(read.chunks(repository.block_file, version, _THREADS)) as chunks,
     ):
         for chunk in chunks:
@@ -136,5 +130,5 @@ def import_version(
             advance(len(chunk))
     if (digest.hexdigest(), size_bytes) != (version.sha256, version.size_bytes):
         raise DamagedError(f"the blocks of {version.sha256[:12]} do not add up to its SHA-256")
-    with staging(repository, min_free_bytes) as stage:
-        stage.publish([version])
+    with staging(repository, min_free_bytes) as transaction:
+        transaction.publish([version])

@@ -1,21 +1,19 @@
-"""The user's files: opening them, telling whether they changed, and guessing their forerunners."""
+"""Files outside the store: opening and hashing them, and telling whether they have changed."""
 
-import hashlib
 import os
-import re
 import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, Generic, TypeVar
+from typing import BinaryIO
 
+from guard.core.hashing import Changed, hash_file
+from guard.core.paths import real_path
 from guard.core.progress import Meter, OnProgress
 from guard.store.errors import StoreError
 from guard.store.records import BLOCK_BYTES
 
-T = TypeVar("T")
-
-DRAFTS = ".guard-[0-9]*-*-*.tmp"  # what a checkout writes before its rename, with its pid
+DRAFTS = ".guard-[0-9]*-*-*.tmp"  # a checkout's temporary files; the first number is its pid
 
 _TICK_S = 0.02  # file times come from a clock that moves every 1 to 10 ms
 _COARSE_TICK_S = 2.0  # on filesystems that keep whole seconds
@@ -31,7 +29,10 @@ def open_regular(path: Path) -> BinaryIO:
 
 
 def signature(path: Path) -> list[int]:
-    """Changes whenever the file does; empty if there is none. Nothing can set ctime back."""
+    """The file's size, inode, mtime and ctime, or [] if it is missing.
+
+    Any write changes it, because ctime cannot be set back.
+    """
     try:
         found = path.stat()
     except (FileNotFoundError, NotADirectoryError):
@@ -40,7 +41,7 @@ def signature(path: Path) -> list[int]:
 
 
 def settled_signature(path: Path) -> list[int]:
-    """The signature, once the clock has moved on enough for the next write to change it."""
+    """The signature, after waiting out the clock tick in which a write would not change it."""
     if found := signature(path):
         tick_s = _TICK_S if found[-1] % 10**9 else _COARSE_TICK_S
         time.sleep(min(tick_s, max(0.0, found[-1] / 1e9 + tick_s - time.time())))
@@ -53,35 +54,14 @@ def read_chunks(path: Path) -> Iterator[bytes]:
 
 
 def sha256_of(path: Path, on_progress: OnProgress) -> str:
-    digest = hashlib.sha256()
+    """The file's SHA-256, or "", which matches nothing, if it changes while it is read."""
     advance = Meter(on_progress, path.stat().st_size).counter(f"reading {path.name}")
-    for chunk in read_chunks(path):
-        digest.update(chunk)
-        advance(len(chunk))
-    return digest.hexdigest()
+    try:
+        return hash_file(path, advance)
+    except (Changed, FileNotFoundError):
+        return ""
 
 
-class DeltaBases(Generic[T]):
-    """Picks a file's base by its path. A poor pick costs time and space, and nothing else."""
-
-    def __init__(self) -> None:
-        self._newest: dict[tuple[str, ...], T] = {}
-
-    def note(self, path: str, version: T) -> None:
-        self._newest.update(dict.fromkeys(_likenesses(path), version))
-
-    def of(self, path: str) -> T | None:
-        return next((self._newest[key] for key in _likenesses(path) if key in self._newest), None)
-
-
-def _likenesses(path: str) -> list[tuple[str, ...]]:
-    """Closest first: checkpoint-500/model.pt precedes checkpoint-1000/model.pt."""
-    folder, name = os.path.split(path)
-    any_folder, any_name = (re.sub(r"\d+", "0", part) for part in (folder, name))
-    return [
-        ("path", path),
-        ("numbered folder", any_folder, name),
-        ("numbered name", any_folder, any_name),
-        ("name", any_name),
-        ("suffix", os.path.splitext(name)[1]),
-    ]
+def real_parent(path: Path) -> Path:
+    """Resolve all symlinks but the last part, which a checkout replaces and never follows."""
+    return real_path(path) if path.name == ".." else real_path(path.parent) / path.name

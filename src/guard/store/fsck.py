@@ -1,4 +1,4 @@
-"""`fsck`: decoding every version, and naming what any damage affects."""
+"""`fsck`: decode every version, and report what any damage affects."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -18,17 +18,17 @@ T = TypeVar("T")
 
 
 def fsck(repository: Repository, threads: int, on_progress: OnProgress) -> Checked:
-    """Takes no lock but a pin on the version at hand, so it holds up no run."""
+    """Check the store. Only the version being read is pinned, so no run has to wait."""
     repository.exists()
     users, damage = _users(repository)
     hashes = [path.name for path in listing(repository.versions_dir)]
     sizes = (version.size_bytes for version in map(repository.find_version, hashes) if version)
     meter = Meter(on_progress, sum(sizes))
     affected: dict[str, list[str]] = defaultdict(list)
-    flaw = _flaw_finder(repository)
+    check_chain = _chain_checker(repository)
     for sha256 in hashes:
         with suppress(NotStoredError), pin(repository, sha256):  # a gc may have taken it since
-            for problem in _problems(repository, sha256, flaw, threads, meter):
+            for problem in _problems(repository, sha256, check_chain, threads, meter):
                 affected[problem].append(sha256)
     for sha256 in (users.keys() & _users(repository)[0].keys()) - set(hashes):
         affected[f"the record of version {sha256} is missing"].append(sha256)
@@ -45,12 +45,14 @@ def fsck(repository: Repository, threads: int, on_progress: OnProgress) -> Check
 def _problems(
     repository: Repository,
     sha256: str,
-    flaw: Callable[[bytes], str | None],
+    check_chain: Callable[[bytes], str | None],
     threads: int,
     meter: Meter,
 ) -> set[str]:
     try:
-        if problems := set(filter(None, map(flaw, repository.read_version(sha256).blocks()))):
+        if problems := set(
+            filter(None, map(check_chain, repository.read_version(sha256).blocks()))
+        ):
             return problems
         advance = meter.counter(f"checking {sha256[:12]}")
         for chunk in verified_chunks(repository, sha256, threads):
@@ -60,28 +62,31 @@ def _problems(
     return set()
 
 
-def _flaw_finder(repository: Repository) -> Callable[[bytes], str | None]:
-    """Blames the very link of a chain that is damaged, so that its victims are listed together."""
+def _chain_checker(repository: Repository) -> Callable[[bytes], str | None]:
+    """A function that returns the problem with a block's chain, if there is one.
+
+    It names the damaged block itself, so all versions that depend on it are reported together.
+    """
 
     @cache
-    def base_or_flaw(id: bytes) -> bytes | str:
+    def base_or_problem(id: bytes) -> bytes | str:
         try:
             return read_block(repository.block_file, id).base
         except DamagedError as error:
             return str(error)
 
-    def flaw(id: bytes) -> str | None:
+    def check_chain(id: bytes) -> str | None:
         link: bytes | str = id
         for _ in range(MAX_DEPTH + 1):
             if link and isinstance(link, bytes):
-                link = base_or_flaw(link)
+                link = base_or_problem(link)
         return link if isinstance(link, str) else None
 
-    return flaw
+    return check_chain
 
 
 def _users(repository: Repository) -> tuple[dict[str, list[str]], list[Damage]]:
-    """Who has each version, and which of those records are damaged."""
+    """The commits, holds and paths that refer to each version, and any damaged records."""
     users: dict[str, list[str]] = defaultdict(list)
     damage: list[Damage] = []
 
@@ -109,7 +114,7 @@ def _users(repository: Repository) -> tuple[dict[str, list[str]], list[Damage]]:
 
 
 def _forget_signatures(repository: Repository, hashes: set[str]) -> None:
-    """Make `add` read these files again, which mends their blocks."""
+    """Make the next `add` read these files again, which repairs their blocks."""
     with (
         suppress(OSError, DamagedError),
         repository.write_lock(),

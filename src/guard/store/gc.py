@@ -1,4 +1,4 @@
-"""Deleting what nothing keeps: everything for `gc`, and only what runs released for `reclaim`."""
+"""Garbage collection: `gc` deletes all unreferenced data, `reclaim` only what runs released."""
 
 import fcntl
 import os
@@ -24,7 +24,7 @@ def gc(repository: Repository, on_progress: OnProgress) -> Freed:
         files = (path for folder in listing(repository.blocks_dir) for path in listing(folder))
         ids = {id for path in files if (id := _block_id(path))}
         hashes = {path.name for path in listing(repository.versions_dir)}
-        freed = _sweep(repository, hashes, ids, released, partial(_needs_now, repository))
+        freed = _sweep(repository, hashes, ids, released, partial(_current_needs, repository))
         drafts = [
             *repository.path.glob(".guard-*"),
             *repository.path.glob("*/.guard-*"),
@@ -35,7 +35,7 @@ def gc(repository: Repository, on_progress: OnProgress) -> Freed:
 
 
 def reclaim(repository: Repository, on_progress: OnProgress) -> Freed:
-    """Reads the records, but lists no blocks, so its cost does not grow with the store's bytes."""
+    """Delete what only released holds needed. Lists no blocks, so it is cheap in a big store."""
     if not repository.exists() or not (
         listing(repository.released_dir) or listing(repository.staging_dir)
     ):
@@ -48,8 +48,11 @@ def reclaim(repository: Repository, on_progress: OnProgress) -> Freed:
         return _sweep(repository, hashes, ids, released, Version.needs)
 
 
-def _needs_now(repository: Repository, version: Version) -> Iterator[bytes]:
-    """A block that was lost may have come back with another file, and so on another base."""
+def _current_needs(repository: Repository, version: Version) -> Iterator[bytes]:
+    """The blocks that a version's record lists, and the bases that those have now.
+
+    A lost block may have been stored again as part of another file, with a different base.
+    """
     yield from version.needs()
     for id in version.blocks():
         with suppress(DamagedError):
@@ -63,7 +66,7 @@ def _sweep(
     released: list[Path],
     needs: Callable[[Version], Iterator[bytes]],
 ) -> Freed:
-    """Delete those of these versions and blocks that are not needed."""
+    """Delete those of the versions in `hashes` and the blocks in `ids` that nothing needs."""
     freed, pinned = Freed(), set()
     try:
         for sha256 in hashes - repository.roots():
@@ -72,9 +75,8 @@ def _sweep(
             else:
                 freed.versions += size_bytes > 0
                 freed.size_bytes += size_bytes
-        sync_folder(
-            repository.versions_dir
-        )  # no record may outlive its blocks, even in a power loss
+        # No record may outlive its blocks, even after a power loss.
+        sync_folder(repository.versions_dir)
         for path in listing(repository.versions_dir):
             ids.difference_update(needs(repository.read_version(path.name)))
     except DamagedError as error:

@@ -1,4 +1,4 @@
-"""Reading a file once, front to back, into staged blocks."""
+"""Reading a file once, front to back, and staging its encoded blocks in a transaction."""
 
 import hashlib
 import os
@@ -10,17 +10,38 @@ from typing import BinaryIO
 
 import numpy as np
 
+from guard.formats.inspect import find_tensors
 from guard.store import codec
-from guard.store.blocks import MAX_DEPTH, block_id, in_order, read_chain
-from guard.store.codec import Base, Compression
+from guard.store.blocks import MAX_DEPTH, block_id, cut, id_at, read_chain
+from guard.store.codec import BaseBlock, Compression
 from guard.store.errors import ChangedError, DamagedError, StoreError
-from guard.store.pieces import cut, id_at
+from guard.store.parallel import in_order
 from guard.store.records import BLOCK_BYTES, Extent, Version
 from guard.store.transaction import Transaction
+
+_MIN_EXTENT_BYTES = 4096  # as a block file, a smaller tensor would still take a whole disk page
+
+
+def find_extents(file: BinaryIO) -> list[Extent]:
+    """The tensors that get blocks of their own, in file order. Tied tensors count once."""
+    extents, end = [], 0
+    for t in sorted(find_tensors(file), key=lambda tensor: tensor.offset):
+        if (
+            t.offset >= end
+            and t.size_bytes >= _MIN_EXTENT_BYTES
+            and t.size_bytes % t.item_bytes == 0
+        ):
+            extents.append(
+                Extent(name=t.name, dtype=t.dtype, offset=t.offset, size_bytes=t.size_bytes)
+            )
+            end = t.offset + t.size_bytes
+    return extents
 
 
 @dataclass(slots=True)
 class BlockTask:
+    """One block to encode, and where to find its base."""
+
     extent: Extent | None
     data: bytes
     base_id: bytes  # the same block of the same tensor in the previous version, or empty
@@ -31,7 +52,7 @@ class BlockTask:
 class Ingest:
     """Turns one file into a version. With `verify`, each new block is decoded again."""
 
-    staging: Transaction
+    transaction: Transaction
     threads: int
     compression: Compression = "fast"
     verify: bool = False
@@ -45,6 +66,7 @@ class Ingest:
         base: Version | None,
         advance: Callable[[int], None],
     ) -> Version:
+        """Stage the file's blocks, as differences from those of `base` where that is smaller."""
         digest = hashlib.sha256()
         ids: dict[int | None, bytearray] = defaultdict(bytearray)  # by the extent's offset
 
@@ -57,9 +79,9 @@ class Ingest:
             return data
 
         file.seek(0)
-        jobs = _jobs(take, extents, size_bytes, base)
+        tasks = _tasks(take, extents, size_bytes, base)
         with closing(
-            in_order(lambda job: (job.extent, self.store(job)), jobs, self.threads)
+            in_order(lambda task: (task.extent, self.store(task)), tasks, self.threads)
         ) as done:
             for extent, id in done:
                 ids[extent.offset if extent else None] += id
@@ -69,58 +91,59 @@ class Ingest:
             sha256=digest.hexdigest(), size_bytes=size_bytes, extents=extents, rest=bytes(ids[None])
         )
 
-    def store(self, job: BlockTask) -> bytes:
+    def store(self, task: BlockTask) -> bytes:
         """Stage the block unless the store has it, and return its id."""
-        id = block_id(job.data)
-        if self.staging.claim(id):
-            # A damaged block is replaced by one that stands alone, as others may be chained to it.
-            is_repair = self.staging.repository.has_block(id)
-            base = None if is_repair else self.load_base(job)
-            dtype = job.extent.dtype if job.extent else None
-            block = codec.encode(job.data, dtype, base, self.compression)
+        id = block_id(task.data)
+        if self.transaction.claim(id):
+            # A damaged block's replacement gets no base, since other blocks may use it as theirs.
+            is_repair = self.transaction.repository.has_block(id)
+            base = None if is_repair else self.load_base(task)
+            dtype = task.extent.dtype if task.extent else None
+            block = codec.encode(task.data, dtype, base, self.compression)
             before = np.frombuffer(base.data, np.uint8) if base else None
-            if self.verify and codec.decode(block, before).tobytes() != job.data:
+            if self.verify and codec.decode(block, before).tobytes() != task.data:
                 raise StoreError(
                     "a block did not decode to its own bytes; check this machine's RAM"
                 )
-            self.staging.put(id, block)
+            self.transaction.put(id, block)
         return id
 
-    def load_base(self, job: BlockTask) -> Base | None:
-        """The job's base, if it has one of the same size whose chain is sound and has room."""
-        if not job.base_id or self.compression == "none":
+    def load_base(self, task: BlockTask) -> BaseBlock | None:
+        """The task's base block, if it has the same size and its chain is intact and not full."""
+        if not task.base_id or self.compression == "none":
             return None
         try:
-            links = read_chain(self.staging.repository.block_file, job.base_id)
-            if len(links) > MAX_DEPTH or links[0].size_bytes != len(job.data):
+            links = read_chain(self.transaction.repository.block_file, task.base_id)
+            if len(links) > MAX_DEPTH or links[0].size_bytes != len(task.data):
                 return None
-            data = self._from_base_file(job) or codec.decode_chain(links, job.base_id)
+            data = self._from_base_file(task) or codec.decode_chain(links, task.base_id)
         except DamagedError:
             return None
-        return Base(job.base_id, data)
+        return BaseBlock(task.base_id, data)
 
-    def _from_base_file(self, job: BlockTask) -> bytes | None:
-        """Reading a base is quicker than decoding its chain."""
-        if self.base_file is None or job.base_offset is None:
+    def _from_base_file(self, task: BlockTask) -> bytes | None:
+        """Read the base from the previous file on disk, which is quicker than decoding a chain."""
+        if self.base_file is None or task.base_offset is None:
             return None
-        data = os.pread(self.base_file.fileno(), len(job.data), job.base_offset)
-        return data if block_id(data) == job.base_id else None
+        data = os.pread(self.base_file.fileno(), len(task.data), task.base_offset)
+        return data if block_id(data) == task.base_id else None
 
 
-def _jobs(
+def _tasks(
     take: Callable[[int], bytes], extents: list[Extent], size_bytes: int, base: Version | None
 ) -> Iterator[BlockTask]:
+    """Cut a file, read through `take`, into blocks, each paired with its block in `base`."""
     earlier = {(e.name, e.dtype): e for e in base.extents} if base else {}
     earlier_rest = base.rest if base else b""
     rest, rest_number = bytearray(), 0
     for piece in cut(extents, size_bytes):
         data = take(piece.size_bytes)
         if extent := piece.extent:
-            job = BlockTask(extent, data, b"")
+            task = BlockTask(extent, data, b"")
             if before := earlier.get((extent.name, extent.dtype)):
-                job.base_id = id_at(before.blocks, piece.number)
-                job.base_offset = before.offset + piece.number * BLOCK_BYTES
-            yield job
+                task.base_id = id_at(before.blocks, piece.number)
+                task.base_offset = before.offset + piece.number * BLOCK_BYTES
+            yield task
             continue
         rest += data
         if len(rest) == BLOCK_BYTES:

@@ -1,4 +1,4 @@
-"""Getting a version's bytes back: all in order, or any part of them."""
+"""Decoding a stored version: as a sequence of chunks, or as a seekable stream."""
 
 import errno
 import fcntl
@@ -12,9 +12,9 @@ from functools import lru_cache, partial
 from typing import Any, BinaryIO
 
 from guard.store import codec
-from guard.store.blocks import Locate, in_order
+from guard.store.blocks import Locate, Piece, block_of, cut
 from guard.store.errors import DamagedError, NotStoredError
-from guard.store.pieces import Piece, block_of, cut
+from guard.store.parallel import in_order
 from guard.store.records import BLOCK_BYTES, Version
 from guard.store.repository import Repository
 
@@ -55,7 +55,7 @@ def chunks(locate: Locate, version: Version, threads: int) -> Generator[bytes, N
 def verified_chunks(
     repository: Repository, sha256: str, threads: int
 ) -> Generator[bytes, None, None]:
-    """The file's bytes, and then DamagedError unless they have its SHA-256."""
+    """The version's bytes in order. Raises DamagedError at the end if the SHA-256 is wrong."""
     digest = hashlib.sha256()
     with (
         pin(repository, sha256),

@@ -1,8 +1,7 @@
-"""What the store writes down beside its blocks. docs/formats.md describes each field.
+"""The store's records, and the results that its methods return and its commands print as JSON.
 
-These are a stored format: add fields with defaults, and never rename or retype one.
-
-What the store's methods return. With --json, the commands print these.
+The records are a stored format, described in docs/formats.md: add fields with defaults, and never
+rename or retype one.
 """
 
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ HoldKind = Literal["safety", "kept", "branch"]
 
 
 def split_ids(packed: bytes) -> Iterator[bytes]:
-    """Lists of block ids are packed end to end, which keeps a huge file's record small."""
+    """Unpack a list of block ids. They are packed end to end to keep large records small."""
     return (packed[at : at + ID_BYTES] for at in range(0, len(packed), ID_BYTES))
 
 
@@ -44,6 +43,8 @@ class TensorLoss(Struct, kw_only=True):
 
 
 class Lossy(Struct, kw_only=True):
+    """How a version was sparsified, and from which file."""
+
     original_sha256: Sha256
     fraction: float
     only: tuple[str, ...] = ()
@@ -61,12 +62,20 @@ class Version(Struct, kw_only=True):
     lossy: Lossy | None = None
 
     def blocks(self) -> Iterator[bytes]:
+        """The ids of the blocks that make up the file."""
         for packed in (self.rest, *(extent.blocks for extent in self.extents)):
             yield from split_ids(packed)
 
     def needs(self) -> Iterator[bytes]:
+        """The ids of the file's blocks and of all their bases."""
         yield from self.blocks()
         yield from split_ids(self.bases)
+
+    def as_file(self, path: str) -> "StoredFile":
+        lossy_of = self.lossy.original_sha256 if self.lossy else None
+        return StoredFile(
+            path=path, sha256=self.sha256, size_bytes=self.size_bytes, lossy_of=lossy_of
+        )
 
 
 class StoredFile(Struct, kw_only=True, frozen=True):
@@ -77,7 +86,7 @@ class StoredFile(Struct, kw_only=True, frozen=True):
 
 
 class Commit(Struct, kw_only=True):
-    """The files that were added since the commit before."""
+    """The files that were added since the previous commit."""
 
     id: Sha256
     number: int
@@ -89,12 +98,12 @@ class Commit(Struct, kw_only=True):
 
 
 class Tracked(Struct, kw_only=True):
-    """A path, as it was last added."""
+    """An entry of the index: a path, as it was last added."""
 
     file: StoredFile
-    for_commit: int  # the number of the commit that takes it
+    for_commit: int  # the number of the commit that will include it
     step: int | None = None
-    # While the file's size, times and inode are `seen`, its SHA-256 is `seen_sha256`.
+    # A cache: while the file's `files.signature` equals `seen`, its SHA-256 is `seen_sha256`.
     seen: list[int] = []
     seen_sha256: str = ""
 
@@ -104,7 +113,7 @@ class Index(Struct):
 
 
 class Hold(Struct, kw_only=True):
-    """A run's claim on a checkpoint, which keeps it in the store."""
+    """A run's reference to a checkpoint, which keeps it in the store."""
 
     run_id: str
     kind: HoldKind
@@ -114,10 +123,13 @@ class Hold(Struct, kw_only=True):
     files: list[StoredFile]
 
 
+# The rest are results, not stored records.
+
+
 class Added(Struct, kw_only=True):
     file: StoredFile
-    written_bytes: int  # what the store grew by
-    torn: str | None = None  # why the file is not a whole checkpoint; it is stored all the same
+    written_bytes: int  # how much the store grew
+    torn: str | None = None  # why the file is not a whole checkpoint; it is stored anyway
     losses: list[TensorLoss] = []
 
 
@@ -137,7 +149,7 @@ class Restored(Struct, kw_only=True):
 
 
 class Sizes(Struct, kw_only=True):
-    """What is left of the files' bytes after each stage."""
+    """The total size of the stored files after each stage of the store's pipeline."""
 
     versions: int
     original_bytes: int

@@ -1,4 +1,4 @@
-"""What a user means by REF: a commit, a file's SHA-256, an added path, or a run's checkpoint."""
+"""Resolving a reference (a commit, a SHA-256, an added path or a run) to the files it names."""
 
 import os
 import re
@@ -16,22 +16,21 @@ from guard.runs.lookup import find_run
 from guard.runs.pick import Pick, rank, split_pick
 from guard.runs.records import Checkpoint
 from guard.runs.run import RecordError, RunFolder
-from guard.store.commits import is_under
 from guard.store.errors import NotStoredError
 from guard.store.files import sha256_of
 from guard.store.records import StoredFile
-from guard.store.repository import Repository, files_of, listing, place_of
+from guard.store.repository import Repository, files_of, listing
 
 
 @dataclass
 class Selection:
-    """Files to check out. Each belongs at `home / file.path`; that is a folder or the one file."""
+    """Files to check out. Each belongs at `origin / file.path`: in a folder, or the one file."""
 
-    home: Path | None  # None if the store no longer knows where the file was
+    origin: Path | None  # None if the store no longer knows where the file was
     files: list[StoredFile]
     step: int | None = None
     run: RunFolder | None = None
-    in_store: bool = True  # otherwise they are whole at home, and can be copied from there
+    in_store: bool = True  # otherwise they are unchanged at `origin`, and are copied from there
     # The run's other checkpoints that were left torn, such as a model.pt beside its optimizer.pt.
     companions: list["Selection"] = field(default_factory=list)
 
@@ -39,14 +38,15 @@ class Selection:
 def resolve(
     repository: Repository, reference: str | None, step: int | None, on_progress: OnProgress
 ) -> Selection:
+    """Resolve `reference`, `step` or both. Raises NotStoredError or UsageError."""
     if reference == "" or (reference is None and step is None):  # "" would be the path "."
         raise UsageError("name a commit, a file's SHA-256 or a run, or give --step")
     if reference is None:
         return _by_history(repository, None, step) or _by_run(
-            repository, _run(repository, None, step), step, on_progress
+            repository, _find_run(repository, None, step), step, on_progress
         )
     name, pick = split_pick(reference)
-    if pick is not None and pick != "best":  # which goes by metrics, unknown to the store
+    if pick is not None and pick != "best":  # the store has no metrics to rank by
         if step is not None:
             raise UsageError(f"{reference} already picks a checkpoint, so leave out --step")
         step = None if pick == "last" else pick
@@ -54,7 +54,7 @@ def resolve(
     if step is None and (by_hash := _by_hash(repository, reference)):
         return by_hash
     try:
-        return _by_run(repository, _run(repository, reference, step), step, on_progress)
+        return _by_run(repository, _find_run(repository, reference, step), step, on_progress)
     except NotStoredError:
         path = Path(reference)
         if by_path := _by_history(repository, path, step) or _uncommitted(repository, path, step):
@@ -62,24 +62,26 @@ def resolve(
         raise
 
 
-def from_checkpoint(run: RunFolder, checkpoint: Checkpoint) -> Selection:
+def _from_checkpoint(run: RunFolder, checkpoint: Checkpoint) -> Selection:
     return Selection(run.resolve(checkpoint.path), files_of(checkpoint), checkpoint.step, run)
 
 
 def locate(
     repository: Repository, run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress
 ) -> Selection | None:
-    """The checkpoint in the store, or else where the run left it, if it is in either."""
-    selection = from_checkpoint(run, checkpoint)
+    """Find the checkpoint in the store, or else unchanged where the run wrote it."""
+    selection = _from_checkpoint(run, checkpoint)
     selection.in_store = all(
         repository.version_file(file.sha256).exists() for file in selection.files
     )
-    if selection.in_store or (checkpoint.present and _is_at_home(run, checkpoint, on_progress)):
+    if selection.in_store or (
+        checkpoint.present and _is_unchanged_on_disk(run, checkpoint, on_progress)
+    ):
         return selection
     return None
 
 
-def _run(repository: Repository, reference: str | None, step: int | None) -> RunFolder:
+def _find_run(repository: Repository, reference: str | None, step: int | None) -> RunFolder:
     try:
         return find_run(repository.runs_dir, reference)
     except UsageError:
@@ -91,6 +93,7 @@ def _run(repository: Repository, reference: str | None, step: int | None) -> Run
 
 
 def _by_hash(repository: Repository, reference: str) -> Selection | None:
+    """The commit or stored file whose hash starts with `reference`."""
     prefix = reference.strip().lower()
     if not re.fullmatch(r"[0-9a-f]{4,64}", prefix):
         return None
@@ -107,14 +110,11 @@ def _by_hash(repository: Repository, reference: str) -> Selection | None:
     if not hashes:
         return None
     version = repository.read_version(hashes[0])
-    lossy_of = version.lossy.original_sha256 if version.lossy else None
-    file = StoredFile(
-        path="", sha256=version.sha256, size_bytes=version.size_bytes, lossy_of=lossy_of
-    )
-    return Selection(next(_homes(repository, version.sha256), None), [file])
+    return Selection(next(_original_paths(repository, version.sha256), None), [version.as_file("")])
 
 
-def _homes(repository: Repository, sha256: str) -> Iterator[Path]:
+def _original_paths(repository: Repository, sha256: str) -> Iterator[Path]:
+    """The paths from which a version was stored, the most recently added first."""
     added = [entry.file for entry in repository.sound_index()]
     for file in reversed(
         [f for commit in repository.sound_commits() for f in commit.files] + added
@@ -123,14 +123,14 @@ def _homes(repository: Repository, sha256: str) -> Iterator[Path]:
             yield repository.project / file.path
     for hold in repository.sound_holds():
         yield from (
-            place_of(repository, hold, file) for file in hold.files if file.sha256 == sha256
+            repository.original_path(hold, file) for file in hold.files if file.sha256 == sha256
         )
 
 
 def _by_history(repository: Repository, path: Path | None, step: int | None) -> Selection | None:
     """The newest commit with that step, that path, or both."""
     for commit in reversed(repository.read_commits()):
-        files = [f for f in commit.files if path is None or is_under(repository, f.path, path)]
+        files = [f for f in commit.files if path is None or repository.is_under(f.path, path)]
         if files and step in (None, commit.step):
             return _from_added(repository, files, commit.step)
     return None
@@ -141,7 +141,7 @@ def _uncommitted(repository: Repository, path: Path, step: int | None) -> Select
     added = [
         entry
         for entry in repository.read_index().files
-        if is_under(repository, entry.file.path, path)
+        if repository.is_under(entry.file.path, path)
     ]
     if added and (step is None or step in {entry.step for entry in added}):
         return _from_added(repository, [entry.file for entry in added], step)
@@ -150,36 +150,36 @@ def _uncommitted(repository: Repository, path: Path, step: int | None) -> Select
         run, checkpoint = RunFolder(repository.runs_dir / hold.source_run_id), hold.checkpoint
         is_there = repository.recorded(run.resolve(checkpoint.path)) == repository.recorded(path)
         if is_there and step in (None, checkpoint.step):
-            return from_checkpoint(run, checkpoint)
+            return _from_checkpoint(run, checkpoint)
     return None
 
 
 def _from_added(repository: Repository, files: list[StoredFile], step: int | None) -> Selection:
-    places = [os.path.normpath(repository.project / file.path) for file in files]
-    home = os.path.commonpath(places)
+    paths = [os.path.normpath(repository.project / file.path) for file in files]
+    origin = os.path.commonpath(paths)
     inside = [
-        structs.replace(file, path=place.removeprefix(home).lstrip("/"))
-        for file, place in zip(files, places, strict=True)
+        structs.replace(file, path=path.removeprefix(origin).lstrip("/"))
+        for file, path in zip(files, paths, strict=True)
     ]
-    return Selection(Path(home), inside, step)
+    return Selection(Path(origin), inside, step)
 
 
 def _by_run(
     repository: Repository, run: RunFolder, step: int | None, on_progress: OnProgress
 ) -> Selection:
-    """The best checkpoint that can be had, from the store or else from where the run left it."""
+    """The run's checkpoint at `step`, or its last, from the store or else from the disk."""
     held = [hold.checkpoint for hold in repository.sound_holds() if hold.source_run_id == run.id]
-    # A folder that gains a file keeps its number, so what is held may be an earlier form of it.
+    # A folder that gains a file keeps its number, so a hold may have an earlier state of it.
     try:
         manifest = run.read_manifest()
         recorded, attempts = checkpoints.recorded_checkpoints(run, manifest), manifest.attempts
-    except RecordError:  # a damaged manifest must not keep a checkpoint from its owner
+    except RecordError:  # a damaged manifest must not prevent a checkout
         recorded, attempts = checkpoints.read_checkpoints(run), []
     pick: Pick = "last" if step is None else step
     for checkpoint in rank([*recorded, *held], attempts, pick, available=lambda _: True):
         if selection := locate(repository, run, checkpoint, on_progress):
             if step is None:
-                selection.companions = _torn_beside(run, checkpoint, held)
+                selection.companions = _torn_companions(run, checkpoint, held)
             return selection
     steps = sorted({c.step for c in held if c.step is not None})
     has = f"; the store has steps {', '.join(map(str, steps[-10:]))}" if steps else ""
@@ -187,16 +187,17 @@ def _by_run(
     raise NotStoredError(f"{run.id} has {what}, on disk or in the store{has}")
 
 
-def _torn_beside(run: RunFolder, chosen: Checkpoint, held: list[Checkpoint]) -> list[Selection]:
+def _torn_companions(run: RunFolder, chosen: Checkpoint, held: list[Checkpoint]) -> list[Selection]:
+    """The newest held copy of each of the run's other files that is torn on disk."""
     newest = {c.path: c for c in sorted(held, key=lambda c: c.number) if c.path != chosen.path}
     return [
-        from_checkpoint(run, checkpoint)
+        _from_checkpoint(run, checkpoint)
         for name, checkpoint in newest.items()
         if (path := run.resolve(name)).is_file() and inspect_file(path).state == "torn"
     ]
 
 
-def _is_at_home(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> bool:
+def _is_unchanged_on_disk(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> bool:
     paths = {
         run.resolve(name): sha256 for name, sha256 in checkpoints.file_hashes(checkpoint).items()
     }

@@ -1,4 +1,4 @@
-"""The store's folder: where things lie, its locks, and its records."""
+"""The store's folder: its layout, its locks, and reading and writing its records."""
 
 import fcntl
 import os
@@ -14,11 +14,13 @@ from blake3 import blake3
 from guard.core import jsonio
 from guard.core.atomic import sync_folder, write_atomic
 from guard.core.errors import UsageError
+from guard.core.paths import real_path
 from guard.core.progress import OnProgress, no_progress
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder, make_runs_dir
 from guard.store.blocks import is_intact
 from guard.store.errors import DamagedError, NotStoredError, StoreError
+from guard.store.files import real_parent
 from guard.store.records import Commit, Hold, HoldKind, Index, StoredFile, Tracked, Version
 
 T = TypeVar("T")
@@ -30,10 +32,16 @@ _LOCK_POLL_S = 0.05
 
 
 class Repository:
+    """The `.store` folder of a runs folder.
+
+    The `read_*` methods raise DamagedError for a damaged record. The `sound_*` methods skip it, so
+    that it does not hide the others from a lookup.
+    """
+
     def __init__(self, runs_dir: Path) -> None:
         self.runs_dir = runs_dir
         self.project = runs_dir.parent
-        self.path = real(runs_dir / ".store")  # it may be a link to a larger disk
+        self.path = real_path(runs_dir / ".store")  # it may be a link to a larger disk
         self.index_file = self.path / "index"
         self.blocks_dir = self.path / "blocks"
         self.versions_dir = self.path / "versions"
@@ -43,6 +51,7 @@ class Repository:
         self.staging_dir = self.path / "staging"
 
     def exists(self) -> bool:
+        """Whether the store has been created. Raises StoreError if its format is unknown."""
         try:
             found = (self.path / "format").read_bytes()
         except FileNotFoundError:
@@ -55,13 +64,13 @@ class Repository:
         return True
 
     def create(self) -> None:
-        """Make whatever is missing: git and some copying tools leave out empty folders."""
+        """Create whatever is missing. git and some copying tools leave out empty folders."""
         is_new = not self.exists()
         make_runs_dir(self.runs_dir)
         for name in _FOLDERS:
             (self.path / name).mkdir(parents=True, exist_ok=True)
         if is_new:
-            (self.path / ".gitignore").write_text("*\n")  # the runs folder's may be the user's own
+            (self.path / ".gitignore").write_text("*\n")  # the runs folder's may be user-written
             write_atomic(self.path / "format", FORMAT)
             sync_folder(self.runs_dir)
 
@@ -76,38 +85,37 @@ class Repository:
         return self.versions_dir / sha256
 
     def recorded(self, path: Path) -> str:
-        """A path as commits spell it."""
-        path = Path(os.path.abspath(path))
-        path = real(path.parent) / path.name
+        """`path` as commits record it: relative to the project if inside it, else absolute."""
+        path = real_parent(Path(os.path.abspath(path)))
         return str(path.relative_to(self.project) if path.is_relative_to(self.project) else path)
 
     @contextmanager
     def write_lock(self, on_progress: OnProgress = no_progress) -> Iterator[None]:
-        """Shared by all who add. Nothing is deleted meanwhile."""
-        with self._entered(fcntl.LOCK_SH, on_progress):
+        """A lock that all writers share. Nothing is deleted while it is held."""
+        with self._use_lock(fcntl.LOCK_SH, on_progress):
             yield
 
     @contextmanager
     def delete_lock(self, on_progress: OnProgress = no_progress) -> Iterator[None]:
-        """Wait for the writers that have begun, and keep out the rest."""
-        with self._entered(fcntl.LOCK_EX, on_progress):
+        """An exclusive lock for gc. Waits for current writers and blocks new ones."""
+        with self._use_lock(fcntl.LOCK_EX, on_progress):
             yield
 
     @contextmanager
     def update_lock(self) -> Iterator[None]:
-        """Held for a moment by one writer at a time, to publish blocks or change the index."""
+        """A brief exclusive lock among writers, to publish blocks or change the index."""
         with self._open_lock("update") as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
 
     @contextmanager
-    def _entered(self, mode: int, on_progress: OnProgress) -> Iterator[None]:
+    def _use_lock(self, mode: int, on_progress: OnProgress) -> Iterator[None]:
         self.create()
         with ExitStack() as stack:
-            # flock is not fair: without the gate, overlapping adds would keep a gc out for ever.
+            # flock is not fair: without the gate lock, overlapping adds could starve a gc.
             with self._open_lock("gate") as gate:
-                _wait_for(gate, fcntl.LOCK_EX, on_progress)
-                _wait_for(stack.enter_context(self._open_lock("use")), mode, on_progress)
+                _poll_for_lock(gate, fcntl.LOCK_EX, on_progress)
+                _poll_for_lock(stack.enter_context(self._open_lock("use")), mode, on_progress)
             yield
 
     @contextmanager
@@ -134,8 +142,14 @@ class Repository:
         except StoreError:
             return None
 
+    def is_under(self, recorded: str, path: Path) -> bool:
+        """Whether a recorded path is `path`, or is in that folder."""
+        absolute = self.project / recorded
+        is_same = absolute == self.project / self.recorded(path)
+        return is_same or absolute.is_relative_to(real_path(path))
+
     def has_intact(self, sha256: str) -> bool:
-        """Whether the version is there with every block that it needs, checksums and all."""
+        """Whether the version and every block that it needs are present, with valid checksums."""
         version = self.find_version(sha256)
         return bool(version and all(is_intact(self.block_file, id) for id in set(version.blocks())))
 
@@ -145,14 +159,14 @@ class Repository:
 
     @contextmanager
     def editing_index(self) -> Iterator[dict[str, Tracked]]:
-        """The index by path, written back if the block ends without an exception."""
+        """Yield the index's entries by path, and write them back unless the caller raises."""
         with self.update_lock():
             tracked = {entry.file.path: entry for entry in self.read_index().files}
             yield tracked
             write_atomic(self.index_file, seal(Index(list(tracked.values()))))
 
     def read_commits(self) -> list[Commit]:
-        """Oldest first."""
+        """All commits, oldest first."""
         self.exists()
         return [read_record(path, Commit) for path in listing(self.commits_dir)]
 
@@ -166,7 +180,7 @@ class Repository:
         return [path for folder in folders for path in listing(folder)]
 
     def read_holds(self, run_id: str | None = None) -> list[Hold]:
-        """Oldest checkpoint first."""
+        """The holds of one run or of all, in order of checkpoint number."""
         holds = []
         for path in self.hold_files(run_id):
             try:
@@ -176,19 +190,48 @@ class Repository:
         return sorted(holds, key=lambda hold: hold.checkpoint.number)
 
     def write_hold(self, hold: Hold) -> None:
-        """The caller holds `disk.write_lock()`."""
+        """Record a hold on stored files. The caller holds `write_lock()`."""
         if not all(self.find_version(file.sha256) for file in hold.files):
             raise NotStoredError(f"{hold.checkpoint.path} is not in the store")
-        path = _hold_file(self, hold)
+        path = self._hold_file(hold)
         path.parent.mkdir(exist_ok=True)
         write_atomic(path, seal(hold))
         sync_folder(self.holds_dir)
 
-    def roots(self) -> set[str]:
-        """The SHA-256 of each version that a commit, the index or a hold keeps."""
-        owners: list[Commit | Hold] = [*self.read_commits(), *self.read_holds()]
-        added = {tracked.file.sha256 for tracked in self.read_index().files}
-        return added | {file.sha256 for owner in owners for file in owner.files}
+    def release(self, hold: Hold) -> None:
+        self._release_file(self._hold_file(hold))
+
+    def release_run(self, run_id: str) -> None:
+        for path in self.hold_files(run_id):
+            self._release_file(path)
+        with suppress(OSError):
+            (self.holds_dir / run_id).rmdir()
+
+    def _release_file(self, path: Path) -> None:
+        """Move a hold's record to released/, for `reclaim`. This needs no lock or free space."""
+        if path.exists():
+            self.released_dir.mkdir(exist_ok=True)
+            with suppress(FileNotFoundError):
+                path.rename(self.released_dir / os.urandom(16).hex())
+                sync_folder(path.parent)  # or a power loss could bring it back without its blocks
+
+    def _hold_file(self, hold: Hold) -> Path:
+        name = f"{hold.kind}-{hold.checkpoint.number}-{hold.source_run_id}"
+        return self.holds_dir / hold.run_id / name
+
+    def original_path(self, hold: Hold, file: StoredFile) -> Path:
+        """Where the run wrote one of the files of a held checkpoint."""
+        return self.runs_dir / hold.source_run_id / hold.checkpoint.path / file.path
+
+    def roots(self, *, skip_damaged: bool = False) -> set[str]:
+        """The SHA-256 of each version that a commit, the index or a hold refers to."""
+        owners: list[Commit | Hold]
+        if skip_damaged:
+            owners, added = [*self.sound_commits(), *self.sound_holds()], self.sound_index()
+        else:
+            owners, added = [*self.read_commits(), *self.read_holds()], self.read_index().files
+        hashes = {file.sha256 for owner in owners for file in owner.files}
+        return hashes | {entry.file.sha256 for entry in added}
 
     def sound_holds(self) -> list[Hold]:
         return sound_records(self.hold_files(), Hold)
@@ -200,13 +243,8 @@ class Repository:
         return [entry for index in sound_records([self.index_file], Index) for entry in index.files]
 
 
-def real(path: Path) -> Path:
-    """`Path.resolve`, which raises RuntimeError on a loop of links."""
-    return Path(os.path.realpath(path))
-
-
 def sound_records(paths: Iterable[Path], kind: type[T]) -> list[T]:
-    """For looking things up, where damage to one record must not hide the others."""
+    """The records at `paths`, skipping any that is missing or damaged."""
     records = []
     for path in paths:
         with suppress(DamagedError, FileNotFoundError):
@@ -215,7 +253,7 @@ def sound_records(paths: Iterable[Path], kind: type[T]) -> list[T]:
 
 
 def listing(folder: Path) -> list[Path]:
-    """What is in a folder that need not exist, leaving out drafts."""
+    """A folder's entries, sorted and without hidden temporary files. Empty if it is missing."""
     try:
         return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
     except FileNotFoundError:
@@ -223,12 +261,13 @@ def listing(folder: Path) -> list[Path]:
 
 
 def seal(record: object) -> bytes:
-    """A line of checksum and a line of JSON, so that a flipped bit cannot pass for a fact."""
+    """Encode a record as a line of checksum and a line of JSON, so that damage is detected."""
     body = jsonio.encode(record)
     return blake3(body).hexdigest().encode() + b"\n" + body
 
 
 def read_record(path: Path, kind: type[T]) -> T:
+    """Decode a file that `seal` encoded. Raises DamagedError."""
     checksum, _, body = path.read_bytes().partition(b"\n")
     try:
         if blake3(body).hexdigest().encode() != checksum:
@@ -238,8 +277,8 @@ def read_record(path: Path, kind: type[T]) -> T:
         raise DamagedError(f"{path} is damaged: {error}") from None
 
 
-def _wait_for(descriptor: int, mode: int, on_progress: OnProgress) -> None:
-    """Poll, so that `on_progress` can call off the wait."""
+def _poll_for_lock(descriptor: int, mode: int, on_progress: OnProgress) -> None:
+    """Take a lock by polling, so that `on_progress` can cancel the wait by raising."""
     while True:
         try:
             return fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
@@ -249,6 +288,7 @@ def _wait_for(descriptor: int, mode: int, on_progress: OnProgress) -> None:
 
 
 def new_hold(run: RunFolder, checkpoint: Checkpoint, kind: HoldKind, source: RunFolder) -> Hold:
+    """A hold for `run` on a checkpoint that `source` wrote. It is not yet recorded."""
     if kind not in get_args(HoldKind):
         raise UsageError(f"a hold is safety, kept or branch, not {kind!r}")
     files = files_of(checkpoint)
@@ -258,6 +298,7 @@ def new_hold(run: RunFolder, checkpoint: Checkpoint, kind: HoldKind, source: Run
 
 
 def files_of(checkpoint: Checkpoint) -> list[StoredFile]:
+    """A checkpoint's files, with paths relative to the checkpoint's own."""
     if checkpoint.files:
         return [
             StoredFile(path=f.path, sha256=f.sha256, size_bytes=f.size_bytes)
@@ -266,36 +307,3 @@ def files_of(checkpoint: Checkpoint) -> list[StoredFile]:
     if checkpoint.sha256 is None or checkpoint.size_bytes is None:
         raise StoreError(f"{checkpoint.path} has no recorded SHA-256 to check its bytes against")
     return [StoredFile(path="", sha256=checkpoint.sha256, size_bytes=checkpoint.size_bytes)]
-
-
-def place_of(repository: Repository, hold: Hold, file: StoredFile) -> Path:
-    """Where the run wrote that file."""
-    return repository.runs_dir / hold.source_run_id / hold.checkpoint.path / file.path
-
-
-def release(repository: Repository, hold: Hold) -> None:
-    _release_file(repository, _hold_file(repository, hold))
-
-
-def release_run(repository: Repository, run_id: str) -> None:
-    for path in repository.hold_files(run_id):
-        _release_file(repository, path)
-    with suppress(OSError):
-        (repository.holds_dir / run_id).rmdir()
-
-
-def _release_file(repository: Repository, path: Path) -> None:
-    """Moving it tells `reclaim` what to look at. It needs no lock and no room on the disk."""
-    if path.exists():
-        repository.released_dir.mkdir(exist_ok=True)
-        with suppress(FileNotFoundError):
-            path.rename(repository.released_dir / os.urandom(16).hex())
-            sync_folder(path.parent)  # or a power loss could bring it back without its blocks
-
-
-def _hold_file(repository: Repository, hold: Hold) -> Path:
-    return (
-        repository.holds_dir
-        / hold.run_id
-        / f"{hold.kind}-{hold.checkpoint.number}-{hold.source_run_id}"
-    )

@@ -1,7 +1,7 @@
-"""One addition to the store. Its blocks lie aside until all are durable, and only then move in.
+"""An atomic addition to the store: blocks are staged, synced to disk, and only then moved in.
 
 So a block in `blocks/` is never half-written, a base is always there before its differences, and
-calling an addition off is deleting a folder.
+cancelling an addition only takes deleting its staging folder.
 """
 
 import errno
@@ -16,8 +16,8 @@ from pathlib import Path
 from guard.core.atomic import sync_folder, write_atomic
 from guard.core.units import MIB, format_size
 from guard.store import blocks
-from guard.store.blocks import in_order
 from guard.store.errors import NoRoomError
+from guard.store.parallel import in_order
 from guard.store.records import Version
 from guard.store.repository import Repository, seal
 
@@ -26,6 +26,8 @@ _SLACK_BYTES = MIB  # for folders, rounding to pages, and the small records that
 
 
 class Transaction:
+    """Stages blocks from any number of threads, then publishes them. `staging` opens one."""
+
     def __init__(self, repository: Repository, folder: Path, min_free_bytes: int) -> None:
         self.repository = repository
         self._written_bytes = 0
@@ -36,7 +38,7 @@ class Transaction:
         self._claimed: set[bytes] = set()
 
     def claim(self, id: bytes) -> bool:
-        """Whether the caller is to stage this block: no one else will, and none is in place."""
+        """Whether the caller must stage this block: it is not stored intact or yet claimed."""
         if blocks.is_intact(self.repository.block_file, id):
             return False
         with self._lock:
@@ -45,7 +47,7 @@ class Transaction:
         return is_new
 
     def locate(self, id: bytes) -> str:
-        """Where a block lies, staged or not."""
+        """The path of a block's file, whether it is staged or in the store."""
         return self._staged(id) if id in self._claimed else self.repository.block_file(id)
 
     def put(self, id: bytes, block: blocks.Block) -> None:
@@ -57,26 +59,39 @@ class Transaction:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def publish(self, versions: list[Version]) -> int:
-        """Move in the new ones of these versions, blocks first. Returns the bytes written."""
+        """Store those versions that are new or damaged, blocks first. Returns bytes written."""
         versions = [
             version for version in versions if not self.repository.has_intact(version.sha256)
         ]
         if not versions:
             return 0
         new = sorted({id for version in versions for id in version.blocks() if id in self._claimed})
-        with closing(in_order(self._sync, new, _SYNC_THREADS)) as synced:
-            list(synced)
+        self._sync_all(new)
         with self.repository.update_lock():
-            for id in new:
-                self._move_in(id)
-            for folder in {os.path.dirname(self.repository.block_file(id)) for id in new}:
-                sync_folder(folder)
-            sync_folder(self.repository.blocks_dir)
+            self._move_all_in(new)
             for version in versions:
-                # A reader's pin is on the record's file, so one that is in order is left there.
+                # A reader pins a version by locking its record, so never replace an intact one.
                 if not self.repository.has_intact(version.sha256):
                     self._write_record(version)
         return self._written_bytes
+
+    def publish_blocks(self) -> None:
+        """Move every staged block into the store, with no version that refers to it."""
+        new = sorted(self._claimed)
+        self._sync_all(new)
+        with self.repository.update_lock():
+            self._move_all_in(new)
+
+    def _sync_all(self, ids: list[bytes]) -> None:
+        with closing(in_order(self._sync, ids, _SYNC_THREADS)) as synced:
+            list(synced)
+
+    def _move_all_in(self, ids: list[bytes]) -> None:
+        for id in ids:
+            self._move_in(id)
+        for folder in {os.path.dirname(self.repository.block_file(id)) for id in ids}:
+            sync_folder(folder)
+        sync_folder(self.repository.blocks_dir)
 
     def _write_record(self, version: Version) -> None:
         own = set(version.blocks())
@@ -102,6 +117,7 @@ class Transaction:
 
     @contextmanager
     def _room_for(self, size_bytes: int) -> Iterator[None]:
+        """Reserve disk space for one write. Raises NoRoomError."""
         with self._lock:
             left_bytes = (
                 self.repository.free_bytes() - self._writing_bytes - size_bytes - _SLACK_BYTES
@@ -117,7 +133,7 @@ class Transaction:
 
 @contextmanager
 def staging(repository: Repository, min_free_bytes: int) -> Iterator[Transaction]:
-    """The caller holds `disk.write_lock()`."""
+    """Open a transaction, and discard what it does not publish. Needs `write_lock()` held."""
     folder = Path(tempfile.mkdtemp(dir=repository.staging_dir))
     try:
         yield Transaction(repository, folder, min_free_bytes)
@@ -130,5 +146,7 @@ def staging(repository: Repository, min_free_bytes: int) -> Iterator[Transaction
 
 
 def _no_room(repository: Repository, min_free_bytes: int) -> NoRoomError:
-    floor = f" without leaving less than {format_size(min_free_bytes)} free" * (min_free_bytes > 0)
-    return NoRoomError(f"there is no room in {repository.path}{floor}")
+    message = f"there is no room in {repository.path}"
+    if min_free_bytes > 0:
+        message += f" without leaving less than {format_size(min_free_bytes)} free"
+    return NoRoomError(message)

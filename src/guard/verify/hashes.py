@@ -13,7 +13,7 @@ from guard.runs.checkpoints import file_hashes
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
 from guard.store import DamagedError, NotStoredError
-from guard.store.blocks import default_threads
+from guard.store.parallel import default_threads
 from guard.store.repository import Repository
 
 FileOutcome = Literal["matches", "changed", "missing", "unreadable"]
