@@ -10,7 +10,7 @@ from support.resumable import RESUME_ARGS, started_from, starts, trainer
 from support.trainers import events, good_steps, outcome, script
 from support.waiting import wait_for
 
-# Saves when asked, and on its second life completes. Its loader's workers are real.
+# Saves on SIGTERM, and completes when it is resumed. It has a real DataLoader worker.
 LOADING = """
 import torch
 workers_ignore = (lambda _: signal.signal(15, signal.SIG_IGN)) if "--deaf" in sys.argv else None

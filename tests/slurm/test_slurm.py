@@ -30,17 +30,17 @@ def inside(slurm):
     return slurm
 
 
-def interrupt(project, slurm, *args, **standing):
-    """Start the trainer, and when it holds, change the job and send Slurm's SIGTERM."""
+def interrupt(project, slurm, *args, **job_fields):
+    """Start the trainer, wait until it blocks, then change the job and send Slurm's SIGTERM."""
     (project.path / "holding").unlink(missing_ok=True)
     guard = project.start("exec", "--keep=none", *args, stderr=subprocess.PIPE, text=True)
     project.wait_file("holding")
-    slurm.set(**standing)
+    slurm.set(**job_fields)
     guard.terminate()
     return guard.communicate()[1]
 
 
-def standing(left_s, limit_s=8 * HOUR_S, **fields):
+def job_info(left_s, limit_s=8 * HOUR_S, **fields):
     end_s = left_s and int(time.time() + left_s)
     usual = JobInfo("7", "RUNNING", "None", True, True, 0, None, None, False, False)
     return usual._replace(start_s=end_s and end_s - limit_s, end_s=end_s, **fields)
@@ -60,12 +60,12 @@ def standing(left_s, limit_s=8 * HOUR_S, **fields):
     ],
 )
 def test_a_sigterm_is_known_by_the_state_of_the_job(job, cause):
-    assert cause_of_stop(standing(**job), grace_s=60) == cause
+    assert cause_of_stop(job_info(**job), grace_s=60) == cause
 
 
 def test_the_stop_leaves_room_for_the_grace_but_not_more_than_half_of_the_job():
-    assert 650 < due_in_s(standing(1000), grace_s=300) <= 670
-    assert 40 < due_in_s(standing(120, limit_s=120), grace_s=300) <= 60
+    assert 650 < due_in_s(job_info(1000), grace_s=300) <= 670
+    assert 40 < due_in_s(job_info(120, limit_s=120), grace_s=300) <= 60
 
 
 def test_a_submitted_job_keeps_text_as_text_and_secrets_off_the_disk(project, slurm):
@@ -104,7 +104,7 @@ def test_what_cannot_be_submitted_gets_one_line(project, slurm):
 
 def test_a_requeued_script_skips_what_has_ended_and_resumes_the_rest(project, inside):
     train = (*RESUME_ARGS, trainer(project, "hold-3"))
-    two_alike_lines(project)
+    run_two_identical_lines(project)
     said = interrupt(project, inside, *train, left_s=100, array="ArrayJobId=7 ArrayTaskId=4 ")
     assert "job 7 is at its time limit" in said
     assert inside.requeues == ["requeue Incomplete 7_4"]
@@ -113,14 +113,14 @@ def test_a_requeued_script_skips_what_has_ended_and_resumes_the_rest(project, in
 
     inside.next_round()
     (project.path / "hold-3").unlink()
-    two_alike_lines(project)
+    run_two_identical_lines(project)
     project.guard("exec", *train)
     assert (project.path / "ran").read_text() == "\n\n"
     assert started_from(project) == [0, 2]
     assert project.manifest(run)["state"] == "completed"
 
 
-def two_alike_lines(project):
+def run_two_identical_lines(project):
     for code in (0, 3):
         env = project.env | {"CODE": str(code)}
         project.guard("exec", "sh", "-c", "echo >> ran; exit $CODE", expect=code, env=env)

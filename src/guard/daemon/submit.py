@@ -8,7 +8,7 @@ from pathlib import Path
 
 from guard.core import __version__, clock
 from guard.core.atomic import sync_folder
-from guard.core.errors import GuardError, StartError, UsageError
+from guard.core.errors import GuardError, UsageError
 from guard.core.text import plural
 from guard.core.units import format_size
 from guard.daemon.dependencies import Dependencies
@@ -21,7 +21,7 @@ from guard.policy.limits import limits_from, reserve_bytes
 from guard.provenance.startup import StartupFacts
 from guard.runs.lookup import find_run
 from guard.runs.records import Limits, Manifest, Reason
-from guard.runs.run import RunFolder, create_run
+from guard.runs.run import RunFolder, RunsDirError, create_run
 from guard.runs.writer import RunWriter
 from guard.sensors.gpu import VISIBILITY_VARIABLES
 from guard.sensors.memory import SystemMemory
@@ -118,7 +118,7 @@ def _new_run(job: Job, facts: StartupFacts, taken: set[str], undo: ExitStack) ->
                     undo.enter_context(discard.pop_all())
                     return run
     except OSError as error:
-        raise StartError(f"cannot write to {runs_dir}: {error.strerror}; see --runs-dir") from None
+        raise RunsDirError(runs_dir, error) from None
 
 
 def _write_manifest(

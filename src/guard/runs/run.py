@@ -12,7 +12,7 @@ from typing import Literal, TypeVar
 from msgspec import Struct
 
 from guard.core import jsonio, procfs
-from guard.core.errors import GuardError, UsageError
+from guard.core.errors import GuardError, StartError, UsageError
 from guard.runs.records import SCHEMA_VERSION, Manifest, Process, Status, Supervisor
 
 RUNS_DIR_NAME = "guard-runs"
@@ -25,6 +25,13 @@ Liveness = Literal["alive", "dead", "elsewhere"]
 
 class RecordError(GuardError):
     """A manifest is missing, damaged, or from a newer guard."""
+
+
+class RunsDirError(StartError):
+    """The runs folder cannot be written to."""
+
+    def __init__(self, runs_dir: Path, error: OSError) -> None:
+        super().__init__(f"cannot write to {runs_dir}: {error.strerror}; see --runs-dir")
 
 
 class _Versioned(Struct):

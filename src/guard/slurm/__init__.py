@@ -1,1 +1,1 @@
-"""Running inside a Slurm job, and submitting one."""
+"""Slurm: submitting a job, stopping a run before the job's time limit, and requeueing it."""

@@ -1,7 +1,7 @@
-"""Asking Slurm about a job, through scontrol, and watching the job's time limit.
+"""Querying a Slurm job through scontrol, and stopping the run before the job ends.
 
-Slurm's own SIGTERM goes to every process at once, loader workers too, and a batch script hears
-nothing of a preemption until its grace time is over. So guard stops the run before Slurm does.
+Slurm's own SIGTERM goes to every process at once, including loader workers, and a batch script is
+not told of a preemption until its grace time is over. So guard stops the run before Slurm does.
 """
 
 import math
@@ -21,18 +21,18 @@ _TIMEOUT_S = 30.0  # by default, Slurm's commands give up on the controller afte
 
 TIME_LIMIT, PREEMPTION = "time_limit", "preemption"
 
-_WATCHER = "slurm-clock"
-_TO_FINISH_S = 30.0  # after the grace: for hashing the last save, and for requeueing
+_THREAD_NAME = "slurm-clock"
+_FINISH_S = 30.0  # allowed after the grace period, to hash the last checkpoint and to requeue
 _PREEMPTIBLE_POLL_S = 30.0
-_POLL_S = 300.0  # each look is a request to a controller that the whole cluster shares
+_POLL_S = 300.0  # each poll is a request to a controller that the whole cluster shares
 _SLURM_EARLINESS_S = 60.0  # sbatch(1): --signal may come this much earlier than asked
-_EARLIEST_WARNING_S = 900.0  # that a job script's own --signal is taken to ask for
+_MAX_SIGNAL_LEAD_S = 900.0  # the longest lead assumed of a batch script's own --signal
 
 
 class JobInfo(NamedTuple):
     """A job, as the controller sees it. Times are seconds since the epoch."""
 
-    name: str  # of it alone: the id of an array's last task is also the whole array's
+    name: str  # names this job only. The plain id of an array's last task names the whole array
     state: str
     reason: str
     is_batch: bool
@@ -44,7 +44,7 @@ class JobInfo(NamedTuple):
     preempted: bool
 
     @property
-    def going(self) -> bool:
+    def is_active(self) -> bool:
         return self.state in ("RUNNING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESIZING")
 
     @property
@@ -57,14 +57,15 @@ class JobInfo(NamedTuple):
 
     @property
     def timed_out(self) -> bool:
-        return not self.going and self.reason == "TimeLimit"
+        return not self.is_active and self.reason == "TimeLimit"
 
 
 def job_info(job_id: str) -> JobInfo:
     """Ask the controller about a job. Raises GuardError."""
     shown = _scontrol("show", "job", job_id)
     head = rf"^JobId={re.escape(job_id)} (?:ArrayJobId=(\d+) ArrayTaskId=(\d+) )?"
-    # The job's name comes before these fields, and its paths after: users' text.
+    # Users choose the job's name, before these fields, and its paths, after them. Either could
+    # imitate a field, so skip the name and take the first of each.
     own = re.search(rf"{head}.*?\n   UserId=(.*)", shown, re.MULTILINE | re.DOTALL)
     fields = dict(reversed(re.findall(r"(?<!\S)(\w+)=(\S*)", own[3]))) if own else {}
     if own is None or "JobState" not in fields:
@@ -84,15 +85,15 @@ def job_info(job_id: str) -> JobInfo:
 
 
 def request_requeue(job: JobInfo) -> None:
-    """Requeue it, or raise GuardError. Without `Incomplete`, Slurm revives a cancelled job."""
+    """Requeue the job, or raise GuardError. `Incomplete` keeps a cancelled job cancelled."""
     _scontrol("requeue", *([] if job.timed_out else ["Incomplete"]), job.name)
 
 
-def complaint(done: subprocess.CompletedProcess[bytes]) -> str:
-    """What one of Slurm's commands said as it failed, on one line."""
+def error_message(done: subprocess.CompletedProcess[bytes]) -> str:
+    """The stderr of a Slurm command, on one line."""
     lines = (re.sub(r"^\w+: (error: )?", "", line) for line in os.fsdecode(done.stderr).split("\n"))
-    said = "; ".join(line.strip() for line in lines if line.strip())
-    return said or f"{done.args[0]} exited with {done.returncode}"
+    message = "; ".join(line.strip() for line in lines if line.strip())
+    return message or f"{done.args[0]} exited with {done.returncode}"
 
 
 def _number(text: str | None) -> int | None:
@@ -113,47 +114,49 @@ def _scontrol(*arguments: str) -> str:
     except subprocess.TimeoutExpired:
         raise GuardError("scontrol does not answer") from None
     if done.returncode:
-        raise GuardError(complaint(done))
+        raise GuardError(error_message(done))
     return os.fsdecode(done.stdout)
 
 
-def lead_s(grace_s: float) -> float:
+def lead_time_s(grace_s: float) -> float:
     """How long before the time limit a stop must begin."""
-    return grace_s + _TO_FINISH_S
+    return grace_s + _FINISH_S
 
 
 def due_in_s(job: JobInfo, grace_s: float) -> float:
     """The time until a stop must begin. A short job still gets half of its time to train in."""
-    return 0.0 if job.preempted else job.left_s - min(lead_s(grace_s), job.limit_s / 2)
+    return 0.0 if job.preempted else job.left_s - min(lead_time_s(grace_s), job.limit_s / 2)
 
 
 def cause_of_stop(job: JobInfo, grace_s: float) -> str | None:
-    """Why Slurm would have sent a SIGTERM just now, if it leaves the rest to guard.
+    """TIME_LIMIT or PREEMPTION, if that explains a SIGTERM just now and guard should requeue.
 
     None after scancel, and when Slurm has requeued the job itself.
     """
-    if not job.going:
+    if not job.is_active:
         return TIME_LIMIT if job.timed_out else None
     if job.preempted:
         return PREEMPTION
-    window_s = max(lead_s(grace_s) + _SLURM_EARLINESS_S, min(_EARLIEST_WARNING_S, job.limit_s / 2))
+    window_s = max(
+        lead_time_s(grace_s) + _SLURM_EARLINESS_S, min(_MAX_SIGNAL_LEAD_S, job.limit_s / 2)
+    )
     return TIME_LIMIT if job.left_s <= window_s else None
 
 
 def watch_time_limit(job_id: str, job: JobInfo, grace_s: float) -> None:
-    """Send this process SIGTERM when a stop is due. One thread serves all of its runs."""
-    if any(thread.name == _WATCHER for thread in threading.enumerate()):
+    """Send this process SIGTERM when a stop is due. One thread serves all of the process's runs."""
+    if any(thread.name == _THREAD_NAME for thread in threading.enumerate()):
         return
     with signals_blocked():
         arguments = job_id, job, grace_s
-        threading.Thread(target=_watch, name=_WATCHER, args=arguments, daemon=True).start()
+        threading.Thread(target=_watch, name=_THREAD_NAME, args=arguments, daemon=True).start()
 
 
 def _watch(job_id: str, job: JobInfo, grace_s: float) -> None:
     while (wait_s := due_in_s(job, grace_s)) > 0:
         time.sleep(min(wait_s, _PREEMPTIBLE_POLL_S if job.preemptible else _POLL_S))
-        with suppress(GuardError):  # the last answer stands
+        with suppress(GuardError):  # keep the last answer
             job = job_info(job_id)
-        if not job.going:
+        if not job.is_active:
             return
     os.kill(os.getpid(), signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""guard submit --slurm: writing the batch script, and handing it to sbatch."""
+"""`guard submit --slurm`: writing the batch script, and handing it to sbatch."""
 
 import math
 import os
@@ -11,19 +11,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from guard.core.errors import GuardError, StartError, UsageError
+from guard.core.errors import GuardError, UsageError
 from guard.policy.limits import limits_from
 from guard.provenance.redaction import redact_command, redact_text
 from guard.provenance.startup import StartupFacts
 from guard.runs.options import OPTIONS
-from guard.runs.run import checked_id, slug
-from guard.slurm.client import complaint, lead_s
+from guard.runs.run import RunsDirError, checked_id, slug
+from guard.slurm.client import error_message, lead_time_s
 from guard.slurm.requeue import slurm_dir
 from guard.supervisor.job import Job
 
-_LONGEST_WARNING_S = 65535  # that sbatch takes
+_MAX_SIGNAL_LEAD_S = 65535  # the most that sbatch --signal accepts
 _ANY_NODE_BYTES = 1 << 60  # the node's RAM is not known yet
-# Left by a step that this command was run in, they would pass for the new job's.
+# If guard submit runs inside a job step, the new job would mistake these for its own.
 _STEP_VARIABLES = ("SLURM_STEP_", "SLURM_STEPID", "SLURM_RESTART_COUNT")
 
 _SCRIPT = """\
@@ -44,44 +44,43 @@ srun --nodes="$SLURM_JOB_NUM_NODES" --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per
 """
 
 
-class Submitted(NamedTuple):
+class SbatchResult(NamedTuple):
     job_id: str | None  # sbatch --test-only submits nothing
     remarks: list[str]
 
 
-def submit_to_slurm(job: Job, *, gpus: int | None, sbatch_args: Sequence[str]) -> Submitted:
-    """Raises GuardError, for what guard exec would refuse too."""
-    theirs = _split(sbatch_args)
+def submit_to_slurm(job: Job, *, gpus: int | None, sbatch_args: Sequence[str]) -> SbatchResult:
+    """Submit the job. Raises GuardError if Slurm refuses it, or if `guard exec` would."""
+    users_options = _split(sbatch_args)
     script, secrets = batch_script(job)
     if shutil.which("sbatch") is None:
         raise GuardError("sbatch is not on PATH; --slurm works where Slurm jobs can be submitted")
     try:
         folder = slurm_dir(job.settings.runs_dir)
     except OSError as error:
-        where = job.settings.runs_dir
-        raise StartError(f"cannot write to {where}: {error.strerror}; see --runs-dir") from None
-    ours = [*_output_option(folder), *([f"--gres=gpu:{gpus}"] if gpus else [])]
+        raise RunsDirError(job.settings.runs_dir, error) from None
+    own_options = [*_output_option(folder), *([f"--gres=gpu:{gpus}"] if gpus else [])]
     environment = {k: v for k, v in job.environment.items() if not k.startswith(_STEP_VARIABLES)}
     done = subprocess.run(
-        ["sbatch", "--parsable", *ours, *theirs],  # of two, the later wins
+        ["sbatch", "--parsable", *own_options, *users_options],  # the later option wins
         input=os.fsencode(script),
         env=environment | secrets,
         capture_output=True,
     )
-    said = redact_text(complaint(done), job.command)
+    message = redact_text(error_message(done), job.command)
     job_id = os.fsdecode(done.stdout).strip().rpartition("\n")[2].partition(";")[0]
     if not job_id.isdecimal():
         if done.returncode:
-            raise GuardError(f"Slurm refused the job: {said}")
-        return Submitted(None, [said])
+            raise GuardError(f"Slurm refused the job: {message}")
+        return SbatchResult(None, [message])
     with suppress(OSError):
         (folder / f"{job_id}.sh").write_bytes(os.fsencode(script))
-    remarks = [f"sbatch: {said}"] if done.stderr.strip() or done.returncode else []
-    return Submitted(job_id, remarks)
+    remarks = [f"sbatch: {message}"] if done.stderr.strip() or done.returncode else []
+    return SbatchResult(job_id, remarks)
 
 
 def batch_script(job: Job) -> tuple[str, dict[str, str]]:
-    """The script, and the variables that carry its secrets: Slurm may archive a script."""
+    """The script, and variables for its secret arguments, since Slurm may archive scripts."""
     words = [sys.executable, "-P", "-m", "guard", "exec", *_options(job), "--", *job.command]
     quoted = []
     secrets: dict[str, str] = {}
@@ -93,7 +92,7 @@ def batch_script(job: Job) -> tuple[str, dict[str, str]]:
             quoted.append(f'"${{{name}:?a secret argument needs sbatch --export=ALL}}"')
     script = _SCRIPT.format(
         name=slug(job.name),
-        warning_s=min(math.ceil(lead_s(job.settings.grace)), _LONGEST_WARNING_S),
+        warning_s=min(math.ceil(lead_time_s(job.settings.grace)), _MAX_SIGNAL_LEAD_S),
         cwd=_quoted(str(job.cwd)),
         command=" ".join(quoted),
         unset=f"unset {' '.join(secrets)}\n" if secrets else "",
@@ -102,7 +101,7 @@ def batch_script(job: Job) -> tuple[str, dict[str, str]]:
 
 
 def _options(job: Job) -> list[str]:
-    """The settings as they are now, once they are known to be sound."""
+    """Check the job's settings, and return them as options for `guard exec`."""
     settings = job.settings
     limits_from(settings, _ANY_NODE_BYTES)
     StartupFacts(job.command, job.cwd, configs=settings.config, inputs=settings.input)
@@ -121,14 +120,14 @@ def _options(job: Job) -> list[str]:
 
 
 def _quoted(word: str) -> str:
-    """On one line: sbatch refuses a CRLF, and obeys a #PBS line even within quotes."""
+    """Quote for bash on one line: sbatch refuses a CRLF, and obeys a #PBS line even in quotes."""
     if word.isprintable():
         return shlex.quote(word)
     return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
 
 
 def _output_option(folder: Path) -> list[str]:
-    """A backslash turns off the %j in the whole path, so there the default has to do."""
+    """sbatch's --output. A backslash in the path would turn off %j, so then use the default."""
     if "\\" in str(folder) or "SBATCH_OUTPUT" in os.environ:
         return []
     return [f"--output={str(folder).replace('%', '%%')}/%j.out"]
