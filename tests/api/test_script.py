@@ -164,11 +164,11 @@ def test_in_any_order_of_calls_each_ranks_nth_answer_is_the_same(calls, signalle
     from torch.distributed import HashStore
 
     store, ranks, answers = HashStore(), [_Agreement() for _ in range(3)], [[], [], []]
-    for index, (rank, heard) in enumerate(calls):
-        answers[rank].append(ranks[rank].answer(store, heard and index >= signalled_at))
+    for index, (rank, requested) in enumerate(calls):
+        answers[rank].append(ranks[rank].answer(store, requested and index >= signalled_at))
     longest = max(answers, key=len)
     assert all(own == longest[: len(own)] for own in answers)
-    assert any(ranks[0].answer(store, heard=True) for _ in range(len(longest) + 1))
+    assert any(ranks[0].answer(store, requested=True) for _ in range(len(longest) + 1))
 
 
 def test_a_save_that_fails_leaves_the_old_file_and_no_draft(tmp_path):

@@ -1,1 +1,1 @@
-"""What a training script or a notebook may call. `guard` exports it."""
+"""The Python API for training scripts and notebooks. The `guard` package exports its names."""

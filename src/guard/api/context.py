@@ -1,4 +1,4 @@
-"""Where the calling process finds itself: under guard or not, and which rank it is."""
+"""The calling process's context: the run that it belongs to, if any, and its rank."""
 
 import os
 import sys
@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING
 
 from guard.core.text import guard_message
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a training loop's calls must need only the standard library
     from guard.api.recording import Recording
 
-recordings: "list[Recording]" = []  # of this process's open RunManifests, the newest last
+recordings: "list[Recording]" = []  # one for each open RunManifest in this process, newest last
 os.register_at_fork(after_in_child=recordings.clear)
 
 _warned: set[str] = set()
 
 
 def supervised_run() -> Path | None:
+    """The run's folder, if guard started this process."""
     folder = os.environ.get("GUARD_RUN_DIR")
     return Path(folder) if folder else None
 
@@ -39,14 +40,17 @@ def distributed() -> ModuleType | None:
 def is_first_rank() -> bool:
     if group := distributed():
         return bool(group.get_rank() == 0)
-    # A scheduler's own task numbers are no ranks: its tasks may be separate runs.
+    # A scheduler's task ids are not used as ranks, because its tasks may be separate runs.
     if os.environ.get("WORLD_SIZE", "1") == "1":
         return True
     return all(os.environ.get(name, "0") == "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))
 
 
 def warn_once(kind: str, message: str) -> None:
-    """Not through `warnings`, which a script may have turned into exceptions."""
+    """Print a warning to stderr, once for each `kind`.
+
+    The `warnings` module is not used, because a script may have turned warnings into exceptions.
+    """
     if kind not in _warned:
         _warned.add(kind)
         with suppress(OSError, ValueError):

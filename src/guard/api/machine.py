@@ -1,4 +1,4 @@
-"""The machine, for a script: what it has, whether it is fit to start on, and what fits in it."""
+"""Hardware functions for a script: the machine's profile, a check of limits, batch-size search."""
 
 import gc
 import operator
@@ -44,11 +44,11 @@ def assert_within_limits(
 ) -> None:
     """Raise ResourceLimitError if the machine is too full or too hot to start training.
 
-    Each limit is written as its flag is. Left out, it is the run's, or else that of guard.toml.
+    Each limit takes the same values as its flag, and defaults to the run's or else guard.toml's.
     """
     given = {"max-system-ram": max_system_ram, "min-disk": min_disk}
     flags = {name: str(value) for name, value in given.items() if value is not None}
-    if gpu_abort_temp is not None:  # the pause plays no part here, and must not contradict it
+    if gpu_abort_temp is not None:  # unset the pause limits, which could conflict with it
         flags |= {"gpu-abort-temp": str(gpu_abort_temp)}
         flags |= {"gpu-pause-temp": "none", "gpu-resume-temp": "none"}
     if reason := reason_not_to_start(_limits(flags), os.environ, Path.cwd()):
@@ -60,20 +60,24 @@ def calibrate_batch_size(
 ) -> int:
     """The largest candidate for which `trial_fn(size)` stays inside the RAM and VRAM targets.
 
-    `trial_fn` should take a few training steps. An exception other than running out of memory is
-    raised as it is. Raises ResourceLimitError if no candidate fits.
+    `trial_fn` should take a few training steps. An exception other than running out of memory
+    propagates. Raises ResourceLimitError if no candidate fits.
     """
     sizes = sorted(set(map(operator.index, candidates)))
     if not sizes or sizes[0] < 1 or repeats < 1:
         raise ValueError("give at least one candidate; each, and repeats, must be 1 or more")
     limits = _limits({})
 
-    def survives(size: int) -> bool:
+    def fits(size: int) -> bool:
         _release_memory()
-        return _completes(trial_fn, size) and _ram_held(limits) and _vram_held(limits)
+        return (
+            _completes(trial_fn, size)
+            and _ram_within_target(limits)
+            and _vram_within_target(limits)
+        )
 
     try:
-        largest = largest_fitting(sizes, survives, first=sizes[0], repeats=repeats)
+        largest = largest_fitting(sizes, fits, first=sizes[0], repeats=repeats)
     finally:
         _release_memory()
     if largest is None:
@@ -82,15 +86,17 @@ def calibrate_batch_size(
 
 
 def _limits(flags: dict[str, str]) -> Limits:
-    of_the_run: dict[str, RawValue] = {}
+    """The limits from `flags`, then the supervised run's options, then guard.toml."""
+    run_options: dict[str, RawValue] = {}
     if folder := context.supervised_run():
         with suppress(GuardError):
             options = RunFolder(folder).read_manifest().options
-            of_the_run = {name: options[name] for name in _LIMITS if name in options}
-    return limits_from(Settings(of_the_run | flags, Path.cwd()), SystemMemory().read().total_bytes)
+            run_options = {name: options[name] for name in _LIMITS if name in options}
+    return limits_from(Settings(run_options | flags, Path.cwd()), SystemMemory().read().total_bytes)
 
 
 def _completes(trial_fn: Callable[[int], object], size: int) -> bool:
+    """Run one trial. Returns False if it ran out of RAM or VRAM."""
     try:
         trial_fn(size)
     except MemoryError:
@@ -105,7 +111,7 @@ def _completes(trial_fn: Callable[[int], object], size: int) -> bool:
 
 
 def _release_memory() -> None:
-    """Free what the last trial left, and start the peaks afresh."""
+    """Free the last trial's memory, and reset the peak RAM and VRAM counters."""
     gc.collect()
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM, and nothing else
@@ -115,13 +121,14 @@ def _release_memory() -> None:
             cuda.reset_peak_memory_stats(device)
 
 
-def _ram_held(limits: Limits) -> bool:
+def _ram_within_target(limits: Limits) -> bool:
+    # psutil does not report peak RSS on Linux.
     status = procfs.fields(procfs.read("/proc/self/status"))
     target_bytes = limits.max_ram_bytes or ram_target_bytes(SystemMemory().read().total_bytes)
     return status.get("VmHWM", 0) - status.get("RssFile", 0) < target_bytes
 
 
-def _vram_held(limits: Limits) -> bool:
+def _vram_within_target(limits: Limits) -> bool:
     if (cuda := _cuda()) is None:
         return True
     fraction = limits.max_vram_fraction or VRAM_TARGET_FRACTION

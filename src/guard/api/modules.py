@@ -27,7 +27,7 @@ _NESTINGS = (
     *("", "state_dict.", "model.", "model_state_dict.", "model_state.", "net.", "network."),
     *("weights.", "state_dict.model.", "state_dict.net.", "model.state_dict."),
 )
-_WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")  # DDP's, and torch.compile's
+_WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")  # added by DDP and torch.compile
 _NOT_WEIGHTS = re.compile(r"optim|scheduler|scaler|sampler|rng_state|training_args|dl_state")
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
 _MAX_NAMED = 5
@@ -43,72 +43,85 @@ def load_modules(
     """
     import torch
 
-    own = {k: v for k, v in model.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
-    wanted = {reference: _listed(reference, prefixes) for reference, prefixes in sources.items()}
-    names = {reference: _own_names(own, prefixes) for reference, prefixes in wanted.items()}
-    _refuse_overlap(own, names)
+    state = {k: v for k, v in model.state_dict(keep_vars=True).items() if torch.is_tensor(v)}
+    wanted = {
+        reference: _normalize_prefixes(reference, prefixes)
+        for reference, prefixes in sources.items()
+    }
+    names = {reference: _model_names(state, prefixes) for reference, prefixes in wanted.items()}
+    _refuse_overlap(state, names)
     chosen: Tensors = {}
     for reference, prefixes in wanted.items():
-        fetch_run(Settings({}, Path.cwd()), context.runs_dir(), os.fspath(reference), _say)
+        fetch_run(
+            Settings({}, Path.cwd()), context.runs_dir(), os.fspath(reference), _print_message
+        )
         run, checkpoint = select(context.runs_dir(), os.fspath(reference))
         with materialized(run, checkpoint) as path:
-            saved = _unnested(_read(path, checkpoint), names[reference])
-        chosen |= _fitting(reference, saved, own, prefixes)
+            saved = _find_state_dict(_read_weights(path, checkpoint), names[reference])
+        chosen |= _match_tensors(reference, saved, state, prefixes)
     model.load_state_dict(chosen, strict=False)
     return names
 
 
-def _say(message: str) -> None:
+def _print_message(message: str) -> None:
     print(guard_message(message), file=sys.stderr)
 
 
-def _listed(reference: str, prefixes: str | Iterable[str]) -> list[str]:
+def _normalize_prefixes(reference: str, prefixes: str | Iterable[str]) -> list[str]:
     given = [prefixes] if isinstance(prefixes, str) else list(prefixes)
     if not given:
         raise UsageError(f'no prefix is given for {reference}; [""] takes all of it')
-    return [_plain(prefix.rstrip(".") + ".").rstrip(".") for prefix in given]
+    return [_unwrap(prefix.rstrip(".") + ".").rstrip(".") for prefix in given]
 
 
-def _own_names(own: Tensors, prefixes: list[str]) -> list[str]:
+def _model_names(state: Tensors, prefixes: list[str]) -> list[str]:
+    """The names of the model's tensors under `prefixes`, each of which must match some."""
     for prefix in prefixes:
-        if not _under(own, [prefix]):
-            raise UsageError(f"the model has nothing under {prefix!r}; it has {_tops(own)}")
-    return _under(own, prefixes)
+        if not _under(state, [prefix]):
+            raise UsageError(
+                f"the model has nothing under {prefix!r}; it has {_top_level_names(state)}"
+            )
+    return _under(state, prefixes)
 
 
-def _refuse_overlap(own: Tensors, names: dict[str, list[str]]) -> None:
+def _refuse_overlap(state: Tensors, names: dict[str, list[str]]) -> None:
     suppliers: dict[int, str] = {}  # by tensor, which two names share if they are tied
     for reference, listed in names.items():
         for name in listed:
-            if (other := suppliers.setdefault(id(own[name]), reference)) != reference:
+            if (other := suppliers.setdefault(id(state[name]), reference)) != reference:
                 raise UsageError(f"{name} would come from both {other} and {reference}")
 
 
-def _fitting(reference: str, saved: Tensors, own: Tensors, prefixes: list[str]) -> Tensors:
+def _match_tensors(reference: str, saved: Tensors, state: Tensors, prefixes: list[str]) -> Tensors:
+    """The saved value of each model tensor under `prefixes`. Raises GuardError on a mismatch."""
     from torch.nn.parameter import is_lazy
 
     # safetensors keeps tied weights under one of their names only.
-    by_tensor = {id(own[name]): saved[_plain(name)] for name in own if _plain(name) in saved}
+    by_tensor = {id(state[name]): saved[_unwrap(name)] for name in state if _unwrap(name) in saved}
     chosen = {
-        name: saved.get(_plain(name), by_tensor[id(own[name])])
-        for name in _under(own, prefixes)
-        if id(own[name]) in by_tensor
+        name: saved.get(_unwrap(name), by_tensor[id(state[name])])
+        for name in _under(state, prefixes)
+        if id(state[name]) in by_tensor
     }
     for prefix in prefixes:
         if not _under(chosen, [prefix]):
-            raise GuardError(f"{reference} has nothing for {prefix!r}; it has {_tops(saved)}")
-    if missing := [name for name in _under(own, prefixes) if name not in chosen]:
-        raise GuardError(f"{reference} lacks {_some(missing)}")
-    if extra := sorted(set(_under(saved, prefixes)) - set(map(_plain, own))):
-        raise GuardError(f"{reference} has {_some(extra)}, which the model lacks")
+            raise GuardError(
+                f"{reference} has nothing for {prefix!r}; it has {_top_level_names(saved)}"
+            )
+    if missing := [name for name in _under(state, prefixes) if name not in chosen]:
+        raise GuardError(f"{reference} lacks {_abbreviate(missing)}")
+    if extra := sorted(set(_under(saved, prefixes)) - set(map(_unwrap, state))):
+        raise GuardError(f"{reference} has {_abbreviate(extra)}, which the model lacks")
     for name, tensor in chosen.items():
-        if not is_lazy(own[name]) and tensor.shape != own[name].shape:
-            theirs, ours = list(tensor.shape), list(own[name].shape)
-            raise GuardError(f"{name} has the shape {theirs} in {reference}, but {ours} here")
+        if not is_lazy(state[name]) and tensor.shape != state[name].shape:
+            saved_shape, model_shape = list(tensor.shape), list(state[name].shape)
+            raise GuardError(
+                f"{name} has the shape {saved_shape} in {reference}, but {model_shape} here"
+            )
     return chosen
 
 
-def _read(path: Path, checkpoint: Checkpoint) -> Tensors:
+def _read_weights(path: Path, checkpoint: Checkpoint) -> Tensors:
     files = [path]
     if checkpoint.files is not None:
         members = [f.path for f in checkpoint.files if not _NOT_WEIGHTS.search(f.path)]
@@ -116,7 +129,7 @@ def _read(path: Path, checkpoint: Checkpoint) -> Tensors:
         files = safe or [path / name for name in members if name.endswith(_TORCH_SUFFIXES)]
     if not files:
         raise GuardError(f"{checkpoint.path} has no weights in a torch.save or safetensors file")
-    return {name: tensor for file in files for name, tensor in _flattened(_load(file), "")}
+    return {name: tensor for file in files for name, tensor in _flatten(_load(file), "")}
 
 
 def _load(file: Path) -> object:
@@ -137,42 +150,44 @@ def _load(file: Path) -> object:
         ) from error
 
 
-def _flattened(saved: Any, prefix: str) -> Iterator[tuple[str, "Tensor"]]:
+def _flatten(saved: Any, prefix: str) -> Iterator[tuple[str, "Tensor"]]:
     import torch
 
     for key, value in saved.items() if isinstance(saved, Mapping) else ():
         if torch.is_tensor(value):
-            yield _plain(f"{prefix}{key}"), value
+            yield _unwrap(f"{prefix}{key}"), value
         else:
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from _flatten(value, f"{prefix}{key}.")
 
 
-def _unnested(saved: Tensors, names: list[str]) -> Tensors:
-    """The part of a checkpoint that has the most of these names, or else any likely one."""
+def _find_state_dict(saved: Tensors, names: list[str]) -> Tensors:
+    """The nested part of a checkpoint that has the most of `names`, or else the likeliest."""
     parts = [
         {key.removeprefix(root): tensor for key, tensor in saved.items() if key.startswith(root)}
         for root in _NESTINGS
     ]
-    best = max(parts, key=lambda part: sum(_plain(name) in part for name in names))
-    if any(_plain(name) in best for name in names):
+    best = max(parts, key=lambda part: sum(_unwrap(name) in part for name in names))
+    if any(_unwrap(name) in best for name in names):
         return best
     return next(filter(None, parts[1:]), saved)
 
 
-def _plain(name: str) -> str:
+def _unwrap(name: str) -> str:
+    """A tensor's name without the parts that wrapper modules add."""
     return _WRAPPERS.sub("", name)
 
 
 def _under(names: Iterable[str], prefixes: list[str]) -> list[str]:
-    """`layers.1` takes `layers.1.weight`, but not `layers.10.weight`."""
+    """The names under a prefix: `layers.1` matches `layers.1.weight`, not `layers.10.weight`."""
     starts = tuple(f"{prefix}." if prefix else "" for prefix in prefixes)
-    return [name for name in names if f"{_plain(name)}.".startswith(starts)]
+    return [name for name in names if f"{_unwrap(name)}.".startswith(starts)]
 
 
-def _tops(names: Iterable[str]) -> str:
-    return _some(list(dict.fromkeys(_plain(name).partition(".")[0] for name in names))) or "none"
+def _top_level_names(names: Iterable[str]) -> str:
+    top_level = dict.fromkeys(_unwrap(name).partition(".")[0] for name in names)
+    return _abbreviate(list(top_level)) or "none"
 
 
-def _some(names: list[str]) -> str:
-    more = len(names) - _MAX_NAMED
-    return ", ".join(names[:_MAX_NAMED]) + f" and {more} more" * (more > 0)
+def _abbreviate(names: list[str]) -> str:
+    listed, more = ", ".join(names[:_MAX_NAMED]), len(names) - _MAX_NAMED
+    return f"{listed} and {more} more" if more > 0 else listed

@@ -65,10 +65,10 @@ class RunManifest:
             given = self._runs_dir
             runs_dir = real_path(os.path.expanduser(given)) if given else context.runs_dir()
             inputs = [os.fspath(path) for path in self._inputs]
-            self._recording = Recording(self._name, runs_dir, inputs)
+            self._recording = Recording(self._name, runs_dir, inputs, context.warn_once)
             context.recordings.append(self._recording)
         self._begun = True
-        if file and (recording := self._open()):
+        if file and (recording := self._active_recording()):
             recording.add_config(file)
         return self
 
@@ -76,14 +76,14 @@ class RunManifest:
         self, values: Mapping[str, Any] | None = None, /, *, step: Any = None, **named: Any
     ) -> None:
         """As `guard.log`."""
-        if recording := self._open():
-            recording.add_metrics(script.numbers(values, step, named))
+        if recording := self._active_recording():
+            recording.add_metrics(script.metric_fields(values, step, named))
         else:
             script.log(values, step=step, **named)
 
     def record_artifact_hash(self, path: PathLike, *, step: int | None = None) -> str:
         """Record a file or a folder as it is now, and return its SHA-256."""
-        if recording := self._open():
+        if recording := self._active_recording():
             return recording.add_artifact(Path(path), None if step is None else int(step))
         return sha256_of(Path(path))
 
@@ -96,7 +96,7 @@ class RunManifest:
         if not self._ended:
             self._end("completed", None, 0, [Path(out_dir)] if out_dir else [])
         if out_dir and self._recording:
-            _leave_copy(self._recording, Path(out_dir))
+            _copy_manifest(self._recording, Path(out_dir))
         return self.path
 
     def __enter__(self) -> Self:
@@ -111,19 +111,21 @@ class RunManifest:
         if not self._ended:
             self._end(*_outcome(error), [])
 
-    def _open(self) -> Recording | None:
+    def _active_recording(self) -> Recording | None:
+        """The recording to write to. None under `guard exec`, on other ranks and in a fork."""
         if self._ended or not self._begun:
             raise UsageError("this run is finalized" if self._ended else "call begin() first")
-        return self._recording if self._recording in context.recordings else None  # not in a fork
+        return self._recording if self._recording in context.recordings else None
 
     def _end(self, state: State, reason: Reason | None, code: int, folders: list[Path]) -> None:
-        if recording := self._open():
+        if recording := self._active_recording():
             recording.finish(state, reason, code, folders)
             context.recordings.remove(recording)
         self._ended = True
 
 
 def _outcome(error: BaseException | None) -> tuple[State, Reason | None, int]:
+    """The state, reason and return code of a run that ended with this exception, or none."""
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return "completed", None, 0
     if isinstance(error, KeyboardInterrupt):
@@ -142,7 +144,7 @@ def _config_file(config: object) -> ConfigFile:
                 data = file.read(MAX_CONFIG_BYTES + 1)
         except OSError as error:
             raise UsageError(f"cannot read the config {path}: {error.strerror}") from None
-    elif isinstance(plain := _plain(config), dict):
+    elif isinstance(plain := _to_json_types(config), dict):
         path, data = "given.json", jsonio.encode(plain, pretty=True)
     else:
         raise UsageError("a config is a mapping, a dataclass, a namespace or a file's path")
@@ -151,8 +153,8 @@ def _config_file(config: object) -> ConfigFile:
     return ConfigFile(path=path, data=data)
 
 
-def _plain(value: Any) -> object:
-    """Containers of any library as dicts and lists. What JSON cannot hold becomes its text."""
+def _to_json_types(value: Any) -> object:
+    """Convert any library's containers to dicts and lists. JSON encodes the rest as text."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif isinstance(value, Namespace | SimpleNamespace):
@@ -160,18 +162,18 @@ def _plain(value: Any) -> object:
     elif hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _to_json_types(item) for key, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return [_plain(item) for item in value]
+        return [_to_json_types(item) for item in value]
     return value
 
 
-def _leave_copy(recording: Recording, folder: Path) -> None:
-    """With absolute paths, so that `guard verify FOLDER` finds the files."""
+def _copy_manifest(recording: Recording, folder: Path) -> None:
+    """Copy the manifest to `folder`, with absolute paths so that `guard verify FOLDER` works."""
     run, manifest, copy = recording.run, recording.manifest, RunFolder(real_path(folder))
     if copy.path == run.path:
         return
-    if copy.manifest_file.exists() and not _is_a_copy(copy):
+    if copy.manifest_file.exists() and not _has_copied_manifest(copy):
         context.warn_once(str(folder), f"{copy.manifest_file} is something else, and is kept.")
         return
 
@@ -191,7 +193,7 @@ def _leave_copy(recording: Recording, folder: Path) -> None:
     )
 
 
-def _is_a_copy(folder: RunFolder) -> bool:
+def _has_copied_manifest(folder: RunFolder) -> bool:
     try:
         return folder.read_manifest().run_id != folder.id and not folder.events_file.exists()
     except RecordError:

@@ -1,4 +1,4 @@
-"""The plain functions of the API. Each works with or without guard, on any rank."""
+"""Functions for a training script. Each works with or without guard, on any rank."""
 
 import json
 import math
@@ -8,7 +8,6 @@ import random
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, SupportsIndex
@@ -17,18 +16,17 @@ from guard.api import context
 from guard.core.atomic import sync_folder
 from guard.core.errors import UsageError
 from guard.runs import markers
-from guard.runs.markers import SELF_RESUMING
 
 
 def log(values: Mapping[str, Any] | None = None, /, *, step: Any = None, **named: Any) -> None:
     """Record metrics: `log(step=10, loss=loss)`, or `log({"val/acc": 0.9}, step=10)`.
 
-    A value is a number or a tensor of one. It does nothing outside a run, and on ranks but 0.
+    A value is a number or a one-element tensor. Does nothing outside a run, or on ranks above 0.
     """
     path = os.environ.get("GUARD_METRICS_FILE")
     if not (path or context.recordings) or not context.is_first_rank():
         return
-    fields = numbers(values, step, named)
+    fields = metric_fields(values, step, named)
     if context.recordings:
         context.recordings[-1].add_metrics(fields)
     elif path:
@@ -40,7 +38,7 @@ def log(values: Mapping[str, Any] | None = None, /, *, step: Any = None, **named
 
 
 def output_dir(default: str | os.PathLike[str] = "output") -> Path:
-    """The run's own folder for checkpoints and results; outside a run, `default`. It exists."""
+    """Create and return the run's folder for checkpoints and results; outside a run, `default`."""
     if context.recordings:
         folder = context.recordings[-1].run.output_dir
     else:
@@ -56,7 +54,7 @@ def checkpoint() -> Path | None:
     """
     if run := context.supervised_run():
         with suppress(OSError):
-            (run / SELF_RESUMING).touch()
+            (run / markers.SELF_RESUMING).touch()
     path = os.environ.get("GUARD_CHECKPOINT")
     return Path(path) if path else None
 
@@ -84,9 +82,13 @@ def seed_everything(seed: SupportsIndex) -> int:
         raise UsageError(f"the seed is {number}; NumPy needs one from 0 to {2**32 - 1}")
     random.seed(number)
     if find_spec("numpy"):
-        import_module("numpy.random").seed(number)
+        import numpy.random
+
+        numpy.random.seed(number)
     if find_spec("torch"):
-        import_module("torch").manual_seed(number)
+        import torch
+
+        torch.manual_seed(number)
     if context.recordings:
         context.recordings[-1].update(seed=number)
     elif (run := context.supervised_run()) and context.is_first_rank():
@@ -94,40 +96,42 @@ def seed_everything(seed: SupportsIndex) -> int:
     return number
 
 
-def numbers(
+def metric_fields(
     values: Mapping[str, Any] | None, step: Any, named: dict[str, Any]
 ) -> dict[str, object]:
-    """The arguments of `log` as strict JSON. What is no number costs a warning, not the run."""
+    """The arguments of `log` as strict JSON. A non-numeric value is dropped with a warning."""
     if values is not None and not isinstance(values, Mapping):
         context.warn_once("name", "a value with no name is not logged; write guard.log(loss=…).")
         values = None
-    return dict(_numbers({**(values or {}), **named, **({} if step is None else {"step": step})}))
+    return dict(_flatten({**(values or {}), **named, **({} if step is None else {"step": step})}))
 
 
-def _numbers(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+def _flatten(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in values.items():
         name = f"{prefix}{key}"
         if isinstance(value, Mapping):
-            yield from _numbers(value, f"{name}/")
+            yield from _flatten(value, f"{name}/")
         elif value is not None:
             try:
                 item = value.item() if hasattr(value, "item") else value
                 number = int(item) if isinstance(item, int) else float(item)
                 yield name, number if math.isfinite(number) else json.dumps(number)
-            except Exception:  # each library has its own, and none is worth the run
+            except Exception:  # the type depends on the library, and logging must not fail
                 context.warn_once("number", f"{name} is not one number, so it is not logged.")
 
 
 def _write(obj: object, path: Path) -> None:
-    # Unlike core.atomic's drafts, this one is named after the checkpoint, which is how a stop
-    # knows that a save is under way and waits for it.
+    # Unlike core.atomic's temporary files, this one is named after the checkpoint, so that the
+    # supervisor sees a save in progress and waits for it during a stop.
     draft = path.with_name(f".{path.name}.tmp-{os.getpid()}{os.urandom(2).hex()}")
     try:
         with draft.open("xb") as file:
             if isinstance(obj, bytes):
                 file.write(obj)
             else:
-                import_module("torch").save(obj, file)
+                import torch
+
+                torch.save(obj, file)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
