@@ -1,4 +1,4 @@
-"""The looking commands, on runs that the real supervisor is writing."""
+"""The commands that inspect a run, while a real supervisor is writing it."""
 
 import subprocess
 

@@ -11,8 +11,8 @@ from guard.core import clock, jsonio
 from guard.core.units import GIB
 from guard.metrics.history import Point, to_record
 from guard.runs.records import Attempt, Event, Gpu, Reason
-from guard.views.status import view_run
-from guard.views.thinning import STRETCHES, thin
+from guard.views.plots import BINS, downsample
+from guard.views.run_view import view_run
 from guard.views.timeline import Curve, read_timeline
 
 from support.records import add_checkpoint, make_run, update
@@ -72,7 +72,7 @@ def test_energy_is_integrated_over_all_cards_and_not_across_gaps(project):
     timeline = read_timeline(view_run(run))
     assert timeline.energy_kwh == pytest.approx((300 * 10 + 400 * 10 + 300 * 10) / 3.6e6)
     assert (timeline.pauses, timeline.gaps) == ([(10, 20)], [(30, 40), (50, 5000)])
-    drawn = thin(timeline.readings["power"]).mean
+    drawn = downsample(timeline.readings["power"]).mean
     nan = math.nan
     np.testing.assert_equal(drawn, [200, 400, 400, 400, nan, 300, nan, 300, 300, nan, 300])
 
@@ -81,9 +81,9 @@ def test_thinning_keeps_the_highest_and_the_lowest():
     series = Curve()
     for x in range(20_000):
         series.add(x, {777: -5, 778: math.inf}.get(x, 1), 0, peak=9 if x == 12_345 else None)
-    thinned = thin(series)
-    assert len(thinned.x) == STRETCHES
-    assert (thinned.low.min(), thinned.high.max()) == (-5, 9)
+    binned = downsample(series)
+    assert len(binned.x) == BINS
+    assert (binned.low.min(), binned.high.max()) == (-5, 9)
 
 
 def test_a_week_makes_a_small_page_with_its_peak_pauses_and_energy(project):

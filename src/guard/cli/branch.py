@@ -5,9 +5,12 @@ from typing import Any
 
 import click
 
-from guard.cli.common import say
+from guard.cli.common import print_lines, say
 from guard.cli.run_options import (
+    OPTIONS_BEFORE_SCRIPT,
     RunCommand,
+    as_start_errors,
+    command_argument,
     dry_run_option,
     fetch,
     given_flags,
@@ -15,7 +18,6 @@ from guard.cli.run_options import (
     open_session,
     runs_dir_of,
     secret_option,
-    starting,
 )
 from guard.core.errors import UsageError
 from guard.launch import backup
@@ -53,24 +55,24 @@ def branch(
     Example:
       guard branch baseline@4000 -- --lr 1e-4
     """
-    flags, supplied = given_flags(parameters), Secrets(secrets)
+    flags, secret_values = given_flags(parameters), Secrets(secrets)
     if reference and reference.startswith("-"):  # `guard branch -- --lr 1e-4`
         arguments = (reference, *arguments)
         reference = None
     if put_back:
         if arguments or dry_run:
             raise UsageError("--put-back takes only a run")
-        _put_back(find_run(runs_dir_of(flags), reference))
+        _restore_backup(find_run(runs_dir_of(flags), reference))
         return
-    with starting(), ExitStack() as stack:
+    with as_start_errors(), ExitStack() as stack:
         fetch(flags, reference)
         origin = BranchPoint(*select(runs_dir_of(flags), reference))
-        planning = branch_plan(origin, list(arguments), flags, supplied, in_place=in_place)
+        planning = branch_plan(origin, list(arguments), flags, secret_values, in_place=in_place)
         if dry_run:
-            click.echo("\n".join(plan_lines(stack.enter_context(planning))))
+            print_lines(plan_lines(stack.enter_context(planning)))
             return
         session = stack.enter_context(open_session(flags))
-        outcome = run_branch(session, origin, stack.enter_context(planning), supplied)
+        outcome = run_branch(session, origin, stack.enter_context(planning), secret_values)
     session.exit_as(outcome)
 
 
@@ -83,13 +85,13 @@ class _EvalCommand(RunCommand):
 
         def past_options(at: int) -> int:
             while at < len(args) and args[at].startswith("-") and args[at] != "--":
-                at += 1 + (args[at] in take_values)
+                at += 2 if args[at] in take_values else 1
             return at
 
         at = past_options(0)
         if at < len(args) and args[at] != "--":
             end = past_options(at + 1)
-            rest = args[end + (args[end : end + 1] == ["--"]) :]
+            rest = args[end + 1 :] if args[end : end + 1] == ["--"] else args[end:]
             args = [*args[:at], *args[at + 1 : end], args[at], *rest]
         return super().parse_args(ctx, args)
 
@@ -98,10 +100,10 @@ class _EvalCommand(RunCommand):
     "eval",
     cls=_EvalCommand,
     without=("restart", "self-resuming"),
-    context_settings={"allow_interspersed_args": False},
+    context_settings=OPTIONS_BEFORE_SCRIPT,
 )
 @click.argument("reference", metavar="RUN[@STEP]")
-@click.argument("command", nargs=-1, required=True, metavar="SCRIPT_OR_COMMAND [ARGS]...")
+@command_argument
 @dry_run_option
 @in_place_option
 def evaluate(
@@ -117,19 +119,19 @@ def evaluate(
       guard eval baseline@best score.py --weights {checkpoint} --out {output_dir}
     """
     flags = given_flags(parameters)
-    with starting(), ExitStack() as stack:
+    with as_start_errors(), ExitStack() as stack:
         fetch(flags, reference)
         origin = BranchPoint(*select(runs_dir_of(flags), reference))
         planning = eval_plan(origin, list(command), flags, in_place=in_place)
         if dry_run:
-            click.echo("\n".join(plan_lines(stack.enter_context(planning))))
+            print_lines(plan_lines(stack.enter_context(planning)))
             return
         session = stack.enter_context(open_session(flags))
         outcome = run_eval(session, origin, stack.enter_context(planning))
     session.exit_as(outcome)
 
 
-def _put_back(run: RunFolder) -> None:
+def _restore_backup(run: RunFolder) -> None:
     if not backup.has_pending_backup(run):
         say(f"{run.id} has nothing to put back.")
         return

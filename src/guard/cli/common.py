@@ -1,18 +1,27 @@
-"""Options and output that commands share."""
+"""What commands share: common options, printing, and the progress bar."""
 
 import os
 import sys
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
 from guard.core import jsonio
 from guard.core.errors import UsageError
 from guard.core.paths import real_path
+from guard.core.progress import OnProgress
 from guard.core.text import guard_message, printable
 from guard.runs.lookup import default_runs_dir
 from guard.runs.settings import Settings
+
+Callback = TypeVar("Callback", bound=Callable[..., Any])  # the function of a click command
+
+_RUN_HELP = "RUN is an id, a unique prefix, a name or a folder. Left out, it is the newest run."
+_PROGRESS_DELAY_S = 0.7  # quicker work shows no bar, and never pays for importing rich
 
 
 def _runs_dir(ctx: click.Context, param: click.Parameter, flag: str | None) -> Path:
@@ -21,7 +30,7 @@ def _runs_dir(ctx: click.Context, param: click.Parameter, flag: str | None) -> P
     try:
         return Settings({}, Path.cwd()).runs_dir
     except UsageError as error:  # a typo in guard.toml must not keep anyone from stopping a run
-        say(f"warning: {error}")
+        warn(str(error))
         return default_runs_dir(Path.cwd())
 
 
@@ -36,13 +45,29 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 run_argument = click.argument("reference", metavar="[RUN]", required=False)
 
 
+def with_run_help(callback: Callback) -> Callback:
+    """Replace {RUN} in a command's docstring with the explanation of its RUN argument."""
+    callback.__doc__ = callback.__doc__ and callback.__doc__.replace("{RUN}", _RUN_HELP)
+    return callback
+
+
 def say(*lines: str) -> None:
-    """guard's own words, which go to stderr."""
+    """Print a message of guard's own to stderr."""
     click.echo(guard_message(*lines), err=True)
 
 
+def warn(text: str, *more_lines: str) -> None:
+    say(f"warning: {text}", *more_lines)
+
+
+def print_styled(lines: Iterable[str]) -> None:
+    """Print lines that `views.text` has escaped and styled. Only a terminal gets the colours."""
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    click.echo("\n".join(lines), color=False if plain else None)
+
+
 def print_lines(lines: Iterable[str]) -> None:
-    """Print to stdout, with control characters spelled out."""
+    """Print plain lines to stdout, with control characters escaped."""
     for line in lines:
         click.echo(printable(line))
 
@@ -50,3 +75,45 @@ def print_lines(lines: Iterable[str]) -> None:
 def print_json(value: object, *, pretty: bool = True) -> None:
     sys.stdout.buffer.write(jsonio.encode(value, pretty=pretty))
     sys.stdout.buffer.flush()
+
+
+@contextmanager
+def progress_bar() -> Iterator[OnProgress]:
+    """Yield a progress callback. The bar shows only on a terminal, after a delay, and is erased."""
+    first_report: float | None = None
+    draw: OnProgress | None = None
+
+    def report(label: str, done_bytes: int, total_bytes: int) -> None:
+        nonlocal first_report, draw
+        first_report = first_report or time.monotonic()
+        if (
+            draw is None
+            and time.monotonic() - first_report > _PROGRESS_DELAY_S
+            and sys.stderr.isatty()
+        ):
+            draw = stack.enter_context(_rich_bar())
+        if draw:
+            draw(label, done_bytes, total_bytes)
+
+    with ExitStack() as stack:
+        yield report
+
+
+@contextmanager
+def _rich_bar() -> Iterator[OnProgress]:
+    from rich import console, progress
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
+        task = bar.add_task("")
+        yield lambda label, done, total: bar.update(
+            task, description=printable(label), completed=done, total=total
+        )

@@ -1,9 +1,5 @@
 """guard pause, resume and stop."""
 
-import os
-import signal
-import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +8,20 @@ import click
 from guard.cli.common import run_argument, runs_dir_option, say
 from guard.cli.run_options import (
     RunCommand,
+    as_start_errors,
     fetch,
     given_flags,
     in_place_option,
     open_session,
     runs_dir_of,
     secret_option,
-    starting,
 )
 from guard.core.errors import GuardError, UsageError
 from guard.daemon.queue_commands import cancel_if_queued
-from guard.launch.lock import lock_holder
-from guard.runs.lookup import all_runs, find_run
-from guard.runs.nodes import other_nodes
-from guard.runs.records import LIVE_STATES, Supervisor
-from guard.runs.run import RecordError, RunFolder, liveness
-from guard.supervisor.control import Action, ask
+from guard.manage.control import cancel_restart, run_to_control, send_request, wait_until_ended
+from guard.runs.records import LIVE_STATES
+from guard.runs.run import RunFolder
+from guard.supervisor.control import Action
 from guard.supervisor.recovery import read_or_recover
 from guard.supervisor.summary import closing_message
 
@@ -38,7 +32,7 @@ from guard.supervisor.summary import closing_message
 @runs_dir_option
 def pause(reference: str | None, release_gpu: bool, runs_dir: Path) -> None:
     """Freeze every process of a run, until guard resume."""
-    order(run_to_change(runs_dir, reference), "release-gpu" if release_gpu else "pause")
+    _request(run_to_control(runs_dir, reference), "release-gpu" if release_gpu else "pause")
 
 
 @click.command(cls=RunCommand, without=("name", "input"))
@@ -66,28 +60,28 @@ def resume(
     from guard.launch.run_job import Steps, run_job
     from guard.runs.pick import find_run_and_pick
 
-    flags, supplied = given_flags(parameters), Secrets(secrets)
+    flags, secret_values = given_flags(parameters), Secrets(secrets)
     runs_dir = runs_dir_of(flags)
-    with starting():
+    with as_start_errors():
         fetch(flags, reference)
     run, pick = (
         find_run_and_pick(runs_dir, reference)
         if reference
-        else (run_to_change(runs_dir, None), None)
+        else (run_to_control(runs_dir, None), None)
     )
-    with starting():
+    with as_start_errors():
         take_over_run(run, say)
     if read_or_recover(run).state in LIVE_STATES:
         if pick is not None or flags.keys() - {"runs-dir", "quiet"}:
             raise GuardError(f"{run.id} is live, so it keeps its settings; first: guard stop")
-        order(run, "resume")
+        _request(run, "resume")
         return
     as_now = list(flags.get("config", ()))
     request = Resume(run=run, pick=pick, configs_as_now=as_now, in_place=in_place, by_user=True)
-    with starting():
-        job = job_to_resume(run, flags, supplied)
+    with as_start_errors():
+        job = job_to_resume(run, flags, secret_values)
         with open_session(flags) as session:
-            outcome = run_job(session, job, Steps(resume=request, secrets=supplied))
+            outcome = run_job(session, job, Steps(resume=request, secrets=secret_values))
     session.exit_as(outcome)
 
 
@@ -108,70 +102,17 @@ def stop(
     """
     if after_checkpoint and now:
         raise UsageError("give either --after-checkpoint or --now")
-    run = run_to_change(runs_dir, reference)
+    run = run_to_control(runs_dir, reference)
     if cancel_if_queued(run):
         say(f"cancelled {run.id}, which was waiting in the queue.")
         return
-    if _call_off_restart(run):
-        while not no_wait and _resumer(run):
-            time.sleep(0.1)
+    if cancel_restart(run, wait=not no_wait):
         say(f"{run.id} will not be restarted.")
         return
-    order(run, "kill" if now else "stop-after-checkpoint" if after_checkpoint else "stop")
-    if no_wait:
-        return
-    while (manifest := read_or_recover(run)).state in LIVE_STATES:
-        time.sleep(0.1)
-    say(*closing_message(run, manifest))
+    _request(run, "kill" if now else "stop-after-checkpoint" if after_checkpoint else "stop")
+    if not no_wait:
+        say(*closing_message(run, wait_until_ended(run)))
 
 
-def run_to_change(runs_dir: Path, reference: str | None) -> RunFolder:
-    """The run named; or else the only one that is live, or about to be; or else the newest."""
-    if reference is not None:
-        return find_run(runs_dir, reference)
-    live = []
-    for run in all_runs(runs_dir):
-        with suppress(RecordError):
-            is_locked = os.path.exists(run.lock_file)
-            if (is_locked and read_or_recover(run).state in LIVE_STATES) or _resumer(run):
-                live.append(run)
-    if len(live) > 1:
-        raise UsageError("\n".join(["several runs are live; name one:", *(r.id for r in live)]))
-    return live[0] if live else find_run(runs_dir, None)
-
-
-def _resumer(run: RunFolder) -> int | None:
-    """The pid of a guard that is between two attempts at the run."""
-    claim = lock_holder(run)
-    return claim.by.process.pid if claim and claim.purpose == "resume" else None
-
-
-def _call_off_restart(run: RunFolder) -> bool:
-    if pid := _resumer(run):
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGTERM)
-    return pid is not None
-
-
-def order(run: RunFolder, action: Action) -> None:
-    manifest = read_or_recover(run)
-    if manifest.state not in LIVE_STATES:
-        raise GuardError(f"{run.id} has ended ({manifest.state})")
-    supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
-    if supervisor is None or supervisor.control is None:
-        raise GuardError(f"{run.id} has no guard process to ask")
-    if liveness(run, supervisor) == "elsewhere":
-        hosts = dict.fromkeys([supervisor.host, *(n.host for n in manifest.nodes if n.host)])
-        if (supervisor := _node_here(run)) is None:
-            raise GuardError(f"{run.id} runs on {', '.join(hosts)}; control it from there")
-    say(f"{run.id}: {ask(supervisor, action)}")
-
-
-def _node_here(run: RunFolder) -> Supervisor | None:
-    """The guard of one of the run's other nodes, which passes on what it is asked."""
-    for node in other_nodes(run).values():
-        manifest = read_or_recover(node)
-        supervisor = manifest.attempts[-1].supervisor
-        if manifest.state in LIVE_STATES and supervisor and liveness(node, supervisor) == "alive":
-            return supervisor
-    return None
+def _request(run: RunFolder, action: Action) -> None:
+    say(f"{run.id}: {send_request(run, action)}")

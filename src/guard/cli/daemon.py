@@ -1,20 +1,13 @@
-"""guard daemon.
-
-guard service.
-"""
+"""guard daemon and guard service."""
 
 import re
-from collections.abc import Callable
 from importlib.util import find_spec
-from typing import TypeVar
 
 import click
 
-from guard.cli.common import say
+from guard.cli.common import Callback, say, warn
 from guard.core.errors import UsageError
 from guard.daemon import systemd
-
-F = TypeVar("F", bound=Callable[..., None])
 
 _OPTIONS = (
     click.option(
@@ -38,13 +31,14 @@ _OPTIONS = (
 )
 
 
-def daemon_options(command: F) -> F:
+def _daemon_options(command: Callback) -> Callback:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
 
 
-def metrics_address(typed: str | None) -> tuple[str, int] | None:
+def _metrics_address(typed: str | None) -> tuple[str, int] | None:
+    """The host and port of --metrics. Raises UsageError if the prometheus extra is missing."""
     if typed is None:
         return None
     match = re.fullmatch(r"(?:\[([^\]]+)\]:|([^:\s]*):)?([0-9]{1,5})", typed.strip())
@@ -56,7 +50,7 @@ def metrics_address(typed: str | None) -> tuple[str, int] | None:
 
 
 @click.command()
-@daemon_options
+@_daemon_options
 def daemon(cpu_jobs: int, share_with: tuple[str, ...], metrics: str | None) -> None:
     """Start queued jobs as the machine has room for them.
 
@@ -67,12 +61,10 @@ def daemon(cpu_jobs: int, share_with: tuple[str, ...], metrics: str | None) -> N
     Example:
       guard daemon --metrics 9477
     """
-    from guard.daemon.main import (
-        DaemonOptions,
-        serve,  # which guard --help is spared
-    )
+    # Imported here, so that guard --help does not load the daemon.
+    from guard.daemon.main import DaemonOptions, serve
 
-    serve(DaemonOptions(cpu_jobs, share_with, metrics_address(metrics)))
+    serve(DaemonOptions(cpu_jobs, share_with, _metrics_address(metrics)))
 
 
 @click.group()
@@ -81,7 +73,7 @@ def service() -> None:
 
 
 @service.command()
-@daemon_options
+@_daemon_options
 @click.option("--print", "only_print", is_flag=True, help="Print the unit, and change nothing.")
 def install(
     cpu_jobs: int, share_with: tuple[str, ...], metrics: str | None, only_print: bool
@@ -95,7 +87,7 @@ def install(
       guard service install --metrics 9477
     """
     arguments = [f"--cpu-jobs={cpu_jobs}", *(f"--share-with={name}" for name in share_with)]
-    if metrics_address(metrics):
+    if _metrics_address(metrics):
         arguments.append(f"--metrics={metrics}")
     if only_print:
         click.echo(systemd.unit_text(arguments), nl=False)
@@ -103,8 +95,8 @@ def install(
     systemd.install(arguments)
     say(f"installed {systemd.unit_file()}, and the daemon is running.")
     if not systemd.lingers():
-        say(
-            "warning: the daemon and its jobs will stop when you log out, and not start at boot.",
+        warn(
+            "the daemon and its jobs will stop when you log out, and not start at boot.",
             "To keep them running: loginctl enable-linger",
         )
 

@@ -1,21 +1,23 @@
 """guard exec."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import click
 
-from guard.cli.progress import progress_bar
-from guard.cli.run_options import RunCommand, given_flags, starting
+from guard.cli.common import progress_bar
+from guard.cli.run_options import (
+    OPTIONS_BEFORE_SCRIPT,
+    RunCommand,
+    as_start_errors,
+    command_argument,
+    typed_job,
+)
 from guard.launch.run_job import run_job
-from guard.runs.settings import Settings
-from guard.supervisor.job import Job
 from guard.supervisor.session import Session
 
 
-@click.command("exec", cls=RunCommand, context_settings={"allow_interspersed_args": False})
-@click.argument("command", nargs=-1, required=True, metavar="SCRIPT_OR_COMMAND [ARGS]...")
+@click.command("exec", cls=RunCommand, context_settings=OPTIONS_BEFORE_SCRIPT)
+@command_argument
 @click.option(
     "--run-id",
     metavar="ID",
@@ -33,8 +35,7 @@ def execute(command: tuple[str, ...], run_id: str | None, **parameters: Any) -> 
       guard exec train.py --lr 3e-4
       guard exec --max-ram 12G torchrun --nproc-per-node 2 train.py
     """
-    settings = Settings(given_flags(parameters), Path.cwd())
-    job = Job(command=list(command), settings=settings, environment=dict(os.environ), run_id=run_id)
-    with starting(), Session(quiet=settings.quiet, progress=progress_bar) as session:
+    job = typed_job(command, parameters, run_id)
+    with as_start_errors(), Session(quiet=job.settings.quiet, progress=progress_bar) as session:
         outcome = run_job(session, job)
     session.exit_as(outcome)

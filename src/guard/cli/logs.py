@@ -5,10 +5,14 @@ from pathlib import Path
 
 import click
 
-from guard.cli.common import run_argument, runs_dir_option, say
+from guard.cli.common import (
+    run_argument,
+    runs_dir_option,
+    say,
+    with_run_help,
+)
 from guard.runs.lookup import find_run
-from guard.views.logs import read_output
-from guard.views.status import log_folder
+from guard.views.logs import log_folder, read_output
 
 
 @click.command()
@@ -16,10 +20,11 @@ from guard.views.status import log_folder
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the run ends.")
 @click.option("--node", type=int, default=0, metavar="N", help="That node's, of a run on several.")
 @runs_dir_option
+@with_run_help
 def logs(reference: str | None, follow: bool, node: int, runs_dir: Path) -> None:
     """Print what a run's script printed, byte for byte.
 
-    RUN is an id, a unique prefix, a name or a folder. Left out, it is the newest run.
+    {RUN}
 
     \b
     Example:

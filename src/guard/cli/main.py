@@ -1,9 +1,12 @@
-"""The `guard` command. A subcommand's module is imported only when it is used."""
+"""The `guard` command: the list of subcommands, and how errors become exit statuses.
+
+To add a subcommand, write its click command in a module of this package, list its name in
+`_SECTIONS`, and import it in `_load`.
+"""
 
 import os
 import signal
 import sys
-from importlib import import_module
 
 import click
 
@@ -11,65 +14,91 @@ from guard.core import __version__
 from guard.core.errors import GuardError
 from guard.core.text import guard_message
 
-# Section of --help → command → where its click command is defined, under guard.cli.
-_COMMANDS = {
-    "Run": {
-        "exec": "exec:execute",
-        "pause": "control:pause",
-        "resume": "control:resume",
-        "stop": "control:stop",
-        "branch": "branch:branch",
-        "eval": "branch:evaluate",
-    },
-    "Look": {
-        "status": "status:status",
-        "ls": "ls:ls",
-        "show": "show:show",
-        "logs": "logs:logs",
-        "top": "top:top",
-        "report": "report:report",
-        "diff": "diff:diff",
-        "which": "which:which",
-    },
-    "Prove": {"verify": "verify:verify", "replay": "replay:replay"},
-    "Keep": {
-        "store": "store:store",
-        "push": "remote:push",
-        "pull": "remote:pull",
-        "rm": "rm:rm",
-    },
-    "Machine": {
-        "profile": "profile:profile",
-        "calibrate": "calibrate:calibrate",
-        "daemon": "daemon:daemon",
-        "submit": "queue:submit",
-        "queue": "queue:queue",
-        "service": "daemon:service",
-    },
+# The commands, in the order and under the headings of `guard --help`.
+_SECTIONS = {
+    "Run": ("exec", "pause", "resume", "stop", "branch", "eval"),
+    "Look": ("status", "ls", "show", "logs", "top", "report", "diff", "which"),
+    "Prove": ("verify", "replay"),
+    "Keep": ("store", "push", "pull", "rm"),
+    "Machine": ("profile", "calibrate", "daemon", "submit", "queue", "service"),
 }
-_TARGETS = {name: target for section in _COMMANDS.values() for name, target in section.items()}
 
 
-class _Commands(click.Group):
+def _load(name: str) -> click.Command:
+    """Import one command. Each has its own import, so that none pays for another's modules."""
+    command: click.Command
+    match name:
+        case "exec":
+            from guard.cli.exec import execute as command
+        case "pause":
+            from guard.cli.control import pause as command
+        case "resume":
+            from guard.cli.control import resume as command
+        case "stop":
+            from guard.cli.control import stop as command
+        case "branch":
+            from guard.cli.branch import branch as command
+        case "eval":
+            from guard.cli.branch import evaluate as command
+        case "status":
+            from guard.cli.status import status as command
+        case "ls":
+            from guard.cli.ls import ls as command
+        case "show":
+            from guard.cli.show import show as command
+        case "logs":
+            from guard.cli.logs import logs as command
+        case "top":
+            from guard.cli.top import top as command
+        case "report":
+            from guard.cli.report import report as command
+        case "diff":
+            from guard.cli.verify import diff as command
+        case "which":
+            from guard.cli.verify import which as command
+        case "verify":
+            from guard.cli.verify import verify as command
+        case "replay":
+            from guard.cli.replay import replay as command
+        case "store":
+            from guard.cli.store import store as command
+        case "push":
+            from guard.cli.remote import push as command
+        case "pull":
+            from guard.cli.remote import pull as command
+        case "rm":
+            from guard.cli.rm import rm as command
+        case "profile":
+            from guard.cli.profile import profile as command
+        case "calibrate":
+            from guard.cli.calibrate import calibrate as command
+        case "daemon":
+            from guard.cli.daemon import daemon as command
+        case "submit":
+            from guard.cli.queue import submit as command
+        case "queue":
+            from guard.cli.queue import queue as command
+        case "service":
+            from guard.cli.daemon import service as command
+        case _:
+            raise LookupError(f"{name} is in _SECTIONS, but _load does not import it")
+    return command
+
+
+class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_TARGETS)
+        return [name for names in _SECTIONS.values() for name in names]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return _load(cmd_name) if cmd_name in _TARGETS else None
+        return _load(cmd_name) if cmd_name in self.list_commands(ctx) else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, names in _COMMANDS.items():
+        for title, names in _SECTIONS.items():
             with formatter.section(title):
                 formatter.write_dl([(f"{n:9}", _load(n).get_short_help_str(66)) for n in names])
 
 
-def _load(name: str) -> click.Command:
-    module, _, attribute = _TARGETS[name].partition(":")
-    command: click.Command = getattr(import_module(f"guard.cli.{module}"), attribute)
-    return command
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="guard")
 def guard() -> None:
     """Supervise a training run: protect the machine, keep the checkpoints, record it all.

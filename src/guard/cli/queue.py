@@ -1,21 +1,16 @@
-"""guard queue.
+"""guard submit and guard queue."""
 
-guard submit.
-"""
-
-import os
 from pathlib import Path
 from typing import Any
 
 import click
 
-from guard.cli.common import json_option, print_json, runs_dir_option, say
-from guard.cli.run_options import RunCommand, given_flags
+from guard.cli.common import json_option, print_json, print_styled, runs_dir_option, say, warn
+from guard.cli.run_options import OPTIONS_BEFORE_SCRIPT, RunCommand, command_argument, typed_job
 from guard.core.errors import UsageError
 from guard.core.text import plural
 from guard.daemon.queue import Queue, QueueEntry, queued_jobs
 from guard.daemon.queue_commands import (
-    ListedJob,
     NotQueuedError,
     cancel_if_queued,
     cancel_jobs,
@@ -27,18 +22,15 @@ from guard.daemon.queue_commands import (
 from guard.daemon.status import read_status
 from guard.daemon.submit import submit_job
 from guard.runs.lookup import find_run
-from guard.runs.settings import Settings
 from guard.supervisor.job import Job
-from guard.views import wording
-from guard.views.text import GAP, Cell, cells, clipped, columns, emit, heading, styled, table
+from guard.views.queue import queue_lines
 
-NO_DAEMON = (
+_NO_DAEMON = (
     "no daemon is running, so no job will start.",
     "Start one with: guard service install, or guard daemon",
 )
-PRIORITY = click.IntRange(-1_000_000, 1_000_000)
+_PRIORITY = click.IntRange(-1_000_000, 1_000_000)
 
-_STYLES = {"started": "cyan", "parked": "yellow", "held": "red"}
 _job_argument = click.argument("reference", metavar="JOB")
 
 
@@ -57,20 +49,20 @@ def queue(ctx: click.Context, as_json: bool) -> None:
     """
     if ctx.invoked_subcommand:
         return
-    files, daemon = Queue(), read_status()
-    jobs = list_jobs(files.entries(), daemon)
+    job_queue, daemon = Queue(), read_status()
+    jobs = list_jobs(job_queue.entries(), daemon)
     if as_json:
         print_json(jobs)
     elif jobs:
-        emit(_lines(jobs))
+        print_styled(queue_lines(jobs))
     else:
         say("the queue is empty.")
-    for problem in files.problems:
-        say(f"warning: {problem}.")
+    for problem in job_queue.problems:
+        warn(f"{problem}.")
     if any(job.state == "held" for job in jobs):
         say("a held job starts once that run is resumed and completes, or by: guard queue release")
     if daemon is None and any(job.state != "started" for job in jobs):
-        say(*NO_DAEMON)
+        say(*_NO_DAEMON)
 
 
 @queue.command()
@@ -95,61 +87,37 @@ def cancel(references: tuple[str, ...], everything: bool, runs_dir: Path) -> Non
 @_job_argument
 def front(reference: str) -> None:
     """Put a job before the others of its priority."""
-    _say_place(move_job(Queue(), reference, to_front=True))
+    _say_position(move_job(Queue(), reference, to_front=True))
 
 
 @queue.command()
 @_job_argument
 def back(reference: str) -> None:
     """Put a job behind the others of its priority."""
-    _say_place(move_job(Queue(), reference, to_front=False))
+    _say_position(move_job(Queue(), reference, to_front=False))
 
 
-@queue.command(context_settings={"ignore_unknown_options": True})  # -1 is no option
+@queue.command(context_settings={"ignore_unknown_options": True})  # so that -1 is a priority
 @_job_argument
-@click.argument("value", type=PRIORITY, metavar="P")
+@click.argument("value", type=_PRIORITY, metavar="P")
 def priority(reference: str, value: int) -> None:
     """Change a job's priority. Higher goes first."""
-    _say_place(set_priority(Queue(), reference, value))
+    _say_position(set_priority(Queue(), reference, value))
 
 
 @queue.command()
 @_job_argument
 def release(reference: str) -> None:
     """Let a job start without the runs that it was to come after."""
-    _say_place(release_job(Queue(), reference))
+    _say_position(release_job(Queue(), reference))
 
 
-def _say_place(entry: QueueEntry) -> None:
+def _say_position(entry: QueueEntry) -> None:
     ahead = sum(other.rank < entry.rank for other in queued_jobs())
     say(f"{entry.run_id} " + (f"has {plural(ahead, 'job')} ahead of it." if ahead else "is first."))
 
 
-def _lines(jobs: list[ListedJob]) -> list[str]:
-    rows = [heading("JOB", "STATE", "PRIORITY", "GPUS", "AGE"), *map(_row, jobs)]
-    lines, room = [], columns()
-    for line, job in zip(table(rows, right=(2, 3, 4)), [None, *jobs], strict=True):
-        note = _note(job) if job else ""
-        if cells(click.unstyle(line) + GAP + note) <= room:
-            lines.append((line + GAP + styled(note, "dim")) if note else line)
-        else:
-            lines += [line, GAP + styled(clipped(note, room - len(GAP)), "dim")][: 1 + bool(note)]
-    return lines
-
-
-def _row(job: ListedJob) -> list[Cell]:
-    state = Cell(job.state, _STYLES.get(job.state))
-    figures = str(job.priority), str(job.gpus), wording.age(job.submitted_at)
-    return [Cell(job.run_id), state, *map(Cell, figures)]
-
-
-def _note(job: ListedJob) -> str:
-    resuming = job.resuming and job.state == "queued"
-    parts = ["to be resumed" * resuming, job.reason, "preemptible" * job.preemptible]
-    return "; ".join(filter(None, parts))
-
-
-@click.command(cls=RunCommand, context_settings={"allow_interspersed_args": False})
+@click.command(cls=RunCommand, context_settings=OPTIONS_BEFORE_SCRIPT)
 @click.option(
     "--gpus",
     type=click.IntRange(min=0),
@@ -157,7 +125,7 @@ def _note(job: ListedJob) -> str:
     help="How many cards it gets to itself.  [default: 1, if there is any]",
 )
 @click.option(
-    "--priority", type=PRIORITY, default=0, metavar="P", help="Higher goes first.  [default: 0]"
+    "--priority", type=_PRIORITY, default=0, metavar="P", help="Higher goes first.  [default: 0]"
 )
 @click.option("--after", multiple=True, metavar="RUN", help="Start only once RUN has completed.")
 @click.option("--preemptible", is_flag=True, help="Let a job of higher priority park it.")
@@ -166,7 +134,7 @@ def _note(job: ListedJob) -> str:
     "--sbatch-args", multiple=True, metavar="ARGS", help="With --slurm: '--time=8:00:00 -p gpu'."
 )
 @click.option("--run-id", metavar="ID", help="With --slurm: the run's id, or the run to carry on.")
-@click.argument("command", nargs=-1, required=True, metavar="SCRIPT_OR_COMMAND [ARGS]...")
+@command_argument
 def submit(
     command: tuple[str, ...],
     gpus: int | None,
@@ -189,25 +157,24 @@ def submit(
       guard submit --after "$(guard submit prepare.py)" train.py
       guard submit --slurm --gpus 1 --sbatch-args '--time=8:00:00' train.py
     """
-    settings = Settings(given_flags(parameters), Path.cwd())
-    job = Job(command=list(command), settings=settings, environment=dict(os.environ), run_id=run_id)
+    job = typed_job(command, parameters, run_id)
     if slurm:
         if priority or after or preemptible:
             raise UsageError(
                 "--priority, --after and --preemptible are for guard's own queue; "
                 "give Slurm its --nice, --dependency or --qos in --sbatch-args"
             )
-        _to_slurm(job, gpus, sbatch_args)
+        _submit_to_slurm(job, gpus, sbatch_args)
         return
     if sbatch_args or run_id is not None:
         raise UsageError("--sbatch-args and --run-id need --slurm")
     entry = submit_job(job, gpus=gpus, priority=priority, after=after, preemptible=preemptible)
     click.echo(entry.run_id)
     if read_status() is None:
-        say(*NO_DAEMON)
+        say(*_NO_DAEMON)
 
 
-def _to_slurm(job: Job, gpus: int | None, sbatch_args: tuple[str, ...]) -> None:
+def _submit_to_slurm(job: Job, gpus: int | None, sbatch_args: tuple[str, ...]) -> None:
     from guard.launch.resume_args import unresumable_warnings
     from guard.slurm.submit import submit_to_slurm
 
@@ -218,4 +185,4 @@ def _to_slurm(job: Job, gpus: int | None, sbatch_args: tuple[str, ...]) -> None:
         say(remark)
     if submitted.job_id:
         for warning in unresumable_warnings(job, "guard", "requeue the job"):
-            say(f"warning: {warning}")
+            warn(warning)

@@ -6,8 +6,13 @@ from pathlib import Path
 
 import click
 
-from guard.cli.common import json_option, print_json, runs_dir_option, say
-from guard.cli.progress import progress_bar
+from guard.cli.common import (
+    json_option,
+    print_json,
+    progress_bar,
+    runs_dir_option,
+    say,
+)
 from guard.core.errors import GuardError, UsageError
 from guard.core.text import plural
 from guard.core.units import format_size
@@ -43,12 +48,12 @@ def push(
     Example:
       guard push baseline s3://my-bucket/runs
     """
-    references, remote = _parse(words, runs_dir)
+    references, remote = _parse_runs_and_remote(words, runs_dir)
     runs = {run.id: run for run in map(partial(find_run, runs_dir), references or [None])}
     results = []
     with remote:
         for run in runs.values():
-            read_or_recover(run)  # so that a lost run goes as lost
+            read_or_recover(run)  # so that a run whose supervisor died is pushed as lost
             with progress_bar() as on_progress:
                 pushed = push_run(
                     run, remote, everything=everything, force=force, on_progress=on_progress
@@ -81,7 +86,7 @@ def pull(
     Example:
       guard pull baseline s3://my-bucket/runs
     """
-    references, remote = _parse(words, runs_dir)
+    references, remote = _parse_runs_and_remote(words, runs_dir)
     if len(references) > 1:
         raise UsageError("pull takes one run, and then the remote")
     name, pick = split_pick(references[0] if references else None)
@@ -101,15 +106,17 @@ def pull(
         raise GuardError(f"{remote.name} has no checkpoint {pulled.run_id}@{pick}")
 
 
-def _parse(words: tuple[str, ...], runs_dir: Path) -> tuple[list[str | None], Remote]:
+def _parse_runs_and_remote(
+    words: tuple[str, ...], runs_dir: Path
+) -> tuple[list[str | None], Remote]:
     """The last word is the remote, unless it can only be a run and there is a default."""
     settings, references = Settings({"runs-dir": str(runs_dir)}, Path.cwd()), list(words)
     if words and _is_remote(words[-1], settings):
         name = references.pop()
-    elif settings.default_remote and not _is_stray(words, runs_dir):
+    elif settings.default_remote and not _ends_with_unknown_name(words, runs_dir):
         name = settings.default_remote
     elif len(words) > 1:
-        name = references.pop()  # which is refused, with the names that would do
+        name = references.pop()  # remote_address refuses it, and lists the known remotes
     else:
         raise UsageError('name a remote, or set one in guard.toml: remote = "s3://BUCKET/FOLDER"')
     if any("://" in reference for reference in references):
@@ -123,8 +130,8 @@ def _is_remote(word: str, settings: Settings) -> bool:
     return word in settings.remotes or ":" in word or (is_path and not is_run)
 
 
-def _is_stray(words: tuple[str, ...], runs_dir: Path) -> bool:
-    """Whether a word after a run is no run either, and so is most likely a mistyped remote."""
+def _ends_with_unknown_name(words: tuple[str, ...], runs_dir: Path) -> bool:
+    """Whether the last of several words names no run, and so is most likely a mistyped remote."""
     if len(words) < 2 or not is_name(words[-1]):
         return False
     try:

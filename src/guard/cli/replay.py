@@ -8,18 +8,18 @@ from typing import Any
 
 import click
 
-from guard.cli.common import run_argument
+from guard.cli.common import print_lines, run_argument
 from guard.cli.run_options import (
     RunCommand,
+    as_start_errors,
     dry_run_option,
     given_flags,
     in_place_option,
     open_session,
     runs_dir_of,
     secret_option,
-    starting,
 )
-from guard.cli.verify import check_output, deliver, field_options, report_options
+from guard.cli.verify import check_output, field_options, print_report, report_options
 from guard.core.progress import no_progress
 from guard.launch.from_record import Secrets
 from guard.launch.overwrite_check import plan_lines
@@ -70,7 +70,7 @@ def replay(
       guard replay baseline
       guard replay baseline --interrupt --resume-args '--resume {checkpoint}'
     """
-    wishes = ReplayOptions(
+    options = ReplayOptions(
         flags=given_flags(parameters),
         secrets=Secrets(secrets),
         fields=FieldFilter(match, ignore),
@@ -79,25 +79,25 @@ def replay(
         in_place=in_place,
     )
     check_output(output)
-    with starting():
-        original = find_run(runs_dir_of(dict(wishes.flags)), reference)
+    with as_start_errors():
+        original = find_run(runs_dir_of(dict(options.flags)), reference)
         if dry_run:
-            with prepare_replay(original, wishes, no_progress) as planned:
-                click.echo("\n".join(plan_lines(planned.plan)))
+            with prepare_replay(original, options, no_progress) as planned:
+                print_lines(plan_lines(planned.plan))
             return
-    with open_session(dict(wishes.flags)) as session:
-        with starting(), ExitStack() as stack:
+    with open_session(dict(options.flags)) as session:
+        with as_start_errors(), ExitStack() as stack:
             with session.progress() as on_progress:
-                planned = stack.enter_context(prepare_replay(original, wishes, on_progress))
+                planned = stack.enter_context(prepare_replay(original, options, on_progress))
             if as_json:
                 stack.enter_context(_stdout_to_stderr())
-            outcome, unproven = run_replay(session, planned, wishes)
+            outcome, unproven = run_replay(session, planned, options)
         if outcome.manifest.state != "completed" and not unproven:
             session.console.warn("the replay did not complete, so it is not verified.")
             session.exit_as(outcome)
         with session.progress() as on_progress:
-            report = verify_runs([original, outcome.run], wishes.fields, on_progress)
-    deliver(
+            report = verify_runs([original, outcome.run], options.fields, on_progress)
+    print_report(
         with_resume_check(report, outcome.run, unproven) if interrupt else report, output, as_json
     )
     if not report.ok or unproven:
@@ -106,7 +106,7 @@ def replay(
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """So that the script's output does not mix with the report."""
+    """Send the script's stdout to stderr, so that it does not mix with the JSON report."""
     saved = os.dup(1)
     os.dup2(2, 1)
     try:

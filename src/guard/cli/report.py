@@ -10,10 +10,11 @@ import click
 from guard.cli.common import runs_dir_option
 from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError, UsageError
+from guard.core.paths import shown
 from guard.runs.lookup import find_run
-from guard.views.wording import place
+from guard.views.timeline import COLOURS, read_reported_runs
 
-_OPENING = "<!doctype html>\n<!-- guard report -->\n"  # by which an earlier one is known
+_MARKER = "<!doctype html>\n<!-- guard report -->\n"  # identifies a file as a report
 
 
 @click.command()
@@ -40,8 +41,6 @@ def report(references: tuple[str, ...], output: str | None, force: bool, runs_di
             "a report needs matplotlib, which is guard's plots extra. In a clone of guard, run: "
             'pip install ".[plots]"'
         )
-    from guard.views.reported_run import COLOURS, read_reported_runs
-
     found = (find_run(runs_dir, reference) for reference in references or [None])
     runs = list({run.path: run for run in found}.values())
     if len(runs) > len(COLOURS):
@@ -51,27 +50,28 @@ def report(references: tuple[str, ...], output: str | None, force: bool, runs_di
     if path:
         _check_target(path, force)
 
-    from guard.views.report import page
+    from guard.views.report import report_page  # imports matplotlib
 
-    data = page(read_reported_runs(runs), _OPENING).encode()
+    data = report_page(read_reported_runs(runs), _MARKER).encode()
     if path:
         _write(path, data)
-    sys.stdout.buffer.write(os.fsencode(place(path)) + b"\n" if path else data)
+    sys.stdout.buffer.write(os.fsencode(shown(path)) + b"\n" if path else data)
     sys.stdout.buffer.flush()
 
 
 def _check_target(path: Path, force: bool) -> None:
+    """Refuse to overwrite anything but an earlier report, unless forced."""
     if not path.exists():
         return
     if not path.is_file():
-        raise UsageError(f"{place(path)} is not a file; name one with -o, or - for stdout")
+        raise UsageError(f"{shown(path)} is not a file; name one with -o, or - for stdout")
     with path.open("rb") as file:
-        if not force and file.read(len(_OPENING)) not in (b"", _OPENING.encode()):
-            raise GuardError(f"{place(path)} exists, and is no report; to replace it, add --force")
+        if not force and file.read(len(_MARKER)) not in (b"", _MARKER.encode()):
+            raise GuardError(f"{shown(path)} exists, and is no report; to replace it, add --force")
 
 
 def _write(path: Path, data: bytes) -> None:
     try:
         write_atomic(path, data, sync=False)
     except OSError as error:
-        raise GuardError(f"cannot write {place(path)}: {error.strerror}; see -o") from None
+        raise GuardError(f"cannot write {shown(path)}: {error.strerror}; see -o") from None

@@ -1,8 +1,6 @@
-"""The settings of a run, as the options of a command.
+"""What the commands that start a run share: the settings as options, and the session."""
 
-What the commands that run a recorded job have in common.
-"""
-
+import os
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import groupby
@@ -11,13 +9,19 @@ from typing import Any
 
 import click
 
-from guard.cli.common import say
-from guard.cli.progress import progress_bar
+from guard.cli.common import progress_bar, say
 from guard.core.errors import GuardError, StartError
 from guard.runs.options import OPTIONS, Option
 from guard.runs.settings import RawValue, Settings
+from guard.supervisor.job import Job
 from guard.supervisor.session import Session
 
+# The `context_settings` of a command for which every word after the script is the script's.
+OPTIONS_BEFORE_SCRIPT = {"allow_interspersed_args": False}
+
+command_argument = click.argument(
+    "command", nargs=-1, required=True, metavar="SCRIPT_OR_COMMAND [ARGS]..."
+)
 secret_option = click.option(
     "--secret",
     "secrets",
@@ -34,7 +38,10 @@ dry_run_option = click.option(
 
 
 class RunCommand(click.Command):
-    """A command that takes the settings as well as its own options, and lists them by section."""
+    """A command with an option for each setting but those in `without`, listed by section.
+
+    Its function takes them as `**parameters`, and reads them with `given_flags`.
+    """
 
     def __init__(self, *args: Any, without: Collection[str] = (), **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -53,7 +60,7 @@ class RunCommand(click.Command):
 
 
 def given_flags(parameters: dict[str, Any]) -> dict[str, RawValue]:
-    """Those of a RunCommand's parameters that are settings and were given, by name."""
+    """The settings that were given on a RunCommand's command line, by option name."""
     flags: dict[str, RawValue] = {}
     for name in OPTIONS:
         value = parameters.get(name.replace("-", "_"))
@@ -74,13 +81,23 @@ def _as_click(option: Option) -> click.Option:
     )
 
 
+def typed_job(
+    command: tuple[str, ...], parameters: dict[str, Any], run_id: str | None = None
+) -> Job:
+    """The job that was typed on the command line, in this directory and environment."""
+    settings = Settings(given_flags(parameters), Path.cwd())
+    return Job(
+        command=list(command), settings=settings, environment=dict(os.environ), run_id=run_id
+    )
+
+
 def runs_dir_of(flags: dict[str, RawValue]) -> Path:
-    """Also checks the flags, so that a mistyped one is the first thing to be said."""
+    """The runs folder. This also validates the flags, so that a typo is the first error shown."""
     return Settings(flags, Path.cwd()).runs_dir
 
 
 def fetch(flags: dict[str, RawValue], reference: str | None) -> None:
-    """Get the run and checkpoint from a remote, if they are not here."""
+    """Pull the run and its checkpoint from a remote, if they are not on this machine."""
     from guard.launch.fetch import fetch_run
 
     settings = Settings(flags, Path.cwd())
@@ -93,8 +110,8 @@ def open_session(flags: dict[str, RawValue]) -> Session:
 
 
 @contextmanager
-def starting() -> Iterator[None]:
-    """A refusal exits 125, because 1 could be the script's own."""
+def as_start_errors() -> Iterator[None]:
+    """Make guard's own errors exit 125 instead of 1, which could be the script's exit status."""
     try:
         yield
     except GuardError as error:

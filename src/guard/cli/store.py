@@ -1,4 +1,4 @@
-"""`guard store`: versions of checkpoints."""
+"""guard store: versions of checkpoints."""
 
 import os
 import shutil
@@ -6,17 +6,21 @@ from pathlib import Path
 
 import click
 
-from guard.cli.common import json_option, print_json, print_lines, runs_dir_option, say
-from guard.cli.progress import progress_bar
+from guard.cli.common import (
+    json_option,
+    print_json,
+    print_lines,
+    progress_bar,
+    runs_dir_option,
+    say,
+)
 from guard.core.errors import UsageError
-from guard.core.text import plural
-from guard.core.units import format_size
 from guard.runs.pick import split_pick
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
 from guard.store.api import Store
-from guard.views import store as view
+from guard.views import store as output
 
 _path = click.Path(path_type=Path)
 _threads_option = click.option(
@@ -83,7 +87,7 @@ def add(
         raise UsageError("--max cannot go with --no-compress")
     with progress_bar() as on_progress:
         added = Store(
-            runs_dir, threads=threads, min_free_bytes=_floor_bytes(min_disk, runs_dir)
+            runs_dir, threads=threads, min_free_bytes=_min_free_bytes(min_disk, runs_dir)
         ).add(
             *paths,
             whole=whole,
@@ -98,7 +102,7 @@ def add(
     if as_json:
         print_json(added)
     else:
-        print_lines(view.added_lines(added))
+        print_lines(output.added_lines(added))
         if any(loss.method != "difference" for result in added for loss in result.losses):
             say(
                 "tensors marked spectrum or mixed had no close earlier version, and lose far more. "
@@ -106,8 +110,8 @@ def add(
             )
 
 
-def _floor_bytes(flag: str | None, runs_dir: Path) -> int:
-    """The same setting as a run's: under it, a live run on this disk would be paused."""
+def _min_free_bytes(flag: str | None, runs_dir: Path) -> int:
+    """The --min-disk setting in bytes. Writing past it would pause a live run on the same disk."""
     floor = Settings({} if flag is None else {"min-disk": flag}, Path.cwd()).min_disk
     if isinstance(floor, float):
         nearest = next(folder for folder in (runs_dir, *runs_dir.parents) if folder.exists())
@@ -132,14 +136,14 @@ def commit(
     Example:
       guard store commit -m "after warm-up" --step 500 --metric loss=2.31
     """
-    made = Store(runs_dir).commit(message, step=step, metrics=dict(map(_metric, metrics)))
+    made = Store(runs_dir).commit(message, step=step, metrics=dict(map(_parse_metric, metrics)))
     if as_json:
         print_json(made)
     else:
-        print_lines(view.commit_lines([made]))
+        print_lines(output.commit_lines([made]))
 
 
-def _metric(text: str) -> tuple[str, float]:
+def _parse_metric(text: str) -> tuple[str, float]:
     name, _, number = text.rpartition("=")
     try:
         if name.strip():
@@ -159,7 +163,7 @@ def status(as_json: bool, runs_dir: Path) -> None:
     if as_json:
         print_json(files)
     elif files:
-        print_lines(view.status_lines(files))
+        print_lines(output.status_lines(files))
     else:
         say("nothing has been added; start with guard store add PATH")
 
@@ -174,7 +178,7 @@ def log(path: Path | None, as_json: bool, runs_dir: Path) -> None:
     if as_json:
         print_json(commits)
     elif commits:
-        print_lines(view.commit_lines(commits))
+        print_lines(output.commit_lines(commits))
     else:
         say("no commits; make one with guard store add, then guard store commit")
 
@@ -206,7 +210,7 @@ def checkout(
     Example:
       guard store checkout train@4000 --to step4000.pt
     """
-    best = _best(runs_dir, reference or "", step)
+    best = _best_checkpoint(runs_dir, reference or "", step)
     if to and to.endswith("/"):
         Path(to).mkdir(parents=True, exist_ok=True)
     source = Store(runs_dir, threads=threads)
@@ -220,11 +224,13 @@ def checkout(
     if as_json:
         print_json(files)
     else:
-        print_lines(view.restored_lines(files))
+        print_lines(output.restored_lines(files))
 
 
-def _best(runs_dir: Path, reference: str, step: int | None) -> tuple[RunFolder, Checkpoint] | None:
-    """RUN@best goes by the run's metrics, of which the store knows nothing."""
+def _best_checkpoint(
+    runs_dir: Path, reference: str, step: int | None
+) -> tuple[RunFolder, Checkpoint] | None:
+    """The run and checkpoint of a RUN@best, or None. The store cannot tell: it knows no metrics."""
     if split_pick(reference)[1] != "best":
         return None
     if step is not None:
@@ -244,7 +250,7 @@ def size(path: Path | None, as_json: bool, runs_dir: Path) -> None:
     if as_json:
         print_json(sizes)
     else:
-        print_lines(view.size_lines(sizes))
+        print_lines(output.size_lines(sizes))
 
 
 @store.command()
@@ -259,7 +265,7 @@ def fsck(ctx: click.Context, threads: int | None, as_json: bool, runs_dir: Path)
     if as_json:
         print_json(checked)
     else:
-        print_lines(view.fsck_lines(checked))
+        print_lines(output.fsck_lines(checked))
         if any(damage.versions for damage in checked.damage):
             say("adding a good copy of an affected file mends its version")
     if checked.damage:
@@ -276,6 +282,4 @@ def gc(as_json: bool, runs_dir: Path) -> None:
     if as_json:
         print_json(freed)
     else:
-        click.echo(
-            f"deleted {plural(freed.versions, 'version')}; freed {format_size(freed.size_bytes)}"
-        )
+        click.echo(output.gc_line(freed))

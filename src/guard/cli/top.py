@@ -7,10 +7,9 @@ from pathlib import Path
 
 import click
 
-from guard.cli.common import runs_dir_option
-from guard.views.screen import show
-from guard.views.text import emit
-from guard.views.top import Observer
+from guard.cli.common import print_styled, runs_dir_option
+from guard.views.screen import run_full_screen
+from guard.views.top import TopSampler
 from guard.views.top_frame import frame
 
 
@@ -25,8 +24,8 @@ def top(runs_dir: Path) -> None:
     Example:
       guard top
     """
-    observer = Observer(runs_dir)
+    sampler = TopSampler(runs_dir)
     if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
-        show(lambda columns, rows: frame(observer.scene(), columns, rows))
+        run_full_screen(lambda columns, rows: frame(sampler.sample(), columns, rows))
     else:
-        emit(frame(observer.scene(), shutil.get_terminal_size().columns, None))
+        print_styled(frame(sampler.sample(), shutil.get_terminal_size().columns, None))

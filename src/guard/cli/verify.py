@@ -1,36 +1,33 @@
-"""guard verify: whether runs' files are still the ones recorded, and whether the runs agree.
-
-What the commands that verify share: their options, and handing over the report.
-"""
+"""guard verify, diff and which, and the options that guard replay shares with them."""
 
 import os
-from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
 
 import click
 
-from guard.cli.common import json_option, print_json, runs_dir_option, say
-from guard.cli.progress import progress_bar
+from guard.cli.common import (
+    Callback,
+    json_option,
+    print_json,
+    print_styled,
+    progress_bar,
+    runs_dir_option,
+    say,
+    with_run_help,
+)
 from guard.core import jsonio
 from guard.core.atomic import write_atomic
 from guard.core.errors import UsageError
-from guard.core.text import plural
 from guard.runs.lookup import find_run
 from guard.runs.records import LIVE_STATES
-from guard.verify.compare import verify_folders, verify_runs
+from guard.verify.compare import diff_named, verify_folders, verify_runs
 from guard.verify.fields import FieldFilter
-from guard.verify.findings import VerifiedRun, VerifyReport
-from guard.verify.hashes import FileCheck
-from guard.views.comparison import comparison_lines
-from guard.views.text import Cell, emit, styled, table
-from guard.views.wording import place
-
-Command = TypeVar("Command", bound=Callable[..., Any])
+from guard.verify.findings import VerifyReport
+from guard.verify.which import find_origins
+from guard.views.verify import diff_lines, verify_lines, which_lines
 
 
-def field_options(command: Command) -> Command:
+def field_options(command: Callback) -> Callback:
     match = click.option(
         "--match",
         metavar="FIELD",
@@ -47,7 +44,7 @@ def field_options(command: Command) -> Command:
     return match(ignore(command))
 
 
-def report_options(command: Command) -> Command:
+def report_options(command: Callback) -> Callback:
     output = click.option(
         "--output",
         metavar="FILE",
@@ -58,7 +55,7 @@ def report_options(command: Command) -> Command:
 
 
 def check_output(output: Path | None) -> None:
-    """Before the work, which may take hours. A slip must not cost a checkpoint or a record."""
+    """Check --output before the work, which may take hours, so that a typo overwrites nothing."""
     if output is None:
         return
     if not os.access(output.parent, os.W_OK) or not output.parent.is_dir():
@@ -68,6 +65,7 @@ def check_output(output: Path | None) -> None:
 
 
 def _is_replaceable(path: Path) -> bool:
+    """Whether the file is empty or an earlier report."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
@@ -75,66 +73,14 @@ def _is_replaceable(path: Path) -> bool:
     return not head or (b'"guard_version"' in head and b'"created_at"' in head)
 
 
-def deliver(report: VerifyReport, output: Path | None, as_json: bool) -> None:
+def print_report(report: VerifyReport, output: Path | None, as_json: bool) -> None:
+    """Print the report, and also write it as JSON to `output` if there is one."""
     if as_json:
         print_json(report)
     else:
-        lines = [line for checked in report.runs for line in _file_lines(checked)]
-        for comparison in report.comparisons:
-            lines += ["", *comparison_lines(comparison)]
-        if (
-            report.comparisons
-            and not all(run.ok for run in report.runs)
-            and all(c.ok for c in report.comparisons)
-        ):
-            lines.append(styled("But the files are not all as they were recorded.", "red"))
-        emit([*lines, *_resume_lines(report)])
+        print_styled(verify_lines(report))
     if output:
         write_atomic(output, jsonio.encode(report, pretty=True))
-
-
-def _resume_lines(report: VerifyReport) -> list[str]:
-    if report.resume is None:
-        return []
-    if report.resume.unproven:
-        return [styled(f"Resuming is not proven: {report.resume.unproven}.", "red")]
-    step = report.resume.from_step
-    what = "Killed and resumed" + ("" if step is None else f" from step {step}")
-    if report.ok:
-        return [styled(f"{what}: the script resumes exactly.", "green")]
-    first = report.comparisons[0].first_difference
-    if first and first.step is not None and step is not None and first.step <= step:
-        return [f"{what}, but it differed by then, so the run itself does not repeat."]
-    return [f"{what}. If a replay without --interrupt agrees, the resume is to blame."]
-
-
-def _file_lines(checked: VerifiedRun) -> list[str]:
-    faulty = [check for check in checked.files if check.outcome != "matches" or check.torn]
-    rows = [_row(Path(checked.folder), check) for check in faulty]
-    return [*table(rows), f"{styled(checked.run_id, 'bold')}  {_summary(checked.files)}"]
-
-
-def _row(folder: Path, check: FileCheck) -> list[Cell]:
-    path = place(folder / check.path)
-    if check.outcome == "matches":
-        return [Cell("torn", "yellow"), Cell(f"{path} (unchanged, but it was never whole)")]
-    return [
-        Cell(check.outcome, "red"),
-        Cell(f"{path} ({check.problem})" if check.problem else path),
-    ]
-
-
-def _summary(checks: list[FileCheck]) -> str:
-    faults = Counter(check.outcome for check in checks if check.outcome != "matches")
-    files = plural(len(checks), "file")
-    if faults:
-        counts = ", ".join(f"{count:,} {outcome}" for outcome, count in faults.items())
-        return styled(f"of {files}, {counts}", "red")
-    if any(check.artifact for check in checks):
-        return styled(f"{files} unchanged", "green")
-    if checks:
-        return f"no checkpoints to check; {plural(len(checks), 'other file')} unchanged"
-    return "nothing to check: it records no files"
 
 
 @click.command()
@@ -147,6 +93,7 @@ def _summary(checks: list[FileCheck]) -> str:
 )
 @report_options
 @runs_dir_option
+@with_run_help
 def verify(
     references: tuple[str, ...],
     match: tuple[str, ...],
@@ -158,9 +105,9 @@ def verify(
 ) -> None:
     """Check runs' files against their hashes, and that the runs agree.
 
-    RUN is an id, a unique prefix, a name or a folder. Left out, it is the newest run. Each run
-    after the first is compared with the first: its inputs, its final metrics, and its checkpoints
-    step by step. Exits 1 if a file has changed, the runs differ, or there is nothing to compare.
+    {RUN} Each run after the first is compared with the first: its inputs, its final metrics, and
+    its checkpoints step by step. Exits 1 if a file has changed, the runs differ, or there is
+    nothing to compare.
 
     \b
     Examples:
@@ -180,9 +127,70 @@ def verify(
             )
         else:
             report = verify_runs(runs, fields, on_progress)
-    deliver(report, output, as_json)
+    print_report(report, output, as_json)
     for run, checked in zip(runs, report.runs, strict=False):
         if not checked.ok and run.read_manifest().state in LIVE_STATES:
             say(f"{run.id} is still live, so it may have just replaced or pruned these itself")
     if not report.ok:
+        raise click.exceptions.Exit(1)
+
+
+@click.command()
+@click.argument("first", metavar="A")
+@click.argument("second", metavar="B")
+@field_options
+@json_option
+@runs_dir_option
+def diff(
+    first: str,
+    second: str,
+    match: tuple[str, ...],
+    ignore: tuple[str, ...],
+    as_json: bool,
+    runs_dir: Path,
+) -> None:
+    """Show how two runs or checkpoints differ, with the code diff.
+
+    A and B are each a RUN, a RUN@STEP, RUN@last or RUN@best, or a checkpoint's file or folder. A
+    whole run that is set beside one checkpoint stands for its last. Exits 1 unless they agree.
+
+    \b
+    Examples:
+      guard diff baseline lower-lr
+      guard diff baseline@400 ~/Downloads/model.safetensors
+    """
+    with progress_bar() as on_progress:
+        comparison = diff_named(runs_dir, first, second, FieldFilter(match, ignore), on_progress)
+    if as_json:
+        print_json(comparison)
+    else:
+        print_styled(diff_lines(comparison))
+    if not comparison.ok:
+        raise click.exceptions.Exit(1)
+
+
+@click.command()
+@click.argument("file", type=click.Path(exists=True, path_type=Path))
+@json_option
+@runs_dir_option
+def which(file: Path, as_json: bool, runs_dir: Path) -> None:
+    """Name the run and step that made a file.
+
+    FILE is a checkpoint, a checkpoint's folder or one file from it. It is known by its bytes, so
+    it may have been renamed or copied. Exits 1 if no run recorded it.
+
+    \b
+    Example:
+      guard which ~/Downloads/final_v2.pt
+    """
+    with progress_bar() as on_progress:
+        origins, problems = find_origins(runs_dir, file, on_progress)
+    if as_json:
+        print_json(origins)
+    elif origins:
+        print_styled(which_lines(origins))
+    for problem in problems:
+        say(problem)
+    if not origins:
+        say(f"no run in {runs_dir} recorded the bytes of {file}")
         raise click.exceptions.Exit(1)

@@ -76,13 +76,17 @@ def find_run(runs_dir: Path, reference: str | None) -> RunFolder:
     return prefixed[0]
 
 
+def no_runs_message(runs_dir: Path) -> str:
+    return f"no runs in {runs_dir}; start one with: guard exec train.py"
+
+
 def _newest(runs_dir: Path) -> RunFolder:
     latest = RunFolder(real_path(runs_dir / "latest"))
     if latest.runs_dir == runs_dir and os.path.exists(latest.manifest_file):
         return latest
     if runs := all_runs(runs_dir):
         return max(runs, key=_start)
-    raise GuardError(f"no runs in {runs_dir}; start one with: guard exec train.py")
+    raise GuardError(no_runs_message(runs_dir))
 
 
 def _start(run: RunFolder) -> tuple[str, str]:

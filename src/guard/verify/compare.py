@@ -31,7 +31,7 @@ from guard.verify.findings import (
 )
 from guard.verify.hashes import FileCheck, check_files, verify
 from guard.verify.plain_folders import read_plain_folder
-from guard.verify.sides import Side, side_of_run
+from guard.verify.sides import Side, last_checkpoint_of, side_named, side_of_run
 
 _AGREEING = ("identical_bytes", "identical_tensors", "identical_metrics")
 
@@ -91,6 +91,17 @@ def _verdict(
     if "undecided" in at_the_end or any(checkpoint.last for checkpoint in unpaired):
         return "undecided"
     return "identical_bytes" if outcomes == {"identical_bytes"} else "identical_tensors"
+
+
+def diff_named(
+    runs_dir: Path, first: str, second: str, fields: FieldFilter, on_progress: OnProgress
+) -> Comparison:
+    """Compare two runs or checkpoints, named as `guard diff` takes them, with the code diff."""
+    a, b = (side_named(runs_dir, name, on_progress) for name in (first, second))
+    if a.lone != b.lone:
+        a, b = map(last_checkpoint_of, (a, b))
+    check_fields(fields, [a, b])
+    return compare(a, b, fields, on_progress, with_diff=True)
 
 
 def verify_runs(

@@ -16,12 +16,15 @@ from typing import BinaryIO, NamedTuple
 from guard.command.parse import parse_command
 from guard.core.errors import GuardError
 from guard.core.hashing import Changed, hash_file, hash_files
+from guard.core.paths import real_path
 from guard.core.progress import OnProgress
 from guard.core.text import plural
 from guard.formats.inspect import inspect_file
 from guard.launch.recorded_code import as_original
+from guard.launch.selection import choose_checkpoint
 from guard.runs import markers
 from guard.runs.checkpoints import recorded_checkpoints
+from guard.runs.pick import find_run_and_pick
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
 from guard.runs.run import RunFolder
 from guard.store import NotStoredError, Store
@@ -112,6 +115,31 @@ def hashed(path: Path, on_progress: OnProgress) -> dict[str, File]:
             raise outcome if isinstance(outcome, OSError) else GuardError(str(outcome))
         files[name] = File(file, outcome)
     return files
+
+
+def side_named(runs_dir: Path, name: str, on_progress: OnProgress) -> Side:
+    if os.path.isfile(name) or _is_checkpoint_folder(runs_dir, name):
+        return side_of_path(Path(name), on_progress)
+    run, pick = find_run_and_pick(runs_dir, name)
+    return side_of_run(run, None if pick is None else choose_checkpoint(run, pick))
+
+
+def _is_checkpoint_folder(runs_dir: Path, name: str) -> bool:
+    """A run's name wins over a folder of the same name, which `./name` asks for."""
+    if not os.path.isdir(name):
+        return False
+    try:
+        run, _ = find_run_and_pick(runs_dir, name)
+        manifest = run.read_manifest()
+    except GuardError:
+        return not os.path.exists(Path(name, "checkpoints.jsonl"))  # or it is a damaged run
+    return run.path != real_path(name) and name not in (run.id, manifest.name)
+
+
+def last_checkpoint_of(side: Side) -> Side:
+    if side.lone or not side.run:
+        return side
+    return side_of_run(side.run, choose_checkpoint(side.run, "last"))
 
 
 def side_of_path(path: Path, on_progress: OnProgress) -> Side:

@@ -31,7 +31,7 @@ class Answer(NamedTuple):
     problems: list[str]  # with runs that could not be searched
 
 
-def which(runs_dir: Path, path: Path, on_progress: OnProgress) -> Answer:
+def find_origins(runs_dir: Path, path: Path, on_progress: OnProgress) -> Answer:
     hashes = {file.sha256 for file in hashed(path, on_progress).values()}
     answer = Answer([], [])
     for run in all_runs(runs_dir):

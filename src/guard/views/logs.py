@@ -1,4 +1,4 @@
-"""Reads and follows what a script printed, across the rotations of its log."""
+"""Reads and follows a run's output for `guard logs`, across rotations of its log."""
 
 import os
 import time
@@ -6,16 +6,29 @@ from collections.abc import Callable, Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 
+from guard.core.errors import GuardError
+from guard.runs.nodes import node_folder, other_nodes
 from guard.runs.records import LIVE_STATES
 from guard.runs.run import RunFolder
 from guard.supervisor.recovery import read_or_recover
-from guard.views.status import POLL_S
+from guard.views.run_view import POLL_S
 
 _CHUNK_BYTES = 1 << 20
 
 
+def log_folder(run: RunFolder, number: int) -> RunFolder:
+    """The folder that holds the log of node `number`."""
+    known = [0, *other_nodes(run)]
+    if number not in known:
+        raise GuardError(f"{run.id} has no node {number}, only {', '.join(map(str, known))}")
+    return node_folder(run, number)
+
+
 def read_output(run: RunFolder, *, follow: bool, on_gap: Callable[[], None]) -> Iterator[bytes]:
-    """All that is kept and, with `follow`, all that comes until the run ends."""
+    """Yield the output on disk and, with `follow`, new output until the run ends.
+
+    `on_gap` is called if a log was rotated away before it could be read.
+    """
     files: list[FileIO] = []  # the last stays open, so that no newer file can take its inode
     try:
         while True:
@@ -37,7 +50,7 @@ def read_output(run: RunFolder, *, follow: bool, on_gap: Callable[[], None]) -> 
 
 
 def _open_logs(run: RunFolder) -> list[FileIO]:
-    """The older and the newer log, as they were at one moment between two rotations."""
+    """Open the rotated and the current log, and retry if a rotation happened in between."""
     while True:
         older, newer, older_again = map(
             _open, (run.older_log_file, run.log_file, run.older_log_file)
@@ -49,6 +62,7 @@ def _open_logs(run: RunFolder) -> list[FileIO]:
 
 
 def _add_newer(files: list[FileIO], found: list[FileIO], on_gap: Callable[[], None]) -> None:
+    """Append to `files` those of `found` that are newer than its last, and close the others."""
     if files and found:
         inodes, last = [_inode(file) for file in found], _inode(files[-1])
         known = inodes.index(last) + 1 if last in inodes else 0

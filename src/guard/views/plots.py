@@ -3,7 +3,7 @@
 import io
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -13,25 +13,23 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from numpy.typing import NDArray
 
 from guard.core import clock
 from guard.core.text import printable
 from guard.core.units import GIB, MIB
 from guard.metrics.names import is_loss
 from guard.policy.gpu import temperatures
-from guard.views.reported_run import ReportedRun
 from guard.views.text import clipped
-from guard.views.thinning import Thinned, merged, spaced, thin
-from guard.views.timeline import Curve, leading_metric
+from guard.views.timeline import Curve, ReportedRun
+from guard.views.wording import leading_metric
 
-_GREY, _AMBER, _RED, _GREEN = (
-    "#7d8590",
-    "#e3a008",
-    "#e5484d",
-    "#2f9e6b",
-)  # legible on white and black
+Floats = NDArray[np.float64]
+
+# Each is legible on both white and black.
+_GREY, _AMBER, _RED, _GREEN = "#7d8590", "#e3a008", "#e5484d", "#2f9e6b"
 _STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # a name with $ in it is no formula
+    "text.parse_math": False,  # a $ in a metric's name is not TeX
     "svg.fonttype": "none",  # the browser draws the text, in any script
     "svg.hashsalt": "guard",
     "font.size": 9,
@@ -49,42 +47,53 @@ _STYLE: dict[Any, Any] = {
     "axes.axisbelow": True,
     "lines.linewidth": 1.3,
 }
-PAGE_INCHES = 11.6
+_PAGE_INCHES = 11.6
 _PANEL_INCHES = 1.08
 _TIME_UNITS = ((3 * 86400, 86400, "days"), (3 * 3600, 3600, "hours"), (180, 60, "minutes"))
-_LOGARITHMIC_FROM = 50  # times the lowest loss
+_LOGARITHMIC_FROM = 50  # a loss that spans this factor gets a log scale
+BINS = 300  # along the x axis: about one for every two pixels
+_MAX_VALUE = 1e150  # past this, an axis's arithmetic overflows
 
 
 class _Panel(NamedTuple):
+    """One row of the timeline figures: a quantity or a metric, for every run."""
+
     title: str
     series: list[Curve | None]  # for each run
     unit: float = 1
-    quantity: str | None = None
+    quantity: str | None = None  # its key in `Timeline.readings`; None for a metric
 
 
-def timelines(subjects: Sequence[ReportedRun], per_row: int) -> list[str]:
-    """A figure for each run. They share their panels and scales, to be read side by side."""
-    panels = [panel for panel in _panels(subjects) if any(panel.series)]
+class Downsampled(NamedTuple):
+    """A curve reduced to what a plot can show. NaN marks a break in the line."""
+
+    x: Floats
+    mean: Floats
+    low: Floats
+    high: Floats
+
+
+def timelines(runs: Sequence[ReportedRun], per_row: int) -> list[str]:
+    """An SVG for each run. All have the same panels and scales, to be read side by side."""
+    panels = [panel for panel in _panels(runs) if any(panel.series)]
     with _style():
-        figures = (
-            [_timeline(s, n, panels, per_row) for n, s in enumerate(subjects)] if panels else []
-        )
+        figures = [_timeline(s, n, panels, per_row) for n, s in enumerate(runs)] if panels else []
         for row, panel in enumerate(panels):
             _share_scale([figure.axes[row] for figure in figures], panel)
         return [_svg(figure) for figure in figures]
 
 
-def metric_chart(name: str, subjects: Sequence[ReportedRun], per_row: int) -> str:
-    """One metric of all the runs: by step if they all have one, or else by time."""
-    having = [subject for subject in subjects if name in subject.timeline.by_time]
-    by_step = all(name in subject.timeline.by_step for subject in having)
-    unit_s, unit = _time_unit(max(subject.timeline.end_s for subject in having))
+def metric_chart(name: str, runs: Sequence[ReportedRun], per_row: int) -> str:
+    """An SVG of one metric in all the runs: by step if all logged steps, or else by time."""
+    with_metric = [run for run in runs if name in run.timeline.by_time]
+    by_step = all(name in run.timeline.by_step for run in with_metric)
+    unit_s, unit = _time_unit(max(run.timeline.end_s for run in with_metric))
     with _style():
-        figure = Figure((PAGE_INCHES / per_row, 2.3), layout="constrained")
+        figure = Figure((_PAGE_INCHES / per_row, 2.3), layout="constrained")
         axes = figure.subplots()
-        for subject in having:
-            series = (subject.timeline.by_step if by_step else subject.timeline.by_time)[name]
-            _draw(axes, thin(series), subject.colour, 1 if by_step else unit_s, 1)
+        for run in with_metric:
+            series = (run.timeline.by_step if by_step else run.timeline.by_time)[name]
+            _draw(axes, downsample(series), run.colour, 1 if by_step else unit_s, 1)
         axes.set_title(_label(name, 120 // per_row))
         axes.set_xlabel("step" if by_step else f"{unit} since the start")
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=by_step))
@@ -93,8 +102,8 @@ def metric_chart(name: str, subjects: Sequence[ReportedRun], per_row: int) -> st
         return _svg(figure)
 
 
-def _panels(subjects: Sequence[ReportedRun]) -> Iterator[_Panel]:
-    lines = [subject.timeline for subject in subjects]
+def _panels(runs: Sequence[ReportedRun]) -> Iterator[_Panel]:
+    lines = [run.timeline for run in runs]
 
     def panel(title: str, quantity: str, unit: float = 1) -> _Panel:
         return _Panel(title, [line.readings.get(quantity) for line in lines], unit, quantity)
@@ -113,29 +122,71 @@ def _panels(subjects: Sequence[ReportedRun]) -> Iterator[_Panel]:
     yield panel("GPU power, W", "power")
 
 
-def _timeline(subject: ReportedRun, number: int, panels: list[_Panel], per_row: int) -> Figure:
-    timeline = subject.timeline
+def _timeline(run: ReportedRun, number: int, panels: list[_Panel], per_row: int) -> Figure:
+    timeline = run.timeline
     unit_s, unit = _time_unit(timeline.end_s)
     height = _PANEL_INCHES * len(panels) + 0.5
-    figure = Figure((PAGE_INCHES / per_row, height), layout="constrained")
+    figure = Figure((_PAGE_INCHES / per_row, height), layout="constrained")
     column = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
     for axes, panel in zip(column, panels, strict=True):
         axes.set_title(_label(panel.title, 120 // per_row))
         if series := panel.series[number]:
-            _draw(axes, thin(series), subject.colour, unit_s, panel.unit)
-            _mark_limit(axes, subject, panel)
+            _draw(axes, downsample(series), run.colour, unit_s, panel.unit)
+            _mark_limit(axes, run, panel)
         else:
             axes.text(0.5, 0.5, "not recorded", transform=axes.transAxes, ha="center", va="center")
         _shade(axes, timeline.pauses, timeline.end_s, unit_s, _AMBER, "pauses")
         _shade(axes, timeline.gaps, timeline.end_s, unit_s, _GREY, "gaps")
-    _mark_checkpoints(column[0], subject, unit_s)
+    _mark_checkpoints(column[0], run, unit_s)
     end = (timeline.end_s or 1) / unit_s
     column[-1].set(xlim=(-0.01 * end, 1.01 * end), xlabel=f"{unit} since the start")
     column[-1].xaxis.set_major_formatter(FuncFormatter(_tick))
     return figure
 
 
-def _draw(axes: Axes, points: Thinned, colour: str, x_unit: float, y_unit: float) -> None:
+def downsample(series: Curve) -> Downsampled:
+    """The mean, low and high of each bin, so that no peak is lost. A short curve stays whole."""
+    columns = [
+        np.array(column) for column in (series.x, series.values, series.peaks, series.segments)
+    ]
+    order = np.lexsort((columns[0], columns[3]))
+    x, values, peaks, segments = (column[order] for column in columns)
+    known = np.abs(values) <= _MAX_VALUE
+    values, peaks = np.where(known, values, np.nan), np.where(known, peaks, np.nan)
+    bins = np.arange(len(x), dtype=float)
+    if len(x) > BINS:
+        bins = np.floor((x - x.min()) / (np.ptp(x) or 1) * BINS).clip(max=BINS - 1)
+    starts = np.flatnonzero(np.r_[True, (np.diff(bins) != 0) | (np.diff(segments) != 0)])
+    counts = np.add.reduceat(known.astype(float), starts)
+    binned = (
+        np.add.reduceat(x, starts) / np.diff(np.r_[starts, len(x)]),
+        np.add.reduceat(np.nan_to_num(values), starts) / np.where(counts, counts, np.nan),
+        np.fmin.reduceat(values, starts),
+        np.fmax.reduceat(peaks, starts),
+    )
+    breaks = np.flatnonzero(np.diff(segments[starts])) + 1
+    return Downsampled(*(np.insert(column, breaks, np.nan) for column in binned))
+
+
+def _merge_close_spans(
+    spans: Iterable[tuple[float, float]], length: float
+) -> list[tuple[float, float]]:
+    """Join the spans that are less than a bin apart on an axis of this length."""
+    kept: list[tuple[float, float]] = []
+    for start, end in sorted(spans):
+        if kept and start - kept[-1][1] < length / BINS:
+            kept[-1] = (kept[-1][0], max(end, kept[-1][1]))
+        else:
+            kept.append((start, end))
+    return kept
+
+
+def _one_per_bin(marks: Iterable[float], length: float) -> list[float]:
+    """Keep one mark in each bin that has any."""
+    return list({int(mark / (length or 1) * BINS): mark for mark in marks}.values())
+
+
+def _draw(axes: Axes, points: Downsampled, colour: str, x_unit: float, y_unit: float) -> None:
     x, mean, low, high = points.x / x_unit, *(y / y_unit for y in points[1:])
     if np.any(high > low):
         axes.fill_between(x, low, high, color=colour, alpha=0.25, linewidth=0)
@@ -144,8 +195,8 @@ def _draw(axes: Axes, points: Thinned, colour: str, x_unit: float, y_unit: float
     axes.plot(x, mean, color=colour, marker="o", markersize=2.5, markevery=list(alone))
 
 
-def _mark_limit(axes: Axes, subject: ReportedRun, panel: _Panel) -> None:
-    limits, cards = subject.seen.manifest.limits, subject.timeline.cards.values()
+def _mark_limit(axes: Axes, run: ReportedRun, panel: _Panel) -> None:
+    limits, cards = run.view.manifest.limits, run.timeline.cards.values()
     shares = ((limits.max_vram_fraction or 0) * (card.vram_total_bytes or 0) for card in cards)
     by_quantity: dict[str | None, float | None] = {
         "temperature": min((temperatures(limits, card).pause_c or 0 for card in cards), default=0),
@@ -165,22 +216,23 @@ def _shade(
     colour: str,
     kind: str,
 ) -> None:
-    least_s = end_s / 600  # or a short pause in a long run would not show
-    edges = [(a / unit_s, max(b, a + least_s) / unit_s) for a, b in merged(spans, end_s)]
+    """Shade `spans` of time, such as pauses. `kind` becomes their id in the SVG."""
+    min_s = end_s / 600  # or a short pause in a long run would not show
+    edges = [(a / unit_s, max(b, a + min_s) / unit_s) for a, b in _merge_close_spans(spans, end_s)]
     if corners := [[(a, 0), (a, 1), (b, 1), (b, 0)] for a, b in edges]:
         bars = PolyCollection(corners, facecolor=colour, alpha=0.2, linewidth=0, zorder=0)
         bars.set(transform=axes.get_xaxis_transform(), gid=kind)
         axes.add_collection(bars, autolim=False)
 
 
-def _mark_checkpoints(axes: Axes, subject: ReportedRun, unit_s: float) -> None:
-    timeline, times = subject.timeline, {True: list[float](), False: list[float]()}
-    for checkpoint in subject.checkpoints:
+def _mark_checkpoints(axes: Axes, run: ReportedRun, unit_s: float) -> None:
+    timeline, times = run.timeline, {True: list[float](), False: list[float]()}
+    for checkpoint in run.checkpoints:
         with suppress(ValueError):
             at_s = clock.epoch_s(checkpoint.written_at) - timeline.start_s
             times[checkpoint.state == "torn"].append(min(max(at_s, 0), timeline.end_s))
     for is_torn, marks in times.items():
-        if x := [at_s / unit_s for at_s in spaced(marks, timeline.end_s)]:
+        if x := [at_s / unit_s for at_s in _one_per_bin(marks, timeline.end_s)]:
             axes.plot(
                 *(x, [0.97] * len(x), "x" if is_torn else "v"),
                 color=_RED if is_torn else _GREEN,
@@ -192,6 +244,7 @@ def _mark_checkpoints(axes: Axes, subject: ReportedRun, unit_s: float) -> None:
 
 
 def _share_scale(row: list[Axes], panel: _Panel) -> None:
+    """Give the same panel of every run the same y axis."""
     ends = np.array([axes.dataLim.intervaly for axes in row])
     ends = ends[np.isfinite(ends)]
     low, high = (float(ends.min()), float(ends.max())) if ends.size else (0.0, 1.0)
@@ -212,7 +265,7 @@ def _share_scale(row: list[Axes], panel: _Panel) -> None:
 
 
 def _time_unit(length_s: float) -> tuple[int, str]:
-    fitting = ((unit_s, name) for least_s, unit_s, name in _TIME_UNITS if length_s >= least_s)
+    fitting = ((unit_s, name) for min_s, unit_s, name in _TIME_UNITS if length_s >= min_s)
     return next(fitting, (1, "seconds"))
 
 
@@ -226,7 +279,7 @@ def _label(text: str, room: int) -> str:
 
 @contextmanager
 def _style() -> Iterator[None]:
-    """Over matplotlib's defaults, whatever the user's matplotlibrc says."""
+    """Apply guard's style over matplotlib's defaults, whatever the user's matplotlibrc says."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         yield

@@ -1,4 +1,4 @@
-"""A full-screen display that leaves the terminal as it found it."""
+"""The full-screen display of `guard top`, which restores the terminal on exit and on Ctrl-Z."""
 
 import os
 import re
@@ -12,20 +12,20 @@ from contextlib import contextmanager, suppress
 
 import click
 
-_ENTER = "\x1b[?1049h\x1b[?25l\x1b[?7l"  # the other screen, with no cursor and no wrapping
+_ENTER = "\x1b[?1049h\x1b[?25l\x1b[?7l"  # the alternate screen, with no cursor and no wrapping
 _LEAVE = "\x1b[?7h\x1b[?25h\x1b[?1049l"
 _HOME, _CLEAR_LINE = "\x1b[H", "\x1b[2K"
 _QUIT_KEYS = b"qQ\x04"
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_EXIT_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _REFRESH_S = 1.0
 
 
-def show(draw: Callable[[int, int], list[str]]) -> None:
+def run_full_screen(draw: Callable[[int, int], list[str]]) -> None:
     """Call `draw(columns, rows)` each second and on each resize, until q is pressed."""
-    with _signals() as signals:
+    with _signal_pipe() as signals:
         while True:
-            with _own_screen():
-                number = _refresh_until_told(draw, signals)
+            with _alternate_screen():
+                number = _refresh_until_interrupted(draw, signals)
             if number is None:
                 return
             handler = signal.signal(number, signal.SIG_DFL)
@@ -33,8 +33,8 @@ def show(draw: Callable[[int, int], list[str]]) -> None:
             signal.signal(number, handler)
 
 
-def _refresh_until_told(draw: Callable[[int, int], list[str]], signals: int) -> int | None:
-    """The signal that ends or suspends the display, or None for a key."""
+def _refresh_until_interrupted(draw: Callable[[int, int], list[str]], signals: int) -> int | None:
+    """Redraw until a signal ends or suspends the display, and return it. None for a quit key."""
     sources = [signals, 0] if os.isatty(0) else [signals]
     while True:
         columns, rows = os.get_terminal_size(1)
@@ -50,11 +50,11 @@ def _refresh_until_told(draw: Callable[[int, int], list[str]], signals: int) -> 
 
 
 @contextmanager
-def _signals() -> Iterator[int]:
+def _signal_pipe() -> Iterator[int]:
     """Yield a pipe on which signals arrive as their numbers."""
     reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(writing)
-    numbers = (*_ENDING, signal.SIGTSTP, signal.SIGWINCH)
+    numbers = (*_EXIT_SIGNALS, signal.SIGTSTP, signal.SIGWINCH)
     before = {number: signal.signal(number, lambda *_: None) for number in numbers}
     try:
         yield reading
@@ -67,7 +67,7 @@ def _signals() -> Iterator[int]:
 
 
 @contextmanager
-def _own_screen() -> Iterator[None]:
+def _alternate_screen() -> Iterator[None]:
     modes = termios.tcgetattr(0) if os.isatty(0) else None
     try:
         if modes:

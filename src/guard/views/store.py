@@ -1,11 +1,20 @@
 """The results of the `guard store` commands as lines of text."""
 
-import os
 from collections.abc import Iterator
 
+from guard.core.paths import shown
 from guard.core.text import plural
 from guard.core.units import format_size
-from guard.store.records import Added, Checked, Commit, FileStatus, Restored, Sizes, StoredFile
+from guard.store.records import (
+    Added,
+    Checked,
+    Commit,
+    FileStatus,
+    Freed,
+    Restored,
+    Sizes,
+    StoredFile,
+)
 
 _MAX_FILES_PER_COMMIT = 8  # --json has them all
 
@@ -47,7 +56,7 @@ def restored_lines(files: list[Restored]) -> Iterator[str]:
             facts.append(f"step {file.step}")
         if file.lossy:
             facts.append("lossy")
-        path = file.path.removeprefix(f"{os.getcwd()}/")
+        path = shown(file.path)
         yield f"{'restored' if file.written else 'already there:'} {path}  {', '.join(facts)}"
 
 
@@ -73,6 +82,10 @@ def fsck_lines(checked: Checked) -> Iterator[str]:
             yield f"  affects {user}"
     summary = plural(len(checked.damage), "problem") if checked.damage else "all sound"
     yield f"checked {plural(checked.versions, 'version')}: {summary}"
+
+
+def gc_line(freed: Freed) -> str:
+    return f"deleted {plural(freed.versions, 'version')}; freed {format_size(freed.size_bytes)}"
 
 
 def _describe_file(file: StoredFile) -> str:

@@ -1,16 +1,14 @@
-"""Lines for a person to read: coloured and fitted on a terminal, plain and whole in a pipe.
+"""Layout of text: fields, tables and sections, wrapped on a terminal and never cut in a pipe.
 
-All text goes through `styled`, which keeps it text. rich takes seconds over a table of ten thousand
-runs, so the columns are laid out here.
+All text goes through `styled`, which escapes control characters. rich takes seconds over a table of
+ten thousand runs, so the columns are laid out here.
 """
 
-import os
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import click
 from rich.cells import cell_len, set_cell_size
 
 from guard.core.text import printable
@@ -21,30 +19,35 @@ _LABEL_CELLS = 12
 
 
 class Cell(NamedTuple):
+    """A piece of text and its style: one of `_CODES`, or None."""
+
     text: str
     style: str | None = None
 
 
 def columns() -> int:
-    """The room in a line. A pipe has no limit, so that grep finds whole messages."""
+    """The terminal's width. A pipe has no limit, so that grep finds whole messages."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
 
 
 def cells(text: str) -> int:
+    """The width of `text` on a terminal, where some characters take two cells."""
     return len(text) if text.isascii() and text.isprintable() else cell_len(printable(text))
 
 
 def styled(text: str, style: str | None = None) -> str:
+    """`text` with control characters escaped, wrapped in the ANSI codes of `style`."""
     text = text if text.isprintable() else printable(text)
     return f"\x1b[{_CODES[style]}m{text}\x1b[0m" if style and text else text
 
 
 def clipped(text: str, room: int) -> str:
+    """`text`, cut with an ellipsis if it is wider than `room` cells."""
     return text if cells(text) <= room else set_cell_size(printable(text), room - 1) + "…"
 
 
 def field(label: str, words: str | Sequence[str], style: str | None = None) -> list[str]:
-    """A label and its text, or nothing without text. A list is broken only between its items."""
+    """A label and its wrapped text, or no lines without text. A list wraps only between items."""
     items = words.split() if isinstance(words, str) else words
     return _hanging(f"{label} ".ljust(_LABEL_CELLS), items, style)
 
@@ -54,7 +57,7 @@ def bullet(text: str) -> list[str]:
 
 
 def phrases(*parts: str | None) -> list[str]:
-    """The parts that are known, with commas, as the items of a `field`."""
+    """The parts that are not None or empty, separated by commas, as the items of a `field`."""
     known = list(filter(None, parts))
     return [f"{part}," for part in known[:-1]] + known[-1:]
 
@@ -83,12 +86,8 @@ def indented(lines: Iterable[str]) -> list[str]:
     return [GAP + line for line in lines]
 
 
-def emit(lines: Iterable[str]) -> None:
-    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    click.echo("\n".join(lines), color=False if plain else None)
-
-
 def _hanging(label: str, items: Sequence[str], style: str | None) -> list[str]:
+    """`items` wrapped to the terminal, with later lines indented past `label`."""
     room = columns() - len(GAP + label)
     lines = list(items[:1])
     for item in items[1:]:

@@ -1,7 +1,4 @@
-"""One frame of guard top, fitted to the terminal.
-
-Series as rows of bars.
-"""
+"""Draws one frame of `guard top`, fitted to the terminal, with readings as sparklines."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,40 +11,42 @@ from guard.daemon.queue import QueueEntry
 from guard.policy.gpu import temperatures
 from guard.runs.records import Gpu, Limits, highest
 from guard.views import wording
-from guard.views.status import RunView
+from guard.views.run_view import RunView
 from guard.views.text import GAP, Cell, cells, clipped, styled
-from guard.views.top import WINDOW_S, Scene
-from guard.views.wording import amount
+from guard.views.top import WINDOW_S, TopData
+from guard.views.wording import amount, gpu_label
 
 _BARS = "▁▂▃▄▅▆▇█"
 _NO_READING = "·"
 _NEAR_LIMIT = 0.9
-_LATE_S = 3  # a new stretch is shown only once a reading can have come for it
+_READING_DELAY_S = 3  # a new bar appears only once a reading for it can have arrived
 
-Line = list[Cell]
+_Line = list[Cell]
 
-_COOL_C = 30  # the foot of a temperature's bars
-_WIDEST_BARS = 50  # a run's history has a reading each 5 s, and every bar needs one
+_MIN_TEMPERATURE_C = 30  # the temperature of the lowest bar
+_MAX_BARS = 50  # a run's history has a reading each 5 s, and every bar needs one
 _CELLS_BESIDE_BARS = 52
 _FIGURE_CELLS = 18
 _NAME_CELLS = 24
 
 
-def by_time(readings: Mapping[int, float], end_s: float, span_s: float, width: int) -> list[float]:
-    """The highest reading in each of `width` stretches, or NaN.
+def _peaks_per_bar(
+    readings: Mapping[int, float], end_s: float, span_s: float, width: int
+) -> list[float]:
+    """The highest reading in each of `width` intervals, or NaN for one that has none.
 
-    The stretches are fixed to the clock, so that the bars move along and do not flicker.
+    The intervals are aligned to the clock, so that the bars scroll and do not flicker.
     """
-    stretch_s, bins = span_s / width, [math.nan] * width
-    first = int((end_s - _LATE_S) / stretch_s) - width + 1
+    bar_s, bins = span_s / width, [math.nan] * width
+    first = int((end_s - _READING_DELAY_S) / bar_s) - width + 1
     for at_s, value in readings.items():
-        if (index := min(width - 1, int(at_s / stretch_s) - first)) >= 0:
+        if (index := min(width - 1, int(at_s / bar_s) - first)) >= 0:
             bins[index] = value if math.isnan(bins[index]) else max(bins[index], value)
     return bins
 
 
 def gauge(values: Sequence[float], floor: float, limit: float | None) -> list[Cell]:
-    """Only a value at the limit makes a full bar. With no limit, the highest does."""
+    """A sparkline whose full bar is a value at `limit` or, with no limit, the highest value."""
     top = limit or max(filter(math.isfinite, values), default=floor)
 
     def bar(value: float) -> Cell:
@@ -61,15 +60,14 @@ def gauge(values: Sequence[float], floor: float, limit: float | None) -> list[Ce
 
 
 def curve(values: Sequence[float], width: int) -> list[Cell]:
-    """From the lowest to the highest, in means if there are more values than bars."""
+    """A sparkline scaled to the range of `values`, averaged if there are more of them than bars."""
     count = min(width, len(values))
     parts = (
         values[n * len(values) // count : (n + 1) * len(values) // count] for n in range(count)
     )
     means = [sum(value / len(part) for value in part) for part in parts]
-    finite = [
-        mean / 2 for mean in means if math.isfinite(mean)
-    ]  # halved, so that no span overflows
+    # Halved, so that the difference of the highest and the lowest cannot overflow.
+    finite = [mean / 2 for mean in means if math.isfinite(mean)]
     low, span = min(finite, default=0), max(finite, default=0) - min(finite, default=0)
     bars = [
         Cell(_bar((mean / 2 - low) / (span or 1)), "cyan")
@@ -85,125 +83,129 @@ def _bar(share: float) -> str:
 
 
 def _joined(bars: list[Cell]) -> list[Cell]:
+    """Merge adjacent bars of one style, so that they share their escape codes."""
     alike = groupby(bars, key=lambda bar: bar.style)
     return [Cell("".join(bar.text for bar in group), style) for style, group in alike]
 
 
-def frame(scene: Scene, columns: int, rows: int | None) -> list[str]:
-    """With `rows`, it is for a screen of that size; without, it is whole and no line is cut."""
-    drawing = _Drawing(scene, columns)
+def frame(data: TopData, columns: int, rows: int | None) -> list[str]:
+    """The lines for a screen of this size or, if `rows` is None, all of them, uncut."""
+    drawing = _Frame(data, columns)
     if rows is None:
         return [_rendered(line, None) for line in drawing.lines(None)]
     return [_rendered(line, columns) for line in drawing.lines(rows)[:rows]]
 
 
-class _Drawing:
-    def __init__(self, scene: Scene, columns: int) -> None:
-        self._scene, self._columns = scene, columns
-        self._bars = max(4, min(_WIDEST_BARS, (columns - _CELLS_BESIDE_BARS) // 2))
-        names = [seen.manifest.name for seen in (*scene.live, *scene.ended)]
-        names += [entry.name for entry in scene.queued[:100]]
+class _Frame:
+    def __init__(self, data: TopData, columns: int) -> None:
+        self._data, self._columns = data, columns
+        self._bars = max(4, min(_MAX_BARS, (columns - _CELLS_BESIDE_BARS) // 2))
+        names = [view.manifest.name for view in (*data.live, *data.ended)]
+        names += [entry.name for entry in data.queued[:100]]
         self._name_cells = min(_NAME_CELLS, max(map(cells, names), default=0))
 
-    def lines(self, rows: int | None) -> list[Line]:
-        """What does not fit gives way in turn: ended runs, the queue's end, and then details."""
-        scene, room = self._scene, rows or 10**9
-        queue = [self._queued(entry) for entry in scene.queued[:room]]
-        least_queue = min(len(queue), 2) + 2 * bool(queue)
+    def lines(self, rows: int | None) -> list[_Line]:
+        """To fit `rows`, drop ended runs first, then the end of the queue, then details."""
+        data, room = self._data, rows or 10**9
+        queue = [self._queued(entry) for entry in data.queued[:room]]
+        min_queue_rows = min(len(queue), 2) + 2 if queue else 0
         for run_detail, card_detail in ((True, True), (True, False), (False, False)):
             lines = [self._header(rows is not None), [], *self._machine(card_detail)]
-            runs = [x for seen in scene.live for x in self._run(seen)[: None if run_detail else 1]]
-            if len(lines) + 2 + len(runs) + least_queue <= room:
+            runs = [x for view in data.live for x in self._run(view)[: None if run_detail else 1]]
+            if len(lines) + 2 + len(runs) + min_queue_rows <= room:
                 break
         runs = runs or [[Cell("None is live. Start one with: guard exec train.py", "dim")]]
-        lines += _section("Runs", runs, len(runs), room - len(lines) - least_queue)
-        lines += _section("Queue", queue, len(scene.queued), room - len(lines))
-        ended = [self._ended(seen) for seen in scene.ended][: max(0, room - len(lines) - 2)]
+        lines += _section("Runs", runs, len(runs), room - len(lines) - min_queue_rows)
+        lines += _section("Queue", queue, len(data.queued), room - len(lines))
+        ended = [self._ended(view) for view in data.ended][: max(0, room - len(lines) - 2)]
         return lines + _section("Ended", ended, len(ended), room - len(lines))
 
-    def _header(self, is_live: bool) -> Line:
-        scene = self._scene
-        facts = [f"{datetime.fromtimestamp(scene.now_s):%H:%M:%S}", f"{len(scene.live)} live"]
-        facts += [f"{len(scene.queued):,} queued"] * bool(scene.queued)
+    def _header(self, is_live: bool) -> _Line:
+        data = self._data
+        facts = [f"{datetime.fromtimestamp(data.now_s):%H:%M:%S}", f"{len(data.live)} live"]
+        if data.queued:
+            facts.append(f"{len(data.queued):,} queued")
         line = [Cell("guard top", "bold"), Cell(GAP + GAP.join(facts) + GAP)]
-        trouble = "yellow" if scene.queued else "dim"
-        line.append(Cell("daemon up", "green") if scene.daemon else Cell("no daemon", trouble))
-        hint = f"bars: {format_duration(WINDOW_S)}" + "  q quits" * is_live
+        no_daemon_style = "yellow" if data.queued else "dim"
+        line.append(
+            Cell("daemon up", "green") if data.daemon else Cell("no daemon", no_daemon_style)
+        )
+        hint = f"bars: {format_duration(WINDOW_S)}" + ("  q quits" if is_live else "")
         room = self._columns - sum(cells(cell.text) for cell in line)
-        return line + [Cell(hint.rjust(room), "dim")] * (room > len(hint))
+        return [*line, Cell(hint.rjust(room), "dim")] if room > len(hint) else line
 
-    def _machine(self, in_detail: bool) -> Iterator[Line]:
-        scene, limit = self._scene, self._scene.limits.max_system_ram_fraction
-        used = _of(scene.machine.used_bytes, scene.machine.total_bytes)
+    def _machine(self, in_detail: bool) -> Iterator[_Line]:
+        data, limit = self._data, self._data.limits.max_system_ram_fraction
+        used = _used_of(data.machine.used_bytes, data.machine.total_bytes)
         line = self._gauge("RAM", "machine", "ram", limit or 1, used, indent="")
         yield [*line, Cell(f"runs pause at {limit:.0%}" if limit else "", "dim")]
-        if scene.gpu_problem:
-            yield [Cell("GPU".ljust(8), "bold"), Cell(scene.gpu_problem, "red")]
-        for gpu in scene.cards:
-            users = [s for s in scene.live if any(_uses(gpu, own) for own in s.status.gpus)]
+        if data.gpu_problem:
+            yield [Cell("GPU".ljust(8), "bold"), Cell(data.gpu_problem, "red")]
+        for gpu in data.cards:
+            users = [s for s in data.live if any(_uses(gpu, own) for own in s.status.gpus)]
             if in_detail or gpu.lost:
                 yield self._card_title(gpu, users)
             if not gpu.lost:
-                limits = users[0].manifest.limits if users else scene.limits
+                limits = users[0].manifest.limits if users else data.limits
                 yield self._card_gauges(gpu, limits, in_detail)
 
-    def _card_title(self, gpu: Gpu, users: list[RunView]) -> Line:
-        line = [Cell(f"GPU {gpu.index}".ljust(8), "bold"), Cell(gpu.name or gpu.uuid)]
+    def _card_title(self, gpu: Gpu, users: list[RunView]) -> _Line:
+        line = [Cell(gpu_label(gpu.index).ljust(8), "bold"), Cell(gpu.name or gpu.uuid)]
         if gpu.lost:
             return [*line, Cell(f"{GAP}lost", "red")]
-        load = [amount("{}% busy", gpu.utilization_percent), amount("{} W", gpu.power_w)]
-        daemon, names = self._scene.daemon, ", ".join(seen.manifest.name for seen in users)
+        load = [Cell(GAP + text) for text in wording.gpu_load(gpu)]
+        daemon, names = self._data.daemon, ", ".join(view.manifest.name for view in users)
         names = names or (daemon.users.get(gpu.uuid, "") if daemon else "")
-        return line + [Cell(GAP + text) for text in load if text] + [Cell(GAP + names, "dim")]
+        return [*line, *load, Cell(GAP + names, "dim")]
 
-    def _card_gauges(self, gpu: Gpu, limits: Limits, in_detail: bool) -> Line:
+    def _card_gauges(self, gpu: Gpu, limits: Limits, in_detail: bool) -> _Line:
         limit_c = _heat_limit(limits, gpu)
         heat = amount("{}" + (amount("/{}", limit_c) or "") + " °C", gpu.temperature_c)
-        vram = _of(gpu.vram_used_bytes, gpu.vram_total_bytes)
-        label, indent = ("heat", GAP) if in_detail else (f"GPU {gpu.index}", "")
+        vram = _used_of(gpu.vram_used_bytes, gpu.vram_total_bytes)
+        label, indent = ("heat", GAP) if in_detail else (gpu_label(gpu.index), "")
         line = self._gauge(label, gpu.uuid, "heat", limit_c, heat, indent=indent)
         return line + self._gauge("VRAM", gpu.uuid, "vram", gpu.vram_total_bytes, vram)
 
-    def _run(self, seen: RunView) -> list[Line]:
-        status, limits, run_id = seen.status, seen.manifest.limits, seen.run.id
-        title = self._title(seen, format_duration(status.elapsed_s), "bold")
+    def _run(self, view: RunView) -> list[_Line]:
+        status, limits, run_id = view.status, view.manifest.limits, view.run.id
+        title = self._title(view, format_duration(status.elapsed_s), "bold")
         if status.reason:
             title.append(Cell(GAP + status.reason.message))
         else:
-            title.append(Cell(GAP + _progress(seen)))
-        ram = _of(status.ram_bytes, limits.max_ram_bytes)
+            title.append(Cell(GAP + _progress(view)))
+        ram = _used_of(status.ram_bytes, limits.max_ram_bytes)
         gauges = self._gauge("RAM", run_id, "ram", limits.max_ram_bytes, ram)
         if (held := highest(*(gpu.vram_bytes for gpu in status.gpus))) is not None:
             total = max(status.gpus, key=lambda gpu: gpu.vram_bytes or 0).vram_total_bytes
             limit = limits.max_vram_bytes or (total and total * (limits.max_vram_fraction or 1))
-            gauges += self._gauge("VRAM", run_id, "vram", limit, _of(held, limit))
+            gauges += self._gauge("VRAM", run_id, "vram", limit, _used_of(held, limit))
         lines = [title, gauges]
-        if run_id in self._scene.curves:
-            name, values = self._scene.curves[run_id]
+        if run_id in self._data.curves:
+            name, values = self._data.curves[run_id]
             others = {k: v for k, v in status.metrics.items() if k not in (name, "step")}
-            pairs = wording.metric_pairs({name: status.metrics[name]}) + wording.metric_pairs(
-                others
-            )
+            pairs = wording.metric_pairs({name: status.metrics[name]})
+            pairs += wording.metric_pairs(others)
             bars = curve(values, self._bars)
             label = Cell(_padded(GAP + name, 7) + " ", "dim")
             lines.append([label, *bars, Cell(" " + GAP.join(pairs))])
         return lines
 
-    def _title(self, seen: RunView, when: str, style: str | None) -> Line:
-        state = wording.state_cell("stale" if seen.stale else seen.status.state)
-        name = Cell(_padded(seen.manifest.name, self._name_cells) + GAP, style)
+    def _title(self, view: RunView, when: str, style: str | None) -> _Line:
+        state = wording.state_cell(view.state)
+        name = Cell(_padded(view.manifest.name, self._name_cells) + GAP, style)
         return [name, Cell(state.text.ljust(9) + " ", state.style), Cell(when)]
 
-    def _ended(self, seen: RunView) -> Line:
-        line = self._title(seen, wording.ago(seen.manifest.ended_at or seen.status.time), None)
-        reason, pairs = seen.status.reason, wording.metric_pairs(seen.status.metrics)
+    def _ended(self, view: RunView) -> _Line:
+        line = self._title(view, wording.ended_ago(view), None)
+        reason, pairs = view.status.reason, wording.metric_pairs(view.status.metrics)
         return [*line, Cell(GAP + (reason.message if reason else GAP.join(pairs)), "dim")]
 
-    def _queued(self, entry: QueueEntry) -> Line:
-        daemon = self._scene.daemon
+    def _queued(self, entry: QueueEntry) -> _Line:
+        daemon = self._data.daemon
         facts = [plural(entry.gpus, "GPU") if entry.gpus else "no GPU"]
-        facts += [f"priority {entry.priority}"] * bool(entry.priority)
-        facts += [f"queued {wording.ago(entry.submitted_at)}"]
+        if entry.priority:
+            facts.append(f"priority {entry.priority}")
+        facts.append(f"queued {wording.ago(entry.submitted_at)}")
         why = daemon.waiting.get(entry.run_id, "") if daemon else ""
         name = _padded(entry.name, self._name_cells)
         return [Cell(name + GAP + ", ".join(facts)), Cell(GAP + why, "dim")]
@@ -211,20 +213,20 @@ class _Drawing:
     def _gauge(
         self,
         label: str,
-        subject: str,
+        source: str,
         quantity: str,
         limit: float | None,
         figure: str | None,
         indent: str = GAP,
-    ) -> Line:
-        readings = self._scene.history.get((subject, quantity), {})
-        values = by_time(readings, self._scene.now_s, WINDOW_S, self._bars)
-        bars = gauge(values, _COOL_C if quantity == "heat" else 0, limit)
+    ) -> _Line:
+        readings = self._data.history.get((source, quantity), {})
+        values = _peaks_per_bar(readings, self._data.now_s, WINDOW_S, self._bars)
+        bars = gauge(values, _MIN_TEMPERATURE_C if quantity == "heat" else 0, limit)
         name = Cell((indent + label).ljust(8), "dim" if indent else "bold")
         return [name, *bars, Cell(f" {figure or '?'}".ljust(_FIGURE_CELLS))]
 
 
-def _section(title: str, lines: list[Line], count: int, room: int) -> list[Line]:
+def _section(title: str, lines: list[_Line], count: int, room: int) -> list[_Line]:
     if not lines or room < 3:
         return []
     if count > room - 2:
@@ -232,10 +234,11 @@ def _section(title: str, lines: list[Line], count: int, room: int) -> list[Line]
     return [[], [Cell(title, "dim")], *lines]
 
 
-def _progress(seen: RunView) -> str:
-    status = seen.status
-    parts = [f"on {seen.other_host}"] * bool(seen.other_host)
-    parts += [f"step {status.metrics.get('step')}"] * ("step" in status.metrics)
+def _progress(view: RunView) -> str:
+    status = view.status
+    parts = [f"on {view.other_host}"] if view.other_host else []
+    if "step" in status.metrics:
+        parts.append(f"step {status.metrics['step']}")
     if checkpoint := status.checkpoint:
         verb = (
             "saved" if checkpoint.state in ("intact", "unchecked") else f"{checkpoint.state} save"
@@ -245,7 +248,7 @@ def _progress(seen: RunView) -> str:
 
 
 def _uses(card: Gpu, own: Gpu) -> bool:
-    """A run lists every card that it can see, until it is seen on one."""
+    """Whether a run uses `card`. A run lists every visible card until it is seen on one."""
     return own.uuid == card.uuid and own.vram_bytes != 0
 
 
@@ -254,7 +257,8 @@ def _heat_limit(limits: Limits, gpu: Gpu) -> float | None:
     return pause_c or abort_c or gpu.slowdown_temperature_c
 
 
-def _of(used_bytes: float | None, limit_bytes: float | None) -> str | None:
+def _used_of(used_bytes: float | None, limit_bytes: float | None) -> str | None:
+    """Memory against its limit: "3.2/12 GiB"."""
     if used_bytes is None or not limit_bytes:
         return wording.size("{}", used_bytes)
     if not GIB <= limit_bytes < 1024 * GIB or 0 < used_bytes < GIB:
@@ -269,7 +273,8 @@ def _padded(text: str, room: int) -> str:
     return text + " " * (room - cells(text))
 
 
-def _rendered(line: Line, columns: int | None) -> str:
+def _rendered(line: _Line, columns: int | None) -> str:
+    """A line's cells as styled text, cut to `columns`."""
     parts, room = [], columns or 10**9
     while line and not line[-1].text.strip():
         line = line[:-1]

@@ -1,17 +1,14 @@
-"""A run's facts in words, the same in every command that looks at one.
+"""Phrases that several commands print, so that a fact reads the same in all of them."""
 
-A run's nodes, as `status` and `show` print them.
-"""
+from collections.abc import Iterable
 
-import os
-from pathlib import Path
-from typing import Any
-
-from guard.core import clock, jsonio
+from guard.core import clock
+from guard.core.paths import shown
 from guard.core.units import format_duration, format_size
-from guard.runs.records import LIVE_STATES, Checkpoint, Metrics, Peaks, highest
+from guard.metrics.names import is_held_out, is_loss, is_result
+from guard.runs.records import LIVE_STATES, Checkpoint, Gpu, Metrics, Peaks, Status, highest
 from guard.runs.run import RunFolder
-from guard.views.status import NodeView, RunView
+from guard.views.run_view import NodeView, RunView
 from guard.views.text import (
     GAP,
     Cell,
@@ -26,6 +23,8 @@ from guard.views.text import (
     table,
 )
 
+OWNER_UNKNOWN = "owner unknown"
+
 _STATE_STYLES = {"running": "cyan", "completed": "green", "failed": "red", "lost": "red"}
 
 
@@ -33,124 +32,171 @@ def state_cell(state: str, detail: str | None = None) -> Cell:
     return Cell(f"{state}: {detail}" if detail else state, _STATE_STYLES.get(state, "yellow"))
 
 
-def headline(seen: RunView) -> list[str]:
+def headline(view: RunView) -> list[str]:
     """The run, its state, and why it is in that state."""
-    state = state_cell("stale" if seen.stale else seen.status.state)
+    state = state_cell(view.state)
     took = ""
-    if seen.status.elapsed_s:
-        joint = {"running": "for", "completed": "in"}.get(state.text, "after")
-        took = f" {joint} {format_duration(seen.status.elapsed_s)}"
-    fits = cells(seen.run.id + GAP + state.text + took) <= columns()
-    name, how = styled(seen.run.id, "bold"), GAP + styled(*state) + took
+    if view.status.elapsed_s:
+        preposition = {"running": "for", "completed": "in"}.get(state.text, "after")
+        took = f" {preposition} {format_duration(view.status.elapsed_s)}"
+    fits = cells(view.run.id + GAP + state.text + took) <= columns()
+    name, how = styled(view.run.id, "bold"), GAP + styled(*state) + took
     lines = [name + how] if fits else [name, how]
-    if seen.stale:
-        quiet = f"{seen.other_host} last said {seen.status.state}, {ago(seen.status.time)}."
+    if view.stale:
+        quiet = f"{view.other_host} {_last_said(view.status)}."
         return lines + field("Why", f"{quiet} Only that host can tell whether the run is alive.")
-    if reason := seen.status.reason:
+    if reason := view.status.reason:
         lines += field("Why", reason.message) + field("Advice", reason.advice or "")
     return lines
 
 
+def _last_said(status: Status) -> str:
+    return f"last said {status.state}, {ago(status.time)}"
+
+
 def age(stamp: str) -> str:
-    """The time since then, in its largest unit."""
+    """The time since `stamp`, in its largest unit only: "3 h"."""
     try:
         return " ".join(format_duration(int(clock.age_s(stamp))).split()[:2])
     except ValueError:
         return "?"
 
 
+def ended_ago(view: RunView) -> str:
+    return ago(view.manifest.ended_at or view.status.time)
+
+
 def ago(stamp: str) -> str:
     return f"{age(stamp)} ago"
 
 
-def place(path: Path) -> str:
-    """The path as one would type it here."""
-    return os.fspath(path).removeprefix(os.path.join(os.getcwd(), ""))
+def paused_field(paused_s: float) -> list[str]:
+    return field("Paused", f"{format_duration(paused_s)} in all" if paused_s else "")
+
+
+def step_label(step: int | None) -> str:
+    return "" if step is None else f"step {step}"
+
+
+def no_checkpoint(view: RunView) -> str:
+    return "none yet" if view.live else "none"
 
 
 def checkpoint_phrases(run: RunFolder, checkpoint: Checkpoint) -> list[str]:
     return phrases(
-        place(run.resolve(checkpoint.path)),
-        None if checkpoint.step is None else f"step {checkpoint.step}",
+        shown(run.resolve(checkpoint.path)),
+        step_label(checkpoint.step),
         ago(checkpoint.written_at),
         checkpoint_caveat(checkpoint),
     )
 
 
 def checkpoint_caveat(checkpoint: Checkpoint) -> str | None:
+    """What is wrong with a checkpoint (torn, owner unknown, gone), or None."""
     caveats = phrases(
         None if checkpoint.state == "intact" else checkpoint.state,
-        None if checkpoint.owner == "run" else "owner unknown",
+        None if checkpoint.owner == "run" else OWNER_UNKNOWN,
         None if checkpoint.present else "in the store" if checkpoint.stored else "gone",
     )
     return " ".join(caveats) or None
 
 
 def metric_pairs(metrics: Metrics) -> list[str]:
-    """Losses first, since a narrow terminal shows only the first few."""
+    """`name=value` for each metric. Losses come first, since a narrow terminal shows only a few."""
     names = sorted(metrics, key=lambda name: (name != "loss", "loss" not in name.lower()))
-    return [f"{name}={_number(metrics[name])}" for name in names]
+    return [f"{name}={metric_value(metrics[name])}" for name in names]
 
 
-def peak_phrases(peaks: Peaks) -> list[str]:
-    machine = peaks.system_ram_fraction
-    return phrases(
-        size("RAM {}", peaks.ram_bytes),
-        amount("machine RAM {}%", None if machine is None else machine * 100),
-        amount("CPU {}%", peaks.cpu_percent),
-        amount("GPU {} °C", peaks.temperature_c),
-        size("VRAM {}", peaks.vram_bytes),
-        amount("{} W", peaks.power_w),
-    )
-
-
-def size(template: str, size_bytes: float | None) -> str | None:
-    return None if size_bytes is None else template.format(format_size(size_bytes))
-
-
-def amount(template: str, value: float | None) -> str | None:
-    return None if value is None else template.format(f"{value:.0f}")
-
-
-def _number(value: float | str) -> str:
+def metric_value(value: float | str) -> str:
     if not isinstance(value, float):
         return str(value)
     return f"{value:.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
 
 
-def nodes_json(nodes: list[NodeView]) -> dict[str, Any]:
-    """What a record gains when the run has several nodes."""
-    listed = [jsonio.to_plain(n.node) | {"status": jsonio.to_plain(n.status)} for n in nodes]
-    return {"nodes": listed} if nodes else {}
+def leading_metric(metrics: Iterable[str]) -> str | None:
+    """The metric to plot if there is room for only one."""
+    return min((name for name in metrics if name != "step"), key=prominence, default=None)
+
+
+def prominence(name: str) -> tuple[bool, bool, bool]:
+    """A sort key for plots: the training loss, other losses, other results, and then the rest."""
+    return not is_loss(name), not is_result(name), is_held_out(name)
+
+
+def peaks_field(peaks: Peaks) -> list[str]:
+    machine = peaks.system_ram_fraction
+    known = phrases(
+        size("RAM {}", peaks.ram_bytes),
+        amount("machine RAM {}%", None if machine is None else machine * 100),
+        amount("CPU {}%", peaks.cpu_percent),
+        amount("GPU {} °C", peaks.temperature_c),
+        size("VRAM {}", peaks.vram_bytes),
+        watts(peaks.power_w),
+    )
+    return field("Peaks", known)
+
+
+def size(template: str, size_bytes: float | None) -> str | None:
+    """`template` filled with a formatted size, or None if the size is unknown."""
+    return None if size_bytes is None else template.format(format_size(size_bytes))
+
+
+def amount(template: str, value: float | None) -> str | None:
+    """`template` filled with a rounded number, or None if the number is unknown."""
+    return None if value is None else template.format(f"{value:.0f}")
+
+
+def celsius(temperature_c: float | None) -> str | None:
+    return amount("{} °C", temperature_c)
+
+
+def watts(power_w: float | None) -> str | None:
+    return amount("{} W", power_w)
+
+
+def gpu_label(index: int | None) -> str:
+    return "GPU" if index is None else f"GPU {index}"
+
+
+def gpu_load(gpu: Gpu) -> list[str]:
+    """A card's utilization and power draw, where it reports them."""
+    return list(filter(None, [amount("{}% busy", gpu.utilization_percent), watts(gpu.power_w)]))
+
+
+def toolkits(cuda_version: str | None, rocm_version: str | None) -> list[str]:
+    """The GPU toolkits that torch was built with."""
+    versions = {"CUDA": cuda_version, "ROCm": rocm_version}
+    return [f"{name} {version}" for name, version in versions.items() if version]
 
 
 def nodes_section(nodes: list[NodeView]) -> list[str]:
-    rows = [heading("NODE", "HOST", "STATE", "RAM", "GPU", "WHY"), *map(_row, nodes)]
+    """The table of a multi-node run's nodes, without its empty columns."""
+    rows = [heading("NODE", "HOST", "STATE", "RAM", "GPU", "WHY"), *map(_node_row, nodes)]
     filled = [column for column in zip(*rows, strict=True) if any(c.text for c in column[1:])]
     return section("Nodes", indented(table(list(zip(*filled, strict=True)))) if nodes else [])
 
 
 def node_phrases(nodes: list[NodeView]) -> list[str]:
-    return [f"node {seen.node.number} {_state(seen)}" for seen in nodes]
+    return [f"node {view.node.number} {_node_state(view)}" for view in nodes]
 
 
-def _state(seen: NodeView) -> str:
-    return "stale" if seen.node.stale else seen.node.state or "not joined"
+def _node_state(view: NodeView) -> str:
+    return "stale" if view.node.stale else view.node.state or "not joined"
 
 
-def _row(seen: NodeView) -> list[Cell]:
-    node, status = seen.node, seen.status
+def _node_row(view: NodeView) -> list[Cell]:
+    node, status = view.node, view.status
     ram = heat = None
     why = node.reason.message if node.reason else ""
     if status and node.stale:
-        why = f"last said {status.state}, {ago(status.time)}"
+        why = _last_said(status)
     elif status and node.state in LIVE_STATES:
         ram = size("{}", status.ram_bytes)
-        heat = amount("{} °C", highest(*(gpu.temperature_c for gpu in status.gpus)))
+        heat = celsius(highest(*(gpu.temperature_c for gpu in status.gpus)))
     return [
         Cell(str(node.number)),
         Cell(node.host or ""),
-        state_cell(_state(seen)),
+        state_cell(_node_state(view)),
         Cell(ram or ""),
         Cell(heat or ""),
         Cell(why),

@@ -1,0 +1,81 @@
+"""Finds the guard process that is in charge of a live run, and passes it a request."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from guard.core.errors import GuardError, UsageError
+from guard.launch.lock import lock_holder
+from guard.runs.lookup import all_runs, find_run
+from guard.runs.nodes import other_nodes
+from guard.runs.records import LIVE_STATES, Manifest, Supervisor
+from guard.runs.run import RecordError, RunFolder, liveness
+from guard.supervisor.control import Action, ask
+from guard.supervisor.recovery import read_or_recover
+
+_POLL_S = 0.1
+
+
+def run_to_control(runs_dir: Path, reference: str | None) -> RunFolder:
+    """The run named; or else the only one that is live or restarting; or else the newest."""
+    if reference is not None:
+        return find_run(runs_dir, reference)
+    live = []
+    for run in all_runs(runs_dir):
+        with suppress(RecordError):
+            is_locked = os.path.exists(run.lock_file)
+            if (is_locked and read_or_recover(run).state in LIVE_STATES) or _restarting_pid(run):
+                live.append(run)
+    if len(live) > 1:
+        raise UsageError("\n".join(["several runs are live; name one:", *(r.id for r in live)]))
+    return live[0] if live else find_run(runs_dir, None)
+
+
+def send_request(run: RunFolder, action: Action) -> str:
+    """Ask the run's supervisor to pause, resume or stop it, and return the reply."""
+    manifest = read_or_recover(run)
+    if manifest.state not in LIVE_STATES:
+        raise GuardError(f"{run.id} has ended ({manifest.state})")
+    supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
+    if supervisor is None or supervisor.control is None:
+        raise GuardError(f"{run.id} has no guard process to ask")
+    if liveness(run, supervisor) == "elsewhere":
+        hosts = dict.fromkeys([supervisor.host, *(n.host for n in manifest.nodes if n.host)])
+        if (supervisor := _local_supervisor(run)) is None:
+            raise GuardError(f"{run.id} runs on {', '.join(hosts)}; control it from there")
+    return ask(supervisor, action)
+
+
+def wait_until_ended(run: RunFolder) -> Manifest:
+    while (manifest := read_or_recover(run)).state in LIVE_STATES:
+        time.sleep(_POLL_S)
+    return manifest
+
+
+def cancel_restart(run: RunFolder, *, wait: bool) -> bool:
+    """End the guard that is about to restart the run, and return whether there was one."""
+    if (pid := _restarting_pid(run)) is None:
+        return False
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGTERM)
+    while wait and _restarting_pid(run):
+        time.sleep(_POLL_S)
+    return True
+
+
+def _restarting_pid(run: RunFolder) -> int | None:
+    """The pid of the guard that holds the run between two attempts, if there is one."""
+    holder = lock_holder(run)
+    return holder.by.process.pid if holder and holder.purpose == "resume" else None
+
+
+def _local_supervisor(run: RunFolder) -> Supervisor | None:
+    """The supervisor of one of the run's nodes on this host. It forwards requests to the others."""
+    for node in other_nodes(run).values():
+        manifest = read_or_recover(node)
+        supervisor = manifest.attempts[-1].supervisor
+        if manifest.state in LIVE_STATES and supervisor and liveness(node, supervisor) == "alive":
+            return supervisor
+    return None

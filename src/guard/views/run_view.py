@@ -1,0 +1,151 @@
+"""Reads the current state of a run, and of its nodes, from outside its supervisor."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from guard.core import clock, jsonio
+from guard.runs.nodes import node_folder
+from guard.runs.records import (
+    LIVE_STATES,
+    Checkpoint,
+    Manifest,
+    Node,
+    Status,
+)
+from guard.runs.run import RecordError, RunFolder, liveness
+from guard.supervisor.recovery import read_or_recover
+
+POLL_S = 0.2
+_STALE_AFTER_S = 120  # NFS may show a file as it was a minute ago, and the hosts' clocks differ
+
+
+@dataclass
+class RunView:
+    """A run's manifest and status at one moment."""
+
+    run: RunFolder
+    manifest: Manifest
+    status: Status  # agrees with the manifest about whether, and how, the run ended
+    other_host: str | None  # the host it runs on, if it is live and that is another host
+
+    @property
+    def live(self) -> bool:
+        return self.manifest.state in LIVE_STATES
+
+    @property
+    def stale(self) -> bool:
+        """Whether it has gone silent on another host. Only that host can tell if it is lost."""
+        return self.other_host is not None and clock.age_s(self.status.time) > _STALE_AFTER_S
+
+    @property
+    def state(self) -> str:
+        """The state to show, which is "stale" if the recorded one cannot be trusted."""
+        return "stale" if self.stale else self.status.state
+
+
+def view_run(run: RunFolder) -> RunView:
+    """Read a run's state, first closing its record if its supervisor has died."""
+    manifest = read_or_recover(run)
+    check_time(run, manifest.started_at)
+    supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
+    other_host = None
+    if manifest.state in LIVE_STATES and supervisor and liveness(run, supervisor) == "elsewhere":
+        other_host = supervisor.host
+    return RunView(run, manifest, _current_status(run, manifest), other_host)
+
+
+def watch(run: RunFolder) -> Iterator[RunView]:
+    """Yield a view several times a second. The last one is of the ended run."""
+    while (view := view_run(run)).live:
+        yield view
+        time.sleep(POLL_S)
+    yield view
+
+
+def with_current_presence(view: RunView, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """`checkpoints`, with `present` checked on disk if the run has ended and stopped tracking."""
+    if view.live:
+        return checkpoints
+    return [
+        replace(c, present=c.present and os.path.exists(view.run.resolve(c.path)))
+        for c in checkpoints
+    ]
+
+
+def _current_status(run: RunFolder, manifest: Manifest) -> Status:
+    """status.json is not synced, so after a crash it may be missing, or behind the manifest."""
+    attempt = manifest.attempts[-1] if manifest.attempts else None
+    number = attempt.number if attempt else 1
+    status = run.read_status()
+    if status is None or status.attempt != number:
+        started_at = attempt.started_at if attempt else manifest.started_at
+        status = Status(
+            run_id=run.id,
+            attempt=number,
+            state=manifest.state,
+            reason=manifest.reason,
+            time=manifest.ended_at or started_at,
+        )
+    check_time(run, status.time)
+    if manifest.state in LIVE_STATES:
+        return replace(status, metrics=status.metrics or manifest.metrics)
+    return replace(
+        status,
+        state=manifest.state,
+        reason=manifest.reason,
+        elapsed_s=manifest.duration_s or status.elapsed_s,
+        metrics=manifest.metrics or status.metrics,
+    )
+
+
+def check_time(run: RunFolder, stamp: str) -> None:
+    """Raise RecordError if a timestamp in the run's record does not parse."""
+    try:
+        clock.epoch_s(stamp)
+    except ValueError:
+        raise RecordError(f"the record of {run.id} is damaged: {stamp!r} is not a time") from None
+
+
+class NodeView(Struct):
+    """One node of a multi-node run."""
+
+    node: Node
+    status: Status | None = None  # in the run's last attempt
+    warnings: list[str] = []  # this node's, without those that the run has too
+
+
+def view_nodes(view: RunView) -> list[NodeView]:
+    """A view of each node, or an empty list for a single-node run."""
+    return [_view_node(view, node) for node in view.manifest.nodes]
+
+
+def _view_node(view: RunView, node: Node) -> NodeView:
+    """The node as node 0's manifest lists it, updated from the node's own record."""
+    with suppress(RecordError):
+        own = view_run(node_folder(view.run, node.number)) if node.number else view
+        if own.status.attempt == view.status.attempt:
+            if node.state is None or node.state in LIVE_STATES:
+                supervisor = own.manifest.attempts[-1].supervisor
+                node = replace(
+                    node,
+                    host=supervisor and supervisor.host,
+                    state=own.status.state,
+                    reason=own.status.reason,
+                    stale=own.live and (node.stale or own.stale),
+                )
+            warnings = [w for w in own.manifest.warnings if w not in view.manifest.warnings]
+            return NodeView(node, own.status, warnings)
+    return NodeView(node)
+
+
+def nodes_json(nodes: list[NodeView]) -> dict[str, Any]:
+    """The `nodes` key that `--json` adds for a multi-node run."""
+    listed = [jsonio.to_plain(n.node) | {"status": jsonio.to_plain(n.status)} for n in nodes]
+    return {"nodes": listed} if nodes else {}

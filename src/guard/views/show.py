@@ -1,0 +1,207 @@
+"""The output of `guard show`: what happened to a run, why, and which commands to run next."""
+
+import os
+import shlex
+from collections import deque
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from guard.core import clock, jsonio
+from guard.core.errors import GuardError
+from guard.core.paths import shown
+from guard.core.text import plural
+from guard.core.units import format_size
+from guard.launch.backup import has_pending_backup
+from guard.launch.lock import lock_holder
+from guard.launch.resume import command_on_node_0
+from guard.launch.resume_args import likely_arguments, resume_arguments
+from guard.launch.resume_point import resume_points
+from guard.runs.checkpoints import read_checkpoints
+from guard.runs.options import OPTIONS
+from guard.runs.pick import last_good
+from guard.runs.records import Checkpoint, Event, Manifest
+from guard.runs.run import RunFolder
+from guard.runs.settings import Settings
+from guard.supervisor.job import Job
+from guard.views import wording
+from guard.views.run_view import RunView, nodes_json, view_nodes, with_current_presence
+from guard.views.text import (
+    Cell,
+    bullet,
+    field,
+    heading,
+    indented,
+    phrases,
+    section,
+    styled,
+    table,
+)
+
+_MAX_ROWS = 8
+_EVENTS_SHOWN_ELSEWHERE = ("started", "joined", "checkpoint", "warning", "ended")
+_CHECKPOINT_STYLES = {"intact": "green", "torn": "red"}
+
+
+def show_json(view: RunView) -> dict[str, Any]:
+    record: dict[str, Any] = jsonio.to_plain(view.manifest)
+    return record | {"stale": view.stale} | nodes_json(view_nodes(view))
+
+
+def show_lines(view: RunView) -> list[str]:
+    nodes = view_nodes(view)
+    of_nodes = (f"node {n.node.number}: {warning}" for n in nodes for warning in n.warnings)
+    warnings = (line for text in (*view.manifest.warnings, *of_nodes) for line in bullet(text))
+    return [
+        *wording.headline(view),
+        *_facts(view),
+        *wording.nodes_section(nodes),
+        *section("Checkpoints", _checkpoints(view)),
+        *section("Events", _events(view)),
+        *section("Warnings", list(warnings)),
+        *section("Next", indented(styled(command, "cyan") for command in _next_commands(view))),
+    ]
+
+
+def _facts(view: RunView) -> list[str]:
+    manifest, env = view.manifest, view.manifest.env
+    started = phrases(
+        f"{_local_time(manifest.started_at):%Y-%m-%d %H:%M}",
+        wording.ago(manifest.started_at),
+        manifest.hardware.host and f"on {manifest.hardware.host}",
+        plural(len(manifest.attempts), "attempt") if len(manifest.attempts) > 1 else None,
+    )
+    software = phrases(
+        env.python_version and f"Python {env.python_version}",
+        env.torch_version and f"torch {env.torch_version}",
+        *wording.toolkits(env.cuda_version, env.rocm_version),
+    )
+    paused_s = view.status.paused_s if view.live else sum(a.paused_s for a in manifest.attempts)
+    return [
+        *field("Exit status", str(manifest.exit_code or "")),
+        *field("Command", [shlex.quote(argument) for argument in manifest.command]),
+        *field("Directory", [manifest.cwd]),
+        *field("Record", [shown(view.run.path)]),
+        *field("Started", started),
+        *wording.paused_field(paused_s),
+        *field("Code", _code(manifest)),
+        *field("Software", software),
+        *field("Seed", "" if manifest.seed is None else str(manifest.seed)),
+        *wording.peaks_field(manifest.peaks),
+        *field("Metrics", wording.metric_pairs(view.status.metrics)),
+    ]
+
+
+def _local_time(stamp: str) -> datetime:
+    return datetime.fromtimestamp(clock.epoch_s(stamp))
+
+
+def _code(manifest: Manifest) -> list[str]:
+    if manifest.git_sha is None:
+        return []
+    branch = manifest.git and manifest.git.branch
+    return phrases(
+        manifest.git_sha[:7] + (f" on {branch}" if branch else ""),
+        {True: "with uncommitted changes", False: "clean", None: None}[manifest.git_dirty],
+    )
+
+
+def _checkpoints(view: RunView) -> list[str]:
+    # A live run's manifest lists only its newest checkpoints, so read the ledger.
+    found = (view.live and read_checkpoints(view.run)) or with_current_presence(
+        view, view.manifest.checkpoints
+    )
+    if not found:
+        return indented([wording.no_checkpoint(view)])
+    listed = found[-_MAX_ROWS:]
+    rows = [heading("STEP", "SIZE", "SHA-256", "STATE", "PATH")]
+    rows += (_checkpoint_row(checkpoint) for checkpoint in listed)
+    lines = indented(table(rows, right=(0, 1)))
+    lines += _earlier(len(found) - len(listed), "checkpoints.jsonl")
+    for checkpoint in listed:
+        if checkpoint.problem and checkpoint.present:
+            problem = f"{Path(checkpoint.path).name}: {checkpoint.problem}"
+            lines += field(checkpoint.state.title(), problem)
+    good = last_good(found, view.manifest.attempts)
+    return lines + field(
+        "Last good", wording.checkpoint_phrases(view.run, good) if good else "none"
+    )
+
+
+def _checkpoint_row(checkpoint: Checkpoint) -> list[Cell]:
+    state = wording.checkpoint_caveat(checkpoint) or checkpoint.state
+    return [
+        Cell("-" if checkpoint.step is None else str(checkpoint.step)),
+        Cell("-" if checkpoint.size_bytes is None else format_size(checkpoint.size_bytes)),
+        Cell((checkpoint.sha256 or "-")[:8], "dim"),
+        Cell(state, _CHECKPOINT_STYLES.get(state, "yellow" if checkpoint.present else "dim")),
+        # A path in the run's folder stays relative to it: the folder's name would fill the line.
+        Cell(shown(Path(checkpoint.path))),
+    ]
+
+
+def _events(view: RunView) -> list[str]:
+    events = jsonio.read_lines(view.run.events_file, Event)
+    notable = enumerate(
+        (event for event in events if event.event not in _EVENTS_SHOWN_ELSEWHERE), 1
+    )
+    listed = deque(notable, maxlen=_MAX_ROWS)
+    lines = [line for _, e in listed for line in field(wording.ago(e.time), _event_text(e))]
+    return lines + _earlier(listed[0][0] - 1 if listed else 0, "events.jsonl")
+
+
+def _event_text(event: Event) -> str:
+    named = event.message.startswith(event.event)
+    return event.message if named else f"{event.event}: {event.message}"
+
+
+def _earlier(count: int, file: str) -> list[str]:
+    """A line saying how many older rows were left out, and which file has them."""
+    return indented([styled(f"and {count:,} earlier, in {file}", "dim")]) if count else []
+
+
+def _next_commands(view: RunView) -> list[str]:
+    here = view.run.runs_dir == Settings({}, Path.cwd()).runs_dir
+    run = shlex.quote(view.run.id if here else shown(view.run.path))
+    status = view.status
+    if view.stale:
+        return [f"guard logs {run}"]
+    if view.live:
+        by_hand = status.state == "paused" and status.reason and status.reason.kind == "user"
+        if by_hand and not view.other_host:
+            return [f"guard resume {run}"]
+        return [f"guard status --follow {run}", f"guard logs -f {run}"]
+    verify = [f"guard verify {run}"] if view.manifest.artifact_hashes else []
+    node = f" --node {status.reason.node}" if status.reason and status.reason.node else ""
+    logs = [] if verify and status.state == "completed" else [f"guard logs {run}{node}"]
+    return [*_resume_commands(view.run, view.manifest, run), *logs, *verify]
+
+
+def _resume_commands(run: RunFolder, manifest: Manifest, name: str) -> list[str]:
+    """The commands that would resume the run, typed as `name`. None that guard would refuse."""
+    if holder := lock_holder(run):
+        return [f"guard stop {name}"] if holder.purpose == "resume" else []
+    commands = [f"guard branch --put-back {name}"] if has_pending_backup(run) else []
+    if not _is_worth_resuming(manifest):
+        return commands
+    if manifest.nodes:
+        return [*commands, f"{command_on_node_0(manifest)}  # and its like on each other node"]
+    try:
+        options = {key: value for key, value in manifest.options.items() if key in OPTIONS}
+        settings = Settings(options, Path(manifest.cwd))
+        points = resume_points(run)
+    except GuardError:
+        return commands
+    job = Job(command=manifest.command, settings=settings, environment={})
+    if resume_arguments(job, run) is not None:
+        return [*commands, f"guard resume {name}"]
+    guess = f"guard resume {name} --resume-args {shlex.quote(likely_arguments(job))}"
+    return [*commands, guess] if points else commands
+
+
+def _is_worth_resuming(manifest: Manifest) -> bool:
+    """Whether it is a training run that ended early. A diverged one would only diverge again."""
+    can_run = manifest.attempts and manifest.attempts[-1].command and os.path.isdir(manifest.cwd)
+    is_training = manifest.parent is None or manifest.parent.kind != "eval"
+    diverged = manifest.reason is not None and manifest.reason.kind == "diverged"
+    return bool(can_run) and is_training and manifest.state != "completed" and not diverged

@@ -1,0 +1,21 @@
+import re
+
+import click
+
+from guard.cli.main import guard
+
+
+def test_every_listed_command_loads_under_its_own_name():
+    context = click.Context(guard)
+    for name in guard.list_commands(context):
+        command = guard.get_command(context, name)
+        assert command.name == name
+        assert "{RUN}" not in command.help
+
+
+def test_exec_imports_no_other_command_and_no_view(project):
+    project.env["PYTHONPROFILEIMPORTTIME"] = "1"
+    imported = set(re.findall(r"\| +([\w.]+)$", project.guard("exec", "-h").stderr, re.MULTILINE))
+    of_cli = {name.removeprefix("guard.cli.") for name in imported if "guard.cli." in name}
+    assert of_cli == {"main", "exec", "common", "run_options"}
+    assert not imported & {"guard.views", "rich", "numpy", "psutil"}
