@@ -265,7 +265,7 @@ def _headline(found: Comparison) -> str:
     if first.tensors:
         what = f"tensor {_tensor_name(first.tensors[0])}: {_tensor_change(first.tensors[0])}"
     elif first.hash_only:
-        what = "by hash unpaired"
+        what = "by hash alone"
     else:
         what = f"{first.values[0].field}: {_change(first.values[0])}"
     return f"They first differ at {_checkpoint_label(first)}, {what}."
