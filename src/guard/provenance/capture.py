@@ -1,4 +1,4 @@
-"""Everything that is recorded about where a run came from, gathered while it runs."""
+"""Records a run's provenance while the run is in progress."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,48 +18,53 @@ from guard.runs.records import Input
 from guard.runs.run import RunFolder
 from guard.sensors import hardware
 
-Patch = dict[str, Any]
+ManifestFields = dict[str, Any]
 
 
 def capture(
     run: RunFolder, request: CaptureRequest, notify: Callable[[Message], None]
-) -> Iterator[Patch]:
-    """Write inputs/, and yield manifest fields with their whole new values, quickest first."""
-    gatherer = _Gatherer(run, request, notify)
+) -> Iterator[ManifestFields]:
+    """Write the run's inputs/ folder, and yield manifest fields to replace, quickest step first.
+
+    A step that fails sends a warning to `notify`, and the others still run.
+    """
+    steps = _Steps(run, request, notify)
     for subject, step in (
-        ("config", gatherer.config),
-        ("code", gatherer.code),
-        ("environment", gatherer.environment),
-        ("hardware", gatherer.hardware),
-        ("data", gatherer.data),
+        ("config", steps.config),
+        ("code", steps.code),
+        ("environment", steps.environment),
+        ("hardware", steps.hardware),
+        ("data", steps.data),
     ):
-        with gatherer.carrying_on(subject):
+        with steps.warn_on_failure(subject):
             yield from step()
 
 
-class _Gatherer:
+class _Steps:
+    """The steps of `capture`, and the redactions and inputs that they accumulate."""
+
     def __init__(
         self, run: RunFolder, request: CaptureRequest, notify: Callable[[Message], None]
     ) -> None:
         self._run, self._request, self._notify = run, request, notify
         self._cwd = Path(request.cwd)
         self._redactor = Redactor()
-        _, of_command = self._redactor.command(request.command)
-        self._env, of_variables = environment.describe(self._redactor)
-        self._redactions = of_command + of_variables
+        _, from_command = self._redactor.command(request.command)
+        self._env, from_variables = environment.describe(self._redactor)
+        self._redactions = from_command + from_variables
         self._inputs: list[Input] = []
-        with self.carrying_on("inputs"):
+        with self.warn_on_failure("inputs"):
             run.inputs_dir.mkdir(exist_ok=True)
 
     @contextmanager
-    def carrying_on(self, subject: str) -> Iterator[None]:
+    def warn_on_failure(self, subject: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # whatever it is, the other facts are still worth having
+        except Exception as error:  # one failed step must not prevent the others
             why = str(error) if isinstance(error, GuardError | OSError) else repr(error)
             self._warn(subject, f"could not record the run's {subject}: {why}")
 
-    def config(self) -> Iterator[Patch]:
+    def config(self) -> Iterator[ManifestFields]:
         found = configs.record(self._run, self._request, self._redactor)
         self._inputs = found.inputs
         self._redactions = self._redactions + found.redactions
@@ -73,7 +78,7 @@ class _Gatherer:
             "redactions": self._redactions,
         }
 
-    def code(self) -> Iterator[Patch]:
+    def code(self) -> Iterator[ManifestFields]:
         if root := repository_root(self._cwd):
             found = code.record(self._run, self._request, root, self._redactor)
             self._redactions = self._redactions + found.redactions
@@ -84,20 +89,20 @@ class _Gatherer:
                 "redactions": self._redactions,
             }
 
-    def environment(self) -> Iterator[Patch]:
+    def environment(self) -> Iterator[ManifestFields]:
         request = self._request
-        with self.carrying_on("packages"):
+        with self.warn_on_failure("packages"):
             if python := request.python or python_of(request.command, self._cwd):
                 self._redactions = self._redactions + environment.add_python(
                     self._env, self._run, python, self._cwd, request.started_ns, self._redactor
                 )
         yield {"env": self._env, "redactions": self._redactions}
 
-    def hardware(self) -> Iterator[Patch]:
+    def hardware(self) -> Iterator[ManifestFields]:
         found, driver_version = hardware.describe()
         yield {"hardware": found, "env": replace(self._env, driver_version=driver_version)}
 
-    def data(self) -> Iterator[Patch]:
+    def data(self) -> Iterator[ManifestFields]:
         paths = self._request.inputs
         for done, path in enumerate(paths, 1):
             entry = datasets.record(
@@ -110,7 +115,7 @@ class _Gatherer:
 
     @staticmethod
     def _unhashed(paths: list[str]) -> list[Input]:
-        """Placeholders, which stay in the manifest if the run ends before their turn."""
+        """Placeholders, which stay in the manifest if the run ends before they are hashed."""
         return [Input(kind="data", path=path, problem="not hashed yet") for path in paths]
 
     def _warn(self, subject: str, message: str) -> None:

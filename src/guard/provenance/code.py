@@ -1,7 +1,4 @@
-"""The run's code: the commit, and a diff that turns a checkout of it into the working tree.
-
-Which of a repository's uncommitted files are the run's source.
-"""
+"""Records a run's code: the commit, and a diff of its uncommitted source files."""
 
 import hashlib
 import os
@@ -18,29 +15,27 @@ from guard.provenance import patch
 from guard.provenance.git import GitEntry, GitRepository, GitStatus
 from guard.provenance.patch import FileVersion
 from guard.provenance.redaction import Redactor, is_code
-from guard.provenance.startup import CaptureRequest
+from guard.provenance.startup import CONFIG_SUFFIXES, CaptureRequest
 from guard.runs.records import Git, Redaction
 from guard.runs.run import RunFolder
 
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".cmake", ".mk")
 _SCRIPT_NAMES = ("Makefile", "Dockerfile", "CMakeLists.txt", "requirements*.txt", "*.lock")
-_CONFIG_SUFFIXES = (
-    *(".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet"),
-    *(".jinja", ".j2"),
-)
+_CONFIG_SUFFIXES = (*CONFIG_SUFFIXES, ".jinja", ".j2")
 _NOT_SOURCE = [
     *("guard-runs", "site-packages", "node_modules", "__pycache__", ".ipynb_checkpoints"),
     *("wandb", "mlruns", "lightning_logs", ".hydra", "checkpoint-[0-9]*", ".cache", ".*_cache"),
 ]
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 _SECRET_FILES = (
     *(".env", ".env.*", "*.env", ".netrc", ".pypirc", ".npmrc", ".git-credentials", "kaggle.json"),
     *("*.pem", "*.key", "id_rsa", "id_ecdsa", "id_ed25519", "credentials"),
     *(f"{stem}.{suffix}" for stem in ("credentials", "secrets") for suffix in ("json", "y*ml")),
     "secrets.toml",
 )
-_MAX_FOLDERS = 1000  # that are named to git; beyond that, it lists the whole tree
+_MAX_FOLDERS = 1000  # to pass to git as arguments; with more, git lists the whole tree
 
+_SUBMODULE_MODE = "160000"
 _MAX_FILE_BYTES = MIB
 _MAX_READ_BYTES = 8 * MIB  # of committed and working files together
 _MAX_FILES = 1000
@@ -48,24 +43,29 @@ _MAX_NAMES_LEFT_OUT = 200
 
 
 def is_script(path: str) -> bool:
-    return is_code(path) or path.lower().endswith(_SCRIPT_SUFFIXES) or _named(path, _SCRIPT_NAMES)
+    """Whether the file is code, a shell script, or a build or requirements file."""
+    return (
+        is_code(path)
+        or path.lower().endswith(_SCRIPT_SUFFIXES)
+        or _name_matches(path, _SCRIPT_NAMES)
+    )
 
 
-def is_secret_file(path: str) -> bool:
-    return _named(path, _SECRET_FILES)
+def _is_secret_file(path: str) -> bool:
+    return _name_matches(path, _SECRET_FILES)
 
 
-def changed_since(path: Path, started_ns: int) -> bool:
+def _changed_since(path: Path, started_ns: int) -> bool:
     try:
         return path.lstat().st_ctime_ns > started_ns
     except OSError:
         return False
 
 
-def uncommitted(
+def _uncommitted_sources(
     repository: GitRepository, status: GitStatus, request: CaptureRequest, runs_dir: Path
 ) -> list[str]:
-    """Tracked files that changed, then untracked code, then untracked configs."""
+    """The paths for the diff: changed tracked files, untracked code, then untracked configs."""
     root = repository.root
     runs = _inside(root, [str(runs_dir)])
     data = _inside(root, request.inputs)
@@ -73,18 +73,18 @@ def uncommitted(
 
     @cache
     def is_environment(folder: str) -> bool:
-        marked = any(os.path.exists(root / folder / mark) for mark in _ENVIRONMENT_MARKS)
+        marked = any(os.path.exists(root / folder / mark) for mark in _ENVIRONMENT_MARKERS)
         return bool(folder) and (marked or is_environment(os.path.dirname(folder)))
 
     def in_project(path: str) -> bool:
         return not f"{path}/".startswith(runs) and not is_environment(os.path.dirname(path))
 
     def is_config(path: str) -> bool:
-        # One written since the start is the run's own output.
+        # A file written since the start is the run's output, not its config.
         return (
             path.lower().endswith(_CONFIG_SUFFIXES)
             and not f"{path}/".startswith(data)
-            and not changed_since(root / path, request.started_ns)
+            and not _changed_since(root / path, request.started_ns)
         )
 
     folders = [p for p in status.untracked if p.endswith("/") and p not in data and in_project(p)]
@@ -109,23 +109,24 @@ def _inside(root: Path, paths: list[str]) -> tuple[str, ...]:
     return tuple(path.removeprefix(prefix) + "/" for path in real if path.startswith(prefix))
 
 
-def _named(path: str, patterns: tuple[str, ...]) -> bool:
+def _name_matches(path: str, patterns: tuple[str, ...]) -> bool:
     name = os.path.basename(path)
     return any(fnmatch(name, pattern) for pattern in patterns)
 
 
-class Code(Struct):
+class RecordedCode(Struct):
     commit: str | None
     dirty: bool
     git: Git
     redactions: list[Redaction]
 
 
-def record(run: RunFolder, request: CaptureRequest, root: Path, redactor: Redactor) -> Code:
+def record(run: RunFolder, request: CaptureRequest, root: Path, redactor: Redactor) -> RecordedCode:
+    """Describe the repository at `root`, and write inputs/uncommitted.diff if it is dirty."""
     repository = GitRepository(root)
     status = repository.status()
-    paths = uncommitted(repository, status, request, run.runs_dir)
-    code = Code(status.commit, False, Git(root=str(root), branch=status.branch), [])
+    paths = _uncommitted_sources(repository, status, request, run.runs_dir)
+    code = RecordedCode(status.commit, False, Git(root=str(root), branch=status.branch), [])
     if url := repository.remote_url(status.branch):
         code.git.remote_url, keys = redactor.text(url)
         code.redactions += [Redaction(source="git_url", key=key) for key in keys]
@@ -133,7 +134,7 @@ def record(run: RunFolder, request: CaptureRequest, root: Path, redactor: Redact
     diff = _diff(repository, paths, code, redactor)
     code.dirty = bool(diff or code.git.left_out)
     code.git.changed = request.commit not in (None, status.commit) or any(
-        changed_since(root / path, request.started_ns)
+        _changed_since(root / path, request.started_ns)
         for path in paths[:_MAX_FILES]
         if not path.endswith("/")
     )
@@ -144,8 +145,10 @@ def record(run: RunFolder, request: CaptureRequest, root: Path, redactor: Redact
     return code
 
 
-def _diff(repository: GitRepository, paths: list[str], code: Code, redactor: Redactor) -> bytes:
-    """The patches of all files that can have one. The others go into `code.git.left_out`."""
+def _diff(
+    repository: GitRepository, paths: list[str], code: RecordedCode, redactor: Redactor
+) -> bytes:
+    """The redacted patch of `paths`. Binary, large and secret files go into `git.left_out`."""
     considered = paths[:_MAX_FILES]
     entries = repository.entries(code.commit, considered) if code.commit else {}
     chosen = _within_budget(repository.root, considered, entries)
@@ -156,17 +159,17 @@ def _diff(repository: GitRepository, paths: list[str], code: Code, redactor: Red
         old = FileVersion(entry.mode, contents.get(entry.blob, b""), entry.blob) if entry else None
         try:
             if path in chosen:
-                new = _working(repository.root / path)
+                new = _working_version(repository.root / path)
                 if not any(version and b"\0" in version.data for version in (old, new)):
-                    made, keys = patch.make(path, old, new, redactor)
-                    patches.append(made)
+                    file_patch, keys = patch.make(path, old, new, redactor)
+                    patches.append(file_patch)
                     code.redactions += [
                         Redaction(source="git_diff", key=k, path=path) for k in keys
                     ]
                     continue
         except OSError:
-            pass  # unreadable, so left out like the rest
-        if old and old.mode != "160000" and not os.path.lexists(repository.root / path):
+            pass  # an unreadable file is left out
+        if old and old.mode != _SUBMODULE_MODE and not os.path.lexists(repository.root / path):
             patches.append(patch.removal(path, old))
         else:
             left_out.append(path)
@@ -175,11 +178,11 @@ def _diff(repository: GitRepository, paths: list[str], code: Code, redactor: Red
 
 
 def _within_budget(root: Path, paths: list[str], entries: dict[str, GitEntry]) -> set[str]:
-    """The files worth reading, code first. Submodules and nested repositories never are."""
+    """The files to read within the size limits, code first. Never a nested repository."""
     chosen, left_bytes = set(), _MAX_READ_BYTES
     for path in sorted(paths, key=lambda path: not is_script(path)):
         old_bytes = entries[path].size_bytes if path in entries else 0
-        if old_bytes is None or is_secret_file(path) or os.path.exists(root / path / ".git"):
+        if old_bytes is None or _is_secret_file(path) or os.path.exists(root / path / ".git"):
             continue
         try:
             new_bytes = (root / path).lstat().st_size
@@ -191,7 +194,8 @@ def _within_budget(root: Path, paths: list[str], entries: dict[str, GitEntry]) -
     return chosen
 
 
-def _working(path: Path) -> FileVersion | None:
+def _working_version(path: Path) -> FileVersion | None:
+    """The file or symlink in the working tree, or None if there is none."""
     try:
         mode = path.lstat().st_mode
     except (FileNotFoundError, NotADirectoryError):

@@ -1,8 +1,7 @@
-"""The run's config: its files copied and parsed, with the script's arguments laid over them.
+"""Records a run's config: its files are copied, parsed and merged, then the arguments applied.
 
-YAML, JSON and TOML as plain data that a manifest can hold. Nothing in them is executed.
-
-A script's arguments as settings, without knowing its parser.
+YAML, JSON and TOML are parsed to plain data, and nothing in them is executed. The script's
+arguments are interpreted by common conventions, since its parser is unknown.
 """
 
 import hashlib
@@ -46,7 +45,7 @@ class _Loader(yaml.SafeLoader):
     """Reads `3e-4` as a number, which YAML 1.1 does not, and a tagged value as if it had no tag."""
 
 
-def _untagged(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
+def _construct_untagged(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
     if isinstance(node, yaml.MappingNode):
         return loader.construct_mapping(node)
     if isinstance(node, yaml.SequenceNode):
@@ -59,15 +58,15 @@ _Loader.add_implicit_resolver(
     re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]{1,2}$"),
     list("-+.0123456789"),
 )
-_Loader.add_multi_constructor("", lambda loader, _, node: _untagged(loader, node))
+_Loader.add_multi_constructor("", lambda loader, _, node: _construct_untagged(loader, node))
 for _tag in ("timestamp", "binary", "set"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _untagged)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _construct_untagged)
 
 
 def _yaml(text: str) -> list[Any]:
     try:
         return list(yaml.load_all(text, _Loader))
-    except (ValueError, LookupError):  # from `!!int x` or `!!bool x`, and they quote the x
+    except (ValueError, LookupError):  # from `!!int x` or `!!bool x`; x may be a secret
         raise ValueError("a value does not fit its type") from None
 
 
@@ -80,13 +79,16 @@ _PARSERS: dict[str, Callable[[str], list[Any]]] = {
 
 
 def parse(text: str, suffix: str) -> list[Any]:
-    """The file's documents; none if its format is another. A ValueError quotes no line of it."""
+    """The documents in a config file; none if its format is unknown.
+
+    Raises ValueError, whose message never quotes the file, since that may hold secrets.
+    """
     parser = _PARSERS.get(suffix.lower())
     if parser is None or not text.strip():
         return []
     try:
         counter = count()
-        return [_plain(document, 0, counter) for document in parser(text)]
+        return [_to_json_types(document, 0, counter) for document in parser(text)]
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         # The part in quotes can be a whole value, such as a password that starts with `*`.
@@ -97,22 +99,22 @@ def parse(text: str, suffix: str) -> list[Any]:
         raise ValueError("it has characters that YAML does not allow") from None
 
 
-def _plain(value: Any, depth: int, counter: Iterator[int]) -> Any:
+def _to_json_types(value: Any, depth: int, counter: Iterator[int]) -> Any:
     if depth > _MAX_DEPTH:
         raise ValueError("it is nested too deeply")
     if next(counter) > _MAX_VALUES:
         raise ValueError(f"it has more than {_MAX_VALUES:,} values")
     if isinstance(value, dict):
-        return {_text(key): _plain(item, depth + 1, counter) for key, item in value.items()}
+        return {_text(key): _to_json_types(item, depth + 1, counter) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, depth + 1, counter) for item in value]
+        return [_to_json_types(item, depth + 1, counter) for item in value]
     if value is None or isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**64):
         return value
     return _text(value)
 
 
 def _text(value: object) -> str:
-    return str(value).encode(errors="replace").decode()  # JSON can spell half a surrogate pair
+    return str(value).encode(errors="replace").decode()  # JSON allows a lone surrogate
 
 
 def argument_settings(arguments: list[str]) -> Iterator[tuple[str, Any]]:
@@ -132,14 +134,15 @@ def argument_settings(arguments: list[str]) -> Iterator[tuple[str, Any]]:
 def _option_value(words: list[str]) -> Any:
     """True for a flag with no value; otherwise its value, or a list of several."""
     values: list[Any] = []
-    for value in map(_typed, words):
+    for value in map(_parse_value, words):
         if values and isinstance(value, str) != isinstance(values[0], str):
             break  # a positional argument, as in `--epochs 3 data/`
         values.append(value)
     return values if len(values) > 1 else values[0] if values else True
 
 
-def _typed(text: str) -> Any:
+def _parse_value(text: str) -> Any:
+    """A command-line value as a number, list, mapping, boolean or None, or else as it is."""
     if _INTEGER.fullmatch(text):
         return int(text)
     if _FLOAT.fullmatch(text):
@@ -150,24 +153,25 @@ def _typed(text: str) -> Any:
     return _CONSTANTS.get(text.lower(), text)
 
 
-class Configs(Struct):
+class RecordedConfigs(Struct):
     config: dict[str, Any]
     seed: int | None
     inputs: list[Input]
     redactions: list[Redaction]
 
 
-def record(run: RunFolder, request: CaptureRequest, redactor: Redactor) -> Configs:
-    found = Configs({}, None, [], [])
+def record(run: RunFolder, request: CaptureRequest, redactor: Redactor) -> RecordedConfigs:
+    """Copy the config files to inputs/configs/, and merge them with the script's arguments."""
+    found = RecordedConfigs({}, None, [], [])
     parsed = [_read(file, request.started_ns) for file in request.configs]
-    # The redactor meets every secret first: one may also stand earlier, under a harmless name.
+    # A first pass teaches the redactor every secret: one may appear earlier under a harmless name.
     for file, (_, documents) in zip(request.configs, parsed, strict=True):
-        redactor.text(_decoded(file.data or b""), code=is_code(file.path))
-        _redacted("", documents, redactor)
+        redactor.text(_decode(file.data or b""), code=is_code(file.path))
+        _redact("", documents, redactor)
     for file, (entry, documents) in zip(request.configs, parsed, strict=True):
         found.inputs.append(entry)
         for document in documents:
-            redacted = _redacted("", document, redactor)
+            redacted = _redact("", document, redactor)
             if isinstance(redacted, dict) and not file.for_launcher:
                 _merge(found.config, redacted)
         if file.data is not None:
@@ -175,18 +179,19 @@ def record(run: RunFolder, request: CaptureRequest, redactor: Redactor) -> Confi
 
     command, _ = redactor.command(request.command)
     given = list(argument_settings(parse_command(command).arguments))
-    found.seed = _seed(_overlaid({}, given))
-    _overlaid(found.config, given)
+    found.seed = _find_seed(_apply_settings({}, given))
+    _apply_settings(found.config, given)
     if found.seed is None:
-        found.seed = _seed(found.config)
+        found.seed = _find_seed(found.config)
     return found
 
 
-def _decoded(data: bytes) -> str:
+def _decode(data: bytes) -> str:
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def _read(file: ConfigFile, started_ns: int) -> tuple[Input, list[Any]]:
+    """A config file's manifest entry and its parsed documents."""
     entry = Input(kind="config", path=file.path)
     if file.data is None:
         entry.problem = f"too large to copy (over {format_size(MAX_CONFIG_BYTES)})"
@@ -201,17 +206,18 @@ def _read(file: ConfigFile, started_ns: int) -> tuple[Input, list[Any]]:
         return entry, []
     entry.sha256, entry.size_bytes = hashlib.sha256(file.data).hexdigest(), len(file.data)
     try:
-        return entry, parse(_decoded(file.data), Path(file.path).suffix)
+        return entry, parse(_decode(file.data), Path(file.path).suffix)
     except ValueError as error:
         entry.problem = f"cannot be parsed: {error}"
         return entry, []
 
 
 def _copy(run: RunFolder, data: bytes, entry: Input, redactor: Redactor) -> list[Redaction]:
-    text, keys = redactor.text(_decoded(data), code=is_code(entry.path))
+    """Write a redacted copy of a config file, and record it in `entry`."""
+    text, keys = redactor.text(_decode(data), code=is_code(entry.path))
     entry.problem = entry.problem and redactor.text(entry.problem)[0]
     try:
-        copy = _free_name(run.inputs_dir / "configs", os.path.basename(entry.path))
+        copy = _unused_path(run.inputs_dir / "configs", os.path.basename(entry.path))
         copy.parent.mkdir(parents=True, exist_ok=True)
         write_atomic(copy, text.encode() if keys else data)
     except OSError as error:
@@ -221,7 +227,7 @@ def _copy(run: RunFolder, data: bytes, entry: Input, redactor: Redactor) -> list
     return [Redaction(source="config", key=key, path=entry.path) for key in keys]
 
 
-def _free_name(folder: Path, name: str) -> Path:
+def _unused_path(folder: Path, name: str) -> Path:
     path, number = folder / name, 1
     while path.exists():
         number += 1
@@ -229,17 +235,17 @@ def _free_name(folder: Path, name: str) -> Path:
     return path
 
 
-def _redacted(name: str, value: Any, redactor: Redactor) -> Any:
+def _redact(name: str, value: Any, redactor: Redactor) -> Any:
     if isinstance(value, dict):
         group = is_group_of_secrets(name)
         return {
-            redactor.text(key)[0]: _redacted(name if group else key, item, redactor)
+            redactor.text(key)[0]: _redact(name if group else key, item, redactor)
             for key, item in value.items()
         }
     if isinstance(value, list):
         if all(isinstance(item, str) for item in value) and any(v[:2] == "--" for v in value):
             return redactor.command(value)[0]
-        return [_redacted(name, item, redactor) for item in value]
+        return [_redact(name, item, redactor) for item in value]
     if isinstance(value, str):
         return redactor.value(name, value)[0]
     return MARKER if is_secret(name, str(value)) else value
@@ -253,7 +259,7 @@ def _merge(base: dict[str, Any], later: dict[str, Any]) -> None:
             base[key] = value
 
 
-def _overlaid(config: dict[str, Any], settings: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def _apply_settings(config: dict[str, Any], settings: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     for name, value in settings:
         _assign(config, name, value)
     return config
@@ -271,8 +277,8 @@ def _assign(config: dict[str, Any], name: str, value: Any) -> None:
     config[spelling.get(name, name)] = value
 
 
-def _seed(config: dict[str, Any]) -> int | None:
-    """The least nested whole number with one of a seed's usual names."""
+def _find_seed(config: dict[str, Any]) -> int | None:
+    """The least deeply nested integer that has one of the usual names of a seed."""
     sections = [config]
     for section in sections:
         plain = {key.lower().replace("-", "_"): value for key, value in section.items()}

@@ -1,7 +1,4 @@
-"""The hash of a file or folder named by `--input`.
-
-The hashes of one input's files, kept between runs so that an unchanged file is read once.
-"""
+"""Hashes the files and folders named by `--input`, with a cache of unchanged files."""
 
 import hashlib
 import os
@@ -22,12 +19,15 @@ from guard.runs.records import Input
 
 _SKIPPED_FOLDERS = ("guard-runs", ".git", "__pycache__")
 _PROGRESS_EVERY_S = 0.2
-_SAVE_EVERY_S = 30  # so that an interrupted reading of a large dataset is not wasted
+_SAVE_EVERY_S = 30  # so that an interruption does not waste the hashing done so far
 _BATCH_FILES, _BATCH_BYTES = 1000, 8 * GIB
 
 
 class HashCache:
-    """Entries are keyed by inode, size, mtime and ctime. No program can set a ctime back."""
+    """The hashes of one input's files, kept between runs so that an unchanged file is read once.
+
+    Entries are keyed by inode, size, mtime and ctime. No program can set a ctime back.
+    """
 
     def __init__(self, input_path: str) -> None:
         home = os.environ.get("XDG_CACHE_HOME", "")
@@ -56,7 +56,7 @@ class HashCache:
 
     def save(self) -> None:
         if self._unsaved:
-            with suppress(OSError):  # without the cache, the next run is slower and no less right
+            with suppress(OSError):  # without the cache, the next run is only slower
                 self._file.parent.mkdir(parents=True, exist_ok=True)
                 write_atomic(self._file, msgspec.json.encode(self._hashes), sync=False)
             self._unsaved = False
@@ -70,21 +70,22 @@ class _File(NamedTuple):
 
 
 def record(path: str, runs_dir: Path, started_ns: int, notify: Callable[[Message], None]) -> Input:
+    """The manifest entry of one input. A failure to read it is reported in `problem`."""
     entry = Input(kind="data", path=path)
     try:
         is_folder = os.path.isdir(path)
         skipped = {_identity(os.stat(runs_dir))}
         found = list(_walk(path, os.stat(path), skipped)) if is_folder else [(path, os.stat(path))]
         files = [
-            _File(file, facts.st_size, HashCache.key(facts), facts.st_ctime_ns > started_ns)
-            for file, facts in found
-            if stat.S_ISREG(facts.st_mode)
+            _File(file, info.st_size, HashCache.key(info), info.st_ctime_ns > started_ns)
+            for file, info in found
+            if stat.S_ISREG(info.st_mode)
         ]
         entry.size_bytes = sum(file.size_bytes for file in files)
         entry.file_count = len(files) if is_folder else None
-        entry.changed = any(facts.st_ctime_ns > started_ns for _, facts in found)
+        entry.changed = any(info.st_ctime_ns > started_ns for _, info in found)
         hashes = _hashes(path, files, notify)
-        entry.sha256 = _of_folder(path, hashes) if is_folder else hashes[path]
+        entry.sha256 = _folder_hash(path, hashes) if is_folder else hashes[path]
         entry.changed |= any(HashCache.key(os.stat(file.path)) != file.key for file in files)
     except Changed as error:
         entry.changed, entry.problem = True, str(error)
@@ -99,15 +100,15 @@ def _identity(found: os.stat_result) -> tuple[int, int]:
 
 
 def _walk(
-    folder: str, facts: os.stat_result, skipped: set[tuple[int, int]]
+    folder: str, info: os.stat_result, skipped: set[tuple[int, int]]
 ) -> Iterator[tuple[str, os.stat_result]]:
-    """Regular files, through links as the script would read them, but never round a loop.
+    """The regular files under `folder`, following symlinks as the script would, but not in a loop.
 
-    Folders come too, as their ctime tells of a removal: all but those that guard or Python may
-    have just made a folder in.
+    Folders are yielded too, because a folder's ctime shows that a file was removed. The exception
+    is a folder with a skipped entry, which guard or Python may just have created.
     """
-    skipped = skipped | {_identity(facts)}
-    holds_skipped = False
+    skipped = skipped | {_identity(info)}
+    has_skipped_entry = False
     with os.scandir(folder) as entries:
         for entry in entries:
             if entry.is_symlink() and not os.path.exists(entry.path):
@@ -116,11 +117,11 @@ def _walk(
             if stat.S_ISREG(found.st_mode):
                 yield entry.path, found
             elif entry.name in _SKIPPED_FOLDERS or _identity(found) in skipped:
-                holds_skipped = True
+                has_skipped_entry = True
             elif stat.S_ISDIR(found.st_mode):
                 yield from _walk(entry.path, found, skipped)
-    if not holds_skipped:
-        yield folder, facts
+    if not has_skipped_entry:
+        yield folder, info
 
 
 def _hashes(path: str, files: list[_File], notify: Callable[[Message], None]) -> dict[str, str]:
@@ -128,7 +129,9 @@ def _hashes(path: str, files: list[_File], notify: Callable[[Message], None]) ->
     cache.keep_only({file.key for file in files})
     hashes = {file.path: sha256 for file in files if (sha256 := cache.get(file.key))}
     unread = [file for file in files if file.path not in hashes]
-    on_bytes = _reporter(os.path.basename(path), sum(file.size_bytes for file in unread), notify)
+    on_bytes = _progress_callback(
+        os.path.basename(path), sum(file.size_bytes for file in unread), notify
+    )
     saved_s = time.monotonic()
     try:
         for batch in _batches(unread):
@@ -137,7 +140,7 @@ def _hashes(path: str, files: list[_File], notify: Callable[[Message], None]) ->
                 if not isinstance(outcome := outcomes[file.path], str):
                     raise outcome
                 hashes[file.path] = outcome
-                if not file.changed:  # one just written can change again within its ctime's tick
+                if not file.changed:  # a new file could change again and keep its ctime
                     cache.put(file.key, outcome)
             if time.monotonic() - saved_s > _SAVE_EVERY_S:
                 cache.save()
@@ -156,23 +159,23 @@ def _batches(files: list[_File]) -> Iterator[list[_File]]:
             start, size_bytes = end, 0
 
 
-def _reporter(
+def _progress_callback(
     name: str, total_bytes: int, notify: Callable[[Message], None]
 ) -> Callable[[int], None]:
-    done_bytes, told_s = 0, time.monotonic()
+    done_bytes, reported_s = 0, time.monotonic()
 
     def on_bytes(count: int) -> None:
-        nonlocal done_bytes, told_s
+        nonlocal done_bytes, reported_s
         done_bytes += count
-        if done_bytes == total_bytes or time.monotonic() - told_s >= _PROGRESS_EVERY_S:
-            told_s = time.monotonic()
+        if done_bytes == total_bytes or time.monotonic() - reported_s >= _PROGRESS_EVERY_S:
+            reported_s = time.monotonic()
             notify(Progress(f"hashing {name}", done_bytes, total_bytes))
 
     return on_bytes
 
 
-def _of_folder(folder: str, hashes: dict[str, str]) -> str:
-    """The SHA-256 of what `sha256sum --zero` prints for its files, in the order of their names."""
+def _folder_hash(folder: str, hashes: dict[str, str]) -> str:
+    """The SHA-256 of what `sha256sum --zero` prints for the folder's files, sorted by name."""
     digest = hashlib.sha256()
     prefix = os.path.join(folder, "")
     for path in sorted(hashes, key=os.fsencode):

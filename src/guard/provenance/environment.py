@@ -1,4 +1,4 @@
-"""The child's interpreter, its packages and its variables. No package is imported."""
+"""Records the child's interpreter, packages and environment variables. No package is imported."""
 
 import ast
 import hashlib
@@ -10,12 +10,12 @@ from pathlib import Path
 
 from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError
-from guard.provenance import git
+from guard.provenance.programs import program_output
 from guard.provenance.redaction import Redactor
 from guard.runs.records import Environment, Redaction
 from guard.runs.run import RunFolder
 
-# Only variables that bear on training: the others are private more often than useful.
+# Only variables that affect training are recorded: the others are more often private than useful.
 _PREFIXES = (
     *("CUDA_", "CUBLAS_", "CUDNN_", "NVIDIA_", "NCCL_", "GLOO_", "HIP_", "HSA_", "ROCM_", "ROCR_"),
     *("TORCH", "PYTORCH_", "TRITON_", "TF_", "XLA_", "JAX_", "KERAS_", "PL_", "PYTHON"),
@@ -26,13 +26,13 @@ _NAMES = {
     *("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV"),
     *("WORLD_SIZE", "RANK", "NODE_RANK", "SLURM_JOB_ID", "SEED"),
 }
-# It imports nothing that a file in the project could shadow, and runs on any Python 3.
+# Runs in the child's interpreter, which may be any Python 3. No project file can shadow `sys`.
 _PROBE = "import sys; print('\\nguard', ascii((sys.version.split()[0], sys.path)))"
 _TORCH_SETTING = re.compile(r"^(__version__|cuda|hip|rocm)\b[^=\n]*= *['\"]([^'\"]+)", re.MULTILINE)
 
 
 def describe(redactor: Redactor) -> tuple[Environment, list[Redaction]]:
-    """What is known without asking the interpreter."""
+    """The platform and the environment variables, which need no call to the interpreter."""
     system = os.uname()
     env = Environment(platform=f"{system.sysname}-{system.release}-{system.machine}")
     redactions = []
@@ -46,6 +46,7 @@ def describe(redactor: Redactor) -> tuple[Environment, list[Redaction]]:
 def add_python(
     env: Environment, run: RunFolder, python: str, cwd: Path, started_ns: int, redactor: Redactor
 ) -> list[Redaction]:
+    """Add the interpreter's version and torch build to `env`, and write inputs/packages.txt."""
     env.python = python
     env.python_version, folders = _probe(python, cwd)
     packages: dict[str, str] = {}
@@ -69,7 +70,8 @@ def add_python(
 
 
 def _probe(python: str, cwd: Path) -> tuple[str, list[Path]]:
-    printed = git.output([python, "-B", "-c", _PROBE], cwd).decode(errors="replace")
+    """The interpreter's version and its `sys.path`."""
+    printed = program_output([python, "-B", "-c", _PROBE], cwd).decode(errors="replace")
     answer = re.search(r"^guard (\(.*\))$", printed, re.MULTILINE)
     if not answer:
         raise GuardError(f"{python} does not answer as Python does")
@@ -78,32 +80,33 @@ def _probe(python: str, cwd: Path) -> tuple[str, list[Path]]:
 
 
 def _metadata_folders(folders: list[Path]) -> Iterator[Path]:
-    """In the order of the search path, so that the first of a name is the one that is imported."""
+    """Package metadata in `sys.path` order, so the first of a name is the one imported."""
     for folder in folders:
         yield from sorted(folder.glob("*.dist-info")) + sorted(folder.glob("*.egg-info"))
 
 
 def _name_and_version(metadata: Path) -> tuple[str | None, str | None]:
-    # importlib.metadata parses each file whole, README and all, as an e-mail.
+    # importlib.metadata is not used: it parses each whole file, README included, as an e-mail.
     text = _text(metadata / "METADATA") or _text(metadata / "PKG-INFO") or _text(metadata)
     name, version = (re.search(rf"^{key}: *(\S+)", text, re.M) for key in ("Name", "Version"))
     return name[1] if name else None, version[1] if version else None
 
 
 def _origin(metadata: Path) -> str:
-    """A comment on where a package came from, if not from an index."""
+    """A comment for packages.txt with the package's URL, unless it came from an index."""
     try:
         origin = json.loads(_text(metadata / "direct_url.json"))
         if vcs := origin.get("vcs_info"):
             return f"  # {vcs['vcs']}+{origin['url']}@{vcs['commit_id']}"
-        return (
-            f"  # {'editable: ' * bool(origin.get('dir_info', {}).get('editable'))}{origin['url']}"
-        )
+        if origin.get("dir_info", {}).get("editable"):
+            return f"  # editable: {origin['url']}"
+        return f"  # {origin['url']}"
     except (ValueError, LookupError):
         return ""
 
 
 def _torch_build(folders: list[Path]) -> dict[str, str]:
+    """The versions in torch/version.py: of torch itself, and of CUDA or ROCm."""
     texts = (_text(folder / "torch/version.py") for folder in folders)
     return dict(_TORCH_SETTING.findall(next(filter(None, texts), "")))
 

@@ -1,40 +1,16 @@
-"""Questions to git. None of them takes a lock or writes to the repository.
-
-Asking another program a question, with a bound on the wait.
-"""
+"""Read-only git queries. None takes a lock or writes to the repository."""
 
 import io
 import os
-import subprocess
 from pathlib import Path
 
 from msgspec import Struct
 
-from guard.core.errors import GuardError
+from guard.provenance.programs import program_output
 
-_TIMEOUT_S = 20
-
-# Set when guard is started from a git hook, these would point git away from the project.
+# git sets these for its hooks. If guard runs in one, they would point git away from the project.
 _LOCATION_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 _FIELDS_BEFORE_PATH = {"1": 8, "u": 10}  # in `git status --porcelain=v2`
-
-
-def output(
-    command: list[str], cwd: Path, *, env: dict[str, str] | None = None, stdin: bytes = b""
-) -> bytes:
-    name = os.path.basename(command[0])
-    try:
-        done = subprocess.run(
-            command, cwd=cwd, env=env, input=stdin, capture_output=True, timeout=_TIMEOUT_S
-        )
-    except subprocess.TimeoutExpired:
-        raise GuardError(f"{name} gave no answer in {_TIMEOUT_S} s") from None
-    except OSError as error:
-        raise GuardError(f"cannot run {name}: {error.strerror}") from None
-    if done.returncode:
-        said = os.fsdecode(done.stderr).strip().partition("\n")[0]
-        raise GuardError(f"{name} failed: {said or f'exit status {done.returncode}'}")
-    return done.stdout
 
 
 class GitStatus(Struct):
@@ -45,6 +21,8 @@ class GitStatus(Struct):
 
 
 class GitEntry(Struct):
+    """A file in a commit's tree."""
+
     mode: str
     blob: str
     size_bytes: int | None  # None for a submodule
@@ -79,13 +57,14 @@ class GitRepository:
         return status
 
     def remote_url(self, branch: str | None) -> str | None:
-        """That of the branch's own remote, else of origin, else of the first."""
+        """The URL of the branch's remote (origin by default), or else of the first remote."""
         settings = dict(line.partition("\n")[::2] for line in self._list("config", "-z", "--list"))
         urls = {k: v for k, v in settings.items() if k.startswith("remote.") and k.endswith(".url")}
         remote = settings.get(f"branch.{branch}.remote", "origin")
         return urls.get(f"remote.{remote}.url") or next(iter(urls.values()), None)
 
     def untracked_in(self, folders: list[str], *, skipping: list[str]) -> list[str]:
+        """The untracked files in `folders` that are not ignored and match none of `skipping`."""
         if not folders:
             return []
         excludes = [f"--exclude={pattern}" for pattern in skipping]
@@ -94,6 +73,7 @@ class GitRepository:
         )
 
     def entries(self, commit: str, paths: list[str]) -> dict[str, GitEntry]:
+        """The tree entries of `commit` at or under `paths`, by path."""
         found = {}
         for line in self._list("ls-tree", "-r", "-l", "-z", commit, "--", *paths) if paths else []:
             facts, _, path = line.partition("\t")
@@ -102,6 +82,7 @@ class GitRepository:
         return found
 
     def contents(self, blobs: list[str]) -> dict[str, bytes]:
+        """The bytes of each blob, by id."""
         if not blobs:
             return {}
         stream = io.BytesIO(self._git("cat-file", "--batch", stdin="\n".join(blobs).encode()))
@@ -112,4 +93,4 @@ class GitRepository:
 
     def _git(self, *arguments: str, stdin: bytes = b"") -> bytes:
         command = ["git", "-c", "core.fsmonitor=false", *arguments]
-        return output(command, self.root, env=self._env, stdin=stdin)
+        return program_output(command, self.root, env=self._env, stdin=stdin)

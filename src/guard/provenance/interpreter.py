@@ -1,4 +1,4 @@
-"""The Python that the child runs under, which need not be guard's own."""
+"""Finds the Python interpreter that the child runs under, which need not be guard's own."""
 
 import os
 from pathlib import Path
@@ -10,9 +10,9 @@ from guard.core.paths import upward
 
 
 def choose_python(flag: str | None, cwd: Path) -> str:
-    """The interpreter for a .py script. Its path is not resolved: that would leave a venv."""
+    """The interpreter for a .py script. Symlinks are not resolved: that would escape a venv."""
     if flag is not None:
-        return _named(flag, cwd)
+        return _python_from_flag(flag, cwd)
     environments = [os.environ.get("VIRTUAL_ENV"), _conda_environment()]
     found = (
         _first_python([cwd / folder for folder in environments if folder])
@@ -26,7 +26,7 @@ def choose_python(flag: str | None, cwd: Path) -> str:
 
 
 def python_of(command: list[str], cwd: Path) -> str | None:
-    """The interpreter that a command other than a .py script will use, if that can be told."""
+    """The interpreter that a command other than a .py script will use, or None if unknown."""
     programs = parse_command(command).programs
     runners = {os.path.basename(program) for program in programs}
     if runners.intersection(ENVIRONMENT_RUNNERS):
@@ -35,7 +35,7 @@ def python_of(command: list[str], cwd: Path) -> str | None:
         return _project_python(cwd)
     for program in programs:
         path = _which(program, cwd)
-        if path and (python := path if is_python(path) else _shebang(path, cwd)):
+        if path and (python := path if is_python(path) else _shebang_python(path, cwd)):
             return python
     try:
         return choose_python(None, cwd)
@@ -43,7 +43,7 @@ def python_of(command: list[str], cwd: Path) -> str | None:
         return None
 
 
-def _named(flag: str, cwd: Path) -> str:
+def _python_from_flag(flag: str, cwd: Path) -> str:
     typed = os.path.expanduser(flag)
     path = cwd / typed
     if found := _which(typed, cwd) or _first_python([path]) or _which(str(path), cwd):
@@ -56,7 +56,7 @@ def _named(flag: str, cwd: Path) -> str:
 
 
 def _conda_environment() -> str | None:
-    """Base is left out: it is active in every shell, without anyone having chosen it."""
+    """The active conda environment, unless it is base, which every shell activates by default."""
     return None if os.environ.get("CONDA_DEFAULT_ENV") == "base" else os.environ.get("CONDA_PREFIX")
 
 
@@ -69,7 +69,7 @@ def _first_python(environments: list[Path]) -> str | None:
 
 
 def _which(program: str, cwd: Path) -> str | None:
-    # shutil.which would cost the start 3 ms, for shutil's imports.
+    # Importing shutil for shutil.which would add 3 ms to the start.
     folders = [""] if "/" in program else os.get_exec_path()
     return _first_executable([cwd / folder / program for folder in folders])
 
@@ -78,7 +78,7 @@ def _first_executable(paths: list[Path]) -> str | None:
     return next((str(p) for p in paths if os.path.isfile(p) and os.access(p, os.X_OK)), None)
 
 
-def _shebang(path: str, cwd: Path) -> str | None:
+def _shebang_python(path: str, cwd: Path) -> str | None:
     try:
         with open(path, "rb") as file:
             first, second, *_ = [*os.fsdecode(file.read(4096)).split("\n"), ""]
@@ -87,6 +87,6 @@ def _shebang(path: str, cwd: Path) -> str | None:
     if not first.startswith("#!"):
         return None
     words = first[2:].split()
-    if second.startswith("'''exec' "):  # how installers spell a path that is long or has spaces
+    if second.startswith("'''exec' "):  # installers write this for a long path or one with spaces
         words = [second.removeprefix("'''exec' ").partition(' "$0"')[0].strip("\"'")]
     return next((_which(word, cwd) for word in words if is_python(word)), None)

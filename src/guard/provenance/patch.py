@@ -31,25 +31,25 @@ class FileVersion(Struct):
 
 
 class _Side:
-    """A version's lines as they are, as they may be shown, and the keys redacted on each."""
+    """One version's lines, the same lines redacted, and the keys of the secrets on each line."""
 
     def __init__(self, path: str, version: FileVersion | None, redactor: Redactor) -> None:
         text = version.data.decode(errors="surrogateescape") if version else ""
         redacted, keys = redactor.text(text, code=is_code(path))
-        self.lines, self.shown = _lines(text), _lines(redacted)
+        self.lines, self.redacted = _lines(text), _lines(redacted)
         remaining = iter(keys)
         self.keys = [
             [next(remaining, "") for _ in range(shown.count(MARKER.encode()))]
             if shown != line
             else []
-            for line, shown in zip(self.lines, self.shown, strict=True)
+            for line, shown in zip(self.lines, self.redacted, strict=True)
         ]
 
 
 def make(
     path: str, old: FileVersion | None, new: FileVersion | None, redactor: Redactor
 ) -> tuple[bytes, list[str]]:
-    """The patch, which is empty if nothing differs, and the key of each marker that it adds."""
+    """The patch, empty if nothing differs, and the key of each secret redacted from added lines."""
     if old and new and old.mode[:2] != new.mode[:2]:  # a file became a link, or the reverse
         added, keys = make(path, None, new, redactor)
         return make(path, old, None, redactor)[0] + added, keys
@@ -63,21 +63,23 @@ def make(
         for line in (after.keys[start:end] if tag != "equal" else [])
         for key in line
     ]
-    for context in (3, 1):  # with none, git would apply a hunk only at the file's end
+    for context in (3, 1):  # with no context, git would apply a hunk only at the file's end
         hunks = list(_hunks(opcodes, context))
         if not any(any(before.keys[hunk[0][1] : hunk[-1][2]]) for hunk in hunks):
-            names = f"--- {_name('a', path, old)}\n+++ {_name('b', path, new)}\n".encode()
+            names = (
+                f"--- {_file_label('a', path, old)}\n+++ {_file_label('b', path, new)}\n".encode()
+            )
             body = b"".join(line for hunk in hunks for line in _unified(hunk, before, after))
             return _header(path, old, new) + (names + body if body else b""), keys
     assert old, "only a committed version has lines to show"
     if new is None:
         return removal(path, old), []
-    return _header(path, old, new) + _delta(old, opcodes, before, after), keys
+    return _header(path, old, new) + _binary_delta(old, opcodes, before, after), keys
 
 
 def removal(path: str, old: FileVersion) -> bytes:
-    """A patch that deletes a file without showing, or needing, what it held."""
-    return _header(path, old, None) + _binary(old.blob, "0" * len(old.blob), "literal", b"")
+    """A patch that deletes a file without including its contents."""
+    return _header(path, old, None) + _binary_patch(old.blob, "0" * len(old.blob), "literal", b"")
 
 
 def _lines(text: str) -> list[bytes]:
@@ -123,7 +125,7 @@ def _unified(hunk: list[Opcode], before: _Side, after: _Side) -> Iterator[bytes]
     yield f"@@ -{_range(old_start, old_end)} +{_range(new_start, new_end)} @@\n".encode()
     for tag, a, b, c, d in hunk:
         lines = [(b" " if tag == "equal" else b"-") + line for line in before.lines[a:b]]
-        lines += [b"+" + line for line in after.shown[c:d] if tag != "equal"]
+        lines += [b"+" + line for line in after.redacted[c:d] if tag != "equal"]
         for line in lines:
             yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
 
@@ -132,12 +134,12 @@ def _range(start: int, end: int) -> str:
     return f"{start + (end > start)},{end - start}"
 
 
-def _delta(old: FileVersion, opcodes: list[Opcode], before: _Side, after: _Side) -> bytes:
-    """git's binary form, which names the old lines by their offsets and so shows none of them."""
+def _binary_delta(old: FileVersion, opcodes: list[Opcode], before: _Side, after: _Side) -> bytes:
+    """A binary patch, which refers to the old lines by offset and so reveals none of them."""
     steps, result, offset = [], [], 0
     for tag, a, b, c, d in opcodes:
         was = b"".join(before.lines[a:b])
-        now = was if tag == "equal" else b"".join(after.shown[c:d])
+        now = was if tag == "equal" else b"".join(after.redacted[c:d])
         if tag != "equal":
             pieces = (now[start : start + 127] for start in range(0, len(now), 127))
             steps += [bytes([len(piece)]) + piece for piece in pieces]
@@ -147,12 +149,13 @@ def _delta(old: FileVersion, opcodes: list[Opcode], before: _Side, after: _Side)
         offset += len(was)
     data = b"".join(result)
     if not data:  # git refuses a delta of under four bytes
-        return _binary(old.blob, _blob_id(data, old.blob), "literal", data)
+        return _binary_patch(old.blob, _blob_id(data, old.blob), "literal", data)
     delta = _varint(len(old.data)) + _varint(len(data)) + b"".join(steps)
-    return _binary(old.blob, _blob_id(data, old.blob), "delta", delta)
+    return _binary_patch(old.blob, _blob_id(data, old.blob), "delta", delta)
 
 
 def _blob_id(data: bytes, like: str) -> str:
+    """git's object id for `data`, with the same hash function as the id `like`."""
     algorithm = "sha1" if len(like) == 40 else "sha256"
     return hashlib.new(algorithm, b"blob %d\0" % len(data) + data).hexdigest()
 
@@ -161,7 +164,7 @@ def _varint(number: int) -> bytes:
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
 
 
-def _binary(old_blob: str, new_blob: str, form: str, data: bytes) -> bytes:
+def _binary_patch(old_blob: str, new_blob: str, form: str, data: bytes) -> bytes:
     packed = zlib.compress(data)
     lines = [f"index {old_blob}..{new_blob}\nGIT binary patch\n{form} {len(data)}".encode()]
     for start in range(0, len(packed), 52):
@@ -172,7 +175,7 @@ def _binary(old_blob: str, new_blob: str, form: str, data: bytes) -> bytes:
 
 
 def _header(path: str, old: FileVersion | None, new: FileVersion | None) -> bytes:
-    header = f"diff --git {_quoted('a/' + path)} {_quoted('b/' + path)}\n"
+    header = f"diff --git {_quote_path('a/' + path)} {_quote_path('b/' + path)}\n"
     if old and new:
         header += f"old mode {old.mode}\nnew mode {new.mode}\n" if old.mode != new.mode else ""
     elif old:
@@ -182,11 +185,11 @@ def _header(path: str, old: FileVersion | None, new: FileVersion | None) -> byte
     return header.encode()
 
 
-def _name(side: str, path: str, version: FileVersion | None) -> str:
-    return _quoted(f"{side}/{path}") if version else "/dev/null"
+def _file_label(side: str, path: str, version: FileVersion | None) -> str:
+    return _quote_path(f"{side}/{path}") if version else "/dev/null"
 
 
-def _quoted(name: str) -> str:
+def _quote_path(name: str) -> str:
     escaped = "".join(
         chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:03o}"
         for byte in os.fsencode(name)

@@ -1,7 +1,7 @@
-"""Secrets left out of what guard records.
+"""Redacts secrets from everything that guard records.
 
-Each secret becomes MARKER and nothing else changes, not even the number of lines. The nth marker
-in an argument or a file belongs to the nth Redaction with that `index` or `path`.
+Each secret becomes MARKER and nothing else changes, not even the number of lines. The nth marker in
+an argument or a file belongs to the nth Redaction with that `index` or `path`.
 """
 
 import os
@@ -9,7 +9,7 @@ import os
 from guard.provenance.secret_names import MARKER, has_hint, is_secret
 from guard.runs.records import Redaction
 
-# What text must hold for secret_spans to find anything in it without a telling name.
+# A cheap prefilter: each token that secret_patterns recognises by its shape contains one of these.
 _SHAPE_HINTS = (
     *("hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "wandb_v1_"),
     *("AIza", "AKIA", "ASIA", "xox", "eyJ", "Bearer ", "hooks", "-----BEGIN"),
@@ -21,7 +21,7 @@ _CODE_SUFFIXES = (
 
 
 class Redactor:
-    """Finds secrets by name and by shape, and remembers them, to know them under other names."""
+    """Finds secrets by name or shape, and remembers each value to redact it elsewhere too."""
 
     def __init__(self) -> None:
         self._known: dict[str, str] = {}
@@ -30,15 +30,15 @@ class Redactor:
                 self.remember(name, value)
 
     def remember(self, key: str, value: str) -> None:
-        # A password such as "1234" or "postgres" also occurs where it is no secret.
+        # A password such as "1234" or "postgres" also occurs in harmless text.
         if len(value) >= (16 if value.isalpha() or value.isdigit() else 8) and value != MARKER:
             self._known.setdefault(value, key)
 
     def text(self, text: str, *, code: bool = False) -> tuple[str, list[str]]:
-        """`text` redacted, and the key of each marker put in it."""
+        """`text` redacted, and the key (the secret's name) of each marker in it."""
         spans = []
         if _worth_scanning(text):
-            # Compiling its patterns takes milliseconds, which a usual start need not pay.
+            # Imported late: compiling its patterns takes milliseconds, and most starts need none.
             from guard.provenance import secret_patterns
 
             spans = list(secret_patterns.find(text, code=code))
@@ -50,19 +50,20 @@ class Redactor:
             while start >= 0:
                 spans.append((start, start + len(value), key))
                 start = text.find(value, start + len(value))
-        return _masked(text, spans)
+        return _mask_spans(text, spans)
 
     def value(self, name: str, value: str) -> tuple[str, list[str]]:
-        """The same for the whole value of a setting."""
+        """Like `text`, for the value of the setting `name`, which may be secret as a whole."""
         if is_secret(name, value):
             self.remember(name, value)
             return MARKER, [name]
         return self.text(value)
 
     def command(self, argv: list[str]) -> tuple[list[str], list[Redaction]]:
+        """The command line redacted, and a record of each marker in it."""
         pairs = list(zip(["", *argv], argv, strict=False))
         for previous, argument in pairs:
-            self._argument(previous, argument)  # learn them all: a secret may be repeated earlier
+            self._argument(previous, argument)  # a first pass: a secret may also appear earlier
         results = [self._argument(previous, argument) for previous, argument in pairs]
         return [argument for argument, _ in results], [
             Redaction(source="command", key=key, index=index)
@@ -89,15 +90,18 @@ def redact_command(argv: list[str]) -> tuple[list[str], list[Redaction]]:
 
 
 def redact_text(text: str, command: list[str] | None = None) -> str:
-    """A line of output, fit to quote in a record. Give the unredacted `command` that printed it,
-    and its secrets are known even where the line does not name them."""
+    """Redact output so that it can be quoted in a record.
+
+    Pass the unredacted `command` that printed it, so that its secrets are also redacted where the
+    output does not name them.
+    """
     redactor = Redactor()
     redactor.command(command or [])
     return redactor.text(text)[0]
 
 
 def is_code(path: str) -> bool:
-    """Whether the file is in a language that has to quote its strings."""
+    """Whether the file is in a programming language, in which strings are always quoted."""
     return path.lower().endswith(_CODE_SUFFIXES)
 
 
@@ -108,12 +112,12 @@ def _is_name(text: str) -> bool:
 def _worth_scanning(text: str) -> bool:
     named = has_hint(text) and any(separator in text for separator in "=: \n")
     in_url = "://" in text and "@" in text
-    # Unlike the others, this prefix ends everyday words: task-1, mask-rcnn.
+    # "sk-" counts only at the start of a word, since it also occurs in task-1 and mask-rcnn.
     prefixed = any(not before[-1:].isalnum() for before in text.split("sk-")[:-1])
     return named or in_url or prefixed or any(hint in text for hint in _SHAPE_HINTS)
 
 
-def _masked(text: str, spans: list[tuple[int, int, str]]) -> tuple[str, list[str]]:
+def _mask_spans(text: str, spans: list[tuple[int, int, str]]) -> tuple[str, list[str]]:
     merged: list[tuple[int, int, str]] = []
     for start, end, key in sorted(spans, key=lambda span: span[0]):
         if merged and start < merged[-1][1]:

@@ -1,10 +1,13 @@
-"""Names."""
+"""Decides whether a name holds a secret: `hub_token` does, `max_tokens` and `pad_token` do not.
+
+This runs before the child starts, so it uses no regular expressions.
+"""
 
 from itertools import pairwise
 
 MARKER = "<redacted>"
 
-# Every secret's name has one of these in it, which rules most text out cheaply.
+# Every secret's name contains one of these, so most text can be ruled out cheaply.
 HINTS = ("token", "key", "pass", "pwd", "secret", "credential", "auth", "cookie", "webhook", "sig")
 
 
@@ -12,28 +15,28 @@ def _set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-_ANYWHERE = _set("password passwords passwd passphrase secret secrets apikey")
-_LAST = _set(
+_SECRET_WORDS = _set("password passwords passwd passphrase secret secrets apikey")
+_SECRET_LAST_WORDS = _set(
     "credential credentials authorization cookie webhook pgpassword accesskey secretkey "
     "privatekey authkey authtoken apitoken accesstoken hftoken"
 )
-_ABOUT_A_SECRET = _set(
+_HARMLESS_LAST_WORDS = _set(
     "file path dir folder name env var arn length len size dim type stdin prompt weight bits"
 )
-_KINDS_OF_KEY = _set(
+_KEY_QUALIFIERS = _set(
     "api access secret private auth account license subscription encryption signing ssh client "
     "service app wandb comet openai anthropic hf aws azure kaggle neptune roboflow"
 )
-_KINDS_OF_PASS = _set("db database user admin smtp mail email ftp ssh proxy redis mysql")
-_VOCABULARY = _set(
+_PASS_QUALIFIERS = _set("db database user admin smtp mail email ftp ssh proxy redis mysql")
+_ML_TOKEN_QUALIFIERS = _set(
     "pad padding eos bos unk unknown sep cls mask sos eot eod eol eoi boi start end stop begin "
     "special blank class image img video audio vision placeholder initializer instance modifier "
     "trigger concept prefix suffix middle delimiter separator boundary sentinel oov null space "
     "newline word text lang language task prompt think reg register max min num n per next "
     "first last new target source src tgt query patch by to"
 )
-_GROUPS = _set("secrets credentials keys passwords")
-_NO_VALUE = _set("true false yes no on off none null ~ ??? auto")
+_GROUP_WORDS = _set("secrets credentials keys passwords")
+_HARMLESS_VALUES = _set("true false yes no on off none null ~ ??? auto")
 
 
 def words(name: str) -> list[str]:
@@ -54,34 +57,34 @@ def is_secret_name(name: str) -> bool:
     if not has_hint(name) or not (parts := words(name.rpartition(".")[2])):
         return False
     before, last = ["", *parts][-2:]
-    if last in _ABOUT_A_SECRET:
+    if last in _HARMLESS_LAST_WORDS:
         return False
     if last == "token":
-        return before not in _VOCABULARY
+        return before not in _ML_TOKEN_QUALIFIERS
     pairs = set(pairwise(parts))
     return (
-        last in _LAST
+        last in _SECRET_LAST_WORDS
         or parts in (["auth"], ["pass"])
-        or not _ANYWHERE.isdisjoint(parts)
-        or any(noun in ("key", "keys") and kind in _KINDS_OF_KEY for kind, noun in pairs)
-        or any(noun == "token" and kind in _KINDS_OF_KEY for kind, noun in pairs)
-        or (last in ("pass", "pwd") and before in _KINDS_OF_PASS)
+        or not _SECRET_WORDS.isdisjoint(parts)
+        or any(noun in ("key", "keys") and kind in _KEY_QUALIFIERS for kind, noun in pairs)
+        or any(noun == "token" and kind in _KEY_QUALIFIERS for kind, noun in pairs)
+        or (last in ("pass", "pwd") and before in _PASS_QUALIFIERS)
         or (before, last) in (("webhook", "url"), ("basic", "auth"))
     )
 
 
 def is_group_of_secrets(name: str) -> bool:
     """Whether every value in a mapping of this name is secret, whatever its own key."""
-    return is_secret_name(name) and words(name)[-1] in _GROUPS
+    return is_secret_name(name) and words(name)[-1] in _GROUP_WORDS
 
 
 def is_secret(name: str, value: str) -> bool:
     """Whether `value` is a secret when it is given for `name`."""
-    if not has_hint(name) or not value or value.lower() in _NO_VALUE or is_reference(value):
+    if not has_hint(name) or not value or value.lower() in _HARMLESS_VALUES or is_reference(value):
         return False
     last = words(name)[-1]
     if last == "token" and (value[0] in "<[" or (value.lstrip("-").isdigit() and len(value) < 7)):
-        return False  # one of a vocabulary, or its number
+        return False  # a tokenizer's special token, or its id
     if last == "key" and len(value) >= 32 and value.isalnum():
         return True  # as in wandb.login(key=...)
     return is_secret_name(name)

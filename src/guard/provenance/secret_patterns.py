@@ -1,9 +1,4 @@
-"""Where secrets lie in text of any format, whether or not it parses.
-
-Which names hold a secret: `hub_token` does, `max_tokens` and `pad_token` do not.
-
-This runs before the child starts, so it uses no regular expressions.
-"""
+"""Locates secrets in text of any format, whether or not it parses."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +12,7 @@ from guard.provenance.secret_names import (
     words,
 )
 
-Span = tuple[int, int, str]  # start, end, and the name that the secret goes by
+Span = tuple[int, int, str]  # start, end, and the secret's name
 
 _SHAPES = re.compile(
     r"""(?<![A-Za-z0-9])(?:
@@ -69,9 +64,9 @@ _LINE = re.compile(r"[^\n]*\n([ \t]*)([^\r\n]*)")
 
 
 def find(text: str, *, code: bool) -> Iterator[Span]:
-    """Spans, which may overlap. In `code` a bare word is a variable, and only literals count."""
+    """The spans of secrets, which may overlap. In `code`, only string literals can be secrets."""
     for hint in _HINT.finditer(text):
-        yield from _named(text, hint, code)
+        yield from _secrets_after_name(text, hint, code)
     for shape in _SHAPES.finditer(text):
         kind = str(shape.lastgroup)
         yield *shape.span(kind), kind
@@ -97,9 +92,9 @@ def _in_urls(text: str) -> Iterator[Span]:
             yield *parameter.span(2), parameter[1]
 
 
-def _named(text: str, hint: re.Match[str], code: bool) -> Iterator[Span]:
-    """The secret that follows the name which `hint` is a part of."""
-    name_end = _end(_NAME_TAIL, text, hint.end())
+def _secrets_after_name(text: str, hint: re.Match[str], code: bool) -> Iterator[Span]:
+    """The secret values assigned to the name that contains `hint`."""
+    name_end = _match_end(_NAME_TAIL, text, hint.end())
     if text[name_end : name_end + 1] not in ("=", ":", " ", "\t", "'", '"', "\\", "\r", "\n"):
         return
     head = _NAME_HEAD.search(text, max(0, hint.start() - 60), hint.start())
@@ -116,16 +111,17 @@ def _named(text: str, hint: re.Match[str], code: bool) -> Iterator[Span]:
     if not separator:
         return
     key = name.lstrip("-")
-    for start, end in _values(text, separator, before, name, code):
+    for start, end in _value_spans(text, separator, before, name, code):
         value = text[start:end]
         in_a_tokenizer = code and words(name)[-1] == "token" and len(value) < 8
         if is_secret(name, value) and not in_a_tokenizer:
             yield start, end, key
 
 
-def _values(
+def _value_spans(
     text: str, separator: re.Match[str], before: str, name: str, code: bool
 ) -> Iterator[tuple[int, int]]:
+    """Where the value after `separator` lies. `before` is the line's text before `name`."""
     start = separator.end()
     if quoted := _QUOTED.match(text, start):
         # In getpass("Password: "), the quote after the colon closes a string.
@@ -134,31 +130,31 @@ def _values(
     elif code:
         return
     elif text.startswith(("[", "{"), start):
-        yield from _items(text, start, name)
+        yield from _item_spans(text, start, name)
     elif before.endswith(("?", "&")):
-        yield start, _end(_TO_NEXT_PARAMETER, text, start)
+        yield start, _match_end(_TO_NEXT_PARAMETER, text, start)
     elif before.rstrip("\"' ").endswith(("{", ",")) or separator[0].startswith('":'):
-        yield _stripped(text, start, _end(_TO_NEXT_ITEM, text, start))
+        yield _stripped(text, start, _match_end(_TO_NEXT_ITEM, text, start))
     elif separator[0] == "=" or name.startswith("--"):
         start += text.startswith(("'", '"'), start)  # a quote that is never closed
-        yield start, _end(_TO_SPACE, text, start)
+        yield start, _match_end(_TO_SPACE, text, start)
     else:
-        yield from _block(text, start, before, name)
+        yield from _block_spans(text, start, before, name)
 
 
-def _items(text: str, start: int, name: str) -> Iterator[tuple[int, int]]:
+def _item_spans(text: str, start: int, name: str) -> Iterator[tuple[int, int]]:
     """The values of a bracketed list or mapping."""
     is_list = text[start] == "["
     if is_group_of_secrets(name) or (is_list and words(name)[-1] != "token"):
         end = text.find("]" if is_list else "}", start, start + 10_000)
-        for item in _ITEM.finditer(text, start, max(end, _end(_TO_NEXT_ITEM, text, start))):
+        for item in _ITEM.finditer(text, start, max(end, _match_end(_TO_NEXT_ITEM, text, start))):
             if not item[4]:
                 yield item.span(item.lastindex or 0)
 
 
-def _block(text: str, start: int, before: str, name: str) -> Iterator[tuple[int, int]]:
-    """A value that runs to the end of its line, and on over the lines indented under it."""
-    end = start if text.startswith("#", start) else _end(_TO_LINE_END, text, start)
+def _block_spans(text: str, start: int, before: str, name: str) -> Iterator[tuple[int, int]]:
+    """A YAML-style value: the rest of its line, and the lines indented under it."""
+    end = start if text.startswith("#", start) else _match_end(_TO_LINE_END, text, start)
     first = text[start:end].strip()
     is_alias = first.startswith("*") and f"&{first[1:]}" in text
     if first.rstrip("+-0123456789") not in ("|", ">") and not is_alias:
@@ -177,7 +173,7 @@ def _block(text: str, start: int, before: str, name: str) -> Iterator[tuple[int,
                 yield line.span(2)
 
 
-def _end(pattern: re.Pattern[str], text: str, start: int) -> int:
+def _match_end(pattern: re.Pattern[str], text: str, start: int) -> int:
     match = pattern.match(text, start)
     return match.end() if match else start
 

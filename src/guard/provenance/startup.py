@@ -1,6 +1,7 @@
-"""What must be known before the child starts, and can be had in a millisecond or two.
+"""The provenance that is collected before the child starts, in a millisecond or two.
 
-HEAD's commit, read from git's own files: starting git would delay every run.
+That is the commit, the redacted command, and the bytes of the config files, which the user may edit
+as soon as the run has started.
 """
 
 import os
@@ -20,9 +21,9 @@ from guard.provenance.secret_names import words
 _MAX_SYMBOLIC_DEPTH = 5  # as in git
 
 MAX_CONFIG_BYTES = 1024 * 1024
-_MAX_GUESSED_CONFIGS = 32  # a glob over a dataset's JSON files must not hold up the start
+_MAX_GUESSED_CONFIGS = 32  # a glob over a dataset's JSON files must not delay the start
 
-_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
+CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
 _CONFIG_WORDS = {"config", "configs", "cfg", "conf", "flagfile", "hparams"}
 _TEXT_SUFFIXES = ("", ".py", ".txt", ".args", ".flags", ".env")
 _OUTPUT_WORDS = {"out", "output", "save", "log", "result", "results", "report"}
@@ -30,23 +31,26 @@ _DATA_WORDS = {"data", "dataset", "train", "val", "valid", "validation", "test",
 
 
 def head_commit(cwd: Path) -> str | None:
-    """None outside a repository, before its first commit, or if it keeps its refs in reftables."""
+    """HEAD's commit, read from git's files because starting git would delay every run.
+
+    None outside a repository, before its first commit, or if it keeps its refs in reftables.
+    """
     root = repository_root(cwd)
     if root is None:
         return None
-    own = root / ".git"
-    if link := _read(own):  # a worktree or a submodule
-        own = root / link.removeprefix("gitdir: ")
-    common = own / _read(own / "commondir")
-    value = _read(own / "HEAD")
+    git_dir = root / ".git"
+    if link := _read(git_dir):  # a worktree or a submodule
+        git_dir = root / link.removeprefix("gitdir: ")
+    common = git_dir / _read(git_dir / "commondir")
+    value = _read(git_dir / "HEAD")
     for _ in range(_MAX_SYMBOLIC_DEPTH):
         if value.startswith("ref:"):
             name = value.removeprefix("ref:").strip()
-            value = _read(own / name) or _read(common / name) or _packed(common, name)
+            value = _read(git_dir / name) or _read(common / name) or _packed_ref(common, name)
     return value if len(value) in (40, 64) and not value.strip("0123456789abcdef") else None
 
 
-def _packed(git_dir: Path, name: str) -> str:
+def _packed_ref(git_dir: Path, name: str) -> str:
     before, found, _ = f"{_read(git_dir / 'packed-refs')}\n".partition(f" {name}\n")
     return before.rpartition("\n")[2] if found else ""
 
@@ -59,33 +63,39 @@ def _read(path: Path) -> str:
 
 
 class ConfigFile(Struct, kw_only=True):
+    """A config file as it was when the run started."""
+
     path: str
     data: bytes | None  # None if it is too large to copy, or cannot be read
-    for_launcher: bool = False  # such as accelerate's, which says nothing of the script's config
+    for_launcher: bool = False  # such as accelerate's; not merged into the script's config
 
 
 class CaptureRequest(Struct, kw_only=True):
-    """All that `gather` needs. It holds secrets, so it travels only through a pipe."""
+    """The input of `capture`. It holds secrets, so it is only ever sent through a pipe."""
 
     command: list[str]
     cwd: str
     python: str | None
     commit: str | None
-    started_ns: int = field(
-        name="opened_ns"
-    )  # a file whose ctime is later has changed since the run began
+    # A file with a later ctime has changed since the run began. The key is the one that a running
+    # supervisor of an earlier release sends.
+    started_ns: int = field(name="opened_ns")
     configs: list[ConfigFile]
     inputs: list[str]
 
 
 class StartupFacts:
+    """Collects the facts on construction. Raises UsageError for a bad --config or --input."""
+
     def __init__(
         self, command: list[str], cwd: Path, *, configs: list[str], inputs: list[str]
     ) -> None:
         self._started_ns = time.time_ns()
         self._unredacted = command
         self._cwd = cwd
-        self._inputs = list(dict.fromkeys(_required("--input", path, cwd) for path in inputs))
+        self._inputs = list(
+            dict.fromkeys(_require_readable("--input", path, cwd) for path in inputs)
+        )
         self._configs = _read_configs(command, cwd, configs)
         self.commit = head_commit(cwd)
         self.command, self.redactions = redact_command(command)
@@ -104,11 +114,11 @@ class StartupFacts:
 
 def _absolute(typed: str, cwd: Path) -> str:
     path = cwd / os.path.expanduser(typed)
-    # Dropping `link/..` as text would name another file.
+    # Collapsing `link/..` textually would name a different file.
     return os.path.realpath(path) if ".." in path.parts else str(path)
 
 
-def _required(flag: str, typed: str, cwd: Path) -> str:
+def _require_readable(flag: str, typed: str, cwd: Path) -> str:
     path = _absolute(typed, cwd)
     wanted = "file" if flag == "--config" else "file or folder"
     if not typed or not os.path.exists(path):
@@ -121,18 +131,21 @@ def _required(flag: str, typed: str, cwd: Path) -> str:
 
 
 def _read_configs(command: list[str], cwd: Path, given: list[str]) -> list[ConfigFile]:
+    """Read the files given with --config, and those that the command line seems to name."""
     call = parse_command(command)
-    launcher = _existing(_mentioned(call.launcher_arguments), cwd)
-    script = [_required("--config", path, cwd) for path in given]
-    script += _existing(_hydra_config(call), cwd) + _existing(_mentioned(call.arguments), cwd)
+    launcher = _existing_files(_config_candidates(call.launcher_arguments), cwd)
+    script = [_require_readable("--config", path, cwd) for path in given]
+    script += _existing_files(_hydra_config(call), cwd) + _existing_files(
+        _config_candidates(call.arguments), cwd
+    )
     return [
-        ConfigFile(path=path, data=_small_file(path), for_launcher=path not in script)
+        ConfigFile(path=path, data=_read_if_small(path), for_launcher=path not in script)
         for path in dict.fromkeys(launcher + script)
     ]
 
 
-def _existing(candidates: Iterator[str], cwd: Path) -> list[str]:
-    # Regular files only: reading `--config <(...)` would take it from the script.
+def _existing_files(candidates: Iterator[str], cwd: Path) -> list[str]:
+    # Regular files only: reading `--config <(...)` would drain the pipe before the script does.
     paths = (_absolute(typed, cwd) for typed in candidates)
     files = (path for path in paths if os.path.isfile(path))
     return [path for _, path in zip(range(_MAX_GUESSED_CONFIGS), files, strict=False)]
@@ -146,7 +159,7 @@ def _options(arguments: list[str]) -> Iterator[tuple[str, str]]:
             yield argument.name, argument.value
 
 
-def _mentioned(arguments: list[str]) -> Iterator[str]:
+def _config_candidates(arguments: list[str]) -> Iterator[str]:
     for option, value in _options(arguments):
         if value.startswith("@"):  # argparse's file of arguments
             yield value[1:]
@@ -156,20 +169,23 @@ def _mentioned(arguments: list[str]) -> Iterator[str]:
 
 
 def _is_config(option: str, path: str) -> bool:
+    """Guess from the option's name and the path whether the value is a config file."""
     suffix = os.path.splitext(path)[1].lower()
-    if path.startswith("-") or suffix not in _SUFFIXES + _TEXT_SUFFIXES:
+    if path.startswith("-") or suffix not in CONFIG_SUFFIXES + _TEXT_SUFFIXES:
         return False
-    about = set(words(option))
-    if about & _CONFIG_WORDS or option == "-c":
+    option_words = set(words(option))
+    if option_words & _CONFIG_WORDS or option == "-c":
         return True
     if suffix == ".py":  # as nanoGPT and OpenMMLab take them
         return not _CONFIG_WORDS.isdisjoint(words(path))
-    is_data = suffix == ".json" and about & _DATA_WORDS and not _CONFIG_WORDS & set(words(path))
-    return suffix in _SUFFIXES and not about & _OUTPUT_WORDS and not is_data
+    is_data = (
+        suffix == ".json" and option_words & _DATA_WORDS and not _CONFIG_WORDS & set(words(path))
+    )
+    return suffix in CONFIG_SUFFIXES and not option_words & _OUTPUT_WORDS and not is_data
 
 
 def _hydra_config(call: Invocation) -> Iterator[str]:
-    """Hydra takes a name without its suffix, in a folder that is relative to the script."""
+    """Possible paths of a Hydra config: its name has no suffix, and is relative to the script."""
     given = dict(_options(call.arguments))
     if name := given.get("--config-name") or given.get("-cn"):
         file = name if name.endswith(".yaml") else f"{name}.yaml"
@@ -180,7 +196,7 @@ def _hydra_config(call: Invocation) -> Iterator[str]:
             yield os.path.join(folder, file)
 
 
-def _small_file(path: str) -> bytes | None:
+def _read_if_small(path: str) -> bytes | None:
     try:
         return Path(path).read_bytes() if os.path.getsize(path) <= MAX_CONFIG_BYTES else None
     except OSError:

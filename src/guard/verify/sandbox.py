@@ -32,8 +32,9 @@ from guard.core.progress import OnProgress
 from guard.launch.from_record import Secrets, secrets_in
 from guard.launch.recorded_code import Scratch, root_of
 from guard.launch.restore import place_of
-from guard.provenance import datasets, git
+from guard.provenance import datasets
 from guard.provenance.interpreter import choose_python
+from guard.provenance.programs import program_output
 from guard.provenance.redaction import is_code
 from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.markers import REPLAY_LINK, REPLAYS_FOLDER
@@ -336,7 +337,7 @@ class Relocation:
         """The counterparts of the folders from which the interpreter imports the project."""
         names = "\n".join(_top_level_names(self._mirror.of(self._root))).encode()
         command = [python, "-B", "-c", _PROBE]
-        printed = git.output(command, job.cwd, env=dict(job.environment), stdin=names)
+        printed = program_output(command, job.cwd, env=dict(job.environment), stdin=names)
         answer = re.search(r"^guard (\[.*\])$", printed.decode(errors="replace"), re.MULTILINE)
         if not answer:
             raise GuardError(f"{python} does not answer as Python does")
