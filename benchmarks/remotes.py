@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from guard.core.units import MIB
 from guard.store import Store
 
-from support import servers, syncing
+from support import servers, transfers
 from support.checkpoint_files import pack_safetensors
 from support.project import GUARD
 
@@ -81,15 +81,15 @@ def copy_s(path):
 
 def report(kind, mib, folder, stack):
     url, env = start(kind, folder, stack)
-    run = syncing.make_run(folder / "here")
+    run = transfers.make_run(folder / "here")
     push = ("push", url, "--runs-dir", run.runs_dir)
     pull = ("pull", url, "--runs-dir", folder / "there")
     rows = []
     for step, label in enumerate(("first", "next")):
-        before_bytes = syncing.size_of(Store(run.runs_dir).path)
-        path = run.resolve(syncing.save(run, checkpoint(step, mib), keep="kept").path)
+        before_bytes = transfers.size_of(Store(run.runs_dir).path)
+        path = run.resolve(transfers.save(run, checkpoint(step, mib), keep="kept").path)
         added_bytes, plain_s = (
-            syncing.size_of(Store(run.runs_dir).path) - before_bytes,
+            transfers.size_of(Store(run.runs_dir).path) - before_bytes,
             copy_s(path),
         )
         path.unlink()

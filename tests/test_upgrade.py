@@ -13,8 +13,8 @@ import pytest
 import guard
 
 from support import trainers
+from support.job_queue import QueueHarness
 from support.project import ROOT
-from support.queueing import Station
 from support.waiting import wait_for
 
 RELEASE = "17130bc"
@@ -87,17 +87,17 @@ def test_a_live_run_outlives_its_keeper(project, upgrade):
 
 
 def test_a_live_daemon_starts_queued_jobs_and_records_a_killed_one(project, upgrade):
-    station = Station(project)
+    harness = QueueHarness(project)
     for name in ("first", "second"):
-        station.submit(name)
-    station.start_daemon("--cpu-jobs", "1")
-    station.wait_start("first")
+        harness.submit(name)
+    harness.start_daemon("--cpu-jobs", "1")
+    harness.wait_start("first")
     upgrade()
-    attempt = station.wait_state("first", "running")["attempts"][-1]
+    attempt = harness.wait_state("first", "running")["attempts"][-1]
     os.kill(attempt["supervisor"]["process"]["pid"], signal.SIGKILL)
-    station.wait_start("second")
-    station.end("second")
-    station.wait_empty()
-    assert station.manifest("first")["state"] == "lost"
-    assert station.manifest("second")["state"] == "completed"
-    assert "Not resumed" in str(station.manifest("first")["reason"])
+    harness.wait_start("second")
+    harness.end("second")
+    harness.wait_empty()
+    assert harness.manifest("first")["state"] == "lost"
+    assert harness.manifest("second")["state"] == "completed"
+    assert "Not resumed" in str(harness.manifest("first")["reason"])

@@ -3,7 +3,7 @@ import pytest
 from guard.core.errors import UsageError
 from guard.runs.settings import Settings
 
-from support.syncing import make_run
+from support.transfers import make_run
 
 
 @pytest.fixture(autouse=True)

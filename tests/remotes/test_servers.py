@@ -11,7 +11,7 @@ from guard.runs.run import RunFolder
 
 from support import servers
 from support.resumable import contents, trainer
-from support.syncing import held_bytes, make_run, save
+from support.transfers import held_bytes, make_run, save
 
 
 @pytest.fixture
@@ -138,7 +138,7 @@ def test_with_no_s3_keys_no_metadata_service_is_asked(project, home):
 
 
 def test_a_missing_extra_says_what_to_install(project, tmp_path):
-    """Python's own way to make a module one that is not installed."""
+    """None in `sys.modules` makes an import fail as if the module were not installed."""
     hidden = "import sys; sys.modules.update(paramiko=None)"
     (tmp_path / "sitecustomize.py").write_text(hidden)
     project.env["PYTHONPATH"] = str(tmp_path)

@@ -20,7 +20,7 @@ from guard.store import Store
 
 from support import stores
 from support.stores import block_files, flip_bit, model_bytes
-from support.syncing import (
+from support.transfers import (
     add_attempt,
     held_bytes,
     make_run,
@@ -151,7 +151,7 @@ def test_the_remote_keeps_its_resume_point_when_the_next_cannot_be_sent(here, re
 
 
 def test_chains_that_differ_between_two_stores_still_decode(here, there, remote):
-    """There, step 5 is four differences deep. Here it stands alone, with four more on top."""
+    """On the remote, step 5 is four deltas deep. Here it is a base, with four deltas on it."""
     theirs, run = make_run(there, "theirs"), make_run(here)
     for step in range(1, 6):
         save(theirs, model_bytes(step), keep="kept")

@@ -13,7 +13,8 @@ REMOTE = f"wandb://{TARGET}"
 CONTRACT = f"""
 import json, os
 from pathlib import Path
-from guard.remotes.transport import MissingError, connect
+from guard.remotes.remote import connect
+from guard.remotes.transport import MissingError
 remote = connect({REMOTE!r})
 seen = [remote.list("a_b")]
 remote.write([("top", b"t"), ("a_b/x", b"12345"), ("aXb/y", b"y"), ("a_b/deep/z", b"z")])

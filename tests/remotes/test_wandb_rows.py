@@ -3,7 +3,7 @@ from msgspec.structs import replace
 from guard.core import jsonio
 from guard.metrics import history
 from guard.metrics.history import Point, to_record
-from guard.remotes.wandb.rows import Rows, Taken
+from guard.remotes.wandb.rows import RowReader, RowsTaken
 from guard.runs.records import Attempt, Gpu, Manifest, Status
 from guard.runs.run import RunFolder
 
@@ -23,7 +23,7 @@ def new_steps(rows):
 
 
 def test_a_line_that_is_half_written_waits_for_its_end(tmp_path):
-    rows = Rows(run := RunFolder(tmp_path), MANIFEST, Taken())
+    rows = RowReader(run := RunFolder(tmp_path), MANIFEST, RowsTaken())
     assert new_steps(rows) == []
     data = b"".join(jsonio.encode(to_record(point)) for point in losses(1, 2))
     run.metrics_file.write_bytes(b"damaged\n" + data[:-9])
@@ -34,16 +34,16 @@ def test_a_line_that_is_half_written_waits_for_its_end(tmp_path):
 
 
 def test_steps_that_repeat_or_go_back_are_all_given_and_only_once(tmp_path):
-    rows = Rows(run := RunFolder(tmp_path), MANIFEST, taken := Taken())
+    rows = RowReader(run := RunFolder(tmp_path), MANIFEST, taken := RowsTaken())
     history.rewrite(run, losses(1, 2, 1, None))
     assert new_steps(rows) == [1, 2, 1, None]
     history.rewrite(run, losses(1, 2, 1, None, None, 2))
-    restored = jsonio.decode(jsonio.encode(taken), Taken)
-    assert new_steps(Rows(run, MANIFEST, restored)) == new_steps(rows) == [None, 2]
+    restored = jsonio.decode(jsonio.encode(taken), RowsTaken)
+    assert new_steps(RowReader(run, MANIFEST, restored)) == new_steps(rows) == [None, 2]
 
 
 def test_a_better_source_adds_only_the_steps_that_the_worse_one_had_not_reached(tmp_path):
-    rows = Rows(run := RunFolder(tmp_path), MANIFEST, Taken())
+    rows = RowReader(run := RunFolder(tmp_path), MANIFEST, RowsTaken())
     history.rewrite(run, losses(1, 2))
     assert new_steps(rows) == [1, 2]
     history.rewrite(run, losses(1, 2, 3, source="csv", time_s=2) + losses(4, time_s=3))
@@ -51,7 +51,7 @@ def test_a_better_source_adds_only_the_steps_that_the_worse_one_had_not_reached(
 
 
 def test_superseded_points_are_named_and_held_back_until_the_run_returns_to_them(tmp_path):
-    rows = Rows(run := RunFolder(tmp_path), MANIFEST, Taken())
+    rows = RowReader(run := RunFolder(tmp_path), MANIFEST, RowsTaken())
     history.rewrite(run, losses(1) + [replace(p, superseded=True) for p in losses(2, 3)])
     assert new_steps(rows) == [1]
     assert rows.facts(MANIFEST)["summary"]["guard_run/superseded"] == "attempt 1: steps 2 to 3"
@@ -64,7 +64,7 @@ def test_readings_count_time_across_attempts_and_leave_out_what_is_unknown(tmp_p
     gpus = [Gpu(uuid="GPU-a", index=1, temperature_c=70)]
     status = Status(run_id="id", attempt=2, state="running", time=TIME, elapsed_s=5, gpus=gpus)
     jsonio.append_line((run := RunFolder(tmp_path)).history_file, status)
-    [row] = Rows(run, MANIFEST, Taken()).new()
+    [row] = RowReader(run, MANIFEST, RowsTaken()).new()
     assert {key: value for key, value in row.items() if "readings" in key} == {
         "guard_readings/elapsed_s": 105,
         "guard_readings/paused_s": 0,

@@ -1,4 +1,4 @@
-"""A folder as a remote: another disk, or a network mount."""
+"""The transport for a folder, such as on another disk or a network mount."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator
@@ -9,18 +9,14 @@ from guard.core.atomic import sync_folder, write_atomic
 from guard.remotes.transport import MissingError, UnreachableError
 
 
-def connect(path: str) -> "Folder":
-    return Folder(Path(path))
-
-
-class Folder:
+class FolderTransport:
     def __init__(self, root: Path) -> None:
         self._root = root
 
     def list(self, folder: str) -> dict[str, int]:
         sizes = {}
         with (
-            self._failures(),
+            self._as_remote_errors(),
             suppress(FileNotFoundError),
             os.scandir(self._root / folder) as found,
         ):
@@ -30,7 +26,7 @@ class Folder:
         return sizes
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
-        with self._failures():
+        with self._as_remote_errors():
             with suppress(FileNotFoundError), open(self._root / name, "rb") as file:
                 file.seek(start)
                 return file.read(-1 if end is None else end - start)
@@ -38,8 +34,8 @@ class Folder:
 
     def write(self, objects: Iterable[tuple[str, bytes]]) -> None:
         for name, data in objects:
-            with self._failures():
-                # The root is made only with the first object: if it goes later, so has its disk.
+            with self._as_remote_errors():
+                # Only the first object creates the root. If that vanishes, its disk was unmounted.
                 for folder in reversed(Path(name).parents[:-1] or [Path()]):
                     with suppress(FileExistsError):
                         (self._root / folder).mkdir()
@@ -47,7 +43,7 @@ class Folder:
                 write_atomic(self._root / name, data)
 
     def delete(self, names: Collection[str]) -> None:
-        with self._failures():
+        with self._as_remote_errors():
             for name in names:
                 (self._root / name).unlink(missing_ok=True)
 
@@ -55,8 +51,8 @@ class Folder:
         """Nothing is held open."""
 
     @contextmanager
-    def _failures(self) -> Iterator[None]:
-        # Making its parents could fill this disk with what was meant for one that is not mounted.
+    def _as_remote_errors(self) -> Iterator[None]:
+        # Creating the root's parents could fill this disk if the intended one is not mounted.
         if not os.path.isdir(self._root.parent):
             raise UnreachableError(f"there is no folder {self._root.parent}; is it mounted?")
         try:

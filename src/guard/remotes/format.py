@@ -1,10 +1,7 @@
-"""The objects on a remote. docs/formats.md describes each field.
+"""What a remote holds: its objects and their names, and which of a run's files are sent.
 
-These are a stored format: add fields with defaults, and never rename or retype one.
-
-Which blocks and versions a remote has, and where they lie.
-
-Which of the files in a run's folder are its record, and so travel with it.
+The structs are a stored format, which docs/formats.md describes: add fields with defaults, and
+never rename or retype one.
 """
 
 import os
@@ -32,30 +29,32 @@ FORMAT_NAME = "format"
 FORMAT = b"guard remote 1\n"
 PACK_BYTES = 16 * MIB  # 64 requests for a GiB, and little to hold in memory or to send again
 PART_BYTES = 4 * MIB  # of a record's file. When it grows, only its last part is sent again
-_LARGEST_RECORD_BYTES = 256 * MIB
+_MAX_OBJECT_BYTES = 256 * MIB
 
 RUN_ID = r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}"
 _HASH = r"[0-9a-f]{32}"
-_SNAPSHOT = re.compile(rf"runs/({RUN_ID})\.([0-9]{{8}})\.{_HASH}\.snapshot")
+_REVISION_NAME = re.compile(rf"runs/({RUN_ID})\.([0-9]{{8}})\.{_HASH}\.snapshot")
 
 ObjectName = Annotated[str, Meta(pattern=rf"^data/{RUN_ID}/{_HASH}\.(pack|catalog|part)\Z")]
 
-_FOLDERS = ("inputs", "nodes")
-_AT_THE_TOP = r"\w[\w.-]*\.(jsonl?|log|log\.1)|SHA256SUMS|\.self-resuming"
-_LONGEST_NAME_BYTES = 255
+_RECORD_FOLDERS = ("inputs", "nodes")
+_TOP_LEVEL_RECORD_FILE = r"\w[\w.-]*\.(jsonl?|log|log\.1)|SHA256SUMS|\.self-resuming"
+_MAX_NAME_BYTES = 255
 
 
 class DamagedObjectError(RemoteError):
-    """An object is not what its name says."""
+    """An object does not match the hash in its name, or cannot be parsed."""
 
 
 class Pack(Struct):
+    """An object that holds blocks of the store, end to end."""
+
     name: ObjectName
     blocks: list[tuple[bytes, bytes, Annotated[int, Meta(gt=0, le=2 * MIB)]]]  # id, base, size
 
 
 class Catalog(Struct):
-    """What was sent for one checkpoint."""
+    """The index of the packs and file versions that were sent for one checkpoint."""
 
     packs: list[Pack]
     versions: list[Version]
@@ -65,10 +64,10 @@ class CheckpointEntry(Struct):
     checkpoint: Checkpoint
     kind: Literal["safety", "kept"]
     objects: list[ObjectName]  # every catalog and pack that it needs
-    sealed: bool = False  # so it stays for good
+    sealed: bool = False  # never deleted from the remote
 
 
-class Reach(Struct, frozen=True):
+class AttemptProgress(Struct, frozen=True):
     """How far an attempt got."""
 
     started_at: str
@@ -78,11 +77,11 @@ class Reach(Struct, frozen=True):
 
 
 class Revision(Struct, kw_only=True):
-    """A run, as one push left it."""
+    """A run, as one push left it. It is stored as a `.snapshot` object."""
 
     name: str
     folder: str  # where the run's folder was
-    history: list[Reach]
+    history: list[AttemptProgress]
     manifest: str  # the text of manifest.json
     files: dict[str, list[ObjectName]]
     checkpoints: list[CheckpointEntry]
@@ -102,7 +101,7 @@ def revision_name(run_id: str, number: int, data: bytes) -> str:
 
 
 def parse_revision_name(name: str) -> tuple[str, int] | None:
-    match = _SNAPSHOT.fullmatch(name)
+    match = _REVISION_NAME.fullmatch(name)
     return (match[1], int(match[2])) if match else None
 
 
@@ -110,10 +109,10 @@ def compressed(data: bytes) -> bytes:
     return zstandard.compress(data)
 
 
-def checked(name: str, stored: bytes) -> bytes:
-    """The content of any object but a pack, which must have the hash in its name."""
+def unpack(name: str, stored: bytes) -> bytes:
+    """Decompress an object other than a pack, and check it against the hash in its name."""
     try:
-        if 0 <= zstandard.frame_content_size(stored) <= _LARGEST_RECORD_BYTES:
+        if 0 <= zstandard.frame_content_size(stored) <= _MAX_OBJECT_BYTES:
             data = zstandard.decompress(stored)
             if name.rsplit(".", 1)[0].endswith(_hash(data)):
                 return data
@@ -122,7 +121,7 @@ def checked(name: str, stored: bytes) -> bytes:
     raise DamagedObjectError(f"{name} is damaged; delete it there, and push the run again")
 
 
-def parsed(what: str, data: bytes, kind: type[T]) -> T:
+def parse(what: str, data: bytes, kind: type[T]) -> T:
     try:
         return jsonio.decode(data, kind)
     except ValueError as error:
@@ -130,7 +129,9 @@ def parsed(what: str, data: bytes, kind: type[T]) -> T:
 
 
 class PackLocation(NamedTuple):
-    order: int  # of the pack, as it was sent
+    """Where one block is on a remote."""
+
+    order: int  # the pack's position in the order of sending
     pack: str
     offset: int
     size_bytes: int
@@ -140,11 +141,14 @@ class PackLocation(NamedTuple):
 
 
 class Inventory:
-    """Two stores may code a block differently, so it can lie in several places."""
+    """The blocks and file versions that a remote has, gathered from its catalogs.
+
+    Two stores may encode a block differently, so it can be in several packs.
+    """
 
     def __init__(self) -> None:
         self.versions: dict[str, tuple[Version, str]] = {}  # and the name of its catalog
-        self._places: dict[bytes, list[PackLocation]] = defaultdict(list)
+        self._locations: dict[bytes, list[PackLocation]] = defaultdict(list)
         self._orders = count()
 
     def add(self, name: str, catalog: Catalog, present: Container[str]) -> None:
@@ -152,19 +156,19 @@ class Inventory:
         for pack in catalog.packs:
             offset, order = 0, next(self._orders)
             for id, base, size_bytes in pack.blocks if pack.name in present else ():
-                self._places[id].append(
+                self._locations[id].append(
                     PackLocation(order, pack.name, offset, size_bytes, id, base, name)
                 )
                 offset += size_bytes
 
-    def chain(self, id: bytes, most_depth: int = MAX_DEPTH) -> list[PackLocation]:
-        """The shortest way to have the block, its deepest base first. Empty if there is none."""
+    def chain(self, id: bytes, max_depth: int = MAX_DEPTH) -> list[PackLocation]:
+        """The shortest chain of deltas that gives the block, base first. Empty if there is none."""
         chains = []
-        for place in self._places.get(id, ()):
-            if not place.base:
-                return [place]
-            if most_depth and (under := self.chain(place.base, most_depth - 1)):
-                chains.append([*under, place])
+        for location in self._locations.get(id, ()):
+            if not location.base:
+                return [location]
+            if max_depth and (bases := self.chain(location.base, max_depth - 1)):
+                chains.append([*bases, location])
         return min(chains, key=len, default=[])
 
     def objects_for(self, hashes: Iterable[str]) -> list[str] | None:
@@ -178,35 +182,46 @@ class Inventory:
             for id in set(version.blocks()):
                 if not (chain := self.chain(id)):
                     return None
-                names.update(name for place in chain for name in (place.pack, place.catalog))
+                names.update(
+                    name for location in chain for name in (location.pack, location.catalog)
+                )
         return sorted(names)
 
 
-def is_plain(path: str) -> bool:
+def is_safe_path(path: str) -> bool:
     """Whether it is a relative path that cannot lead out of the folder that it is put in."""
     return "\0" not in path and all(
-        part not in ("", ".", "..") and len(os.fsencode(part)) <= _LONGEST_NAME_BYTES
+        part not in ("", ".", "..") and len(os.fsencode(part)) <= _MAX_NAME_BYTES
         for part in path.split("/")
     )
 
 
 def is_record_file(path: str) -> bool:
-    """The manifest travels apart. A branch's copy of its parent's checkpoint stays behind."""
+    """Whether a push sends this file. The manifest is in the revision, so it does not count."""
     folder, is_inside, _ = path.partition("/")
     if is_inside:
-        return folder in _FOLDERS and is_plain(path) and not path.startswith("inputs/checkpoint/")
-    return path != "manifest.json" and bool(re.fullmatch(_AT_THE_TOP, path)) and is_plain(path)
+        return (
+            folder in _RECORD_FOLDERS
+            and is_safe_path(path)
+            and not path.startswith("inputs/checkpoint/")
+        )
+    return (
+        path != "manifest.json"
+        and bool(re.fullmatch(_TOP_LEVEL_RECORD_FILE, path))
+        and is_safe_path(path)
+    )
 
 
 def record_files(run: RunFolder) -> list[str]:
+    """The run's files that a push sends. A branch's copy of its parent's checkpoint is not one."""
     found = [run.path / name for name in os.listdir(run.path)]
-    found += [path for folder in _FOLDERS for path in (run.path / folder).rglob("*")]
+    found += [path for folder in _RECORD_FOLDERS for path in (run.path / folder).rglob("*")]
     regular = (p for p in found if p.is_file() and not p.is_symlink() and p.suffix != ".tmp")
     return sorted(filter(is_record_file, map(run.recorded, regular)))
 
 
 def parts_of(run: RunFolder, path: str) -> Iterator[bytes]:
-    """The file as long as it is now, however it grows meanwhile."""
+    """Read the file in parts, up to its present size even if it grows meanwhile."""
     try:
         with run.resolve(path).open("rb") as file:
             size_bytes = os.fstat(file.fileno()).st_size

@@ -1,4 +1,4 @@
-"""guard pull: the checkpoints into the store, then the record's files, and last the manifest."""
+"""`guard pull`: fetch the checkpoints and the record into a draft, then move that into place."""
 
 import os
 import shlex
@@ -19,9 +19,8 @@ from guard.core.progress import OnProgress, no_progress
 from guard.core.threads import signals_blocked
 from guard.core.units import MIB
 from guard.remotes import relocate
-from guard.remotes.format import CheckpointEntry, Revision, is_record_file, parsed, record_files
-from guard.remotes.push import DivergedError
-from guard.remotes.relocate import are_strangers, history_of, standing
+from guard.remotes.format import CheckpointEntry, Revision, is_record_file, parse, record_files
+from guard.remotes.history import DivergedError, are_different_runs, compare, history_of
 from guard.remotes.remote import Head, Remote
 from guard.remotes.transport import RemoteError
 from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints, write_sums
@@ -43,15 +42,15 @@ from guard.store.repository import Repository, new_hold
 _MIN_FREE_BYTES = 256 * MIB
 _LOST = Reason("guard_died", "the run was still live when it was last pushed")
 
-Choose = Callable[[RunFolder, Manifest, list[Checkpoint]], list[Checkpoint]]
+_Choose = Callable[[RunFolder, Manifest, list[Checkpoint]], list[Checkpoint]]
 
 
-class Pulled(Struct, kw_only=True):
+class PullResult(Struct, kw_only=True):
     run_id: str
     path: str
     changed: bool
     received_bytes: int
-    checkpoints: list[Checkpoint]  # those of the remote's that the store now has
+    checkpoints: list[Checkpoint]  # the remote's checkpoints that the store now has
 
 
 def all_checkpoints(
@@ -66,57 +65,60 @@ def pull_run(
     runs_dir: Path,
     cwd: Path,
     *,
-    choose: Choose = all_checkpoints,
+    choose: _Choose = all_checkpoints,
     force: bool = False,
     on_progress: OnProgress = no_progress,
-) -> Pulled:
-    """`choose` picks among the remote's checkpoints, given a draft of the run's folder.
+) -> PullResult:
+    """Pull the run with this id, name or id prefix; or, given None, the newest.
 
-    `cwd` stands in for the run's directory from now on.
+    `choose` picks among the remote's checkpoints, given a draft of the run's folder. `cwd` replaces
+    the working directory that the run had on the other machine.
     """
 
-    def attempt() -> Pulled:
+    def attempt() -> PullResult:
         head = remote.find(reference)
         run = RunFolder(runs_dir / head.run_id)
         is_taken = os.path.lexists(run.path) and "__" not in run.id and not is_run(run.path)
         if is_taken or run.id == "latest" or run.path.is_symlink():
             raise GuardError(f"{run.path} is in the way; pull with another --runs-dir")
-        return _Pull(run, remote, head, cwd, choose, force, on_progress).carry_out()
+        return _Pull(run, remote, head, cwd, choose, force, on_progress).execute()
 
     before_bytes = remote.received_bytes
-    pulled = remote.persist(attempt)
+    pulled = remote.with_retries(attempt)
     return replace(pulled, received_bytes=remote.received_bytes - before_bytes)
 
 
 def close_as_lost(run: RunFolder, manifest: Manifest) -> Manifest:
-    """The manifest of a pulled run that was live, ended as of the last that was heard of it."""
+    """The final manifest of a run that was live when it was pushed, ended at its last status."""
     status = run.read_status()
     if status is None or status.attempt != manifest.attempts[-1].number:
-        ending = AttemptResult("lost", _LOST, None, manifest.attempts[-1].started_at, 0.0, 0.0)
+        result = AttemptResult("lost", _LOST, None, manifest.attempts[-1].started_at, 0.0, 0.0)
     else:
-        ending = AttemptResult("lost", _LOST, None, status.time, status.elapsed_s, status.paused_s)
+        result = AttemptResult("lost", _LOST, None, status.time, status.elapsed_s, status.paused_s)
         RunWriter(run).write_status(replace(status, state="lost", reason=_LOST))
-    return final_manifest(run, manifest, ending)
+    return final_manifest(run, manifest, result)
 
 
 @dataclass
 class _Pull:
+    """One try at a pull. `_ours` is the local manifest, and `_theirs` the remote's."""
+
     run: RunFolder
     remote: Remote
     head: Head
     cwd: Path
-    choose: Choose
+    choose: _Choose
     force: bool
     on_progress: OnProgress
 
     def __post_init__(self) -> None:
-        self._snapshot: Revision = self.head.snapshot
+        self._revision: Revision = self.head.revision
         self._store = Store(self.run.runs_dir)
         self._theirs = _manifest_of(self.head)
         self._ours = self._read_ours()
 
-    def carry_out(self) -> Pulled:
-        replaces = self._may_replace()
+    def execute(self) -> PullResult:
+        replaces = self._should_replace()
         make_runs_dir(self.run.runs_dir)
         with self._draft() as draft:
             if replaces:
@@ -124,7 +126,7 @@ class _Pull:
             source, manifest = (draft, self._theirs) if replaces else (self.run, self._ours)
             assert manifest
             checkpoints = (
-                self._settled(source, manifest)
+                self._merged_checkpoints(source, manifest)
                 if replaces
                 else recorded_checkpoints(source, manifest)
             )
@@ -132,7 +134,7 @@ class _Pull:
             holds = self._fetch_checkpoints(source, manifest, checkpoints)
             if replaces:
                 self._install(draft, checkpoints, holds)
-        return Pulled(
+        return PullResult(
             run_id=self.run.id,
             path=str(self.run.path),
             changed=replaces or any(hold not in before for hold in holds),
@@ -148,8 +150,8 @@ class _Pull:
                 return None
             raise
 
-    def _may_replace(self) -> bool:
-        """Whether the record is to be replaced. Raises if that is called for, but unsafe."""
+    def _should_replace(self) -> bool:
+        """Whether to replace the local record. Raises GuardError if it is live or has diverged."""
         ours, run = self._ours, self.run
         if ours is None:
             return True
@@ -158,24 +160,24 @@ class _Pull:
         if is_live and (not supervisor or liveness(run, supervisor) != "dead"):
             raise GuardError(f"{run.id} is live in {run.runs_dir}, so a pull cannot replace it")
         history = history_of(run, ours, recorded_checkpoints(run, ours))
-        place = standing(history, self._snapshot.history)
-        if place == "diverged" and not self.force:
-            both = shlex.join([run.id, self.remote.name])
-            if are_strangers(history, self._snapshot.history):
+        relation = compare(history, self._revision.history)
+        if relation == "diverged" and not self.force:
+            arguments = shlex.join([run.id, self.remote.name])
+            if are_different_runs(history, self._revision.history):
                 raise DivergedError(
                     f"a different run here is also called {run.id}.\n"
-                    f"To have both: guard pull --runs-dir DIR {both}"
+                    f"To have both: guard pull --runs-dir DIR {arguments}"
                 )
             raise DivergedError(
                 f"{run.id} went on both here and elsewhere, and {self.remote.name} has the other "
-                f"copy.\nTo have both: guard pull --runs-dir DIR {both}\n"
-                f"To replace this one: guard pull --force {both}"
+                f"copy.\nTo have both: guard pull --runs-dir DIR {arguments}\n"
+                f"To replace this one: guard pull --force {arguments}"
             )
-        return self.force or place == "behind"
+        return self.force or relation == "behind"
 
     @contextmanager
     def _draft(self) -> Iterator[RunFolder]:
-        """Hidden from other commands. What a killed pull of this run left goes with it."""
+        """Yield a hidden, temporary run folder, after removing any that a killed pull left."""
         prefix = f".pull-{self.run.id}-"
         for leftover in self.run.runs_dir.glob(f"{prefix}*"):
             with suppress(OSError):
@@ -193,9 +195,9 @@ class _Pull:
                     os.close(lock)
 
     def _fetch_record(self, draft: RunFolder) -> None:
-        if not all(map(is_record_file, self._snapshot.files)):
+        if not all(map(is_record_file, self._revision.files)):
             raise RemoteError(f"{self.run.id} has a file whose name is not safe to write")
-        for path, parts in self._snapshot.files.items():
+        for path, parts in self._revision.files.items():
             draft.resolve(path).parent.mkdir(parents=True, exist_ok=True)
             with replacing(draft.resolve(path)) as file:
                 for part in parts:
@@ -204,17 +206,17 @@ class _Pull:
                     file.write(self.remote.content(part))
         starting_copy = draft.resolve("inputs/checkpoint.json")
         if starting_copy.is_file():
-            copy = parsed(starting_copy.name, starting_copy.read_bytes(), Checkpoint)
+            copy = parse(starting_copy.name, starting_copy.read_bytes(), Checkpoint)
             name = relocate.confined(copy).path.rpartition("/")[2]
             copy = replace(copy, path=f"inputs/checkpoint/{name}")
             write_atomic(starting_copy, jsonio.encode(copy, pretty=True))
 
-    def _settled(self, draft: RunFolder, manifest: Manifest) -> list[Checkpoint]:
-        """What this machine knew of its own files stands. No other is here."""
+    def _merged_checkpoints(self, draft: RunFolder, manifest: Manifest) -> list[Checkpoint]:
+        """The pulled run's checkpoints. Those known here keep their record; others are absent."""
         ours = recorded_checkpoints(self.run, self._ours) if self._ours else []
         known = {(c.number, c.sha256): c for c in ours}
-        # A folder may have gained a file since it was sent, and only what was sent can be had.
-        sent = {entry.checkpoint.number: entry.checkpoint for entry in self._snapshot.checkpoints}
+        # A folder may have gained a file since it was sent, so prefer the record of what was sent.
+        sent = {entry.checkpoint.number: entry.checkpoint for entry in self._revision.checkpoints}
         theirs = (sent.get(c.number, c) for c in recorded_checkpoints(draft, manifest))
         return [
             known.get((c.number, c.sha256)) or replace(relocate.confined(c), present=False)
@@ -229,7 +231,7 @@ class _Pull:
 
         entries: dict[tuple[int, str | None], CheckpointEntry] = {
             (entry.checkpoint.number, entry.checkpoint.sha256): entry
-            for entry in self._snapshot.checkpoints
+            for entry in self._revision.checkpoints
         }
         there = [c for c in checkpoints if (c.number, c.sha256) in entries]
         holds, disk = [], Repository(self.run.runs_dir)
@@ -247,15 +249,17 @@ class _Pull:
         hashes = artifact_hashes(checkpoints)
         write_atomic(draft.checkpoints_file, b"".join(map(jsonio.encode, checkpoints)))
         write_sums(draft, hashes)
-        manifest = replace(self._rehomed(), checkpoints=checkpoints, artifact_hashes=hashes)
+        manifest = replace(
+            self._relocated_manifest(), checkpoints=checkpoints, artifact_hashes=hashes
+        )
         supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
         if manifest.state in LIVE_STATES and supervisor and liveness(draft, supervisor) == "dead":
             manifest = close_as_lost(draft, manifest)
         RunWriter(draft).write_manifest(manifest)
         origin = relocate.Origin(self.remote.address, self._theirs.cwd, len(manifest.attempts))
-        relocate.note_origin(draft, origin)
+        relocate.write_origin(draft, origin)
         if os.path.lexists(self.run.path):
-            self._move_over(draft)
+            self._replace_record(draft)
         else:
             draft.path.rename(self.run.path)
         make_subfolders(self.run)
@@ -263,7 +267,7 @@ class _Pull:
             mark_latest(self.run)
 
     def _release_replaced(self, checkpoints: list[Checkpoint], new: list[Hold]) -> None:
-        """Those of a copy that diverged, and safety copies that a newer one stands in for."""
+        """Release holds on a diverged copy's checkpoints, and on superseded safety copies."""
         known = {(c.number, c.sha256) for c in checkpoints}
         resume_points = (h.checkpoint.number for h in new if h.checkpoint.role == "resume")
         newest = max(resume_points, default=0)
@@ -274,24 +278,24 @@ class _Pull:
                 self._store.release(hold)
         self._store.reclaim()
 
-    def _rehomed(self) -> Manifest:
+    def _relocated_manifest(self) -> Manifest:
         theirs = self._theirs
         cwd = Path(self._ours.cwd) if self._ours else self.cwd
-        moves = relocate.path_moves(theirs, cwd) | {self._snapshot.folder: str(self.run.path)}
+        moves = relocate.path_moves(theirs, cwd) | {self._revision.folder: str(self.run.path)}
         manifest = relocate.with_moved_paths(theirs, moves)
-        # The record does not get to say where this machine sends things.
+        # A pulled record must not decide where this machine sends data.
         options = {n: v for n, v in manifest.options.items() if n not in ("runs-dir", "remote")}
         if "push" in options:
             options["push"] = self.remote.address
         return replace(manifest, options=options)
 
-    def _move_over(self, draft: RunFolder) -> None:
+    def _replace_record(self, draft: RunFolder) -> None:
         if (lock := take_lock(self.run)) is None:
             raise GuardError(f"{self.run.id} is live, so a pull cannot replace it")
         try:
             if self._read_ours() != self._ours:
                 raise GuardError(f"{self.run.id} changed during the pull; pull it again")
-            for path in [*record_files(draft), relocate.NOTE, "manifest.json"]:
+            for path in [*record_files(draft), relocate.ORIGIN_FILE, "manifest.json"]:
                 self.run.resolve(path).parent.mkdir(parents=True, exist_ok=True)
                 os.replace(draft.resolve(path), self.run.resolve(path))
         finally:
@@ -304,9 +308,9 @@ class _Versioned(Struct):
 
 
 def _manifest_of(head: Head) -> Manifest:
-    text, what = head.snapshot.manifest.encode(errors="replace"), f"the manifest of {head.run_id}"
-    if parsed(what, text, _Versioned).schema_version > SCHEMA_VERSION:
+    text, what = head.revision.manifest.encode(errors="replace"), f"the manifest of {head.run_id}"
+    if parse(what, text, _Versioned).schema_version > SCHEMA_VERSION:
         raise RemoteError(f"{head.run_id} was written by a newer guard; upgrade guard to pull it")
-    manifest = parsed(what, text, Manifest)
-    relocate.check(manifest, head.run_id)
+    manifest = parse(what, text, Manifest)
+    relocate.check_manifest(manifest, head.run_id)
     return manifest

@@ -1,7 +1,4 @@
-"""guard push: the checkpoints, then the record's files, and last the snapshot with the manifest.
-
-Sending checkpoints: only the blocks that the remote lacks, in packs.
-"""
+"""`guard push`: send the checkpoints, then the record's files, then a revision to commit them."""
 
 import fcntl
 import io
@@ -25,12 +22,12 @@ from guard.policy.limits import least_free_bytes
 from guard.remotes.format import (
     PACK_BYTES,
     RUN_ID,
+    AttemptProgress,
     Catalog,
     CheckpointEntry,
     DamagedObjectError,
     Inventory,
     Pack,
-    Reach,
     Revision,
     compressed,
     data_name,
@@ -38,7 +35,7 @@ from guard.remotes.format import (
     record_files,
     revision_name,
 )
-from guard.remotes.relocate import are_strangers, covers, history_of, standing
+from guard.remotes.history import DivergedError, are_different_runs, compare, covers, history_of
 from guard.remotes.remote import Head, RaceError, Remote
 from guard.remotes.transport import RemoteError
 from guard.runs.checkpoints import file_hashes, recorded_checkpoints
@@ -48,14 +45,16 @@ from guard.store import ChangedError, StoreError
 from guard.store.records import Version
 from guard.store.repository import Repository
 
-_MAX_LENDERS = 8  # each costs a few requests
+_MAX_OTHER_RUNS = 8  # searched for blocks to reuse; each costs a few requests
 
 
 @dataclass
-class Sender:
+class _Sender:
+    """Sends checkpoints in packs, leaving out the blocks that the remote already has."""
+
     remote: Remote
     run: RunFolder
-    lenders: list[str]  # the snapshots of other runs that may have the same blocks
+    other_revisions: list[str]  # of runs that may have sent the same blocks
     min_free_bytes: int
     on_progress: OnProgress
 
@@ -71,8 +70,8 @@ class Sender:
         return name in self.present
 
     def send(self, checkpoint: Checkpoint) -> list[str]:
-        """The objects that it needs, all of them now there. Raises StoreError."""
-        from guard.store import exchange  # numpy, which a push with nothing new does without
+        """Send what is missing, and return all objects that it needs. Raises StoreError."""
+        from guard.store import exchange  # imports numpy, which a push of nothing new avoids
 
         hashes = file_hashes(checkpoint).values()
         if (objects := self._inventory.objects_for(hashes)) is not None:
@@ -91,9 +90,9 @@ class Sender:
         inventory = Inventory()
         own = {name for name in self.present if name.startswith(f"data/{self.run.id}/")}
         sealed: set[str] = set()
-        for lender in self.lenders:  # what cannot be read is only sent again
+        for other in self.other_revisions:  # if one is unreadable, its blocks are sent again
             with suppress(DamagedObjectError, RaceError):
-                sealed.update(self.remote.head(lender).snapshot.sealed)
+                sealed.update(self.remote.head(other).revision.sealed)
         usable = own | set(filter(self.has, sealed))
         for name in sorted(usable):
             if name.endswith(".catalog"):
@@ -102,25 +101,28 @@ class Sender:
         return inventory
 
     def _objects(self, versions: list[Version], label: str) -> Iterator[tuple[str, bytes]]:
-        """The same blocks make the same packs, so those of a broken push are not sent again."""
+        """Yield packs, then their catalog. Packs are deterministic, so a retry skips those sent."""
         from guard.store import exchange
 
-        disk, inventory, packs = Repository(self.run.runs_dir), self._inventory, []
-        depths = exchange.chain_depths(disk, versions)
-        # One that lies deeper there than here could make a chain too long for what stands on it.
+        repository, inventory, packs = Repository(self.run.runs_dir), self._inventory, []
+        depths = exchange.chain_depths(repository, versions)
+        # Resend a block whose chain is longer there than here, or deltas on it could get too deep.
         lacking = [id for id, depth in depths.items() if not inventory.chain(id, depth)]
         lacking.sort(key=depths.__getitem__)
-        done_bytes, total_bytes = 0, sum(os.path.getsize(disk.block_file(id)) for id in lacking)
+        done_bytes, total_bytes = (
+            0,
+            sum(os.path.getsize(repository.block_file(id)) for id in lacking),
+        )
         buffer, blocks = io.BytesIO(), []
         for number, id in enumerate(lacking, 1):
-            coded = exchange.export_block(disk, id)
+            coded = exchange.export_block(repository, id)
             blocks.append((id, coded.base, buffer.write(coded.data)))
             if buffer.tell() >= PACK_BYTES or number == len(lacking):
                 data = buffer.getvalue()
                 packs.append(Pack(data_name(self.run.id, "pack", data), blocks))
                 if self.present.get(packs[-1].name) != len(data):
                     yield packs[-1].name, data
-                    self.remote.moved.add(packs[-1].name)
+                    self.remote.transferred.add(packs[-1].name)
                 self.present[packs[-1].name] = len(data)
                 done_bytes += len(data)
                 self.on_progress(label, done_bytes, total_bytes)
@@ -133,16 +135,12 @@ class Sender:
         inventory.add(name, catalog, self.present)
 
 
-class DivergedError(GuardError):
-    """The copy that would be replaced has work that the other lacks."""
-
-
-class Pushed(Struct, kw_only=True):
+class PushResult(Struct, kw_only=True):
     run_id: str
     changed: bool
     sent_bytes: int
     checkpoints: list[Checkpoint]  # all that the remote now has
-    problems: list[str]  # checkpoints that should have gone, and could not
+    problems: list[str]  # one for each checkpoint that could not be sent
 
 
 def push_run(
@@ -153,21 +151,22 @@ def push_run(
     force: bool = False,
     mirroring: bool = False,
     on_progress: OnProgress = no_progress,
-) -> Pushed:
+) -> PushResult:
     """Send the run's resume point, its newest weights and all that the store holds for it.
 
-    `everything` adds every other whole checkpoint that is on disk. What is pushed by hand of an
-    ended run, or mirrored of a completed one, is sealed. The rest goes when --keep lets it go.
+    `everything` adds every other whole checkpoint that is on disk. Checkpoints are sealed, and so
+    never deleted from the remote, if the run has ended and is pushed by hand, or has completed. The
+    rest are deleted there as --keep says.
     """
     if not re.fullmatch(RUN_ID, run.id):
         raise GuardError(f"{run.id} cannot be pushed: an id has only letters, digits and ._-")
     before_bytes = remote.sent_bytes
     lock = os.open(run.path, os.O_RDONLY)
     try:
-        with suppress(OSError):  # a filesystem without locks leaves it to the check for races
+        with suppress(OSError):  # without file locks, `_commit` still detects the race
             fcntl.flock(lock, fcntl.LOCK_EX)  # a mirror and a push by hand take turns
-        pushed = remote.persist(
-            lambda: _Push(run, remote, everything, force, mirroring, on_progress).carry_out()
+        pushed = remote.with_retries(
+            lambda: _Push(run, remote, everything, force, mirroring, on_progress).execute()
         )
     finally:
         os.close(lock)
@@ -176,6 +175,8 @@ def push_run(
 
 @dataclass
 class _Push:
+    """One try at a push."""
+
     run: RunFolder
     remote: Remote
     everything: bool
@@ -184,7 +185,7 @@ class _Push:
     on_progress: OnProgress
 
     def __post_init__(self) -> None:
-        # The manifest first: if it is final, so is all that is read after it.
+        # Read the manifest first: if it is final, so is everything that is read after it.
         self._manifest = self.run.read_manifest()
         self._is_live = self._manifest.state in LIVE_STATES
         self._seals = self._manifest.state == "completed" or not (self._is_live or self.mirroring)
@@ -192,23 +193,23 @@ class _Push:
         self._checkpoints = recorded_checkpoints(self.run, self._manifest)
         self._problems: list[str] = []
 
-    def carry_out(self) -> Pushed:
-        snapshots = self.remote.revisions()
-        older = snapshots.pop(self.run.id, ())
+    def execute(self) -> PushResult:
+        revisions = self.remote.revisions()
+        older = revisions.pop(self.run.id, ())
         head = self.remote.head(older[-1]) if older else None
-        self._refuse_to_replace(head)
+        self._check_not_behind(head)
         disk_bytes = shutil.disk_usage(self.run.path).total
         floor_bytes = least_free_bytes(self._manifest.limits, disk_bytes)
-        if self._is_live and self._checkpoints:  # room for its next save is the trainer's
+        if self._is_live and self._checkpoints:  # leave room for the trainer's next save
             floor_bytes += self._checkpoints[-1].size_bytes or 0
-        lenders = self._lenders(snapshots)
-        sender = Sender(self.remote, self.run, lenders, floor_bytes, self.on_progress)
-        entries = self._send_checkpoints(sender, head.snapshot.checkpoints if head else [])
+        other_revisions = self._other_revisions(revisions)
+        sender = _Sender(self.remote, self.run, other_revisions, floor_bytes, self.on_progress)
+        entries = self._send_checkpoints(sender, head.revision.checkpoints if head else [])
         history = self._history()
-        changed = self.force or not head or not _is_current(head.snapshot, history, entries, sender)
+        changed = self.force or not head or not _is_current(head.revision, history, entries, sender)
         if changed:
-            self._commit(self._snapshot(sender, head, history, entries), sender, head, older)
-        return Pushed(
+            self._commit(self._send_record(sender, head, history, entries), sender, head, older)
+        return PushResult(
             run_id=self.run.id,
             changed=changed,
             sent_bytes=0,
@@ -216,113 +217,123 @@ class _Push:
             problems=self._problems,
         )
 
-    def _history(self) -> list[Reach]:
+    def _history(self) -> list[AttemptProgress]:
         return history_of(self.run, self._manifest, recorded_checkpoints(self.run, self._manifest))
 
-    def _refuse_to_replace(self, head: Head | None) -> None:
-        ours, theirs = self._history(), head.snapshot.history if head else []
-        place = standing(ours, theirs)
-        # A mirror has the attempt's only writer, so its copy is the later whatever the clock says.
-        if self.force or place in ("same", "ahead") or (self.mirroring and covers(ours, theirs)):
+    def _check_not_behind(self, head: Head | None) -> None:
+        """Raise DivergedError if the push would replace work that this copy lacks."""
+        ours, theirs = self._history(), head.revision.history if head else []
+        relation = compare(ours, theirs)
+        # A mirror runs beside the attempt's only writer, so its copy is newer whatever clocks say.
+        if self.force or relation in ("same", "ahead") or (self.mirroring and covers(ours, theirs)):
             return
-        if are_strangers(ours, theirs):
+        if are_different_runs(ours, theirs):
             raise DivergedError(
                 f"{self.remote.name} has a different run that is also called {self.run.id}; "
                 "push this one to another remote"
             )
-        both = shlex.join([self.run.id, self.remote.name])
-        if place == "behind":
+        arguments = shlex.join([self.run.id, self.remote.name])
+        if relation == "behind":
             raise DivergedError(
                 f"{self.remote.name} has a later copy of {self.run.id}; "
-                f"get it with: guard pull {both}"
+                f"get it with: guard pull {arguments}"
             )
         raise DivergedError(
             f"{self.run.id} went on both here and elsewhere, and {self.remote.name} has the other "
-            f"copy. To replace that: guard push --force {both}"
+            f"copy. To replace that: guard push --force {arguments}"
         )
 
-    def _lenders(self, snapshots: dict[str, tuple[str, ...]]) -> list[str]:
+    def _other_revisions(self, revisions: dict[str, tuple[str, ...]]) -> list[str]:
+        """The heads of the run's parent and of the latest runs, whose blocks it may share."""
         parent = self._manifest.parent
-        ids = {*sorted(snapshots)[-_MAX_LENDERS:], parent.run_id if parent else ""}
-        return [snapshots[run_id][-1] for run_id in sorted(ids & snapshots.keys())]
+        ids = {*sorted(revisions)[-_MAX_OTHER_RUNS:], parent.run_id if parent else ""}
+        return [revisions[run_id][-1] for run_id in sorted(ids & revisions.keys())]
 
     def _send_checkpoints(
-        self, sender: Sender, there: list[CheckpointEntry]
+        self, sender: _Sender, there: list[CheckpointEntry]
     ) -> list[CheckpointEntry]:
         known = {c.number: c for c in self._checkpoints}
         entries = {
             entry.checkpoint.number: entry
             for entry in there
-            if self._is_ours(entry.checkpoint, known) and all(map(sender.has, entry.objects))
+            if self._matches_local(entry.checkpoint, known) and all(map(sender.has, entry.objects))
         }
         holds = Repository(self.run.runs_dir).read_holds(self.run.id)
         own = [h for h in holds if h.source_run_id == self.run.id and h.kind != "branch"]
         kept = {h.checkpoint.number for h in own if h.kind == "kept"}
         for checkpoint in self._choose({h.checkpoint.number for h in own}, entries):
             number, old = checkpoint.number, entries.get(checkpoint.number)
-            is_there = old and old.checkpoint.sha256 == checkpoint.sha256
-            if objects := old.objects if old and is_there else self._send(sender, checkpoint):
+            is_sent = old and old.checkpoint.sha256 == checkpoint.sha256
+            if objects := old.objects if old and is_sent else self._send(sender, checkpoint):
                 is_kept = number in kept or self.everything or (old and old.kind == "kept")
                 entries[number] = CheckpointEntry(
-                    old.checkpoint if old and is_there else checkpoint,
+                    old.checkpoint if old and is_sent else checkpoint,
                     "kept" if is_kept else "safety",
                     objects,
                     sealed=self._seals or bool(old and old.sealed),
                 )
         return self._retained(entries, known)
 
-    def _is_ours(self, checkpoint: Checkpoint, known: dict[int, Checkpoint]) -> bool:
-        """After a divergence, a number means another checkpoint."""
+    def _matches_local(self, checkpoint: Checkpoint, known: dict[int, Checkpoint]) -> bool:
+        """After a divergence, the same number can stand for a different checkpoint."""
         ours = known.get(checkpoint.number)
         return ours is not None and (ours.sha256 == checkpoint.sha256 or not self.force)
 
     def _choose(self, held: set[int], entries: dict[int, CheckpointEntry]) -> list[Checkpoint]:
-        """The most urgent first."""
-        disk = Repository(self.run.runs_dir)
+        """The checkpoints that should be on the remote, the most important first."""
+        repository = Repository(self.run.runs_dir)
 
         def is_stored(checkpoint: Checkpoint) -> bool:
-            return all(disk.version_file(sha).exists() for sha in file_hashes(checkpoint).values())
+            return all(
+                repository.version_file(sha).exists() for sha in file_hashes(checkpoint).values()
+            )
 
-        def may_go(checkpoint: Checkpoint) -> bool:
+        def can_send(checkpoint: Checkpoint) -> bool:
             if checkpoint.number in entries or is_stored(checkpoint):
                 return True
-            # The run is about to store it, and need not be raced to that.
-            is_due = self.mirroring and self._is_live and worth_storing(checkpoint, self._keep)
-            there = checkpoint.present and os.path.exists(self.run.resolve(checkpoint.path))
-            return there and not is_due
+            # Wait for the run to store it, rather than doing the same work twice.
+            will_be_stored = (
+                self.mirroring and self._is_live and worth_storing(checkpoint, self._keep)
+            )
+            exists = checkpoint.present and os.path.exists(self.run.resolve(checkpoint.path))
+            return exists and not will_be_stored
 
         whole = [c for c in self._checkpoints if worth_storing(c, "all") and c.sha256]
-        to_be_had = {c.number: c for c in whole if may_go(c)}
-        others = [n for n in reversed(to_be_had) if self.everything or n in held]
-        return [to_be_had[n] for n in dict.fromkeys([*_essential(to_be_had), *others])]
+        sendable = {c.number: c for c in whole if can_send(c)}
+        others = [n for n in reversed(sendable) if self.everything or n in held]
+        return [sendable[n] for n in dict.fromkeys([*_essential(sendable), *others])]
 
-    def _send(self, sender: Sender, checkpoint: Checkpoint) -> list[str]:
+    def _send(self, sender: _Sender, checkpoint: Checkpoint) -> list[str]:
         try:
             return sender.send(checkpoint)
         except StoreError as error:
-            if not (isinstance(error, ChangedError) and self._is_live):  # or it has a newer one
+            is_superseded = isinstance(error, ChangedError) and self._is_live
+            if not is_superseded:
                 self._problems.append(f"{checkpoint.path} was not sent: {error}")
             return []
 
     def _retained(
         self, entries: dict[int, CheckpointEntry], known: dict[int, Checkpoint]
     ) -> list[CheckpointEntry]:
-        """The remote keeps what the store would, and so never lets go of its only resume point."""
+        """Apply --keep as the store does, so that the remote never loses its only resume point."""
         there = {number: known[number] for number in sorted(entries)}
-        stay = set(_essential(there))
+        kept_numbers = set(_essential(there))
         if isinstance(self._keep, int):
-            stay.update(plan_holds([*there.values()], self._keep, there, ended=False))
+            kept_numbers.update(plan_holds([*there.values()], self._keep, there, ended=False))
         else:
-            stay.update(number for number in there if entries[number].kind == "kept")
-        return [entries[n] for n in there if n in stay or entries[n].sealed or self.everything]
+            kept_numbers.update(number for number in there if entries[number].kind == "kept")
+        return [
+            entries[n] for n in there if n in kept_numbers or entries[n].sealed or self.everything
+        ]
 
-    def _snapshot(
+    def _send_record(
         self,
-        sender: Sender,
+        sender: _Sender,
         head: Head | None,
-        history: list[Reach],
+        history: list[AttemptProgress],
         entries: list[CheckpointEntry],
     ) -> Revision:
+        """Send the new parts of the record's files, and return the revision that lists them."""
         files: dict[str, list[str]] = {path: [] for path in record_files(self.run)}
 
         def new_parts() -> Iterator[tuple[str, bytes]]:
@@ -343,44 +354,48 @@ class _Push:
             manifest=jsonio.encode(self._manifest, pretty=True).decode(),
             files=files,
             checkpoints=entries,
-            sealed=sorted(sealed.union(head.snapshot.sealed if head else ())),
+            sealed=sorted(sealed.union(head.revision.sealed if head else ())),
         )
 
     def _commit(
-        self, snapshot: Revision, sender: Sender, head: Head | None, older: tuple[str, ...]
+        self, revision: Revision, sender: _Sender, head: Head | None, older: tuple[str, ...]
     ) -> None:
-        """Of two pushes of one run at once, at least one sees the other here, and steps back."""
-        text = jsonio.encode(snapshot)
+        """Write the revision, and delete the objects that are no longer needed.
+
+        If two machines push a run at once, at least one sees the other's revision and withdraws.
+        """
+        text = jsonio.encode(revision)
         name = revision_name(self.run.id, head.number + 1 if head else 1, text)
         self.remote.write([(name, compressed(text))])
         if set(self.remote.revisions().get(self.run.id, ())) - {name, *older}:
             self.remote.delete([name])
             raise RaceError(f"another machine is pushing {self.run.id}")
         needed = {
-            *snapshot.sealed,
-            *(name for names in snapshot.files.values() for name in names),
-            *(name for entry in snapshot.checkpoints for name in entry.objects),
+            *revision.sealed,
+            *(name for names in revision.files.values() for name in names),
+            *(name for entry in revision.checkpoints for name in entry.objects),
         }
-        spare = [n for n in sender.present.keys() - needed if n.startswith(f"data/{self.run.id}/")]
-        self.remote.forget_catalogs(spare)
-        with suppress(RemoteError):  # the run is there; keys that may not delete only cost space
-            self.remote.delete([*older, *spare])
+        unused = [n for n in sender.present.keys() - needed if n.startswith(f"data/{self.run.id}/")]
+        self.remote.forget_catalogs(unused)
+        with suppress(RemoteError):  # the push is done; a failed delete only wastes space
+            self.remote.delete([*older, *unused])
 
 
 def _essential(checkpoints: dict[int, Checkpoint]) -> list[int]:
-    """What safety copies are of: the resume point, and the newest weights while they matter.
+    """The checkpoints that `--keep auto` would hold: the resume point, and perhaps newer weights.
 
-    Failing those, the newest that guard cannot check.
+    If there are none, the newest one whose format guard cannot check.
     """
     numbers = [*plan_holds([*checkpoints.values()], "auto", checkpoints, ended=False)]
     return numbers or [n for n, c in checkpoints.items() if c.state == "unchecked"][-1:]
 
 
 def _is_current(
-    there: Revision, history: list[Reach], entries: list[CheckpointEntry], sender: Sender
+    there: Revision, history: list[AttemptProgress], entries: list[CheckpointEntry], sender: _Sender
 ) -> bool:
+    """Whether the remote's revision already matches this copy of the run."""
     return (
-        standing(history, there.history) == "same"
+        compare(history, there.history) == "same"
         and entries == there.checkpoints
         and all(sender.has(name) for names in there.files.values() for name in names)
     )

@@ -1,4 +1,7 @@
-"""Fetching a checkpoint into the store: only the blocks that it lacks, and all of them checked."""
+"""Fetching a checkpoint into the store: only the blocks that it lacks, each of them verified.
+
+This is separate from `pull` because it imports numpy.
+"""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -13,20 +16,20 @@ from guard.store.blocks import is_intact
 from guard.store.records import Version
 from guard.store.repository import Repository
 
-_LARGEST_GAP_BYTES = MIB  # skipping less does not repay another request
+_MAX_GAP_BYTES = MIB  # skipping less is not worth another request
 
 
 def receive(
     remote: Remote,
     entry: CheckpointEntry,
-    disk: Repository,
+    repository: Repository,
     hold: Hold,
     min_free_bytes: int,
     on_progress: OnProgress,
 ) -> None:
-    """Take the hold, once the store has all of its files."""
+    """Fetch the files of `hold` into the store, and then write the hold."""
     name = hold.checkpoint.path.rpartition("/")[2]
-    lacking = sorted({file.sha256 for file in hold.files if not disk.has_intact(file.sha256)})
+    lacking = sorted({file.sha256 for file in hold.files if not repository.has_intact(file.sha256)})
     inventory, objects = Inventory(), set(entry.objects)
     for catalog in entry.objects if lacking else ():
         if catalog.endswith(".catalog"):
@@ -35,48 +38,48 @@ def receive(
         raise RemoteError(f"its copy of {name} is incomplete")
     versions = [inventory.versions[sha256][0] for sha256 in lacking]
     try:
-        spans = list(_spans(_places(disk, inventory, versions)))
-        meter = Meter(on_progress, sum(place.size_bytes for span in spans for place in span))
+        spans = list(_spans(_locations_to_fetch(repository, inventory, versions)))
+        meter = Meter(on_progress, sum(location.size_bytes for span in spans for location in span))
         for span in spans:
-            _take(remote, span, disk, min_free_bytes)
-            remote.moved.add(span[0])
-            meter.counter(f"fetching {name}")(sum(place.size_bytes for place in span))
+            _fetch_span(remote, span, repository, min_free_bytes)
+            remote.transferred.add(span[0])
+            meter.counter(f"fetching {name}")(sum(location.size_bytes for location in span))
         advance = Meter(on_progress, sum(v.size_bytes for v in versions)).counter(
             f"checking {name}"
         )
-        with disk.write_lock(on_progress):
+        with repository.write_lock(on_progress):
             for version in versions:
-                exchange.import_version(disk, version, min_free_bytes, advance)
-            disk.write_hold(hold)
+                exchange.import_version(repository, version, min_free_bytes, advance)
+            repository.write_hold(hold)
     except DamagedError as error:
         raise RemoteError(f"its copy of {name} failed its check: {error}") from None
 
 
-def _places(
-    disk: Repository, inventory: Inventory, versions: list[Version]
+def _locations_to_fetch(
+    repository: Repository, inventory: Inventory, versions: list[Version]
 ) -> list[tuple[int, PackLocation]]:
-    """What to fetch, with its depth. Bases come before what stands on them."""
+    """The blocks to fetch, each with its depth in its chain. Bases come before their deltas."""
     wanted: dict[bytes, tuple[int, PackLocation]] = {}
     for id in {id for version in versions for id in version.blocks()}:
-        for depth, place in reversed(list(enumerate(inventory.chain(id)))):
-            if place.id in wanted or is_intact(disk.block_file, place.id):
+        for depth, location in reversed(list(enumerate(inventory.chain(id)))):
+            if location.id in wanted or is_intact(repository.block_file, location.id):
                 break
-            wanted[place.id] = depth, place
+            wanted[location.id] = depth, location
     return sorted(wanted.values())
 
 
-def _spans(places: list[tuple[int, PackLocation]]) -> Iterator[list[PackLocation]]:
-    """Runs of blocks that one request can fetch."""
-    for _, in_pack in groupby(places, key=lambda item: (item[0], item[1].pack)):
+def _spans(locations: list[tuple[int, PackLocation]]) -> Iterator[list[PackLocation]]:
+    """Group the blocks into ranges that one request each can fetch."""
+    for _, in_pack in groupby(locations, key=lambda item: (item[0], item[1].pack)):
         span: list[PackLocation] = []
-        for _, place in in_pack:
+        for _, location in in_pack:
             if span and (
-                place.offset - _end(span) > _LARGEST_GAP_BYTES
-                or place.offset - span[0].offset > PACK_BYTES
+                location.offset - _end(span) > _MAX_GAP_BYTES
+                or location.offset - span[0].offset > PACK_BYTES
             ):
                 yield span
                 span = []
-            span.append(place)
+            span.append(location)
         yield span
 
 
@@ -84,14 +87,16 @@ def _end(span: list[PackLocation]) -> int:
     return span[-1].offset + span[-1].size_bytes
 
 
-def _take(remote: Remote, span: list[PackLocation], disk: Repository, min_free_bytes: int) -> None:
+def _fetch_span(
+    remote: Remote, span: list[PackLocation], repository: Repository, min_free_bytes: int
+) -> None:
     start = span[0].offset
     data = memoryview(remote.read(span[0].pack, start, _end(span)))
     coded = [
         exchange.CodedBlock(p.id, p.base, data[p.offset - start :][: p.size_bytes]) for p in span
     ]
     try:
-        exchange.import_blocks(disk, coded, min_free_bytes)
+        exchange.import_blocks(repository, coded, min_free_bytes)
     except DamagedError as error:
         raise DamagedError(
             f"{error}. Delete {span[0].pack} there, and push the run again"

@@ -1,28 +1,30 @@
-"""A remote's runs, over a connection that is made again when it breaks."""
+"""`Remote`: finding and reading the runs on a remote, and reconnecting when a connection breaks."""
 
 import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 
 from guard.core.errors import UsageError
+from guard.remotes.folder import FolderTransport
 from guard.remotes.format import (
     FORMAT,
     FORMAT_NAME,
     Catalog,
     DamagedObjectError,
     Revision,
-    checked,
+    parse,
     parse_revision_name,
-    parsed,
+    unpack,
 )
-from guard.remotes.transport import MissingError, RemoteError, Transport, UnreachableError, connect
+from guard.remotes.transport import MissingError, RemoteError, Transport, UnreachableError
 from guard.runs.lookup import start_order
 
 T = TypeVar("T")
 
-_WAITS_S = (0.2, 0.5, 1.0)
-_TIMEOUT_S = 10.0  # a failure that took this long was a timeout, and is not waited for twice
+_RETRY_WAITS_S = (0.2, 0.5, 1.0)
+_TIMEOUT_S = 10.0  # a failure that took this long was a timeout, which is not retried
 
 
 class RaceError(UnreachableError):
@@ -34,19 +36,21 @@ class NoSuchRunError(RemoteError):
 
 
 class Head(NamedTuple):
-    """A run's newest snapshot."""
+    """A run's newest revision."""
 
     run_id: str
     number: int
-    snapshot: Revision
+    revision: Revision
 
 
 class Remote:
+    """A connection to one remote. It is opened on first use, and counts the bytes moved."""
+
     def __init__(self, address: str, name: str) -> None:
         self.address = address
-        self.name = name  # as it is typed
+        self.name = name  # as the user typed it
         self.sent_bytes = self.received_bytes = 0
-        self.moved: set[object] = set()  # packs and their parts, to tell if a try got further
+        self.transferred: set[object] = set()  # packs or parts of them, to detect progress
         self._transport: Transport | None = None
         self._has_format = False
         self._catalogs: dict[str, Catalog] = {}
@@ -62,18 +66,18 @@ class Remote:
             self._transport.close()
         self._transport = None
 
-    def persist(self, work: Callable[[], T]) -> T:
-        """Do work that can carry on where it broke off, again for as long as it gets further."""
-        waits_s = list(_WAITS_S)
-        self.moved.clear()
+    def with_retries(self, work: Callable[[], T]) -> T:
+        """Call `work`, and retry it after a connection failure for as long as it makes progress."""
+        waits_s = list(_RETRY_WAITS_S)
+        self.transferred.clear()
         while True:
-            before, began_s = len(self.moved), time.monotonic()
+            before, began_s = len(self.transferred), time.monotonic()
             try:
                 return work()
             except RemoteError as error:
                 self.close()
-                if len(self.moved) > before:
-                    waits_s = list(_WAITS_S)
+                if len(self.transferred) > before:
+                    waits_s = list(_RETRY_WAITS_S)
                 elif time.monotonic() - began_s > _TIMEOUT_S:
                     waits_s = []
                 if not (waits_s and isinstance(error, UnreachableError)):
@@ -86,7 +90,7 @@ class Remote:
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         try:
             data = self._connected().read(name, start, end)
-        except MissingError:  # a mirror deletes what its newest snapshot no longer needs
+        except MissingError:  # a mirror deletes what its newest revision no longer needs
             raise RaceError(f"{name} is missing; push the run again") from None
         self.received_bytes += len(data)
         return data
@@ -96,7 +100,7 @@ class Remote:
             for name, data in objects:
                 yield name, data
                 self.sent_bytes += len(data)
-                del data  # before the next pack is made
+                del data  # free it before the next pack is built
 
         transport = self._connected()
         if not self._has_format:
@@ -109,11 +113,12 @@ class Remote:
             self._connected().delete(names)
 
     def content(self, name: str) -> bytes:
-        return checked(name, self.read(name))
+        """Read, decompress and verify an object other than a pack."""
+        return unpack(name, self.read(name))
 
     def catalog(self, name: str) -> Catalog:
         if name not in self._catalogs:
-            self._catalogs[name] = parsed(name, self.content(name), Catalog)
+            self._catalogs[name] = parse(name, self.content(name), Catalog)
         return self._catalogs[name]
 
     def forget_catalogs(self, names: Iterable[str]) -> None:
@@ -121,7 +126,7 @@ class Remote:
             self._catalogs.pop(name, None)
 
     def revisions(self) -> "dict[str, tuple[str, ...]]":
-        """The names of each run's, oldest first."""
+        """By run id, the object names of the run's revisions, oldest first."""
         by_run: dict[str, tuple[str, ...]] = {}
         for name in sorted(self.list("runs")):
             if parts := parse_revision_name(name):
@@ -131,7 +136,7 @@ class Remote:
     def head(self, name: str) -> Head:
         parts = parse_revision_name(name)
         assert parts
-        return Head(*parts, parsed(name, self.content(name), Revision))
+        return Head(*parts, parse(name, self.content(name), Revision))
 
     def find(self, reference: str | None) -> Head:
         """The run with this id, name or unique id prefix; or, given none, the newest."""
@@ -145,8 +150,8 @@ class Remote:
             return self.head([*newest.values()][-1])
         for run_id in reversed(newest):
             slug = run_id.partition("__")[2].rpartition("__")[0] if is_dated(run_id) else ""
-            may_be = _letters(reference).startswith(_letters(slug)) or slug == "run"
-            if may_be and (head := self.head(newest[run_id])).snapshot.name == reference:
+            may_match = _alphanumeric(reference).startswith(_alphanumeric(slug)) or slug == "run"
+            if may_match and (head := self.head(newest[run_id])).revision.name == reference:
                 return head
         prefixed = [run_id for run_id in newest if reference and run_id.startswith(reference)]
         if len(prefixed) > 1:
@@ -158,8 +163,8 @@ class Remote:
 
     def _start_order(self, run_id: str, name: str) -> tuple[str, str]:
         history = []
-        with suppress(DamagedObjectError):  # which is told to whoever asks for that run
-            history = [] if is_dated(run_id) else self.head(name).snapshot.history
+        with suppress(DamagedObjectError):  # reported only if that run is the one asked for
+            history = [] if is_dated(run_id) else self.head(name).revision.history
         return start_order(run_id, history[0].started_at if history else "")
 
     def _connected(self) -> Transport:
@@ -168,7 +173,7 @@ class Remote:
             try:
                 found = self._transport.read(FORMAT_NAME, 0, 64)
             except MissingError:
-                if self._has_format:  # begun anew, it would fill the disk under a mount point
+                if self._has_format:  # starting over would fill the disk under the mount point
                     raise UnreachableError("all that it held is gone; is it mounted?") from None
                 return self._transport
             if found != FORMAT:
@@ -180,11 +185,38 @@ class Remote:
         return self._transport
 
 
+def connect(address: str) -> Transport:
+    """Open the transport for an absolute path, or for a URL that `Settings` has accepted."""
+    if address.startswith("/"):
+        return FolderTransport(Path(address))
+    scheme = address.partition("://")[0]
+    try:
+        # Each is imported only when it is used, since it needs the extra of the scheme's name.
+        if scheme == "s3":
+            from guard.remotes import s3
+
+            return s3.connect(address)
+        if scheme == "sftp":
+            from guard.remotes import sftp
+
+            return sftp.connect(address)
+        if scheme == "wandb":
+            from guard.remotes.wandb import remote as wandb
+
+            return wandb.connect(address)
+    except ModuleNotFoundError as error:
+        raise RemoteError(
+            f"{scheme}:// needs {error.name}, which is not installed. "
+            f'In a clone of guard, run: pip install ".[{scheme}]"'
+        ) from None
+    raise ValueError(f"no transport for {scheme}://")
+
+
 def is_dated(run_id: str) -> bool:
-    """Whether the id tells when its run began, as those do that guard makes up."""
+    """Whether the id starts with the run's start time, as the ids that guard generates do."""
     return bool(start_order(run_id, "")[0])
 
 
-def _letters(text: str) -> str:
-    """What a name and the slug in its run's id have in common."""
+def _alphanumeric(text: str) -> str:
+    """Reduce a name or a slug to the characters that both keep."""
     return "".join(c for c in text.lower() if c.isascii() and c.isalnum())

@@ -1,4 +1,4 @@
-"""S3, and what speaks its protocol, through fsspec's s3fs. Settings are the AWS SDK's own."""
+"""The transport for S3 and compatible servers, through s3fs. It uses the AWS SDK's settings."""
 
 import io
 import os
@@ -13,19 +13,19 @@ from s3fs import S3FileSystem
 from guard.core.threads import signals_blocked
 from guard.remotes.transport import TIMEOUT_S, MissingError, RemoteError, UnreachableError
 
-_REQUEST_S = 600.0  # the SDK has no timeout for an upload that the server stops reading
+_REQUEST_TIMEOUT_S = 600.0  # the SDK has no timeout for an upload that the server stops reading
 _NO_CREDENTIALS = (
     "no S3 credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE. "
     "For an EC2 instance's role, set AWS_EC2_METADATA_DISABLED=false"
 )
 
 
-def connect(url: str) -> "Bucket":
-    with _failures(), signals_blocked():  # fsspec starts a thread, and keeps it
-        return Bucket(url)
+def connect(url: str) -> "S3Transport":
+    with _as_remote_errors(), signals_blocked():  # fsspec starts a thread, and keeps it
+        return S3Transport(url)
 
 
-class Bucket:
+class S3Transport:
     def __init__(self, url: str) -> None:
         self._bucket, _, folder = url.removeprefix("s3://").partition("/")
         self._prefix = f"{folder}/" if folder else ""
@@ -43,12 +43,12 @@ class Bucket:
                 "retries": {"total_max_attempts": 1},
             },
         )
-        # Or a broken connection is also logged, with a traceback, as its remains are collected.
+        # Otherwise asyncio logs a traceback when a broken connection is garbage-collected.
         self._files.loop.set_exception_handler(lambda loop, context: None)
-        self._files.retries = 1  # guard tries again itself, and knows when to stop
+        self._files.retries = 1  # `Remote.with_retries` does the retrying
 
     def list(self, folder: str) -> dict[str, int]:
-        """Not `ls`, to which a missing bucket and an empty folder are the same."""
+        """Avoids s3fs's `ls`, which cannot tell a missing bucket from an empty folder."""
         sizes: dict[str, int] = {}
         query = {"Prefix": f"{self._prefix}{folder}/", "Delimiter": "/"}
         while True:
@@ -61,16 +61,18 @@ class Bucket:
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         path = f"{self._bucket}/{self._prefix}{name}"
-        with _failures():
-            data: bytes = self._files.cat_file(path, start=start, end=end, timeout=_REQUEST_S)
+        with _as_remote_errors():
+            data: bytes = self._files.cat_file(
+                path, start=start, end=end, timeout=_REQUEST_TIMEOUT_S
+            )
         return data
 
     def write(self, objects: Iterable[tuple[str, bytes]]) -> None:
         for name, data in objects:
-            # One request, so whole or absent. Given as bytes, it would be copied on the way out.
+            # One request, so the object is whole or absent. The SDK would copy plain bytes.
             with io.BytesIO(data) as body:
                 self._call("put_object", Key=self._prefix + name, Body=body)
-            del data  # before the next pack is made
+            del data  # free it before the next pack is built
 
     def delete(self, names: Collection[str]) -> None:
         for name in names:
@@ -82,20 +84,22 @@ class Bucket:
             del self._files
 
     def _call(self, method: str, **arguments: object) -> Any:
-        with _failures():
-            return self._files.call_s3(method, Bucket=self._bucket, timeout=_REQUEST_S, **arguments)
+        with _as_remote_errors():
+            return self._files.call_s3(
+                method, Bucket=self._bucket, timeout=_REQUEST_TIMEOUT_S, **arguments
+            )
 
 
 @contextmanager
-def _failures() -> Iterator[None]:
+def _as_remote_errors() -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # s3fs lets through those of botocore, aiohttp and asyncio
-        raise _explained(error.__cause__ or error) from None
+    except Exception as error:  # s3fs passes on the errors of botocore, aiohttp and asyncio
+        raise _to_remote_error(error.__cause__ or error) from None
 
 
-def _explained(error: BaseException) -> RemoteError:
-    """The SDK's own words may quote a URL or a key, so only its names for things are used."""
+def _to_remote_error(error: BaseException) -> RemoteError:
+    """The SDK's messages may quote a URL or a key, so only its error codes and types are used."""
     if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
         return RemoteError(_NO_CREDENTIALS)
     if isinstance(error, exceptions.ProfileNotFound | exceptions.ConfigParseError):
@@ -110,5 +114,5 @@ def _explained(error: BaseException) -> RemoteError:
         return MissingError("an object is missing")
     if status in (401, 403):
         return RemoteError(f"the S3 server refused the credentials ({code}); check the AWS_ keys")
-    is_passing = status >= 500 or status in (408, 429) or code == "RequestTimeout"
-    return (UnreachableError if is_passing else RemoteError)(f"the S3 server answered {code}")
+    is_temporary = status >= 500 or status in (408, 429) or code == "RequestTimeout"
+    return (UnreachableError if is_temporary else RemoteError)(f"the S3 server answered {code}")

@@ -1,6 +1,7 @@
-"""A folder on an SSH server, with the keys, known hosts and aliases that `ssh` itself uses.
+"""The transport for SFTP, with the keys, known hosts and aliases that `ssh` itself uses.
 
-Not fsspec's SFTP: that accepts any host key, and reports a broken connection as a missing file.
+It avoids fsspec's SFTP, which accepts any host key and reports a broken connection as a missing
+file.
 """
 
 import logging
@@ -22,18 +23,18 @@ _ALL_USERS_KNOWN_HOSTS = "/etc/ssh/ssh_known_hosts"
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # or it prints tracebacks
 
 
-def connect(url: str) -> "Server":
+def connect(url: str) -> "SftpTransport":
     client = paramiko.SSHClient()
     try:
-        with _failures():
+        with _as_remote_errors():
             _log_in(client, url)
-            return Server(client, "/" + url.split("/", 3)[3])
+            return SftpTransport(client, "/" + url.split("/", 3)[3])
     except BaseException:
         client.close()
         raise
 
 
-class _RefuseUnknown:
+class _RefuseUnknownHost:
     def __init__(self, command: str) -> None:
         self._command = command
 
@@ -57,7 +58,7 @@ def _log_in(client: Any, url: str) -> None:
         _load_known_hosts(client, host)
     except (ValueError, paramiko.ConfigParseError, paramiko.hostkeys.InvalidHostKey) as error:
         raise RemoteError(f"cannot use the port, or the files in ~/.ssh: {error}") from None
-    client.set_missing_host_key_policy(_RefuseUnknown(f"ssh -p {port} {alias}"))
+    client.set_missing_host_key_policy(_RefuseUnknownHost(f"ssh -p {port} {alias}"))
     if host.get("proxyjump", "none") != "none":
         raise RemoteError("ProxyJump is not supported; write ProxyCommand ssh -W %h:%p JUMP_HOST")
     proxy = host.get("proxycommand")
@@ -84,22 +85,22 @@ def _load_known_hosts(client: Any, host: Any) -> None:
                         client.get_host_keys().add(name, entry.key.get_name(), entry.key)
 
 
-class Server:
+class SftpTransport:
     def __init__(self, client: Any, root: str) -> None:
         self._client = client
         self._root = posixpath.normpath(f".{root[2:]}" if f"{root}/".startswith("/~/") else root)
         self._sftp = client.open_sftp()
         self._sftp.get_channel().settimeout(TIMEOUT_S)
-        self._made: set[str] = set()
+        self._known_folders: set[str] = set()
 
     def list(self, folder: str) -> dict[str, int]:
-        with _failures(), suppress(FileNotFoundError):
+        with _as_remote_errors(), suppress(FileNotFoundError):
             found = self._sftp.listdir_attr(f"{self._root}/{folder}")
             return {f"{folder}/{entry.filename}": entry.st_size for entry in found}
         return {}
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
-        with _failures():
+        with _as_remote_errors():
             with suppress(FileNotFoundError), self._sftp.open(f"{self._root}/{name}") as file:
                 size_bytes = file.stat().st_size
                 end = min(size_bytes, size_bytes if end is None else end)
@@ -112,12 +113,12 @@ class Server:
 
     def write(self, objects: Iterable[tuple[str, bytes]]) -> None:
         for name, data in objects:
-            with _failures():
+            with _as_remote_errors():
                 self._put(name, data)
 
     def delete(self, names: Collection[str]) -> None:
         for name in names:
-            with _failures(), suppress(FileNotFoundError):
+            with _as_remote_errors(), suppress(FileNotFoundError):
                 self._sftp.remove(f"{self._root}/{name}")
 
     def close(self) -> None:
@@ -125,35 +126,35 @@ class Server:
 
     def _put(self, name: str, data: bytes) -> None:
         path = f"{self._root}/{name}"
-        self._make(posixpath.dirname(path))
+        self._make_folder(posixpath.dirname(path))
         draft = f"{posixpath.dirname(path)}/.guard-{os.urandom(8).hex()}.tmp"
         with self._sftp.open(draft, "wb") as file:
             file.set_pipelined()
             file.write(memoryview(data))
-        if self._sftp.stat(draft).st_size != len(data):  # a pipelined write can fail unheard
+        if self._sftp.stat(draft).st_size != len(data):  # a pipelined write can fail silently
             self._sftp.remove(draft)
             raise RemoteError("the server did not take all that was sent; is its disk full?")
         self._sftp.posix_rename(draft, path)
 
-    def _make(self, folder: str) -> None:
-        if folder in self._made:
+    def _make_folder(self, folder: str) -> None:
+        if folder in self._known_folders:
             return
         if folder != self._root:
-            self._make(posixpath.dirname(folder))
+            self._make_folder(posixpath.dirname(folder))
         try:
             self._sftp.mkdir(folder)
         except FileNotFoundError:
             raise RemoteError(f"the server has no folder {posixpath.dirname(folder)}") from None
-        except OSError as error:  # the protocol has no word for "it exists"
+        except OSError as error:  # the protocol has no error code for "it exists"
             try:
                 self._sftp.stat(folder)
             except FileNotFoundError:
                 raise error from None
-        self._made.add(folder)
+        self._known_folders.add(folder)
 
 
 @contextmanager
-def _failures() -> Iterator[None]:
+def _as_remote_errors() -> Iterator[None]:
     try:
         yield
     except paramiko.BadHostKeyException as error:

@@ -1,1 +1,1 @@
-"""Weights & Biases, as a place to log to and as a remote."""
+"""Weights & Biases: logging a run to it (`logger`), and using a project as a remote (`remote`)."""

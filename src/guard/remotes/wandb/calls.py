@@ -1,4 +1,4 @@
-"""Every use of the W&B SDK. Only wandb_main.py imports this; a `target` is ENTITY/PROJECT."""
+"""Every use of the W&B SDK. Only sdk_main.py imports this. A `target` is ENTITY/PROJECT."""
 
 import io
 import json
@@ -14,11 +14,11 @@ import wandb
 from guard.remotes.transport import TIMEOUT_S, MissingError, UnreachableError
 from guard.remotes.wandb.rows import ELAPSED, EVENT, READINGS, ROW, STEP
 
-_STORE_RUN = "guard-store"
+_STORE_RUN = "guard-store"  # the W&B run whose files are a remote's objects
 _SAMPLES = 10_000
-_FILES_A_PAGE = 500
-# By default the SDK retries for minutes or days. Its callers here try again by themselves.
-_PATIENCE: dict[str, Any] = {
+_FILES_PER_PAGE = 500
+# By default the SDK retries for minutes or days. guard does its own retrying.
+_SHORT_RETRIES: dict[str, Any] = {
     "init_timeout": TIMEOUT_S,
     "x_graphql_timeout_seconds": TIMEOUT_S,
     "x_graphql_retry_max": 1,
@@ -31,7 +31,7 @@ _PATIENCE: dict[str, Any] = {
     "x_file_transfer_retry_wait_min_seconds": 0.2,
     "x_file_transfer_retry_wait_max_seconds": 1,
 }
-_UNOBTRUSIVE: dict[str, Any] = {
+_NO_SIDE_EFFECTS: dict[str, Any] = {
     "console": "off",
     "symlink": False,
     "save_code": False,
@@ -40,22 +40,22 @@ _UNOBTRUSIVE: dict[str, Any] = {
     "x_disable_viewer": True,
     "stop_fn": lambda: None,  # the Stop button is for the script
 }
-_stores: dict[str, Any] = {}
+_store_runs: dict[str, Any] = {}
 
 
 @cache
 def start() -> None:
-    wandb.setup(wandb.Settings(**_PATIENCE))
+    wandb.setup(wandb.Settings(**_SHORT_RETRIES))
 
 
 def deliver(*, target: str, facts: dict[str, Any], rows_file: str, exit_code: int | None) -> None:
     """Join the run as a second writer, add the rows, and leave. An exit code ends the run.
 
-    Only a writer that leaves learns whether its rows arrived. And a writer sends the config and
-    summary whole, so one that stayed would keep undoing what the script has set since it joined.
+    A writer learns whether its rows arrived only when it leaves. It also sends the whole config and
+    summary, so one that stayed would keep undoing what the script has set since it joined.
     """
-    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()) as said:
-        run = _open(
+    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()) as stderr:
+        run = _init_run(
             target,
             facts,
             mode="shared",
@@ -68,17 +68,17 @@ def deliver(*, target: str, facts: dict[str, Any], rows_file: str, exit_code: in
             finish_timeout=TIMEOUT_S,
             finish_timeout_raises=True,
         )
-        _fill(run, facts, rows_file)
+        _log_rows(run, facts, rows_file)
         run.finish(exit_code)
-    if "Fatal error while uploading" in said.getvalue():  # finish() does not raise for that
+    if "Fatal error while uploading" in stderr.getvalue():  # finish() does not raise for that
         raise UnreachableError("W&B did not take the data")
 
 
 def write_offline(*, target: str, facts: dict[str, Any], rows_file: str, exit_code: int) -> str:
-    """The folder that `wandb sync` takes."""
-    run = _open(target, facts, mode="offline", root_dir=tempfile.mkdtemp())
+    """Write an offline run, and return the folder to give to `wandb sync`."""
+    run = _init_run(target, facts, mode="offline", root_dir=tempfile.mkdtemp())
     folder = Path(run.dir).parent
-    _fill(run, facts, rows_file)
+    _log_rows(run, facts, rows_file)
     run.finish(exit_code)
     wandb.teardown()  # which waits until the file is closed
     shutil.rmtree(folder / "logs")
@@ -86,8 +86,8 @@ def write_offline(*, target: str, facts: dict[str, Any], rows_file: str, exit_co
 
 
 def last_row(*, target: str, run_id: str) -> int:
-    """The highest number among guard's rows there. The summary's can be ahead of the rows."""
-    run = _find(target, run_id)
+    """The highest number of guard's rows in W&B. The summary is not used: it can be ahead."""
+    run = _find_run(target, run_id)
     rows = run.history(keys=[ROW], samples=_SAMPLES, pandas=False) if run else []
     return max((int(row[ROW]) for row in rows), default=0)
 
@@ -104,11 +104,11 @@ def download(*, target: str, name: str, root: str) -> None:
 
 
 def upload(*, target: str, name: str, root: str) -> None:
-    """As a file of a run: an artifact would be staged, cached, and listed only some time later."""
-    if not _store(target):
+    """Upload as a run's file. An artifact would be staged, cached, and listed only later."""
+    if not _store_run(target):
         entity, project = target.split("/")
-        _stores[target] = _api().create_run(run_id=_STORE_RUN, project=project, entity=entity)
-    _stores[target].upload_file(f"{root}/{name}", root)
+        _store_runs[target] = _api().create_run(run_id=_STORE_RUN, project=project, entity=entity)
+    _store_runs[target].upload_file(f"{root}/{name}", root)
 
 
 def delete(*, target: str, name: str) -> None:
@@ -116,21 +116,21 @@ def delete(*, target: str, name: str) -> None:
         file.delete()
 
 
-def _open(target: str, facts: dict[str, Any], **settings: Any) -> wandb.Run:
+def _init_run(target: str, facts: dict[str, Any], **settings: Any) -> wandb.Run:
     entity, project = target.split("/")
     run = wandb.init(
         entity=entity,
         project=project,
         id=facts["id"],
         config={"guard": facts["config"]},
-        settings=wandb.Settings(**_UNOBTRUSIVE, **settings),
+        settings=wandb.Settings(**_NO_SIDE_EFFECTS, **settings),
     )
     if not run.resumed:  # or it would replace a name that the script or the user gave
         run.name = facts["name"]
     return run
 
 
-def _fill(run: wandb.Run, facts: dict[str, Any], rows_file: str) -> None:
+def _log_rows(run: wandb.Run, facts: dict[str, Any], rows_file: str) -> None:
     run.define_metric(f"{READINGS}*", step_metric=ELAPSED, step_sync=False)
     for name in facts["stepped"]:
         if name != STEP and "*" not in name:
@@ -149,7 +149,7 @@ def _api() -> wandb.Api:
     return wandb.Api(timeout=int(TIMEOUT_S))
 
 
-def _find(target: str, run_id: str) -> Any:
+def _find_run(target: str, run_id: str) -> Any:
     api: Any = _api()
     api.flush()
     try:
@@ -160,14 +160,14 @@ def _find(target: str, run_id: str) -> Any:
         return None
 
 
-def _store(target: str) -> Any:
-    _stores[target] = _stores.get(target) or _find(target, _STORE_RUN)
-    return _stores[target]
+def _store_run(target: str) -> Any:
+    _store_runs[target] = _store_runs.get(target) or _find_run(target, _STORE_RUN)
+    return _store_runs[target]
 
 
 def _files(target: str, like: str) -> dict[str, Any]:
-    """`like` is as in SQL, so an underscore matches more than itself."""
-    store = _store(target)
-    files = store.files(pattern=like, per_page=_FILES_A_PAGE) if store else []
+    """The files that match an SQL LIKE pattern, in which an underscore is a wildcard too."""
+    store = _store_run(target)
+    files = store.files(pattern=like, per_page=_FILES_PER_PAGE) if store else []
     # A file is named before it is uploaded, and has no size until then.
     return {file.name: file for file in files if file.size}

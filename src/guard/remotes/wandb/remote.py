@@ -1,4 +1,4 @@
-"""`wandb://ENTITY/PROJECT` as a remote. Its objects are the files of one run in that project."""
+"""The transport for `wandb://ENTITY/PROJECT`. Objects are the files of one run in that project."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -6,31 +6,31 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from guard.remotes.transport import RemoteError, Transport
-from guard.remotes.wandb.sdk import Sdk
+from guard.remotes.wandb.sdk import SdkProcess
 
 
 def connect(url: str) -> Transport:
     if not (found := re.fullmatch(r"wandb://([^/\\#?%:@]+/[^/\\#?%:@]+)/?", url)):
         raise RemoteError("write a W&B remote as wandb://ENTITY/PROJECT")
-    return _Project(found[1])
+    return _WandbTransport(found[1])
 
 
-class _Project:
+class _WandbTransport:
     def __init__(self, target: str) -> None:
-        self._target, self._sdk = target, Sdk()
+        self._target, self._sdk = target, SdkProcess()
 
     def list(self, folder: str) -> dict[str, int]:
         sizes: dict[str, int] = self._sdk.call("list_files", target=self._target, folder=folder)
         return sizes
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
-        with self._passing(name) as (root, file):
+        with self._staged(name) as (root, file):
             self._sdk.call("download", target=self._target, name=name, root=root)
             return file.read_bytes()[start:end]
 
     def write(self, objects: Iterable[tuple[str, bytes]]) -> None:
         for name, data in objects:
-            with self._passing(name) as (root, file):
+            with self._staged(name) as (root, file):
                 file.write_bytes(data)
                 self._sdk.call("upload", target=self._target, name=name, root=root)
 
@@ -42,8 +42,8 @@ class _Project:
         self._sdk.close()
 
     @contextmanager
-    def _passing(self, name: str) -> Iterator[tuple[str, Path]]:
-        """The SDK moves only files, so one object at a time lies on the disk."""
+    def _staged(self, name: str) -> Iterator[tuple[str, Path]]:
+        """Yield a root and a temporary file under it, since the SDK transfers only files."""
         if not re.fullmatch(r"[\w-][\w.-]*(/[\w-][\w.-]*)*", name):
             raise RemoteError(f"wandb://{self._target} cannot hold the name {name!r}")
         try:

@@ -1,7 +1,4 @@
-"""A run's records as W&B's rows, each given once however often the files are read.
-
-The keys of guard's rows in W&B. Each has a prefix, to keep clear of the script's own.
-"""
+"""Turning a run's events, metrics and readings into W&B rows, each of them only once."""
 
 import os
 from collections import Counter
@@ -19,6 +16,7 @@ from guard.metrics.history import Point, from_record
 from guard.runs.records import Event, Manifest, Status
 from guard.runs.run import RunFolder
 
+# The prefixes of guard's keys, which keep them apart from those that the script logs.
 METRICS = "guard/"
 READINGS = "guard_readings/"
 RUN = "guard_run/"
@@ -36,32 +34,36 @@ _RUN_READINGS = ("ram_bytes", "system_ram_fraction", "cpu_percent", "disk_free_b
 _GPU_READINGS = ("temperature_c", "vram_bytes", "vram_used_bytes", "power_w", "utilization_percent")
 
 
-class Mark(Struct, array_like=True):
-    """How far one attempt's values of one name, from one source, have been taken."""
+class _SeriesPosition(Struct, array_like=True):
+    """How much has been taken of one metric, in one attempt, from one source."""
 
     count: int = 0
     time_s: float = 0.0
     step: int | None = None
 
 
-class Taken(Struct):
-    """metrics.jsonl is rewritten now and then, so an offset would not do."""
+class RowsTaken(Struct):
+    """Which records have been turned into rows. It is stored in wandb.json.
+
+    These are counts and not offsets, because metrics.jsonl is sometimes rewritten.
+    """
 
     first_attempt: int = 1
     events: int = 0
     readings: int = 0
-    metrics: dict[str, dict[str, Mark]] = {}  # by "ATTEMPT NAME", then by source
+    metrics: dict[str, dict[str, _SeriesPosition]] = {}  # by "ATTEMPT NAME", then by source
 
 
-class _Lines:
-    """The new whole lines of a file."""
+class _LineReader:
+    """Iterates over the complete lines that were added to a file since the last time."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file: BufferedReader | None = None  # held open, so that its inode is not used again
         self.count = 0
 
-    def begins_again(self) -> bool:
+    def reopen_if_replaced(self) -> bool:
+        """Open the file if it is new or was replaced, and return whether it was."""
         with suppress(FileNotFoundError):
             if not self._file or os.fstat(self._file.fileno()).st_ino != self._path.stat().st_ino:
                 replaced, self._file, self.count = self._file, self._path.open("rb"), 0
@@ -79,23 +81,23 @@ class _Lines:
             yield line
 
 
-class Rows:
-    """Keeps `taken` up to date with each row that it yields."""
+class RowReader:
+    """Reads a run's new rows, and updates `taken` with each one that it yields."""
 
-    def __init__(self, run: RunFolder, manifest: Manifest, taken: Taken) -> None:
+    def __init__(self, run: RunFolder, manifest: Manifest, taken: RowsTaken) -> None:
         self._taken, self._attempts = taken, manifest.attempts
-        self._events, self._statuses = _Lines(run.events_file), _Lines(run.history_file)
-        self._points = _Lines(run.metrics_file)
+        self._events, self._statuses = _LineReader(run.events_file), _LineReader(run.history_file)
+        self._points = _LineReader(run.metrics_file)
         self._seen: Counter[tuple[str, str]] = Counter()
-        self._superseded: dict[int, tuple[int, int]] = {}  # an attempt's first and last such step
-        self._stepped: set[str] = set()
+        self._superseded: dict[int, tuple[int, int]] = {}  # by attempt: first and last step
+        self._stepped: set[str] = set()  # the keys to plot against the step
 
     def new(self) -> Iterator[Row]:
         for rows in (self._new_events(), self._new_metrics(), self._new_readings()):
             yield from (row for row in rows if row[ATTEMPT] >= self._taken.first_attempt)
 
     def facts(self, manifest: Manifest) -> dict[str, Any]:
-        """What goes with the rows so far."""
+        """The id, name, config and summary to send with the rows so far."""
         about = ("command", "seed", "git_sha", "git_dirty", "parent", "limits", "hardware")
         config = {"config": manifest.config} | {name: getattr(manifest, name) for name in about}
         superseded = (
@@ -108,7 +110,7 @@ class Rows:
             "attempts": len(manifest.attempts),
             "superseded": "; ".join(superseded),
         }
-        facts: dict[str, Any] = _acceptable(
+        facts: dict[str, Any] = _sanitized(
             {
                 "id": manifest.run_id,
                 "name": manifest.name,
@@ -120,7 +122,7 @@ class Rows:
         return facts
 
     def _new_events(self) -> Iterator[Row]:
-        self._events.begins_again()
+        self._events.reopen_if_replaced()
         for line in self._events:
             if self._events.count > self._taken.events:
                 self._taken.events = self._events.count
@@ -130,7 +132,7 @@ class Rows:
                     yield {EVENT: text, ATTEMPT: event.attempt, TIME: clock.epoch_s(event.time)}
 
     def _new_readings(self) -> Iterator[Row]:
-        self._statuses.begins_again()
+        self._statuses.reopen_if_replaced()
         for line in self._statuses:
             if self._statuses.count > self._taken.readings:
                 self._taken.readings = self._statuses.count
@@ -150,7 +152,7 @@ class Rows:
         }
 
     def _new_metrics(self) -> Iterator[Row]:
-        if self._points.begins_again():
+        if self._points.reopen_if_replaced():
             self._seen.clear()
             self._superseded.clear()
         for line in self._points:
@@ -170,31 +172,38 @@ class Rows:
                 yield row | step | {ATTEMPT: point.attempt, TIME: point.time_s}
 
     def _take(self, point: Point, name: str) -> bool:
+        """Mark this value as taken, and return whether it is new to W&B."""
         series = f"{point.attempt} {name}"
         self._seen[series, point.source] += 1
         count = self._seen[series, point.source]
-        marks = self._taken.metrics.setdefault(series, {})
-        own = marks.get(point.source, Mark())
+        positions = self._taken.metrics.setdefault(series, {})
+        own = positions.get(point.source, _SeriesPosition())
         if point.superseded or (count <= own.count and point.time_s <= own.time_s):
             return False
         # A better source replaces a worse one's values in the file, but W&B has those already.
-        if any(_covers(mark, point) for source, mark in marks.items() if source != point.source):
+        if any(
+            _covers(position, point)
+            for source, position in positions.items()
+            if source != point.source
+        ):
             return False
-        marks[point.source] = Mark(max(count, own.count), max(point.time_s, own.time_s), point.step)
+        positions[point.source] = _SeriesPosition(
+            max(count, own.count), max(point.time_s, own.time_s), point.step
+        )
         return True
 
 
-def _covers(mark: Mark, point: Point) -> bool:
-    if mark.step is None or point.step is None:
-        return point.time_s <= mark.time_s
-    return point.step <= mark.step
+def _covers(position: _SeriesPosition, point: Point) -> bool:
+    if position.step is None or point.step is None:
+        return point.time_s <= position.time_s
+    return point.step <= position.step
 
 
-def _acceptable(value: Any) -> Any:
+def _sanitized(value: Any) -> Any:
     if isinstance(value, dict):
-        return {_acceptable(key): _acceptable(item) for key, item in value.items()}
+        return {_sanitized(key): _sanitized(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_acceptable(item) for item in value]
+        return [_sanitized(item) for item in value]
     if not isinstance(value, str):
         return value
     # The SDK refuses an artifact's address inside a config, and a file's name that is not UTF-8.

@@ -1,7 +1,7 @@
-"""The W&B SDK, kept in a process of its own.
+"""Running the W&B SDK in a worker process.
 
-It holds global state, starts a service and can wait for days. Apart, it cannot disturb a script
-that uses it too, and can be ended at any moment.
+The SDK holds global state, starts a service and can block for days. In its own process it cannot
+disturb a script that uses it too, and can be killed at any moment.
 """
 
 import fcntl
@@ -24,18 +24,18 @@ from guard.remotes.transport import MissingError, RemoteError, UnreachableError
 
 _SCRATCH_PREFIX = "guard-wandb-"
 _ABANDONED_AFTER_S = 60.0  # a younger folder may be about to be locked
-_LONGEST_CALL_S = 300.0  # 20 MiB at 70 KiB/s; the SDK's own limits end most failures sooner
+_CALL_TIMEOUT_S = 300.0  # 20 MiB at 70 KiB/s; the SDK's own limits end most failures sooner
 _FAILURES = {kind.__name__: kind for kind in (RemoteError, UnreachableError, MissingError)}
 
-_SWITCHED_OFF = {
+_TELEMETRY_OFF = {
     "WANDB_ERROR_REPORTING": "false",  # telemetry too, in Python and in the SDK's service
     # The system monitor and its probe, which would ask a cloud's metadata address.
     "WANDB_X_DISABLE_STATS": "true",
     "WANDB_X_DISABLE_META": "true",
     "WANDB_X_DISABLE_MACHINE_INFO": "true",
 }
-# These speak of the script's own run, or would hide a warning that wandb_calls looks for.
-_SCRIPTS_OWN = {
+# Not passed on: they describe the script's own W&B run, or hide a warning that calls.py looks for.
+_SCRIPT_VARIABLES = {
     f"WANDB_{name}"
     for name in (
         *("SERVICE", "MODE", "RUN_ID", "NAME", "RESUME", "RESUME_FROM", "FORK_FROM"),
@@ -44,32 +44,36 @@ _SCRIPTS_OWN = {
 }
 
 
-def sdk_environment(users: Mapping[str, str], scratch: Path) -> dict[str, str]:
+def sdk_environment(environment: Mapping[str, str], scratch: Path) -> dict[str, str]:
     places = dict.fromkeys(("TMPDIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"), str(scratch))
-    return {k: v for k, v in users.items() if k not in _SCRIPTS_OWN} | places | _SWITCHED_OFF
+    return (
+        {k: v for k, v in environment.items() if k not in _SCRIPT_VARIABLES}
+        | places
+        | _TELEMETRY_OFF
+    )
 
 
-class Sdk:
-    """Calls the functions of wandb_calls.py. The process starts when it is needed."""
+class SdkProcess:
+    """Calls the functions of calls.py in a worker, which is started on the first call."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._scratch: tuple[Path, int] | None = None  # and the descriptor that locks it
-        self._given_up = threading.Event()
+        self._cancelled = threading.Event()
 
     @property
     def scratch(self) -> Path:
-        """The folder for all that the SDK writes. It goes on `close`, and after any failure."""
+        """The folder for all that the SDK writes. `close`, or a failed call, deletes it."""
         if self._scratch is None:
             _remove_abandoned()
             path = Path(tempfile.mkdtemp(prefix=_SCRATCH_PREFIX))
             self._scratch = path, os.open(path, os.O_RDONLY)
-            with suppress(OSError):  # where nothing can be locked, nothing is called abandoned
+            with suppress(OSError):  # where nothing can be locked, nothing counts as abandoned
                 fcntl.flock(self._scratch[1], fcntl.LOCK_EX)
         return self._scratch[0]
 
     def call(self, function: str, **arguments: object) -> Any:
-        """Raises RemoteError."""
+        """Call a function of calls.py by name, with JSON arguments. Raises RemoteError."""
         try:
             reply = self._exchange(json.dumps([function, arguments]).encode() + b"\n")
             if "failure" in reply:
@@ -81,9 +85,9 @@ class Sdk:
             raise
         return reply["result"]
 
-    def give_up(self) -> None:
-        """Make the call under way fail, and all later ones. For any thread."""
-        self._given_up.set()
+    def cancel(self) -> None:
+        """Make the current call fail, and all later ones. Any thread may call this."""
+        self._cancelled.set()
 
     def close(self) -> None:
         if process := self._process:
@@ -102,11 +106,11 @@ class Sdk:
             assert process.stdin and process.stdout
             process.stdin.write(request)
             process.stdin.flush()
-            deadline_s = time.monotonic() + _LONGEST_CALL_S
+            deadline_s = time.monotonic() + _CALL_TIMEOUT_S
             replies = select.poll()
             replies.register(process.stdout, select.POLLIN)
             while not replies.poll(500):
-                if self._given_up.is_set() or time.monotonic() > deadline_s:
+                if self._cancelled.is_set() or time.monotonic() > deadline_s:
                     raise UnreachableError("W&B took too long to answer")
             return json.loads(process.stdout.readline())
         except (BrokenPipeError, ValueError):
@@ -121,13 +125,13 @@ class Sdk:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            # With no terminal it cannot prompt, and it outlives this process just to clear up.
+            # With no terminal it cannot prompt, and if this process is killed it can clean up.
             start_new_session=True,
         )
 
 
 def _remove_abandoned() -> None:
-    """What is left when both processes are killed at once."""
+    """Delete the scratch folders left when a caller and its worker were both killed."""
     for path in Path(tempfile.gettempdir()).glob(f"{_SCRATCH_PREFIX}*"):
         with suppress(OSError):
             descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)

@@ -1,4 +1,4 @@
-"""What the SDK's process runs: a line of JSON in for each call, and a line out."""
+"""The W&B SDK's worker. It reads a line of JSON for each call, and writes a line in reply."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import re
 import shutil
 import sys
 import threading
-from importlib import import_module
 from queue import SimpleQueue
 from typing import Any
 
@@ -16,7 +15,7 @@ from guard.process.tree import Tree
 from guard.provenance.redaction import Redactor
 from guard.remotes.transport import RemoteError, UnreachableError
 
-_LONGEST_DETAIL = 200
+_MAX_DETAIL_LENGTH = 200
 _LOG_IN = "run `wandb login`, or set WANDB_API_KEY"
 _OUTAGE = (
     r"(?i)timed? ?out|deadline|giving up|connection|no such host|dial tcp|\bEOF\b"
@@ -24,8 +23,8 @@ _OUTAGE = (
 )
 
 
-def _explained(error: Exception) -> RemoteError:
-    """The SDK's service reports its failures as text alone."""
+def _to_remote_error(error: Exception) -> RemoteError:
+    """Classify an error by its text, which is all that the SDK's service reports."""
     text = str(error)
     if isinstance(error, RemoteError):
         return error
@@ -40,17 +39,18 @@ def _explained(error: Exception) -> RemoteError:
         return RemoteError("W&B denies access; check the entity, and that the key may write to it")
     if isinstance(error, TimeoutError) or re.search(_OUTAGE, text):
         return UnreachableError("W&B cannot be reached")
-    text = re.sub(r"\w+://\S+", "its address", text)  # which may be signed
+    text = re.sub(r"\w+://\S+", "its address", text)  # a URL may carry a signature
     detail = printable(" ".join(Redactor().text(text)[0].split()))
-    return RemoteError(f"W&B failed: {detail[:_LONGEST_DETAIL] or type(error).__name__}")
+    return RemoteError(f"W&B failed: {detail[:_MAX_DETAIL_LENGTH] or type(error).__name__}")
 
 
 def _answer(function: str, arguments: dict[str, Any]) -> dict[str, object]:
     try:
-        calls = import_module("guard.remotes.wandb.calls")
+        from guard.remotes.wandb import calls  # here, so that a missing SDK is reported
+
         return {"result": getattr(calls, function)(**arguments)}
     except Exception as error:
-        failure = _explained(error)
+        failure = _to_remote_error(error)
         return {"failure": type(failure).__name__, "message": str(failure)}
 
 
@@ -68,7 +68,7 @@ def main() -> None:
     threading.Thread(target=_serve, args=(requests, replies), daemon=True).start()
     for line in sys.stdin.buffer:
         requests.put(line)
-    # The caller was killed, and cannot clear up.
+    # The caller was killed, and cannot clean up.
     Tree(lambda: list(procfs.children(os.getpid()))).kill()
     shutil.rmtree(scratch, ignore_errors=True)
     os._exit(0)

@@ -11,11 +11,11 @@ import pytest
 
 from guard.runs.run import RunFolder
 
-from support import servers, syncing
+from support import servers, transfers
 from support.project import Project
 from support.resumable import RESUME_ARGS, started_from, starts, trainer
 from support.stores import model_bytes
-from support.syncing import rewrite, snapshot, steps_on
+from support.transfers import rewrite, snapshot, steps_on
 from support.waiting import wait_for
 
 
@@ -125,8 +125,8 @@ def test_a_server_that_never_answers_does_not_keep_guard_from_exiting(project, t
 
 
 def test_load_modules_fetches_a_run_that_is_not_here(project, other, remote):
-    syncing.save(run := syncing.make_run(project.runs_dir), model_bytes(1, 8))
-    syncing.push(run, remote)
+    transfers.save(run := transfers.make_run(project.runs_dir), model_bytes(1, 8))
+    transfers.push(run, remote)
     code = """
 import guard, torch
 model = torch.nn.ParameterDict({"head": torch.zeros(8)})
@@ -147,7 +147,7 @@ def test_a_fetched_run_has_its_config_from_outside_the_project(project, other, r
 
 
 def test_an_id_that_the_remote_has_is_not_started_from_step_0(project, other, remote):
-    syncing.push(syncing.make_run(project.runs_dir, run_id="big-1"), remote)
+    transfers.push(transfers.make_run(project.runs_dir, run_id="big-1"), remote)
     refused = other.guard("exec", "--run-id", "big-1", "--push", "lab", "true", expect=125)
     assert "guard pull big-1 lab" in refused.stderr
     assert not (other.runs_dir / "big-1").exists()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from guard.remotes.wandb.sdk import Sdk, sdk_environment
+from guard.remotes.wandb.sdk import SdkProcess, sdk_environment
 from guard.supervisor.job import wandb_variables
 
 from support import resumable
@@ -257,12 +257,12 @@ def test_the_sdk_reports_nothing_of_its_own_whatever_the_user_has_set():
 def test_an_abandoned_temporary_folder_goes_and_one_in_use_stays(tmp_path):
     code = f"""
 import json, os
-from {Sdk.__module__} import Sdk
-in_use, abandoned = Sdk().scratch, os.environ["TMPDIR"] + "/guard-wandb-old"
+from {SdkProcess.__module__} import SdkProcess
+in_use, abandoned = SdkProcess().scratch, os.environ["TMPDIR"] + "/guard-wandb-old"
 os.mkdir(abandoned)
 for folder in (in_use, abandoned):
     os.utime(folder, (0, 0))
-print(json.dumps([in_use.name, Sdk().scratch.name]))
+print(json.dumps([in_use.name, SdkProcess().scratch.name]))
 """
     kept = subprocess.check_output([sys.executable, "-c", code], env={"TMPDIR": str(tmp_path)})
     assert sorted(os.listdir(tmp_path)) == sorted(json.loads(kept))

@@ -1,4 +1,4 @@
-"""Runs to push and pull, and looks inside a remote that is a folder."""
+"""Building runs to push and pull, and inspecting a remote that is a folder."""
 
 import json
 
@@ -20,7 +20,7 @@ from support import stores
 
 
 def make_run(runs_dir, name="train", state="failed", run_id=None, **fields):
-    """A live one is this process's."""
+    """A run with one attempt. If its state is live, this process is its supervisor."""
     attempt = Attempt(number=1, started_at=clock.stamp(), state=state, supervisor=this_supervisor())
     run = stores.make_run(runs_dir, name, state, attempts=[attempt], **fields)
     if run_id:
@@ -70,7 +70,7 @@ def size_of(folder):
 
 
 def snapshot(folder):
-    """The newest of the newest run, as plain JSON; empty if there is none."""
+    """The newest run's newest `.snapshot` object, as plain JSON; empty if there is none."""
     for path in sorted(folder.glob("runs/*.snapshot"))[-1:]:
         try:
             return json.loads(zstandard.decompress(path.read_bytes()))
@@ -84,7 +84,7 @@ def steps_on(folder):
 
 
 def rewrite(folder, edit):
-    """Call `edit(snapshot, manifest)`, and leave the remote as if it had been pushed so."""
+    """Call `edit(snapshot, manifest)`, and store the result as if it had been pushed."""
     [path] = folder.glob("runs/*.snapshot")
     run_id, number = parse_revision_name(f"runs/{path.name}")
     plain = snapshot(folder)
