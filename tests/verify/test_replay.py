@@ -22,12 +22,12 @@ for step in range(done + 1, 3):
 """
 
 
-def snapshot(folder):
+def file_contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path: path.read_bytes() for path in files if "guard-runs" not in path.parts}
 
 
-def scratches(project):
+def sandboxes(project):
     return [path for path in (project.runs_dir / ".replays").iterdir() if path.is_dir()]
 
 
@@ -69,14 +69,14 @@ def test_it_runs_the_recorded_code_config_and_data_and_leaves_the_project_as_it_
     for name in [*sources, "train.py"]:
         project.write(name, 'N = 3\napi_key = "Zq81xkP0wLm47vTbR2"\n')
     commit_all(project)
-    before = snapshot(project.path)
+    before = file_contents(project.path)
 
     assert "Writes to   the scratch checkout" in project.guard("replay", "--dry-run").stdout
     report = project.json("replay")
     assert (report["ok"], report["comparisons"][0]["verdict"]) == (True, "identical_bytes")
     assert project.manifest()["parent"]["run_id"] == original.name
     assert list(project.manifest()["artifact_hashes"]) == ["output/out/step-1.pt"]
-    assert (snapshot(project.path), scratches(project)) == (before, [])
+    assert (file_contents(project.path), sandboxes(project)) == (before, [])
     assert "guard-runs" not in git(project, "status", "--short", "--untracked-files")
 
     project.write("data/set.txt", "others")
@@ -85,11 +85,11 @@ def test_it_runs_the_recorded_code_config_and_data_and_leaves_the_project_as_it_
 
 def test_without_git_it_says_so_and_puts_back_what_it_overwrote(project):
     project.guard("exec", script(project, 'save("out/step-1.pt", step=1, seed=os.getpid())'))
-    before = snapshot(project.path)
+    before = file_contents(project.path)
     replayed = project.guard("replay", expect=1)
     assert "was not run in a git repository" in replayed.stderr
     assert "first differ at step 1, tensor model.weight" in replayed.stdout
-    assert snapshot(project.path) == before
+    assert file_contents(project.path) == before
 
 
 def test_a_script_that_joins_its_folder_to_an_absolute_path_cannot_harm_the_original(project):
@@ -97,9 +97,9 @@ def test_a_script_that_joins_its_folder_to_an_absolute_path_cannot_harm_the_orig
     script(project, body)
     commit_all(project)
     project.guard("exec", "train.py", "--out", "out")
-    before = snapshot(project.path)
+    before = file_contents(project.path)
     project.guard("replay", expect=1)
-    assert snapshot(project.path) == before
+    assert file_contents(project.path) == before
 
 
 def test_what_was_not_recorded_is_named_and_a_failed_replay_keeps_its_checkout(project):
@@ -116,7 +116,7 @@ def test_what_was_not_recorded_is_named_and_a_failed_replay_keeps_its_checkout(p
     assert Path(project.manifest()["cwd"], "train.py").exists()
     project.latest.rename(project.path.parent / "removed")
     project.guard("replay", "train", "--input", "extra")
-    assert scratches(project) == []
+    assert sandboxes(project) == []
 
 
 @pytest.mark.parametrize(

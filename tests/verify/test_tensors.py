@@ -43,8 +43,8 @@ def saved(torch, tmp_path_factory):
 
 
 def compared(a, b, fields=None):
-    subjects = (side_of_path(path, no_progress) for path in (a, b))
-    return compare(*subjects, fields or FieldFilter(), no_progress).checkpoints[0]
+    sides = (side_of_path(path, no_progress) for path in (a, b))
+    return compare(*sides, fields or FieldFilter(), no_progress).checkpoints[0]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -77,7 +77,7 @@ def test_energy_is_integrated_over_all_cards_and_not_across_gaps(project):
     np.testing.assert_equal(drawn, [200, 400, 400, 400, nan, 300, nan, 300, 300, nan, 300])
 
 
-def test_thinning_keeps_the_highest_and_the_lowest():
+def test_downsampling_keeps_the_highest_and_the_lowest():
     series = Curve()
     for x in range(20_000):
         series.add(x, {777: -5, 778: math.inf}.get(x, 1), 0, peak=9 if x == 12_345 else None)

@@ -13,9 +13,9 @@ from guard.core.errors import GuardError, UsageError
 from guard.core.text import printable
 from guard.core.units import parse_duration
 from guard.launch.overwrite_check import plan_lines
-from guard.machine.calibrate import CalibrationRequest, with_targets
+from guard.machine.calibrate import CalibrationRequest, with_default_memory_limits
 from guard.machine.calibrate import calibrate as run_calibration
-from guard.machine.trial import PLACEHOLDER, Timing, TrialError
+from guard.machine.trial import PLACEHOLDER, TrialError, TrialTiming
 from guard.machine.trial_backup import TrialBackup
 from guard.runs.options import OPTIONS
 from guard.supervisor.session import Session
@@ -115,7 +115,7 @@ def calibrate(
         )
     request, job = _request(parameters), typed_job(command, parameters)
     with Session(quiet=True, progress=progress_bar) as session:
-        job = with_targets(job)
+        job = with_default_memory_limits(job)
         job.check_runnable()  # so that a typo is reported before any checkpoint is backed up
         backup = TrialBackup(session, job, in_place=in_place)
         if dry_run:
@@ -155,7 +155,9 @@ def _request(parameters: dict[str, Any]) -> CalibrationRequest:
         first=sizes[0] if candidates else _FIRST_SIZE,
         repeats=parameters["repeats"],
         effective_batch=effective,
-        timing=Timing(parameters["trial_time"], parameters["warmup"], parameters["start_timeout"]),
+        timing=TrialTiming(
+            parameters["trial_time"], parameters["warmup"], parameters["start_timeout"]
+        ),
     )
 
 

@@ -26,7 +26,8 @@ from guard.launch.overwrite_check import plan_lines
 from guard.runs.lookup import find_run
 from guard.verify.compare import verify_runs
 from guard.verify.fields import FieldFilter
-from guard.verify.replay import ReplayOptions, prepare_replay, run_replay, with_resume_check
+from guard.verify.interrupt import add_resume_check
+from guard.verify.replay import ReplayOptions, prepare_replay, run_replay
 
 
 @click.command(cls=RunCommand, without=("input", "config", "restart", "ignore"))
@@ -98,7 +99,7 @@ def replay(
         with session.progress() as on_progress:
             report = verify_runs([original, outcome.run], options.fields, on_progress)
     print_report(
-        with_resume_check(report, outcome.run, unproven) if interrupt else report, output, as_json
+        add_resume_check(report, outcome.run, unproven) if interrupt else report, output, as_json
     )
     if not report.ok or unproven:
         raise click.exceptions.Exit(1)

@@ -1,7 +1,4 @@
-"""A whole calibration: its trials' settings, the search, and the answer.
-
-Which batch size to try next, and what counts as too large.
-"""
+"""Searches for the largest batch size that fits in memory, for `guard calibrate`."""
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
@@ -12,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from guard.launch.preflight import cards_now
-from guard.machine.trial import Timing, Trial, run_trial
+from guard.machine.trial import Trial, TrialTiming, run_trial
 from guard.machine.trial_backup import TrialBackup
 from guard.policy.limits import limits_from
 from guard.policy.suggestions import VRAM_TARGET_FRACTION, ram_target_bytes
@@ -22,8 +19,8 @@ from guard.sensors.memory import SystemMemory
 from guard.supervisor.job import Job
 from guard.supervisor.session import Session
 
-# What guard.toml says for real runs, but would slow a trial, publish it or let it save.
-_FOR_TRIALS: dict[str, RawValue] = {
+# These override guard.toml, whose settings could slow a trial, publish it or let it save.
+_TRIAL_SETTINGS: dict[str, RawValue] = {
     "stop-signal": "KILL",
     "grace": "0",
     "timeout": "none",
@@ -37,13 +34,38 @@ _FOR_TRIALS: dict[str, RawValue] = {
 }
 
 
+class CalibrationRequest(Struct, kw_only=True):
+    """The options of `guard calibrate`."""
+
+    sizes: Sequence[int]  # ascending
+    first: int  # the size to try first
+    repeats: int  # the trials that the answer must survive
+    effective_batch: int | None
+    timing: TrialTiming
+
+
+class Calibration(Struct, kw_only=True):
+    """The result. Its fields are the JSON of `guard calibrate`."""
+
+    schema_version: int = SCHEMA_VERSION
+    largest_batch_size: int | None  # None if none fits
+    batch_size: int | None  # the one to use: it may be smaller, to divide the effective batch
+    gradient_accumulation_steps: int | None = None
+    effective_batch: int | None = None
+    max_ram_bytes: int | None
+    max_vram_bytes: int | None
+    max_vram_fraction: float | None
+    trials: list[Trial]
+
+
 def largest_fitting(
     sizes: Sequence[int], survives: Callable[[int], bool], *, first: int, repeats: int
 ) -> int | None:
-    """The largest of `sizes`, which ascend, to survive `repeats` trials and fail none.
+    """The largest of the ascending `sizes` that survives `repeats` trials and fails none.
 
     Sizes at most double until one fails, since one far too large can take the machine's memory
-    faster than any limit acts. Only a size that is about to be the answer is tried again.
+    faster than any limit acts. The search then bisects. Only a size that is about to be the answer
+    is tried again.
     """
     survived: Counter[int] = Counter()  # by index
     too_large = len(sizes)
@@ -67,9 +89,9 @@ def largest_fitting(
 
 
 def accumulation(effective_batch: int, fitting: Sequence[int]) -> tuple[int, int]:
-    """A batch size and a number of steps that make the effective batch, exactly if they can.
+    """A batch size and a number of accumulation steps that reach the effective batch.
 
-    An exact split is not worth more than half of the largest batch.
+    They reach it exactly, unless that takes a batch of less than half the largest that fits.
     """
     largest = fitting[-1]
     near = fitting[bisect_left(fitting, min(largest, effective_batch) / 2) :]
@@ -80,28 +102,8 @@ def accumulation(effective_batch: int, fitting: Sequence[int]) -> tuple[int, int
     return size, -(-effective_batch // size)
 
 
-class CalibrationRequest(Struct, kw_only=True):
-    sizes: Sequence[int]  # ascending
-    first: int
-    repeats: int
-    effective_batch: int | None
-    timing: Timing
-
-
-class Calibration(Struct, kw_only=True):
-    schema_version: int = SCHEMA_VERSION
-    largest_batch_size: int | None  # None if none fits
-    batch_size: int | None  # the one to use: it may be smaller, to divide the effective batch
-    gradient_accumulation_steps: int | None = None
-    effective_batch: int | None = None
-    max_ram_bytes: int | None
-    max_vram_bytes: int | None
-    max_vram_fraction: float | None
-    trials: list[Trial]
-
-
-def with_targets(job: Job) -> Job:
-    """A memory limit that the user has not set is that of guard profile."""
+def with_default_memory_limits(job: Job) -> Job:
+    """The job with the RAM and VRAM limits of `guard profile`, where the user set none."""
     targets = {"max-ram": f"{ram_target_bytes(SystemMemory().read().total_bytes)}B"}
     if cards_now(job.environment):
         targets["max-vram"] = f"{VRAM_TARGET_FRACTION:.0%}"
@@ -110,23 +112,24 @@ def with_targets(job: Job) -> Job:
 
 def calibrate(
     session: Session,
-    shelter: TrialBackup,
+    backup: TrialBackup,
     request: CalibrationRequest,
     on_trial: Callable[[Trial], None],
 ) -> Calibration:
+    """Run the trials, undoing what each one saved. `on_trial` is called after each."""
     trials: list[Trial] = []
 
     def survives(size: int) -> bool:
         try:
             trials.append(run_trial(session, job, size, request.timing))
         finally:
-            shelter.undo_saves()
+            backup.undo_saves()
         on_trial(trials[-1])
         return trials[-1].fits
 
-    limits = limits_from(shelter.plan.job.settings, SystemMemory().read().total_bytes)
-    with shelter.protect() as folder:
-        job = _trial_job(shelter.plan.job, folder)
+    limits = limits_from(backup.plan.job.settings, SystemMemory().read().total_bytes)
+    with backup.protect() as folder:
+        job = _trial_job(backup.plan.job, folder)
         sizes = request.sizes
         largest = largest_fitting(sizes, survives, first=request.first, repeats=request.repeats)
     found = Calibration(
@@ -145,6 +148,7 @@ def calibrate(
 
 
 def _trial_job(job: Job, runs_dir: Path) -> Job:
-    settings = Settings(job.settings.given | _FOR_TRIALS | {"runs-dir": str(runs_dir)}, job.cwd)
+    """The job as a trial runs it, with its run folders in a temporary `runs_dir`."""
+    settings = Settings(job.settings.given | _TRIAL_SETTINGS | {"runs-dir": str(runs_dir)}, job.cwd)
     environment = {**job.environment, "WANDB_MODE": "disabled"}  # trials are not experiments
     return replace(job, settings=settings, environment=environment)

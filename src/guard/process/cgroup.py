@@ -84,7 +84,7 @@ def _safe_slice(own: str) -> str | None:
         return None
     if own.startswith(f"{manager}/") and re.fullmatch(_TERMINAL_SCOPE, name):
         destination, entered = parent, []
-    elif parent == os.path.dirname(manager) and re.fullmatch(_LOGIN_SCOPE, name) and _lingers():
+    elif parent == os.path.dirname(manager) and re.fullmatch(_LOGIN_SCOPE, name) and lingers():
         destination = f"{manager}/app.slice"
         entered = [manager, destination]
     else:
@@ -124,7 +124,7 @@ def _user_manager() -> str:
     return f"{_ROOT}/user.slice/user-{os.getuid()}.slice/user@{os.getuid()}.service"
 
 
-def _lingers() -> bool:
+def lingers() -> bool:
     with suppress(KeyError):
         return os.path.exists(f"/var/lib/systemd/linger/{pwd.getpwuid(os.getuid()).pw_name}")
     return False

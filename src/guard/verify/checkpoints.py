@@ -1,7 +1,4 @@
-"""Two checkpoints, file by file and tensor by tensor.
-
-Which checkpoint of one run answers to which of another.
-"""
+"""Pairs the checkpoints of two sides, and compares each pair file by file and tensor by tensor."""
 
 import os
 from collections import defaultdict
@@ -20,28 +17,28 @@ from guard.store import DamagedError
 from guard.verify.fields import FieldFilter, same
 from guard.verify.findings import (
     CheckpointComparison,
+    CheckpointOutcome,
     Difference,
-    Outcome,
     TensorDifference,
-    Unpaired,
+    UnpairedCheckpoint,
 )
-from guard.verify.sides import File, Saved, Side
+from guard.verify.sides import CheckpointFiles, HashedFile, Side
 
 T = TypeVar("T")
 
-_LISTED = 20  # differing tensors, and values, of one checkpoint
+_MAX_LISTED = 20  # the differing tensors, and values, that are listed for one checkpoint
 _TEXT_SUFFIXES = (".json", ".jsonl", ".txt", ".md", ".log", ".csv", ".yaml", ".yml", ".toml")
-_NO_TENSORS = (*_TEXT_SUFFIXES, ".metadata")
+_NO_TENSOR_SUFFIXES = (*_TEXT_SUFFIXES, ".metadata")
 _NUMBERS_DIFFER = "its numbers differ"
 
 
-def pair_up(
+def _pair_by_keys(
     a: Sequence[T], b: Sequence[T], *keys: Callable[[T], Hashable]
 ) -> tuple[list[tuple[T, T]], list[T], list[T]]:
-    """Pairs in the order of `a`, and what is left of each side.
+    """Pair the items of `a` and `b`. Returns the pairs in the order of `a`, and each side's rest.
 
-    Each key is tried in turn on what is left. Items with the same key pair up in order, but only
-    if both sides have as many: otherwise there is no telling which is which.
+    Each key is tried in turn on the items still unpaired. Items with the same key pair up in order,
+    but only if both sides have equally many: otherwise there is no telling which is which.
     """
     partners: dict[int, int] = {}
     for key in keys:
@@ -62,70 +59,82 @@ def pair_up(
 
 
 def pair_checkpoints(
-    a: list[Saved], b: list[Saved]
-) -> tuple[list[tuple[Saved, Saved]], list[Unpaired]]:
-    """By step, and within a step by name. Those that have no step come last."""
-    a, b = _in_order(a), _in_order(b)
-    pairs, only_a, only_b = pair_up(
+    a: list[CheckpointFiles], b: list[CheckpointFiles]
+) -> tuple[list[tuple[CheckpointFiles, CheckpointFiles]], list[UnpairedCheckpoint]]:
+    """Pair by step, and within a step by name. Checkpoints with no step come last."""
+    a, b = _latest_by_step(a), _latest_by_step(b)
+    pairs, only_a, only_b = _pair_by_keys(
         a,
         b,
-        lambda saved: (saved.step, saved.path.parts[-2:]),
-        lambda saved: (saved.step, saved.path.name),
-        lambda saved: (saved.step, "" in saved.files and saved.path.suffix),
-        lambda saved: saved.step,
+        lambda checkpoint: (checkpoint.step, checkpoint.path.parts[-2:]),
+        lambda checkpoint: (checkpoint.step, checkpoint.path.name),
+        lambda checkpoint: (checkpoint.step, "" in checkpoint.files and checkpoint.path.suffix),
+        lambda checkpoint: checkpoint.step,
     )
     paired_steps = {first.step for first, _ in pairs}
-    # Where both have weights left over, those may be each other's counterparts, and differ.
-    left_a, left_b = ({s.step for s in left if not s.beside_weights} for left in (only_a, only_b))
+    # At a step where both have unpaired weights, those may be counterparts that differ.
+    left_a, left_b = ({s.step for s in left if not s.auxiliary} for left in (only_a, only_b))
     return pairs, [
         *_unpaired("a", only_a, a, paired_steps, left_a & left_b),
         *_unpaired("b", only_b, b, paired_steps, left_a & left_b),
     ]
 
 
-def _in_order(versions: list[Saved]) -> list[Saved]:
-    """Of several that were written to one path at one step, the last stands."""
-    newest = {(saved.step, saved.path, *saved.files): saved for saved in versions}
-    standing = [s for s in versions if newest[(s.step, s.path, *s.files)] is s]
-    return sorted(standing, key=lambda saved: (saved.step is None, saved.step))
+def _latest_by_step(versions: list[CheckpointFiles]) -> list[CheckpointFiles]:
+    """Sort by step, keeping only the last of the versions written to one path at one step."""
+    newest = {
+        (checkpoint.step, checkpoint.path, *checkpoint.files): checkpoint for checkpoint in versions
+    }
+    latest = [s for s in versions if newest[(s.step, s.path, *s.files)] is s]
+    return sorted(latest, key=lambda checkpoint: (checkpoint.step is None, checkpoint.step))
 
 
 def _unpaired(
     side: Literal["a", "b"],
-    left: list[Saved],
-    every: list[Saved],
+    left: list[CheckpointFiles],
+    every: list[CheckpointFiles],
     paired_steps: set[int | None],
-    doubtful_steps: set[int | None],
-) -> list[Unpaired]:
-    last_step = max((saved.step for saved in every if saved.step is not None), default=None)
+    ambiguous_steps: set[int | None],
+) -> list[UnpairedCheckpoint]:
+    """Describe the checkpoints `left` over, marking each that may be its side's final one."""
+    last_step = max(
+        (checkpoint.step for checkpoint in every if checkpoint.step is not None), default=None
+    )
+    newest = next((checkpoint for checkpoint in reversed(every) if not checkpoint.auxiliary), None)
 
-    newest = next((saved for saved in reversed(every) if not saved.beside_weights), None)
-
-    def is_last(saved: Saved) -> bool:
-        if saved.step in doubtful_steps & {None, last_step}:
+    def is_last(checkpoint: CheckpointFiles) -> bool:
+        if checkpoint.step in ambiguous_steps & {None, last_step}:
             return True
-        if saved.step is None:
-            return saved is newest
-        return saved.step == last_step and last_step not in paired_steps
+        if checkpoint.step is None:
+            return checkpoint is newest
+        return checkpoint.step == last_step and last_step not in paired_steps
 
-    return [Unpaired(side=side, step=s.step, path=str(s.path), last=is_last(s)) for s in left]
+    return [
+        UnpairedCheckpoint(side=side, step=s.step, path=str(s.path), last=is_last(s)) for s in left
+    ]
 
 
-class _Gone(Exception):
-    """The recorded bytes cannot be had."""
+class _GoneError(Exception):
+    """The recorded bytes are neither on disk nor in the store."""
 
 
 def compare_checkpoints(
-    a: tuple[Side, Saved], b: tuple[Side, Saved], fields: FieldFilter, on_progress: OnProgress
+    a: tuple[Side, CheckpointFiles],
+    b: tuple[Side, CheckpointFiles],
+    fields: FieldFilter,
+    on_progress: OnProgress,
 ) -> CheckpointComparison:
-    return _Pair(a, b, fields, on_progress).compare()
+    """Compare two checkpoints by hash, and look inside the files whose hashes differ."""
+    return _PairComparer(a, b, fields, on_progress).compare()
 
 
-class _Pair:
+class _PairComparer:
+    """Collects the differences of one pair of checkpoints."""
+
     def __init__(
         self,
-        a: tuple[Side, Saved],
-        b: tuple[Side, Saved],
+        a: tuple[Side, CheckpointFiles],
+        b: tuple[Side, CheckpointFiles],
         fields: FieldFilter,
         on_progress: OnProgress,
     ) -> None:
@@ -134,14 +143,14 @@ class _Pair:
         self._tensors: list[TensorDifference] = []
         self._values: list[Difference] = []
         self._compared = self._skipped = 0
-        self._gone: str | None = None
-        self._opaque: str | None = None
+        self._gone_reason: str | None = None
+        self._unreadable_reason: str | None = None
         self._shares_weights = False  # a file that may hold tensors has the same bytes in both
 
     def compare(self) -> CheckpointComparison:
         a, b = self._a, self._b
         names = sorted(a.files, key=lambda name: ("model" not in name, name))
-        pairs, only_a, only_b = pair_up(
+        pairs, only_a, only_b = _pair_by_keys(
             names, sorted(b.files), str, lambda n: os.path.splitext(n)[1]
         )
         if len(only_a) == len(only_b) == 1 and not pairs:
@@ -151,12 +160,12 @@ class _Pair:
             if a.files[name_a].sha256 != b.files[name_b].sha256:
                 identical = False
                 self._compare_files(name_a, name_b)
-            elif not name_a.lower().endswith(_NO_TENSORS):
+            elif not name_a.lower().endswith(_NO_TENSOR_SUFFIXES):
                 self._shares_weights = True
         for name in only_a:
-            self._note_file(name, a.files[name], None, "it is only in the first")
+            self._add_file_difference(name, a.files[name], None, "it is only in the first")
         for name in only_b:
-            self._note_file(name, None, b.files[name], "it is only in the second")
+            self._add_file_difference(name, None, b.files[name], "it is only in the second")
         self._values.sort(key=lambda value: not value.counts)
         outcome = "identical_bytes" if identical else self._outcome()
         return CheckpointComparison(
@@ -164,20 +173,20 @@ class _Pair:
             a=str(a.path),
             b=str(b.path),
             outcome=outcome,
-            hash_only=self._opaque or self._gone,
+            hash_only=self._unreadable_reason or self._gone_reason,
             tensors_compared=self._compared,
             tensors_differing=len(self._tensors),
-            tensors=self._tensors[:_LISTED],
+            tensors=self._tensors[:_MAX_LISTED],
             values_differing=len(self._values),
-            values=self._values[:_LISTED],
+            values=self._values[:_MAX_LISTED],
         )
 
-    def _outcome(self) -> Outcome:
-        if self._tensors or self._opaque or any(value.counts for value in self._values):
+    def _outcome(self) -> CheckpointOutcome:
+        if self._tensors or self._unreadable_reason or any(value.counts for value in self._values):
             return "different"
-        # With no tensor compared, only a lone file that has none can be said to agree.
+        # If no tensor was compared, only a single file that holds none can be said to agree.
         is_plain_file = "" in self._a.files and not self._skipped
-        if self._gone or not (self._compared or self._shares_weights or is_plain_file):
+        if self._gone_reason or not (self._compared or self._shares_weights or is_plain_file):
             return "undecided"
         return "identical_tensors"
 
@@ -185,32 +194,34 @@ class _Pair:
         file_a, file_b = self._a.files[name_a], self._b.files[name_b]
         try:
             with ExitStack() as stack:
-                stream_a, held_a = _read(*self._sides[0], name_a, stack)
-                stream_b, held_b = _read(*self._sides[1], name_b, stack)
-                self._compare_tensors(name_a, held_a, stream_a, held_b, stream_b)
-                self._compare_values(name_a, held_a, held_b)
-        except (_Gone, DamagedError) as error:
-            if name_a.lower().endswith(_NO_TENSORS):
-                self._note_file(name_a, file_a, file_b, str(error))
+                stream_a, values_a = _open_and_parse(*self._sides[0], name_a, stack)
+                stream_b, values_b = _open_and_parse(*self._sides[1], name_b, stack)
+                self._compare_tensors(name_a, values_a, stream_a, values_b, stream_b)
+                self._compare_values(name_a, values_a, values_b)
+        except (_GoneError, DamagedError) as error:
+            if name_a.lower().endswith(_NO_TENSOR_SUFFIXES):
+                self._add_file_difference(name_a, file_a, file_b, str(error))
             else:
-                self._gone = self._gone or str(error)
+                self._gone_reason = self._gone_reason or str(error)
         except (Torn, Unchecked) as error:
-            self._note_file(name_a, file_a, file_b, str(error))
+            self._add_file_difference(name_a, file_a, file_b, str(error))
 
-    def _note_file(self, name: str, a: File | None, b: File | None, why: str) -> None:
-        """A file that differs and cannot be looked into. Only text is sure to hold no weights."""
+    def _add_file_difference(
+        self, name: str, a: HashedFile | None, b: HashedFile | None, why: str
+    ) -> None:
+        """Add a differing file that cannot be parsed. It counts unless it cannot hold weights."""
         field = f"values.{name or self._a.path.name}"
-        counts = self._fields.counts(field, not name.lower().endswith(_NO_TENSORS))
+        counts = self._fields.counts(field, not name.lower().endswith(_NO_TENSOR_SUFFIXES))
         self._values.append(
             Difference(field=field, a=a and a.sha256, b=b and b.sha256, counts=counts)
         )
-        if counts and not self._opaque:
-            self._opaque = f"{name}: {why}" if name else why
+        if counts and not self._unreadable_reason:
+            self._unreadable_reason = f"{name}: {why}" if name else why
 
     def _compare_tensors(
         self, file: str, a: FileValues, stream_a: BinaryIO, b: FileValues, stream_b: BinaryIO
     ) -> None:
-        from guard.verify.tensors import compare_tensors  # numpy
+        from guard.verify.tensors import compare_tensors  # imports numpy, which is slow
 
         done_bytes, total_bytes = 0, stream_a.seek(0, os.SEEK_END)
 
@@ -219,6 +230,7 @@ class _Pair:
             done_bytes = min(done_bytes + count, total_bytes)
             self._on_progress(f"Comparing {file or self._a.path.name}", done_bytes, total_bytes)
 
+        # Tied weights are one view under several names, and are compared once.
         tied: dict[tuple[Tensor, Tensor], TensorDifference | None] = {}
         for name in a.tensors | b.tensors:
             if not self._fields.counts(f"tensors.{name}"):
@@ -241,10 +253,10 @@ class _Pair:
             self._tensors.append(structs.replace(found, name=name, file=file or None))
 
     def _compare_values(self, file: str, a: FileValues, b: FileValues) -> None:
-        # Paths, times and counters differ between runs that are the same in all that matters.
-        # But where there are no tensors, the values are the checkpoint.
+        # Paths, times and counters differ even between equivalent runs, so by default only the
+        # step counts. But in a checkpoint with no tensors, the values are all there is.
         is_plain = not file and not a.tensors and not b.tensors
-        is_all = is_plain and not self._a.beside_weights
+        values_count = is_plain and not self._a.auxiliary
         label = self._a.path.name if is_plain else file
         for name in a.values | b.values:
             first, second = a.values.get(name), b.values.get(name)
@@ -255,23 +267,25 @@ class _Pair:
             elif not same(first, second):
                 field = ".".join(filter(None, ("values", label, name)))
                 is_step = name in STEP_KEYS and None not in (first, second)
-                counts = self._fields.counts(field, is_all or is_step)
+                counts = self._fields.counts(field, values_count or is_step)
                 self._values.append(Difference(field=field, a=first, b=second, counts=counts))
 
 
-def _read(subject: Side, saved: Saved, name: str, stack: ExitStack) -> tuple[BinaryIO, FileValues]:
-    stream = subject.open(saved.files[name])
+def _open_and_parse(
+    side: Side, checkpoint: CheckpointFiles, name: str, stack: ExitStack
+) -> tuple[BinaryIO, FileValues]:
+    stream = side.open(checkpoint.files[name])
     if stream is None:
-        raise _Gone(f"that of {subject.label} is gone or overwritten, and not in the store")
+        raise _GoneError(f"that of {side.label} is gone or overwritten, and not in the store")
     stack.enter_context(stream)
-    return stream, read_values(stream, _labels(subject, saved, name))
+    return stream, read_values(stream, _distcp_names(side, checkpoint, name))
 
 
-def _labels(subject: Side, saved: Saved, name: str) -> dict[int, str]:
-    """A .distcp file's tensors are named in the .metadata beside it."""
+def _distcp_names(side: Side, checkpoint: CheckpointFiles, name: str) -> dict[int, str]:
+    """The names of a .distcp file's tensors, which are kept in the .metadata beside it."""
     folder, file = os.path.split(name)
-    metadata = saved.files.get(os.path.join(folder, ".metadata"))
-    if file.endswith(".distcp") and metadata and (stream := subject.open(metadata)):
+    metadata = checkpoint.files.get(os.path.join(folder, ".metadata"))
+    if file.endswith(".distcp") and metadata and (stream := side.open(metadata)):
         with stream, suppress(Torn, Unchecked):
             return read_item_names(stream).get(file, {})
     return {}

@@ -1,11 +1,10 @@
-"""Two subjects side by side, and the verdict on them.
+"""Compares two sides and reaches a verdict: the entry points of `guard verify` and `guard diff`.
 
-Verifying: each run against its own record, and then against the first.
+Verifying checks each run's files against its own record, and then compares each with the first.
 """
 
 import hashlib
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from guard.core import __version__, clock
@@ -16,40 +15,42 @@ from guard.runs.run import RunFolder
 from guard.verify.checkpoints import compare_checkpoints, pair_checkpoints
 from guard.verify.differences import (
     compare_inputs,
-    final_differences,
-    first_parting,
+    final_metric_differences,
+    first_metric_difference,
     shares_results,
 )
 from guard.verify.fields import FieldFilter
 from guard.verify.findings import (
     CheckpointComparison,
     Comparison,
-    Unpaired,
+    UnpairedCheckpoint,
     Verdict,
     VerifiedRun,
     VerifyReport,
 )
-from guard.verify.hashes import FileCheck, check_files, verify
+from guard.verify.hashes import FileCheck, check_files, check_run_files
 from guard.verify.plain_folders import read_plain_folder
 from guard.verify.sides import Side, last_checkpoint_of, side_named, side_of_run
 
-_AGREEING = ("identical_bytes", "identical_tensors", "identical_metrics")
+_AGREEING_VERDICTS = ("identical_bytes", "identical_tensors", "identical_metrics")
 
 
-def check_fields(fields: FieldFilter, subjects: list[Side]) -> None:
-    names = [name for subject in subjects for name in subject.inputs | subject.metrics]
-    fields.check(names, [root for subject in subjects for root in subject.fields])
+def check_fields(fields: FieldFilter, sides: list[Side]) -> None:
+    """Raise UsageError for a `--match` or `--ignore` pattern that fits none of the sides."""
+    names = [name for side in sides for name in side.inputs | side.metrics]
+    fields.check(names, [root for side in sides for root in side.fields])
 
 
 def compare(
     a: Side, b: Side, fields: FieldFilter, on_progress: OnProgress, *, with_diff: bool = False
 ) -> Comparison:
+    """Compare inputs, checkpoints and final metrics. `with_diff` adds the diff of the code."""
     inputs = compare_inputs(a, b, fields, with_diff=with_diff)
     pairs, unpaired = pair_checkpoints(a.checkpoints, b.checkpoints)
-    if a.lone and b.lone:
+    if a.is_single and b.is_single:
         pairs, unpaired = list(zip(a.checkpoints, b.checkpoints, strict=False)), []
     checkpoints = [compare_checkpoints((a, x), (b, y), fields, on_progress) for x, y in pairs]
-    metrics = final_differences(a, b, fields)
+    metrics = final_metric_differences(a, b, fields)
     if any(metric.counts and None not in (metric.a, metric.b) for metric in metrics):
         verdict = _verdict(checkpoints, unpaired, by_metrics="different")
     else:
@@ -57,16 +58,18 @@ def compare(
         verdict = _verdict(
             checkpoints, unpaired, "identical_metrics" if agree else "nothing_to_compare"
         )
-    if verdict in _AGREEING and (a.ends_unread or b.ends_unread):
+    if verdict in _AGREEING_VERDICTS and (a.last_is_unusable or b.last_is_unusable):
         verdict = "undecided"
-    ok = verdict in _AGREEING and not any(d.counts for d in inputs.differences + metrics)
+    ok = verdict in _AGREEING_VERDICTS and not any(d.counts for d in inputs.differences + metrics)
     return Comparison(
         a=a.label,
         b=b.label,
         ok=ok,
         verdict=verdict,
         first_difference=next((c for c in checkpoints if c.outcome == "different"), None),
-        first_metric_difference=None if ok or a.lone else first_parting(a, b, fields),
+        first_metric_difference=None
+        if ok or a.is_single
+        else first_metric_difference(a, b, fields),
         inputs=inputs.differences,
         metrics=metrics,
         checkpoints=checkpoints,
@@ -77,15 +80,15 @@ def compare(
 
 
 def _verdict(
-    checkpoints: list[CheckpointComparison], unpaired: list[Unpaired], by_metrics: Verdict
+    checkpoints: list[CheckpointComparison], unpaired: list[UnpairedCheckpoint], by_metrics: Verdict
 ) -> Verdict:
-    """On the checkpoints. The final metrics decide only where there are none to compare."""
+    """The verdict on the checkpoints, or `by_metrics` if no pair of them was compared."""
     outcomes = {checkpoint.outcome for checkpoint in checkpoints}
     if "different" in outcomes:
         return "different"
     if not checkpoints:
         return "undecided" if unpaired and by_metrics == "identical_metrics" else by_metrics
-    # A step that could not be looked into is vouched for by a later one that agrees.
+    # An undecided step is excused if the last step agrees.
     last_step = max((c.step for c in checkpoints if c.step is not None), default=None)
     at_the_end = (c.outcome for c in checkpoints if c.step in (None, last_step))
     if "undecided" in at_the_end or any(checkpoint.last for checkpoint in unpaired):
@@ -98,7 +101,7 @@ def diff_named(
 ) -> Comparison:
     """Compare two runs or checkpoints, named as `guard diff` takes them, with the code diff."""
     a, b = (side_named(runs_dir, name, on_progress) for name in (first, second))
-    if a.lone != b.lone:
+    if a.is_single != b.is_single:
         a, b = map(last_checkpoint_of, (a, b))
     check_fields(fields, [a, b])
     return compare(a, b, fields, on_progress, with_diff=True)
@@ -107,31 +110,33 @@ def diff_named(
 def verify_runs(
     runs: Sequence[RunFolder], fields: FieldFilter, on_progress: OnProgress
 ) -> VerifyReport:
+    """Check each run's files, and compare each run after the first with the first."""
     _refuse_repeats([run.path for run in runs])
-    subjects = [side_of_run(run) for run in runs]
-    check_fields(fields, subjects)
+    sides = [side_of_run(run) for run in runs]
+    check_fields(fields, sides)
     checked = []
-    for run, subject in zip(runs, subjects, strict=True):
-        assert subject.manifest
-        files = verify(run, subject.manifest, partial(on_progress, f"Verifying {run.id}"))
-        checked.append(_checked(subject, run.path, run.manifest_file, files))
-    return _report(subjects, checked, fields, on_progress)
+    for run, side in zip(runs, sides, strict=True):
+        assert side.manifest
+        files = check_run_files(run, side.manifest, on_progress)
+        checked.append(_verified_run(side, run.path, run.manifest_file, files))
+    return _report(sides, checked, fields, on_progress)
 
 
 def verify_folders(
     folders: Sequence[Path], record: str, fields: FieldFilter, on_progress: OnProgress
 ) -> VerifyReport:
+    """As `verify_runs`, for folders made without guard, each with a JSON file named `record`."""
     if Path(record).is_absolute():
         raise UsageError("--record takes the name that the record has in each folder, not a path")
     _refuse_repeats([real_path(folder) for folder in folders])
     records = [read_plain_folder(folder, record) for folder in folders]
-    subjects = [subject for subject, _ in records]
-    check_fields(fields, subjects)
+    sides = [side for side, _ in records]
+    check_fields(fields, sides)
     checked = []
-    for folder, (subject, hashes) in zip(map(Path.absolute, folders), records, strict=True):
-        files = check_files(folder, hashes, partial(on_progress, f"Verifying {subject.label}"))
-        checked.append(_checked(subject, folder, folder / record, files))
-    return _report(subjects, checked, fields, on_progress)
+    for folder, (side, hashes) in zip(map(Path.absolute, folders), records, strict=True):
+        files = check_files(folder, hashes, f"Verifying {side.label}", on_progress)
+        checked.append(_verified_run(side, folder, folder / record, files))
+    return _report(sides, checked, fields, on_progress)
 
 
 def _refuse_repeats(paths: list[Path]) -> None:
@@ -139,10 +144,11 @@ def _refuse_repeats(paths: list[Path]) -> None:
         raise UsageError(f"{repeated.name} is named twice, and agreeing with itself proves nothing")
 
 
-def _checked(subject: Side, folder: Path, record: Path, files: list[FileCheck]) -> VerifiedRun:
-    subject.hashes_now.update({folder / file.path: file.sha256 for file in files})
+def _verified_run(side: Side, folder: Path, record: Path, files: list[FileCheck]) -> VerifiedRun:
+    """Sum up a side's file checks, and cache their hashes so that no file is hashed twice."""
+    side.current_hashes.update({folder / file.path: file.sha256 for file in files})
     return VerifiedRun(
-        run_id=subject.label,
+        run_id=side.label,
         folder=str(folder),
         manifest=str(record),
         manifest_sha256=hashlib.sha256(record.read_bytes()).hexdigest(),
@@ -152,9 +158,9 @@ def _checked(subject: Side, folder: Path, record: Path, files: list[FileCheck]) 
 
 
 def _report(
-    subjects: list[Side], checked: list[VerifiedRun], fields: FieldFilter, on_progress: OnProgress
+    sides: list[Side], checked: list[VerifiedRun], fields: FieldFilter, on_progress: OnProgress
 ) -> VerifyReport:
-    comparisons = [compare(subjects[0], other, fields, on_progress) for other in subjects[1:]]
+    comparisons = [compare(sides[0], other, fields, on_progress) for other in sides[1:]]
     return VerifyReport(
         guard_version=__version__,
         created_at=clock.stamp(),

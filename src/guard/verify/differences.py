@@ -1,7 +1,4 @@
-"""How two runs' inputs differ, and which of the differences only say where they wrote.
-
-Which metrics are results, and the first step at which two runs logged different ones.
-"""
+"""Finds the differences between two sides' inputs and metrics, and which count by default."""
 
 import heapq
 import os
@@ -26,19 +23,19 @@ from guard.verify.fields import FieldFilter, same
 from guard.verify.findings import Difference, FirstMetricDifference
 from guard.verify.sides import Side
 
-_REVISION = ("code.commit", "code.uncommitted")
+_REVISION_FIELDS = ("code.commit", "code.uncommitted")
 _PLACEHOLDERS = ("{output_dir}", "{checkpoint}", "{run_id}")
 
-# A metric with one of these in its name tells of the machine, and differs on every run.
+# A metric with one of these words in its name measures the machine, and differs on every run.
 _SPEED_WORDS = {
     *("time", "runtime", "walltime", "timestamp", "duration", "elapsed", "eta", "latency"),
     *("s", "ms", "sec", "secs", "second", "seconds", "dt", "speed", "throughput", "fps", "mfu"),
     *("mem", "memory", "ram", "vram", "flos", "flops", "tflops"),
 }
 _COUNTERS = {"step", "global_step", "epoch", "iter", "iteration"}
-_MAX_UNANSWERED = 50_000  # values of one run that wait for the other's; it bounds the memory
+_MAX_UNMATCHED = 50_000  # values kept while the other run has not logged them; bounds the memory
 
-_Pending = OrderedDict[tuple[int, str], float]
+_Unmatched = OrderedDict[tuple[int, str], float]
 
 
 class InputFindings(Struct):
@@ -48,57 +45,63 @@ class InputFindings(Struct):
 
 
 def compare_inputs(a: Side, b: Side, fields: FieldFilter, *, with_diff: bool) -> InputFindings:
-    if not a.fields or not b.fields:  # a lone checkpoint has no inputs to differ in
+    """Compare code, config, seed, data, packages and hardware. Output paths do not count."""
+    if not a.fields or not b.fields:  # a checkpoint without a run has no inputs
         return InputFindings([], [])
     counted = a.fields | b.fields
 
     def by_default(name: str) -> bool:
-        is_place = name.startswith("config.") and all(_is_own_place(s, name) for s in (a, b))
-        return counted[name.partition(".")[0]] and not is_place
+        is_output = name.startswith("config.") and all(_is_output_setting(s, name) for s in (a, b))
+        return counted[name.partition(".")[0]] and not is_output
 
     differences = fields.differences(a.inputs, b.inputs, by_default)
-    found = InputFindings([d for d in differences if not _says_nothing(d, a, b)], [])
-    if a.run and b.run and any(d.field in _REVISION for d in differences):
+    found = InputFindings([d for d in differences if not _is_redundant(d, a, b)], [])
+    if a.run and b.run and any(d.field in _REVISION_FIELDS for d in differences):
         try:
             files, found.code_diff = _compare_code(a, b, fields, with_diff)
-            found.differences = files + [d for d in found.differences if d.field not in _REVISION]
+            found.differences = files + [
+                d for d in found.differences if d.field not in _REVISION_FIELDS
+            ]
         except GuardError as error:
             found.notes.append(f"the code could not be compared file by file: {error}")
     return found
 
 
-def _is_own_place(subject: Side, name: str) -> bool:
-    """Whether the setting, if it has it, only says where its own checkpoints are."""
-    value = subject.inputs.get(name)
+def _is_output_setting(side: Side, name: str) -> bool:
+    """Whether the setting is absent, or only says where this side writes its checkpoints."""
+    value = side.inputs.get(name)
     if not isinstance(value, str):
         return value is None
     if any(mark in value for mark in _PLACEHOLDERS):
         return True
-    cwd = Path(subject.manifest.cwd if subject.manifest else "").absolute()
+    cwd = Path(side.manifest.cwd if side.manifest else "").absolute()
     place = Path(os.path.normpath(cwd / os.path.expanduser(value)))
     if cwd.is_relative_to(place):
         return False
-    return any(saved.path.is_relative_to(place) for saved in subject.checkpoints) or bool(
-        subject.run and place.is_relative_to(subject.run.path)
+    return any(saved.path.is_relative_to(place) for saved in side.checkpoints) or bool(
+        side.run and place.is_relative_to(side.run.path)
     )
 
 
-def _says_nothing(difference: Difference, a: Side, b: Side) -> bool:
-    """The seed again, as a key of the config; or the same data under another name."""
+def _is_redundant(difference: Difference, a: Side, b: Side) -> bool:
+    """Whether it only repeats the seed as a config key, or is the same data under a new name."""
     name = difference.field
     if name.startswith("config.") and "seed" in name.lower():
         return (difference.a, difference.b) == (a.inputs.get("seed"), b.inputs.get("seed"))
-    return bool(a.run) and name.startswith("data.") and _data(a) == _data(b)
+    return bool(a.run) and name.startswith("data.") and _data_hashes(a) == _data_hashes(b)
 
 
-def _data(subject: Side) -> list[object]:
-    return [value for name, value in subject.inputs.items() if name.startswith("data.")]
+def _data_hashes(side: Side) -> list[object]:
+    return [value for name, value in side.inputs.items() if name.startswith("data.")]
 
 
 def _compare_code(
     a: Side, b: Side, fields: FieldFilter, with_diff: bool
 ) -> tuple[list[Difference], str | None]:
-    """By what the files held, so changes that were committed between the runs are no difference."""
+    """The files that differ between the two working trees, and their diff.
+
+    Contents are compared, not commits, so committing an edit between two runs makes no difference.
+    """
     assert a.run and a.manifest and b.run and b.manifest
     with TemporaryDirectory(prefix="guard-diff-") as folder:
         scratch = Scratch(Path(folder), root_of(a.manifest), root_of(b.manifest))
@@ -110,65 +113,68 @@ def _compare_code(
 
 
 def _changed_files(listing: list[str], fields: FieldFilter) -> Iterator[Difference]:
+    """Parse the output of `git diff-tree -z`."""
     for facts, path in zip(listing[::2], listing[1::2], strict=True):
         _, _, old, new, status = facts.split()
-        # A file that only one side has and that is not code is, as a rule, an earlier run's output.
+        # A file that is not code, and that only one side has, is usually an earlier run's output.
         counts = fields.counts(f"code.{path}", status not in "AD" or is_script(path))
         a, b = (blob if blob.strip("0") else None for blob in (old, new))
         yield Difference(field=f"code.{path}", a=a, b=b, counts=counts)
 
 
-def is_result(name: str) -> bool:
-    """`memory_acc` and `time_mae` are; `acc_time` is not."""
-    ends_as_one = any(map(names.is_result, names.words(name)[-1:]))
-    return "loss" in name.lower() or ends_as_one or _SPEED_WORDS.isdisjoint(words(name))
+def _counts_by_default(name: str) -> bool:
+    """Whether a metric is a result, not a speed or memory: `time_mae` is, `acc_time` is not."""
+    ends_as_result = any(map(names.is_result, names.words(name)[-1:]))
+    return "loss" in name.lower() or ends_as_result or _SPEED_WORDS.isdisjoint(words(name))
 
 
-def final_differences(a: Side, b: Side, fields: FieldFilter) -> list[Difference]:
+def final_metric_differences(a: Side, b: Side, fields: FieldFilter) -> list[Difference]:
     def by_default(name: str) -> bool:
-        return is_result(name) and not any(_is_of_one_attempt(s, name) for s in (a, b))
+        return _counts_by_default(name) and not any(
+            _covers_last_attempt_only(s, name) for s in (a, b)
+        )
 
     return fields.differences(a.metrics, b.metrics, by_default)
 
 
-def _is_of_one_attempt(subject: Side, name: str) -> bool:
-    """Hugging Face's closing `train_loss` leaves out the steps from before a resume."""
-    was_resumed = subject.manifest is not None and len(subject.manifest.attempts) > 1
-    is_closing = any(other.endswith("train_runtime") for other in subject.metrics)
+def _covers_last_attempt_only(side: Side, name: str) -> bool:
+    """Whether it is Hugging Face's final `train_loss`, which omits the steps before a resume."""
+    was_resumed = side.manifest is not None and len(side.manifest.attempts) > 1
+    is_closing = any(other.endswith("train_runtime") for other in side.metrics)
     return was_resumed and is_closing and name.endswith("train_loss")
 
 
 def shares_results(a: Side, b: Side, fields: FieldFilter) -> bool:
-    """Whether both have a final metric that counts, and says more than how long they ran."""
+    """Whether both have a final metric that counts and is not just a step or epoch counter."""
     return any(
-        fields.counts(name, is_result(name)) and name.partition(".")[2] not in _COUNTERS
+        fields.counts(name, _counts_by_default(name)) and name.partition(".")[2] not in _COUNTERS
         for name in a.metrics.keys() & b.metrics.keys()
     )
 
 
-def first_parting(a: Side, b: Side, fields: FieldFilter) -> FirstMetricDifference | None:
-    """Among the values that both logged at the same step."""
+def first_metric_difference(a: Side, b: Side, fields: FieldFilter) -> FirstMetricDifference | None:
+    """The earliest step at which both runs logged the same metric with different values."""
     if not a.run or not b.run:
         return None
-    counts = cache(lambda name: fields.counts(f"metrics.{name}", is_result(name)))
-    unanswered: tuple[_Pending, _Pending] = (OrderedDict(), OrderedDict())
+    counts = cache(lambda name: fields.counts(f"metrics.{name}", _counts_by_default(name)))
+    unmatched: tuple[_Unmatched, _Unmatched] = (OrderedDict(), OrderedDict())
     first: FirstMetricDifference | None = None
     for step, side, name, value in heapq.merge(
-        _logged(a.run, 0), _logged(b.run, 1), key=itemgetter(0)
+        _logged_values(a.run, 0), _logged_values(b.run, 1), key=itemgetter(0)
     ):
         if not counts(name) or (first and step >= first.step):
             continue
-        if (step, name) not in unanswered[1 - side]:
-            unanswered[side][step, name] = value
-            if len(unanswered[side]) > _MAX_UNANSWERED:
-                unanswered[side].popitem(last=False)
-        elif not same(other := unanswered[1 - side].pop((step, name)), value):
+        if (step, name) not in unmatched[1 - side]:
+            unmatched[side][step, name] = value
+            if len(unmatched[side]) > _MAX_UNMATCHED:
+                unmatched[side].popitem(last=False)
+        elif not same(other := unmatched[1 - side].pop((step, name)), value):
             values = (other, value) if side else (value, other)
             first = FirstMetricDifference(step=step, name=name, a=values[0], b=values[1])
     return first
 
 
-def _logged(run: RunFolder, side: int) -> Iterator[tuple[int, int, str, float]]:
+def _logged_values(run: RunFolder, side: int) -> Iterator[tuple[int, int, str, float]]:
     for point in read_history(run):
         if point.step is not None:
             yield from ((point.step, side, *entry) for entry in point.values.items())

@@ -1,4 +1,4 @@
-"""Which differences count: `--match` and `--ignore`, over fields with dotted names."""
+"""Decides which differences count, from `--match` and `--ignore`. Fields have dotted names."""
 
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -8,18 +8,22 @@ from fnmatch import fnmatchcase
 from guard.core.errors import UsageError
 from guard.verify.findings import Difference
 
-RESULTS = ("metrics", "tensors", "values")  # every other field is an input
+_RESULTS = ("metrics", "tensors", "values")  # every other field is an input
 
 
 class FieldFilter:
-    """Matching an input leaves out the other inputs; matching a metric, the other metrics."""
+    """The `--match` and `--ignore` patterns.
+
+    Fields fall into four groups: inputs, metrics, tensors and values. A `--match` excludes the
+    other fields of its own group, and leaves the other groups alone.
+    """
 
     def __init__(self, match: Iterable[str] = (), ignore: Iterable[str] = ()) -> None:
-        self.match, self.ignore = _listed(match), _listed(ignore)
+        self.match, self.ignore = _split_commas(match), _split_commas(ignore)
 
     def check(self, names: Collection[str], inputs: Collection[str]) -> None:
-        """Refuse a misspelled field, which would otherwise pass by having nothing to differ in."""
-        known = list(dict.fromkeys([*inputs, *RESULTS]))
+        """Refuse a misspelled pattern, which would match nothing and so let any runs pass."""
+        known = list(dict.fromkeys([*inputs, *_RESULTS]))
         for flag, patterns in (("--match", self.match), ("--ignore", self.ignore)):
             for pattern in patterns:
                 if _root(pattern) not in known:
@@ -32,18 +36,20 @@ class FieldFilter:
                 raise UsageError(f"--match {pattern}: none of the runs records it")
 
     def counts(self, name: str, by_default: bool = True) -> bool:
+        """Whether a difference in `name` makes runs disagree: `by_default`, unless overridden."""
         if any(_covers(pattern, name) for pattern in self.ignore):
             return False
-        rivals = [pattern for pattern in self.match if _group(pattern) == _group(name)]
-        if not rivals:
+        same_group = [pattern for pattern in self.match if _group(pattern) == _group(name)]
+        if not same_group:
             return by_default
-        covering = [pattern for pattern in rivals if _covers(pattern, name)]
+        covering = [pattern for pattern in same_group if _covers(pattern, name)]
         # `--match config` does not mean the output folder; `--match config.out` does.
         return any(by_default or p not in ("code", "config", "metrics") for p in covering)
 
     def differences(
         self, a: Mapping[str, object], b: Mapping[str, object], by_default: Callable[[str], bool]
     ) -> list[Difference]:
+        """The fields whose values differ between `a` and `b`."""
         return [
             Difference(
                 field=name, a=a.get(name), b=b.get(name), counts=self.counts(name, by_default(name))
@@ -54,7 +60,7 @@ class FieldFilter:
 
 
 def same(a: object, b: object) -> bool:
-    """As ==, but NaN is NaN, and a number is the same written as text, as safetensors has it."""
+    """Like ==, but NaN equals NaN, and a number equals its text, as safetensors stores it."""
     if isinstance(a, str) != isinstance(b, str):
         with suppress(ValueError):
             a, b = (float(side) if isinstance(side, str) else side for side in (a, b))
@@ -62,6 +68,7 @@ def same(a: object, b: object) -> bool:
 
 
 def flattened(name: str, value: object) -> Iterator[tuple[str, object]]:
+    """Each leaf of nested dicts that is not None, with its dotted name."""
     if isinstance(value, dict):
         for key, item in value.items():
             yield from flattened(f"{name}.{key}", item)
@@ -69,7 +76,7 @@ def flattened(name: str, value: object) -> Iterator[tuple[str, object]]:
         yield name, value
 
 
-def _listed(typed: Iterable[str]) -> list[str]:
+def _split_commas(typed: Iterable[str]) -> list[str]:
     return [part.strip() for text in typed for part in text.split(",") if part.strip()]
 
 
@@ -78,8 +85,9 @@ def _root(name: str) -> str:
 
 
 def _group(name: str) -> str:
-    return _root(name) if _root(name) in RESULTS else "inputs"
+    return _root(name) if _root(name) in _RESULTS else "inputs"
 
 
 def _covers(pattern: str, name: str) -> bool:
+    """Whether `pattern` is the field, a dotted prefix of it, or a glob that matches it."""
     return f"{name}.".startswith(f"{pattern}.") or fnmatchcase(name, pattern)

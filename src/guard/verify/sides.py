@@ -1,9 +1,4 @@
-"""What is compared: a run, a plain folder or a lone checkpoint, each in the same terms.
-
-A run of guard's as a subject of comparison.
-
-A folder made without guard, as its own JSON record describes it.
-"""
+"""Reads one side of a comparison from a run, or from a single checkpoint's file or folder."""
 
 import os
 import re
@@ -17,7 +12,7 @@ from guard.command.parse import parse_command
 from guard.core.errors import GuardError
 from guard.core.hashing import Changed, hash_file, hash_files
 from guard.core.paths import real_path
-from guard.core.progress import OnProgress
+from guard.core.progress import Meter, OnProgress
 from guard.core.text import plural
 from guard.formats.inspect import inspect_file
 from guard.launch.recorded_code import as_original
@@ -31,48 +26,51 @@ from guard.store import NotStoredError, Store
 from guard.supervisor.recovery import read_or_recover
 from guard.verify.fields import flattened
 
-_INPUTS = ("code", "config", "seed", "data", "packages", "hardware")
-_PARSED = (".yaml", ".yml", ".json", ".toml")  # compared key by key, so not by their hashes too
+_INPUT_KINDS = ("code", "config", "seed", "data", "packages", "hardware")
+# Configs of these types are compared key by key, and so not by hash as well.
+_PARSED_SUFFIXES = (".yaml", ".yml", ".json", ".toml")
 _PACKAGE = re.compile(r"^(.+?)==(\S+)(?:.*@(\w{40,}))?", re.MULTILINE)
 
 
-class File(NamedTuple):
+class HashedFile(NamedTuple):
     path: Path
     sha256: str
 
 
 @dataclass
-class Saved:
-    """One version of a checkpoint."""
+class CheckpointFiles:
+    """One version of a checkpoint, as the files and hashes to compare."""
 
     path: Path
     step: int | None
-    files: dict[str, File]  # by name within it; a lone file's is ""
-    beside_weights: bool = False  # such as training_args.bin: it has no tensors, and others do
+    files: dict[str, HashedFile]  # by name within it; "" if it is a single file
+    auxiliary: bool = False  # it has no tensors while others do, like training_args.bin
 
 
 @dataclass
 class Side:
+    """One of the two things that are compared: a run, a plain folder or a single checkpoint."""
+
     label: str
-    checkpoints: list[Saved]  # oldest first
+    checkpoints: list[CheckpointFiles]  # oldest first
     inputs: dict[str, object] = field(default_factory=dict)  # by dotted name
-    fields: dict[str, bool] = field(default_factory=dict)  # the inputs' roots: does each count?
+    fields: dict[str, bool] = field(default_factory=dict)  # input kind → counts by default
     metrics: dict[str, object] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    lone: bool = False  # one checkpoint was named, to be compared whatever its step
-    ends_unread: bool = False  # its last save is torn, missed or of unknown owner
+    is_single: bool = False  # it is one named checkpoint, which is compared whatever its step
+    last_is_unusable: bool = False  # its last save is torn, missed or of unknown owner
     run: RunFolder | None = None
     manifest: Manifest | None = None
-    hashes_now: dict[Path, str | None] = field(default_factory=dict)  # of the files read so far
+    current_hashes: dict[Path, str | None] = field(default_factory=dict)  # a cache
 
-    def open(self, file: File) -> BinaryIO | None:
-        """The very bytes that were recorded, from the disk or else the store."""
-        if file.path not in self.hashes_now:
+    def open(self, file: HashedFile) -> BinaryIO | None:
+        """Open the bytes with the recorded hash, on disk or in the store. None if they are gone."""
+        if file.path not in self.current_hashes:
             try:
-                self.hashes_now[file.path] = hash_file(file.path)
+                self.current_hashes[file.path] = hash_file(file.path)
             except (Changed, OSError):
-                self.hashes_now[file.path] = None
-        if self.hashes_now[file.path] == file.sha256:
+                self.current_hashes[file.path] = None
+        if self.current_hashes[file.path] == file.sha256:
             return file.path.open("rb")
         try:
             return Store(self.run.runs_dir).open(file.sha256) if self.run else None
@@ -80,44 +78,39 @@ class Side:
             return None
 
 
-def saved(run: RunFolder, checkpoint: Checkpoint) -> Saved:
+def _checkpoint_files(run: RunFolder, checkpoint: Checkpoint) -> CheckpointFiles:
     path = run.resolve(checkpoint.path)
-    files = {"": File(path, checkpoint.sha256 or "")}
+    files = {"": HashedFile(path, checkpoint.sha256 or "")}
     if checkpoint.files is not None:
-        files = {file.path: File(path / file.path, file.sha256) for file in checkpoint.files}
-    return Saved(path, checkpoint.step, files)
+        files = {file.path: HashedFile(path / file.path, file.sha256) for file in checkpoint.files}
+    return CheckpointFiles(path, checkpoint.step, files)
 
 
-def files_under(path: Path) -> dict[str, Path]:
-    """A folder's files by their names within it, or a lone file by the name ""."""
+def _files_under(path: Path) -> dict[str, Path]:
+    """A folder's files by relative name, or a single file under the name ""."""
     if not path.is_dir():
         return {"": path}
     found = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
     return {str(file.relative_to(path)): file for file in sorted(found) if file.is_file()}
 
 
-def hashed(path: Path, on_progress: OnProgress) -> dict[str, File]:
-    """The files of a checkpoint that no record describes."""
-    paths = files_under(path)
+def hash_checkpoint(path: Path, on_progress: OnProgress) -> dict[str, HashedFile]:
+    """Hash the file, or every file in the folder, for a checkpoint that has no record."""
+    paths = _files_under(path)
     if not paths:
         raise GuardError(f"{path} is an empty folder")
-    done_bytes, total_bytes = 0, sum(file.stat().st_size for file in paths.values())
-
-    def advance(count: int) -> None:
-        nonlocal done_bytes
-        done_bytes += count
-        on_progress(f"Hashing {path.name}", done_bytes, total_bytes)
-
-    hashes, files = hash_files(paths.values(), advance), {}
+    meter = Meter(on_progress, sum(file.stat().st_size for file in paths.values()))
+    hashes, files = hash_files(paths.values(), meter.counter(f"Hashing {path.name}")), {}
     for name, file in paths.items():
         outcome = hashes[file]
         if not isinstance(outcome, str):
             raise outcome if isinstance(outcome, OSError) else GuardError(str(outcome))
-        files[name] = File(file, outcome)
+        files[name] = HashedFile(file, outcome)
     return files
 
 
 def side_named(runs_dir: Path, name: str, on_progress: OnProgress) -> Side:
+    """The side that a `guard diff` argument names: a file, a folder, a RUN or a RUN@PICK."""
     if os.path.isfile(name) or _is_checkpoint_folder(runs_dir, name):
         return side_of_path(Path(name), on_progress)
     run, pick = find_run_and_pick(runs_dir, name)
@@ -125,7 +118,7 @@ def side_named(runs_dir: Path, name: str, on_progress: OnProgress) -> Side:
 
 
 def _is_checkpoint_folder(runs_dir: Path, name: str) -> bool:
-    """A run's name wins over a folder of the same name, which `./name` asks for."""
+    """Whether `name` is a folder and not a run. If it is both, `./name` means the folder."""
     if not os.path.isdir(name):
         return False
     try:
@@ -137,43 +130,45 @@ def _is_checkpoint_folder(runs_dir: Path, name: str) -> bool:
 
 
 def last_checkpoint_of(side: Side) -> Side:
-    if side.lone or not side.run:
+    """A whole run reduced to its last checkpoint. Any other side is returned as it is."""
+    if side.is_single or not side.run:
         return side
     return side_of_run(side.run, choose_checkpoint(side.run, "last"))
 
 
 def side_of_path(path: Path, on_progress: OnProgress) -> Side:
-    files = hashed(path.absolute(), on_progress)
+    files = hash_checkpoint(path.absolute(), on_progress)
     step = inspect_file(path).step if "" in files else None
-    checkpoint = Saved(path.absolute(), step, files)
-    return Side(str(path), [checkpoint], lone=True, hashes_now=dict(files.values()))
+    checkpoint = CheckpointFiles(path.absolute(), step, files)
+    return Side(str(path), [checkpoint], is_single=True, current_hashes=dict(files.values()))
 
 
 def side_of_run(run: RunFolder, only: Checkpoint | None = None) -> Side:
-    """With `only`, that one checkpoint stands for the run, and the final metrics do not."""
+    """The run as a side. With `only`, it has that one checkpoint and no final metrics."""
     manifest = read_or_recover(run)
     versions = [only] if only else recorded_checkpoints(run)
     usable = [c for c in versions if c.sha256 and c.state != "torn" and (only or c.owner == "run")]
     inputs = (pair for root in _inputs(run, manifest) for pair in flattened(*root))
-    checkpoints = [saved(run, checkpoint) for checkpoint in usable]
+    checkpoints = [_checkpoint_files(run, checkpoint) for checkpoint in usable]
     has_weights = any(c.role != "artifact" for c in usable)
     for checkpoint, recorded in zip(checkpoints, usable, strict=True):
-        checkpoint.beside_weights = has_weights and recorded.role == "artifact"
+        checkpoint.auxiliary = has_weights and recorded.role == "artifact"
     return Side(
         label=run.id,
         checkpoints=checkpoints,
         inputs={name: as_original(v) if isinstance(v, str) else v for name, v in inputs},
-        fields=dict.fromkeys(_INPUTS, True) | {"variables": False},
+        fields=dict.fromkeys(_INPUT_KINDS, True) | {"variables": False},
         metrics={} if only else dict(flattened("metrics", manifest.metrics)),
-        notes=[f"{run.id} {gap}" for gap in _gaps(manifest, len(versions) - len(usable))],
-        lone=only is not None,
-        ends_unread=_ends_unread(versions, usable),
+        notes=[f"{run.id} {caveat}" for caveat in _caveats(manifest, len(versions) - len(usable))],
+        is_single=only is not None,
+        last_is_unusable=_last_is_unusable(versions, usable),
         run=run,
         manifest=manifest,
     )
 
 
-def _ends_unread(versions: list[Checkpoint], usable: list[Checkpoint]) -> bool:
+def _last_is_unusable(versions: list[Checkpoint], usable: list[Checkpoint]) -> bool:
+    """Whether a checkpoint that cannot be compared comes after the last one that can."""
     numbers = {c.number for c in usable}
     last_step = max((c.step for c in usable if c.step is not None), default=-1)
     left_out = (c for c in versions if c.number not in numbers)
@@ -181,6 +176,7 @@ def _ends_unread(versions: list[Checkpoint], usable: list[Checkpoint]) -> bool:
 
 
 def _inputs(run: RunFolder, manifest: Manifest) -> Iterator[tuple[str, object]]:
+    """The run's inputs, as field names with values that may be nested."""
     env, hardware = manifest.env, manifest.hardware
     script = "".join(parse_command(manifest.command).programs[-1:])
     yield "code", {"script": os.path.basename(script), "commit": manifest.git_sha}
@@ -188,12 +184,14 @@ def _inputs(run: RunFolder, manifest: Manifest) -> Iterator[tuple[str, object]]:
     yield "config", manifest.config
     yield "seed", markers.recorded_seed(run.path) if manifest.seed is None else manifest.seed
     for entry in manifest.inputs:
-        if entry.kind == "config" and (entry.problem or not entry.path.lower().endswith(_PARSED)):
+        if entry.kind == "config" and (
+            entry.problem or not entry.path.lower().endswith(_PARSED_SUFFIXES)
+        ):
             yield f"config.{os.path.basename(entry.path)}", entry.sha256
     data = [entry for entry in manifest.inputs if entry.kind == "data"]
     names = [os.path.basename(entry.path) for entry in data]
     for index, (name, entry) in enumerate(zip(names, data, strict=True)):
-        yield f"data.{name}" + f".{index}" * (name in names[:index]), entry.sha256
+        yield f"data.{name}" + (f".{index}" if name in names[:index] else ""), entry.sha256
     yield "packages", _packages(run, manifest) | {"python": env.python_version}
     yield "hardware", {"cpu": hardware.cpu, "cpu_count": hardware.cpu_count}
     yield "hardware.gpus", [gpu.name for gpu in hardware.gpus] or None
@@ -205,15 +203,15 @@ def _packages(run: RunFolder, manifest: Manifest) -> dict[str, str | None]:
     env = manifest.env
     packages = {"torch": env.torch_version}
     if env.packages:
-        with suppress(OSError):  # the check of the run's own files tells of that
+        with suppress(OSError):  # the hash check reports a missing list
             listing = run.resolve(env.packages).read_text(errors="replace")
             for name, version, commit in _PACKAGE.findall(listing):
                 packages[name.lower()] = f"{version}@{commit}" if commit else version
     return packages | ({"torch": env.torch_version} if env.torch_version else {})
 
 
-def _gaps(manifest: Manifest, unusable: int) -> Iterator[str]:
-    """What the comparison cannot vouch for."""
+def _caveats(manifest: Manifest, unusable: int) -> Iterator[str]:
+    """What a comparison cannot show about this run. Each text follows the run's id."""
     if manifest.state in LIVE_STATES:
         yield "is still live, so this holds only for what it has done so far"
     elif manifest.state != "completed":

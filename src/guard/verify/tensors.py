@@ -1,4 +1,4 @@
-"""Two tensors, element by element, read a tile at a time so that memory stays flat.
+"""Compares two tensors element by element, a tile at a time so that memory use stays flat.
 
 Elements are equal when their bits are: a NaN equals the same NaN, and -0.0 is not 0.0.
 """
@@ -19,8 +19,8 @@ from guard.verify.findings import TensorDifference
 Array = NDArray[Any]
 
 _TILE_ELEMENTS = 1 << 18
-_CHEAP_GAP_ELEMENTS = 4096  # reading past this many costs about as much as one more read
-_BITS = {1: "u1", 2: "<u2", 4: "<u4", 8: "<u8", 16: "V16"}
+_CHEAP_GAP_ELEMENTS = 4096  # reading through a gap this long costs about as much as one more read
+_BITS_DTYPES = {1: "u1", 2: "<u2", 4: "<u4", 8: "<u8", 16: "V16"}
 # Bits of mantissa, and the exponent's bias.
 _FLOAT8 = {
     "float8_e4m3fn": (3, 7),
@@ -33,9 +33,11 @@ _FLOAT8 = {
 def compare_tensors(
     a: Tensor, file_a: BinaryIO, b: Tensor, file_b: BinaryIO, on_bytes: Callable[[int], None]
 ) -> TensorDifference | None:
-    """How they differ, or None if they do not."""
+    """How the tensors differ, or None if they are equal. `on_bytes` gets each tile's size."""
     if (a.dtype, a.shape) != (b.dtype, b.shape):
-        return TensorDifference(name=a.name, problem=f"{_kind(a)} against {_kind(b)}")
+        return TensorDifference(
+            name=a.name, problem=f"{_type_and_shape(a)} against {_type_and_shape(b)}"
+        )
     if _is_packed(a) or _is_packed(b):
         return compare_tensors(_as_bytes(a), file_a, _as_bytes(b), file_b, on_bytes)
     differing = non_finite = 0
@@ -62,12 +64,12 @@ def compare_tensors(
     )
 
 
-def _kind(tensor: Tensor) -> str:
+def _type_and_shape(tensor: Tensor) -> str:
     return f"{tensor.dtype}{list(tensor.shape)}"
 
 
 def _is_packed(tensor: Tensor) -> bool:
-    """Whether its elements are of no size that guard knows, such as half a byte."""
+    """Whether its elements have a size that guard cannot index, such as half a byte."""
     end_bytes = (tensor.storage_offset + _span(tensor)) * tensor.item_bytes
     return tensor.dtype not in ITEM_BYTES or (
         0 not in tensor.shape and end_bytes > tensor.size_bytes
@@ -80,11 +82,12 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 
 
 def _span(view: Tensor) -> int:
-    """Elements of the storage from the view's first to its last."""
+    """The number of storage elements from the view's first element to its last."""
     return 1 + sum((n - 1) * stride for n, stride in zip(view.shape, view.strides, strict=True))
 
 
 def _outer_axis(view: Tensor) -> int:
+    """The axis with the largest stride, among those longer than 1."""
     return max(range(len(view.shape)), key=lambda axis: (view.shape[axis] > 1, view.strides[axis]))
 
 
@@ -99,9 +102,10 @@ def _halves(view: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 
 
 def _tiles(a: Tensor, b: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Split both tensors alike into views of at most `_TILE_ELEMENTS`."""
     count = math.prod(a.shape)
     if count > _TILE_ELEMENTS:
-        # Where one is laid out across the other, square tiles keep the reads of both long.
+        # If one is transposed relative to the other, square tiles keep the reads of both long.
         axis = _outer_axis(a) if _outer_axis(a) == _outer_axis(b) else a.shape.index(max(a.shape))
         for halves in zip(_halves(a, axis), _halves(b, axis), strict=True):
             yield from _tiles(*halves)
@@ -119,11 +123,14 @@ def _read(view: Tensor, file: BinaryIO) -> Array:
     data = file.read(span * item_bytes)
     if len(data) < span * item_bytes:
         raise GuardError(f"a checkpoint shrank while its tensor {view.name} was read")
-    strides = [s * item_bytes * (n > 1) for n, s in zip(view.shape, view.strides, strict=True)]
-    return np.ndarray(view.shape or (1,), _BITS[item_bytes], data, strides=strides or None)
+    strides = [
+        s * item_bytes if n > 1 else 0 for n, s in zip(view.shape, view.strides, strict=True)
+    ]
+    return np.ndarray(view.shape or (1,), _BITS_DTYPES[item_bytes], data, strides=strides or None)
 
 
 def _distances(bits_a: Array, bits_b: Array, dtype: str) -> Array:
+    """The absolute difference of each pair of elements."""
     with np.errstate(all="ignore"):
         a, b = _numbers(bits_a, dtype), _numbers(bits_b, dtype)
         # Read as unsigned, the difference of two integers is exact even where it overflows.
@@ -136,6 +143,7 @@ def _distances(bits_a: Array, bits_b: Array, dtype: str) -> Array:
 
 
 def _numbers(bits: Array, dtype: str) -> Array:
+    """Decode raw bits of `dtype` as numbers that numpy can subtract."""
     if dtype.startswith("float8"):
         return np.asarray(_float8_values(dtype)[bits])
     if dtype == "bfloat16":
@@ -151,7 +159,7 @@ def _numbers(bits: Array, dtype: str) -> Array:
 
 @cache
 def _float8_values(dtype: str) -> Array:
-    """What each of the 256 codes stands for, with NaN for the infinities too."""
+    """The value of each of the 256 codes, with NaN for the infinities too."""
     codes = np.arange(256)
     if dtype == "float8_e8m0fnu":
         return np.where(codes == 255, np.nan, 2.0 ** (codes - 127))

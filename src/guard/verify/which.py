@@ -1,4 +1,4 @@
-"""The runs that recorded a file or folder with these very bytes, wherever it lies now."""
+"""Finds the runs that recorded a file or folder, by its hash, for `guard which`."""
 
 import os
 from collections.abc import Iterator
@@ -14,10 +14,12 @@ from guard.runs.lookup import all_runs
 from guard.runs.records import Checkpoint, CheckpointState
 from guard.runs.run import RecordError, RunFolder
 from guard.supervisor.recovery import read_or_recover
-from guard.verify.sides import hashed
+from guard.verify.sides import hash_checkpoint
 
 
 class FileOrigin(Struct, kw_only=True):
+    """A run and step that wrote the file. Its fields are the JSON of `guard which`."""
+
     run_id: str
     step: int | None = None
     path: str  # where the run wrote it
@@ -26,25 +28,26 @@ class FileOrigin(Struct, kw_only=True):
     owner_known: bool = True
 
 
-class Answer(NamedTuple):
-    makers: list[FileOrigin]
-    problems: list[str]  # with runs that could not be searched
+class OriginSearch(NamedTuple):
+    origins: list[FileOrigin]
+    problems: list[str]  # why some runs could not be searched
 
 
-def find_origins(runs_dir: Path, path: Path, on_progress: OnProgress) -> Answer:
-    hashes = {file.sha256 for file in hashed(path, on_progress).values()}
-    answer = Answer([], [])
+def find_origins(runs_dir: Path, path: Path, on_progress: OnProgress) -> OriginSearch:
+    hashes = {file.sha256 for file in hash_checkpoint(path, on_progress).values()}
+    search = OriginSearch([], [])
     for run in all_runs(runs_dir):
         # Parsing every record would take seconds among thousands of runs.
         if _mentions(run, hashes):
             try:
-                answer.makers.extend(_makers(run, hashes, is_folder=path.is_dir()))
+                search.origins.extend(_origins_in(run, hashes, is_folder=path.is_dir()))
             except RecordError as error:
-                answer.problems.append(str(error))
-    return answer
+                search.problems.append(str(error))
+    return search
 
 
 def _mentions(run: RunFolder, hashes: set[str]) -> bool:
+    """Whether one of the hashes occurs anywhere in the text of the run's records."""
     for file in (run.checkpoints_file, run.manifest_file):
         with suppress(OSError):
             text = file.read_bytes()
@@ -53,21 +56,21 @@ def _mentions(run: RunFolder, hashes: set[str]) -> bool:
     return False
 
 
-def _makers(run: RunFolder, hashes: set[str], *, is_folder: bool) -> Iterator[FileOrigin]:
-    """A folder must hold all of a checkpoint's files; a file may be any one of them."""
+def _origins_in(run: RunFolder, hashes: set[str], *, is_folder: bool) -> Iterator[FileOrigin]:
+    """The run's matches. A folder must hold all of a checkpoint's files; a file may be any one."""
     listed: set[str] = set()
     for checkpoint in recorded_checkpoints(run, read_or_recover(run)):
         files = file_hashes(checkpoint)
         listed.update(files)
         matching = [path for path, sha256 in files.items() if sha256 in hashes]
         if matching and (not is_folder or len(matching) == len(files)):
-            yield _maker(run, checkpoint, checkpoint.path if is_folder else matching[0])
+            yield _origin(run, checkpoint, checkpoint.path if is_folder else matching[0])
     for path, sha256 in run.read_manifest().artifact_hashes.items():
         if sha256 in hashes and path not in listed:
             yield FileOrigin(run_id=run.id, path=os.fspath(run.resolve(path)))
 
 
-def _maker(run: RunFolder, checkpoint: Checkpoint, path: str) -> FileOrigin:
+def _origin(run: RunFolder, checkpoint: Checkpoint, path: str) -> FileOrigin:
     return FileOrigin(
         run_id=run.id,
         step=checkpoint.step,

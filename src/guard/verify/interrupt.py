@@ -1,0 +1,144 @@
+"""`guard replay --interrupt`: kills a replay midway, and checks that it then really resumed."""
+
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from guard.core.clock import epoch_ns
+from guard.core.errors import GuardError
+from guard.launch.resume_point import resume_points
+from guard.launch.selection import describe
+from guard.metrics.history import read_all
+from guard.runs.checkpoints import files_of, read_checkpoints, recorded_checkpoints
+from guard.runs.records import Checkpoint
+from guard.runs.run import RunFolder
+from guard.supervisor.control import Reply
+from guard.supervisor.session import Session
+from guard.verify.findings import ResumeCheck, VerifyReport
+
+if TYPE_CHECKING:
+    from guard.supervisor.attempt import Outcome
+
+_LIVE_METRIC_SOURCES = ("output", "logged")
+_POLL_S = 0.01  # a small model can reach its end a fraction of a second after its first save
+_TOO_LATE = "it reached its end before it could be interrupted; give it longer between saves"
+
+
+def last_resume_step(original: RunFolder) -> int | None:
+    """The step of the run's last resume point. Raises GuardError if there is no earlier one."""
+    points = [
+        c for c in recorded_checkpoints(original) if c.role == "resume" or c.state == "missed"
+    ]
+    steps = {c.step for c in points if c.step != 0}
+    if (
+        not any(c.role == "resume" for c in points)
+        or (len(points) if None in steps else len(steps)) < 2
+    ):
+        raise GuardError(
+            f"{original.id} saved no checkpoint to resume from before its last, so there is "
+            "nowhere to interrupt it. Run it with more frequent saves that hold the optimizer."
+        )
+    return max((step for step in steps if step is not None), default=None)
+
+
+def _is_midway(checkpoint: Checkpoint, last: int | None) -> bool:
+    """Whether the replay could resume from `checkpoint` with training left to do."""
+    c = checkpoint
+    is_early = c.step is None or last is None or 0 < c.step < last
+    return c.role == "resume" and c.state == "intact" and c.owner == "run" and is_early
+
+
+class Interruption:
+    """Kills the replay's first attempt after a checkpoint, with no time to save."""
+
+    def __init__(self, session: Session, last_step: int | None) -> None:
+        self._session, self._last_step = session, last_step
+        self._killed, self._ended = threading.Event(), threading.Event()
+        self._watcher: threading.Thread | None = None
+        self._is_resumed = False
+
+    def watch(self, run: RunFolder) -> None:
+        """Start waiting for a checkpoint to kill it at. Does nothing for a later attempt."""
+        if self._watcher is None:
+            self._watcher = threading.Thread(target=self._kill_midway, args=(run,), daemon=True)
+            self._watcher.start()
+
+    def close(self) -> None:
+        self._ended.set()
+        if self._watcher:
+            self._watcher.join()
+
+    def should_resume(self, outcome: "Outcome") -> bool:
+        """Whether the first attempt was killed with some training left to do."""
+        self.close()
+        if self._killed.is_set():
+            self._is_resumed = _is_midway(resume_points(outcome.run)[0], self._last_step)
+        return self._is_resumed
+
+    def unproven(self, last: "Outcome") -> str | None:
+        """Why the replay did not test resuming, or None if it did or if it simply failed."""
+        is_completed = last.manifest.state == "completed"
+        if not self._is_resumed:
+            return _TOO_LATE if is_completed or self._killed.is_set() else None
+        if not is_completed:
+            return None
+        number = last.manifest.attempts[-1].resumed_from
+        start = next(c for c in recorded_checkpoints(last.run) if c.number == number)
+        return _why_unproven(last.run, start)
+
+    def _kill_midway(self, run: RunFolder) -> None:
+        size_bytes = 0
+        while not self._ended.wait(_POLL_S):
+            file = run.checkpoints_file
+            has_grown = file.exists() and size_bytes != (size_bytes := file.stat().st_size)
+            if has_grown and any(_is_midway(c, self._last_step) for c in read_checkpoints(run)):
+                self._session.console.info("interrupting the replay, as guard stop --now would.")
+                self._session.request("kill", self._on_reply)
+                return
+
+    def _on_reply(self, reply: Reply) -> None:
+        if reply.message == "stopping":
+            self._killed.set()
+
+
+def _why_unproven(replay: RunFolder, start: Checkpoint) -> str | None:
+    """Why agreement with the original would not show an exact resume from `start`, or None."""
+    later = [c for c in recorded_checkpoints(replay) if c.attempt > start.attempt]
+    if not later:
+        return f"it saved nothing after it was resumed from {describe(replay, start)}"
+    if start.step is not None and _started_over(replay, start, start.step):
+        return f"told to resume from step {start.step}, it seems to have started over"
+    return None
+
+
+def _started_over(replay: RunFolder, start: Checkpoint, step: int) -> bool:
+    """Whether the script ignored its checkpoint and trained from the beginning.
+
+    The comparison cannot tell: such a script ends with the same tensors as one that resumes well.
+    """
+    first_steps: dict[bool, int] = {}  # keyed by whether it was logged after the kill
+    for point in read_all(replay):
+        # Other sources, such as a trainer's own files, repeat the history from before the kill.
+        if point.step is not None and point.source in _LIVE_METRIC_SOURCES:
+            first_steps.setdefault(point.attempt > start.attempt, point.step)
+    if len(first_steps) == 2 and first_steps[False] < step - 1:
+        return first_steps[True] <= first_steps[False]
+    # The metrics do not tell, so go by its saves. One with unchanged bytes gets no new line in
+    # the ledger, so check modification times too.
+    resumed_ns = epoch_ns(replay.read_manifest().attempts[-1].started_at)
+    for c in recorded_checkpoints(replay):
+        if c.role == "resume" and c.step is not None and c.step <= step:
+            files = filter(Path.exists, files_of(replay, c)) if c.present else []
+            if c.attempt > start.attempt or any(f.stat().st_mtime_ns > resumed_ns for f in files):
+                return True
+    return False
+
+
+def add_resume_check(report: VerifyReport, replay: RunFolder, unproven: str | None) -> VerifyReport:
+    """The report with the result of `--interrupt`. An unproven resume makes it fail."""
+    number = replay.read_manifest().attempts[-1].resumed_from
+    step = next((c.step for c in recorded_checkpoints(replay) if c.number == number), None)
+    resume = ResumeCheck(from_step=step, unproven=unproven)
+    return replace(report, ok=report.ok and not unproven, resume=resume)
