@@ -57,16 +57,18 @@ class Scheduler:
         active = [pair for pair in started.values() if self._jobs.refresh(*pair)]
         self.holders = {uuid: e.run_id for e, s in active if not s.parked for uuid in s.cards}
         self._gpu_locks.keep_only({uuid for _, start in active for uuid in start.cards})
-        queued = entries[len(started) :]
+        queued = entries[len(started) :]  # the started jobs are listed first
         if not queued and not any(start.parked for _, start in active):
             self.waiting, self._recorded = {}, {}
             return False
+
         dependents = [entry for entry in queued if entry.after]
         dependencies = Dependencies(entries if dependents else [])
         obstacles = {entry.run_id: dependencies.obstacle(entry.after) for entry in dependents}
         ready = [e for e in queued if not obstacles.get(e.run_id) and self._seems_startable(e)]
         running = list(filter(None, (self._running_job(*pair, in_progress) for pair in active)))
         decided = self._plan(ready, running, {str(entry.run.path) for entry, _ in active})
+
         for run_id in decided.unpark:
             self._preemptor.unpark(*started[run_id])
         for run_id, for_whom in decided.park.items():
@@ -118,6 +120,7 @@ class Scheduler:
     def _plan(
         self, ready: list[QueueEntry], running: list[RunningJob], own_runs: set[str]
     ) -> Admissions:
+        """Read the GPUs and RAM, and plan. `own_runs` has the folders of the started jobs."""
         wants_cards = any(entry.gpus for entry in ready)
         scanned = self._scanner.scan().cards if wants_cards else []
         cards = [
