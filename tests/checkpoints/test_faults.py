@@ -1,4 +1,4 @@
-"""Carrying on from a ledger, and in sick surroundings."""
+"""Continuing from an existing ledger, and surviving full disks, deletions and clock changes."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ import pytest
 from guard.core import clock
 from guard.core.clock import epoch_ns
 from guard.runs.messages import CheckpointRecorded
-from guard.watch.window import Window
+from guard.watch.window import AttemptWindow
 
 from support.checkpoint_files import write_torch
 from support.tracking import next_moment
@@ -66,7 +66,7 @@ def test_recovery_neither_adopts_nor_blames_what_came_after_the_run(begin, cwd):
         ("ckpt.pt", "intact", False),
         ("unrecorded.pt", "intact", True),
     ]
-    assert run.troubles() == {}
+    assert run.warnings() == {}
 
 
 def test_a_deleted_run_folder_is_warned_of_and_not_made_again(begin, cwd):
@@ -85,7 +85,7 @@ def test_a_deleted_run_folder_is_warned_of_and_not_made_again(begin, cwd):
         False,
         False,
     ]
-    assert list(run.troubles()) == ["checkpoint_records"]
+    assert list(run.warnings()) == ["checkpoint_records"]
     assert not run.folder.runs_dir.exists()
 
 
@@ -117,7 +117,7 @@ def test_lines_that_a_full_disk_refused_are_written_when_there_is_room(begin, na
         report()
     """
     outcome = run.in_namespace(small_disk, code)
-    assert outcome == {"troubles": ["checkpoint_records"], "recorded": ["b.pt"]}
+    assert outcome == {"warnings": ["checkpoint_records"], "recorded": ["b.pt"]}
 
 
 @pytest.mark.parametrize("allowance", ["max_inotify_watches", "max_inotify_instances"])
@@ -131,7 +131,7 @@ def test_without_inotify_scans_find_checkpoints(begin, namespaces, allowance):
         report()
     """
     outcome = begin().in_namespace(f"echo 0 > /proc/sys/user/{allowance}", code)
-    assert outcome == {"troubles": ["inotify"], "recorded": ["a.pt"]}
+    assert outcome == {"warnings": ["inotify"], "recorded": ["a.pt"]}
 
 
 def test_a_checkpoint_whose_events_overflowed_is_found(begin, cwd):
@@ -142,7 +142,7 @@ def test_a_checkpoint_whose_events_overflowed_is_found(begin, cwd):
         from guard.checkpoints.tracker import Tracker
         from guard.runs.run import RunFolder
         run = RunFolder(Path({str(run.folder.path)!r}))
-        def notify(notice, first=threading.Lock()):
+        def notify(message, first=threading.Lock()):
             if first.acquire(blocking=False):
                 pause()
                 print(flush=True)
@@ -159,14 +159,14 @@ def test_a_checkpoint_whose_events_overflowed_is_found(begin, cwd):
 
 def test_saves_count_after_the_clock_is_set_back_but_earlier_files_do_not():
     start_ns = epoch_ns("2026-01-01T12:00:00Z")
-    window = Window("2026-01-01T12:00:00Z", None)
-    assert not window.follow(start_ns + SECOND_NS, 0)
-    assert not window.follow(start_ns + 7200 * SECOND_NS, SECOND_NS)
+    window = AttemptWindow("2026-01-01T12:00:00Z", None)
+    assert not window.read_clocks(start_ns + SECOND_NS, 0)
+    assert not window.read_clocks(start_ns + 7200 * SECOND_NS, SECOND_NS)
     now_ns = start_ns - 3600 * SECOND_NS
-    assert window.follow(now_ns, 6 * SECOND_NS)
+    assert window.read_clocks(now_ns, 6 * SECOND_NS)
     offsets_s = {-60: False, -3: True, 600: False, 3601: True}
     times_ns = {offset_s: now_ns + offset_s * SECOND_NS for offset_s in offsets_s}
-    assert {offset_s: window.holds(ns, ns) for offset_s, ns in times_ns.items()} == offsets_s
+    assert {offset_s: window.contains(ns, ns) for offset_s, ns in times_ns.items()} == offsets_s
 
 
 def test_a_run_that_began_in_what_is_now_the_future_keeps_its_checkpoints(begin, cwd):
@@ -189,7 +189,7 @@ def test_memory_is_flat_over_ten_thousand_checkpoints(begin, cwd):
         for path in paths:
             path.unlink()
         wait_for(lambda: len(run.sent(CheckpointRecorded)) == 200)
-        run.notices.clear()
+        run.messages.clear()
         ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/guard/*")])
         held_bytes.append(sum(trace.size for trace in ours.traces))
     tracemalloc.stop()

@@ -1,6 +1,6 @@
 import pytest
 
-from guard.checkpoints.grouping import DiskState, Stamp
+from guard.checkpoints.grouping import DiskState, FileStamp
 from guard.checkpoints.pending import PendingSave
 from guard.core.units import GIB, KIB
 
@@ -17,6 +17,6 @@ from guard.core.units import GIB, KIB
     ],
 )
 def test_a_save_does_not_stay_under_way_for_ever(name, size_bytes, age_s, idle_s, under_way):
-    snapshot = DiskState({name: Stamp(1, size_bytes, 0)}, 0)
-    save = PendingSave(snapshot=snapshot, first_seen_s=0, changed_s=age_s - idle_s)
+    on_disk = DiskState({name: FileStamp(1, size_bytes, 0)}, 0)
+    save = PendingSave(on_disk=on_disk, first_seen_s=0, changed_s=age_s - idle_s)
     assert save.is_under_way(age_s) == under_way

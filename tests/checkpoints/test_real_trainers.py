@@ -1,4 +1,4 @@
-"""What guard takes to be true of trainers, against the trainers themselves."""
+"""guard's assumptions about how frameworks save, checked against the real frameworks."""
 
 import pytest
 

@@ -18,7 +18,7 @@ def run(project):
 
 
 def catch_up(run):
-    """The numbers of the checkpoints that are then held, and the troubles on the way."""
+    """The numbers of the checkpoints that are then held, and the warnings sent."""
     notices = []
     Retention(run, run.read_manifest(), notices.append).catch_up()
     held = [hold.checkpoint.number for hold in Store(run.runs_dir).holds(run)]
@@ -54,7 +54,7 @@ def test_old_weights_are_not_held_beside_later_resume_points(run):
 
 
 @pytest.mark.parametrize("fate", [{"present": False}, {"state": "torn"}])
-def test_the_copy_of_a_folder_outlasts_a_later_form_that_was_never_stored(run, fate):
+def test_the_copy_of_a_folder_outlasts_a_later_version_that_was_never_stored(run, fate):
     save(run.output_dir / "ckpt/model.safetensors", model_bytes(1))
     first = record(run, run.output_dir / "ckpt", 1, sha256="1" * 64)
     assert catch_up(run) == ([1], [])
@@ -82,5 +82,5 @@ def test_a_damaged_record_of_someone_elses_does_not_stop_the_copies(run):
     flip_bit(store.path / "index", -5)
     write(run, "3.pt", 3)
     write(run, "4.pt", 4, role="weights")
-    held, troubles = catch_up(run)
-    assert (held, "fsck" in troubles[0].message) == ([3, 4], True)
+    held, warnings = catch_up(run)
+    assert (held, "fsck" in warnings[0].message) == ([3, 4], True)

@@ -31,10 +31,10 @@ def make_old(path):
 def test_an_appended_line_is_in_both_files_as_strict_json(project):
     run = start_run(project)
     log(run, {"step": 1, "loss": 0.5}, {"step": 2, "loss": math.nan, "val": {"acc": 1}, "time": 3})
-    heard = collect(run)
+    reported = collect(run)
     first, second = project.record("metrics.jsonl", run.path)
     assert (first["step"], first["loss"], second["loss"]) == (1, 0.5, "NaN")
-    assert latest(run) == heard.last == {"step": 2, "loss": "NaN", "val/acc": 1, "time_": 3}
+    assert latest(run) == reported.last == {"step": 2, "loss": "NaN", "val/acc": 1, "time_": 3}
 
 
 def test_a_bad_line_is_named_and_costs_no_other(project):
@@ -43,17 +43,17 @@ def test_a_bad_line_is_named_and_costs_no_other(project):
         '\ufeff{"step": 1, "loss": 0.5}\r\n\r\n{oops\n[1]\n{"Step": 2, "loss": "0.4", "token": 7}'
     )
     append(run.logged_metrics_file(1), text)
-    (trouble,) = collect(run).troubles
+    (trouble,) = collect(run).warnings
     assert "not a JSON object" in trouble
     assert series(run) == [(1, 0.5), (2, 0.4)]
     assert latest(run) == {"step": 2, "loss": 0.4}
 
 
-def test_a_script_that_overwrites_its_metrics_file_is_still_heard(project):
+def test_a_script_that_overwrites_its_metrics_file_is_still_read(project):
     run = start_run(project)
-    with collecting(run) as heard:
+    with collecting(run) as reported:
         log(run, {"step": 1, "loss": 0.5})
-        wait_for(lambda: heard.last)
+        wait_for(lambda: reported.last)
         run.logged_metrics_file(1).write_text('{"step": 2, "loss": 0.4}\n')
     assert series(run) == [(1, 0.5), (2, 0.4)]
 
@@ -62,9 +62,9 @@ def test_countless_names_are_bounded_and_the_loss_is_still_shown(project):
     run = start_run(project)
     log(run, {f"layer{n}": n for n in range(500)} | {"loss": 0.5})
     log(run, {f"other{n}": n for n in range(600)})
-    heard = collect(run)
-    assert (len(heard.last), heard.last["loss"], len(latest(run))) == (48, 0.5, 1000)
-    assert "first 1000" in heard.troubles[0]
+    reported = collect(run)
+    assert (len(reported.last), reported.last["loss"], len(latest(run))) == (48, 0.5, 1000)
+    assert "first 1000" in reported.warnings[0]
 
 
 def test_tensorboard_scalars_are_read_and_its_other_events_are_not(project):
@@ -79,7 +79,7 @@ def test_tensorboard_scalars_are_read_and_its_other_events_are_not(project):
         board.add_scalar("exact", 1 / 3, 3, new_style=True, double_precision=True)
         board.add_scalars("acc", {"a": 0.5, "b": 0.75}, 3)
         board.add_scalar("hp_metric", -1)
-    assert collect(run).troubles == []
+    assert collect(run).warnings == []
     assert series(run, "Loss/train") == [(1, 0.1), (2**40, 0.0)]
     expected = {"step": 2**40, "Loss/train": 0.0, "exact": 1 / 3, "acc/a": 0.5, "acc/b": 0.75}
     assert latest(run) == expected
@@ -92,12 +92,12 @@ def test_half_an_event_waits_for_its_other_half_and_damage_is_named(project, tmp
             board.add_scalar("loss", 1 / step, step)
     (written,) = (tmp_path / "elsewhere").iterdir()
     data, path = written.read_bytes(), run.output_dir / written.name
-    with collecting(run) as heard:
+    with collecting(run) as reported:
         append(path, data[:-9])
-        wait_for(lambda: heard.last == {"step": 1, "loss": 1.0})
+        wait_for(lambda: reported.last == {"step": 1, "loss": 1.0})
         append(path, data[-9:] + bytes(64))
     assert series(run) == [(1, 1.0), (2, 0.5)]
-    assert f"damaged at byte {len(data)}" in heard.troubles[0]
+    assert f"damaged at byte {len(data)}" in reported.warnings[0]
 
 
 def test_ranks_that_each_write_an_event_file_are_not_doubled(project):
@@ -115,12 +115,12 @@ def test_lightnings_rewrite_for_a_new_column_repeats_no_row(project):
 
     run = start_run(project)
     logger = CSVLogger(project.path, flush_logs_every_n_steps=1)
-    with collecting(run) as heard:
+    with collecting(run) as reported:
         logger.log_metrics({"loss": 0.5}, 1)
         logger.log_metrics({"loss": 0.4}, 2)
-        wait_for(lambda: heard.last.get("step") == 2)
+        wait_for(lambda: reported.last.get("step") == 2)
         logger.log_metrics({"acc": 0.75}, 2)
-        wait_for(lambda: "acc" in heard.last)
+        wait_for(lambda: "acc" in reported.last)
         logger.log_metrics({"loss": 0.3}, 3)
     assert series(run) == [(1, 0.5), (2, 0.4), (3, 0.3)]
     assert series(run, "acc") == [(2, 0.75)]
@@ -140,7 +140,7 @@ def test_lightnings_rewrite_for_a_new_column_repeats_no_row(project):
 def test_a_table_reads_the_same_however_it_is_saved(project, text):
     run = start_run(project)
     append(project.path / "runs/detect/train/results.csv", text)
-    assert collect(run).troubles == []
+    assert collect(run).warnings == []
     assert series(run) == [(10, 0.5), (20, 0.25)]
 
 
@@ -163,18 +163,18 @@ def test_only_the_rows_that_this_run_adds_to_an_old_table_are_its_own(project):
         append(project.path / name, "step,loss\n1,nan\n")
         make_old(project.path / name)
     run = start_run(project)
-    with collecting(run) as heard:
-        wait_for(lambda: heard.looks > 1)
+    with collecting(run) as reported:
+        wait_for(lambda: reported.polls > 1)
         append(project.path / "log.csv", "1,0.5\n")
-    assert (series(run), heard.diverged) == ([(1, 0.5)], [])
+    assert (series(run), reported.diverged) == ([(1, 0.5)], [])
 
 
 def test_a_rerun_that_writes_the_very_same_table_is_recorded(project):
     append(project.path / "log.csv", CLEAN)
     make_old(project.path / "log.csv")
     run = start_run(project)
-    with collecting(run) as heard:
-        wait_for(lambda: heard.looks > 1)
+    with collecting(run) as reported:
+        wait_for(lambda: reported.polls > 1)
         (project.path / "log.csv").write_text(CLEAN)
     assert series(run) == [(10, 0.5), (20, 0.25)]
 
@@ -182,9 +182,9 @@ def test_a_rerun_that_writes_the_very_same_table_is_recorded(project):
 def test_each_saved_trainer_state_adds_only_its_new_entries(project):
     run = start_run(project, "--output_dir", "m")
     entries = [{"step": 1, "loss": 0.5}, {"step": 1, "eval_loss": 0.7}, {"step": 2, "loss": 0.4}]
-    with collecting(run) as heard:
+    with collecting(run) as reported:
         save_state(project.path / "m/checkpoint-1", *entries[:2])
-        wait_for(lambda: heard.last)
+        wait_for(lambda: reported.last)
         save_state(project.path / "m/checkpoint-2", *entries)
     assert (series(run), series(run, "eval_loss")) == ([(1, 0.5), (2, 0.4)], [(1, 0.7)])
 
@@ -217,9 +217,9 @@ def test_runs_side_by_side_take_only_their_own_logs(project):
     append(project.path / "exp/b/metrics.csv", "step,loss\n2,nan\n")
     append(project.path / "logs/metrics.csv", "step,acc\n3,0.1\n")
     append(second.output_dir / "metrics.csv", "step,f1\n4,0.1\n")
-    heard = collect(first)
-    assert (latest(first), heard.diverged) == ({"step": 1, "loss": 0.5}, [])
-    assert "logs/metrics.csv may be another run's" in heard.troubles[0]
+    reported = collect(first)
+    assert (latest(first), reported.diverged) == ({"step": 1, "loss": 0.5}, [])
+    assert "logs/metrics.csv may be another run's" in reported.warnings[0]
 
 
 def test_a_log_beside_a_runs_checkpoints_is_that_runs(project):
@@ -242,5 +242,5 @@ def test_an_event_file_is_the_runs_whose_process_it_is_named_after(project, writ
         (path,) = (project.path / "runs").iterdir()
         path.rename(path.with_name(f"events.out.tfevents.1.host.lan.{process.pid}.0"))
         wait_for(lambda: procfs.environment(process.pid) == variables)
-        assert collect(run).troubles == []
+        assert collect(run).warnings == []
     assert series(run) == [(1, 0.5)] * writer_is_ours

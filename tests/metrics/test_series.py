@@ -27,13 +27,13 @@ def save(run, step):
 
 def test_a_value_that_is_printed_and_later_logged_is_recorded_once_and_exactly(project):
     run = start_run(project)
-    with collecting(run) as heard:
+    with collecting(run) as reported:
         append(run.log_file, "step=1 loss=0.33\nstep=2 loss=0.17 acc=0.5\n")
-        wait_for(lambda: heard.last.get("step") == 2)
+        wait_for(lambda: reported.last.get("step") == 2)
         append(run.output_dir / "metrics.csv", "step,train/loss\n1,0.3333\n2,0.1667\n")
-        wait_for(lambda: "train/loss" in heard.last)
+        wait_for(lambda: "train/loss" in reported.last)
         append(run.log_file, "step=3 loss=0.11\n")
-        wait_for(lambda: heard.last == {"step": 3, "train/loss": 0.11, "acc": 0.5})
+        wait_for(lambda: reported.last == {"step": 3, "train/loss": 0.11, "acc": 0.5})
     assert series(run, "train/loss") == [(1, 0.3333), (2, 0.1667), (3, 0.11)]
     assert (series(run, "loss"), series(run, "acc")) == ([], [(2, 0.5)])
 
@@ -62,14 +62,14 @@ def test_a_collector_that_is_started_again_reads_nothing_twice(project):
 
 def test_metrics_that_cannot_be_written_are_still_reported_and_are_written_later(project):
     run = start_run(project)
-    with collecting(run) as heard:
-        wait_for(lambda: heard.looks)
+    with collecting(run) as reported:
+        wait_for(lambda: reported.polls)
         run.metrics_file.mkdir()
         log(run, {"step": 1, "loss": 0.5})
-        wait_for(lambda: heard.last)
+        wait_for(lambda: reported.last)
         run.metrics_file.rmdir()
     assert series(run) == [(1, 0.5)]
-    assert len(heard.troubles) == 1
+    assert len(reported.warnings) == 1
 
 
 @pytest.mark.parametrize(
@@ -117,11 +117,11 @@ def test_a_resume_supersedes_what_came_after_its_checkpoint(project):
     append(run.log_file, "step=4 loss=nan\n")
     assert collect(run).diverged
     resume(run, checkpoint)
-    with collecting(run) as heard:
-        assert wait_for(lambda: heard.last) == {"step": 2, "loss": 0.5, "val_loss": 0.7}
-        assert latest(run) == heard.last
+    with collecting(run) as reported:
+        assert wait_for(lambda: reported.last) == {"step": 2, "loss": 0.5, "val_loss": 0.7}
+        assert latest(run) == reported.last
         train(run, [3], 0.25)
-    assert (series(run), heard.diverged) == ([(1, 0.5), (2, 0.5), (3, 0.25)], [])
+    assert (series(run), reported.diverged) == ([(1, 0.5), (2, 0.5), (3, 0.25)], [])
     lines = project.record("metrics.jsonl", run.path)
     assert [line["step"] for line in lines if line.get("superseded")] == [4, 3, 4]
 

@@ -76,9 +76,9 @@ def test_a_bar_that_is_drawn_again_adds_nothing(project):
 
 def test_a_line_is_read_whole_though_the_log_is_rotated_in_the_middle_of_it(project):
     run = start_run(project)
-    with collecting(run) as heard:
+    with collecting(run) as reported:
         append(run.log_file, "step=1 loss=0.9\nstep=2 loss=0.")
-        wait_for(lambda: heard.last)
+        wait_for(lambda: reported.last)
         append(run.log_file, "8\nstep=3 loss=0.")
         run.log_file.rename(run.older_log_file)
         append(run.log_file, "75\nstep=4 loss=0.6")
@@ -88,15 +88,15 @@ def test_a_line_is_read_whole_though_the_log_is_rotated_in_the_middle_of_it(proj
 def test_of_a_flood_the_newest_lines_are_read_and_the_user_is_told(project):
     run = start_run(project)
     append(run.log_file, "".join(f"step={n} loss={n}.5\n" for n in range(200_000)))
-    heard = collect(run)
+    reported = collect(run)
     assert latest(run) == {"step": 199_999, "loss": 199_999.5}
     assert len(series(run)) < 5000
     assert all(loss == step + 0.5 for step, loss in series(run))
-    assert "grows too fast" in heard.troubles[0]
+    assert "grows too fast" in reported.warnings[0]
 
 
 def test_binary_output_with_no_line_breaks_hides_nothing_after_it(project):
     run = start_run(project)
     append(run.log_file, b"loss\xff\x00=" * 50_000 + b"\nloss=0.5\n")
-    assert collect(run).troubles == []
+    assert collect(run).warnings == []
     assert latest(run) == {"loss": 0.5}

@@ -15,7 +15,7 @@ from support.records import make_run, update
 
 
 def start_run(project, *arguments, name="train"):
-    """A live run that began just now, whose short stall timeout has the collector look often."""
+    """A live run that began just now, whose short stall timeout makes the collector poll often."""
     run = make_run(project, name, "running", limits=Limits(stall_timeout_s=0.4))
     run.output_dir.mkdir()
     run.lock_file.touch()
@@ -55,10 +55,12 @@ def latest(run):
     return json.loads((run.path / "metrics.json").read_text())
 
 
-class Heard:
+class Reported:
+    """What the collector passed to its callbacks."""
+
     def __init__(self):
-        self.metrics, self.diverged, self.troubles = [], [], []
-        self.looks = 0
+        self.metrics, self.diverged, self.warnings = [], [], []
+        self.polls = 0
 
     @property
     def last(self):
@@ -67,24 +69,24 @@ class Heard:
 
 @contextmanager
 def collecting(run, folders=()):
-    heard = Heard()
+    reported = Reported()
 
     def known_folders():
-        heard.looks += 1
+        reported.polls += 1
         return list(map(str, folders))
 
     collector = Collector(
         run,
         run.read_manifest(),
         folders=known_folders,
-        on_metrics=heard.metrics.append,
-        on_diverged=heard.diverged.append,
-        on_warning=lambda kind, message: heard.troubles.append(message),
+        on_metrics=reported.metrics.append,
+        on_diverged=reported.diverged.append,
+        on_warning=lambda kind, message: reported.warnings.append(message),
     )
     thread = threading.Thread(target=collector.run)
     thread.start()
     try:
-        yield heard
+        yield reported
     finally:
         collector.finish()
         thread.join()
@@ -92,5 +94,5 @@ def collecting(run, folders=()):
 
 def collect(run, folders=()):
     """Read everything once, as at the end of a run."""
-    with collecting(run, folders) as heard:
-        return heard
+    with collecting(run, folders) as reported:
+        return reported

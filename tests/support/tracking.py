@@ -1,4 +1,4 @@
-"""A run's checkpoint tracker on a thread of the test's, with real processes to write for it."""
+"""A run's checkpoint tracker on a thread, with real processes that write checkpoints."""
 
 import json
 import os
@@ -61,7 +61,7 @@ class Run:
         self.cwd = cwd
         self.folder = RunFolder(cwd / "guard-runs" / f"20260101-000000__{name}__nogit")
         self.folder.output_dir.mkdir(parents=True)
-        self.notices = []
+        self.messages = []
         self.writers = []
         self._thread = None
         self.manifest = Manifest(
@@ -91,12 +91,12 @@ class Run:
         return self.writers[-1]
 
     def track(self):
-        """Start the tracker, and wait for its first look."""
+        """Start the tracker, and wait for its first message."""
         self.tracker = self._tracker()
-        count = len(self.notices)
+        count = len(self.messages)
         self._thread = threading.Thread(target=self.tracker.run, daemon=True)
         self._thread.start()
-        wait_for(lambda: len(self.notices) > count)
+        wait_for(lambda: len(self.messages) > count)
         return self
 
     def finish(self, until=None):
@@ -110,7 +110,7 @@ class Run:
             tracker = self._tracker(until)
             tracker.finish()
             tracker.run()
-        assert "checkpoint_tracking" not in self.troubles(), self.troubles()
+        assert "checkpoint_tracking" not in self.warnings(), self.warnings()
         if self.folder.path.exists():
             self.manifest.attempts[-1].ended_at = clock.stamp()
             RunWriter(self.folder).write_manifest(self.manifest)
@@ -143,13 +143,13 @@ class Run:
         return checkpoint.path.removeprefix(f"{self.cwd}/")
 
     def sent(self, kind):
-        return [notice for notice in self.notices if isinstance(notice, kind)]
+        return [message for message in self.messages if isinstance(message, kind)]
 
     def savings(self):
-        return [notice.active for notice in self.sent(SaveActivity)]
+        return [message.active for message in self.sent(SaveActivity)]
 
-    def troubles(self):
-        return {notice.kind: notice.message for notice in self.sent(WarningMessage)}
+    def warnings(self):
+        return {message.kind: message.message for message in self.sent(WarningMessage)}
 
     def check_sums(self):
         """How many files `sha256sum -c` finds to be right; it must find none wrong."""
@@ -169,7 +169,7 @@ class Run:
             return [writer.process.pid for writer in self.writers]
 
         return Tracker(
-            self.folder, self.manifest, pids=pids, notify=self.notices.append, until=until
+            self.folder, self.manifest, pids=pids, notify=self.messages.append, until=until
         )
 
 
@@ -180,14 +180,14 @@ from guard.checkpoints.tracker import Tracker
 from guard.runs.run import RunFolder
 from guard.runs.checkpoints import read_checkpoints
 from support.waiting import wait_for
-run, notices = RunFolder(Path(sys.argv[1])), []
-tracker = Tracker(run, run.read_manifest(), pids=list, notify=notices.append)
+run, messages = RunFolder(Path(sys.argv[1])), []
+tracker = Tracker(run, run.read_manifest(), pids=list, notify=messages.append)
 thread = threading.Thread(target=tracker.run, daemon=True)
 def sent(kind):
-    return [notice for notice in notices if isinstance(notice, kind)]
+    return [message for message in messages if isinstance(message, kind)]
 def report():
     tracker.finish()
     thread.join()
     names = [os.path.basename(c.path) for c in read_checkpoints(run)]
-    print(json.dumps({"troubles": [t.kind for t in sent(WarningMessage)], "recorded": names}))
+    print(json.dumps({"warnings": [t.kind for t in sent(WarningMessage)], "recorded": names}))
 """

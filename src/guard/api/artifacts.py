@@ -1,4 +1,4 @@
-"""The ledger of a run with no supervisor, which knows only of the files that it is told of."""
+"""The ledger of a notebook's run, which has no tracker and records only what it is asked to."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from guard.checkpoints import validate
-from guard.checkpoints.grouping import DiskState, Grouping, location
+from guard.checkpoints.grouping import CheckpointKey, DiskState, Grouping
 from guard.core import jsonio
 from guard.core.clock import stamp_of_ns
 from guard.core.errors import GuardError
@@ -16,61 +16,66 @@ from guard.core.paths import within
 from guard.runs import checkpoints
 from guard.runs.records import Checkpoint, CheckpointFile, Search
 from guard.runs.run import RunFolder
+from guard.watch.walk import SkipList, Walk
 
 
 class ArtifactLedger:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._versions: dict[int, Checkpoint] = {}  # by number
-        self._held: dict[str, tuple[int, int]] = {}  # by unit: its number and its signature
+        self._present: dict[CheckpointKey, tuple[int, int]] = {}  # number and signature
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
         return list(self._versions.values())
 
     def add(self, path: Path, step: int | None) -> Checkpoint:
-        return self._add(*_snapshot(path), step)
+        """Record a file or folder of any name. Raises GuardError if it cannot be read."""
+        return self._add(*_stat(path), step)
 
     def add_checkpoints_in(self, folder: Path, since_ns: int) -> None:
-        units = Grouping(Search())
-        found = {unit: units.snapshot(unit) for unit in _units_in(folder, self._run, units)}
-        new = {u: s for u, s in found.items() if s and s.saved_ns >= since_ns}
-        for unit in sorted(new, key=lambda unit: new[unit].saved_ns):
-            in_a_held_folder = any(h != unit and within(location(unit), h) for h in self._held)
-            if not in_a_held_folder and not units.is_draft(unit, new[unit]):
-                self._add(unit, new[unit], None)
+        """Record the checkpoints under `folder` that were saved since `since_ns`, oldest first."""
+        grouping = Grouping(Search())
+        found = {key: grouping.stat(key) for key in _keys_in(folder, self._run, grouping)}
+        new = {key: state for key, state in found.items() if state and state.saved_ns >= since_ns}
+        for key in sorted(new, key=lambda key: new[key].saved_ns):
+            others = (other for other in self._present if other != key and not other.is_group)
+            is_nested = any(within(key.path, other.path) for other in others)
+            if not is_nested and not grouping.is_draft(key, new[key]):
+                self._add(key, new[key], None)
 
     def record_deletions(self) -> None:
-        for unit in [unit for unit in self._held if not os.path.exists(location(unit))]:
-            self._depart(unit)
+        """Mark the checkpoints that no longer exist as gone, and write SHA256SUMS."""
+        for key in [key for key in self._present if not os.path.exists(key.path)]:
+            self._record_gone(key)
         checkpoints.write_sums(self._run, checkpoints.artifact_hashes(self.checkpoints))
 
-    def _add(self, unit: str, snapshot: DiskState, step: int | None) -> Checkpoint:
-        number, signature = self._held.get(unit, (0, 0))
-        if signature == snapshot.signature:
+    def _add(self, key: CheckpointKey, on_disk: DiskState, step: int | None) -> Checkpoint:
+        number, signature = self._present.get(key, (0, 0))
+        if signature == on_disk.signature:
             known = self._versions[number]
             return known if step is None else self._record(replace(known, step=step))
-        sha256, files = _digest(unit, snapshot)
-        verdict = validate.check(unit, snapshot, began_ns=0)
+        sha256, files = _digest(key, on_disk)
+        validation = validate.check(key, on_disk, began_ns=0)
         if number:
-            self._depart(unit)
+            self._record_gone(key)
         checkpoint = Checkpoint(
             number=len(self._versions) + 1,
-            path=self._run.recorded(location(unit)),
-            step=verdict.step if step is None else step,
-            role=verdict.role,
-            size_bytes=snapshot.size_bytes,
+            path=self._run.recorded(key.path),
+            step=validation.step if step is None else step,
+            role=validation.role,
+            size_bytes=on_disk.size_bytes,
             sha256=sha256,
-            state=verdict.state,
-            problem=verdict.problem,
-            written_at=stamp_of_ns(snapshot.modified_ns),
+            state=validation.state,
+            problem=validation.problem,
+            written_at=stamp_of_ns(on_disk.modified_ns),
             files=files,
         )
-        self._held[unit] = checkpoint.number, snapshot.signature
+        self._present[key] = checkpoint.number, on_disk.signature
         return self._record(checkpoint)
 
-    def _depart(self, unit: str) -> None:
-        self._record(replace(self._versions[self._held.pop(unit)[0]], present=False))
+    def _record_gone(self, key: CheckpointKey) -> None:
+        self._record(replace(self._versions[self._present.pop(key)[0]], present=False))
 
     def _record(self, checkpoint: Checkpoint) -> Checkpoint:
         self._versions[checkpoint.number] = checkpoint
@@ -80,32 +85,32 @@ class ArtifactLedger:
 
 def sha256_of(path: Path) -> str:
     """The hash that the file or folder would be recorded with."""
-    return _digest(*_snapshot(path))[0]
+    return _digest(*_stat(path))[0]
 
 
-def _snapshot(path: Path) -> tuple[str, DiskState]:
-    unit = os.path.realpath(path)
-    if (snapshot := Grouping(Search(pattern=["*"])).snapshot(unit)) is None:
+def _stat(path: Path) -> tuple[CheckpointKey, DiskState]:
+    key = CheckpointKey(os.path.realpath(path))
+    if (on_disk := Grouping(Search(pattern=["*"])).stat(key)) is None:
         raise GuardError(f"cannot record {path}: it is not a file, or a folder with files in it")
-    return unit, snapshot
+    return key, on_disk
 
 
-def _digest(unit: str, snapshot: DiskState) -> tuple[str, list[CheckpointFile] | None]:
+def _digest(key: CheckpointKey, on_disk: DiskState) -> tuple[str, list[CheckpointFile] | None]:
     try:
-        return validate.digest(unit, snapshot, lambda _: None)
+        return validate.digest(key, on_disk, lambda _: None)
     except Changed as error:
         raise GuardError(f"{error}; record it once it is written") from None
     except OSError as error:
-        raise GuardError(f"cannot read {location(unit)}: {error.strerror}") from None
+        raise GuardError(f"cannot read {key.path}: {error.strerror}") from None
 
 
-def _units_in(top: Path, run: RunFolder, units: Grouping) -> Iterator[str]:
-    for folder, subfolders, files in os.walk(os.path.realpath(top)):
-        if units.is_checkpoint_folder(folder):
-            subfolders.clear()
-            yield folder
-            continue
-        subfolders[:] = [
-            name for name in subfolders if name[0] != "." and Path(folder, name) != run.runs_dir
-        ]
-        yield from filter(None, (units.of_file(f"{folder}/{name}") for name in files))
+def _keys_in(folder: Path, run: RunFolder, grouping: Grouping) -> Iterator[CheckpointKey]:
+    top = os.path.realpath(folder)
+    if grouping.is_checkpoint_folder(top):
+        yield CheckpointKey(top)
+        return
+    for entry in Walk([top]).files(SkipList(run.runs_dir), is_leaf=grouping.is_checkpoint_folder):
+        if entry.is_dir(follow_symlinks=False):
+            yield CheckpointKey(entry.path)
+        elif key := grouping.key_of_file(entry.path):
+            yield key

@@ -25,7 +25,7 @@ from guard.runs.messages import Message, WarningMessage
 from guard.runs.records import Attempt, Manifest, Reason, Search, State, Status
 from guard.runs.run import create_run, mark_latest, take_lock, this_supervisor
 from guard.runs.writer import AttemptResult, RunWriter, final_manifest, new_event
-from guard.watch.window import Window
+from guard.watch.window import AttemptWindow
 
 _PUBLISH_EVERY_S = 1.0
 _LISTED_CHECKPOINTS = 100  # in a live manifest; the final one lists all
@@ -122,7 +122,7 @@ class Recording:
     def finish(self, state: State, reason: Reason | None, code: int, folders: list[Path]) -> None:
         """Record the checkpoints that the run left in its output/ and `folders`, and close it."""
         with self._mutex:
-            since_ns = Window(self.manifest.started_at, None).since_ns
+            since_ns = AttemptWindow(self.manifest.started_at, None).since_ns
             for folder in (self.run.output_dir, *folders):
                 with self._warn_on_failure():
                     self._artifacts.add_checkpoints_in(folder, since_ns)

@@ -1,10 +1,4 @@
-"""Which files make one checkpoint, and what they look like on disk at one moment.
-
-A unit is a string that stands for one checkpoint: the path of its file or folder or, for a group
-of siblings, their folder, the rule that joins them and their step, with NULs between.
-
-Checkpoints that have a part for each rank, and how many ranks a run has.
-"""
+"""Which files make one checkpoint, their state on disk, and whether every rank wrote its own."""
 
 import os
 import re
@@ -20,33 +14,57 @@ from guard.core import procfs
 from guard.formats.inspect import Inspection
 from guard.runs.records import Manifest, Search
 
-_GROUPING = {trainer.name: trainer for trainer in SAVE_LAYOUTS if trainer.members}
-_MEMBER = re.compile(
-    "|".join(re.escape(g).replace(r"\*", ".*") for t in _GROUPING.values() for g in t.members)
-)
-_SURELY_A_CHECKPOINT = ("checkpoint", "ckpt", "chkpt")  # while epoch_3/ may hold only pictures
+_GROUP_LAYOUTS = {layout.name: layout for layout in SAVE_LAYOUTS if layout.members}
+_MEMBER_GLOBS = [glob for layout in _GROUP_LAYOUTS.values() for glob in layout.members]
+_GROUP_MEMBER = re.compile("|".join(re.escape(g).replace(r"\*", ".*") for g in _MEMBER_GLOBS))
+_CHECKPOINT_WORDS = ("checkpoint", "ckpt", "chkpt")  # epoch_3/ may hold only pictures
 
-# One for each rank, though the numbers are of two axes: DeepSpeed's ZeRO.
-_TWO_AXES = re.compile(r"zero_pp_rank_(\d+)_?mp_rank_(\d+)(?=_optim_states)")
-# mp_rank_00 and its like count along one axis, or one machine; a LoRA's rank is a size.
+# DeepSpeed's ZeRO writes one file per rank, numbered by data-parallel and model-parallel rank.
+_ZERO_RANKS = re.compile(r"zero_pp_rank_(\d+)_?mp_rank_(\d+)(?=_optim_states)")
+# Not global ranks: mp_rank_00 and the like count along one axis or node; a LoRA's rank is a size.
 _OTHER_RANK = re.compile(r"(?<![a-z])(?:\w?[cdemstp]p|expp|local|node|lora)[-_]?rank", re.I)
 _RANK = re.compile(r"(?<![a-z])(?:rank|rng_state|random_states)[-_=]?(\d{1,6})(?!\d)", re.I)
-_BARE = re.compile(
-    r"[A-Za-z]+[-_]?(\d{1,6})(?=\.\w+$)"
-)  # shard_0.pt, where --group has joined them
+# As in shard_0.pt. The number counts as a rank only in a group.
+_BARE_NUMBER = re.compile(r"[A-Za-z]+[-_]?(\d{1,6})(?=\.\w+$)")
 
-Family = dict[tuple[int, ...], list[str]]  # each rank's files
+FilesByRank = dict[tuple[int, ...], list[str]]
 
 
-class Stamp(NamedTuple):
+class CheckpointKey(NamedTuple):
+    """Where a checkpoint is: a file, a folder, or a group of sibling files.
+
+    Successive versions that overwrite each other have the same key.
+    """
+
+    path: str  # of the file or folder; for a group, of the folder that holds its files
+    group: str = ""  # what joins a group's files: a --group glob, or the name of a SaveLayout
+    step: int | None = None  # tells one group from the next in the same folder
+
+    @property
+    def is_group(self) -> bool:
+        return bool(self.group)
+
+    @property
+    def save_folder(self) -> str:
+        """The folder in which the run's next checkpoints will appear."""
+        return self.path if self.is_group else os.path.dirname(self.path)
+
+    def file_path(self, name: str) -> str:
+        """The path of one of the checkpoint's files, by its name in `DiskState.files`."""
+        return f"{self.path}/{name}" if name else self.path
+
+
+class FileStamp(NamedTuple):
     inode: int
     size_bytes: int
     modified_ns: int
 
 
 class DiskState(NamedTuple):
-    files: dict[str, Stamp]  # by relative path; a lone file's is ""
-    saved_ns: int  # when its tensors were written, whatever was put beside them later
+    """A checkpoint's files at one moment, as `stat` shows them."""
+
+    files: dict[str, FileStamp]  # by relative path; a single file's is ""
+    saved_ns: int  # when its tensors were written; files added beside them later do not count
 
     @property
     def is_file(self) -> bool:
@@ -70,33 +88,15 @@ class DiskState(NamedTuple):
         return hash(frozenset(self.files.items()) or self.saved_ns) % 2**63 + 1
 
 
-def location(unit: str) -> str:
-    """The unit's file or folder."""
-    return unit.partition("\0")[0]
-
-
-def is_group(unit: str) -> bool:
-    return "\0" in unit
-
-
-def parent(unit: str) -> str:
-    """The folder in which the unit's successors will appear."""
-    return location(unit) if is_group(unit) else os.path.dirname(unit)
-
-
-def member_path(unit: str, name: str) -> str:
-    return f"{location(unit)}/{name}" if name else unit
-
-
 class Grouping:
-    """The rules, with the user's patterns and groups."""
+    """Maps paths to checkpoints, by built-in rules and by --pattern, --group and --ignore."""
 
     def __init__(self, search: Search) -> None:
         self._patterns = [*search.pattern, *search.group]
         self._groups = search.group
         self._ignore = search.ignore
         self.world_size: int | None = None  # as far as the tracker knows
-        self.renamed_folders: set[str] = set()  # checkpoints, though their names no longer say so
+        self.renamed_folders: set[str] = set()  # checkpoints renamed to a name of any kind
 
     def ignores(self, path: str) -> bool:
         return bool(self._ignore) and names.matches(path, self._ignore)
@@ -113,15 +113,18 @@ class Grouping:
             or (name.isdigit() and os.path.exists(f"{path}/{ORBAX_MARKER}"))
         )
 
-    def is_draft(self, unit: str, snapshot: DiskState) -> bool:
-        """Whether the unit has a name that it will lose when it is whole."""
-        name = os.path.basename(unit)
-        if snapshot.is_file:
-            return name.startswith(".") or not self.is_checkpoint_file(unit)
-        return not is_group(unit) and names.final_name(name) != name
+    def is_draft(self, key: CheckpointKey, on_disk: DiskState) -> bool:
+        """Whether the checkpoint has a temporary name, which it loses once it is complete."""
+        name = os.path.basename(key.path)
+        if on_disk.is_file:
+            return name.startswith(".") or not self.is_checkpoint_file(key.path)
+        return not key.is_group and names.final_name(name) != name
 
-    def of_file(self, path: str) -> str | None:
-        """The unit of a file that is not in a checkpoint's folder, or of a draft."""
+    def key_of_file(self, path: str) -> CheckpointKey | None:
+        """The checkpoint that a file or its draft is, or is grouped into; None if it is neither.
+
+        The file must not be inside a checkpoint folder.
+        """
         folder, name = os.path.split(path)
         if self.ignores(path):
             return None
@@ -129,49 +132,52 @@ class Grouping:
             return group
         final = f"{folder}/{names.final_name(name)}"
         wanted = self.is_checkpoint_file(path) or self.is_checkpoint_file(final)
-        return path if wanted and not self.ignores(final) else None
+        return CheckpointKey(path) if wanted and not self.ignores(final) else None
 
-    def group_of(self, folder: str, members: list[str]) -> str | None:
-        """The one group that all these files would be in."""
+    def group_of(self, folder: str, members: list[str]) -> CheckpointKey | None:
+        """The group that these files of a folder would all belong to, if there is one."""
         groups = {self._group(folder, name, members) for name in members}
         return groups.pop() if len(groups) == 1 else None
 
-    def snapshot(self, unit: str) -> DiskState | None:
-        """The unit as it is now, or None if there is no such checkpoint."""
+    def stat(self, key: CheckpointKey) -> DiskState | None:
+        """The checkpoint's files as they are now, or None if there is no such checkpoint."""
         try:
-            found = os.lstat(location(unit))
-            if stat.S_ISREG(found.st_mode) and not is_group(unit):
-                return _snapshot({"": found}, [found]) if self.of_file(unit) == unit else None
+            found = os.lstat(key.path)
+            if stat.S_ISREG(found.st_mode) and not key.is_group:
+                is_checkpoint = self.key_of_file(key.path) == key
+                return _disk_state({"": found}, [found]) if is_checkpoint else None
             if not stat.S_ISDIR(found.st_mode):
                 return None
-            files = dict(self._members(unit))
+            files = dict(self._members(key))
         except (FileNotFoundError, NotADirectoryError):
             return None
         tensors = [f for name, f in files.items() if self.is_checkpoint_file(f"/{name}")]
-        if is_group(unit):
-            sure = bool(files) and unit.split("\0")[1] not in _GROUPING
+        if key.is_group:
+            is_certain = bool(files) and key.group not in _GROUP_LAYOUTS
         else:
-            name = os.path.basename(unit).lower()
-            sure = ORBAX_MARKER in files or any(word in name for word in _SURELY_A_CHECKPOINT)
-        if not tensors and not sure:
+            name = os.path.basename(key.path).lower()
+            is_certain = ORBAX_MARKER in files or any(word in name for word in _CHECKPOINT_WORDS)
+        if not tensors and not is_certain:
             return None
-        return _snapshot(files, tensors or list(files.values()) or [found])
+        return _disk_state(files, tensors or list(files.values()) or [found])
 
-    def _group(self, folder: str, name: str, siblings: Collection[str] = ()) -> str | None:
+    def _group(
+        self, folder: str, name: str, siblings: Collection[str] = ()
+    ) -> CheckpointKey | None:
         for glob in self._groups:
             if names.matches(f"{folder}/{name}", [glob]) and not name.endswith(".tmp"):
-                return f"{folder}\0{glob}\0{shared_step(name)}"
-        if _MEMBER.fullmatch(name):
-            for trainer in _GROUPING.values():
-                if matching_names([name], trainer.members) and any(
-                    "*" in sign or sign in siblings or os.path.exists(f"{folder}/{sign}")
-                    for sign in trainer.markers
+                return CheckpointKey(folder, glob, shared_step(name))
+        if _GROUP_MEMBER.fullmatch(name):
+            for layout in _GROUP_LAYOUTS.values():
+                if matching_names([name], layout.members) and any(
+                    "*" in marker or marker in siblings or os.path.exists(f"{folder}/{marker}")
+                    for marker in layout.markers
                 ):
-                    return f"{folder}\0{trainer.name}"
+                    return CheckpointKey(folder, layout.name)
         return None
 
-    def _members(self, unit: str) -> Iterator[tuple[str, os.stat_result]]:
-        top = location(unit)
+    def _members(self, key: CheckpointKey) -> Iterator[tuple[str, os.stat_result]]:
+        top = key.path
         folders = [top]
         for folder in folders:
             with suppress(FileNotFoundError), os.scandir(folder) as entries:
@@ -179,16 +185,17 @@ class Grouping:
                     if self.ignores(entry.path):
                         continue
                     if entry.is_dir(follow_symlinks=False):
-                        if not is_group(unit):
+                        if not key.is_group:
                             folders.append(entry.path)
-                    elif not is_group(unit) or self._group(top, entry.name) == unit:
+                    elif not key.is_group or self._group(top, entry.name) == key:
                         with suppress(FileNotFoundError):
                             if entry.is_file():
                                 yield entry.path[len(top) + 1 :], entry.stat()
 
 
-def _snapshot(files: dict[str, os.stat_result], dated: list[os.stat_result]) -> DiskState:
-    stamps = {name: Stamp(f.st_ino, f.st_size, f.st_mtime_ns) for name, f in files.items()}
+def _disk_state(files: dict[str, os.stat_result], dated: list[os.stat_result]) -> DiskState:
+    """`dated` are the files whose times count as the time of the save."""
+    stamps = {name: FileStamp(f.st_ino, f.st_size, f.st_mtime_ns) for name, f in files.items()}
     # A modification time can be set, even to the future; the time of the last change cannot.
     return DiskState(stamps, max(min(f.st_mtime_ns, f.st_ctime_ns) for f in dated))
 
@@ -202,8 +209,8 @@ def shared_step(name: str) -> int | None:
     return None if is_bare else names.counted_step(name)
 
 
-class World:
-    """The number of ranks: the command's word for it, until the ranks' environment has one."""
+class RankCount:
+    """The run's world size: as its command states it, until a rank's environment gives it."""
 
     def __init__(self, manifest: Manifest) -> None:
         layout = node_layout(manifest.attempts[-1].command or [""], {})
@@ -213,6 +220,7 @@ class World:
         self.size = manifest.world_size or stated
 
     def learn(self, pids: Iterable[int]) -> None:
+        """Take the world size from the environment of any of these processes that is a rank."""
         for variables in map(procfs.environment, pids):
             size = variables.get("WORLD_SIZE", "")
             is_here = variables.get("LOCAL_WORLD_SIZE") == size
@@ -220,14 +228,16 @@ class World:
                 self.size = int(size)
 
 
-def families(unit: str, snapshot: DiskState, world_size: int | None) -> dict[str, Family]:
-    """The sets of parts that there should be one of for each rank, by a glob for their names."""
+def rank_files(
+    key: CheckpointKey, on_disk: DiskState, world_size: int | None
+) -> dict[str, FilesByRank]:
+    """The sets of files that should have one member per rank, by a glob for their names."""
     if not world_size or world_size < 2:
         return {}
-    found: dict[str, Family] = {}
-    for name in snapshot.files:
-        is_part = is_group(unit) or names.is_checkpoint_file(name, ["*.pkl"])
-        if is_part and (match := _numbered(name, in_group=is_group(unit))):
+    found: dict[str, FilesByRank] = {}
+    for name in on_disk.files:
+        is_part = key.is_group or names.is_checkpoint_file(name, ["*.pkl"])
+        if is_part and (match := _match_rank(name, in_group=key.is_group)):
             glob = f"{name[: match.start(1)]}*{name[match.end(match.lastindex or 1) :]}"
             if "/" in name[match.end() :]:  # a folder for each rank, whatever is in it
                 glob = glob[: glob.index("/", match.start(1)) + 1]
@@ -236,33 +246,38 @@ def families(unit: str, snapshot: DiskState, world_size: int | None) -> dict[str
     return {glob: ranks for glob, ranks in found.items() if max(ranks)[0] < world_size}
 
 
-def lacking(unit: str, snapshot: DiskState, began_ns: int, world_size: int | None) -> str | None:
-    """Which parts have yet to be written. Files from before `began_ns` are of an earlier save."""
-    for glob, ranks in families(unit, snapshot, world_size).items():
+def missing_ranks(
+    key: CheckpointKey, on_disk: DiskState, began_ns: int, world_size: int | None
+) -> str | None:
+    """A message if some rank has yet to write its file. One older than `began_ns` is stale."""
+    for glob, ranks in rank_files(key, on_disk, world_size).items():
         if len(ranks) < (world_size or 0):
             return f"it has {glob} from {len(ranks)} of the {world_size} ranks"
         times_ns = {
-            max(snapshot.files[n].modified_ns for n in part): part for part in ranks.values()
+            max(on_disk.files[n].modified_ns for n in part): part for part in ranks.values()
         }
         if min(times_ns) < began_ns <= max(times_ns):
             return f"its {times_ns[min(times_ns)][0]} is left from an earlier save"
     return None
 
 
-def mixed(found: Mapping[str, Family], parts: Mapping[str, Inspection]) -> str | None:
-    """Parts that are overwritten in place can each be whole, and yet of different saves."""
+def mixed_steps(found: Mapping[str, FilesByRank], parts: Mapping[str, Inspection]) -> str | None:
+    """A message if the ranks' files are of different steps.
+
+    Files that are overwritten in place can each be intact, and yet come from different saves.
+    """
     for glob, ranks in found.items():
-        lone = (files[0] for files in ranks.values() if len(files) == 1)
-        stated = {parts[name].step for name in lone if name in parts}
+        single = (files[0] for files in ranks.values() if len(files) == 1)
+        stated = {parts[name].step for name in single if name in parts}
         if len(known := sorted(step for step in stated if step is not None)) > 1:
             return f"its {glob} are of different steps, {known[0]} and {known[-1]}"
     return None
 
 
-def _numbered(name: str, *, in_group: bool) -> re.Match[str] | None:
-    if match := _TWO_AXES.search(name):
+def _match_rank(name: str, *, in_group: bool) -> re.Match[str] | None:
+    if match := _ZERO_RANKS.search(name):
         return match
     if _OTHER_RANK.search(name):
         return None
     is_bare = in_group and names.labelled_step(os.path.basename(name)) is None
-    return _RANK.search(name) or (_BARE.match(name) if is_bare else None)
+    return _RANK.search(name) or (_BARE_NUMBER.match(name) if is_bare else None)

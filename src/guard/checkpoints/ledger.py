@@ -1,7 +1,10 @@
-"""The writer of checkpoints.jsonl and SHA256SUMS.
+"""The writer of the ledger, checkpoints.jsonl, and of SHA256SUMS.
 
-The ledger is its memory: of a version that is still on disk it keeps only where its line starts
-and a signature of its files, and of one that is gone, nothing.
+To stay small in a run with very many checkpoints, it reads lines back from the file. For a version
+that is on disk it keeps only its line's offset and its `DiskState.signature`.
+
+A version that leaves its path is first *missing*: it may have been renamed, and turn up elsewhere.
+Only `record_missing` writes that it is gone.
 """
 
 import os
@@ -10,6 +13,7 @@ from io import BufferedReader
 
 from msgspec.structs import replace
 
+from guard.checkpoints.grouping import CheckpointKey
 from guard.core import jsonio
 from guard.core.atomic import replacing
 from guard.runs import checkpoints
@@ -17,29 +21,29 @@ from guard.runs.messages import CheckpointRecorded, Message, WarningMessage
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 
-Likeness = tuple[int | None, str]  # what the ledger keeps of a snapshot: size and time
+SizeAndTime = tuple[int | None, str]  # a line's `size_bytes` and `written_at`
 
-UNSEEN = 0  # the signature of a version that an earlier tracker recorded
+NO_SIGNATURE = 0  # for a version that an earlier tracker recorded, until it is seen on disk
 _SIGNATURE_BITS = 64
-_MAX_DEPARTED = 1024
+_MAX_MISSING = 1024
 
 
 class LedgerWriter:
     def __init__(self, run: RunFolder, notify: Callable[[Message], None]) -> None:
         self._run = run
         self._notify = notify
-        self._file: BufferedReader | None = None  # held open, it outlives a deleted run folder
+        self._file: BufferedReader | None = None  # kept open, in case the run folder is deleted
         self._written_bytes = 0
-        self._backlog = bytearray()  # lines that a full disk has yet to take
-        self._held: dict[str, int] = {}  # by unit: its line's offset, then its signature
-        self._departed: dict[int, int] = {}  # offsets by signature, in case it was a rename
-        self._departed_unseen: dict[Likeness, list[int]] = {}
-        self._unannounced: dict[int, None] = {}
+        self._backlog = bytearray()  # lines not yet written, as when the disk is full
+        self._present: dict[CheckpointKey, int] = {}  # line offset and signature, packed together
+        self._missing: dict[int, int] = {}  # line offsets by signature, to recognise a rename
+        self._missing_unsigned: dict[SizeAndTime, list[int]] = {}
+        self._unrecorded_missing: dict[int, None] = {}  # line offsets
         self._last_number = 0
         self.sums_are_stale = True
 
-    def load(self, unit_of: Callable[[Checkpoint], str]) -> None:
-        """Carry on from what is already recorded."""
+    def load(self, key_of: Callable[[Checkpoint], CheckpointKey]) -> None:
+        """Read what earlier trackers of this run recorded."""
         if not self._run.checkpoints_file.exists():
             return
         self._file = self._run.checkpoints_file.open("rb")
@@ -57,80 +61,84 @@ class LedgerWriter:
             if not checkpoint.present:
                 del present[checkpoint.number]
         for _, offset in sorted(present.items()):
-            unit = unit_of(self._line(offset))
-            self.depart(unit)
-            self._held[unit] = offset << _SIGNATURE_BITS | UNSEEN
+            key = key_of(self._read_line(offset))
+            self.mark_missing(key)
+            self._present[key] = offset << _SIGNATURE_BITS | NO_SIGNATURE
 
     def close(self) -> None:
         if self._file:
             self._file.close()
 
-    def units(self) -> list[str]:
-        return list(self._held)
+    def present_keys(self) -> list[CheckpointKey]:
+        return list(self._present)
 
-    def signature(self, unit: str) -> int | None:
-        held = self._held.get(unit)
-        return None if held is None else held % (1 << _SIGNATURE_BITS)
+    def signature(self, key: CheckpointKey) -> int | None:
+        packed = self._present.get(key)
+        return None if packed is None else packed % (1 << _SIGNATURE_BITS)
 
-    def get(self, unit: str) -> Checkpoint:
-        return self._line(self._held[unit] >> _SIGNATURE_BITS)
+    def get(self, key: CheckpointKey) -> Checkpoint:
+        return self._read_line(self._present[key] >> _SIGNATURE_BITS)
 
-    def confirm(self, unit: str, signature: int) -> None:
-        """The recorded version is what is on disk, with this signature."""
-        self._held[unit] += signature - self._held[unit] % (1 << _SIGNATURE_BITS)
+    def confirm(self, key: CheckpointKey, signature: int) -> None:
+        """Note that the recorded version is the one on disk, and has this signature."""
+        self._present[key] += signature - self._present[key] % (1 << _SIGNATURE_BITS)
 
     def next_number(self) -> int:
         self._last_number += 1
         return self._last_number
 
-    def record(self, unit: str, checkpoint: Checkpoint, signature: int) -> None:
+    def record(self, key: CheckpointKey, checkpoint: Checkpoint, signature: int) -> None:
         offset = self._append(checkpoint)
         if checkpoint.present:
-            self._held[unit] = offset << _SIGNATURE_BITS | signature
+            self._present[key] = offset << _SIGNATURE_BITS | signature
 
-    def depart(self, unit: str) -> Checkpoint | None:
-        """The unit's version is no longer there. `announce` says so, unless it turns up first."""
-        if unit not in self._held:
+    def mark_missing(self, key: CheckpointKey) -> Checkpoint | None:
+        """Note that the version recorded at `key` is no longer there, and return it."""
+        if key not in self._present:
             return None
-        offset, signature = divmod(self._held.pop(unit), 1 << _SIGNATURE_BITS)
-        checkpoint = self._line(offset)
-        self._unannounced[offset] = None
-        if signature == UNSEEN:
-            likeness = (checkpoint.size_bytes, checkpoint.written_at)
-            self._departed_unseen.setdefault(likeness, []).append(offset)
+        offset, signature = divmod(self._present.pop(key), 1 << _SIGNATURE_BITS)
+        checkpoint = self._read_line(offset)
+        self._unrecorded_missing[offset] = None
+        if signature == NO_SIGNATURE:
+            size_and_time = (checkpoint.size_bytes, checkpoint.written_at)
+            self._missing_unsigned.setdefault(size_and_time, []).append(offset)
         else:
-            self._departed[signature] = offset
-        if len(self._departed) > _MAX_DEPARTED:
-            del self._departed[next(iter(self._departed))]
+            self._missing[signature] = offset
+        if len(self._missing) > _MAX_MISSING:
+            del self._missing[next(iter(self._missing))]
         return checkpoint
 
-    def reclaim(self, signature: int) -> Checkpoint | None:
-        """The departed version whose files these are."""
-        if (offset := self._departed.pop(signature, None)) is None:
+    def take_missing(self, signature: int) -> Checkpoint | None:
+        """Take back the missing version with this signature, if there is one."""
+        if (offset := self._missing.pop(signature, None)) is None:
             return None
-        self._unannounced.pop(offset, None)
-        return self._line(offset)
+        self._unrecorded_missing.pop(offset, None)
+        return self._read_line(offset)
 
-    def may_reclaim(self, signature: int, likeness: Likeness) -> bool:
-        return signature in self._departed or bool(self._departed_unseen.get(likeness))
+    def matches_missing(self, signature: int, size_and_time: SizeAndTime) -> bool:
+        return signature in self._missing or bool(self._missing_unsigned.get(size_and_time))
 
-    def reclaim_unseen(self, likeness: Likeness, sha256: str | None) -> Checkpoint | None:
-        """The version with these bytes that left before this tracker could see its files."""
-        offsets = self._departed_unseen.get(likeness, [])
+    def take_missing_by_hash(
+        self, size_and_time: SizeAndTime, sha256: str | None
+    ) -> Checkpoint | None:
+        """Like `take_missing`, for a version that left before its signature was known."""
+        offsets = self._missing_unsigned.get(size_and_time, [])
         for offset in offsets:
-            if (checkpoint := self._line(offset)).sha256 == sha256:
+            if (checkpoint := self._read_line(offset)).sha256 == sha256:
                 offsets.remove(offset)
                 return checkpoint
         return None
 
-    def announce(self) -> None:
-        while self._unannounced:
-            offset = next(iter(self._unannounced))
-            del self._unannounced[offset]
-            self._append(replace(self._line(offset), present=False))
+    def record_missing(self) -> None:
+        """Append a line with `present` false for each version that has not turned up."""
+        while self._unrecorded_missing:
+            offset = next(iter(self._unrecorded_missing))
+            del self._unrecorded_missing[offset]
+            self._append(replace(self._read_line(offset), present=False))
 
     @property
     def is_behind(self) -> bool:
+        """Whether `save` has anything to write."""
         return self.sums_are_stale or bool(self._backlog)
 
     def save(self) -> None:
@@ -138,17 +146,17 @@ class LedgerWriter:
         self._flush()
         try:
             if self._file:
-                self._open_again_if_lost()
+                self._recreate_if_deleted()
                 os.fsync(self._file.fileno())
             with replacing(self._run.sums_file) as file:
                 file.writelines(self._sum_lines())
             self.sums_are_stale = False
         except OSError as error:
-            self._complain(error)
+            self._warn(error)
 
     def _sum_lines(self) -> Iterator[bytes]:
-        for unit in self._held:
-            for path, sha256 in checkpoints.file_hashes(self.get(unit)).items():
+        for key in self._present:
+            for path, sha256 in checkpoints.file_hashes(self.get(key)).items():
                 yield checkpoints.sum_line(path, sha256)
 
     def _append(self, checkpoint: Checkpoint) -> int:
@@ -162,17 +170,17 @@ class LedgerWriter:
     def _flush(self) -> None:
         try:
             if self._backlog:
-                self._open_again_if_lost()
+                self._recreate_if_deleted()
                 with self._run.checkpoints_file.open("ab", buffering=0) as file:
                     while self._backlog:
                         count = file.write(self._backlog)
                         self._written_bytes += count
                         del self._backlog[:count]
         except OSError as error:
-            self._complain(error)
+            self._warn(error)
 
-    def _open_again_if_lost(self) -> None:
-        """Create the ledger, with all that it held if someone has deleted it."""
+    def _recreate_if_deleted(self) -> None:
+        """Create the ledger if it does not exist, with all its lines if it was deleted."""
         path = self._run.checkpoints_file
         if self._file and path.exists():
             return
@@ -183,7 +191,7 @@ class LedgerWriter:
         self.close()
         self._file = path.open("rb")
 
-    def _line(self, offset: int) -> Checkpoint:
+    def _read_line(self, offset: int) -> Checkpoint:
         line = b""
         if self._file and offset < self._written_bytes:
             self._file.seek(offset)
@@ -193,6 +201,6 @@ class LedgerWriter:
             line += self._backlog[start : self._backlog.index(b"\n", start)]
         return jsonio.decode(line, Checkpoint)
 
-    def _complain(self, error: OSError) -> None:
+    def _warn(self, error: OSError) -> None:
         message = f"cannot record checkpoints in {self._run.path}: {error.strerror}."
         self._notify(WarningMessage("checkpoint_records", f"{message} The run goes on."))

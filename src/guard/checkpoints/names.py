@@ -1,6 +1,7 @@
 """What a path's name says: whether it is a checkpoint, a draft of one, and of which step.
 
-The keeper imports this, so it stays light.
+A *draft* is a save under a temporary name, such as ckpt.pt.tmp, to be renamed when it is complete.
+The keeper imports this module, so it stays light.
 """
 
 import os
@@ -14,7 +15,7 @@ SUFFIXES = (
     ".pth.tar",  # torch.save's format, under the name that PyTorch's ImageNet example gives it
 )
 
-# What savers add to a name until the save is whole: ckpt.pt.tmp, ckpt.tmp.pt, tmp-checkpoint-5.
+# What savers add to a name until the save is done: ckpt.pt.tmp, ckpt.tmp.pt, tmp-checkpoint-5.
 _DRAFT = re.compile(
     r"^(?:\.|te?mp[-_.])+"
     r"|(?:\.orbax-checkpoint-tmp|[-_.](?:te?mp|part|partial|incomplete))(?:[-_.]?\d[\w-]*)?"
@@ -53,7 +54,7 @@ def is_checkpoint_folder(name: str) -> bool:
 
 
 def final_name(name: str) -> str:
-    """The name that a draft will have once it is whole. Any other name is returned as it is."""
+    """The name that a draft will have once it is complete. Any other name is returned as it is."""
     return _DRAFT.sub("", name)
 
 

@@ -1,4 +1,4 @@
-"""Making the store hold a run's safety copy, and the versions that --keep asks for."""
+"""Copying checkpoints into the store: the safety copy, and those that --keep asks for."""
 
 import os
 import shutil
@@ -17,20 +17,22 @@ from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
 from guard.store import ChangedError, DamagedError, Hold, HoldKind, NoRoomError, Store
 
-_CORES_FOR_EACH_THREAD = 4  # while the trainer runs
+_CORES_PER_THREAD = 4  # while the trainer runs
 _PROGRESS_EVERY_BYTES = 16 << 20
-_LEAST_TIMEOUT_S, _MAX_TIMEOUT_S = 0.5, 30.0  # with others who are writing to the store
+_MIN_TIMEOUT_S, _MAX_TIMEOUT_S = 0.5, 30.0  # to wait for other writers of the store
 
 
-class _Superfluous(Exception):
-    """The run has ended, and left safely on disk the file that was being copied."""
+class _CopyNotNeeded(Exception):
+    """The run has ended, and the checkpoint that was being copied is safe where it is."""
 
 
-class _Busy(Exception):
-    """Someone else is writing to the store, and may be for hours."""
+class _StoreBusy(Exception):
+    """Another process is writing to the store, and may do so for hours."""
 
 
 class Retention:
+    """Keeps the run's holds in the store in line with `plan_holds`."""
+
     def __init__(
         self, run: RunFolder, manifest: Manifest, notify: Callable[[Message], None]
     ) -> None:
@@ -38,8 +40,8 @@ class Retention:
         self._keep = keep_setting(manifest)
         self._store = Store(run.runs_dir)
         self._failed: set[tuple[int, str | None]] = set()
-        self._at_exit: dict[int, HoldKind] | None = None
-        self._patience_s = _LEAST_TIMEOUT_S
+        self._final_plan: dict[int, HoldKind] | None = None
+        self._timeout_s = _MIN_TIMEOUT_S
         self._newest_held = max((h.checkpoint.number for h in self._holds()), default=0)
 
     def catch_up(self) -> None:
@@ -53,13 +55,13 @@ class Retention:
             )
 
     def run_ended(self) -> None:
-        """The ledger is final. For any thread."""
-        self._at_exit = self._plan(ended=True)[0]
+        """Note that the ledger is final, which may cancel the copy under way. Thread-safe."""
+        self._final_plan = self._plan(ended=True)[0]
 
     def mark_ledger(self) -> None:
-        """Make `stored` true to the store. Only once the tracker has ended."""
+        """Correct each ledger line's `stored`. Call only once the tracker has ended."""
         checkpoints = read_checkpoints(self._run)
-        held = _numbers(self._holds(), checkpoints)
+        held = _held_numbers(self._holds(), checkpoints)
         wrong = [c for c in checkpoints if c.stored != (c.number in held)]
         if wrong:
             lines = (replace(c, stored=not c.stored) for c in wrong)
@@ -70,66 +72,68 @@ class Retention:
 
     def _plan(self, *, ended: bool) -> tuple[dict[int, HoldKind], list[Checkpoint], list[Hold]]:
         checkpoints, holds = read_checkpoints(self._run), self._holds()
-        known = [self._best_form(checkpoint, holds) for checkpoint in checkpoints]
-        return plan_holds(known, self._keep, _numbers(holds, known), ended=ended), known, holds
+        known = [self._storable_version(checkpoint, holds) for checkpoint in checkpoints]
+        return plan_holds(known, self._keep, _held_numbers(holds, known), ended=ended), known, holds
 
-    def _best_form(self, checkpoint: Checkpoint, holds: list[Hold]) -> Checkpoint:
-        """A folder as it was stored, if what it has since grown into cannot be."""
+    def _storable_version(self, checkpoint: Checkpoint, holds: list[Hold]) -> Checkpoint:
+        """The checkpoint, or its stored version if it has since changed and cannot be stored."""
         if checkpoint.present and worth_storing(checkpoint, self._keep):
             return checkpoint
-        forms = [h.checkpoint for h in holds if h.checkpoint.number == checkpoint.number]
-        if not forms or any(form.sha256 == checkpoint.sha256 for form in forms):
+        stored = [h.checkpoint for h in holds if h.checkpoint.number == checkpoint.number]
+        if not stored or any(version.sha256 == checkpoint.sha256 for version in stored):
             return checkpoint
-        return replace(forms[0], present=False)
+        return replace(stored[0], present=False)
 
     def _store_next(self) -> bool:
-        plan, checkpoints, holds = self._plan(ended=self._at_exit is not None)
+        """Release unwanted holds, and make one copy. False if none was left to try."""
+        plan, checkpoints, holds = self._plan(ended=self._final_plan is not None)
         by_number = {c.number: c for c in checkpoints}
         have = {(h.checkpoint.number, h.checkpoint.sha256, h.kind) for h in holds}
-        lacking = [n for n, kind in plan.items() if (n, by_number[n].sha256, kind) not in have]
-        if checkpoints:  # with no ledger, as when the run's folder was deleted, nothing is spare
-            self._release(holds, plan, [by_number[n] for n in lacking])
+        missing = [n for n, kind in plan.items() if (n, by_number[n].sha256, kind) not in have]
+        if checkpoints:  # with no ledger, as when the run's folder was deleted, release nothing
+            self._release(holds, plan, [by_number[n] for n in missing])
         self._report(checkpoints, plan)
-        untried = [by_number[n] for n in lacking if (n, by_number[n].sha256) not in self._failed]
+        untried = [by_number[n] for n in missing if (n, by_number[n].sha256) not in self._failed]
         if untried:
             self._copy(untried[0], plan[untried[0].number])
         return bool(untried)
 
     def _release(
-        self, holds: list[Hold], plan: dict[int, HoldKind], lacking: list[Checkpoint]
+        self, holds: list[Hold], plan: dict[int, HoldKind], missing: list[Checkpoint]
     ) -> None:
-        """Each copy that is lacking keeps one of those that it would replace."""
-        # What an earlier attempt kept for good goes only to make room under a new --keep N.
+        """Release the holds that are not in the plan, but keep one for each copy still missing."""
+        # What an earlier attempt kept is released only to make room under a new --keep N.
         kinds = ("safety", "kept") if isinstance(self._keep, int) else ("safety",)
-        spare = [h for h in holds if h.kind in kinds and plan.get(h.checkpoint.number) != h.kind]
-        spare.sort(key=lambda hold: (hold.checkpoint.role == "resume", hold.checkpoint.number))
-        for checkpoint in lacking:
-            if alike := [h for h in spare if h.checkpoint.role == checkpoint.role] or spare:
-                spare.remove(alike[-1])
-        for hold in spare:
+        unwanted = [h for h in holds if h.kind in kinds and plan.get(h.checkpoint.number) != h.kind]
+        unwanted.sort(key=lambda hold: (hold.checkpoint.role == "resume", hold.checkpoint.number))
+        for checkpoint in missing:
+            same_role = [h for h in unwanted if h.checkpoint.role == checkpoint.role]
+            if unwanted:
+                unwanted.remove((same_role or unwanted)[-1])
+        for hold in unwanted:
             self._store.release(hold)
-        if spare:
+        if unwanted:
             self._reclaim()
 
     def _reclaim(self) -> None:
-        """The next copy matters more than the space, which any later reclaim will free."""
-        patience_s = self._patience_s if self._at_exit is None else _MAX_TIMEOUT_S
-        deadline = time.monotonic() + patience_s
+        """Free released space, but give up on a busy store: the next copy matters more."""
+        timeout_s = self._timeout_s if self._final_plan is None else _MAX_TIMEOUT_S
+        deadline = time.monotonic() + timeout_s
 
         def while_waiting(label: str, done_bytes: int, total_bytes: int) -> None:
             if time.monotonic() > deadline:
-                raise _Busy
+                raise _StoreBusy
 
         try:
             self._store.reclaim(on_progress=while_waiting)
-            self._patience_s = _LEAST_TIMEOUT_S
-        except _Busy:
-            self._patience_s = min(2 * patience_s, _MAX_TIMEOUT_S)
+            self._timeout_s = _MIN_TIMEOUT_S
+        except _StoreBusy:
+            self._timeout_s = min(2 * timeout_s, _MAX_TIMEOUT_S)
         except DamagedError as error:
             self._notify(WarningMessage("store_damaged", f"cannot free older copies: {error}."))
 
     def _report(self, checkpoints: list[Checkpoint], plan: dict[int, HoldKind]) -> None:
-        held = _numbers(self._holds(), checkpoints)
+        held = _held_numbers(self._holds(), checkpoints)
         before, self._newest_held = self._newest_held, max(self._newest_held, *held, 0)
         passed = (c for c in checkpoints if before < c.number < self._newest_held)
         skipped = [c for c in passed if worth_storing(c, self._keep) and c.number not in plan]
@@ -142,8 +146,8 @@ class Retention:
 
         def on_progress(label: str, done_bytes: int, total_bytes: int) -> None:
             nonlocal reported_bytes
-            if self._at_exit is not None and checkpoint.number not in self._at_exit:
-                raise _Superfluous
+            if self._final_plan is not None and checkpoint.number not in self._final_plan:
+                raise _CopyNotNeeded
             if done_bytes - reported_bytes >= _PROGRESS_EVERY_BYTES:
                 reported_bytes = done_bytes
                 self._notify(Progress(label, done_bytes, total_bytes))
@@ -154,8 +158,8 @@ class Retention:
                 self._run, checkpoint, kind, delta=kind == "kept", on_progress=on_progress
             )
             self._failed.remove(version)
-        except (ChangedError, _Superfluous):
-            pass  # the trainer has moved on, and the next look finds where to
+        except (ChangedError, _CopyNotNeeded):
+            pass  # overwritten or no longer needed; the next plan takes that into account
         except NoRoomError:
             message = (
                 f"there is no room to store a copy of {self._run.resolve(checkpoint.path)}. Older "
@@ -164,17 +168,20 @@ class Retention:
             self._notify(WarningMessage("store_full", message))
 
     def _store_for(self, checkpoint: Checkpoint) -> Store:
-        """While the run lives, most cores, and room for its next save, are the trainer's."""
+        """The store, set to leave a live trainer most of the cores and room for its next save."""
         runs_dir = self._run.runs_dir
         floor_bytes = least_free_bytes(self._manifest.limits, shutil.disk_usage(runs_dir).total)
-        if self._at_exit is not None:
+        if self._final_plan is not None:
             return Store(runs_dir, min_free_bytes=floor_bytes)
-        threads = max(1, len(os.sched_getaffinity(0)) // _CORES_FOR_EACH_THREAD)
+        threads = max(1, len(os.sched_getaffinity(0)) // _CORES_PER_THREAD)
         floor_bytes += checkpoint.size_bytes or 0
         return Store(runs_dir, threads=threads, min_free_bytes=floor_bytes)
 
 
-def _numbers(holds: list[Hold], checkpoints: list[Checkpoint]) -> set[int]:
-    """Those whose present bytes are held: a folder that gains a file keeps its number."""
+def _held_numbers(holds: list[Hold], checkpoints: list[Checkpoint]) -> set[int]:
+    """The numbers of the checkpoints that the store holds in their current version.
+
+    The hash must match too, because a folder that gains a file keeps its number.
+    """
     held = {(hold.checkpoint.number, hold.checkpoint.sha256) for hold in holds}
     return {c.number for c in checkpoints if (c.number, c.sha256) in held}

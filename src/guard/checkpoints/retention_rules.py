@@ -1,4 +1,7 @@
-"""Which of a run's checkpoints belong in the store. Pure."""
+"""Pure rules for which of a run's checkpoints belong in the store.
+
+They are apart from retention.py so that the supervisor can use them without importing the store.
+"""
 
 import os
 import re
@@ -21,7 +24,10 @@ def keep_setting(manifest: Manifest) -> Keep:
 
 
 def worth_storing(checkpoint: Checkpoint, keep: Keep) -> bool:
-    """An unchecked file may be torn, so it can be kept, but never stands in for a safety copy."""
+    """Whether this --keep setting could store the checkpoint.
+
+    An unchecked file may be torn, so it can be kept, but never serves as the safety copy.
+    """
     if keep == "none" or checkpoint.owner != "run":
         return False
     if keep == "auto":
@@ -32,9 +38,12 @@ def worth_storing(checkpoint: Checkpoint, keep: Keep) -> bool:
 def plan_holds(
     checkpoints: Sequence[Checkpoint], keep: Keep, held: Collection[int], *, ended: bool
 ) -> "dict[int, HoldKind]":
-    """By number, the most urgent first. `checkpoints` are oldest first; `held` are numbers."""
-    to_be_had = [c for c in reversed(checkpoints) if c.present or c.number in held]
-    safe = [c for c in to_be_had if worth_storing(c, "auto")]
+    """The holds that the run should have, by checkpoint number, the most urgent first.
+
+    `checkpoints` are oldest first. `held` are the numbers of those already in the store.
+    """
+    available = [c for c in reversed(checkpoints) if c.present or c.number in held]
+    safe = [c for c in available if worth_storing(c, "auto")]
     # Weights are no substitute for a resume point, nor optimizer.pt for the model.pt beside it.
     resume, weights = ([c for c in safe if c.role == role][:1] for role in ("resume", "weights"))
     safety = resume + [c for c in weights if not resume or _still_matters(c, checkpoints)]
@@ -43,22 +52,22 @@ def plan_holds(
     holds: dict[int, HoldKind] = {c.number: "safety" for c in safety}
     if keep == "auto":
         return holds
-    kept = [c for c in to_be_had if worth_storing(c, keep)]
+    kept = [c for c in available if worth_storing(c, keep)]
     if isinstance(keep, int):
         kept = ([c for c in kept if c.role != "artifact"] or kept)[:keep]
     return holds | {c.number: "kept" for c in kept}
 
 
-def _still_matters(weights: Checkpoint, everything: Sequence[Checkpoint]) -> bool:
-    """They may be part of the same save as the last resume point, or are at risk of their own."""
-    later = [c for c in everything if c.role == "resume" and c.number > weights.number]
-    return len(later) < 2 or _gets_overwritten(weights, everything)
+def _still_matters(weights: Checkpoint, checkpoints: Sequence[Checkpoint]) -> bool:
+    """Whether weights may be part of the same save as the last resume point, or be overwritten."""
+    later = [c for c in checkpoints if c.role == "resume" and c.number > weights.number]
+    return len(later) < 2 or _gets_overwritten(weights, checkpoints)
 
 
-def _gets_overwritten(checkpoint: Checkpoint, everything: Sequence[Checkpoint]) -> bool:
-    """It was in this run; or it has a fixed name, in a folder that the next run will share."""
+def _gets_overwritten(checkpoint: Checkpoint, checkpoints: Sequence[Checkpoint]) -> bool:
+    """Whether the run reused this path, or it is a fixed name that the next run will also write."""
     path, name = checkpoint.path, os.path.basename(checkpoint.path)
-    others = [c.path for c in everything if c is not checkpoint]
+    others = [c.path for c in checkpoints if c is not checkpoint]
     if path in others:
         return True
     shape = re.sub(r"\d+", "0", path)

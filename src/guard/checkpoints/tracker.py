@@ -1,18 +1,24 @@
-"""Finding and recording a run's checkpoints as they are written."""
+"""The tracker's loop, which finds a run's checkpoints as they are written and records them.
+
+Saves are found in three ways: inotify events, scans of the folders, and polls of the files that the
+run's tree has open. Each way ends in `PendingSaves.examine`.
+"""
 
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
-from guard.checkpoints.grouping import DiskState, Grouping, World, is_group, location, parent
+from guard.checkpoints.grouping import CheckpointKey, DiskState, Grouping, RankCount
 from guard.checkpoints.ledger import LedgerWriter
 from guard.checkpoints.names import is_checkpoint_folder
-from guard.checkpoints.outlet import Outlet
+from guard.checkpoints.owners import CheckpointOwners
 from guard.checkpoints.pending import PendingSaves
-from guard.checkpoints.validate import Reader
-from guard.command.places import named_by, named_places
+from guard.checkpoints.scanner import Scan, Scanner
+from guard.checkpoints.validate import CheckpointReader
+from guard.command.places import named_by_processes, named_places
 from guard.core.clock import epoch_ns
 from guard.core.paths import within
 from guard.runs.messages import (
@@ -25,21 +31,47 @@ from guard.runs.messages import (
 )
 from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
-from guard.watch.inotify import FileEvent, FileEvents, Kind
+from guard.watch.inotify import EventKind, FileEvent, FileEvents
 from guard.watch.open_files import open_for_writing
-from guard.watch.ownership import Ownership
-from guard.watch.scanner import Scan, Scanner
+from guard.watch.ownership import RunPlaces
 from guard.watch.throttle import Throttle, Wakeup
-from guard.watch.window import Window
+from guard.watch.window import AttemptWindow
 
-_SLICE_S = 0.05  # of scanning, between looks at events
-_HURRIED_S = 0.2
-_LONGEST_NAP_S = 0.5
-_FINAL_FAILURES = 3
+_SLICE_S = 0.05  # of CPU time spent scanning, between reads of events
+_HURRIED_S = 0.2  # between checks, while a stop waits for a save
+_MAX_EVENT_DELAY_S = 0.5
+_FINAL_PASSES = 3
+
+
+class _Notifier:
+    """Sends the tracker's messages, each kind of warning only once."""
+
+    def __init__(self, notify: Callable[[Message], None]) -> None:
+        self._notify = notify
+        self._warned_kinds: set[str] = set()
+
+    def send(self, message: Message) -> None:
+        if isinstance(message, WarningMessage):
+            if message.kind in self._warned_kinds:
+                return
+            self._warned_kinds.add(message.kind)
+        with suppress(OSError):  # the supervisor is gone, but the ledger still matters
+            self._notify(message)
+
+    @contextmanager
+    def catch_errors(self, on_failure: Callable[[], object] | None = None) -> Iterator[None]:
+        """Turn any exception in the block into a warning, and then call `on_failure`."""
+        try:
+            yield
+        except Exception as error:
+            message = f"tracking checkpoints met an error, and goes on: {error!r}"
+            self.send(WarningMessage("checkpoint_tracking", message))
+            if on_failure:
+                on_failure()
 
 
 class Tracker:
-    """Writes the run's checkpoints.jsonl and SHA256SUMS, carrying on from what they hold.
+    """Writes the run's checkpoints.jsonl and SHA256SUMS, continuing from what they hold.
 
     `pids` lists the live tree. Files written after `until` are not the run's. `notify` is called
     only on the thread that calls `run`.
@@ -56,284 +88,297 @@ class Tracker:
     ) -> None:
         attempt, search = manifest.attempts[-1], manifest.search
         cwd = os.path.realpath(manifest.cwd)
-        asked = [os.path.realpath(folder) for folder in (str(run.output_dir), *search.watch)]
+        given = [os.path.realpath(folder) for folder in (str(run.output_dir), *search.watch)]
         named = named_places(attempt.command, cwd, is_checkpoint_folder)
         self._run = run
         self._pids = pids
-        self._outlet = Outlet(notify)
-        self._asked = asked
-        self._guessing = not search.watch_only
+        self._notifier = _Notifier(notify)
+        self._given_folders = given
+        self._guesses_folders = not search.watch_only
         self._finished = self._hurried = self._saving = False
-        self._bell = Wakeup()
+        self._wakeup = Wakeup()
         self._known_pids: set[int] = set()
-        self._open_units: set[str] = set()
-        self._places: list[str] = []
-        self._idle_events = 0
+        self._open_keys: set[CheckpointKey] = set()
+        self._reported_folders: list[str] = []
+        self._idle_events = 0  # reads of events in a row that concerned no checkpoint
         self._scans: deque[Scan] = deque()
-        self._sweep: Scan | None = None
-        # Together, a few ten-thousandths of a core. Events do most of the finding.
-        self._sweeps = Throttle(share=0.0001, shortest_s=5.0)
-        self._polls = Throttle(share=0.0002, shortest_s=0.1, longest_s=30.0, eager=True)
-        self._sums = Throttle(share=0.02, shortest_s=0.2)
+        self._full_scan: Scan | None = None
+        # Full scans and polls of the tree take 0.03% of a core together. Events find most saves.
+        self._full_scan_schedule = Throttle(share=0.0001, shortest_s=5.0)
+        self._poll_schedule = Throttle(share=0.0002, shortest_s=0.1, longest_s=30.0, eager=True)
+        self._sync_schedule = Throttle(share=0.02, shortest_s=0.2)
         if manifest.node is not None:  # what another machine writes raises no event here
-            self._sweeps.quicken(share=0.005, shortest_s=1.0)
+            self._full_scan_schedule.speed_up(share=0.005, shortest_s=1.0)
 
-        self._units = Grouping(search)
-        self._world = World(manifest)
-        self._window = Window(attempt.started_at, until)
-        self._events = FileEvents(self._go_blind)
-        roots = [*asked, *named, cwd] if self._guessing else asked
+        self._grouping = Grouping(search)
+        self._rank_count = RankCount(manifest)
+        self._window = AttemptWindow(attempt.started_at, until)
+        self._events = FileEvents(self._fall_back_to_scans)
+        roots = [*given, *named, cwd] if self._guesses_folders else given
         first_ns = epoch_ns(manifest.attempts[0].started_at)
-        runs_dir = os.path.realpath(run.runs_dir)
-        self._finder = Scanner(roots, self._units, self._window, self._events, first_ns, runs_dir)
-        self._book = LedgerWriter(run, self._outlet.send)
-        self._owners = Ownership(run, [*asked, *named], self._window.since_ns, is_checkpoint_folder)
-        self._reader = Reader(self._units, self._bell.ring)
+        self._scanner = Scanner(
+            roots, self._grouping, self._window, self._events, first_ns, run.runs_dir
+        )
+        self._ledger = LedgerWriter(run, self._notifier.send)
+        self._owners = CheckpointOwners(
+            run, RunPlaces(cwd, {*given, *named}), self._window.since_ns
+        )
+        self._reader = CheckpointReader(self._grouping, self._wakeup.wake)
         self._saves = PendingSaves(
             run,
             attempt.number,
-            units=self._units,
+            grouping=self._grouping,
             window=self._window,
-            book=self._book,
+            ledger=self._ledger,
             owners=self._owners,
             reader=self._reader,
-            notify=self._outlet.send,
-            on_ours=self._follow,
+            notify=self._notifier.send,
+            on_own_save=self._watch_save,
         )
 
     def run(self) -> None:
         """Track until `finish`, then scan once more and leave the records final."""
-        with self._outlet.surviving():
+        with self._notifier.catch_errors():
             self._count_ranks([])
-            self._book.load(self._unit_of_line)
-            for unit in self._book.units():
-                self._finder.add_home(parent(unit))
+            self._ledger.load(self._key_of_line)
+            for key in self._ledger.present_keys():
+                self._scanner.add_save_folder(key.save_folder)
         while not self._finished:
-            with self._outlet.surviving(lambda: self._bell.wait(1.0)):
-                self._look()
+            with self._notifier.catch_errors(lambda: self._wakeup.wait(1.0)):
+                self._step()
                 self._sleep()
-        self._conclude()
-        self._book.close()
+        self._finalize()
+        self._ledger.close()
         self._reader.close()
         self._events.close()
 
     def finish(self) -> None:
-        """The tree is gone, so whatever is still incomplete is torn. For any thread."""
+        """End `run`. The tree is gone, so whatever is still incomplete is torn. Thread-safe."""
         self._finished = True
-        self._bell.ring()
+        self._wakeup.wake()
 
     def hurry(self) -> None:
-        """A stop is waiting on a save: look often from now on. For any thread."""
+        """Check often from now on, because a stop is waiting for a save. Thread-safe."""
         self._hurried = True
-        self._bell.ring()
+        self._wakeup.wake()
 
-    def _look(self) -> None:
-        self._hear()
+    def _step(self) -> None:
+        self._read_events()
         if self._hurried:
-            for pace in (self._sweeps, self._polls):
-                pace.quicken(share=0.1, shortest_s=_HURRIED_S)
-        if self._sweep is None and self._sweeps.is_due():
-            self._sweep = self._sweep_everything()
-        self._scan_awhile()
+            for throttle in (self._full_scan_schedule, self._poll_schedule):
+                throttle.speed_up(share=0.1, shortest_s=_HURRIED_S)
+        if self._full_scan is None and self._full_scan_schedule.is_due():
+            self._full_scan = self._scan_everything()
+        self._continue_scans()
         self._collect(final=False)
         self._advance(final=False)
         if not self._scans:
-            self._book.announce()
+            self._ledger.record_missing()
         self._report()
-        if self._book.is_behind and self._sums.is_due():
-            with self._sums.working():
-                self._book.save()
-            self._sums.rest(at_least_s=5.0 * self._book.is_behind)
+        if self._ledger.is_behind and self._sync_schedule.is_due():
+            with self._sync_schedule.measure():
+                self._ledger.save()
+            self._sync_schedule.schedule_next(at_least_s=5.0 if self._ledger.is_behind else 0.0)
 
     def _sleep(self) -> None:
-        if self._scans or self._sweep:
+        if self._scans or self._full_scan:
             return
         now_s = time.monotonic()
-        times = [self._sweeps.due_s, self._polls.due_s]
-        times += [self._sums.due_s] * self._book.is_behind
-        times += [now_s + 1.0] * self._saving
+        times = [self._full_scan_schedule.due_s, self._poll_schedule.due_s]
+        if self._ledger.is_behind:
+            times.append(self._sync_schedule.due_s)
+        if self._saving:
+            times.append(now_s + 1.0)
         if not self._reader.is_full:
             times += (save.due_s for save in self._saves.pending.values() if not save.reading)
         wait_s = max(0.0, min(times) - now_s)
         # A log that is opened and closed at every step must not wake the tracker each time.
-        nap_s = min(
-            wait_s, self._idle_events / 500, _HURRIED_S if self._hurried else _LONGEST_NAP_S
+        delay_s = min(
+            wait_s, self._idle_events / 500, _HURRIED_S if self._hurried else _MAX_EVENT_DELAY_S
         )
-        if not (nap_s and self._bell.wait(nap_s)):
-            self._bell.wait(wait_s - nap_s, self._events.descriptor)
+        if not (delay_s and self._wakeup.wait(delay_s)):
+            self._wakeup.wait(wait_s - delay_s, self._events.descriptor)
 
-    def _hear(self) -> None:
-        if self._window.follow(time.time_ns(), time.clock_gettime_ns(time.CLOCK_BOOTTIME)):
-            self._sweeps.hasten()
-        heard: dict[str, set[Kind]] = {}
+    def _read_events(self) -> None:
+        if self._window.read_clocks(time.time_ns(), time.clock_gettime_ns(time.CLOCK_BOOTTIME)):
+            self._full_scan_schedule.run_soon()
+        seen: dict[CheckpointKey, set[EventKind]] = {}
         arrivals = []
         any_event = False
         for event in self._events.read():
             any_event = True
             if event.is_folder and event.kind == "arrived":
                 arrivals.append(event.path)
-            for unit in self._units_touched(event, heard):
-                heard.setdefault(unit, set()).add(event.kind)
-        self._idle_events = 0 if heard else self._idle_events + any_event
-        for unit, kinds in heard.items():
-            self._saves.examine(unit, kinds)
-        if any("left" in kinds for kinds in heard.values()):
+            for key in self._keys_touched(event, seen):
+                seen.setdefault(key, set()).add(event.kind)
+        self._idle_events = 0 if seen else self._idle_events + any_event
+        for key, kinds in seen.items():
+            self._saves.examine(key, kinds)
+        if any("left" in kinds for kinds in seen.values()):
             for folder in arrivals:
-                if folder not in heard:
+                if CheckpointKey(folder) not in seen:
                     self._saves.follow_rename(folder)
 
-    def _units_touched(self, event: FileEvent, heard: dict[str, set[Kind]]) -> list[str]:
+    def _keys_touched(
+        self, event: FileEvent, seen: dict[CheckpointKey, set[EventKind]]
+    ) -> list[CheckpointKey]:
+        """The checkpoints that an event may concern. A changed folder also gets a scan."""
         if event.kind == "lost":
-            self._sweeps.hasten()
+            self._full_scan_schedule.run_soon()
             return []
-        unit = self._finder.unit_of(event.path, is_folder=event.is_folder)
-        came = event.kind in ("created", "arrived")
-        if unit and event.is_folder and came:
-            self._events.watch_awhile(event.path)
-        elif not unit and (event.is_folder or (came and os.path.islink(event.path))):
-            self._scans.append(self._finder.scan_changed(event.path))
+        key = self._scanner.key_of(event.path, is_folder=event.is_folder)
+        appeared = event.kind in ("created", "arrived")
+        if key and event.is_folder and appeared:
+            self._events.watch_temporarily(event.path)
+        elif not key and (event.is_folder or (appeared and os.path.islink(event.path))):
+            self._scans.append(self._scanner.scan_changed(event.path))
             if event.kind == "left":
-                known = (*self._book.units(), *self._saves.pending, *heard)
-                return [unit for unit in known if within(location(unit), event.path)]
-        return [unit] if unit else []
+                known = (*self._ledger.present_keys(), *self._saves.pending, *seen)
+                return [key for key in known if within(key.path, event.path)]
+        return [key] if key else []
 
-    def _sweep_everything(self) -> Scan:
-        yield from self._book.units()  # first, so that a rename is seen to leave before it arrives
-        yield from self._finder.scan_all()
+    def _scan_everything(self) -> Scan:
+        yield from self._ledger.present_keys()  # first, or a rename would look like a new save
+        yield from self._scanner.scan_all()
 
-    def _scan_awhile(self) -> None:
+    def _continue_scans(self) -> None:
         end_s = time.thread_time() + _SLICE_S
         while self._scans and self._scan(self._scans[0], end_s):
             self._scans.popleft()
-        if self._sweep:
-            with self._sweeps.working():
-                done = self._scan(self._sweep, time.thread_time() + _SLICE_S)
+        if self._full_scan:
+            with self._full_scan_schedule.measure():
+                done = self._scan(self._full_scan, time.thread_time() + _SLICE_S)
             if done:
-                self._sweep = None
-                self._sweeps.rest()
+                self._full_scan = None
+                self._full_scan_schedule.schedule_next()
 
     def _scan(self, scan: Scan, end_s: float) -> bool:
-        """Follow a scan until this thread's CPU time is `end_s`. True if it is over."""
+        """Continue a scan until this thread's CPU time reaches `end_s`. True if it has finished."""
         groups = set()  # each member yields its group, which is costly to examine
-        for unit in scan:
-            if unit and unit not in groups:
-                self._saves.examine(unit)
-                if is_group(unit):
-                    groups.add(unit)
+        for key in scan:
+            if key and key not in groups:
+                self._saves.examine(key)
+                if key.is_group:
+                    groups.add(key)
             if time.thread_time() > end_s:
                 return False
         return True
 
     def _poll_tree(self) -> None:
-        """Learn from the tree what it is writing, and where else it may."""
+        """Learn which checkpoints the tree has open, and which folders its new processes name."""
         pids = self._pids()
-        if self._guessing and (new := set(pids) - self._known_pids):
-            for place in named_by(new, is_checkpoint_folder):
-                if self._finder.add_root(place):
-                    self._owners.named.add(place)
-                    self._scans.append(self._finder.scan_changed(place))
+        if self._guesses_folders and (new := set(pids) - self._known_pids):
+            for place in named_by_processes(new, is_checkpoint_folder):
+                if self._scanner.add_root(place):
+                    self._owners.places.named.add(place)
+                    self._scans.append(self._scanner.scan_changed(place))
         # A rank that was first seen between its fork and its exec still had its parent's variables.
-        look_again = self._world.size is None and bool(self._saves.pending)
-        self._count_ranks(set(pids) if look_again else set(pids) - self._known_pids)
+        recheck_all = self._rank_count.size is None and bool(self._saves.pending)
+        self._count_ranks(set(pids) if recheck_all else set(pids) - self._known_pids)
         self._known_pids = set(pids)
-        self._open_units = set()
+        self._open_keys = set()
         for path, found in dict(open_for_writing(pids)).items():
-            if unit := self._finder.unit_of(path, anywhere=self._guessing):
-                self._open_units.add(unit)
-                self._owners.note_open(found.st_ino, "run")
-        for unit in self._open_units:
-            self._saves.examine(unit)
+            if key := self._scanner.key_of(path, anywhere=self._guesses_folders):
+                self._open_keys.add(key)
+                self._owners.note_writer(found.st_ino, "run")
+        for key in self._open_keys:
+            self._saves.examine(key)
 
     def _count_ranks(self, pids: Iterable[int]) -> None:
-        self._world.learn(pids)
-        if (size := self._world.size) and size != self._units.world_size:
-            self._units.world_size = size
-            self._outlet.send(WorldSize(size))
+        self._rank_count.learn(pids)
+        if (size := self._rank_count.size) and size != self._grouping.world_size:
+            self._grouping.world_size = size
+            self._notifier.send(WorldSize(size))
 
     def _advance(self, *, final: bool) -> None:
         now_s = float("inf") if final else time.monotonic()
         waiting = any(not s.reading and s.due_s <= now_s for s in self._saves.pending.values())
-        if not final and (waiting or self._polls.is_due()):
-            with self._outlet.surviving(), self._polls.working():
+        if not final and (waiting or self._poll_schedule.is_due()):
+            with self._notifier.catch_errors(), self._poll_schedule.measure():
                 self._poll_tree()
-            self._polls.rest()
+            self._poll_schedule.schedule_next()
         if due := self._saves.due(now_s):
-            with self._outlet.surviving():
+            with self._notifier.catch_errors():
                 self._owners.refresh()
-        for unit in due:
+        for key in due:
             if not self._reader.is_full:
-                with self._outlet.surviving(partial(self._saves.abandon, unit)):
-                    self._saves.advance(unit, self._open_units, final=final)
-                if self._hurried and (save := self._saves.pending.get(unit)):
+                with self._notifier.catch_errors(partial(self._saves.abandon, key)):
+                    self._saves.advance(key, self._open_keys, final=final)
+                if self._hurried and (save := self._saves.pending.get(key)):
                     save.due_s = min(save.due_s, now_s + _HURRIED_S)
 
     def _collect(self, *, final: bool) -> None:
         for result in self._reader.collect():
-            with self._outlet.surviving(partial(self._saves.abandon, result.unit)):
-                self._saves.conclude(result, final=final)
-            if result.snapshot.is_file and result.sha256 and not final:
-                self._events.watch_awhile(result.unit, is_folder=False)
+            with self._notifier.catch_errors(partial(self._saves.abandon, result.key)):
+                self._saves.finish_read(result, final=final)
+            if result.on_disk.is_file and result.sha256 and not final:
+                self._events.watch_temporarily(result.key.path, is_folder=False)
 
-    def _follow(self, unit: str, snapshot: DiskState) -> None:
-        """Keep an eye on where a save of this run's is going."""
-        if not (snapshot.is_file or is_group(unit)):
-            self._events.watch_awhile(unit)
-        if self._finder.add_home(parent(unit)) and not self._finder.covers(parent(unit)):
-            self._scans.append(self._finder.scan_home(parent(unit)))
+    def _watch_save(self, key: CheckpointKey, on_disk: DiskState) -> None:
+        """Watch the folders that one of this run's saves is written in."""
+        if not (on_disk.is_file or key.is_group):
+            self._events.watch_temporarily(key.path)
+        folder = key.save_folder
+        if self._scanner.add_save_folder(folder) and not self._scanner.covers(folder):
+            self._scans.append(self._scanner.scan_save_folder(folder))
 
     def _report(self) -> None:
+        """Tell the supervisor if saving has started or stopped, or the output folders changed."""
         now_s = time.monotonic()
         saving = any(save.is_under_way(now_s) for save in self._saves.pending.values())
         if saving != self._saving:
             self._saving = saving
-            self._outlet.send(SaveActivity(saving))
-        places = sorted({*filter(os.path.isdir, self._asked), *self._finder.homes})
-        if places != self._places:
-            self._places = places
-            self._outlet.send(OutputFolders(list(filter(os.path.isdir, places))))
+            self._notifier.send(SaveActivity(saving))
+        places = sorted({*filter(os.path.isdir, self._given_folders), *self._scanner.save_folders})
+        if places != self._reported_folders:
+            self._reported_folders = places
+            self._notifier.send(OutputFolders(list(filter(os.path.isdir, places))))
 
-    def _conclude(self) -> None:
+    def _finalize(self) -> None:
+        """Scan everything once more, and record every save that is still pending."""
         start_bytes = self._reader.done_bytes
-        with self._outlet.surviving():
-            self._hear()
-        self._scans = deque([self._sweep_everything(), *self._scans])
-        self._sweep = None
-        for _ in range(_FINAL_FAILURES):  # again only finds work if an error cut it short
-            with self._outlet.surviving():
+        with self._notifier.catch_errors():
+            self._read_events()
+        self._scans = deque([self._scan_everything(), *self._scans])
+        self._full_scan = None
+        for _ in range(_FINAL_PASSES):  # a second pass has work only after an error
+            with self._notifier.catch_errors():
                 while self._scans or self._saves.pending:
-                    self._scan_awhile()
+                    self._continue_scans()
                     if not self._scans:  # only then is the order of the saves known
                         self._collect(final=True)
                         self._advance(final=True)
                         self._report_progress(start_bytes)
-                        self._bell.wait(0.1 if self._reader.unfinished else 0.0)
-        with self._outlet.surviving():
-            self._book.announce()
-            self._book.save()
+                        self._wakeup.wait(0.1 if self._reader.outstanding else 0.0)
+        with self._notifier.catch_errors():
+            self._ledger.record_missing()
+            self._ledger.save()
         self._saves.pending.clear()
         self._report()
 
     def _report_progress(self, start_bytes: int) -> None:
-        waiting = (s.snapshot for s in self._saves.pending.values() if not s.reading)
+        waiting = (s.on_disk for s in self._saves.pending.values() if not s.reading)
         total_bytes = self._reader.total_bytes + sum(s.size_bytes for s in waiting if s)
         done_bytes = min(self._reader.done_bytes, total_bytes)
         if total_bytes > start_bytes:
             label = "hashing checkpoints"
-            self._outlet.send(Progress(label, done_bytes - start_bytes, total_bytes - start_bytes))
+            self._notifier.send(
+                Progress(label, done_bytes - start_bytes, total_bytes - start_bytes)
+            )
 
-    def _unit_of_line(self, checkpoint: Checkpoint) -> str:
+    def _key_of_line(self, checkpoint: Checkpoint) -> CheckpointKey:
         path = os.path.join(self._run.path, checkpoint.path)
-        if checkpoint.files and not self._units.is_checkpoint_folder(path):
-            if group := self._units.group_of(path, [file.path for file in checkpoint.files]):
+        if checkpoint.files and not self._grouping.is_checkpoint_folder(path):
+            if group := self._grouping.group_of(path, [file.path for file in checkpoint.files]):
                 return group
-            self._units.renamed_folders.add(path)
-        return path
+            self._grouping.renamed_folders.add(path)
+        return CheckpointKey(path)
 
-    def _go_blind(self) -> None:
-        self._sweeps.quicken(share=0.005, shortest_s=1.0)
+    def _fall_back_to_scans(self) -> None:
+        self._full_scan_schedule.speed_up(share=0.005, shortest_s=1.0)
         if not self._finished:
             message = (
                 "the system is out of inotify watches, so checkpoints are found by slower scans. "
                 "Raise fs.inotify.max_user_watches or max_user_instances."
             )
-            self._outlet.send(WarningMessage("inotify", message))
+            self._notifier.send(WarningMessage("inotify", message))

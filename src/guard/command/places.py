@@ -41,7 +41,9 @@ def named_places(
     return list(places)
 
 
-def named_by(pids: Iterable[int], is_checkpoint_folder: Callable[[str], bool]) -> list[str]:
+def named_by_processes(
+    pids: Iterable[int], is_checkpoint_folder: Callable[[str], bool]
+) -> list[str]:
     """The `named_places` of running processes, which show what `bash train.sh` has started."""
     commands = set()
     for pid in pids:

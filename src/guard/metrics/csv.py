@@ -26,7 +26,7 @@ class _Header(NamedTuple):
 
 
 class CsvLog(Source):
-    """`bookmark` may be from before the attempt, whose own rows begin at `first_step`."""
+    """A CSV log. It may hold rows of earlier attempts; this attempt's begin at `first_step`."""
 
     def __init__(self, path: str, bookmark: Bookmark, first_step: int) -> None:
         super().__init__(path, bookmark)
@@ -38,10 +38,18 @@ class CsvLog(Source):
             return
         bookmark, written_s = self.bookmark, modified_s(file)
         known_rows = known_bytes = 0
-        if not (bookmark.rows and bookmark.holds(file) and self._columns in (None, header.columns)):
-            # Written afresh. Lightning does that for each new column, with the rows it had.
+        if not (
+            bookmark.rows
+            and bookmark.is_valid_for(file)
+            and self._columns in (None, header.columns)
+        ):
+            # The file was rewritten. Lightning does that for each new column, keeping its rows.
             known_rows = bookmark.rows
-            if not known_rows and bookmark.holds(file) and size_bytes(file) > bookmark.offset:
+            if (
+                not known_rows
+                and bookmark.is_valid_for(file)
+                and size_bytes(file) > bookmark.offset
+            ):
                 known_bytes = bookmark.offset
             bookmark.offset, bookmark.rows = header.end, 0
         self._columns = header.columns
@@ -51,10 +59,15 @@ class CsvLog(Source):
             bookmark.rows += 1
             if bookmark.rows == 1:
                 first_row = zlib.crc32(ascii((point.step, sorted(point.values.items()))).encode())
-                known_rows *= first_row == bookmark.first_row
+                if first_row != bookmark.first_row:  # another table, not a rewrite of the same
+                    known_rows = 0
                 bookmark.first_row = first_row
-            replayed = point.step is not None and point.step < self._first_step
-            if bookmark.rows > known_rows and bookmark.offset > known_bytes and not replayed:
+            is_from_earlier_attempt = point.step is not None and point.step < self._first_step
+            if (
+                bookmark.rows > known_rows
+                and bookmark.offset > known_bytes
+                and not is_from_earlier_attempt
+            ):
                 yield point
         if bookmark.rows < known_rows:  # caught in the middle of a rewrite
             bookmark.rows, self._columns = known_rows, []
@@ -80,18 +93,19 @@ def is_log(path: str) -> bool:
 
 
 def _header(file: BufferedReader, path: str) -> _Header | None:
-    place = Bookmark()
-    for line in islice(lines(file, place, final=False), _MAX_TITLE_LINES):
-        if place.offset > _MAX_HEADER_BYTES:
+    """The header, which may follow a few title lines; None if the file is no training log."""
+    bookmark = Bookmark()
+    for line in islice(lines(file, bookmark, final=False), _MAX_TITLE_LINES):
+        if bookmark.offset > _MAX_HEADER_BYTES:
             break
         delimiter = max(",;\t|", key=line.count)
         columns = _cells(line.lstrip("#"), delimiter)
         if any(number(column) is not None for column in columns):
             continue
-        counted = any(names.is_step(name) or names.is_epoch(name) for name in columns)
-        signs = counted + any(map(names.is_result, columns)) + bool(_LOG_NAME.search(path))
-        if signs > 1 and (counted or any(map(names.is_loss, columns))) and any(columns[1:]):
-            return _Header(columns, delimiter, place.offset)
+        has_counter = any(names.is_step(name) or names.is_epoch(name) for name in columns)
+        hints = has_counter + any(map(names.is_result, columns)) + bool(_LOG_NAME.search(path))
+        if hints > 1 and (has_counter or any(map(names.is_loss, columns))) and any(columns[1:]):
+            return _Header(columns, delimiter, bookmark.offset)
     return None
 
 

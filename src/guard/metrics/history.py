@@ -1,10 +1,7 @@
-"""A run's metrics as recorded in metrics.jsonl.
-
-Values that were logged together, and their line in metrics.jsonl.
-"""
+"""The format of metrics.jsonl, and reading a run's metrics back from it."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -17,15 +14,18 @@ from guard.metrics import names
 from guard.runs.records import SCHEMA_VERSION, Checkpoint, Metrics
 from guard.runs.run import RunFolder
 
-# Best first: exact and named by the user, then exact, then rare, then rounded for the eye.
+# Best first. What the script logs is exact and named by the user; CSV and TensorBoard are exact;
+# trainer_state.json is written only at saves; printed output is rounded.
 SOURCES = ("logged", "csv", "tensorboard", "trainer_state", "output")
 
-_OWN_FIELDS = ("schema_version", "time", "attempt", "source", "step", "superseded")
-_LARGEST_WHOLE = 2**63 - 1
-_DEEPEST_NESTING = 4
+_RESERVED_FIELDS = ("schema_version", "time", "attempt", "source", "step", "superseded")
+_MAX_INTEGER = 2**63 - 1
+_MAX_NESTING = 4
 
 
 class Point(Struct, kw_only=True):
+    """Values that were logged together: one line of metrics.jsonl."""
+
     step: int | None
     values: dict[str, float]  # NaN and the infinities are floats here
     time_s: float  # since the epoch; never before it was logged, and often a little after
@@ -35,28 +35,31 @@ class Point(Struct, kw_only=True):
 
 
 def make_point(fields: Iterable[tuple[str, object]], source: str, time_s: float) -> Point:
-    """The numbers among `fields`, with the step set apart."""
+    """A point of the numbers among `fields`. Nested dicts are flattened, and the step set apart."""
     point = Point(step=None, values={}, time_s=time_s, source=source)
-    for name, given in _flattened(fields, _DEEPEST_NESTING):
+    for name, given in _flattened(fields, _MAX_NESTING):
         if (value := number(given)) is None or not names.is_recordable(name):
             continue
-        whole = abs(value) <= _LARGEST_WHOLE and value == int(value)
-        if whole and names.is_step(name) and (point.step is None or "global" in name.lower()):
+        is_integer = abs(value) <= _MAX_INTEGER and value == int(value)
+        if is_integer and names.is_step(name) and (point.step is None or "global" in name.lower()):
             point.step = int(value)
         else:
-            point.values[f"{name}_" if name in _OWN_FIELDS else name] = value
+            point.values[f"{name}_" if name in _RESERVED_FIELDS else name] = value
     return point
 
 
 def number(given: object) -> float | None:
+    """`given` as an int or a float; None if it is neither a number nor the text of one."""
     if isinstance(given, bool) or not isinstance(given, int | float | str):
         return None
     try:
         value = float(given)
     except (ValueError, OverflowError):
         return None
-    whole = isinstance(given, int) or (isinstance(given, str) and given.lstrip("+-").isdecimal())
-    return int(given) if whole and math.fabs(value) < _LARGEST_WHOLE else value
+    is_integer = isinstance(given, int) or (
+        isinstance(given, str) and given.lstrip("+-").isdecimal()
+    )
+    return int(given) if is_integer and math.fabs(value) < _MAX_INTEGER else value
 
 
 def to_record(point: Point) -> dict[str, object]:
@@ -72,8 +75,10 @@ def to_record(point: Point) -> dict[str, object]:
 
 
 def from_record(record: Mapping[str, Any]) -> Point:
-    """Raises KeyError, TypeError or ValueError if guard did not write it."""
-    numbers = ((name, number(value)) for name, value in record.items() if name not in _OWN_FIELDS)
+    """The point in a line of metrics.jsonl. Raises KeyError, TypeError or ValueError if invalid."""
+    numbers = (
+        (name, number(value)) for name, value in record.items() if name not in _RESERVED_FIELDS
+    )
     return Point(
         step=None if record["step"] is None else int(record["step"]),
         values={name: value for name, value in numbers if value is not None},
@@ -93,7 +98,7 @@ def _flattened(fields: Iterable[tuple[str, object]], depth: int) -> Iterator[tup
 
 
 def read_history(run: RunFolder) -> Iterator[Point]:
-    """The series that led to where the run is now, oldest first for each name."""
+    """The points that no resume has superseded, oldest first for each name."""
     return (point for point in read_all(run) if not point.superseded)
 
 
@@ -103,15 +108,20 @@ def metrics_at(run: RunFolder, step: int) -> Metrics:
 
 
 def metrics_at_checkpoint(run: RunFolder, checkpoint: Checkpoint) -> Metrics:
-    """The last value of each as of that save: by step if both have one, or else by time."""
+    """The last value of each metric as of that save."""
+    return _last_values(filter(_logged_before(checkpoint), read_history(run)))
+
+
+def _logged_before(checkpoint: Checkpoint) -> Callable[[Point], bool]:
+    """A test of whether a point precedes the save: by step if both have one, or else by time."""
     written_s = clock.epoch_s(checkpoint.written_at)
 
-    def came_first(point: Point) -> bool:
+    def precedes(point: Point) -> bool:
         if point.step is None or checkpoint.step is None:
             return point.time_s <= written_s
         return point.step <= checkpoint.step
 
-    return _last_values(filter(came_first, read_history(run)))
+    return precedes
 
 
 class Losses(NamedTuple):
@@ -120,7 +130,7 @@ class Losses(NamedTuple):
 
 
 def checkpoint_losses(run: RunFolder, checkpoints: Iterable[Checkpoint]) -> Losses:
-    """The validation loss, or else the training loss. Raises GuardError if there is neither."""
+    """Each checkpoint's validation loss, or else training loss. Raises GuardError if neither."""
     name = _loss_name({name for point in read_history(run) for name in point.values})
     if name is None:
         raise GuardError(f"{run.id} logged no loss, so none is best; pick a step, or last")
@@ -129,7 +139,7 @@ def checkpoint_losses(run: RunFolder, checkpoints: Iterable[Checkpoint]) -> Loss
 
 
 def _loss_name(logged: Iterable[str]) -> str | None:
-    """The plainest: `val_loss` before `val_box_loss`. A test set is not for choosing by."""
+    """The loss to rank by: held-out first, validation before test, then the shortest name."""
 
     def order(name: str) -> tuple[bool, bool, int, str]:
         words = names.words(name)
@@ -139,18 +149,12 @@ def _loss_name(logged: Iterable[str]) -> str | None:
 
 
 def _loss_at(checkpoint: Checkpoint, name: str, points: list[Point]) -> float:
-    written_s = clock.epoch_s(checkpoint.written_at)
-    for point in reversed(points):
-        if point.step is None or checkpoint.step is None:
-            if point.time_s <= written_s:
-                return point.values[name]
-        elif point.step <= checkpoint.step:
-            return point.values[name]
-    return math.nan
+    precedes = _logged_before(checkpoint)
+    return next((point.values[name] for point in reversed(points) if precedes(point)), math.nan)
 
 
 def read_all(run: RunFolder) -> Iterator[Point]:
-    """Superseded points too."""
+    """Every point, including the superseded."""
     for record in jsonio.read_lines(run.metrics_file, dict[str, Any]):
         with suppress(KeyError, TypeError, ValueError):
             yield from_record(record)

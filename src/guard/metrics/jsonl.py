@@ -1,7 +1,4 @@
-"""JSON lines that the script appends to GUARD_METRICS_FILE.
-
-The `log_history` in the trainer_state.json that Hugging Face's Trainer saves.
-"""
+"""The two JSON sources of metrics: $GUARD_METRICS_FILE, and Hugging Face's trainer_state.json."""
 
 import json
 import os
@@ -16,13 +13,15 @@ from guard.core.units import MIB
 from guard.metrics.history import Point, make_point
 from guard.metrics.tail import Bookmark, Source, lines, modified_s, size_bytes
 
-NAME = "trainer_state.json"
+TRAINER_STATE_FILE = "trainer_state.json"
 _MAX_BYTES = 64 * MIB
 
 
 class JsonLines(Source):
+    """The JSON lines that the script appends to $GUARD_METRICS_FILE."""
+
     def _read(self, file: BufferedReader, final: bool) -> Iterator[Point]:
-        if not self.bookmark.holds(file):
+        if not self.bookmark.is_valid_for(file):
             self.bookmark.offset = 0
         written_s = modified_s(file)
         for line in lines(file, self.bookmark, final=final):
@@ -40,7 +39,7 @@ class JsonLines(Source):
 
 
 def logged_point(fields: dict[str, object], written_s: float) -> Point:
-    """`_time` is when it was logged, which places it exactly before or after a checkpoint."""
+    """The point for one line. Its `_time`, if any, places it exactly before or after a save."""
     time_s = fields.pop("_time", None)
     if isinstance(time_s, float) and 0 < time_s <= time.time():
         written_s = time_s
@@ -48,9 +47,10 @@ def logged_point(fields: dict[str, object], written_s: float) -> Point:
 
 
 class TrainerState(Source):
-    """Each save repeats the whole history, so this is one source that moves from file to file.
+    """The `log_history` in the trainer_state.json that Hugging Face's Trainer saves.
 
-    What was logged up to `resumed_step` is an earlier attempt's, or another run's.
+    Each save repeats the whole history, so this one source moves from file to file. What was logged
+    up to `resumed_step` belongs to an earlier attempt, or to another run.
     """
 
     def __init__(self, path: str, bookmark: Bookmark, resumed_step: int, since_s: float) -> None:
@@ -60,26 +60,26 @@ class TrainerState(Source):
     def _read(self, file: BufferedReader, final: bool) -> Iterator[Point]:
         if size_bytes(file) > _MAX_BYTES:
             self.problem = "it is over 64 MiB, and is not read"
-        if not (entries := _history(file)):
+        if not (entries := _log_history(file)):
             return
         bookmark, written_s = self.bookmark, modified_s(file)
         first_row = zlib.crc32(ascii(entries[0]).encode())
         if first_row != bookmark.first_row:
-            bookmark.rows, bookmark.first_row = self._inherited(entries), first_row
+            bookmark.rows, bookmark.first_row = self._count_inherited(entries), first_row
         for entry in entries[bookmark.rows :]:
             point = make_point(entry.items(), "trainer_state", written_s)
             if not self._resumed_step or (point.step or 0) > self._resumed_step:
                 yield point
         bookmark.rows = max(bookmark.rows, len(entries))
 
-    def _inherited(self, entries: list[dict[str, Any]]) -> int:
-        """How many came from an older checkpoint beside this one, which the script resumed."""
+    def _count_inherited(self, entries: list[dict[str, Any]]) -> int:
+        """How many entries came from an older sibling checkpoint, which the script resumed from."""
         folder, own = os.path.split(os.path.dirname(self.path))
-        older = [name for name in os.listdir(folder) if 0 <= _step(name) < _step(own)]
-        for name in sorted(older, key=_step, reverse=True):
-            with suppress(OSError), open(f"{folder}/{name}/{NAME}", "rb") as file:
+        older = [name for name in os.listdir(folder) if 0 <= _folder_step(name) < _folder_step(own)]
+        for name in sorted(older, key=_folder_step, reverse=True):
+            with suppress(OSError), open(f"{folder}/{name}/{TRAINER_STATE_FILE}", "rb") as file:
                 if modified_s(file) < self._since_s:
-                    theirs = _history(file)
+                    theirs = _log_history(file)
                     return len(theirs) if repr(theirs) == repr(entries[: len(theirs)]) else 0
         return 0
 
@@ -89,18 +89,18 @@ def step_resumed(named: list[str], since_s: float) -> int:
     steps = [0]
     for folder in named:
         with suppress(OSError):
-            if os.stat(f"{folder}/{NAME}").st_mtime < since_s:
-                steps.append(_step(os.path.basename(folder)))
+            if os.stat(f"{folder}/{TRAINER_STATE_FILE}").st_mtime < since_s:
+                steps.append(_folder_step(os.path.basename(folder)))
     return max(steps)
 
 
-def _step(folder_name: str) -> int:
+def _folder_step(folder_name: str) -> int:
     number = folder_name.removeprefix("checkpoint-")
     return int(number) if number.isdecimal() and number != folder_name else -1
 
 
-def _history(file: BufferedReader) -> list[dict[str, Any]]:
-    """Empty while the file is being written."""
+def _log_history(file: BufferedReader) -> list[dict[str, Any]]:
+    """The file's entries; none while it is being written."""
     try:
         entries = json.load(file)["log_history"] if size_bytes(file) <= _MAX_BYTES else []
         return [entry for entry in entries if isinstance(entry, dict)]

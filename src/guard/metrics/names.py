@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-_LONGEST_NAME = 200
+_MAX_NAME_LENGTH = 200
 _WORD = re.compile(r"[^\W_]+")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
 
@@ -15,7 +15,7 @@ _RESULTS = (
     "|mrr"
 )
 _RESULT = re.compile(rf"({_RESULTS})\d*")
-HINT = re.compile(f"loss|nll|{_RESULTS}")  # text without one has no result in it
+HINT = re.compile(f"loss|nll|{_RESULTS}")  # a quick test: text with no match has no result
 _SETTING = re.compile(
     r"weight|weights|scale|coef|coeff|coefficient|lambda|alpha|beta|gamma|eps|epsilon|decay|every"
     r"|interval|freq|frequency|threshold|thresh|tol|tolerance|type|fn|patience|size|seed|steps"
@@ -34,6 +34,7 @@ _HELD_OUT = {"val", "valid", "validation", "eval", "test", "dev"}
 
 @lru_cache(maxsize=512)
 def words(name: str) -> tuple[str, ...]:
+    """The name's words in lower case: `val/boxLoss` has val, box and loss."""
     return tuple(_WORD.findall(_CAMEL_HUMP.sub(" ", name).lower()))
 
 
@@ -47,8 +48,8 @@ def is_epoch(name: str) -> bool:
 
 @lru_cache(maxsize=512)
 def is_recordable(name: str) -> bool:
-    """`api_key` and `hf_token` are not; `tokens_per_s` and `loss_per_token` are."""
-    if len(name) > _LONGEST_NAME or not (parts := words(name)):
+    """Whether the name is no secret's: `loss_per_token` may be recorded, `hf_token` may not."""
+    if len(name) > _MAX_NAME_LENGTH or not (parts := words(name)):
         return False
     return not (
         _SECRET_ANYWHERE.search("".join(parts))
@@ -58,7 +59,7 @@ def is_recordable(name: str) -> bool:
 
 @lru_cache(maxsize=512)
 def is_setting(name: str) -> bool:
-    """`loss_weight` and `grad_acc` are; `batch_loss` and `steps_per_second` are not."""
+    """Whether this is a setting: `loss_weight` and `grad_acc` are; `batch_loss` is not."""
     parts = words(name)
     if parts and _is_result_word(parts[-1]):
         return parts[0] in ("grad", "gradient", "lambda", "weight", "w", "target", "use", "mixed")
@@ -72,31 +73,33 @@ def is_result(name: str) -> bool:
 
 
 def is_companion(name: str) -> bool:
-    """Whether this is a metric when it is beside a result, though alone it is a setting."""
+    """Whether this counts as a metric only beside a result, as `lr` does. Alone it is a setting."""
     return words(name) in _COMPANIONS
 
 
 def is_loss(name: str) -> bool:
-    """A best-so-far starts out infinite, and is not one."""
+    """Whether this names a loss. `best_loss` does not count, since it starts out infinite."""
     parts = words(name)
     named = any(map(_LOSS.fullmatch, parts))
     return named and _NOT_THE_LOSS_ITSELF.isdisjoint(parts) and not is_setting(name)
 
 
 def is_whole_loss(name: str) -> bool:
-    """`loss` and `train/total_loss` are; `mask_loss` and `val_loss` are not."""
+    """Whether this is the total training loss, like `train/total_loss` and unlike `mask_loss`."""
     return set(words(name)) - {"train", "training", "total", "step"} == {"loss"}
 
 
 def is_held_out(name: str) -> bool:
+    """Whether this is measured on a validation or test set."""
     return not _HELD_OUT.isdisjoint(words(name))
 
 
 @lru_cache(maxsize=512)
 def identity(name: str, *, in_summary: bool) -> str:
-    """What is the same in `loss`, `train/loss` and `Loss/train`, as each logger spells it.
+    """A key that is the same however a logger spells the name: `loss`, `train/loss`, `Loss/train`.
 
-    In the summary that Hugging Face's Trainer ends with, `train_loss` is the whole run's mean.
+    In the summary that Hugging Face's Trainer ends with, `train_loss` is the whole run's mean, and
+    so a different metric.
     """
     parts = ["val" if part in ("valid", "validation") else part for part in words(name)]
     if "train" in parts and not (in_summary and name.startswith("train_")):

@@ -1,10 +1,11 @@
-"""The writer of metrics.jsonl and metrics.json, which makes one series of several sources.
+"""The writer of metrics.jsonl and metrics.json, which merges several sources into one series.
 
 A trainer often prints a value, logs it to TensorBoard and saves it with its state, each rounded and
-named differently, and minutes apart. So in each attempt a metric is recorded from the best source
-that has it. The others keep its last value fresh, and at the end supply what that one never wrote.
+named differently, and minutes apart. So in each attempt a metric is recorded only from the best
+source that has it. The other sources are *fallbacks*: they keep its latest value fresh, and at the
+end supply the trailing values that the best source never wrote.
 
-Marking the metrics that a resume has made void: those from after its checkpoint.
+After a resume, the points that were logged after its checkpoint are marked as *superseded*.
 """
 
 import math
@@ -23,11 +24,11 @@ from guard.runs.records import Checkpoint, Manifest, Metrics
 from guard.runs.run import RunFolder
 
 MAX_NAMES = 1000
-_MAX_SHOWN = 48  # a status is written each second, and kept each five
-_MAX_UNDERSTUDIES = 500
+_MAX_SUMMARY_NAMES = 48  # the status is written each second, and kept every five
+_MAX_FALLBACK_POINTS = 500
 _MAX_UNWRITTEN = 2000
 
-_SAVE_S = 1.0  # a file is dated by a coarse clock, and training may go on while it is written
+_SAVE_SLACK_S = 1.0  # file times are coarse, and training may go on during a save
 
 
 class _Value(NamedTuple):
@@ -43,15 +44,15 @@ class Series:
     def __init__(self, run: RunFolder, attempt: int) -> None:
         self._run, self._attempt = run, attempt
         self._latest: dict[str, _Value] = {}  # by name
-        self._recorded: dict[str, _Value] = {}  # this attempt's last, by identity
-        self._understudies: deque[Point] = deque(maxlen=_MAX_UNDERSTUDIES)
+        self._recorded: dict[str, _Value] = {}  # this attempt's last, by `names.identity`
+        self._fallback_points: deque[Point] = deque(maxlen=_MAX_FALLBACK_POINTS)
         self._unwritten: deque[Point] = deque(maxlen=_MAX_UNWRITTEN)
-        self._outranked: set[str] = set()  # identities that the file has from a worse source
-        self._previous: dict[str, str] = {}
+        self._outranked: set[str] = set()  # identities already written from a worse source
+        self._previous_text: dict[str, str] = {}  # each source's last point
         self.overflowed = False
 
     def load(self) -> None:
-        """Take the last values from what is recorded."""
+        """Read the latest values back from metrics.jsonl."""
         self._latest.clear()
         for point in history.read_history(self._run):
             for identity, value in _values(point, ""):
@@ -62,40 +63,43 @@ class Series:
                         self._recorded[identity] = value
 
     def add(self, point: Point, file: str = "") -> Point:
-        """Take a point in, and return the part of it that is news."""
+        """Add a point read from `file`, and return those of its values that are new."""
         point = replace(point, attempt=self._attempt)
-        spelled = repr((point.step, point.values))  # as text, a NaN equals itself
-        repeated = self._previous.get(point.source) == spelled
-        self._previous[point.source] = spelled
-        kept, spare, news = (replace(point, values={}) for _ in range(3))
+        text = repr((point.step, point.values))  # as text, a NaN equals itself
+        repeated = self._previous_text.get(point.source) == text
+        self._previous_text[point.source] = text
+        kept, fallback, new = (replace(point, values={}) for _ in range(3))
         if repeated and (point.step is not None or point.source == "output"):
-            return news  # a bar was drawn again, or each rank said the same
+            return new  # a progress bar was redrawn, or every rank logged the same
         for identity, value in _values(point, file):
             if value.name not in self._latest and len(self._latest) >= MAX_NAMES:
                 self.overflowed = True
                 continue
             best = self._recorded.get(identity)
             if best and _rank(value.source) > _rank(best.source):
-                spare.values[value.name] = value.value
-                is_news = _is_ahead(value, best) and self._show(value._replace(name=best.name))
-            elif best and best.source == value.source and _is_replay(value, best):
-                is_news = False
+                fallback.values[value.name] = value.value
+                is_new = _is_ahead(value, best) and self._update_latest(
+                    value._replace(name=best.name)
+                )
+            elif best and best.source == value.source and _is_duplicate(value, best):
+                is_new = False
             else:
                 kept.values[value.name] = value.value
-                is_news = self._record(identity, value, best)
-            if is_news:
-                news.values[value.name] = value.value
-        for part, queue in ((kept, self._unwritten), (spare, self._understudies)):
+                is_new = self._record(identity, value, best)
+            if is_new:
+                new.values[value.name] = value.value
+        for part, queue in ((kept, self._unwritten), (fallback, self._fallback_points)):
             if part.values:
                 queue.append(part)
-        return news
+        return new
 
     @property
     def is_behind(self) -> bool:
+        """Whether `save` has anything to write."""
         return bool(self._unwritten or self._outranked)
 
     def save(self) -> None:
-        """Raises OSError, and then keeps the newest points for the next try."""
+        """Write metrics.jsonl. On OSError, the newest points are kept for the next call."""
         if self._unwritten:
             jsonio.append_line(self._run.metrics_file, *map(to_record, self._unwritten))
             self._unwritten.clear()
@@ -104,25 +108,26 @@ class Series:
             self._outranked.clear()
 
     def save_latest(self, *, sync: bool) -> None:
+        """Write metrics.json."""
         if self._latest or self._run.latest_metrics_file.exists():
             data = jsonio.encode(self._last_values(list(self._latest)), pretty=True)
             write_atomic(self._run.latest_metrics_file, data, sync=sync)
 
-    def conclude(self) -> None:
-        """Record what the other sources have from after the best one's last value."""
+    def finalize(self) -> None:
+        """Record the fallback values that come after the best source's last one."""
         self.save()
-        spares = list(self._understudies)
-        self._understudies.clear()
+        fallbacks = list(self._fallback_points)
+        self._fallback_points.clear()
         for source in SOURCES:
-            points = sorted((p for p in spares if p.source == source), key=lambda p: p.time_s)
-            self._unwritten.extend(self._sequel(points))
+            points = sorted((p for p in fallbacks if p.source == source), key=lambda p: p.time_s)
+            self._unwritten.extend(self._trailing(points))
         self.save()
         self.load()
 
     def summary(self) -> Metrics:
-        """The last values, results first if they are too many."""
+        """The latest values. If there are too many, losses and then other results are preferred."""
         ranked = sorted(self._latest, key=lambda n: (not names.is_loss(n), not names.is_result(n)))
-        chosen = set(ranked[:_MAX_SHOWN])
+        chosen = set(ranked[:_MAX_SUMMARY_NAMES])
         return self._last_values([name for name in self._latest if name in chosen])
 
     def _last_values(self, chosen: list[str]) -> Metrics:
@@ -135,50 +140,51 @@ class Series:
         self._recorded[identity] = value
         if best and best.source != value.source:
             self._outranked.add(identity)
-            if shown := self._latest.pop(best.name, None):
-                self._latest[value.name] = shown._replace(name=value.name)
-        return self._show(value)
+            if latest := self._latest.pop(best.name, None):
+                self._latest[value.name] = latest._replace(name=value.name)
+        return self._update_latest(value)
 
-    def _show(self, value: _Value) -> bool:
-        """Make it the last value, unless a prompter source has gone further."""
-        shown = self._latest.get(value.name)
-        if shown and shown.source != value.source and _steps_ahead(shown, value) > 0:
+    def _update_latest(self, value: _Value) -> bool:
+        """Make it the latest value, unless another source is at a later step. True if it was."""
+        latest = self._latest.get(value.name)
+        if latest and latest.source != value.source and _steps_ahead(latest, value) > 0:
             return False
         self._set_latest(value)
         return True
 
     def _set_latest(self, value: _Value) -> None:
-        if value.step is None and (shown := self._latest.get(value.name)):
-            value = value._replace(step=shown.step)  # it has come at least that far
+        if value.step is None and (latest := self._latest.get(value.name)):
+            value = value._replace(step=latest.step)  # it has come at least that far
         self._latest[value.name] = value
 
     def _without_outranked(self, point: Point) -> Point:
+        """The point without the values that a better source now has. They become fallbacks."""
         if point.attempt != self._attempt:
             return point
-        spare = {
+        fallback = {
             value.name: point.values.pop(value.name)
             for identity, value in list(_values(point, ""))
             if identity in self._outranked and self._recorded[identity].source != point.source
         }
-        if spare:
-            self._understudies.append(replace(point, values=spare))
+        if fallback:
+            self._fallback_points.append(replace(point, values=fallback))
         return point
 
-    def _sequel(self, points: list[Point]) -> Iterator[Point]:
-        """Of one source's spare points, what follows the last recorded value of each metric."""
-        echoes = {
+    def _trailing(self, points: list[Point]) -> Iterator[Point]:
+        """The values in one source's fallback points that follow each metric's last record."""
+        last_match = {
             identity: index
             for index, point in enumerate(points)
             for identity, value in _values(point, "")
-            if (best := self._recorded.get(identity)) and _is_echo(value, best)
+            if (best := self._recorded.get(identity)) and _is_same_number(value, best)
         }
         recorded = dict(self._recorded)
         for index, point in enumerate(points):
             values = {}
             for identity, value in _values(point, ""):
                 best = recorded.get(identity, value)
-                by_order = identity in echoes and None in (value.step, best.step)
-                if index > echoes[identity] if by_order else _is_ahead(value, best):
+                by_order = identity in last_match and None in (value.step, best.step)
+                if index > last_match[identity] if by_order else _is_ahead(value, best):
                     values[best.name] = value.value
                     self._recorded[identity] = value._replace(name=best.name)
             if values:
@@ -200,14 +206,14 @@ def _steps_ahead(value: _Value, other: _Value) -> int:
     return 0 if value.step is None or other.step is None else value.step - other.step
 
 
-def _is_replay(value: _Value, best: _Value) -> bool:
-    """Whether another file of the same kind, as each rank may write, has told of this step."""
+def _is_duplicate(value: _Value, best: _Value) -> bool:
+    """Whether another file of the same source, such as another rank's, already gave this step."""
     known = value.step is not None and best.step is not None and value.name == best.name
     return known and best.file not in ("", value.file) and _steps_ahead(value, best) <= 0
 
 
-def _is_echo(value: _Value, best: _Value) -> bool:
-    """Whether the two are one number, but for rounding."""
+def _is_same_number(value: _Value, best: _Value) -> bool:
+    """Whether the two values are equal, apart from rounding."""
     if not (math.isfinite(value.value) and math.isfinite(best.value)):
         return repr(value.value) == repr(best.value)
     digits, _, exponent = repr(value.value).partition("e")
@@ -217,34 +223,39 @@ def _is_echo(value: _Value, best: _Value) -> bool:
 
 
 def _is_ahead(value: _Value, best: _Value) -> bool:
+    """Whether `value` was logged after `best`."""
     if value.step is None or best.step is None:
-        return value.time_s > best.time_s and not _is_echo(value, best)
+        return value.time_s > best.time_s and not _is_same_number(value, best)
     # Lightning's loggers count steps from 0, and a script's own prints often from 1.
-    return value.step > best.step + _is_echo(value, best)
+    return value.step > best.step + _is_same_number(value, best)
 
 
-class Lineage:
-    """The attempts whose work the newest one carries on, and where each was left."""
+class AttemptChain:
+    """The attempts whose work the newest one continues, and the checkpoint taken from each."""
 
     def __init__(self, run: RunFolder, manifest: Manifest) -> None:
         self._run = run
-        self._whole = {manifest.attempts[-1].number}
-        self._exits: dict[int, tuple[Checkpoint, int]] = {}  # and the attempt that took it
-        self._first_steps: dict[tuple[int, str], int] = {}
-        self.doubtful: set[str] = set()  # names whose next value tells whether the marks are right
+        self._kept_whole = {manifest.attempts[-1].number}  # attempts with nothing superseded
+        # By attempt: its checkpoint that was resumed from, and the attempt that did so.
+        self._resume_points: dict[int, tuple[Checkpoint, int]] = {}
+        self._first_steps: dict[tuple[int, str], int] = {}  # by attempt and name
+        self.undecided: set[str] = set()  # names whose next value may change the marks
         self.checkpoint: Checkpoint | None = None  # that the newest attempt resumed from
         if manifest.attempts[-1].resumed_from is not None:
             self._trace(manifest)
 
-    def mark(self) -> None:
-        """Bring the marks in metrics.jsonl up to date. Going back to an abandoned branch of the
-        run clears that branch's."""
+    def mark_superseded(self) -> None:
+        """Bring `superseded` up to date in metrics.jsonl.
+
+        Resuming from a checkpoint of an abandoned attempt clears the marks on that attempt's
+        points.
+        """
         for point in history.read_all(self._run):
             if point.step is not None:
                 for name in point.values:
                     self._first_steps.setdefault((point.attempt, name), point.step)
-        self.doubtful = set()
-        if sum(self._is_void(p) != p.superseded for p in history.read_all(self._run)):
+        self.undecided = set()
+        if sum(self._is_superseded(p) != p.superseded for p in history.read_all(self._run)):
             history.rewrite(self._run, self._marked())
 
     def _trace(self, manifest: Manifest) -> None:
@@ -255,18 +266,18 @@ class Lineage:
         while attempt.resumed_from is not None:
             checkpoint = checkpoints.get(attempt.resumed_from)
             if checkpoint is None or not 0 < checkpoint.attempt < attempt.number:
-                self._whole.update(range(attempt.number))  # nothing says where to cut
+                self._kept_whole.update(range(attempt.number))  # nothing says where to cut
                 return
-            self._exits[checkpoint.attempt] = checkpoint, attempt.number
+            self._resume_points[checkpoint.attempt] = checkpoint, attempt.number
             attempt = attempts[checkpoint.attempt]
 
     def _marked(self) -> Iterator[Point]:
-        return (replace(p, superseded=self._is_void(p)) for p in history.read_all(self._run))
+        return (replace(p, superseded=self._is_superseded(p)) for p in history.read_all(self._run))
 
-    def _is_void(self, point: Point) -> bool:
-        if point.attempt not in self._exits:
-            return point.attempt not in self._whole
-        checkpoint, heir = self._exits[point.attempt]
+    def _is_superseded(self, point: Point) -> bool:
+        if point.attempt not in self._resume_points:
+            return point.attempt not in self._kept_whole
+        checkpoint, next_attempt = self._resume_points[point.attempt]
         after_s = point.time_s - clock.epoch_s(checkpoint.written_at)
         if point.step is None:
             return after_s > 0
@@ -274,9 +285,9 @@ class Lineage:
         if (after_s > 0) == beyond:
             return beyond
         # Time and step disagree: it was read late, or one of the two counts epochs, or from 0.
-        # The step at which the heir took the metric up settles it.
-        keys = [key for name in point.values if (key := (heir, name)) in self._first_steps]
+        # The first step at which the next attempt logged the metric decides.
+        keys = [key for name in point.values if (key := (next_attempt, name)) in self._first_steps]
         if keys:
             return all(point.step >= self._first_steps[key] for key in keys)
-        self.doubtful.update(point.values)
-        return checkpoint.step is None or (beyond and after_s > -_SAVE_S)
+        self.undecided.update(point.values)
+        return checkpoint.step is None or (beyond and after_s > -_SAVE_SLACK_S)

@@ -11,10 +11,10 @@ from guard.metrics import names
 from guard.metrics.history import Point, make_point
 from guard.metrics.tail import Source, blocks, modified_s, size_bytes
 
-_MAX_BYTES_A_LOOK = 512 * KIB
-_MAX_BYTES_AT_THE_END = 2 * MIB
-_SAMPLE_BYTES = 32 * KIB  # of a flood, only the newest lines are read
-_LONGEST_LINE = 4000
+_MAX_BYTES_PER_READ = 512 * KIB
+_MAX_BYTES_FINAL_READ = 2 * MIB
+_SAMPLE_BYTES = 32 * KIB  # past those limits, only this much of the newest output is read
+_MAX_LINE_LENGTH = 4000
 
 _ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _BREAKS = re.compile(r"[\r\n\x08]+")
@@ -34,58 +34,69 @@ _PAIR = re.compile(
     re.VERBOSE,
 )
 _HEADING = re.compile(r"\W*(val|valid|validation|test|eval)(?:ing|uation|uating)?(?: set)?[:\]]")
-# Settings, a traceback's source, and a bar with nothing done, whose loss may start as NaN.
+# Lines to skip: settings, a traceback's source, and a progress bar at 0, whose loss may be NaN.
 _NO_METRICS = re.compile(r"(?:namespace|arguments|config|args)\(|^    \S.* = |\| +0/\d")
 
 
 class Stdout(Source):
-    """output.log, which becomes output.log.1 when it is full, even in the middle of a line."""
+    """The run's output.log, which is rotated to output.log.1 when full, even in mid-line."""
 
     def _read(self, file: BufferedReader, final: bool) -> Iterator[Point]:
-        begun = b""
-        if not self._continues(file):
+        partial_line = b""
+        if not self._is_bookmarked(file):
             with suppress(FileNotFoundError), open(f"{self.path}.1", "rb") as older:
-                if not self._continues(older):
+                if not self._is_bookmarked(older):
                     self.bookmark.offset = 0
-                yield from self._read_on(older, b"", final=False)
-                begun = os.pread(older.fileno(), _LONGEST_LINE, self.bookmark.offset)
+                yield from self._read_from_bookmark(older, b"", final=False)
+                partial_line = os.pread(older.fileno(), _MAX_LINE_LENGTH, self.bookmark.offset)
             self.bookmark.offset = 0
-        yield from self._read_on(file, begun, final=final)
+        yield from self._read_from_bookmark(file, partial_line, final=final)
 
-    def _continues(self, file: BufferedReader) -> bool:
-        return self.bookmark.inode == os.fstat(file.fileno()).st_ino and self.bookmark.holds(file)
+    def _is_bookmarked(self, file: BufferedReader) -> bool:
+        return self.bookmark.inode == os.fstat(file.fileno()).st_ino and self.bookmark.is_valid_for(
+            file
+        )
 
-    def _read_on(self, file: BufferedReader, begun: bytes, *, final: bool) -> Iterator[Point]:
-        most_bytes = _MAX_BYTES_AT_THE_END if final else _MAX_BYTES_A_LOOK
-        if flooded := size_bytes(file) - self.bookmark.offset > most_bytes:
+    def _read_from_bookmark(
+        self, file: BufferedReader, partial_line: bytes, *, final: bool
+    ) -> Iterator[Point]:
+        max_bytes = _MAX_BYTES_FINAL_READ if final else _MAX_BYTES_PER_READ
+        if flooded := size_bytes(file) - self.bookmark.offset > max_bytes:
             start = file.seek(-_SAMPLE_BYTES, os.SEEK_END)
-            torn = b"".join(file.read(_LONGEST_LINE).splitlines()[:1])
-            self.bookmark.offset, begun = start + len(torn), b""
+            cut_line = b"".join(file.read(_MAX_LINE_LENGTH).splitlines()[:1])
+            self.bookmark.offset, partial_line = start + len(cut_line), b""
         written_s = modified_s(file)
         for block in blocks(file, self.bookmark, final=final):
-            for point in parse((begun + block).decode(errors="replace"), written_s):
+            for point in parse((partial_line + block).decode(errors="replace"), written_s):
                 if flooded:
                     self.problem = (
                         "it grows too fast to read all of it, so some printed metrics are left "
                         "out. To keep each one, append it to $GUARD_METRICS_FILE"
                     )
                 yield point
-            begun = b""
+            partial_line = b""
 
 
 def parse(text: str, time_s: float) -> Iterator[Point]:
     for line in _BREAKS.split(_ESCAPE.sub("", text).lower()):
-        if len(line) <= _LONGEST_LINE and names.HINT.search(line) and not _NO_METRICS.search(line):
+        if (
+            len(line) <= _MAX_LINE_LENGTH
+            and names.HINT.search(line)
+            and not _NO_METRICS.search(line)
+        ):
             point = make_point(_fields(line), "output", time_s)
             if point.values:
                 yield point
 
 
 def _fields(line: str) -> list[tuple[str, str]]:
-    """A line must have a result, such as a loss. With a step or an epoch, all its numbers count."""
+    """The names and values of a line's metrics; none unless it has a result, such as a loss.
+
+    If it also has a step or an epoch, every `name=number` that is not a setting counts.
+    """
     pairs = [(_name(pair), pair) for pair in _PAIR.finditer(line)]
     has_epoch = any(names.is_epoch(name) for name, _ in pairs)
-    counted = has_epoch or any(names.is_step(name) for name, _ in pairs)
+    has_counter = has_epoch or any(names.is_step(name) for name, _ in pairs)
     heading = _HEADING.match(line)
     fields, has_result = [], False
     for name, pair in pairs:
@@ -97,14 +108,16 @@ def _fields(line: str) -> list[tuple[str, str]]:
         elif pair["of"]:
             continue
         elif names.is_result(name):
-            # "error: 404" and "precision=16" are none.
+            # "error: 404" and "precision=16" are not results.
             if not value.lstrip("+-").isdecimal() or (
-                pair["sign"] and (names.is_loss(name) or (counted and "error" not in name))
+                pair["sign"] and (names.is_loss(name) or (has_counter and "error" not in name))
             ):
                 has_result = True
-                unsplit = heading and not names.is_held_out(name) and "train" not in name
-                fields.append((f"{heading[1]}_{name}" if heading and unsplit else name, value))
-        elif names.is_companion(name) or (counted and pair["sign"] and not names.is_setting(name)):
+                needs_prefix = heading and not names.is_held_out(name) and "train" not in name
+                fields.append((f"{heading[1]}_{name}" if heading and needs_prefix else name, value))
+        elif names.is_companion(name) or (
+            has_counter and pair["sign"] and not names.is_setting(name)
+        ):
             fields.append((name, value))
     return fields if has_result else []
 

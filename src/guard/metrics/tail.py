@@ -1,4 +1,4 @@
-"""Reading on in a file that grows, and that may be cut short or replaced."""
+"""Incremental reading of a file that grows, and that may be truncated or replaced."""
 
 import os
 import zlib
@@ -10,28 +10,30 @@ from msgspec import Struct
 from guard.core.units import KIB
 from guard.metrics.history import Point
 
-LONGEST_LINE_BYTES = 256 * KIB
+MAX_LINE_BYTES = 256 * KIB
 _CHUNK_BYTES = 32 * KIB
 _MARK_BYTES = 256
 
 
 class Bookmark(Struct):
+    """How far a file has been read. It is saved to disk, with these field names."""
+
     offset: int = 0
     mark: int = 0  # a checksum of the bytes just before the offset
     inode: int = 0
-    rows: int = 0  # of a table, which may be written again with more columns
-    first_row: int = 0  # a checksum of its values
+    rows: int = 0  # read from a table, which may be written again with more columns
+    first_row: int = 0  # a checksum of the values in that table's first row
 
-    def holds(self, file: BufferedReader) -> bool:
+    def is_valid_for(self, file: BufferedReader) -> bool:
         """Whether the file still has what was read from it."""
-        return self.mark == _mark(file, self.offset)
+        return self.mark == _checksum_before(file, self.offset)
 
-    def settle(self, file: BufferedReader) -> None:
-        self.mark, self.inode = _mark(file, self.offset), os.fstat(file.fileno()).st_ino
+    def update_checksum(self, file: BufferedReader) -> None:
+        self.mark, self.inode = _checksum_before(file, self.offset), os.fstat(file.fileno()).st_ino
 
 
 class Source:
-    """One file with metrics in it."""
+    """A file with metrics in it. Each format is a subclass that implements `_read`."""
 
     def __init__(self, path: str, bookmark: Bookmark) -> None:
         self.path, self.bookmark = path, bookmark
@@ -51,7 +53,7 @@ class Source:
                 try:
                     yield from self._read(file, final)
                 finally:
-                    self.bookmark.settle(file)
+                    self.bookmark.update_checksum(file)
         except (FileNotFoundError, NotADirectoryError):
             self.is_gone = True
 
@@ -68,24 +70,24 @@ def size_bytes(file: BufferedReader) -> int:
 
 
 def blocks(file: BufferedReader, bookmark: Bookmark, *, final: bool) -> Iterator[bytes]:
-    """Runs of whole lines, up to the file's present end. An overlong line comes in pieces."""
+    """Chunks of whole lines, from the bookmark to the file's end. A huge line comes in pieces."""
     end = size_bytes(file)
-    held = b""
-    while (start := bookmark.offset + len(held)) < end:
+    buffered = b""
+    while (start := bookmark.offset + len(buffered)) < end:
         if not (chunk := os.pread(file.fileno(), min(_CHUNK_BYTES, end - start), start)):
             return
-        held += chunk
-        cut = max(held.rfind(b"\n"), held.rfind(b"\r")) + 1
-        if len(held) - cut > LONGEST_LINE_BYTES or (final and start + len(chunk) == end):
-            cut = len(held)
+        buffered += chunk
+        cut = max(buffered.rfind(b"\n"), buffered.rfind(b"\r")) + 1
+        if len(buffered) - cut > MAX_LINE_BYTES or (final and start + len(chunk) == end):
+            cut = len(buffered)
         if cut:
             bookmark.offset += cut
-            yield held[:cut]
-            held = held[cut:]
+            yield buffered[:cut]
+            buffered = buffered[cut:]
 
 
 def lines(file: BufferedReader, bookmark: Bookmark, *, final: bool) -> Iterator[str]:
-    """The lines that are not blank, with the bookmark at the end of each in turn."""
+    """The lines that are not blank. The bookmark advances to the end of each as it is yielded."""
     for block in blocks(file, bookmark, final=final):
         bookmark.offset -= len(block)
         for line in block.splitlines(keepends=True):
@@ -94,6 +96,6 @@ def lines(file: BufferedReader, bookmark: Bookmark, *, final: bool) -> Iterator[
                 yield text
 
 
-def _mark(file: BufferedReader, offset: int) -> int:
+def _checksum_before(file: BufferedReader, offset: int) -> int:
     length = min(offset, _MARK_BYTES)
     return zlib.crc32(os.pread(file.fileno(), length, offset - length))

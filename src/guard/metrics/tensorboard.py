@@ -17,11 +17,11 @@ from guard.metrics.tail import Bookmark, Source, modified_s, size_bytes
 
 _HEADER = struct.Struct("<QI")  # a length and its checksum
 _FOOTER_BYTES = 4
-_LARGEST_SCALARS_BYTES = 64 * KIB  # a larger event is an image or a graph, and is never read
+_MAX_EVENT_BYTES = 64 * KIB  # a larger event is an image or a graph, and is never read
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 _TENSORS = {1: ("<f", 5), 2: ("<d", 6), 3: ("<i", 7), 9: ("<q", 10)}  # by dtype: layout, field
 
-Message = dict[int, bytes]
+_Fields = dict[int, bytes]  # a protocol buffer message, by field number
 
 
 class EventFile(Source):
@@ -53,7 +53,7 @@ class EventFile(Source):
 
     def _records(self, file: BufferedReader) -> Iterator[bytes]:
         bookmark, end = self.bookmark, size_bytes(file)
-        if not bookmark.holds(file):
+        if not bookmark.is_valid_for(file):
             bookmark.offset = 0
         while bookmark.offset + _HEADER.size <= end:
             file.seek(bookmark.offset)
@@ -66,7 +66,7 @@ class EventFile(Source):
             if following > end:
                 return
             bookmark.offset = following
-            if length <= _LARGEST_SCALARS_BYTES:
+            if length <= _MAX_EVENT_BYTES:
                 yield file.read(length)
 
     def _point(self, record: bytes, written_s: float) -> Point:
@@ -80,7 +80,7 @@ class EventFile(Source):
         return make_point([("step", _integer(event.get(2, b"\0"))), *fields], "tensorboard", time_s)
 
     def _name(self, raw_tag: bytes) -> str:
-        """Keras and `add_scalars` tell series of one tag apart by their folders."""
+        """The tag, with the folder's name where Keras or `add_scalars` tells series apart by it."""
         tag, folder = raw_tag.decode(errors="replace"), self._folder
         if folder.startswith(tag.replace("/", "_") + "_"):
             return f"{tag}/{folder[len(tag) + 1 :]}"
@@ -88,7 +88,7 @@ class EventFile(Source):
         return f"{folder}/{tag}" if by_split else tag
 
 
-def _scalar(value: Message) -> float | None:
+def _scalar(value: _Fields) -> float | None:
     if 2 in value:
         return _unpacked("<f", value[2])
     tensor = dict(_fields(value.get(8, b"")))
@@ -111,6 +111,7 @@ def _unpacked(layout: str, data: bytes) -> float:
 
 
 def _fields(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each field's number and raw value, in an encoded protocol buffer message."""
     at = 0
     while at < len(data):
         key, start = _varint(data, at)

@@ -1,7 +1,9 @@
-"""File events, as hints of where to look.
+"""File events from inotify, which the tracker takes as hints of where to look.
 
-This uses watchdog's inotify binding and not its Observer, which costs a thread that polls for
-each folder. Events wait in the kernel, which merges repeats, until the tracker asks for them.
+This calls watchdog's binding of the inotify system calls, which is not its public interface. The
+public Observer costs a polling thread for each folder, whereas here events wait in the kernel,
+which merges repeats, until they are read. So pyproject.toml bounds watchdog's version, and
+tests/watch/test_inotify.py checks everything used here.
 """
 
 import ctypes
@@ -22,9 +24,10 @@ from watchdog.observers.inotify_c import (
 
 from guard.core.paths import within
 
-Kind = Literal["created", "written", "arrived", "left", "deleted", "touched", "lost"]
+# "arrived" and "left" are the two ends of a rename. "lost" means that the kernel dropped events.
+EventKind = Literal["created", "written", "arrived", "left", "deleted", "touched", "lost"]
 
-_KINDS: dict[int, Kind] = {
+_KINDS: dict[int, EventKind] = {
     In.IN_CREATE: "created",
     In.IN_CLOSE_WRITE: "written",
     In.IN_MOVED_TO: "arrived",
@@ -34,29 +37,31 @@ _KINDS: dict[int, Kind] = {
     In.IN_DELETE_SELF: "deleted",
     In.IN_MODIFY: "touched",
 }
-# Hearing of every write to a 2 GiB file costs a second of CPU, so a file tells of its first only.
+# An event for every write to a 2 GiB file costs a second of CPU, so only the first is reported.
 _FOLDER_MASK = (sum(_KINDS) - In.IN_MODIFY) | In.IN_ONLYDIR
 _FILE_MASK = In.IN_MODIFY | In.IN_ONESHOT
 _HEADER = struct.Struct("iIII")
 
-# All of a user's programs share an allowance of watches, which can be as low as 8,192.
-_STANDING_WATCHES = 512
-_RECENT_WATCHES = 128
+# All of a user's programs share one limit on watches, which can be as low as 8,192.
+_MAX_PERMANENT_WATCHES = 512
+_MAX_TEMPORARY_WATCHES = 128
 
 
 class FileEvent(NamedTuple):
-    kind: Kind
+    kind: EventKind
     path: str
     is_folder: bool
 
 
 class FileEvents:
-    def __init__(self, on_blind: Callable[[], None]) -> None:
-        """`on_blind` is called when the system has no watch to give."""
-        self._on_blind = on_blind
+    """One inotify instance, with a bounded number of permanent and of temporary watches."""
+
+    def __init__(self, on_exhausted: Callable[[], None]) -> None:
+        """`on_exhausted` is called whenever the system has no more watches or instances."""
+        self._on_exhausted = on_exhausted
         self._paths: dict[WatchDescriptor, str] = {}
-        self._standing: dict[str, WatchDescriptor] = {}
-        self._recent: dict[str, WatchDescriptor] = {}  # the longest unused first
+        self._permanent: dict[str, WatchDescriptor] = {}
+        self._temporary: dict[str, WatchDescriptor] = {}  # least recently used first
         self.descriptor = inotify_init()
         if self.descriptor >= 0:
             os.set_blocking(self.descriptor, False)
@@ -67,21 +72,23 @@ class FileEvents:
             os.close(self.descriptor)
 
     def watch(self, folder: str, *, always: bool = False) -> bool:
-        """Watch a folder for as long as it exists, if there is room."""
-        if folder not in self._standing and (always or len(self._standing) < _STANDING_WATCHES):
-            self._recent.pop(folder, None)
-            self._add(folder, _FOLDER_MASK, self._standing)
-        return folder in self._standing
+        """Watch a folder while it exists, if there is room or `always`. True if it is watched."""
+        if folder not in self._permanent and (
+            always or len(self._permanent) < _MAX_PERMANENT_WATCHES
+        ):
+            self._temporary.pop(folder, None)
+            self._add(folder, _FOLDER_MASK, self._permanent)
+        return folder in self._permanent
 
-    def watch_awhile(self, path: str, *, is_folder: bool = True) -> None:
-        """Watch a folder, or for the next write to a file, until newer ones push it out."""
-        if path not in self._standing:
-            self._add(path, _FOLDER_MASK if is_folder else _FILE_MASK, self._recent)
-            if len(self._recent) > _RECENT_WATCHES:
-                self._drop(next(iter(self._recent)))
+    def watch_temporarily(self, path: str, *, is_folder: bool = True) -> None:
+        """Watch a folder, or for the next write to a file, until newer watches evict it."""
+        if path not in self._permanent:
+            self._add(path, _FOLDER_MASK if is_folder else _FILE_MASK, self._temporary)
+            if len(self._temporary) > _MAX_TEMPORARY_WATCHES:
+                self._drop(next(iter(self._temporary)))
 
     def read(self) -> Iterator[FileEvent]:
-        """What has happened since the last call, or the first megabytes of it."""
+        """The events since the last call, up to 2 MiB of them. Does not block."""
         for _ in range(32 if self.descriptor >= 0 else 0):
             try:
                 data = os.read(self.descriptor, 65536)
@@ -97,7 +104,7 @@ class FileEvents:
 
     def _event(self, watch: WatchDescriptor, mask: int, name: str) -> FileEvent | None:
         if mask & In.IN_Q_OVERFLOW:
-            for path in [*self._standing, *self._recent]:  # any of them may have moved unheard
+            for path in [*self._permanent, *self._temporary]:  # any may have moved unnoticed
                 self._drop(path)
             return FileEvent("lost", "", False)
         if (watched := self._paths.get(watch)) is None:
@@ -113,19 +120,19 @@ class FileEvents:
                 self._drop(moved)
         elif is_folder and kind == "deleted":
             self._drop(path)
-        elif watched in self._recent:
-            self._recent[watched] = self._recent.pop(watched)
+        elif watched in self._temporary:
+            self._temporary[watched] = self._temporary.pop(watched)
         return FileEvent(kind, path, is_folder)
 
     def _add(self, path: str, mask: int, pool: dict[str, WatchDescriptor]) -> None:
         watch = inotify_add_watch(self.descriptor, os.fsencode(path), mask)
         if watch < 0:
             if self.descriptor < 0 or ctypes.get_errno() in (errno.ENOSPC, errno.ENOMEM):
-                self._on_blind()
+                self._on_exhausted()
             return
         if pool.get(path, watch) != watch:  # another file has taken the name
             self._drop(path)
-        with suppress(KeyError):  # or this one had another
+        with suppress(KeyError):  # or this file was watched under another name
             self._forget(self._paths[watch])
         self._paths[watch], pool[path] = path, watch
 
@@ -134,7 +141,7 @@ class FileEvents:
             inotify_rm_watch(self.descriptor, watch)
 
     def _forget(self, path: str) -> WatchDescriptor | None:
-        watch = self._standing.pop(path, None) or self._recent.pop(path, None)
+        watch = self._permanent.pop(path, None) or self._temporary.pop(path, None)
         if watch is not None:
             del self._paths[watch]
         return watch

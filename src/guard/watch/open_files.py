@@ -13,21 +13,22 @@ def being_written(pids: Iterable[int], matches: Callable[[str], bool]) -> dict[s
 
 
 def open_for_writing(pids: Iterable[int]) -> Iterator[tuple[str, os.stat_result]]:
-    """Each regular file that these processes could write to."""
+    """The path and status of each regular file that these processes have open for writing."""
     for pid in pids:
         try:
             folder = os.open(f"/proc/{pid}/fd", os.O_RDONLY | os.O_DIRECTORY)
         except OSError:
             continue
         try:
-            yield from filter(None, (_written(folder, name) for name in os.listdir(folder)))
+            yield from filter(None, (_writable_file(folder, name) for name in os.listdir(folder)))
         except OSError:
             pass  # it exited meanwhile
         finally:
             os.close(folder)
 
 
-def _written(folder: int, descriptor: str) -> tuple[str, os.stat_result] | None:
+def _writable_file(folder: int, descriptor: str) -> tuple[str, os.stat_result] | None:
+    """The file behind one entry of /proc/PID/fd, if it is a regular file open for writing."""
     try:
         path = os.readlink(descriptor, dir_fd=folder)
         if path[0] != "/" or (path.startswith(_NOT_ON_A_DISK) and path[:9] != "/dev/shm/"):

@@ -1,4 +1,4 @@
-"""Where guard looks, and whose the checkpoints there are."""
+"""Where guard looks, and which run owns the checkpoints there."""
 
 import os
 import shutil
@@ -148,11 +148,11 @@ def test_overwriting_an_earlier_runs_checkpoint_is_warned_of(begin, cwd):
     run = begin().track()
     write_torch(cwd / "out/new.pt")
     run.wait_count(1)
-    assert run.troubles() == {}
+    assert run.warnings() == {}
     write_torch(cwd / "out/ckpt.pt", seed=1)
     run.finish()
     assert run.table("owner") == [("out/new.pt", "run"), ("out/ckpt.pt", "run")]
-    assert earlier.folder.id in run.troubles()["checkpoint_overwritten"]
+    assert earlier.folder.id in run.warnings()["checkpoint_overwritten"]
 
 
 def test_reusing_the_name_of_a_deleted_checkpoint_is_not_warned_of(begin, cwd):
@@ -163,4 +163,4 @@ def test_reusing_the_name_of_a_deleted_checkpoint_is_not_warned_of(begin, cwd):
     run = begin().track()
     write_torch(path, seed=1)
     assert len(run.finish()) == 1
-    assert run.troubles() == {}
+    assert run.warnings() == {}
