@@ -14,16 +14,17 @@ from bench import MIB, SILENT, guards_own, pss_mib, row, scratch_project, steady
 
 from guard.core.hashing import hash_file, hash_files
 from guard.formats.inspect import inspect_file
-from guard.policy.decide import Policy
 from guard.policy.readings import Disk, Machine, Ram, Readings
 from guard.runs.records import Gpu
 from guard.runs.run import RunFolder, take_lock
-from guard.supervisor.inbox import Console
+from guard.supervisor.console import Console
+from guard.supervisor.isolation import ErrorBoundary
 from guard.supervisor.recorder import LiveRecord, RecordWriter
 
 from support import trainers
 from support.checkpoint_files import write_safetensors
 from support.nvml import Cards
+from support.policies import AllPolicies
 from support.project import BIN, GUARD, ROOT
 from support.waiting import wait_for
 
@@ -265,15 +266,13 @@ def checkpoints():
 
 
 def week():
-    """A week of samples through the policy, the journal and the recorder, without the waits"""
+    """A week of samples through the policies and the live record, without the waits"""
     with scratch_project() as project:
         project.guard("exec", "true")
         run = RunFolder(project.latest)
-        manifest, recorder = run.read_manifest(), RecordWriter(run, take_lock(run), print)
-        policy, journal = (
-            Policy(manifest.limits),
-            LiveRecord(manifest, 1, recorder, Console(quiet=True)),
-        )
+        manifest, writer = run.read_manifest(), RecordWriter(run, take_lock(run), print)
+        policy = AllPolicies(manifest.limits)
+        record = LiveRecord(manifest, 1, writer, Console(quiet=True), ErrorBoundary(print), print)
         for day in range(7):
             for second in range(day * 86400, (day + 1) * 86400):
                 held = random.randrange(1 << 32)
@@ -284,10 +283,10 @@ def week():
                     disks=[Disk("/", 1 << 40, 1 << 41)],
                 )
                 policy.decide(readings, second)
-                journal.observe(readings)
-                recorder.status(journal.status(), keep=second % 5 == 0)
+                record.observe(readings)
+                writer.put_status(record._status(), to_history=second % 5 == 0)
                 if second % 600 == 0:
-                    recorder.flush(timeout_s=10)
+                    writer.flush(timeout_s=10)
             if day in (0, 6):
                 history = f"status.jsonl {run.history_file.stat().st_size / MIB:.0f} MiB"
                 row(f"after day {day + 1}", f"{pss_mib(psutil.Process()):.1f} MiB PSS, {history}")

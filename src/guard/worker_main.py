@@ -12,7 +12,7 @@ from guard.process.worker import WorkerName
 def main(name: WorkerName, *arguments: str) -> None:
     match name:
         case "checkpoints" | "storing" | "provenance" | "neighbours" | "push" | "wandb":
-            serve_supervisor(name)
+            _serve_supervisor(name)
         case "wandb-sdk":
             from guard.remotes.wandb import sdk_main
 
@@ -41,11 +41,26 @@ def main(name: WorkerName, *arguments: str) -> None:
             assert_never(name)
 
 
-def serve_supervisor(name: str) -> None:
-    """Run one of a supervisor's workers. Earlier releases' supervisors use the same protocol."""
-    from guard.supervisor import worker_tasks
+def _serve_supervisor(name: WorkerName) -> None:
+    from guard.supervisor import worker_tasks as tasks
 
-    worker_tasks.main(name)
+    match name:
+        case "checkpoints":
+            tasks.serve(name, tasks.track_checkpoints_and_metrics)
+        case "storing":
+            tasks.serve(name, tasks.store_checkpoints)
+        case "provenance":
+            tasks.serve(name, tasks.capture_provenance)
+        case "neighbours":
+            tasks.serve(name, tasks.finish_lost_runs)
+        case "push":
+            from guard.remotes import mirror
+
+            tasks.serve(name, tasks.upload_with(mirror.follow))
+        case "wandb":
+            from guard.remotes.wandb import logger
+
+            tasks.serve(name, tasks.upload_with(logger.follow))
 
 
 if __name__ == "__main__":

@@ -6,13 +6,14 @@ from hypothesis import strategies as st
 
 from guard.core.errors import UsageError
 from guard.core.units import GIB, MIB
-from guard.policy.decide import Policy
 from guard.policy.gpu import temperatures, unenforceable
 from guard.policy.limits import limits_from, reserve_bytes
 from guard.policy.memory import safe_interval_s
 from guard.policy.readings import Disk, Machine, Ram, Readings
 from guard.runs.records import Gpu
 from guard.runs.settings import Settings
+
+from support.policies import AllPolicies
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +56,12 @@ def story(policy, timeline):
     ],
 )
 def test_heat(limits, timeline, expected):
-    assert story(Policy(limits()), [(s, hot(c)) for s, c in timeline.items()]) == expected
+    assert story(AllPolicies(limits()), [(s, hot(c)) for s, c in timeline.items()]) == expected
 
 
 @given(st.lists(st.none() | st.integers(60, 86), max_size=80))
 def test_a_hot_card_is_always_paused_and_no_pause_is_brief_or_ends_warm(limits, readings):
-    policy = Policy(limits())
+    policy = AllPolicies(limits())
     held = [bool(policy.decide(hot(c), now_s).pause_reasons) for now_s, c in enumerate(readings)]
     assert all(paused for paused, c in zip(held, readings, strict=True) if c and c >= 82)
     for now_s, (before, after) in enumerate(pairwise(held), 1):
@@ -71,7 +72,7 @@ def test_a_hot_card_is_always_paused_and_no_pause_is_brief_or_ends_warm(limits, 
 
 def test_auto_follows_the_card_and_is_suggested_to_a_run_that_is_often_paused(limits):
     assert temperatures(limits(gpu_pause_temp="auto"), hot(0).gpus[0]) == (90, 83, 95)
-    policy = Policy(limits())
+    policy = AllPolicies(limits())
     warnings = [policy.decide(hot(70 if s % 2 else 83), s * 10).warnings for s in range(9)]
     assert not any(warnings[:-1])
     assert "--gpu-pause-temp auto" in warnings[-1]["gpu_often_paused"]
@@ -93,8 +94,8 @@ def test_contradictions_are_refused(limits, flags):
 
 def test_vram_is_warned_of_without_a_limit_and_stopped_with_one(limits):
     readings = Readings(gpus=[Gpu(uuid="a", vram_bytes=9 * GIB, vram_total_bytes=10 * GIB)])
-    assert list(Policy(limits()).decide(readings, 0).warnings) == ["vram_high"]
-    assert story(Policy(limits(max_vram="80%")), [(0, readings)]) == "stop:vram"
+    assert list(AllPolicies(limits()).decide(readings, 0).warnings) == ["vram_high"]
+    assert story(AllPolicies(limits(max_vram="80%")), [(0, readings)]) == "stop:vram"
     assert unenforceable(limits(), {"max-vram"}, readings.gpus) == {}
     assert list(unenforceable(limits(), {"max-vram"}, hot(50).gpus)) == ["unenforced:max-vram"]
 
@@ -117,18 +118,18 @@ def test_the_default_holds_back_a_tenth_of_the_ram_but_at_most_8_gib(limits):
 def test_short_memory_pauses_at_once_and_stops_only_the_run_that_caused_it(limits, before, last):
     first, second, short = (memory(*split) for split in before)
     timeline = [(0, first), (60, second), (63, second), (66, short), (75, short), (76, short)]
-    assert story(Policy(limits()), timeline) == f"run run run pause pause {last}"
+    assert story(AllPolicies(limits()), timeline) == f"run run run pause pause {last}"
 
 
 def test_a_run_that_has_been_flat_for_hours_is_not_blamed_for_anothers_slow_leak(limits):
     timeline = [(0, memory(1, 5)), *((s, memory(86, 5)) for s in range(60, 9000, 60))]
     timeline += [(9000 + s, memory(86, 5 + s / 1024)) for s in range(1100)]
-    assert set(story(Policy(limits()), timeline).split()) == {"run", "pause"}
+    assert set(story(AllPolicies(limits()), timeline).split()) == {"run", "pause"}
 
 
 def test_the_default_disk_limit_fits_a_small_filesystem_but_a_given_one_is_kept(limits):
     shm = [(0, Readings(disks=[Disk("/dev/shm", 60 * MIB, 64 * MIB)]))]
-    assert [story(Policy(limits(**flags)), shm) for flags in ({}, {"min_disk": "1G"})] == [
+    assert [story(AllPolicies(limits(**flags)), shm) for flags in ({}, {"min_disk": "1G"})] == [
         "run",
         "pause",
     ]
@@ -137,21 +138,23 @@ def test_the_default_disk_limit_fits_a_small_filesystem_but_a_given_one_is_kept(
 def test_a_run_whose_ram_went_unread_is_not_taken_to_have_grown_from_nothing(limits):
     unread = Readings(machine=memory(60, 10).machine)
     timeline = [(0, memory(60, 10)), (60, unread), (63, unread), (66, memory(60, 33))]
-    assert story(Policy(limits()), [*timeline, (80, memory(60, 33))]).endswith("pause pause")
+    assert story(AllPolicies(limits()), [*timeline, (80, memory(60, 33))]).endswith("pause pause")
 
 
 def test_only_a_reading_with_room_ends_a_memory_pause(limits):
     timeline = enumerate([memory(1, 92), Readings(), memory(1, 90.99), memory(1, 90)])
-    assert story(Policy(limits()), timeline) == "pause pause pause run"
+    assert story(AllPolicies(limits()), timeline) == "pause pause pause run"
 
 
 def test_a_save_gets_no_room_in_the_last_third_of_the_reserve(limits):
-    verdicts = [Policy(limits()).decide(memory(gib, 0), 0, stopping=True) for gib in (97, 97.5)]
+    verdicts = [
+        AllPolicies(limits()).decide(memory(gib, 0), 0, stopping=True) for gib in (97, 97.5)
+    ]
     assert [verdict.no_room is not None for verdict in verdicts] == [False, True]
 
 
 def test_ram_that_may_be_shared_is_confirmed_before_it_stops_a_run(limits):
-    verdict = Policy(limits(max_ram="2G")).decide(Readings(ram=Ram(3 * GIB, GIB, 3 * GIB)), 0)
+    verdict = AllPolicies(limits(max_ram="2G")).decide(Readings(ram=Ram(3 * GIB, GIB, 3 * GIB)), 0)
     assert (verdict.confirm_ram, verdict.stop) == (True, None)
 
 
@@ -164,7 +167,7 @@ def test_sampling_is_never_so_slow_that_the_fastest_growth_overshoots_by_64_mib(
 def test_a_full_disk_pauses_until_a_reading_shows_room(limits):
     disks = [[Disk("/d", mib * MIB, GIB)] if mib else [] for mib in (256, 255, None, 257, 300)]
     timeline = enumerate(Readings(disks=reading) for reading in disks)
-    assert story(Policy(limits()), timeline) == "run pause pause pause run"
+    assert story(AllPolicies(limits()), timeline) == "run pause pause pause run"
 
 
 @pytest.mark.parametrize(
@@ -177,4 +180,4 @@ def test_a_full_disk_pauses_until_a_reading_shows_room(limits):
 )
 def test_ranks_are_stopped_before_their_collectives_time_out(limits, more, last):
     timeline = [(now_s, hot(83, **more)) for now_s in (0, 479, 480)]
-    assert story(Policy(limits()), timeline) == f"pause pause {last}"
+    assert story(AllPolicies(limits()), timeline) == f"pause pause {last}"

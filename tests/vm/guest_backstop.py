@@ -27,10 +27,10 @@ TERMINAL = (*USER_SCOPE, "--unit=vte-spawn-1", "--slice=terminals")
 
 CLAIM = """
 from guard.runs.records import Limits
-from guard.process.cgroup import claim
+from guard.process.cgroup import create_job_cgroup
 
 before = open("/proc/self/cgroup").read()
-job = claim(Limits(), 2**30)
+job = create_job_cgroup(Limits(), 2**30)
 stayed = open("/proc/self/cgroup").read() == before
 open("claimed", "w").write(job.procs_file if job else "stayed" if stayed else "moved")
 """
@@ -120,19 +120,19 @@ def test_a_second_attempt_gets_a_fresh_cgroup_and_kill_empties_it(project):
     script = """
     import os, subprocess
     from guard.runs.records import Limits
-    from guard.process.cgroup import claim
+    from guard.process.cgroup import create_job_cgroup
 
     def inside(job, command):
         return subprocess.Popen(["sh", "-c", f'echo 0 >"$0"; {command}', job.procs_file], stdout=-1)
 
-    first = claim(Limits(max_ram_bytes=2**20), 2**30)
+    first = create_job_cgroup(Limits(max_ram_bytes=2**20), 2**30)
     assert first.ram_bytes() is None
     assert inside(first, "exec tail /dev/zero").wait() == -9
     assert first.oom_killed()
     first.remove()
     assert not os.path.exists(first.procs_file)
 
-    second = claim(Limits(), 2**30)
+    second = create_job_cgroup(Limits(), 2**30)
     assert not second.oom_killed()
     shell = inside(second, "setsid sleep 999 & echo; wait")
     shell.stdout.readline()

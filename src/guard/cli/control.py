@@ -21,7 +21,7 @@ from guard.daemon.queue_commands import cancel_if_queued
 from guard.manage.control import cancel_restart, run_to_control, send_request, wait_until_ended
 from guard.runs.records import LIVE_STATES
 from guard.runs.run import RunFolder
-from guard.supervisor.control import Action
+from guard.supervisor.messages import Action
 from guard.supervisor.recovery import read_or_recover
 from guard.supervisor.summary import closing_message
 

@@ -17,9 +17,9 @@ from guard.runs.records import Reason
 from guard.runs.settings import Settings
 from guard.runs.writer import ended_event
 from guard.supervisor.hooks import Hooks
+from guard.supervisor.inbox import Interrupted
 from guard.supervisor.job import Job
 from guard.supervisor.session import Session
-from guard.supervisor.start import Interrupted
 
 if TYPE_CHECKING:
     from guard.supervisor.attempt import Outcome

@@ -14,7 +14,8 @@ from guard.core.errors import GuardError
 from guard.daemon.log import log
 from guard.daemon.queue import JobStart, Queue, QueueEntry
 from guard.runs.records import LIVE_STATES, Status
-from guard.supervisor.control import Action, ask
+from guard.supervisor.control import ask
+from guard.supervisor.messages import Action
 
 _RETRY_AFTER_S = 300.0  # before parking a job again that refused, or whose cards went unused
 _READINGS_STALE_S = 10.0  # how long readings such as a card's mean load still show a parked job

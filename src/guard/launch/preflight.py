@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from guard.core import clock, jsonio
 from guard.core.units import MIB, format_size
-from guard.policy.decide import disk_short, refusal
+from guard.policy.decide import reason_to_refuse
+from guard.policy.disk import disk_short
 from guard.policy.gpu import temperatures
 from guard.policy.limits import least_free_bytes
 from guard.policy.readings import Disk, Machine, Readings
@@ -104,7 +105,9 @@ def wait_until_clear(session: Session, run: RunFolder, job: Job, *, only_drain: 
         draining = undrained(cards.latest, held, clock.age_s(ended_at))
         if draining or only_drain:
             return draining
-        short = refusal(limits, Readings(machine=Machine(*memory.read()[:2]), gpus=cards.latest))
+        short = reason_to_refuse(
+            limits, Readings(machine=Machine(*memory.read()[:2]), gpus=cards.latest)
+        )
         return (
             (short.message if short else None)
             or unfit(cards.latest, held, limits)
@@ -158,4 +161,4 @@ def reason_not_to_start(limits: Limits, environment: Mapping[str, str], cwd: Pat
     machine = Machine(*SystemMemory().read()[:2])
     full = (disk_short(limits, disk) for disk in read_disks([str(cwd)]))
     readings = Readings(machine=machine, gpus=cards_now(environment))
-    return refusal(limits, readings) or next(full, None)
+    return reason_to_refuse(limits, readings) or next(full, None)

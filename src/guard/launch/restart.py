@@ -12,9 +12,9 @@ from guard.launch.preflight import sleep_with_status, wait_until_clear
 from guard.launch.resume import Resume, prepared_resume
 from guard.runs.checkpoints import MAX_IDLE_ATTEMPTS, idle_attempts
 from guard.runs.records import Manifest
+from guard.supervisor.inbox import Interrupted
 from guard.supervisor.job import Job
 from guard.supervisor.session import Session
-from guard.supervisor.start import Interrupted
 
 if TYPE_CHECKING:
     from guard.supervisor.attempt import Outcome

@@ -22,7 +22,7 @@ from guard.core import procfs
 from guard.core.errors import GuardError
 from guard.core.units import GIB
 from guard.policy.suggestions import CardSize, Suggested, suggest
-from guard.process.cgroup import cgroup_of, claim, lingers
+from guard.process.cgroup import cgroup_of, create_job_cgroup, lingers
 from guard.process.worker import worker_command
 from guard.provenance.environment import add_python
 from guard.provenance.redaction import Redactor
@@ -182,7 +182,7 @@ def _kernel_backstop() -> _Finding:
 
 def probe_cgroup() -> None:
     """Print "claimed" if a run could get a cgroup. A worker runs it: a claim moves the caller."""
-    if job := claim(Limits(max_ram_bytes=GIB), GIB):
+    if job := create_job_cgroup(Limits(max_ram_bytes=GIB), GIB):
         job.remove()
         print("claimed")
 

@@ -12,7 +12,8 @@ from guard.runs.lookup import all_runs, find_run
 from guard.runs.nodes import other_nodes
 from guard.runs.records import LIVE_STATES, Manifest, Supervisor
 from guard.runs.run import RecordError, RunFolder, liveness
-from guard.supervisor.control import Action, ask
+from guard.supervisor.control import ask
+from guard.supervisor.messages import Action
 from guard.supervisor.recovery import read_or_recover
 
 _POLL_S = 0.1

@@ -22,7 +22,7 @@ class Temperatures(NamedTuple):
 
 
 def temperatures(limits: Limits, gpu: Gpu) -> Temperatures:
-    """The limits for one card, with `auto` worked out."""
+    """The temperature limits for one card, with each `auto` resolved."""
     slowdown = gpu.slowdown_temperature_c or _ASSUMED_SLOWDOWN_C
     pause, resume, abort = (
         limits.gpu_pause_temp_c,
@@ -36,13 +36,15 @@ def temperatures(limits: Limits, gpu: Gpu) -> Temperatures:
 
 
 class GpuPolicy:
+    """Pauses a run while a card is hot, and stops it at the abort temperature or at --max-vram."""
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._hot: dict[str, tuple[float, Reason]] = {}  # by UUID: since when, and why
         self._pauses = 0
 
     def decide(self, readings: Readings, now_s: float, decision: Decision) -> None:
-        if readings.gpus:  # a card that the run turns out not to use holds it no longer
+        if readings.gpus:  # a card that the run turns out not to use no longer pauses it
             self._hot = {g.uuid: self._hot[g.uuid] for g in readings.gpus if g.uuid in self._hot}
         for gpu in readings.gpus:
             if gpu.lost:
@@ -50,13 +52,13 @@ class GpuPolicy:
                     f"{_label(gpu)} no longer answers, and training on it may hang. The other "
                     "limits still hold; see dmesg, and --stall-timeout."
                 )
-            self._judge_vram(gpu, decision)
-            self._judge_heat(gpu, now_s, decision)
+            self._decide_on_vram(gpu, decision)
+            self._decide_on_temperature(gpu, now_s, decision)
         decision.pause_reasons += [reason for _, reason in self._hot.values()]
 
-    def _judge_heat(self, gpu: Gpu, now_s: float, decision: Decision) -> None:
-        heat = gpu.temperature_c
-        if heat is None:
+    def _decide_on_temperature(self, gpu: Gpu, now_s: float, decision: Decision) -> None:
+        temperature_c = gpu.temperature_c
+        if temperature_c is None:
             return
         if reason := overheated(self._limits, gpu):
             decision.stop, decision.urgent = reason, True
@@ -64,9 +66,9 @@ class GpuPolicy:
         if pause is None or resume is None:
             return
         if gpu.uuid in self._hot:
-            if heat <= resume and now_s - self._hot[gpu.uuid][0] >= _SHORTEST_PAUSE_S:
+            if temperature_c <= resume and now_s - self._hot[gpu.uuid][0] >= _SHORTEST_PAUSE_S:
                 del self._hot[gpu.uuid]
-        elif heat >= pause:
+        elif temperature_c >= pause:
             advice = f"Resumes at {resume:g} °C; see --gpu-pause-temp."
             self._hot[gpu.uuid] = now_s, Reason("gpu_temp", _too_hot(gpu, pause), advice)
             self._pauses += 1
@@ -81,7 +83,7 @@ class GpuPolicy:
                 f"at {auto_c:g} °C."
             )
 
-    def _judge_vram(self, gpu: Gpu, decision: Decision) -> None:
+    def _decide_on_vram(self, gpu: Gpu, decision: Decision) -> None:
         limit, fraction = self._limits.max_vram_bytes, self._limits.max_vram_fraction
         total, held = gpu.vram_total_bytes, gpu.vram_bytes
         if fraction and total:
@@ -98,6 +100,7 @@ class GpuPolicy:
 
 
 def overheated(limits: Limits, gpu: Gpu) -> Reason | None:
+    """A reason to stop, if the card has reached the abort temperature."""
     abort = temperatures(limits, gpu).abort_c
     if abort is None or gpu.temperature_c is None or gpu.temperature_c < abort:
         return None
@@ -105,18 +108,18 @@ def overheated(limits: Limits, gpu: Gpu) -> Reason | None:
 
 
 def unenforceable(limits: Limits, asked: set[str], gpus: list[Gpu]) -> dict[str, str]:
-    """Warnings, by kind, for those of the options in `asked` that these readings cannot serve."""
+    """A warning, by kind, for each GPU option in `asked` that the readings cannot enforce."""
     answering = [gpu for gpu in gpus if not gpu.lost]
-    blind = dict.fromkeys(asked, "guard sees no GPU") if not gpus else {}
+    causes = dict.fromkeys(asked, "guard sees no GPU") if not gpus else {}
     for gpu in answering:
         if gpu.temperature_c is None:
-            blind |= dict.fromkeys(asked - {"max-vram"}, f"{_label(gpu)} tells no temperature")
+            causes |= dict.fromkeys(asked - {"max-vram"}, f"{_label(gpu)} tells no temperature")
         if gpu.vram_bytes is None or (limits.max_vram_fraction and not gpu.vram_total_bytes):
             cause = f"{_label(gpu)} does not tell how much of its memory is this run's"
-            blind |= dict.fromkeys(asked & {"max-vram"}, cause)
+            causes |= dict.fromkeys(asked & {"max-vram"}, cause)
     return {
         f"unenforced:{name}": f"--{name} cannot be enforced: {cause}. The run carries on."
-        for name, cause in sorted(blind.items())
+        for name, cause in sorted(causes.items())
     }
 
 

@@ -1,4 +1,4 @@
-"""From settings to the limits in force."""
+"""Resolving the user's settings, with their shares and defaults, into a run's `Limits`."""
 
 from guard.core.errors import UsageError
 from guard.core.units import GIB, format_size
@@ -12,7 +12,7 @@ RESUME_BELOW_PAUSE_C = 7
 
 
 def limits_from(settings: Settings, ram_total_bytes: int) -> Limits:
-    """Raises UsageError for settings that contradict each other."""
+    """The limits for this machine. Raises UsageError for settings that contradict each other."""
     pause, resume, abort = (
         settings.gpu_pause_temp,
         settings.gpu_resume_temp,
@@ -50,7 +50,7 @@ def reserve_bytes(limits: Limits, ram_total_bytes: int) -> int | None:
 
 
 def least_free_bytes(limits: Limits, disk_total_bytes: int) -> int:
-    """The lesser of the two forms of the limit, if it has both."""
+    """The space that must stay free on a disk. The default is the lesser of a size and a share."""
     share_bytes = int((limits.min_disk_fraction or 0) * disk_total_bytes)
     return min(filter(None, (limits.min_disk_bytes, share_bytes)), default=0)
 

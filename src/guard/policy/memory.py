@@ -1,4 +1,4 @@
-"""The limits on the run's RAM and on the machine's."""
+"""The limits on the run's RAM and on the machine's: --max-ram and --max-system-ram."""
 
 from collections import deque
 from typing import NamedTuple
@@ -8,20 +8,20 @@ from guard.policy.limits import reserve_bytes
 from guard.policy.readings import Decision, Machine, Readings
 from guard.runs.records import Limits, Reason
 
-ROOM_TO_SAVE = 1.5  # of --max-ram, during a stop
-_TIMEOUT_S = 10.0
-_RELIEF_BYTES = 64 * MIB  # beyond the limit, so that a pause does not flap
+ROOM_TO_SAVE = 1.5  # during a stop, the run may hold this multiple of --max-ram
+_SHORTAGE_TIMEOUT_S = 10.0  # then a run that caused the shortage is stopped
+_HYSTERESIS_BYTES = 64 * MIB
 _NOISE_BYTES = 32 * MIB
 _RECENT_S = 2.0
-_CLIMB_STEP_S = 600.0
+_HISTORY_STEP_S = 600.0
 
 # One thread with huge pages grew 11.7 GiB/s. Sampling sleeps no longer than that would take.
 _FASTEST_GROWTH_BYTES_PER_S = 12 * GIB
 _ALLOWED_OVERSHOOT_BYTES = 48 * MIB
 
 
-class _Split(NamedTuple):
-    """Who was using the machine's RAM."""
+class _Shares(NamedTuple):
+    """How much of the machine's RAM the run used at one time, and how much everything else did."""
 
     at_s: float
     run_bytes: int
@@ -29,20 +29,27 @@ class _Split(NamedTuple):
 
 
 class MemoryPolicy:
+    """Stops a run that is over its own limit, and pauses it while the machine is short of RAM.
+
+    A pause frees nothing, so if the run's own growth caused the shortage, it is stopped too.
+    """
+
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._short: tuple[float, Reason] | None = None  # since when, and why
-        self._climb: deque[_Split] = deque(maxlen=6)  # since there was plenty, or for an hour
-        self._recent: deque[_Split] = deque(maxlen=2)
+        self._history: deque[_Shares] = deque(
+            maxlen=6
+        )  # since RAM was last plentiful; an hour at most
+        self._recent: deque[_Shares] = deque(maxlen=2)
 
-    def decide(self, readings: Readings, now_s: float, stopping: bool, decision: Decision) -> None:
-        self._judge_run(readings, stopping, decision)
+    def decide(self, readings: Readings, now_s: float, decision: Decision) -> None:
+        self._decide_for_run(readings, decision)
         if readings.machine:
-            self._judge_machine(readings.machine, readings, now_s, decision)
+            self._decide_for_machine(readings.machine, readings, now_s, decision)
         if self._short:
             decision.pause_reasons.append(self._short[1])
 
-    def _judge_run(self, readings: Readings, stopping: bool, decision: Decision) -> None:
+    def _decide_for_run(self, readings: Readings, decision: Decision) -> None:
         limit, ram = self._limits.max_ram_bytes, readings.ram
         if limit is None or ram is None:
             return
@@ -52,10 +59,10 @@ class MemoryPolicy:
             decision.stop = decision.stop or reason
             if ram.at_least_bytes >= limit * ROOM_TO_SAVE:
                 decision.no_room = reason
-        ceiling = limit * ROOM_TO_SAVE if stopping else limit
+        ceiling = limit * ROOM_TO_SAVE if readings.stopping else limit
         decision.confirm_ram = ram.at_least_bytes < ceiling <= ram.at_most_bytes
 
-    def _judge_machine(
+    def _decide_for_machine(
         self, machine: Machine, readings: Readings, now_s: float, decision: Decision
     ) -> None:
         reserve = reserve_bytes(self._limits, machine.total_bytes)
@@ -66,40 +73,41 @@ class MemoryPolicy:
             self._short = self._short or (now_s, Reason(reason.kind, reason.message, advice))
             if machine.available_bytes <= reserve / 3:
                 decision.no_room = reason
-        elif machine.available_bytes > reserve + _RELIEF_BYTES:
+        elif machine.available_bytes > reserve + _HYSTERESIS_BYTES:
             self._short = None
-        if readings.ram is None:  # as while it is parked: whose the memory is cannot be told
+        if readings.ram is None:  # as while it is parked; then the run's share is unknown
             return
         run_bytes = readings.ram.estimate_bytes
-        split = _Split(now_s, run_bytes, machine.used_bytes - run_bytes)
+        shares = _Shares(now_s, run_bytes, machine.used_bytes - run_bytes)
         if self._short is None:
-            self._remember(split, plenty=machine.available_bytes > 1.5 * reserve)
-        elif now_s - self._short[0] >= _TIMEOUT_S and self._run_caused_it(split):
+            self._remember(shares, plenty=machine.available_bytes > 1.5 * reserve)
+        elif now_s - self._short[0] >= _SHORTAGE_TIMEOUT_S and self._run_caused_it(shares):
             message = f"{self._short[1].message}, and this run's growth caused it"
             decision.stop = decision.stop or Reason("system_ram", message)
 
-    def _remember(self, split: _Split, plenty: bool) -> None:
+    def _remember(self, shares: _Shares, plenty: bool) -> None:
         if plenty:
-            self._climb.clear()
-        if not self._climb or split.at_s - self._climb[-1].at_s >= _CLIMB_STEP_S:
-            self._climb.append(split)
-        if not self._recent or split.at_s - self._recent[-1].at_s >= _RECENT_S:
-            self._recent.append(split)
+            self._history.clear()
+        if not self._history or shares.at_s - self._history[-1].at_s >= _HISTORY_STEP_S:
+            self._history.append(shares)
+        if not self._recent or shares.at_s - self._recent[-1].at_s >= _RECENT_S:
+            self._recent.append(shares)
 
-    def _run_caused_it(self, now: _Split) -> bool:
-        """Whether the run made most of the climb, and nobody else gave the last push."""
-        if not self._climb:
+    def _run_caused_it(self, now: _Shares) -> bool:
+        """Whether the run grew by more than everything else did, both over time and lately."""
+        if not self._history:
             return False
 
-        def lead_bytes(then: _Split) -> int:
+        def lead_bytes(then: _Shares) -> int:
             return (now.run_bytes - then.run_bytes) - (now.others_bytes - then.others_bytes)
 
-        grew = now.run_bytes - self._climb[0].run_bytes > _NOISE_BYTES
+        grew = now.run_bytes - self._history[0].run_bytes > _NOISE_BYTES
         recent = self._recent[0]
-        return grew and lead_bytes(self._climb[0]) > 0 and lead_bytes(recent) > -_NOISE_BYTES
+        return grew and lead_bytes(self._history[0]) > 0 and lead_bytes(recent) > -_NOISE_BYTES
 
 
 def machine_short(limits: Limits, machine: Machine) -> Reason | None:
+    """A reason to pause, if the machine has less RAM available than it must keep."""
     reserve = reserve_bytes(limits, machine.total_bytes)
     if reserve is None or machine.available_bytes > reserve:
         return None
@@ -111,7 +119,7 @@ def machine_short(limits: Limits, machine: Machine) -> Reason | None:
 
 
 def safe_interval_s(limits: Limits, machine: Machine | None, ram_bytes: int | None) -> float:
-    """How long RAM may go unwatched before the fastest growth could be well past a threshold."""
+    """How long the next reading can wait before the fastest growth could be well past a limit."""
     rooms = [float("inf")]
     if limits.max_ram_bytes and ram_bytes is not None:
         ceiling = limits.max_ram_bytes * (ROOM_TO_SAVE if ram_bytes > limits.max_ram_bytes else 1)

@@ -1,4 +1,4 @@
-"""What the policy is told, and what it answers."""
+"""A policy's input, `Readings`, and its output, `Decision`."""
 
 from msgspec import Struct
 
@@ -17,7 +17,7 @@ class Machine(Struct, frozen=True):
 
 
 class Ram(Struct, frozen=True):
-    """The tree's RAM. Cheap counters give only a range, which a measurement closes."""
+    """The tree's RAM. Cheap counters give only bounds; a measurement makes all three equal."""
 
     estimate_bytes: int
     at_least_bytes: int
@@ -25,32 +25,40 @@ class Ram(Struct, frozen=True):
 
 
 class Disk(Struct, frozen=True):
+    """The filesystem that holds `folder`."""
+
     folder: str
     free_bytes: int
     total_bytes: int
 
 
 class Readings(Struct, kw_only=True):
-    """The newest of everything. What is unknown is None, or missing from its list."""
+    """The newest reading of each sensor, and the run's state.
+
+    What is unknown is None, or missing from its list.
+    """
 
     machine: Machine | None = None
     ram: Ram | None = None
     cpu_percent: float | None = None
     gpus: list[Gpu] = []
     disks: list[Disk] = []
-    active_s: float = 0.0  # since the start, pauses aside
+    active_s: float = 0.0  # since the start, not counting pauses
     silent_s: float = 0.0  # of those, since the last output, metric or checkpoint
     several_ranks: bool = False
-    paused_by_hand: bool = False
+    paused_by_hand: bool = False  # or parked
+    stopping: bool = False
     last_save: tuple[str, int] | None = None  # absolute path, bytes
 
 
 class Decision(Struct, kw_only=True):
-    pause_reasons: list[Reason] = []  # pause for as long as there is one
+    """What the limits call for now. Each policy adds to it."""
+
+    pause_reasons: list[Reason] = []  # the run is paused for as long as there is one
     stop: Reason | None = None
     urgent: bool = False  # the stop may take URGENT_STOP_S at most
     no_room: Reason | None = None  # not even for a save: a stop kills at once
-    confirm_ram: bool = False  # the tree may be over its limit: freeze it and measure
+    confirm_ram: bool = False  # the tree may be over its limit: pause it and measure
     warnings: dict[str, str] = {}  # by kind, each to be given once
 
 

@@ -1,4 +1,4 @@
-"""Safe settings for a machine, from its size alone."""
+"""The settings that `guard profile` suggests for a machine, from its size alone."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -44,9 +44,9 @@ class Suggested(Struct, frozen=True, kw_only=True):
 def suggest(
     cores: int, ram_total_bytes: int, shm_bytes: int | None, cards: Sequence[CardSize]
 ) -> Suggested:
-    """With several cards, the weakest decides."""
+    """Settings that are safe on such a machine. With several cards, the weakest decides."""
     ranks = max(1, len(cards))
-    threads = max(1, cores - max(1, cores // 8))  # the rest keep the desktop, and guard, answering
+    threads = max(1, cores - max(1, cores // 8))  # the rest keep the desktop and guard responsive
     ram_bytes = ram_target_bytes(ram_total_bytes)
     workers = min(_MAX_WORKERS, threads // ranks - 1, ram_bytes // ranks // _RAM_FOR_A_WORKER_BYTES)
     if shm_bytes is not None and shm_bytes < _LEAST_SHM_BYTES:
@@ -73,14 +73,14 @@ def suggest(
 
 
 def ram_target_bytes(total_bytes: int) -> int:
-    """Rounded down to a size that one would type."""
+    """The RAM that one run can safely use, rounded down to a size that one would type."""
     target = total_bytes - min(int(total_bytes * _RAM_RESERVE_FRACTION), _LARGEST_RAM_RESERVE_BYTES)
     unit = GIB if target >= 8 * GIB else 64 * MIB if target >= GIB else MIB
     return target // unit * unit
 
 
 def _temperatures(cards: Sequence[CardSize]) -> tuple[float | None, float | None, float | None]:
-    """What `auto` gives on the card that takes the least heat."""
+    """The pause, resume and abort temperatures of `auto`, on the card where they are lowest."""
     auto = Limits(gpu_pause_temp_c="auto", gpu_resume_temp_c="auto", gpu_abort_temp_c="auto")
     gpus = (Gpu(uuid="", slowdown_temperature_c=card.slowdown_temperature_c) for card in cards)
     return min(temperatures(auto, gpu) for gpu in gpus)

@@ -227,7 +227,7 @@ class JobCgroup:
             self._max_bytes = max_bytes
 
 
-def claim(limits: Limits, ram_total_bytes: int) -> JobCgroup | None:
+def create_job_cgroup(limits: Limits, ram_total_bytes: int) -> JobCgroup | None:
     """A new cgroup for one attempt, or None where systemd delegates none."""
     with suppress(OSError):
         if delegated := _move_to_leaf(os.getpid()):

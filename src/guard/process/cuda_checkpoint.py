@@ -24,9 +24,9 @@ from guard.core.locks import take
 from guard.core.units import MIB, format_size
 from guard.process.worker import worker_command
 
-LONGEST_MOVE_S = 600.0  # 9.4 GB took 5.5 s
+MOVE_TIMEOUT_S = 600.0  # 9.4 GB took 5.5 s
 # The worker's exit statuses. After any other failure, the move may be tried again.
-NO_ROOM, BEYOND_HELP = 3, 4
+NO_ROOM, UNRECOVERABLE = 3, 4
 
 _LOCKED, _CHECKPOINTED, _FAILED = 1, 2, 3  # CUprocessState
 _LOCK_TIMEOUT_MS = 60_000
@@ -49,7 +49,7 @@ class _NoRoom(GuardError):
 
 
 class _Unrecoverable(GuardError):
-    exit_code = BEYOND_HELP
+    exit_code = UNRECOVERABLE
 
 
 def parked_file(run_path: Path) -> Path:

@@ -200,9 +200,8 @@ class Shutdown:
         if not any(procfs.running(pid, self._members[pid].start_ticks) for pid in stats):
             self.phase = "trained"
             if self.others.training and not self._overdue(now_s, self._grace_s):
-                self._pause_launchers_if_needed(
-                    now_s
-                )  # it may serve the store of other nodes' ranks
+                # A launcher here may serve the store that other nodes' ranks use.
+                self._pause_launchers_if_needed(now_s)
                 return
             self._send(signal.SIGKILL, self._roles.launchers)
             rest_s = self._grace_s - (now_s - self._step_began_s)
@@ -222,11 +221,8 @@ class Shutdown:
             self._members[s].parent in self._roles.launchers for s in self._roles.shells
         )
         early = now_s - self._step_began_s < _LAUNCHER_PAUSE_S
-        paused = (
-            early
-            or shell_rank
-            or any([*self._roles.custom_launchers, *self.trainer_codes.values()])
-        )
+        failed = any(self.trainer_codes.values())
+        paused = early or shell_rank or failed or bool(self._roles.custom_launchers)
         if paused != self._launchers_paused:
             self._send(signal.SIGSTOP if paused else signal.SIGCONT, self._roles.launchers)
             self._launchers_paused = paused
@@ -333,7 +329,7 @@ def _unpark_or_kill(tree: Tree, run_path: Path) -> None:
     tree.unpause()
     with suppress(OSError, subprocess.SubprocessError):
         command = cuda_checkpoint.command("restore", run_path)
-        subprocess.run(command, capture_output=True, timeout=cuda_checkpoint.LONGEST_MOVE_S)
+        subprocess.run(command, capture_output=True, timeout=cuda_checkpoint.MOVE_TIMEOUT_S)
     if cuda_checkpoint.parked_file(run_path).exists():
         tree.kill()
         cuda_checkpoint.parked_file(run_path).unlink()

@@ -50,7 +50,7 @@ class Keeper:
         self._own_reaper: Reaper | None = None  # once the keeper has died
         self._orders_sent: list[KeeperOrder] = []
         self._sending = threading.Lock()
-        self.not_ours = set(procfs.children(os.getpid()))  # a shell's `>(tee log)`; workers
+        self.excluded_pids = set(procfs.children(os.getpid()))  # a shell's `>(tee log)`; workers
         os.write(self._channel, marshal.dumps(self._config))
         self.pid = os.fork()
         if self.pid == 0:
@@ -67,7 +67,7 @@ class Keeper:
         if self._own_reaper is None and procfs.running(self.pid):
             return []
         adopted = procfs.children(os.getpid())
-        return [pid for pid in adopted if pid != self.pid and pid not in self.not_ours]
+        return [pid for pid in adopted if pid != self.pid and pid not in self.excluded_pids]
 
     def listen(self, post: Callable[[tuple[Any, ...]], None]) -> None:
         """Pass each of the keeper's reports (see `Reaper`) to `post`, from a thread."""

@@ -1,11 +1,31 @@
-"""Messages about checkpoints, from the workers to the supervisor.
+"""The protocol between a supervisor and its workers: one JSON value on each line.
 
-A supervisor may outlive an upgrade, so each tag must keep its spelling.
+A worker reads `WorkerArgs` and then `WorkerOrder`s from stdin, and writes each `Message` to
+`MESSAGE_FD`. A supervisor may outlive an upgrade, so each order and tag must keep its spelling.
 """
+
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from guard.runs.records import Checkpoint
+from guard.runs.records import Checkpoint, Manifest, Metrics
+
+MESSAGE_FD = 3  # not stdout, which libraries print to
+
+WorkerOrder = Literal[
+    "hurry",  # to the tracker: a stop is near
+    "finish",  # the attempt has ended: do the last of the work, and exit
+    "look",  # to the storer: store the new checkpoints, and answer `Idle`
+    "mark",  # to the storer: store no more, note in the ledger what is stored, and exit
+    "leave",  # to the storer: exit until there is more to do
+]
+
+
+class WorkerArgs(Struct):
+    run: str  # the run folder
+    manifest: Manifest
+    keeper_pid: int
+    details: Any = None  # particular to the task
 
 
 class CheckpointRecorded(Struct, tag="Recorded"):
@@ -37,6 +57,7 @@ class WarningMessage(Struct, tag="Trouble"):
 
     kind: str
     message: str
+    traceback: str | None = None  # if the cause is an error in guard
 
 
 class Progress(Struct, tag=True):
@@ -54,6 +75,30 @@ class CheckpointsStored(Struct, tag="Held"):
     skipped: list[int]
 
 
+class ManifestPatch(Struct, tag="Patch"):
+    """New values for fields of the manifest."""
+
+    fields: dict[str, Any]
+
+
+class MetricsLogged(Struct, tag="Logged"):
+    metrics: Metrics
+
+
+class Diverged(Struct, tag=True):
+    """The loss has become NaN or infinite."""
+
+    message: str
+
+
+class Idle(Struct, tag=True):
+    """The storer has carried out its last order."""
+
+
+class Finished(Struct, tag=True):
+    """A worker's last message, unless it dies."""
+
+
 Message = (
     CheckpointRecorded
     | CheckpointsStored
@@ -62,4 +107,9 @@ Message = (
     | WorldSize
     | WarningMessage
     | Progress
+    | ManifestPatch
+    | MetricsLogged
+    | Diverged
+    | Idle
+    | Finished
 )

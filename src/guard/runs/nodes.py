@@ -53,9 +53,8 @@ class Heartbeat(Struct, frozen=True, kw_only=True):
     writing: bool = False  # in a stop, a save is growing
     silent_s: float = 0.0  # since the last output, metric or checkpoint
     fault: Fault | None = None
-    orders: tuple[
-        tuple[int, str], ...
-    ] = ()  # users' requests to this node, numbered across all nodes
+    # Users' requests to this node, numbered across all nodes.
+    orders: tuple[tuple[int, str], ...] = ()
 
 
 def node_folder(run: RunFolder, number: int) -> RunFolder:

@@ -105,6 +105,11 @@ class RunFolder:
         return self.path / "output.log.1"
 
     @property
+    def errors_file(self) -> Path:
+        """The tracebacks of guard's own errors. It exists only if there were any."""
+        return self.path / "guard-errors.log"
+
+    @property
     def sums_file(self) -> Path:
         return self.path / "SHA256SUMS"
 

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -40,18 +40,30 @@ class RunWriter:
     def append_event(self, event: Event) -> None:
         jsonio.append_line(self.run.events_file, event)
 
-    def finish(self, manifest: Manifest, status: Status) -> None:
+    def append_traceback(self, traceback: str) -> None:
+        with self.run.errors_file.open("a", errors="backslashreplace") as file:
+            file.write(f"{clock.stamp()} {traceback}\n")
+
+    def finish(
+        self,
+        manifest: Manifest,
+        status: Status,
+        unwritten_events: Iterable[Event] = (),
+        unwritten_history: Iterable[Status] = (),
+    ) -> None:
         """Close the record of an attempt, with its "ended" event. The caller holds the run's lock.
 
-        Only a failure to write the manifest raises, and the run then counts as lost.
+        The manifest goes first, in case the disk is full. Only a failure to write it raises, and
+        the run then counts as lost.
         """
         with suppress(OSError):
             os.truncate(self.run.lock_file, 0)  # frees the disk space that was reserved for this
         self.write_manifest(manifest)
         with suppress(OSError):
-            self.append_event(ended_event(manifest))
+            jsonio.append_line(self.run.events_file, *unwritten_events, ended_event(manifest))
         with suppress(OSError):
-            self.append_history(status)
+            jsonio.append_line(self.run.history_file, *unwritten_history, status)
+        with suppress(OSError):
             self.write_status(status)
         self.run.lock_file.unlink(missing_ok=True)
 
@@ -147,4 +159,19 @@ def final_manifest(run: RunFolder, live: Manifest, result: AttemptResult) -> Man
         checkpoints=checkpoints,
         artifact_hashes=artifact_hashes(checkpoints),
         attempts=attempts,
+    )
+
+
+def final_status(manifest: Manifest, result: AttemptResult) -> Status:
+    """The status of an attempt that has ended, with no readings."""
+    return Status(
+        run_id=manifest.run_id,
+        attempt=manifest.attempts[-1].number,
+        state=result.state,
+        reason=result.reason,
+        time=result.ended_at,
+        elapsed_s=round(result.duration_s, 1),
+        paused_s=result.paused_s,
+        checkpoint=replace(manifest.checkpoints[-1], files=None) if manifest.checkpoints else None,
+        metrics=manifest.metrics,
     )

@@ -16,10 +16,10 @@ from guard.runs.run import RunFolder, RunsDirError, liveness
 from guard.slurm import client
 from guard.slurm.client import JobInfo
 from guard.slurm.requeue import JobRuns, requeue, was_cut_short
+from guard.supervisor.inbox import Interrupted
 from guard.supervisor.job import Job
 from guard.supervisor.recovery import finish_lost
 from guard.supervisor.session import Session, raise_unhandled
-from guard.supervisor.start import Interrupted
 
 if TYPE_CHECKING:
     from guard.supervisor.attempt import Outcome

@@ -1,208 +1,227 @@
-"""One attempt at a run, from its first instant to its finished record."""
+"""One attempt at a run, from the child's start to the finished record."""
 
 import os
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from queue import Empty
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from guard.command.nodes import node_layout
 from guard.core import clock
-from guard.core.progress import ShowProgress
+from guard.core.progress import OnProgress, ShowProgress
 from guard.provenance.redaction import redact_text
 from guard.runs.messages import Progress
 from guard.runs.records import Manifest, Reason, State
 from guard.runs.run import RunFolder
-from guard.runs.writer import AttemptResult, closed_attempts, ended_event, final_manifest
+from guard.runs.writer import AttemptResult, closed_attempts
 from guard.sensors.oom import OomEvidence
-from guard.supervisor.control import ControlRequest, ControlServer, Reply
+from guard.supervisor.console import Console
+from guard.supervisor.control import ControlServer
 from guard.supervisor.diagnosis import diagnose, lost_a_peer, suggests_kill
 from guard.supervisor.hooks import Hooks
-from guard.supervisor.inbox import Console, Inbox, Signalled
+from guard.supervisor.inbox import ENDING_SIGNALS, Inbox
+from guard.supervisor.isolation import ErrorBoundary
 from guard.supervisor.job import Job
 from guard.supervisor.loop import Loop
+from guard.supervisor.messages import ControlRequest, OutputDrained, OutputFlushed, Reply, Signalled
 from guard.supervisor.recorder import LiveRecord, RecordWriter
-from guard.supervisor.start import ENDING_SIGNALS, Started
+from guard.supervisor.start import StartedAttempt
 from guard.supervisor.state import RunState
 from guard.supervisor.summary import closing_message
 
-_DATASET_TIMEOUT_S = 5.0  # once guard has been told to end
-_DRAIN_S = 20.0
+_PROVENANCE_TIMEOUT_S = 5.0  # for hashing datasets, once guard has been told to end
+_DRAIN_TIMEOUT_S = 20.0
 
 
 class Outcome(NamedTuple):
+    """An attempt that has ended, with the run's manifest as it then stood."""
+
     run: RunFolder
     manifest: Manifest
     result: AttemptResult
 
 
-def supervise(run: Started, inbox: Inbox, console: Console, progress: ShowProgress) -> Outcome:
-    """See a launched child through. If this raises, the keeper stops the run."""
-    recorder = RecordWriter(run.folder, run.lock, inbox.post)
-    live_record = LiveRecord(run.manifest, run.keeper.child_pid, recorder, console)
-    spare = run.keeper.not_ours.add
-    hooks = Hooks(run.job.hooks, run.folder, run.job.environment, inbox.post, spare)
-    live_record.listeners.append(hooks.fire)
-    loop = Loop(run, inbox, live_record)
+def supervise(
+    run: StartedAttempt, inbox: Inbox, console: Console, progress: ShowProgress
+) -> Outcome:
+    """Supervise a child until it ends, and finish its record. If this raises, the keeper does."""
+    job, keeper = run.job, run.keeper
+    hooks = Hooks(job.hooks, run.folder, job.environment, inbox.put, keeper.excluded_pids.add)
+    writer = RecordWriter(run.folder, run.lock, inbox.put)
+    errors = ErrorBoundary(inbox.put)
+    record = LiveRecord(run.manifest, keeper.child_pid, writer, console, errors, hooks.fire)
+    loop = Loop(run, inbox, record)
     oom = OomEvidence()
-    control = ControlServer(run.control, inbox.post)
-    live_record.event(
-        "started", f"attempt {live_record.attempt} started, as pid {run.keeper.child_pid}"
-    )
-    for number, warning in enumerate([*run.job.warnings, *_unjoined(run.job)]):
-        live_record.warn(f"start:{number}", warning)
+    control = ControlServer(run.control, inbox.put_request)
+    record.event("started", f"attempt {record.attempt} started, as pid {keeper.child_pid}")
+    for number, warning in enumerate([*job.warnings, *_warnings_about_nodes(job)]):
+        record.warn(f"start:{number}", warning)
+
     loop.run()
 
-    ended_at, duration_s = clock.stamp(), live_record.elapsed_s
-    closing = _Closing(run, inbox, loop, live_record)
-    loop.run_state.parking.close()
-    answering = loop.signals.answering()
-    closing.await_log()
-    code = _returncode(loop.run_state)
-    state, reason = _decision(run, loop, code, closing.tail, oom, answering)
-    ending = AttemptResult(state, reason, code, ended_at, duration_s, live_record.paused_s)
-    ending = closing.await_nodes(ending)
+    ended_at, duration_s = clock.stamp(), record.elapsed_s
+    waits = _FinalWaits(run, inbox, loop, record)
+    loop.state.parking.close()
+    forwarded = loop.signals.recently_forwarded()
+    waits.for_log()
+    returncode = _returncode(loop.state)
+    state, reason = _final_state(run, loop, returncode, waits.output_tail, oom, forwarded)
+    result = AttemptResult(state, reason, returncode, ended_at, duration_s, record.paused_s)
+    result = waits.for_other_nodes(result)
     # Hashing can take long. If guard is killed meanwhile, this says how the run really ended.
-    live_record.update(attempts=closed_attempts(live_record.manifest, ending))
-    closing.await_record(progress)
-    manifest = _finish_record(run.folder, live_record, ending)
+    record.update(attempts=closed_attempts(record.manifest, result))
+    waits.for_recording(progress)
+    manifest = record.finish(result)
     control.close()
 
-    closing.await_reader()
-    closing.await_followers(hooks, progress)
-    run.keeper.dismiss()
-    loop.run_state.terminal.close()
+    waits.for_output_reader()
+    waits.for_uploads_and_hooks(hooks, progress)
+    keeper.dismiss()
+    loop.state.terminal.close()
     run.streams.close()
     if run.cgroup:
         run.cgroup.remove()
-    words = closing_message(run.folder, manifest)
-    loop.systemd.alive(words[0])
-    (console.warn if ending.state == "stopped" else console.info)(*words)
+    lines = closing_message(run.folder, manifest)
+    loop.systemd.alive(lines[0])
+    (console.warn if result.state == "stopped" else console.info)(*lines)
     console.flush()
-    return Outcome(run.folder, manifest, ending)
+    return Outcome(run.folder, manifest, result)
 
 
-def _unjoined(job: Job) -> list[str]:
+def _warnings_about_nodes(job: Job) -> list[str]:
     if job.node_info or not node_layout(job.command, job.environment).has_other_guards:
         return []
     return ["each node is a run of its own here. To make them one, give each the same --run-id."]
 
 
-class _Closing:
-    """The waits that follow the end of the tree. Ctrl-C cuts each of them short."""
+class _FinalWaits:
+    """What guard waits for after the tree has ended. Ctrl-C cuts each wait short."""
 
-    def __init__(self, run: Started, inbox: Inbox, loop: Loop, live_record: LiveRecord) -> None:
-        self._inbox, self._loop, self._live_record = inbox, loop, live_record
-        self._show: Callable[[str, int, int], None] = lambda *_: None
-        self._drained = self._flushed = self._impatient = False
-        cause = loop.run_state.cause
-        self._terminated = cause is not None and cause.reason.kind == "signal"
+    def __init__(self, run: StartedAttempt, inbox: Inbox, loop: Loop, record: LiveRecord) -> None:
+        self._inbox, self._loop, self._record = inbox, loop, record
+        self._show_progress: OnProgress = lambda *_: None
+        self._drained = self._flushed = self._signalled_now = False
+        cause = loop.state.stop_cause
+        self._stopped_by_signal = cause is not None and cause.reason.kind == "signal"
         self._began_s = time.monotonic()
-        self.tail = ""
+        self.output_tail = ""
         run.keeper.tell("drain")
         self._nodes = loop.nodes  # until they have ended
         if not self._nodes:
-            loop.workers.finish()
+            loop.workers.finish_recording()
 
-    def await_log(self) -> None:
-        self._until(lambda: self._drained or time.monotonic() - self._began_s > _DRAIN_S)
+    def for_log(self) -> None:
+        self._until(lambda: self._drained or time.monotonic() - self._began_s > _DRAIN_TIMEOUT_S)
 
-    def await_nodes(self, ending: AttemptResult) -> AttemptResult:
-        """Their saves are the run's too, so the last scan comes after them."""
+    def for_other_nodes(self, own: AttemptResult) -> AttemptResult:
+        """Returns the whole run's result. The last scan follows every node's last save."""
         if (nodes := self._nodes) is None:
-            return ending
-        nodes.report(ending, is_echo=ending.state == "failed" and lost_a_peer(self.tail))
-        self._until(nodes.settled)
+            return own
+        nodes.report_end(own, is_echo=own.state == "failed" and lost_a_peer(self.output_tail))
+        self._until(nodes.all_ended)
         self._nodes, self._began_s = None, time.monotonic()
-        self._loop.workers.finish()
-        return nodes.conclude(ending)
+        self._loop.workers.finish_recording()
+        return nodes.conclude(own)
 
-    def await_record(self, progress: ShowProgress) -> None:
+    def for_recording(self, progress: ShowProgress) -> None:
         workers = self._loop.workers
-        with progress() as self._show:
-            if not self._until(lambda: not workers.busy):
-                workers.dismiss()
+        with progress() as self._show_progress:
+            if not self._until(lambda: not workers.recording):
+                workers.kill()
                 message = "the hashing was cut short, so the record may lack the last of it."
-                self._live_record.warn("cut_short", message)
+                self._record.warn("cut_short", message)
 
-    def await_reader(self) -> None:
-        self._until(lambda: self._flushed or self._impatient or not self._drained)
+    def for_output_reader(self) -> None:
+        self._until(lambda: self._flushed or self._signalled_now or not self._drained)
 
-    def await_followers(self, hooks: Hooks, progress: ShowProgress) -> None:
-        """Those that pass the finished record on."""
+    def for_uploads_and_hooks(self, hooks: Hooks, progress: ShowProgress) -> None:
         workers = self._loop.workers
-        workers.finish_followers()
-        with progress() as self._show:
-            if not self._until(lambda: not workers.following and not hooks.busy):
-                workers.dismiss()
+        workers.finish_uploading()
+        with progress() as self._show_progress:
+            if not self._until(lambda: not workers.uploading and not hooks.busy):
+                workers.kill()
 
     def _until(self, done: Callable[[], bool]) -> bool:
+        """Handle messages until `done`. Returns False if the user cut the wait short."""
         while not done():
             self._loop.systemd.stopping("finishing the record")
-            told_to_end = self._terminated or self._impatient
-            if told_to_end and time.monotonic() - self._began_s > _DATASET_TIMEOUT_S:
-                self._loop.workers.dismiss("provenance")
-            match message := self._inbox.take(1.0):
+            if self._nodes:
+                self._nodes.update_record()
+                self._record.publish_if_due()
+            told_to_end = self._stopped_by_signal or self._signalled_now
+            if told_to_end and time.monotonic() - self._began_s > _PROVENANCE_TIMEOUT_S:
+                self._loop.workers.kill("provenance")
+            try:
+                message = self._inbox.get(timeout=1.0)
+            except Empty:
+                continue
+            match message:
                 case Signalled() | ControlRequest() if self._nodes:
-                    self._nodes.hear_late(message)
+                    self._nodes.handle_after_end(message)
                 case Signalled(number):
-                    self._impatient |= number in ENDING_SIGNALS
+                    self._signalled_now |= number in ENDING_SIGNALS
                     if number == signal.SIGINT and time.monotonic() - self._began_s > 1:
                         return False  # an earlier one was meant for the script
                 case ControlRequest(action, answer):
-                    answer(Reply("the run is ending already", action.startswith(("stop", "kill"))))
+                    answer(Reply("the run is ending already", ok=message.asks_to_stop))
                     if action == "kill":
                         return False
                 case Progress(label, done_bytes, total_bytes):
-                    self._show(label, done_bytes, total_bytes)
-                case ("drained", bytes(tail)):
-                    self._drained, self.tail = True, tail.decode(errors="replace")
-                case ("flushed",):
+                    self._show_progress(label, done_bytes, total_bytes)
+                case OutputDrained(tail):
+                    self._drained, self.output_tail = True, tail
+                case OutputFlushed():
                     self._flushed = True
                 case _:
-                    self._loop.hear(message)
+                    self._loop.handle(message)
         return True
 
 
-def _returncode(run_state: RunState) -> int | None:
-    """The child's; but for a shell or launcher that a stop killed, that of its trainers."""
-    child, stop, exit_codes = run_state.child, run_state.stop, run_state.exit_codes
-    if stop is None or not stop.trainers or child in stop.trainers:
-        return exit_codes.get(child)
-    known = stop.trainer_codes | exit_codes
-    codes = [known[pid] for pid in stop.trainers if pid in known]
-    return next(filter(None, codes), 0) if codes else exit_codes.get(child)
+def _returncode(state: RunState) -> int | None:
+    """The child's return code or, if a stop killed it as a shell or launcher, its trainers'."""
+    child, shutdown, returncodes = state.child, state.shutdown, state.returncodes
+    if shutdown is None or not shutdown.trainers or child in shutdown.trainers:
+        return returncodes.get(child)
+    known = shutdown.trainer_codes | returncodes
+    codes = [known[pid] for pid in shutdown.trainers if pid in known]
+    return next(filter(None, codes), 0) if codes else returncodes.get(child)
 
 
-def _decision(
-    run: Started, loop: Loop, code: int | None, tail: str, oom: OomEvidence, answering: int | None
+def _final_state(
+    run: StartedAttempt,
+    loop: Loop,
+    returncode: int | None,
+    output_tail: str,
+    oom: OomEvidence,
+    forwarded: int | None,
 ) -> tuple[State, Reason | None]:
-    if loop.run_state.cause:
-        return loop.run_state.cause
-    if code is None:
+    """How the attempt ended. `forwarded` is a signal that guard lately passed to the child."""
+    if loop.state.stop_cause:
+        return loop.state.stop_cause
+    if returncode is None:
         return "failed", Reason("exit", "the script ended, but its exit status could not be had")
-    number: int | None = -code if -code in ENDING_SIGNALS else None
-    if answering and not (answering == signal.SIGHUP and code == 0):  # which it may have ignored
-        number = answering
+    number: int | None = -returncode if -returncode in ENDING_SIGNALS else None
+    may_have_been_ignored = forwarded == signal.SIGHUP and returncode == 0
+    if forwarded and not may_have_been_ignored:
+        number = forwarded
     if number == signal.SIGINT:
         return "interrupted", Reason("user", "Ctrl-C was pressed")
     if number:
         return "interrupted", Reason("signal", f"ended by {signal.Signals(number).name}")
-    if code == 0:
+    if returncode == 0:
         return "completed", None
-    killed = suggests_kill(code, tail)
-    reason = diagnose(
-        code,
-        redact_text(tail, run.job.command),  # before a quotation is cut, which could hide a secret
-        oom_killed=killed
-        and (bool(run.cgroup and run.cgroup.oom_killed()) or oom.killed(loop.last_pids)),
+    oom_killed = suggests_kill(returncode, output_tail) and (
+        bool(run.cgroup and run.cgroup.oom_killed()) or oom.killed(loop.recent_pids)
+    )
+    return "failed", diagnose(
+        returncode,
+        redact_text(output_tail, run.job.command),  # first: a cut quotation could hide a secret
+        oom_killed=oom_killed,
         shm_free_bytes=_shm_free_bytes(),
         gpu_lost=any(gpu.lost for gpu in loop.readings.gpus),
     )
-    return "failed", reason
 
 
 def _shm_free_bytes() -> int | None:
@@ -210,22 +229,3 @@ def _shm_free_bytes() -> int | None:
         space = os.statvfs("/dev/shm")
         return space.f_bavail * space.f_frsize
     return None
-
-
-def _finish_record(run: RunFolder, live_record: LiveRecord, ending: AttemptResult) -> Manifest:
-    live_record.manifest = final_manifest(
-        run, replace(live_record.manifest, peaks=live_record.peaks), ending
-    )
-    status = replace(
-        live_record.status(),
-        elapsed_s=round(ending.duration_s, 1),
-        ram_bytes=None,
-        cpu_percent=None,
-    )
-    event = ended_event(live_record.manifest)
-    try:
-        live_record.recorder.finish(live_record.manifest, status, event)
-    except OSError as error:
-        live_record.console.warn(f"warning: cannot write {run.manifest_file}: {error.strerror}.")
-    live_record.tell_listeners(event)
-    return live_record.manifest

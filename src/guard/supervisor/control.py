@@ -1,7 +1,7 @@
-"""Pausing, resuming and stopping a run from another terminal.
+"""The socket through which other processes pause, resume and stop a live run: both its ends.
 
-The line is an abstract Unix socket, so it needs no file: it works on NFS, on a full disk and under
-a long path. Such a socket has no permissions, so each end checks who the other is.
+It is an abstract Unix socket, so it needs no file: it works on NFS, on a full disk and under a long
+path. Such a socket has no permissions, so each end checks who the other is.
 """
 
 import os
@@ -12,45 +12,27 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from guard.core import jsonio, procfs
 from guard.core.errors import GuardError
 from guard.runs.records import Supervisor
-
-Action = Literal[
-    "pause",
-    "release-gpu",
-    "resume",
-    "stop",
-    "stop-after-checkpoint",
-    "kill",
-    "park",  # the queue's own release-gpu, which only "unpark" undoes
-    "unpark",
-]
+from guard.supervisor.messages import Action, ControlRequest, Reply
 
 _TIMEOUT_S = 30.0
-_MOVING_VRAM_S = 1300.0  # a move that is under way, and then the one asked for
-_LONGEST_LINE_BYTES = 1 << 16
+_VRAM_MOVE_TIMEOUT_S = 1300.0  # a move that is under way, and then the one asked for
+_MAX_LINE_BYTES = 1 << 16
 
 
-class Reply(Struct):
-    message: str
-    ok: bool = True
-
-
-class _Order(Struct):
+class _RequestLine(Struct):
     action: Action
-
-
-class ControlRequest(NamedTuple):
-    action: Action
-    answer: Callable[[Reply], None]
 
 
 class ControlServer:
+    """The supervisor's end. It gives each request to `post`, and sends back the loop's reply."""
+
     def __init__(self, descriptor: int, post: Callable[[ControlRequest], None]) -> None:
         self._listener, self._post = socket.socket(fileno=descriptor), post
         threading.Thread(target=self._serve, daemon=True).start()
@@ -62,39 +44,42 @@ class ControlServer:
     def _serve(self) -> None:
         with suppress(OSError):
             while True:
-                line, _ = self._listener.accept()
-                threading.Thread(target=self._converse, args=(line,), daemon=True).start()
+                connection, _ = self._listener.accept()
+                threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
 
-    def _converse(self, line: socket.socket) -> None:
-        with line, suppress(OSError, ValueError, Empty):
-            line.sendall(jsonio.encode(self._reply(line)))
+    def _answer(self, connection: socket.socket) -> None:
+        with connection, suppress(OSError, ValueError, Empty):
+            connection.sendall(jsonio.encode(self._reply(connection)))
 
-    def _reply(self, line: socket.socket) -> Reply:
-        if _peer(line).uid not in (os.geteuid(), 0):
+    def _reply(self, connection: socket.socket) -> Reply:
+        if _peer_credentials(connection).uid not in (os.geteuid(), 0):
             return Reply("only the run's owner can control it", ok=False)
-        line.settimeout(_TIMEOUT_S)
-        order = jsonio.decode(_read_line(line), _Order)
+        connection.settimeout(_TIMEOUT_S)
+        request = jsonio.decode(_read_line(connection), _RequestLine)
         replies: SimpleQueue[Reply] = SimpleQueue()
-        self._post(ControlRequest(order.action, replies.put))
-        return replies.get(timeout=_patience_s(order.action))
+        self._post(ControlRequest(request.action, replies.put))
+        return replies.get(timeout=_timeout_s(request.action))
 
 
 def ask(supervisor: Supervisor, action: Action) -> str:
-    """Have a live run's guard do this, and return what it says. Raises GuardError if it won't."""
+    """Send a request to a live run's supervisor, and return its reply.
+
+    Raises GuardError if it refuses, or does not answer.
+    """
     process = supervisor.process
     try:
-        with socket.socket(socket.AF_UNIX) as line:
-            line.settimeout(_patience_s(action))
-            line.connect(f"\0{supervisor.control}")
-            if _peer(line).pid != process.pid:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(_timeout_s(action))
+            connection.connect(f"\0{supervisor.control}")
+            if _peer_credentials(connection).pid != process.pid:
                 raise ConnectionError
             if (stat := procfs.stat(process.pid)) and stat.state == "T":
                 if action == "pause":
                     raise GuardError("the run is suspended by Ctrl-Z, until fg or bg there")
                 os.kill(process.pid, signal.SIGCONT)
-            with suppress(BrokenPipeError):  # refused unheard; the reply says why
-                line.sendall(jsonio.encode(_Order(action)))
-            reply = jsonio.decode(_read_line(line), Reply)
+            with suppress(BrokenPipeError):  # it refused without reading; the reply says why
+                connection.sendall(jsonio.encode(_RequestLine(action)))
+            reply = jsonio.decode(_read_line(connection), Reply)
     except (OSError, ValueError):
         message = f"the run's guard (pid {process.pid}) does not answer; see guard status"
         raise GuardError(message) from None
@@ -103,20 +88,22 @@ def ask(supervisor: Supervisor, action: Action) -> str:
     return reply.message
 
 
-def _patience_s(action: Action) -> float:
-    return _MOVING_VRAM_S if action in ("release-gpu", "park", "resume") else _TIMEOUT_S
+def _timeout_s(action: Action) -> float:
+    return _VRAM_MOVE_TIMEOUT_S if action in ("release-gpu", "park", "resume") else _TIMEOUT_S
 
 
-class _Peer(NamedTuple):
+class _Credentials(NamedTuple):
     pid: int
     uid: int
     gid: int
 
 
-def _peer(line: socket.socket) -> _Peer:
-    return _Peer(*struct.unpack("iII", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)))
+def _peer_credentials(connection: socket.socket) -> _Credentials:
+    return _Credentials(
+        *struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    )
 
 
-def _read_line(line: socket.socket) -> bytes:
-    with line.makefile("rb") as file:
-        return file.readline(_LONGEST_LINE_BYTES)
+def _read_line(connection: socket.socket) -> bytes:
+    with connection.makefile("rb") as file:
+        return file.readline(_MAX_LINE_BYTES)

@@ -1,7 +1,4 @@
-"""Why a child failed by itself, from the evidence that it left.
-
-Finding, in the end of a script's output, the error that it died of.
-"""
+"""Why a script failed, from its return code and the errors at the end of its output."""
 
 import re
 import signal
@@ -9,7 +6,6 @@ from dataclasses import dataclass, field
 
 from guard.core.units import MIB, format_size
 from guard.runs.records import Reason
-from guard.sensors.oom import OomEvidence
 
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 # torchrun's --tee prefix, then the one that torch gives each line of a rank's uncaught exception.
@@ -17,12 +13,12 @@ _PREFIX = re.compile(r"(\[default\d+\]:)?(\[rank\d+\]:(?: |$))?")
 _FRAME = re.compile(r'\s+File ".*", line \d+')
 _AFTER_FRAMES = re.compile(r"(?:[\w<>]+\.)+\w+(?:: .*|:)?|[A-Z]\w*(?:: .*|:)?")
 _NOT_FATAL = re.compile(r"Exception ignored |Exception in thread ")
-# What is printed with or after a fatal error. An indented progress bar is not: it shows life.
+# What is printed with or after a fatal error. An indented progress bar is not: training went on.
 _EPILOGUE = re.compile(
     r"\s(?! *\d+%\|)|wandb: |frame #|(?:\[rank\d+\]:)?\[?[IWE]\d{3,4} |.*Warning: "
 )
 _LAUNCHER = re.compile(r"[\w.]*\b(?:ChildFailedError|CalledProcessError|ProcessExitedException)\b")
-PEER_GONE = re.compile(r"Connection (?:closed|reset) by peer|remote process exited|Broken pipe")
+_PEER_GONE = re.compile(r"Connection (?:closed|reset) by peer|remote process exited|Broken pipe")
 
 # How many lines may follow an error that was fatal. A message can run to ten; and until a launcher
 # notices a death, the other ranks go on printing.
@@ -35,13 +31,17 @@ _GPU_MEMORY = re.compile(
     r"|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED|CUDA_ERROR_OUT_OF_MEMORY|Cuda failure.*out of memory"
     r"|RESOURCE_EXHAUSTED: Out of memory|OOM when allocating tensor"  # JAX, TensorFlow
 )
+_SHM_REFUSED = re.compile(
+    r"(?:allocate shared memory\(shm\) for|write to) file </torch_\w+>: No space left"
+    r"|Error while creating shared memory segment /dev/shm/nccl"
+)
 _GPU_GONE = re.compile(r"GPU is lost|fallen off the bus")
 _WORKER_BUS_ERROR = re.compile(r"bus error encountered in worker|killed by signal: Bus error")
 _WORKER_KILLED = re.compile(r"is killed by signal: Killed|terminated with code -9\b")
 _SHELL_SAW_KILL = re.compile(r"(?:: line \d+: +\d+ |^)Killed(?:  |$)")
 
-# The dead have given their shared memory back by now, so this is no more than "small": Docker's
-# /dev/shm is 64 MiB.
+# Dead processes have freed their shared memory, so all that can be seen is that /dev/shm is small.
+# Docker's is 64 MiB.
 _SMALL_SHM_BYTES = 256 * MIB
 _MAX_QUOTE = 300
 
@@ -63,11 +63,13 @@ _ERROR_ADVICE = {
     r"^ModuleNotFoundError": "Install it, or choose another environment with --python.",
     r"device-side assert|illegal memory access": "CUDA_LAUNCH_BLOCKING=1 shows the line at fault.",
 }
-_ANYWHERE = re.compile(r"[\w.]*(?:Error|Exception): .*|\s+what\(\): .*")  # rich's boxes, and C++
+_ERROR_LINE = re.compile(r"[\w.]*(?:Error|Exception): .*|\s+what\(\): .*")  # rich's boxes, and C++
 
 
 @dataclass
-class Error:
+class _PrintedError:
+    """An exception, as a traceback shows it."""
+
     line: str  # as in `ValueError: bad shape`
     position: int  # among the lines that are not an epilogue
     rank: str
@@ -79,16 +81,16 @@ class Error:
 
 
 @dataclass
-class _Stream:
-    """What one rank has printed so far."""
+class _RankOutput:
+    """Finds tracebacks in one rank's output, a line at a time."""
 
     in_frames: bool = False
     fatal: bool = True
-    last: Error | None = None
-    cause: Error | None = None
+    last: _PrintedError | None = None
+    cause: _PrintedError | None = None
     lines_since: int = 0
 
-    def feed(self, line: str, position: int, rank: str) -> Error | None:
+    def feed(self, line: str, position: int, rank: str) -> _PrintedError | None:
         self.lines_since += 1
         if _FRAME.match(line):
             self.in_frames = True
@@ -96,15 +98,15 @@ class _Stream:
             self.fatal = False
         elif line.startswith("The above exception was the direct cause"):
             self.cause = self.last
-        elif _ANYWHERE.fullmatch(line) or (self.in_frames and _AFTER_FRAMES.fullmatch(line)):
-            return self._close(Error(line.strip(), position, rank))
+        elif _ERROR_LINE.fullmatch(line) or (self.in_frames and _AFTER_FRAMES.fullmatch(line)):
+            return self._close(_PrintedError(line.strip(), position, rank))
         elif not line[0].isspace():
             self.in_frames &= not line.startswith(("---", "==="))  # torchrun's quoted tracebacks
             if self.last and self.lines_since <= 4:
                 self.last.context.append(line)
         return None
 
-    def _close(self, error: Error) -> Error | None:
+    def _close(self, error: _PrintedError) -> _PrintedError | None:
         error.context = [self.cause.text] if self.cause else []
         fatal = self.fatal
         self.in_frames, self.fatal, self.cause, self.lines_since = False, True, None, 0
@@ -112,34 +114,34 @@ class _Stream:
         return self.last
 
 
-class Tail:
-    """The last of a script's output, as a terminal would have been sent it."""
+class _OutputTail:
+    """The end of a script's output, without escape codes, and the errors in it."""
 
     def __init__(self, output: str) -> None:
         lines = (line[:_MAX_LINE].rstrip() for line in _ESCAPE.sub("", output).splitlines())
         self.text = "\n".join(filter(None, lines))
         self.last_line = ""
-        self._errors: list[Error] = []
+        self._errors: list[_PrintedError] = []
         self._length = 0
-        streams: dict[str, _Stream] = {}
+        streams: dict[str, _RankOutput] = {}
         for prefixed in self.text.splitlines():
             prefix = _PREFIX.match(prefixed)
             assert prefix  # all of it is optional
             if not (line := prefixed[prefix.end() :]):
                 continue
-            stream = streams.setdefault(prefix[0].rstrip(), _Stream())
+            stream = streams.setdefault(prefix[0].rstrip(), _RankOutput())
             if error := stream.feed(line, self._length, prefix[2] or ""):
                 self._errors.append(error)
             if not _EPILOGUE.match(line):
                 self._length += 1
                 self.last_line = line
 
-    def fatal_error(self) -> Error | None:
+    def fatal_error(self) -> _PrintedError | None:
         """The script's own error, seen through any launcher's, and not one that it survived."""
         own = [error for error in self._errors if not _LAUNCHER.match(error.line)]
         if by_rank := {error.rank: error for error in own if error.rank}:
             # One rank's death breaks the others' connections, and they may be heard first.
-            return min(by_rank.values(), key=lambda error: bool(PEER_GONE.search(error.text)))
+            return min(by_rank.values(), key=lambda error: bool(_PEER_GONE.search(error.text)))
         launcher = self._launcher_error()
         end = (
             launcher.position - _LINES_BEFORE_LAUNCHER if launcher else self._length - _LINES_AFTER
@@ -159,7 +161,7 @@ class Tail:
         name = re.search(r"(?:died with <Signals\.|terminated with signal )(\w+)", launcher.line)
         return signal.Signals.__members__.get(name[1]) if name else None
 
-    def _launcher_error(self) -> Error | None:
+    def _launcher_error(self) -> _PrintedError | None:
         """The innermost of the launchers' errors that end the output."""
         found = None
         for error in reversed(self._errors):
@@ -171,13 +173,6 @@ class Tail:
         return found
 
 
-__all__ = ["OomEvidence", "diagnose", "lost_a_peer", "suggests_kill"]
-_SHM_REFUSED = re.compile(
-    r"(?:allocate shared memory\(shm\) for|write to) file </torch_\w+>: No space left"
-    r"|Error while creating shared memory segment /dev/shm/nccl"
-)
-
-
 def diagnose(
     returncode: int,
     output_tail: str,
@@ -186,7 +181,7 @@ def diagnose(
     shm_free_bytes: int | None,
     gpu_lost: bool,
 ) -> Reason:
-    """`returncode` is as in subprocess: negative for a signal."""
+    """The reason for a failure, with advice. `returncode` is negative for a signal."""
     if oom_killed:
         return Reason(
             "kernel_oom",
@@ -194,13 +189,14 @@ def diagnose(
             "Lower the batch size or the number of loader workers; --max-ram stops a run while it "
             "can still save.",
         )
-    tail = Tail(output_tail)
+    tail = _OutputTail(output_tail)
     number = _own_signal(returncode) or tail.worker_signal()
-    # An error can lead to an abort. Any other signal is not its doing.
-    has_last_words = number in (None, signal.SIGABRT)
-    error = tail.fatal_error() if has_last_words else None
-    last_words = error.text if error else tail.last_line * has_last_words
-    if gpu_lost or _GPU_GONE.search(last_words):
+    # An error can lead to SIGABRT, but it explains no other signal.
+    output_explains_it = number in (None, signal.SIGABRT)
+    error = tail.fatal_error() if output_explains_it else None
+    last_line = tail.last_line if output_explains_it else ""
+    error_text = error.text if error else last_line
+    if gpu_lost or _GPU_GONE.search(error_text):
         return Reason(
             "gpu_lost",
             "the driver lost contact with a GPU",
@@ -208,15 +204,15 @@ def diagnose(
             "needs a reboot.",
         )
     return (
-        _gpu_memory(last_words)
-        or _shared_memory(tail, last_words, number, shm_free_bytes)
+        _gpu_memory(error_text)
+        or _shared_memory(tail, error_text, number, shm_free_bytes)
         or (_signalled(returncode, number) if number else _exited(returncode, error))
     )
 
 
 def suggests_kill(returncode: int, output_tail: str) -> bool:
     """Whether the child or one of its workers died of SIGKILL, as the OOM killer's victims do."""
-    tail = Tail(output_tail)
+    tail = _OutputTail(output_tail)
     error = tail.fatal_error()
     return bool(
         signal.SIGKILL in (_own_signal(returncode), tail.worker_signal())
@@ -227,10 +223,10 @@ def suggests_kill(returncode: int, output_tail: str) -> bool:
 
 
 def lost_a_peer(output_tail: str) -> bool:
-    """Whether its ranks failed only because one elsewhere had gone."""
-    tail = Tail(output_tail)
+    """Whether the ranks failed only because they lost their connection to another."""
+    tail = _OutputTail(output_tail)
     error = tail.fatal_error() if tail.worker_signal() in (None, signal.SIGABRT) else None
-    return error is not None and PEER_GONE.search(error.text) is not None
+    return error is not None and _PEER_GONE.search(error.text) is not None
 
 
 def _own_signal(returncode: int) -> int | None:
@@ -239,10 +235,10 @@ def _own_signal(returncode: int) -> int | None:
     return returncode - 128 if 128 < returncode <= 128 + signal.SIGSYS else None
 
 
-def _gpu_memory(last_words: str) -> Reason | None:
-    if not _GPU_MEMORY.search(last_words):
+def _gpu_memory(error_text: str) -> Reason | None:
+    if not _GPU_MEMORY.search(error_text):
         return None
-    wanted = re.search(r"Tried to allocate ([\d.]{1,20} \w{1,5})", last_words)
+    wanted = re.search(r"Tried to allocate ([\d.]{1,20} \w{1,5})", error_text)
     return Reason(
         "cuda_oom",
         "the GPU ran out of memory" + (f" when asked for {wanted[1]} more" if wanted else ""),
@@ -251,10 +247,10 @@ def _gpu_memory(last_words: str) -> Reason | None:
 
 
 def _shared_memory(
-    tail: Tail, last_words: str, number: int | None, free_bytes: int | None
+    tail: _OutputTail, error_text: str, number: int | None, free_bytes: int | None
 ) -> Reason | None:
     # A worker reports the cause itself, and the trainer then only that the worker is missing.
-    evidence = tail.text if "DataLoader" in last_words else last_words
+    evidence = tail.text if "DataLoader" in error_text else error_text
     small = free_bytes is not None and free_bytes < _SMALL_SHM_BYTES
     if _SHM_REFUSED.search(evidence):
         message = "/dev/shm ran out of room"
@@ -282,7 +278,7 @@ def _signalled(returncode: int, number: int) -> Reason:
     return Reason("signal", message, _SIGNAL_ADVICE.get(number))
 
 
-def _exited(returncode: int, error: Error | None) -> Reason:
+def _exited(returncode: int, error: _PrintedError | None) -> Reason:
     message = f"exited with status {returncode}"
     if error is None:
         return Reason("exit", message)

@@ -13,36 +13,43 @@ from guard.core import jsonio
 from guard.runs.messages import WarningMessage
 from guard.runs.records import Event, Manifest
 from guard.runs.run import RunFolder
+from guard.supervisor.messages import Post, Wakeup
 
 TIMEOUT_S = 30.0
 _MAX_WAITING = 100  # then the oldest is dropped
-_BEHIND = "cannot keep up, and misses events"
+_TOO_SLOW = "cannot keep up, and misses events"
 
 
 class Hooks:
-    """Each command has a thread, so it gets its events in order and delays nothing else."""
+    """Runs each command on its own thread, so that it gets its events in order and delays nothing.
+
+    `hooks` are pairs of an event's name and a command. `on_started` gets each new process's pid.
+    """
 
     def __init__(
         self,
         hooks: Sequence[Sequence[str]],
         run: RunFolder,
         environment: Mapping[str, str],
-        post: Callable[[WarningMessage | None], None],
-        started: Callable[[int], None] = lambda pid: None,
+        post: Post,
+        on_started: Callable[[int], None] = lambda pid: None,
     ) -> None:
-        self._hooks, self._run, self._post, self._started = hooks, run, post, started
+        self._hooks, self._run, self._post, self._on_started = hooks, run, post, on_started
         self._environment = {**environment, "GUARD_RUN_ID": run.id, "GUARD_RUN_DIR": str(run.path)}
         self._queues: dict[str, Queue[tuple[str, str, bytes]]] = {}
-        self._only_the_end_at_s = float("inf")
+        self._drop_backlog_at_s = float("inf")
 
     @property
     def busy(self) -> bool:
         return any(queue.unfinished_tasks for queue in self._queues.values())
 
     def fire(self, event: Event, manifest: Manifest) -> None:
-        names = {event.event, "all", *[manifest.state] * (event.event == "ended")}
-        if event.event == "ended":  # a backlog must not hold up guard's exit, or the next job
-            self._only_the_end_at_s = time.monotonic() + TIMEOUT_S
+        """Queue the event for each command that wants it."""
+        names = {event.event, "all"}
+        if event.event == "ended":
+            names.add(manifest.state)
+            # A backlog must not hold up guard's exit, or the next job.
+            self._drop_backlog_at_s = time.monotonic() + TIMEOUT_S
         for command in dict.fromkeys(command for name, command in self._hooks if name in names):
             details = jsonio.to_plain(event) | {
                 "run_id": manifest.run_id,
@@ -54,11 +61,11 @@ class Hooks:
             }
             if command not in self._queues:
                 self._queues[command] = Queue()
-                threading.Thread(target=self._work, args=(command,), daemon=True).start()
+                threading.Thread(target=self._run_queued, args=(command,), daemon=True).start()
             queue = self._queues[command]
             if queue.qsize() >= _MAX_WAITING:
                 with suppress(Empty):
-                    self._complain(queue.get_nowait()[0], _BEHIND)
+                    self._warn(queue.get_nowait()[0], _TOO_SLOW)
                     queue.task_done()
             queue.put((event.event, manifest.cwd, jsonio.encode(details)))
 
@@ -66,29 +73,30 @@ class Hooks:
         for queue in self._queues.values():
             queue.join()
 
-    def _work(self, command: str) -> None:
+    def _run_queued(self, command: str) -> None:
         queue = self._queues[command]
         while True:
             name, cwd, details = queue.get()
             try:
-                is_late = name != "ended" and time.monotonic() > self._only_the_end_at_s
-                if problem := _BEHIND if is_late else self._call(command, cwd, details):
-                    self._complain(name, problem)
+                is_late = name != "ended" and time.monotonic() > self._drop_backlog_at_s
+                if problem := _TOO_SLOW if is_late else self._call(command, cwd, details):
+                    self._warn(name, problem)
             except OSError as error:
-                self._complain(name, f"could not be run ({error.strerror})")
+                self._warn(name, f"could not be run ({error.strerror})")
             queue.task_done()
-            self._post(None)  # someone may be waiting for `busy` to end
+            self._post(Wakeup())  # someone may be waiting for `busy` to end
 
     def _call(self, command: str, cwd: str, details: bytes) -> str | None:
+        """Run a command, and return what went wrong, if anything did."""
         with self._group_that_dies_with_us() as group:
             pid = self._spawn(command, cwd, details, group)
             deadline_s = time.monotonic() + TIMEOUT_S
             with suppress(ChildProcessError):  # with the keeper dead, guard's reaper may be first
                 while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
                     if time.monotonic() > deadline_s:
-                        for doomed in (group, pid):  # timeout(1), for one, makes its own group
+                        for leader in (group, pid):  # timeout(1), for one, makes its own group
                             with suppress(ProcessLookupError):
-                                os.killpg(doomed, signal.SIGKILL)
+                                os.killpg(leader, signal.SIGKILL)
                         os.waitpid(pid, 0)
                         return f"was killed after {TIMEOUT_S:g} s"
                     time.sleep(0.01)
@@ -101,7 +109,7 @@ class Hooks:
         """A process group, whose leader kills it when the pipe from this process closes."""
         command = ["/bin/sh", "-c", "read -r nothing; kill -s KILL 0"]
         leader = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
-        self._started(leader.pid)
+        self._on_started(leader.pid)
         try:
             yield leader.pid
         finally:
@@ -124,10 +132,10 @@ class Hooks:
                 setsigmask=(),
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
             )
-        self._started(pid)
+        self._on_started(pid)
         return pid
 
-    def _complain(self, name: str, problem: str) -> None:
+    def _warn(self, name: str, problem: str) -> None:
         # Not the command itself, which may hold a token.
         self._post(
             WarningMessage(f"hook:{name}", f"a hook for {name} {problem}. The run carries on.")

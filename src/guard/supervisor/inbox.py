@@ -1,82 +1,74 @@
-"""The one queue that feeds the loop, and the signals that arrive through it."""
+"""The one queue that feeds the supervisor's loop, and the thread that puts signals on it."""
 
-import os
 import signal
 import threading
-from contextlib import suppress
+import time
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
 
-from guard.core.text import guard_message
+from guard.supervisor.messages import ControlRequest, LoopMessage, Signalled
 
-_HANDLED = (
-    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP),
-    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH),
-)
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_OTHER_SIGNALS = (signal.SIGTSTP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH)
+_SIGNAL_EXPIRES_S = 120.0  # a script that lives on this long has dealt with a Ctrl-C or a hang-up
 
 
-class Signalled(NamedTuple):
-    number: signal.Signals
+class Interrupted(SystemExit):
+    """A signal that ends programs came while there was no child to pass it to."""
+
+    def __init__(self, number: signal.Signals) -> None:
+        super().__init__(128 + number)
+        self.number = number
 
 
-class Inbox:
-    """Make one before any thread starts: from then on, signals reach guard only as messages."""
+class Inbox(SimpleQueue[LoopMessage]):
+    """Make one before any thread starts: from then on, signals reach guard only as messages.
+
+    It outlives each attempt, and so it remembers whether anyone has asked guard to end.
+    """
 
     def __init__(self) -> None:
-        self._queue: SimpleQueue[object] = SimpleQueue()
-        self.post = self._queue.put
-        # What guard's caller ignores, as nohup does, the child inherits as ignored.
-        handled = [n for n in _HANDLED if signal.getsignal(n) != signal.SIG_IGN]
+        self.stop_requested = False  # by `guard stop`
+        self._terminated = False
+        self._interrupted_until_s = float("-inf")
+        # A signal that guard's caller ignores, as nohup does, stays ignored for the child.
+        handled = [
+            number
+            for number in (*ENDING_SIGNALS, *_OTHER_SIGNALS)
+            if signal.getsignal(number) != signal.SIG_IGN
+        ]
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would discard exit statuses
         self.original_mask = signal.pthread_sigmask(
             signal.SIG_BLOCK, [*handled, signal.SIGTTIN, signal.SIGTTOU]
         )
-        threading.Thread(target=self._listen, args=(handled,), daemon=True).start()
+        threading.Thread(target=self._receive_signals, args=(handled,), daemon=True).start()
 
-    def take(self, timeout_s: float) -> object:
-        """The next message, or None if none comes in time."""
-        try:
-            return self._queue.get(timeout=max(0.0, timeout_s))
-        except Empty:
-            return None
+    @property
+    def asked_to_end_by(self) -> signal.Signals | None:
+        """SIGTERM after that signal or `guard stop`; SIGINT soon after another ending signal."""
+        if self._terminated or self.stop_requested:
+            return signal.SIGTERM
+        return signal.SIGINT if time.monotonic() < self._interrupted_until_s else None
 
-    def _listen(self, handled: list[signal.Signals]) -> None:
+    def put_request(self, request: ControlRequest) -> None:
+        self.stop_requested |= request.asks_to_stop
+        self.put(request)
+
+    def sleep(self, seconds: float) -> None:
+        """Wait while there is no child, and discard every message. Raises Interrupted."""
+        deadline_s = time.monotonic() + seconds
         while True:
-            self.post(Signalled(signal.Signals(signal.sigwait(handled))))
+            try:
+                message = self.get(timeout=max(0.0, deadline_s - time.monotonic()))
+            except Empty:
+                return
+            if isinstance(message, Signalled) and message.number in ENDING_SIGNALS:
+                raise Interrupted(message.number)
 
-
-class Console:
-    """guard's words on stderr, written by a thread because their reader may have stalled."""
-
-    def __init__(self, *, quiet: bool) -> None:
-        self._quiet = quiet
-        self._queue: SimpleQueue[bytes | threading.Event] = SimpleQueue()
-        self._speaker: threading.Thread | None = None
-
-    def warn(self, *lines: str) -> None:
-        over_a_progress_bar = "\r\x1b[K" if os.isatty(2) else ""
-        self._put(f"{over_a_progress_bar}{guard_message(*lines)}\n".encode())
-
-    def info(self, *lines: str) -> None:
-        if not self._quiet:
-            self.warn(*lines)
-
-    def flush(self, timeout_s: float = 2.0) -> None:
-        written = threading.Event()
-        self._put(written)
-        written.wait(timeout_s)
-
-    def _put(self, item: bytes | threading.Event) -> None:
-        if self._speaker is None:
-            self._speaker = threading.Thread(target=self._speak, daemon=True)
-            self._speaker.start()
-        self._queue.put(item)
-
-    def _speak(self) -> None:
+    def _receive_signals(self, handled: list[signal.Signals]) -> None:
         while True:
-            item = self._queue.get()
-            if isinstance(item, threading.Event):
-                item.set()
-                continue
-            with suppress(OSError):
-                os.write(2, item)
+            number = signal.Signals(signal.sigwait(handled))
+            if number == signal.SIGTERM:
+                self._terminated = True
+            elif number in ENDING_SIGNALS:
+                self._interrupted_until_s = time.monotonic() + _SIGNAL_EXPIRES_S
+            self.put(Signalled(number))

@@ -1,7 +1,4 @@
-"""What to run, and the checks that it can be run at all.
-
-The variables that bring a script's own `wandb.init` to the W&B run that guard logs to.
-"""
+"""`Job`: a command with its settings, and the arguments and environment that its child gets."""
 
 import os
 import re
@@ -28,6 +25,7 @@ MARK_VARIABLE = "GUARD_MARK"  # how an attempt's processes are found if the keep
 
 
 def wandb_mode(environment: Mapping[str, str]) -> Literal["online", "offline", "disabled"]:
+    """The W&B mode that WANDB_MODE asks for."""
     mode = environment.get("WANDB_MODE", "").strip().lower()
     if mode in ("offline", "dryrun"):
         return "offline"
@@ -37,7 +35,11 @@ def wandb_mode(environment: Mapping[str, str]) -> Literal["online", "offline", "
 def wandb_variables(
     target: str | None, run_id: str, name: str, environment: Mapping[str, str]
 ) -> dict[str, str]:
-    """No WANDB_RESUME: with the last attempt's config loaded, setting a new value would raise."""
+    """The variables that make a script's own `wandb.init` join the W&B run that guard logs to.
+
+    WANDB_RESUME is left out: with the last attempt's config loaded, setting a new value would
+    raise.
+    """
     has_own_run = environment.get("WANDB_RUN_ID") or environment.get("WANDB_SWEEP_ID")
     if not target or has_own_run or wandb_mode(environment) != "online":
         return {}
@@ -54,17 +56,19 @@ def wandb_variables(
 
 
 class NodeInfo(Struct, frozen=True):
-    """A guard's place in a run on several nodes."""
+    """Which node of a multi-node run this supervisor is."""
 
     number: int
     count: int
-    fewest: int  # that an elastic job can do with
+    min_count: int  # the fewest nodes that an elastic job can run on
     world_size: int | None  # if it is known before the ranks start
     attempt: int | None = None  # node 0's, which any other node joins
 
 
 class Job(Struct, kw_only=True):
-    command: list[str]  # as typed
+    """Everything that one attempt is started from."""
+
+    command: list[str]  # as the user typed it
     settings: Settings
     environment: Mapping[str, str]
     run_id: str | None = None  # the user's choice, where guard would make one up
@@ -73,7 +77,7 @@ class Job(Struct, kw_only=True):
     resumed_from: int | None = None  # its number, if it is the run's own
     parent: Parent | None = None
     node_info: NodeInfo | None = None
-    warnings: list[str] = []  # to give and record once it has started
+    warnings: list[str] = []  # to print and record once it has started
 
     @property
     def cwd(self) -> Path:
@@ -86,7 +90,7 @@ class Job(Struct, kw_only=True):
 
     @property
     def hooks(self) -> list[tuple[str, str]]:
-        """Node 0 speaks for the run, or each event would be told once for each node."""
+        """The --on hooks. Only node 0 runs them, or each would run once for each node."""
         return [] if self.joins else list(self.settings.on)
 
     @property
@@ -106,7 +110,7 @@ class Job(Struct, kw_only=True):
         )
 
     def python(self) -> str | None:
-        """The interpreter, if the command is a Python script."""
+        """The interpreter, if the command is a Python script. Raises StartError."""
         if not self.command[0].lower().endswith(".py"):
             return None
         script = self.cwd / self.command[0]
@@ -117,7 +121,7 @@ class Job(Struct, kw_only=True):
         return choose_python(self.settings.python, self.cwd)
 
     def executable(self) -> str:
-        """The file that any other command names, found as a shell would."""
+        """The program of any other command, found as a shell would find it. Raises StartError."""
         name = self.command[0]
         folders = [""] if "/" in name else os.get_exec_path(self.environment)
         paths = [path for f in folders if os.path.isfile(path := self.cwd / f / name)]
@@ -138,6 +142,7 @@ class Job(Struct, kw_only=True):
             self.executable()
 
     def arguments(self, run: RunFolder) -> list[str]:
+        """The command, with placeholders such as {output_dir} filled in."""
         values = {
             "output_dir": str(run.output_dir),
             "run_id": run.id,
@@ -169,11 +174,12 @@ class Job(Struct, kw_only=True):
 
 
 def mentions(words: list[str], placeholder: str) -> bool:
+    """Whether a word has the placeholder, named without its braces."""
     return any(placeholder in re.findall(_PLACEHOLDER, word) for word in words)
 
 
 def _without_checkpoint(command: list[str]) -> list[str]:
-    """With none to give, `--resume {checkpoint}` goes: few scripts take an empty path for none."""
+    """The command without `--resume {checkpoint}`: few scripts take an empty path to mean none."""
     kept = command[:1]
     for word in command[1:]:
         if word == "{checkpoint}" and re.fullmatch(_TAKES_A_CHECKPOINT, kept[-1]):

@@ -1,232 +1,279 @@
-"""The loop: messages in, signals and records out.
+"""The supervisor's loop: take a message, ask each policy, act on the decision, publish the status.
 
-Only this changes a run's state, and nothing in it may block: drivers, disks and readers of output
-are all behind threads or processes of their own.
+Only the loop's thread changes a run's state, and nothing in it may block: drivers, disks and
+readers of output are all behind threads or processes of their own. Each step has its own error
+boundary, so that a bug in one neither switches off a limit in another nor stalls a stop.
 """
 
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from queue import Empty
+from typing import TYPE_CHECKING, assert_never
 
 from msgspec.structs import replace
 
-from guard.policy.decide import Policy
+from guard.policy.decide import policies
 from guard.policy.gpu import unenforceable
-from guard.policy.readings import Readings
+from guard.policy.readings import Decision, Readings
 from guard.process import sd_notify
-from guard.runs.messages import CheckpointRecorded, OutputFolders, SaveActivity
+from guard.runs import messages as from_worker
 from guard.runs.records import Checkpoint, Reason
 from guard.sensors.tree_usage import TreeUsage
-from guard.supervisor.control import ControlRequest
-from guard.supervisor.inbox import Inbox, Signalled
-from guard.supervisor.parking import Moved, Moving
+from guard.supervisor import messages
+from guard.supervisor.inbox import Inbox
+from guard.supervisor.isolation import ErrorBoundary
 from guard.supervisor.recorder import LiveRecord
-from guard.supervisor.requests import Requests
-from guard.supervisor.samplers import Measured, MemorySample, Sampler
-from guard.supervisor.signals import Signals
-from guard.supervisor.start import Started
+from guard.supervisor.requests import RequestHandler
+from guard.supervisor.samplers import DiskSampler, MemorySampler
+from guard.supervisor.signals import SignalHandler
+from guard.supervisor.start import StartedAttempt
 from guard.supervisor.state import RunState, StopCause
-from guard.supervisor.worker import Diverged, MetricsLogged
 from guard.supervisor.workers import Workers
 
 if TYPE_CHECKING:
     from guard.supervisor.multinode import Nodes
 
 _GPU_OPTIONS = {"gpu-pause-temp", "gpu-abort-temp", "max-vram"}
-_LATE_READING_S = 0.1  # the loop turns with each reading, and by itself only if none comes
-_WITH_TERMINAL_LENT_S = 0.1
-_BREATH_S = 0.01
-_EVIDENCE_S = 60  # torchrun can outlive a killed rank by 30 s
+_READING_SLACK_S = 0.1  # a reading normally wakes the loop; it wakes itself only this much later
+_MAX_WAIT_WITH_TERMINAL_LENT_S = 0.1
+_MIN_WAIT_S = 0.01
+_RECENT_PIDS_S = 60  # torchrun can outlive a killed rank by 30 s
 
 
 class Loop:
-    def __init__(self, run: Started, inbox: Inbox, live_record: LiveRecord) -> None:
-        self._run, self._inbox, self._live_record = run, inbox, live_record
-        self._limits, settings = run.manifest.limits, run.job.settings
-        self._gpu_limits = {
+    def __init__(self, run: StartedAttempt, inbox: Inbox, record: LiveRecord) -> None:
+        self._run, self._inbox, self._record = run, inbox, record
+        self._limits, settings, post = run.manifest.limits, run.job.settings, inbox.put
+        self._gpu_options_given = {
             name for name in _GPU_OPTIONS & {*settings.given} if settings.value(name)
         }
-        self._policy = Policy(self._limits)
-        self._usage = usage = TreeUsage(run.keeper.roots, run.held_bytes)
-        folder = str(run.folder.path)
-        self._sampler = Sampler(self._limits, run.system, usage, run.cgroup, folder, inbox.post)
-        run.gpus.pids, run.gpus.wake = lambda: usage.pids, lambda: inbox.post(None)
-        run.keeper.listen(inbox.post)
-        self.readings = Readings()
-        self.systemd = sd_notify.Notifier(sd_notify.own_variables())
-        self.workers = Workers(run, live_record, inbox.post)
-        self.run_state = RunState(run, live_record, self.workers, self.readings, inbox.post)
-        self.signals = Signals(self.run_state, live_record)
-        self._requests = Requests(self.run_state, live_record, self.workers, self.readings)
-        self.nodes = self._meet_nodes()
-        self._heard_at_s = 0.0  # the last output, metric or checkpoint, in active time
+        self._errors = ErrorBoundary(post)
+        self._policies = policies(self._limits)
+        self.readings = Readings(gpus=run.gpus.latest)  # from the check before the start
+        self._gpu_reading = run.gpus.reading if run.gpus.answered.is_set() else None
+        self._pids: list[int] = []
+        self._pids_each_second: deque[list[int]] = deque(maxlen=_RECENT_PIDS_S)
+        self._last_activity_s = 0.0  # of the last output, metric or checkpoint, in active time
         self._was_short_of_ram = False
-        self._recent_pids: deque[list[int]] = deque(maxlen=_EVIDENCE_S)
+
+        usage = TreeUsage(run.keeper.roots, run.held_bytes)
+        self._memory = MemorySampler(self._limits, run.system, usage, run.cgroup, post)
+        self._disks = DiskSampler(self._limits, str(run.folder.path), post)
+        run.gpus.connect(usage, post)
+        run.keeper.listen(lambda report: post(messages.from_keeper(report)))
+        self.systemd = sd_notify.Notifier(sd_notify.own_variables())
+        self.workers = Workers(run, record, post)
+        self.state = RunState(run, record, self.workers, post)
+        self.signals = SignalHandler(self.state, record)
+        self._requests = RequestHandler(self.state, record, self.workers)
+        self.nodes = self._join_nodes()
 
     @property
-    def last_pids(self) -> set[int]:
-        return {self.run_state.child}.union(*self._recent_pids)
+    def recent_pids(self) -> set[int]:
+        """The tree's processes in its last minute, among which the OOM killer's victim would be."""
+        return {self.state.child}.union(*self._pids_each_second)
 
     def run(self) -> None:
-        """Return once the whole tree is gone."""
-        run_state = self.run_state
-        self.systemd.ready(self._one_line())
-        while not (run_state.stop and run_state.stop.done):
-            wait_s = self._live_record.status_due_in_s + _LATE_READING_S
-            if run_state.terminal.lent:
-                wait_s = min(wait_s, _WITH_TERMINAL_LENT_S)
-            self.hear(self._inbox.take(max(wait_s, _BREATH_S)))
-            with self._surviving():
-                self._decide()
-            with self._surviving():
-                if self._live_record.publish():
-                    self._each_second()
-        self._sampler.close()
-        self._run.gpus.close()
+        """Supervise until the whole tree is gone."""
+        self.systemd.ready(self._status_line())
+        while not self.state.ended:
+            self._receive()
+            self._decide_and_act()
+            self._record.observe(self.readings)
+            if self._record.publish_if_due():
+                self._each_second()
+        for sampler in (self._memory, self._disks, self._run.gpus):
+            sampler.close()
 
-    def hear(self, message: object) -> None:
-        with self._surviving():
+    def _receive(self) -> None:
+        """Handle the next message, if one comes before the status is due."""
+        wait_s = self._record.status_due_in_s + _READING_SLACK_S
+        if self.state.terminal.lent:
+            wait_s = min(wait_s, _MAX_WAIT_WITH_TERMINAL_LENT_S)
+        with suppress(Empty):
+            self.handle(self._inbox.get(timeout=max(wait_s, _MIN_WAIT_S)))
+
+    def handle(self, message: messages.LoopMessage) -> None:
+        with self._errors.around(f"the handling of {type(message).__name__}"):
             self._dispatch(message)
 
-    def _meet_nodes(self) -> "Nodes | None":
+    def _dispatch(self, message: messages.LoopMessage) -> None:
+        readings, record = self.readings, self._record
+        match message:
+            case messages.GpuReading(cards):
+                readings.gpus, self._gpu_reading = cards, message
+            case messages.MemoryReading(machine, ram, cpu_percent, pids):
+                readings.machine, readings.ram, readings.cpu_percent = machine, ram, cpu_percent
+                self._pids = pids
+            case messages.RamMeasured(ram):
+                readings.ram = ram
+            case messages.DiskReading(disks):
+                readings.disks = disks
+            case messages.ProcessExited(pid, returncode):
+                self.state.on_exit(pid, returncode)
+            case messages.ChildSuspended(number):
+                self.signals.on_child_suspended(number)
+            case messages.OutputSeen():
+                self._note_activity()
+            case messages.Signalled(number):
+                self.signals.on_signal(number)
+            case messages.ControlRequest(action):
+                self._requests.on_request(message)
+                if self.nodes:
+                    self.nodes.relay(action)
+            case messages.VramMoveBegan():
+                self.state.parking.on_move_began()
+            case messages.VramMoveEnded():
+                self.state.parking.on_move_ended(message)
+            case messages.PeersChanged(peers):
+                if self.nodes:
+                    self.nodes.peers = peers
+            case messages.WorkerEnded(pid, finished):
+                self.workers.on_ended(pid, finished)
+            case from_worker.Idle():
+                self.workers.on_storer_idle()
+            case from_worker.OutputFolders(folders):
+                self._disks.watch(folders)
+            case from_worker.SaveActivity(active):
+                self.state.folder_saving = active
+                self._note_activity()
+            case from_worker.CheckpointRecorded(checkpoint):
+                record.add_checkpoint(checkpoint)
+                self.workers.on_checkpoint(checkpoint)
+                self._on_checkpoint(checkpoint)
+            case from_worker.CheckpointsStored(numbers, skipped):
+                record.set_stored(numbers, skipped)
+            case from_worker.MetricsLogged(metrics):
+                record.set_metrics(metrics)
+                self._note_activity()
+            case from_worker.Diverged(text):
+                self._on_divergence(text)
+            case from_worker.ManifestPatch(fields):
+                record.patch(fields)
+            case from_worker.WorldSize(world_size):
+                record.update(world_size=world_size)
+            case from_worker.WarningMessage(kind, text, traceback):
+                record.warn(kind, text, traceback)
+            case messages.OutputDrained() | messages.OutputFlushed() | from_worker.Progress():
+                pass  # these matter only after the tree has ended; see attempt.py
+            case messages.Wakeup() | from_worker.Finished():
+                pass
+            case _:
+                assert_never(message)
+
+    def _decide_and_act(self) -> None:
+        self._update_times()
+        if self.nodes:
+            with self._errors.around("the exchange with other nodes"):
+                self.nodes.apply(self.readings)
+
+        readings, decision, now_s = self._readings_for_policies(), Decision(), time.monotonic()
+        for name, policy in self._policies.items():
+            with self._errors.around(name):
+                policy.decide(readings, now_s, decision)
+        with self._errors.around("pausing and stopping"):
+            self.state.apply(decision, self.readings)
+
+        if self.nodes:
+            with self._errors.around("the exchange with other nodes"):
+                self.nodes.publish()
+        short_of_ram = any(reason.kind == "system_ram" for reason in decision.pause_reasons)
+        if decision.confirm_ram or (short_of_ram and not self._was_short_of_ram):
+            self._memory.measure_now()
+        self._was_short_of_ram = short_of_ram
+        for kind, text in decision.warnings.items():
+            self._record.warn(kind, text)
+
+    def _update_times(self) -> None:
+        self.state.pause.count_time()
+        if self.state.folder_saving:
+            self._note_activity()
+        self.readings.active_s = self._record.active_s
+        self.readings.silent_s = self.readings.active_s - self._last_activity_s
+
+    def _readings_for_policies(self) -> Readings:
+        """The readings, with the run's state.
+
+        A parked run is not held to the RAM that holds its VRAM, nor to its card's temperature.
+        """
+        readings, state = self.readings, self.state
+        return replace(
+            readings,
+            ram=readings.ram if state.parking.ram_counts else None,
+            gpus=[] if state.parking.parked else readings.gpus,
+            several_ranks=state.several_ranks,
+            paused_by_hand=state.paused_by_hand or state.parking.active,
+            stopping=state.ending,
+        )
+
+    def _each_second(self) -> None:
+        if not self.state.shutdown:
+            self._pids_each_second.append(self._pids)
+        for part, step in (
+            ("the messages to systemd", self._notify_systemd),
+            ("the care of its workers", self.workers.each_second),
+            ("the care of the terminal", self.signals.each_second),
+            ("the GPU warnings", self._check_gpu_driver),
+        ):
+            with self._errors.around(part):
+                step()
+
+    def _notify_systemd(self) -> None:
+        notify = self.systemd.stopping if self.state.ending else self.systemd.alive
+        notify(self._status_line())
+
+    def _status_line(self) -> str:
+        manifest = self._record.manifest
+        because = f": {manifest.reason.message}" if manifest.reason else ""
+        steps = [f", checkpoint at step {c.step}" for c in manifest.checkpoints[-1:] if c.step]
+        return f"{manifest.state}{because} ({manifest.run_id}{''.join(steps)})"
+
+    def _check_gpu_driver(self) -> None:
+        """Warn of each GPU limit that cannot be enforced."""
+        self._run.gpus.post_news()
+        reading, warn = self._gpu_reading, self._record.warn
+        if reading is None:
+            return
+        if reading.hung:
+            text = "the GPU driver does not answer, so no GPU limit holds until it does."
+            warn("gpu_hung", f"{text} The run and its other limits carry on.")
+            return
+        if reading.problem:
+            warn("gpu_driver", f"no GPU limit holds: {reading.problem}. The run carries on.")
+        for kind, text in unenforceable(
+            self._limits, self._gpu_options_given, reading.cards
+        ).items():
+            warn(kind, text)
+
+    def _note_activity(self) -> None:
+        self._last_activity_s = self._record.active_s
+
+    def _on_checkpoint(self, checkpoint: Checkpoint) -> None:
+        newest = self._record.manifest.checkpoints[-1]
+        if checkpoint.number != newest.number or not checkpoint.present:
+            return  # an update of an older one
+        self._note_activity()
+        if checkpoint.state not in ("torn", "missed") and checkpoint.role != "artifact":
+            path = str(self._run.folder.resolve(checkpoint.path))
+            self.readings.last_save = path, checkpoint.size_bytes or 0
+            self._requests.on_good_checkpoint(checkpoint)
+            self._record.fire_hooks("checkpoint", path)
+
+    def _on_divergence(self, text: str) -> None:
+        stop_on_nan = self.workers.keep_old_copies = self._run.job.settings.stop_on_nan
+        if stop_on_nan and not self.state.ending:
+            advice = "Go back to an earlier checkpoint with: guard branch RUN@STEP"
+            self.state.begin_stop(StopCause("stopped", Reason("diverged", text, advice)))
+        else:
+            self._record.warn("diverged", f"{text}. See --stop-on-nan.")
+
+    def _join_nodes(self) -> "Nodes | None":
         if (node_info := self._run.job.node_info) is None:
             return None
 
         from guard.supervisor.multinode import Nodes
 
         return Nodes(
-            self._run,
-            node_info,
-            self._live_record,
-            self.run_state,
-            self._requests,
-            self._inbox.post,
+            self._run, node_info, self._record, self.state, self._requests, self._inbox.put
         )
-
-    @contextmanager
-    def _surviving(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # a fault of guard's own must not end a healthy run
-            message = f"guard met an error of its own ({error!r}). The run carries on."
-            self._live_record.warn(f"internal:{type(error).__name__}", message)
-
-    def _dispatch(self, message: object) -> None:
-        readings = self.readings
-        match message:
-            case MemorySample():
-                readings.machine, readings.ram, readings.cpu_percent = message
-            case Measured(ram):
-                readings.ram = ram
-            case Signalled(number):
-                self.signals.on_signal(number)
-            case ControlRequest():
-                self._requests.on_request(message)
-                if self.nodes:
-                    self.nodes.relay(message.action)
-            case Moving() | Moved():
-                self.run_state.parking.hear(message)
-            case OutputFolders(folders):
-                self._sampler.watch_disks_under(folders)
-            case SaveActivity(active):
-                self.run_state.folder_saving = active
-                self._note_life()
-            case CheckpointRecorded(checkpoint):
-                self.workers.hear(message)
-                self._on_checkpoint(checkpoint)
-            case MetricsLogged():
-                self.workers.hear(message)
-                self._note_life()
-            case Diverged(text):
-                self._on_divergence(text)
-            case (str(report), *details):
-                self._on_keeper(report, *details)
-            case _:
-                self.workers.hear(message)
-
-    def _decide(self) -> None:
-        readings, run_state = self.readings, self.run_state
-        run_state.pause.account()
-        readings.gpus, readings.disks = self._run.gpus.latest, self._sampler.disks
-        if run_state.folder_saving:
-            self._note_life()
-        readings.active_s = self._live_record.active_s
-        readings.silent_s = readings.active_s - self._heard_at_s
-        if self.nodes:
-            with self._surviving():
-                self.nodes.follow(readings)
-        readings.paused_by_hand = run_state.paused_by_hand or run_state.parking.active
-        decision = self._policy.decide(self._judged(), time.monotonic(), stopping=run_state.ending)
-        run_state.follow(decision)
-        if self.nodes:
-            self.nodes.publish()
-        short_of_ram = any(hold.kind == "system_ram" for hold in decision.pause_reasons)
-        if decision.confirm_ram or (short_of_ram and not self._was_short_of_ram):
-            self._sampler.measure_now()
-        self._was_short_of_ram = short_of_ram
-        self._live_record.observe(readings)
-        for kind, message in decision.warnings.items():
-            self._live_record.warn(kind, message)
-
-    def _judged(self) -> Readings:
-        """A parked run answers neither for the RAM that holds its VRAM, nor for its card's heat."""
-        parking = self.run_state.parking
-        if parking.ram_counts:
-            return self.readings
-        return replace(self.readings, ram=None, gpus=[] if parking.parked else self.readings.gpus)
-
-    def _each_second(self) -> None:
-        gpus, warn = self._run.gpus, self._live_record.warn
-        self.workers.each_second()
-        self.signals.each_second()
-        (self.systemd.stopping if self.run_state.ending else self.systemd.alive)(self._one_line())
-        if not self.run_state.stop:
-            self._recent_pids.append(self._usage.pids)
-        if gpus.hung:
-            message = "the GPU driver does not answer, so no GPU limit holds until it does."
-            warn("gpu_hung", f"{message} The run and its other limits carry on.")
-        elif gpus.answered.is_set():
-            if gpus.problem:
-                warn("gpu_driver", f"no GPU limit holds: {gpus.problem}. The run carries on.")
-            for kind, message in unenforceable(self._limits, self._gpu_limits, gpus.latest).items():
-                warn(kind, message)
-
-    def _one_line(self) -> str:
-        manifest = self._live_record.manifest
-        because = f": {manifest.reason.message}" if manifest.reason else ""
-        steps = [f", checkpoint at step {c.step}" for c in manifest.checkpoints[-1:] if c.step]
-        return f"{manifest.state}{because} ({manifest.run_id}{''.join(steps)})"
-
-    def _note_life(self) -> None:
-        self._heard_at_s = self._live_record.active_s
-
-    def _on_keeper(self, report: str, *details: Any) -> None:
-        if report == "output":
-            self._note_life()
-        elif report == "trouble":
-            self._live_record.warn(*details)
-        elif report == "suspended":
-            self.signals.on_child_suspended(*details)
-        elif report == "exit":
-            self.run_state.on_exit(*details)
-
-    def _on_checkpoint(self, checkpoint: Checkpoint) -> None:
-        newest = self._live_record.manifest.checkpoints[-1]
-        if checkpoint.number != newest.number or not checkpoint.present:
-            return  # news of an older one
-        self._note_life()
-        if checkpoint.state not in ("torn", "missed") and checkpoint.role != "artifact":
-            path = str(self._run.folder.resolve(checkpoint.path))
-            self.readings.last_save = path, checkpoint.size_bytes or 0
-            self._requests.on_good_checkpoint(checkpoint)
-            self._live_record.tell_listeners(self._live_record.new_event("checkpoint", path))
-
-    def _on_divergence(self, message: str) -> None:
-        self.workers.keep_old_copies = self._run.job.settings.stop_on_nan
-        if self.workers.keep_old_copies and not self.run_state.ending:
-            advice = "Go back to an earlier checkpoint with: guard branch RUN@STEP"
-            self.run_state.begin_stop(StopCause("stopped", Reason("diverged", message, advice)))
-        else:
-            self._live_record.warn("diverged", f"{message}. See --stop-on-nan.")

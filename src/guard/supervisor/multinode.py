@@ -1,8 +1,7 @@
-"""Keeping one node of a run in step with the others. Only the loop's thread calls this."""
+"""Keeping one node of a multi-node run in step with the others."""
 
 import signal
 import time
-from collections.abc import Callable
 from typing import cast
 
 from msgspec.structs import replace
@@ -14,16 +13,24 @@ from guard.runs.nodes import SILENT_S, Fault, Heartbeat, on_node
 from guard.runs.records import Node, Reason, State
 from guard.runs.run import this_supervisor
 from guard.runs.writer import AttemptResult
-from guard.supervisor.control import Action, ControlRequest, Reply
-from guard.supervisor.inbox import Signalled
+from guard.supervisor.inbox import ENDING_SIGNALS
 from guard.supervisor.job import NodeInfo
-from guard.supervisor.peers import Peer, Peers, absence, decision, faults_of, foremost, standing
+from guard.supervisor.messages import Action, ControlRequest, PeersChanged, Post, Reply, Signalled
+from guard.supervisor.peers import (
+    HeartbeatExchange,
+    Peer,
+    faults_of,
+    final_fault,
+    first_fault,
+    never_joined,
+    node_record,
+)
 from guard.supervisor.recorder import LiveRecord
-from guard.supervisor.requests import STOPPED_BY_HAND, Requests
-from guard.supervisor.start import ENDING_SIGNALS, Started
+from guard.supervisor.requests import STOPPED_BY_HAND, RequestHandler
+from guard.supervisor.start import StartedAttempt
 from guard.supervisor.state import RunState, StopCause
 
-_HOLD_S = 3.0  # for a node that has yet to show that it has heard of a stop
+_STOP_NOTICE_S = 3.0  # for a node that has yet to show that it has heard of a stop
 _ECHO_S = 10.0  # for the node where a rank really failed to say so, once its launcher has ended
 _JOIN_S = 30.0  # a run that is over sooner waits this long for a node that has not joined
 _RELAYED = ("pause", "resume", "stop-after-checkpoint", "kill")  # a stop travels as a fault
@@ -31,24 +38,22 @@ _MAX_ORDERS = 8
 
 
 class Nodes:
+    """Pauses, stops and ends this node along with the others. Only the loop's thread calls it."""
+
     def __init__(
         self,
-        run: Started,
+        run: StartedAttempt,
         node_info: NodeInfo,
-        live_record: LiveRecord,
-        run_state: RunState,
-        requests: Requests,
-        post: Callable[[object], None],
+        record: LiveRecord,
+        state: RunState,
+        requests: RequestHandler,
+        post: Post,
     ) -> None:
-        self._node_info, self._live_record, self._run_state, self._requests = (
-            node_info,
-            live_record,
-            run_state,
-            requests,
-        )
+        self._node_info, self._requests = node_info, requests
+        self._record, self._state = record, state
         job = run.job
         own = Heartbeat(
-            attempt=live_record.attempt,
+            attempt=record.attempt,
             number=node_info.number,
             count=node_info.count,
             supervisor=this_supervisor(),
@@ -56,79 +61,79 @@ class Nodes:
             resumed_from=job.resumed_from,
             restarts=bool(job.settings.restart),
         )
-        self._peers = Peers(job.run or run.folder, own, post)
+        self._exchange = HeartbeatExchange(
+            job.run or run.folder, own, lambda peers: post(PeersChanged(peers)), post
+        )
+        self.peers: dict[int, Peer] = {}  # those that have joined, by number
         self._others = [number for number in range(node_info.count) if number != node_info.number]
         self._obeyed: dict[int, int] = {}  # by node, the number of its last order
         self._stop_began_s: float | None = None
         self._echo_heard_s: float | None = None
-        self._impatient = False
+        self._gave_up_waiting = False
 
-    def follow(self, readings: Readings) -> None:
-        """Act on what the others say. Call it before the limits are judged."""
-        peers = self._peers.seen
-        self._follow_faults(peers)
-        self._obey(peers)
-        self._run_state.others = self._as_others(peers)
-        # Most ranks print nothing, and none can get on while another node is paused.
-        own_s = 0.0 if self._run_state.pause.cause else readings.silent_s
-        self._tell(silent_s=round(own_s, 1))
-        theirs_s = (peer.beacon.silent_s for peer in peers.values() if peer.is_active)
+    def apply(self, readings: Readings) -> None:
+        """Act on the other nodes' heartbeats. Call it before the policies decide."""
+        peers = self.peers
+        self._stop_on_fault(peers)
+        self._obey_orders(peers)
+        self._state.other_nodes = self._summarize(peers)
+        # Most ranks print nothing, and none can progress while another node is paused.
+        own_s = 0.0 if self._state.pause.reason else readings.silent_s
+        self._update_heartbeat(silent_s=round(own_s, 1))
+        theirs_s = (peer.heartbeat.silent_s for peer in peers.values() if peer.is_active)
         readings.silent_s = min([readings.silent_s, *theirs_s])
 
     def publish(self) -> None:
-        """Call it once the course has moved on."""
-        manifest, stop, cause = (
-            self._live_record.manifest,
-            self._run_state.stop,
-            self._run_state.cause,
-        )
-        own = self._peers.own
+        """Tell the other nodes this one's state. Call it after the decision has been applied."""
+        manifest, own = self._record.manifest, self._exchange.own
+        shutdown, cause = self._state.shutdown, self._state.stop_cause
         is_ours = cause and cause.reason.node is None
-        self._tell(
+        self._update_heartbeat(
             state=manifest.state,
             reason=manifest.reason,
-            phase=stop.phase if stop else "running",
-            writing=bool(stop and stop.writing),
+            phase=shutdown.phase if shutdown else "running",
+            writing=bool(shutdown and shutdown.writing),
             fault=own.fault or (self._fault(*cause) if cause and is_ours else None),
         )
-        self._record()
+        self.update_record()
 
     def relay(self, action: Action) -> None:
         """Pass on what a user has asked of this node."""
         if action in _RELAYED:
-            orders = self._peers.own.orders
+            orders = self._exchange.own.orders
             number = max([0, *self._obeyed.values(), *(number for number, _ in orders)]) + 1
-            self._tell(orders=(*orders, (number, action))[-_MAX_ORDERS:])
+            self._update_heartbeat(orders=(*orders, (number, action))[-_MAX_ORDERS:])
 
-    def report(self, ending: AttemptResult, *, is_echo: bool) -> None:
-        """Say how this node's own tree ended."""
-        state, reason, fault = ending.state, ending.reason, self._peers.own.fault
+    def report_end(self, result: AttemptResult, *, is_echo: bool) -> None:
+        """Tell the other nodes how this one's tree ended."""
+        state, reason, fault = result.state, result.reason, self._exchange.own.fault
         if reason and reason.node is not None:
             message = f"stopped along with node {reason.node}"
             state, reason = "interrupted", Reason("node", message, node=reason.node)
         elif reason:
             fault = fault or self._fault(state, reason)
-            fault = replace(fault, exit_code=ending.exit_code, is_echo=is_echo)
-        code = ending.child_exit_code
-        self._tell(state=state, reason=reason, exit_code=code, fault=fault, phase="ended")
-        self._live_record.observe(Readings())
-        if not reason and not self.settled():
-            self._live_record.console.info("this node has finished, and waits for the others.")
+            fault = replace(fault, exit_code=result.exit_code, is_echo=is_echo)
+        code = result.child_exit_code
+        self._update_heartbeat(
+            state=state, reason=reason, exit_code=code, fault=fault, phase="ended"
+        )
+        self._record.observe(Readings())
+        self.update_record()
+        if not reason and not self.all_ended():
+            self._record.console.info("this node has finished, and waits for the others.")
 
-    def settled(self) -> bool:
-        """Whether there is nobody left to wait for. A node's own grace bounds its stop."""
-        peers = self._peers.seen
-        self._record()
-        self._live_record.publish()
-        if self._impatient:
+    def all_ended(self) -> bool:
+        """Whether no node is left to wait for. Each node's own grace bounds its stop."""
+        peers = self.peers
+        if self._gave_up_waiting:
             return True
-        if self._peers.own.fault or faults_of(peers):
+        if self._exchange.own.fault or faults_of(peers):
             return not any(peer.is_active for peer in peers.values())
-        patience_s = max(SILENT_S, self._live_record.manifest.limits.grace_s)
-        all_over = all(peer.is_over or peer.quiet_s > patience_s for peer in peers.values())
-        return all_over and (not self._absent(peers) or self._live_record.elapsed_s > _JOIN_S)
+        timeout_s = max(SILENT_S, self._record.manifest.limits.grace_s)
+        all_over = all(peer.has_ended or peer.quiet_s > timeout_s for peer in peers.values())
+        return all_over and (not self._absent(peers) or self._record.elapsed_s > _JOIN_S)
 
-    def hear_late(self, message: Signalled | ControlRequest) -> None:
+    def handle_after_end(self, message: Signalled | ControlRequest) -> None:
         """This node's tree has ended, but through it the others can still be paused or stopped."""
         cause = None
         if isinstance(message, ControlRequest):
@@ -138,96 +143,93 @@ class Nodes:
             text = "passed on to the other nodes" if is_passed_on else "this node has ended"
             message.answer(Reply(text, is_passed_on))
         elif message.number in ENDING_SIGNALS:
-            has_fault = self._peers.own.fault or faults_of(self._peers.seen)
-            self._impatient |= message.number == signal.SIGINT and bool(has_fault)
+            has_fault = self._exchange.own.fault or faults_of(self.peers)
+            self._gave_up_waiting |= message.number == signal.SIGINT and bool(has_fault)
             cause = StopCause(
                 "interrupted", Reason("signal", f"guard received {message.number.name}")
             )
-        if cause and not self._peers.own.fault:
-            self._tell(fault=self._fault(*cause))
+        if cause and not self._exchange.own.fault:
+            self._update_heartbeat(fault=self._fault(*cause))
 
-    def conclude(self, ending: AttemptResult) -> AttemptResult:
+    def conclude(self, result: AttemptResult) -> AttemptResult:
         """How the run as a whole ended, on which all nodes agree."""
-        self._peers.close()
-        self._record()
-        peers, now = self._peers.seen, clock.stamp()
-        fault = decision(self._peers.own.fault, peers)
+        self._exchange.close()
+        self.update_record()
+        peers, now = self.peers, clock.stamp()
+        fault = final_fault(self._exchange.own.fault, peers)
         if fault is None and (absent := self._absent(peers)):
-            fault = absence(absent[0], now)
-        ending = ending._replace(ended_at=now, duration_s=self._live_record.elapsed_s)
+            fault = never_joined(absent[0], now)
+        result = result._replace(ended_at=now, duration_s=self._record.elapsed_s)
         if fault is None:
-            return ending
+            return result
         failed_elsewhere = (
             fault.reason.node != self._node_info.number and fault.state != "interrupted"
         )
         code = (fault.exit_code or 1) if failed_elsewhere else None
-        return ending._replace(state=fault.state, reason=fault.reason, other_nodes_code=code)
+        return result._replace(state=fault.state, reason=fault.reason, other_nodes_code=code)
 
-    def _tell(self, **fields: object) -> None:
-        self._peers.tell(replace(self._peers.own, **fields))
+    def _update_heartbeat(self, **fields: object) -> None:
+        self._exchange.publish(replace(self._exchange.own, **fields))
 
     def _fault(self, state: State, reason: Reason) -> Fault:
-        reason = on_node(reason, self._node_info.number, self._peers.own.supervisor.host)
+        reason = on_node(reason, self._node_info.number, self._exchange.own.supervisor.host)
         return Fault(state=state, reason=reason, at=clock.stamp())
 
     def _absent(self, peers: dict[int, Peer]) -> list[int]:
-        enough = len(peers) + 1 >= self._node_info.fewest
+        enough = len(peers) + 1 >= self._node_info.min_count
         return [] if enough else [number for number in self._others if number not in peers]
 
-    def _follow_faults(self, peers: dict[int, Peer]) -> None:
-        fault = foremost(faults_of(peers))
+    def _stop_on_fault(self, peers: dict[int, Peer]) -> None:
+        fault = first_fault(faults_of(peers))
         if fault is None:
             return
         if fault.is_echo:
             self._echo_heard_s = self._echo_heard_s or time.monotonic()
             if time.monotonic() - self._echo_heard_s < _ECHO_S:
                 return
-        self._run_state.begin_stop(StopCause(fault.state, fault.reason))
+        self._state.begin_stop(StopCause(fault.state, fault.reason))
 
-    def _obey(self, peers: dict[int, Peer]) -> None:
-        orders = [(*order, node) for node, peer in peers.items() for order in peer.beacon.orders]
+    def _obey_orders(self, peers: dict[int, Peer]) -> None:
+        orders = [(*order, node) for node, peer in peers.items() for order in peer.heartbeat.orders]
         for number, action, node in sorted(orders):
             if number > self._obeyed.get(node, 0) and action in _RELAYED:
                 self._obeyed[node] = number
                 self._requests.on_request(ControlRequest(cast(Action, action), lambda _: None))
 
-    def _as_others(self, peers: dict[int, Peer]) -> OtherNodes:
-        if self._run_state.ending:
+    def _summarize(self, peers: dict[int, Peer]) -> OtherNodes:
+        if self._state.ending:
             self._stop_began_s = self._stop_began_s or time.monotonic()
-        held_s = time.monotonic() - self._stop_began_s if self._stop_began_s else 0.0
-        beacons = [peer.beacon for peer in peers.values() if peer.is_active]
-        phases = {beacon.phase for beacon in beacons}
-        may_yet_hear = held_s < max(_HOLD_S, 3 * self._peers.poll_s)
+        stopping_s = time.monotonic() - self._stop_began_s if self._stop_began_s else 0.0
+        heartbeats = [peer.heartbeat for peer in peers.values() if peer.is_active]
+        phases = {heartbeat.phase for heartbeat in heartbeats}
+        may_yet_hear = stopping_s < max(_STOP_NOTICE_S, 3 * self._exchange.poll_s)
         return OtherNodes(
             unready="stopping" in phases or ("running" in phases and may_yet_hear),
             saving="saving" in phases,
             training=bool(phases - {"trained"}),
-            writing=any(beacon.writing for beacon in beacons),
+            writing=any(heartbeat.writing for heartbeat in heartbeats),
         )
 
-    def _record(self) -> None:
-        everyone = self._peers.seen | {
-            self._node_info.number: Peer(self._peers.own, time.monotonic())
-        }
-        nodes = [standing(n, everyone.get(n)) for n in range(self._node_info.count)]
-        before = self._live_record.manifest.nodes
+    def update_record(self) -> None:
+        """Bring the manifest's list of nodes up to date."""
+        everyone = self.peers | {self._node_info.number: Peer(self._exchange.own, time.monotonic())}
+        nodes = [node_record(n, everyone.get(n)) for n in range(self._node_info.count)]
+        before = self._record.manifest.nodes
         if nodes != before:
-            self._live_record.update(nodes=nodes)
+            self._record.update(nodes=nodes)
             for number in self._others:
-                self._announce(before[number], nodes[number])
+                self._report_change(before[number], nodes[number])
 
-    def _announce(self, before: Node, node: Node) -> None:
-        live_record, name = self._live_record, f"node {node.number} ({node.host})"
+    def _report_change(self, before: Node, node: Node) -> None:
+        record, name = self._record, f"node {node.number} ({node.host})"
         if before.state is None and node.state:
-            live_record.event("joined", f"{name} joined")
+            record.event("joined", f"{name} joined")
         if node.stale and not before.stale:
             message = f"{name} has been silent for {SILENT_S:.0f} s. The run carries on;"
-            live_record.warn(
-                f"stale:{node.number}", f"{message} if it hangs, end it with guard stop."
-            )
+            record.warn(f"stale:{node.number}", f"{message} if it hangs, end it with guard stop.")
         elif before.stale and not node.stale:
-            live_record.event("heard", f"{name} is heard from again")
+            record.event("heard", f"{name} is heard from again")
         reason = node.reason
         if node.state == "paused" != before.state and reason and reason.kind != "user":
-            live_record.event("paused", f"{name}: {reason.message}", reason.kind)
-            live_record.console.warn(f"waiting for {name}, which is paused: {reason.message}.")
+            record.event("paused", f"{name}: {reason.message}", reason.kind)
+            record.console.warn(f"waiting for {name}, which is paused: {reason.message}.")

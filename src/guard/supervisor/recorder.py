@@ -1,7 +1,4 @@
-"""A live run's record: what the loop knows, turned into a manifest, a status and events.
-
-Writing a live run's records, on a thread, so that no disk can delay a limit.
-"""
+"""A live run's record: `LiveRecord` holds it in memory, and `RecordWriter` takes it to disk."""
 
 import os
 import threading
@@ -9,11 +6,13 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
 from guard.core import clock, jsonio
+from guard.core.text import plural
 from guard.core.units import MIB
 from guard.policy.readings import Readings
 from guard.runs.checkpoints import artifact_hashes
@@ -30,50 +29,71 @@ from guard.runs.records import (
     highest,
 )
 from guard.runs.run import RunFolder, make_subfolders, mark_latest, take_lock
-from guard.runs.writer import RunWriter
-from guard.supervisor.inbox import Console
+from guard.runs.writer import (
+    AttemptResult,
+    RunWriter,
+    ended_event,
+    final_manifest,
+    final_status,
+    new_event,
+)
+from guard.supervisor.console import Console
+from guard.supervisor.isolation import ErrorBoundary
+from guard.supervisor.messages import Post
 
-_BALLAST_BYTES = MIB  # set aside in the lock file, so that a full disk has room for the last word
+_RESERVED_BYTES = MIB  # in the lock file, so that a full disk has room for the final manifest
 _MANIFEST_EVERY_S = 0.5
 _MAX_UNWRITTEN = 1000
 
-STATUS_EVERY_S = 1.0
+_STATUS_EVERY_S = 1.0
 _HISTORY_EVERY_S = 5.0
 _SLACK_S = 0.05  # so that a reading that comes a little early is not kept waiting
 _FILE_CLOCK_LAG_S = 0.01  # files are dated by a clock that can be a tick behind
 _LISTED_CHECKPOINTS = 100
 _MAX_WARNINGS = 100
 
+_Line = TypeVar("_Line")
+_Arguments = ParamSpec("_Arguments")
+
 
 class RecordWriter:
-    """Only the newest manifest and status are written. What fails is retried with the next."""
+    """Writes on a thread, so that no disk can delay a limit. It holds the run's lock.
 
-    def __init__(self, run: RunFolder, lock: int, post: Callable[[object], None]) -> None:
-        self._run, self._lock, self._post = run, lock, post
+    Only the newest manifest and status are written. What a disk refuses is retried later.
+    """
+
+    def __init__(self, run: RunFolder, lock: int, post: Post) -> None:
+        self.run, self._writer, self._lock = run, RunWriter(run), lock
+        self._post, self._errors = post, ErrorBoundary(post)
         self._manifest: Manifest | None = None
         self._written_manifest: Manifest | None = None
         self._manifest_at_s = 0.0
         self._status: Status | None = None
         self._history: deque[Status] = deque(maxlen=_MAX_UNWRITTEN)
         self._events: deque[Event] = deque(maxlen=_MAX_UNWRITTEN)
+        self._tracebacks: deque[str] = deque()
         self._flushes: deque[threading.Event] = deque()
         self._due = threading.Event()
         self._closed = False
-        self._thread = threading.Thread(target=self._work, daemon=True)
+        self._thread = threading.Thread(target=self._write_until_closed, daemon=True)
         self._thread.start()
 
-    def manifest(self, manifest: Manifest) -> None:
+    def put_manifest(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._due.set()
 
-    def status(self, status: Status, *, keep: bool) -> None:
+    def put_status(self, status: Status, *, to_history: bool) -> None:
         self._status = status
-        if keep:
+        if to_history:
             self._history.append(status)
         self._due.set()
 
-    def event(self, event: Event) -> None:
+    def put_event(self, event: Event) -> None:
         self._events.append(event)
+        self._due.set()
+
+    def put_traceback(self, traceback: str) -> None:
+        self._tracebacks.append(traceback)
         self._due.set()
 
     def flush(self, timeout_s: float) -> None:
@@ -81,68 +101,69 @@ class RecordWriter:
         self._due.set()
         done.wait(timeout_s)
 
-    def finish(self, manifest: Manifest, status: Status, event: Event) -> None:
-        """Write the last of each, the manifest first. Raises OSError if even that fails."""
+    def finish(self, manifest: Manifest, status: Status) -> None:
+        """Close the record, and release the lock. Raises OSError if the manifest is not written."""
         self._closed = True
         self._due.set()
         self._thread.join()
         try:
             self._restore_folder()
-            os.ftruncate(self._lock, 0)
-            RunWriter(self._run).write_manifest(manifest)
-            self._written_manifest = self._manifest
-            self._events.append(event)
-            self.status(status, keep=True)
             with suppress(OSError):
-                self._write()
-            self._run.lock_file.unlink(missing_ok=True)
+                _append_all(self._tracebacks, self._writer.append_traceback)
+            self._writer.finish(manifest, status, self._events, self._history)
         finally:
             os.close(self._lock)
 
-    def _work(self) -> None:
+    def _write_until_closed(self) -> None:
         with suppress(OSError):
-            os.posix_fallocate(self._lock, 0, _BALLAST_BYTES)
+            os.posix_fallocate(self._lock, 0, _RESERVED_BYTES)
         while not self._closed:
-            self._due.wait(_MANIFEST_EVERY_S if self._manifest_waits else None)
+            manifest_waits = self._manifest is not self._written_manifest
+            self._due.wait(_MANIFEST_EVERY_S if manifest_waits else None)
             self._due.clear()
             flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
             try:
                 self._write()
             except OSError as error:
-                self._recover_from(error)
-            except Exception as error:
-                self._post(
-                    WarningMessage("records", f"cannot write the run's records ({error!r}).")
-                )
+                self._on_disk_error(error)
             for flush in flushes:
                 flush.set()
 
-    @property
-    def _manifest_waits(self) -> bool:
-        return self._manifest is not self._written_manifest
-
     def _write(self) -> None:
-        run, manifest, status = self._run, self._manifest, self._status
+        """Raises OSError. Any other error costs only the file that it arose in."""
+        writer, manifest, status = self._writer, self._manifest, self._status
         self._status = None
-        for path, lines in ((run.events_file, self._events), (run.history_file, self._history)):
-            while lines:
-                jsonio.append_line(path, lines[0])
-                lines.popleft()
+        steps: list[Callable[[], None]] = [
+            lambda: _append_all(self._tracebacks, writer.append_traceback),
+            lambda: _append_all(self._events, writer.append_event),
+            lambda: _append_all(self._history, writer.append_history),
+        ]
         if status:
-            RunWriter(run).write_status(status)
-        if manifest and manifest is not self._written_manifest and self._may_write(manifest):
-            self._manifest_at_s = time.monotonic()
-            RunWriter(run).write_manifest(manifest)
-            self._written_manifest = manifest
+            steps.append(lambda: writer.write_status(status))
+        if manifest and self._is_due(manifest):
+            steps.append(lambda: self._write_manifest(manifest))
+        for step in steps:
+            try:
+                step()
+            except OSError:
+                raise
+            except Exception as error:
+                self._errors.report("the writing of the run's record", error)
 
-    def _may_write(self, manifest: Manifest) -> bool:
-        """A change of state goes out at once; a flood of checkpoints is gathered up."""
+    def _is_due(self, manifest: Manifest) -> bool:
+        """A change of state goes out at once; other changes, such as checkpoints, are batched."""
         written = self._written_manifest
         if written is None or written.state != manifest.state:
             return True
-        return time.monotonic() - self._manifest_at_s >= _MANIFEST_EVERY_S
+        waited_s = time.monotonic() - self._manifest_at_s
+        return manifest is not written and waited_s >= _MANIFEST_EVERY_S
 
-    def _recover_from(self, error: OSError) -> None:
+    def _write_manifest(self, manifest: Manifest) -> None:
+        self._manifest_at_s = time.monotonic()
+        self._writer.write_manifest(manifest)
+        self._written_manifest = manifest
+
+    def _on_disk_error(self, error: OSError) -> None:
         with suppress(OSError):
             if self._restore_folder():
                 message = "the run's folder was deleted. It is made again, without its history."
@@ -152,37 +173,76 @@ class RecordWriter:
         self._post(WarningMessage("records", f"{message} carry on, and writing is retried."))
 
     def _restore_folder(self) -> bool:
-        """Without its manifest, nobody could find the run to pause or stop it."""
-        if os.path.exists(self._run.lock_file):
+        """Make the run's folder again if it was deleted, and return whether it was.
+
+        Without its manifest, nobody could find the run to pause or stop it.
+        """
+        if os.path.exists(self.run.lock_file):
             return False
-        make_subfolders(self._run)
-        if (lock := take_lock(self._run)) is not None:
+        make_subfolders(self.run)
+        if (lock := take_lock(self.run)) is not None:
             os.dup2(lock, self._lock, inheritable=False)
             os.close(lock)
-        if not os.path.exists(self._run.runs_dir / "latest"):
-            mark_latest(self._run)
+        if not os.path.exists(self.run.runs_dir / "latest"):
+            mark_latest(self.run)
         self._written_manifest = None
         self._due.set()
         return True
 
 
+def _append_all(lines: deque[_Line], append: Callable[[_Line], None]) -> None:
+    """Append and remove each line. One that the disk refuses stays, to be tried again."""
+    while lines:
+        line = lines.popleft()
+        try:
+            append(line)
+        except OSError:
+            lines.appendleft(line)
+            raise
+
+
+def _isolated(
+    method: Callable[Concatenate["LiveRecord", _Arguments], None],
+) -> Callable[Concatenate["LiveRecord", _Arguments], None]:
+    """Makes a method of `LiveRecord` report an exception in place of raising it."""
+
+    @wraps(method)
+    def isolated(
+        self: "LiveRecord", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
+    ) -> None:
+        with self.errors.around("the run's record"):
+            method(self, *args, **kwargs)
+
+    return isolated
+
+
 class LiveRecord:
-    """Never changes a record that it has handed to the recorder, but replaces it."""
+    """The manifest, status and events of the attempt under way. Only the loop's thread calls it.
+
+    It is called in the middle of pauses and stops, so recording never blocks and never raises.
+    `on_event` is for the user's hooks. A manifest is replaced and never changed, because the
+    writer's thread may be reading it.
+    """
 
     def __init__(
-        self, manifest: Manifest, pid: int, recorder: RecordWriter, console: Console
+        self,
+        manifest: Manifest,
+        child_pid: int,
+        writer: RecordWriter,
+        console: Console,
+        errors: ErrorBoundary,
+        on_event: Callable[[Event, Manifest], None],
     ) -> None:
-        self.manifest, self.recorder, self.console = manifest, recorder, console
+        self.manifest, self.writer, self.console, self.errors = manifest, writer, console, errors
         self.attempt = manifest.attempts[-1].number
         self.paused_s = 0.0
-        self.listeners: list[Callable[[Event, Manifest], None]] = []
-        self._pid = pid
+        self._child_pid, self._on_event = child_pid, on_event
         self._began_s = time.monotonic()
         self._status_at_s = self._history_at_s = float("-inf")
         self._readings = Readings()
-        self._recent_peaks = Peaks()
+        self._recent_peaks = Peaks()  # since the last line of the history
         self._warned: set[str] = set()
-        self.update()
+        writer.put_manifest(manifest)
 
     @property
     def elapsed_s(self) -> float:
@@ -194,47 +254,56 @@ class LiveRecord:
 
     @property
     def status_due_in_s(self) -> float:
-        return self._status_at_s + STATUS_EVERY_S - time.monotonic()
+        return self._status_at_s + _STATUS_EVERY_S - time.monotonic()
 
-    def update(self, **fields: Any) -> None:
+    @_isolated
+    def update(self, /, **fields: Any) -> None:
+        """Give fields of the manifest new values."""
         self.manifest = replace(self.manifest, **fields)
-        self.recorder.manifest(self.manifest)
+        self.writer.put_manifest(self.manifest)
 
+    @_isolated
     def patch(self, fields: dict[str, Any]) -> None:
-        """Take in fields that a helper sent as JSON."""
+        """As `update`, for values that a worker sent as JSON."""
         self.manifest = jsonio.from_plain(jsonio.to_plain(self.manifest) | fields, Manifest)
-        self.update()
+        self.writer.put_manifest(self.manifest)
 
+    @_isolated
     def change_state(self, state: State, reason: Reason | None) -> None:
         *earlier, attempt = self.manifest.attempts
         if state == "stopping" and attempt.stopping_at is None:
             attempt = replace(attempt, stopping_at=clock.stamp(time.time() - _FILE_CLOCK_LAG_S))
         self.update(state=state, reason=reason, attempts=[*earlier, attempt])
         self._status_at_s = self._history_at_s = float("-inf")
-        self.publish()
+        self.publish_if_due()
 
-    def new_event(self, event: str, message: str, kind: str | None = None) -> Event:
-        now = clock.stamp()
-        return Event(time=now, attempt=self.attempt, event=event, kind=kind, message=message)
+    @_isolated
+    def event(self, name: str, message: str, kind: str | None = None) -> None:
+        """Add an event to events.jsonl, and fire its hooks."""
+        self.writer.put_event(event := new_event(self.attempt, name, message, kind))
+        self._on_event(event, self.manifest)
 
-    def event(self, event: str, message: str, kind: str | None = None) -> None:
-        self.recorder.event(record := self.new_event(event, message, kind))
-        self.tell_listeners(record)
+    @_isolated
+    def fire_hooks(self, name: str, message: str) -> None:
+        """Fire the hooks of an event that events.jsonl does not keep."""
+        self._on_event(new_event(self.attempt, name, message), self.manifest)
 
-    def tell_listeners(self, event: Event) -> None:
-        for listener in self.listeners:
-            listener(event, self.manifest)
-
-    def warn(self, kind: str, message: str) -> None:
-        """Once for each kind."""
+    @_isolated
+    def warn(self, kind: str, message: str, traceback: str | None = None) -> None:
+        """Print and record a warning, once for each kind."""
         if kind in self._warned or len(self._warned) >= _MAX_WARNINGS:
             return
         self._warned.add(kind)
+        if traceback:
+            self.writer.put_traceback(traceback)
+            message = f"{message} The traceback is in {self.writer.run.errors_file}."
         self.console.warn(f"warning: {message}")
         self.event("warning", message, kind.partition(":")[0])
         self.update(warnings=list(dict.fromkeys([*self.manifest.warnings, message])))
 
-    def checkpoint(self, checkpoint: Checkpoint) -> None:
+    @_isolated
+    def add_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """List a checkpoint, in place of any with its number. A live run lists only the newest."""
         by_number = {c.number: c for c in self.manifest.checkpoints}
         before = by_number.get(checkpoint.number)
         stored = before is not None and before.stored and before.sha256 == checkpoint.sha256
@@ -242,37 +311,66 @@ class LiveRecord:
         listed = [by_number[number] for number in sorted(by_number)[-_LISTED_CHECKPOINTS:]]
         self.update(checkpoints=listed, artifact_hashes=artifact_hashes(listed))
 
-    def stored(self, numbers: list[int]) -> None:
+    @_isolated
+    def set_stored(self, numbers: list[int], skipped: list[int]) -> None:
+        """Record which checkpoints the store holds, and which it had no time for."""
         held = set(numbers)
         listed = [replace(c, stored=c.number in held) for c in self.manifest.checkpoints]
         self.update(checkpoints=listed)
+        if skipped:
+            count = plural(len(skipped), "checkpoint")
+            span = f"{skipped[0]} to {skipped[-1]}" if len(skipped) > 1 else skipped[0]
+            self.event("skipped", f"{count} came faster than guard could store: number {span}")
 
-    def metrics(self, metrics: Metrics) -> None:
-        """Too frequent to sync a manifest for: the status has them, and so will its next write."""
+    def set_metrics(self, metrics: Metrics) -> None:
+        """Too frequent to sync a manifest for: the status has them, as will the next manifest."""
         self.manifest = replace(self.manifest, metrics=metrics)
 
+    @_isolated
     def observe(self, readings: Readings) -> None:
+        """Take readings for the next status, and for the peaks."""
         self._readings = readings
         self._recent_peaks = self._recent_peaks.merged(_as_peaks(readings))
 
-    def publish(self) -> bool:
-        """Write the status if it is due, and tell whether it was."""
-        now_s = time.monotonic()
+    def publish_if_due(self) -> bool:
+        """Write the status if a second has passed, and return whether one has."""
         if self.status_due_in_s > _SLACK_S:
             return False
-        keep = now_s - self._history_at_s >= _HISTORY_EVERY_S - _SLACK_S
-        self.recorder.status(self.status(), keep=keep)
-        self._status_at_s = now_s
-        if keep:
-            self.manifest = replace(self.manifest, peaks=self.peaks)
-            self._history_at_s, self._recent_peaks = now_s, Peaks()
+        self._status_at_s = time.monotonic()
+        self._publish()
         return True
 
-    @property
-    def peaks(self) -> Peaks:
-        return self.manifest.peaks.merged(self._recent_peaks)
+    def finish(self, result: AttemptResult) -> Manifest:
+        """Write the final manifest, status and event. Unlike the rest, this waits for the disk."""
+        run, status = self.writer.run, None
+        self.manifest = final_manifest(run, self._with_peaks(), result)
+        with self.errors.around("the run's record"):
+            status = replace(
+                self._status(),
+                elapsed_s=round(result.duration_s, 1),
+                ram_bytes=None,
+                cpu_percent=None,
+            )
+        try:
+            self.writer.finish(self.manifest, status or final_status(self.manifest, result))
+        except OSError as error:
+            self.console.warn(f"warning: cannot write {run.manifest_file}: {error.strerror}.")
+        with self.errors.around("the hooks"):
+            self._on_event(ended_event(self.manifest), self.manifest)
+        return self.manifest
 
-    def status(self) -> Status:
+    @_isolated
+    def _publish(self) -> None:
+        to_history = self._status_at_s - self._history_at_s >= _HISTORY_EVERY_S - _SLACK_S
+        self.writer.put_status(self._status(), to_history=to_history)
+        if to_history:
+            self.manifest = self._with_peaks()
+            self._history_at_s, self._recent_peaks = self._status_at_s, Peaks()
+
+    def _with_peaks(self) -> Manifest:
+        return replace(self.manifest, peaks=self.manifest.peaks.merged(self._recent_peaks))
+
+    def _status(self) -> Status:
         manifest, readings, now = self.manifest, self._readings, _as_peaks(self._readings)
         stored = [c for c in manifest.checkpoints if c.stored]
         return Status(
@@ -281,7 +379,7 @@ class LiveRecord:
             state=manifest.state,
             reason=manifest.reason,
             time=clock.stamp(),
-            pid=self._pid,
+            pid=self._child_pid,
             elapsed_s=round(self.elapsed_s, 1),
             paused_s=round(self.paused_s, 1),
             ram_bytes=now.ram_bytes,

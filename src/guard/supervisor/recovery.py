@@ -12,7 +12,7 @@ from guard.runs.lookup import all_runs
 from guard.runs.nodes import on_node, other_nodes, record_guard_death
 from guard.runs.records import LIVE_STATES, Manifest, Metrics, Peaks, Reason, Status, Supervisor
 from guard.runs.run import RunFolder, liveness, take_lock, this_supervisor
-from guard.runs.writer import AttemptResult, RunWriter, final_manifest
+from guard.runs.writer import AttemptResult, RunWriter, final_manifest, final_status
 
 STOPPED_BY_KEEPER = Reason("guard_died", "guard was killed, so the run was stopped")
 _ALL_KILLED = Reason("guard_died", "guard and its keeper were killed")
@@ -87,17 +87,17 @@ def finish_lost(run: RunFolder, *, by_keeper: bool) -> Manifest:
     elif status := _last_status(run, manifest):
         manifest = replace(manifest, metrics=status.metrics or manifest.metrics)
     manifest = final_manifest(run, replace(manifest, peaks=_peaks(run, manifest)), result)
-    RunWriter(run).finish(manifest, _final_status(manifest, result))
+    RunWriter(run).finish(manifest, final_status(manifest, result))
     return manifest
 
 
 def _with_other_nodes_ended(run: RunFolder, manifest: Manifest) -> Manifest:
     """Wait for the other nodes, which stop when this one dies: their last saves count too."""
-    from guard.supervisor.peers import outlast_others, standing
+    from guard.supervisor.peers import node_record, wait_for_peers
 
-    peers = outlast_others(run)
+    peers = wait_for_peers(run)
     own = replace(manifest.nodes[0], state="lost", reason=STOPPED_BY_KEEPER)
-    others = (standing(node.number, peers.get(node.number)) for node in manifest.nodes[1:])
+    others = (node_record(node.number, peers.get(node.number)) for node in manifest.nodes[1:])
     return replace(manifest, nodes=[own, *others])
 
 
@@ -205,17 +205,3 @@ def _last_metrics(run: RunFolder, manifest: Manifest) -> Metrics:
     collector.finish()
     collector.run()
     return updates[-1]
-
-
-def _final_status(manifest: Manifest, result: AttemptResult) -> Status:
-    return Status(
-        run_id=manifest.run_id,
-        attempt=manifest.attempts[-1].number,
-        state=result.state,
-        reason=result.reason,
-        time=result.ended_at,
-        elapsed_s=round(result.duration_s, 1),
-        paused_s=result.paused_s,
-        checkpoint=replace(manifest.checkpoints[-1], files=None) if manifest.checkpoints else None,
-        metrics=manifest.metrics,
-    )

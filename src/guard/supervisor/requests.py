@@ -1,11 +1,12 @@
-"""What guard does when another terminal, or the daemon, asks."""
+"""What the supervisor does for `guard pause`, `resume` and `stop`, and for the daemon."""
+
+from typing import assert_never
 
 from guard.core import clock
-from guard.policy.readings import Readings
-from guard.process import tree
+from guard.process.tree import has_several_ranks
 from guard.runs.records import Checkpoint, Reason
-from guard.supervisor.control import Action, ControlRequest, Reply
-from guard.supervisor.parking import BY_HAND, BY_QUEUE
+from guard.supervisor.messages import Action, ControlRequest, Reply
+from guard.supervisor.parking import PARKED_BY_HAND, PARKED_BY_QUEUE
 from guard.supervisor.recorder import LiveRecord
 from guard.supervisor.state import RunState, StopCause
 from guard.supervisor.workers import Workers
@@ -13,80 +14,85 @@ from guard.supervisor.workers import Workers
 STOPPED_BY_HAND = StopCause("interrupted", Reason("user", "guard stop was run"))
 
 
-class Requests:
-    def __init__(
-        self, run_state: RunState, live_record: LiveRecord, workers: Workers, readings: Readings
-    ) -> None:
-        self._run_state, self._live_record, self._workers, self._readings = (
-            run_state,
-            live_record,
-            workers,
-            readings,
-        )
-        self._stop_after_stamp: str | None = None
+class RequestHandler:
+    def __init__(self, state: RunState, record: LiveRecord, workers: Workers) -> None:
+        self._state, self._record, self._workers = state, record, workers
+        self._stop_after_checkpoint_since: str | None = None
 
     def on_request(self, request: ControlRequest) -> None:
         if reply := self._act(request.action):
             request.answer(reply)
         else:
-            self._run_state.parking.when_settled(request.answer)
+            self._state.parking.answer_when_settled(request.answer)
 
     def on_good_checkpoint(self, checkpoint: Checkpoint) -> None:
-        if not self._stop_after_stamp or checkpoint.written_at < self._stop_after_stamp:
+        """Stop the run, if `guard stop --after-checkpoint` was waiting for this."""
+        since = self._stop_after_checkpoint_since
+        if not since or checkpoint.written_at < since:
             return
         # Weights alone, such as best.pt, do not save a run that has resume points.
-        resumable = any(c.role == "resume" for c in self._live_record.manifest.checkpoints)
+        resumable = any(c.role == "resume" for c in self._record.manifest.checkpoints)
         if checkpoint.owner == "run" and (checkpoint.role == "resume" or not resumable):
             reason = Reason("user", "guard stop --after-checkpoint was run")
-            self._run_state.begin_stop(StopCause("interrupted", reason))
+            self._state.begin_stop(StopCause("interrupted", reason))
 
     def _act(self, action: Action) -> Reply | None:
-        """None if the answer has to wait for VRAM to move."""
-        run_state = self._run_state
-        if action == "stop":
-            run_state.begin_stop(STOPPED_BY_HAND)
-        elif action == "kill":
-            run_state.kill(STOPPED_BY_HAND, "guard stop --now was run")
-        elif run_state.ending:
+        """Returns None if the reply has to wait for VRAM to move."""
+        state = self._state
+        if state.ending and action not in ("stop", "kill"):
             return Reply("the run is ending already", ok=action == "stop-after-checkpoint")
-        elif action == "stop-after-checkpoint":
-            return self._stop_after_checkpoint()
-        elif action in ("release-gpu", "park"):
-            return self._park(BY_QUEUE if action == "park" else BY_HAND)
-        elif action == "unpark":
-            run_state.parking.wishes.discard(BY_QUEUE)
-            return Reply("no longer parked by the queue")
-        else:
-            return self._pause() if action == "pause" else self._resume()
-        return Reply("stopping")
+        match action:
+            case "stop":
+                state.begin_stop(STOPPED_BY_HAND)
+                return Reply("stopping")
+            case "kill":
+                state.kill(STOPPED_BY_HAND, "guard stop --now was run")
+                return Reply("stopping")
+            case "stop-after-checkpoint":
+                return self._stop_after_checkpoint()
+            case "pause":
+                return self._pause()
+            case "resume":
+                return self._resume()
+            case "release-gpu":
+                return self._park(PARKED_BY_HAND)
+            case "park":
+                return self._park(PARKED_BY_QUEUE)
+            case "unpark":
+                state.parking.requests.discard(PARKED_BY_QUEUE)
+                return Reply("no longer parked by the queue")
+            case _:
+                assert_never(action)
 
     def _stop_after_checkpoint(self) -> Reply:
-        self._stop_after_stamp = self._stop_after_stamp or clock.stamp()
+        self._stop_after_checkpoint_since = self._stop_after_checkpoint_since or clock.stamp()
         self._workers.hurry()
-        self._live_record.event("stop_requested", "to stop after the next checkpoint", "user")
-        but = ", but it is paused now" if self._run_state.pause.cause else ""
+        self._record.event("stop_requested", "to stop after the next checkpoint", "user")
+        but = ", but it is paused now" if self._state.pause.reason else ""
         return Reply(f"stopping after the next checkpoint{but}")
 
-    def _park(self, wish: Reason) -> Reply | None:
-        if tree.has_several_ranks(self._run_state.tree.pids()):
+    def _park(self, reason: Reason) -> Reply | None:
+        if has_several_ranks(self._state.tree.pids()):
             return Reply("cannot park it: a job of several ranks would hang in NCCL", ok=False)
-        self._run_state.parking.wishes.add(wish)
+        self._state.parking.requests.add(reason)
         return None
 
     def _pause(self) -> Reply:
-        self._run_state.paused_by_hand = True
-        self._run_state.pause.end_reprieve()
-        self._run_state.hold()
-        timeouts = "; its ranks' collectives time out even so, NCCL's after 10 min"
-        return Reply("paused" + timeouts * self._readings.several_ranks)
+        state = self._state
+        state.paused_by_hand = True
+        state.pause.end_brief_run()
+        state.update_pause()
+        if state.several_ranks:
+            return Reply("paused; its ranks' collectives time out even so, NCCL's after 10 min")
+        return Reply("paused")
 
     def _resume(self) -> Reply | None:
-        run_state, was_paused = self._run_state, self._run_state.pause.cause is not None
-        run_state.paused_by_hand = False
-        run_state.parking.wishes.discard(BY_HAND)
-        run_state.hold()
-        if run_state.parking.active and not run_state.parking.wishes:
+        state, was_paused = self._state, self._state.pause.reason is not None
+        state.paused_by_hand = False
+        state.parking.requests.discard(PARKED_BY_HAND)
+        state.update_pause()
+        if state.parking.active and not state.parking.requests:
             return None
-        if cause := run_state.pause.cause:
-            return Reply(f"still paused: {cause.message}. {cause.advice or ''}".strip(), ok=False)
+        if reason := state.pause.reason:
+            return Reply(f"still paused: {reason.message}. {reason.advice or ''}".strip(), ok=False)
         return Reply("resumed" if was_paused else "running already")

@@ -1,9 +1,11 @@
-"""Sampling RAM, CPU and disks. Whatever can block has a thread of its own."""
+"""The threads that read the sensors, and send each reading to the loop.
+
+Whatever can block has a thread of its own, so that a hung disk or driver delays no other reading.
+"""
 
 import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
@@ -12,174 +14,224 @@ from guard.policy.limits import least_free_bytes
 from guard.policy.memory import safe_interval_s
 from guard.policy.readings import Disk, Machine, Ram
 from guard.process.cgroup import JobCgroup
-from guard.runs.messages import WarningMessage
 from guard.runs.records import Gpu, Limits
 from guard.sensors.disk import read_disks
 from guard.sensors.gpu import Gpus
 from guard.sensors.memory import SystemMemory
 from guard.sensors.tree_usage import TreeUsage
+from guard.supervisor.isolation import ErrorBoundary
+from guard.supervisor.messages import DiskReading, GpuReading, MemoryReading, Post, RamMeasured
 
-_SLOWEST_S = 1.0
+_INTERVAL_S = 1.0  # between readings far from any limit, and between tries after an error
+_TEMPERATURE_INTERVAL_S = 0.25  # half of the time allowed from a hot card to a paused tree
+_GPU_HUNG_AFTER_S = 5.0
+_MIN_DISK_INTERVAL_S, _MAX_DISK_INTERVAL_S = 0.1, 3.0
 _FASTEST_WRITE_BYTES_PER_S = 4 * GIB
-_DISK_INTERVALS_S = 0.1, 3.0
 _MAX_SHORT_FOLDERS = 100
 
 
-class MemorySample(NamedTuple):
-    machine: Machine | None
-    ram: Ram | None
-    cpu_percent: float | None
+class GpuSampler:
+    """Reads temperatures four times a second, and the cards' other figures once a second.
+
+    It starts before the child does, and commands that run no loop use it too, so it also offers
+    its `latest` reading.
+    """
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.answered = threading.Event()  # set once the first reading is done
+        self._reading = GpuReading()
+        self._asked_at_s: float | None = time.monotonic()  # None between calls to the driver
+        self._usage: TreeUsage | None = None
+        self._post: Post = lambda _: None
+        self._posted: GpuReading | None = None
+        self._errors = ErrorBoundary(self._post)
+        self._closed = False
+        threading.Thread(target=self._run, args=(environment,), daemon=True).start()
+
+    @property
+    def reading(self) -> GpuReading:
+        asked_at_s = self._asked_at_s
+        if asked_at_s is not None and time.monotonic() - asked_at_s > _GPU_HUNG_AFTER_S:
+            return GpuReading(_without_figures(self._reading.cards), hung=True)
+        return self._reading
+
+    @property
+    def latest(self) -> list[Gpu]:
+        return self.reading.cards
+
+    def connect(self, usage: TreeUsage, post: Post) -> None:
+        """From now on, count the VRAM of this tree, and post each reading that is news."""
+        self._usage, self._post, self._errors = usage, post, ErrorBoundary(post)
+
+    def post_news(self) -> None:
+        """The loop calls this too, each second: a thread that hangs in a driver cannot say so."""
+        reading = self.reading
+        is_news = reading != self._posted and (reading.hung or self.answered.is_set())
+        if is_news and self._usage and not self._closed:
+            self._posted = reading
+            self._post(reading)
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _run(self, environment: Mapping[str, str]) -> None:
+        while not self._closed:
+            try:
+                self._sample(Gpus(environment))
+                return
+            except Exception as error:
+                self._errors.report("the GPU readings", error)
+                self._publish(GpuReading(_without_figures(self._reading.cards)))
+                time.sleep(_INTERVAL_S)
+
+    def _sample(self, gpus: Gpus) -> None:
+        read_all_at_s = 0.0
+        while not self._closed:
+            self._asked_at_s = now_s = time.monotonic()
+            if now_s >= read_all_at_s:
+                cards = gpus.read(self._usage.pids if self._usage else [])
+                read_all_at_s = now_s + _INTERVAL_S
+            else:
+                heat = gpus.temperatures()
+                cards = [replace(c, temperature_c=heat.get(c.uuid)) for c in self._reading.cards]
+            self._publish(GpuReading(cards, gpus.problem))
+            if not gpus.count:
+                return
+            time.sleep(_TEMPERATURE_INTERVAL_S)
+
+    def _publish(self, reading: GpuReading) -> None:
+        self._reading, self._asked_at_s = reading, None
+        self.answered.set()
+        self.post_news()
 
 
-class Measured(NamedTuple):
-    ram: Ram
+def _without_figures(cards: list[Gpu]) -> list[Gpu]:
+    return [Gpu(uuid=card.uuid, index=card.index, name=card.name) for card in cards]
 
 
-class Sampler:
+class MemorySampler:
+    """Reads RAM and CPU, more often the nearer RAM is to a limit.
+
+    A second thread makes the exact measurements, which are slow (see sensors/tree_usage.py). A
+    cgroup that holds the whole tree makes them needless.
+    """
+
     def __init__(
         self,
         limits: Limits,
         system: SystemMemory,
         usage: TreeUsage,
         cgroup: JobCgroup | None,
-        folder: str,
-        post: Callable[[object], None],
+        post: Post,
     ) -> None:
         self._limits, self._system, self._usage, self._cgroup = limits, system, usage, cgroup
-        self._post = post
-        self._folders = [folder]
+        self._post, self._errors = post, ErrorBoundary(post)
         self._closed = self._decisive = self._counted_by_kernel = False
-        self._measure, self._read_disks = threading.Event(), threading.Event()
+        self._measurement_due = threading.Event()
         self._cpu_percent: float | None = None
-        self._cpu_then = time.monotonic(), 0.0
-        self.disks: list[Disk] = []
-        for sample in (self._sample_memory, self._measure_memory, self._sample_disks):
-            threading.Thread(target=self._repeat, args=(sample,), daemon=True).start()
+        self._cpu_before = time.monotonic(), 0.0
+        for work in (self._sample_until_closed, self._measure_until_closed):
+            threading.Thread(target=work, daemon=True).start()
 
     def measure_now(self) -> None:
+        """Ask for an exact reading, because a decision depends on it."""
         self._decisive = True
-        self._measure.set()
-
-    def watch_disks_under(self, folders: list[str]) -> None:
-        self._folders = list(dict.fromkeys([self._folders[0], *folders]))
-        self._read_disks.set()
+        self._measurement_due.set()
 
     def close(self) -> None:
         self._closed = True
-        self._measure.set()
-        self._read_disks.set()
+        self._measurement_due.set()
 
-    def _repeat(self, sample: Callable[[], None]) -> None:
+    def _sample_until_closed(self) -> None:
         while not self._closed:
-            try:
-                sample()
-            except Exception as error:  # a sensor must never end a run
-                message = f"a sensor failed ({error!r}), so a limit may not hold. It is retried."
-                self._post(WarningMessage(f"sensor:{sample.__name__}", message))
-                if sample != self._sample_disks:
-                    self._post(MemorySample(None, None, None))
-                time.sleep(_SLOWEST_S)
+            reading, interval_s = MemoryReading(), _INTERVAL_S
+            with self._errors.around("the RAM readings"):
+                reading, interval_s = self._sample()
+            self._post(reading)
+            time.sleep(min(_INTERVAL_S, interval_s))
 
-    def _sample_memory(self) -> None:
+    def _sample(self) -> tuple[MemoryReading, float]:
+        """A reading, and how long the next one can safely wait."""
         total_bytes, available_bytes, held_bytes = self._system.read()
         machine = Machine(total_bytes, available_bytes)
-        ram = self._usage.read(held_bytes)
+        ram, pids = self._usage.read(held_bytes), self._usage.pids
         exact = self._cgroup.ram_bytes() if self._cgroup else None
-        self._counted_by_kernel = bool(
-            exact and self._cgroup and self._cgroup.holds(self._usage.pids)
-        )
+        self._counted_by_kernel = bool(exact and self._cgroup and self._cgroup.holds(pids))
         if exact and self._counted_by_kernel:
             ram = Ram(exact, exact, exact)
         elif self._usage.measurement_due():
-            self._measure.set()
-        self._post(MemorySample(machine, ram, self._cpu()))
-        time.sleep(min(_SLOWEST_S, safe_interval_s(self._limits, machine, ram.at_most_bytes)))
+            self._measurement_due.set()
+        interval_s = safe_interval_s(self._limits, machine, ram.at_most_bytes)
+        return MemoryReading(machine, ram, self._average_cpu(), pids), interval_s
 
-    def _cpu(self) -> float | None:
-        (then_s, cpu_then_s), now_s = self._cpu_then, time.monotonic()
-        if now_s - then_s >= _SLOWEST_S * 0.9:
+    def _average_cpu(self) -> float | None:
+        """The tree's use of the CPU, in percent of a core, over about the last second."""
+        (then_s, cpu_then_s), now_s = self._cpu_before, time.monotonic()
+        if now_s - then_s >= _INTERVAL_S * 0.9:
             self._cpu_percent = round(100 * (self._usage.cpu_s - cpu_then_s) / (now_s - then_s), 1)
-            self._cpu_then = now_s, self._usage.cpu_s
+            self._cpu_before = now_s, self._usage.cpu_s
         return self._cpu_percent
 
-    def _measure_memory(self) -> None:
-        self._measure.wait()
+    def _measure_until_closed(self) -> None:
+        while not self._closed:
+            try:
+                self._measure_when_due()
+            except Exception as error:
+                self._errors.report("the RAM measurements", error)
+                self._post(MemoryReading())  # or the tree would stay paused, waiting for this one
+                time.sleep(_INTERVAL_S)
+
+    def _measure_when_due(self) -> None:
+        self._measurement_due.wait()
         decisive, ram = self._decisive, None
         if not self._closed and not self._counted_by_kernel:
             ram = self._usage.measure(decisive=decisive)
         self._decisive = False
-        self._measure.clear()
+        self._measurement_due.clear()
         if ram:
-            self._post(Measured(ram))
-
-    def _sample_disks(self) -> None:
-        self._read_disks.clear()
-        # A disk that is short stays watched, or a pause could outlast the folder that began it.
-        short = [
-            disk.folder
-            for disk in self.disks
-            if disk.free_bytes < 2 * least_free_bytes(self._limits, disk.total_bytes)
-        ]
-        self.disks = read_disks(dict.fromkeys([*self._folders, *short[:_MAX_SHORT_FOLDERS]]))
-        rooms = [d.free_bytes - least_free_bytes(self._limits, d.total_bytes) for d in self.disks]
-        room_bytes = min(rooms, default=_FASTEST_WRITE_BYTES_PER_S)
-        shortest_s, longest_s = _DISK_INTERVALS_S
-        if room_bytes < 0:
-            self._post(None)  # the loop need not wait for its next reading to act
-            self._read_disks.wait(_SLOWEST_S / 2)
-        else:
-            interval_s = room_bytes / _FASTEST_WRITE_BYTES_PER_S
-            self._read_disks.wait(min(max(interval_s, shortest_s), longest_s))
+            self._post(RamMeasured(ram))
 
 
-_HEAT_EVERY_S = 0.25  # half of the time allowed from a hot reading to a frozen tree
-_ALL_EVERY_S = 1.0
-_HUNG_AFTER_S = 5.0
+class DiskSampler:
+    """Reads the free space where the run writes, more often the nearer it is to the limit."""
 
-
-class GpuSampler:
-    """`latest` is always there to be read. `wake` is called when a temperature changes."""
-
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self.pids: Callable[[], list[int]] = list
-        self.wake: Callable[[], None] = lambda: None
-        self.problem: str | None = None
-        self.answered = threading.Event()
-        self._cards: list[Gpu] = []
-        self._asked_at_s: float | None = time.monotonic()
+    def __init__(self, limits: Limits, run_folder: str, post: Post) -> None:
+        self._limits, self._post, self._errors = limits, post, ErrorBoundary(post)
+        self._folders = [run_folder]
+        self._disks: list[Disk] = []
+        self._due = threading.Event()
         self._closed = False
-        threading.Thread(target=self._sample, args=(environment,), daemon=True).start()
+        threading.Thread(target=self._sample_until_closed, daemon=True).start()
 
-    @property
-    def hung(self) -> bool:
-        asked_at_s = self._asked_at_s
-        return asked_at_s is not None and time.monotonic() - asked_at_s > _HUNG_AFTER_S
-
-    @property
-    def latest(self) -> list[Gpu]:
-        if self.hung:
-            return [Gpu(uuid=c.uuid, index=c.index, name=c.name) for c in self._cards]
-        return self._cards
+    def watch(self, folders: list[str]) -> None:
+        """Read the disks of these folders, besides that of the run's own folder."""
+        self._folders = list(dict.fromkeys([self._folders[0], *folders]))
+        self._due.set()
 
     def close(self) -> None:
         self._closed = True
+        self._due.set()
 
-    def _sample(self, environment: Mapping[str, str]) -> None:
-        gpus = Gpus(environment)
-        self.problem = gpus.problem
-        read_all_at_s = 0.0
+    def _sample_until_closed(self) -> None:
         while not self._closed:
-            before = [card.temperature_c for card in self._cards]
-            self._asked_at_s = now_s = time.monotonic()
-            if now_s >= read_all_at_s:
-                self._cards, read_all_at_s = gpus.read(self.pids()), now_s + _ALL_EVERY_S
-            else:
-                heat = gpus.temperatures()
-                self._cards = [replace(c, temperature_c=heat.get(c.uuid)) for c in self._cards]
-            self._asked_at_s = None
-            self.answered.set()
-            if before != [card.temperature_c for card in self._cards]:
-                self.wake()
-            if not gpus.count:
-                return
-            time.sleep(_HEAT_EVERY_S)
+            self._due.clear()
+            interval_s = _INTERVAL_S
+            with self._errors.around("the disk readings"):
+                interval_s = self._sample()
+            self._due.wait(interval_s)
+
+    def _sample(self) -> float:
+        """Post a reading, and return how long the next one can safely wait."""
+        # A disk that is short stays watched, or a pause could outlast the folder that began it.
+        short = [disk.folder for disk in self._disks if disk.free_bytes < 2 * self._least(disk)]
+        self._disks = read_disks(dict.fromkeys([*self._folders, *short[:_MAX_SHORT_FOLDERS]]))
+        self._post(DiskReading(self._disks))
+        rooms = (disk.free_bytes - self._least(disk) for disk in self._disks)
+        room_bytes = min(rooms, default=_FASTEST_WRITE_BYTES_PER_S)
+        if room_bytes < 0:
+            return _INTERVAL_S / 2
+        interval_s = room_bytes / _FASTEST_WRITE_BYTES_PER_S
+        return min(max(interval_s, _MIN_DISK_INTERVAL_S), _MAX_DISK_INTERVAL_S)
+
+    def _least(self, disk: Disk) -> int:
+        return least_free_bytes(self._limits, disk.total_bytes)

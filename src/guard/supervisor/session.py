@@ -1,8 +1,7 @@
-"""Supervising in this process: one attempt after another, and then exiting as the last one did."""
+"""`Session`: this process as a supervisor, which runs attempts and then exits as the last did."""
 
 import os
 import signal
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NoReturn, Self
@@ -10,19 +9,18 @@ from typing import TYPE_CHECKING, NoReturn, Self
 from guard.core.progress import OnProgress, ShowProgress
 from guard.process.terminal import fill_standard_streams
 from guard.runs.writer import RunWriter, new_event
-from guard.supervisor.inbox import Console, Inbox, Signalled
+from guard.supervisor.console import Console
+from guard.supervisor.inbox import Inbox, Interrupted
 from guard.supervisor.job import Job
-from guard.supervisor.start import ENDING_SIGNALS, Interrupted, OnFolder, start_child, wait
+from guard.supervisor.messages import Action, ControlRequest, Reply
+from guard.supervisor.start import OnFolder, start_child
 
 if TYPE_CHECKING:
     from guard.supervisor.attempt import Outcome
-    from guard.supervisor.control import Action, Reply
-
-_SIGNAL_FORGOTTEN_S = 120.0  # a script that lives on this long has dealt with a Ctrl-C or a hang-up
 
 
 class Session:
-    """Takes over the process's signals for good, so there is one, made before any thread.
+    """Takes over the process's signals for good. Make only one, and before any thread starts.
 
     Importing numpy starts threads, so that must come after. Between attempts, a signal that would
     end a program raises Interrupted from `run`, `wait` and `progress`. Used as a context manager,
@@ -31,7 +29,7 @@ class Session:
 
     def __init__(self, *, quiet: bool, progress: ShowProgress) -> None:
         fill_standard_streams()
-        self.inbox, self.console = _HeedingInbox(), Console(quiet=quiet)
+        self._inbox, self.console = Inbox(), Console(quiet=quiet)
         self.show_progress = progress
         self._on_folder: list[OnFolder] = []
 
@@ -44,34 +42,33 @@ class Session:
         self.console.flush()
 
     def run(self, job: Job) -> "Outcome":
-        """Raises GuardError if the job cannot start."""
-        self.wait(0)  # also discards what is left of the attempt before
-        launched = start_child(job, self.inbox, self.console, self._on_folder)
-        attempt = launched.manifest.attempts[-1].number
-        name = f"run {(job.run or launched.folder).id}" + f", attempt {attempt}" * (attempt > 1)
-        self.console.info(
-            f"{name}, node {job.node_info.number} of {job.node_info.count}"
-            if job.node_info
-            else name
-        )
+        """Run one attempt, for launch/run_job.py. Raises GuardError if the job cannot start."""
+        self.wait(0)  # also discards the messages that the last attempt left
+        started = start_child(job, self._inbox, self.console, self._on_folder)
+        title = f"run {(job.run or started.folder).id}"
+        if (attempt := started.manifest.attempts[-1].number) > 1:
+            title += f", attempt {attempt}"
+        if job.node_info:
+            title += f", node {job.node_info.number} of {job.node_info.count}"
+        self.console.info(title)
 
         from guard.supervisor.attempt import supervise  # not before the child has started
 
-        return supervise(launched, self.inbox, self.console, self.show_progress)
+        return supervise(started, self._inbox, self.console, self.show_progress)
 
     def announce(self, outcome: "Outcome", event: str, text: str, kind: str | None = None) -> None:
-        """Tell the user what follows an attempt, and add it to the run's events."""
+        """Tell the user what happens after an attempt, and add that to the run's events."""
         self.console.warn(*(text if "\n" in text else f"{text}.").split("\n"))
         attempt = outcome.manifest.attempts[-1].number
         with suppress(OSError):
             RunWriter(outcome.run).append_event(new_event(attempt, event, text, kind))
 
     def wait(self, seconds: float) -> None:
-        wait(self.inbox, seconds)
+        self._inbox.sleep(seconds)
 
     @contextmanager
     def progress(self) -> Iterator[OnProgress]:
-        """Yield a function for long work to report to, through which a signal ends that work."""
+        """Yield a progress callback for long work. It raises Interrupted when a signal has come."""
 
         def report(label: str, done_bytes: int, total_bytes: int) -> None:
             self.wait(0)
@@ -91,25 +88,24 @@ class Session:
 
     @property
     def asked_to_end(self) -> bool:
-        """Whether someone has, even if a crash or a limit got there first."""
-        return time.monotonic() < self.inbox.asked_until_s
+        """Whether a signal or `guard stop` has asked guard to end, whatever ended the attempt."""
+        return self._inbox.asked_to_end_by is not None
 
     @property
     def told_to_stop(self) -> bool:
-        """Whether guard stop was run, even if a signal got there first."""
-        return self.inbox.told_to_stop
+        """Whether `guard stop` was run, whatever ended the attempt."""
+        return self._inbox.stop_requested
 
     def raise_if_asked_to_end(self) -> None:
-        if self.asked_to_end:
-            for_good = self.inbox.asked_until_s == float("inf")
-            raise Interrupted(signal.SIGTERM if for_good else signal.SIGINT)
+        if number := self._inbox.asked_to_end_by:
+            raise Interrupted(number)
 
-    def request(self, action: "Action", answer: "Callable[[Reply], None]") -> None:
-        from guard.supervisor.control import ControlRequest
-
-        self.inbox.post(ControlRequest(action, answer))
+    def request(self, action: Action, answer: Callable[[Reply], None]) -> None:
+        """From any thread, ask of the running attempt what `guard stop` and the like would."""
+        self._inbox.put_request(ControlRequest(action, answer))
 
     def exit_as(self, outcome: "Outcome") -> NoReturn:
+        """End this process with the attempt's exit status."""
         if outcome.result.by_sigint:
             self.die_of(signal.SIGINT)
         self.console.flush()
@@ -117,7 +113,10 @@ class Session:
         os._exit(125 if code is None else code)  # a thread may be stuck in a driver
 
     def die_of(self, number: signal.Signals) -> NoReturn:
-        """Only dying of SIGINT ends the shell loop that called guard; exiting 130 does not."""
+        """End this process as the signal would have.
+
+        Only dying of SIGINT ends a shell loop that called guard; exiting with 130 does not.
+        """
         self.console.flush()
         if number == signal.SIGINT:
             raise_unhandled(number)
@@ -129,19 +128,3 @@ def raise_unhandled(number: signal.Signals) -> None:
     signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
     signal.raise_signal(number)
-
-
-class _HeedingInbox(Inbox):
-    asked_until_s = float("-inf")
-    told_to_stop = False
-
-    def take(self, timeout_s: float) -> object:
-        message = super().take(timeout_s)
-        number = message.number if isinstance(message, Signalled) else None
-        # A control.Request is known by its field, as importing it would delay the start.
-        self.told_to_stop |= getattr(message, "action", "").startswith(("stop", "kill"))
-        if number == signal.SIGTERM or self.told_to_stop:
-            self.asked_until_s = float("inf")
-        elif number in ENDING_SIGNALS:
-            self.asked_until_s = max(self.asked_until_s, time.monotonic() + _SIGNAL_FORGOTTEN_S)
-        return message

@@ -13,80 +13,77 @@ import time
 from guard.core import procfs
 from guard.process.tree import send
 from guard.runs.records import Reason
-from guard.supervisor.parking import BY_HAND
+from guard.supervisor.parking import PARKED_BY_HAND
 from guard.supervisor.recorder import LiveRecord
-from guard.supervisor.state import BY_TERMINAL, RunState, StopCause
+from guard.supervisor.state import PAUSED_BY_TERMINAL, RunState, StopCause
 
-_ANSWER_S = 60.0
+_RESPONSE_S = 60.0  # an exit this soon after a forwarded signal, or within the grace, is due to it
 
 
-class Signals:
-    def __init__(self, run_state: RunState, live_record: LiveRecord) -> None:
-        self._run_state, self._live_record, self._terminal = (
-            run_state,
-            live_record,
-            run_state.terminal,
-        )
-        self._answer_s = max(_ANSWER_S, live_record.manifest.limits.grace_s)
-        self._interruption: tuple[float, signal.Signals] | None = None  # the last one passed on
+class SignalHandler:
+    def __init__(self, state: RunState, record: LiveRecord) -> None:
+        self._state, self._record, self._terminal = state, record, state.terminal
+        self._response_s = max(_RESPONSE_S, record.manifest.limits.grace_s)
+        self._forwarded: tuple[float, signal.Signals] | None = None  # when, and which
 
     def on_signal(self, number: signal.Signals) -> None:
-        run_state = self._run_state
+        state = self._state
         if number == signal.SIGWINCH:
             self._terminal.resize()
             return
-        self._live_record.event("signal", message := f"guard received {number.name}")
+        self._record.event("signal", message := f"guard received {number.name}")
         cause = StopCause("interrupted", Reason("signal", message))
         if number == signal.SIGTERM:
-            run_state.begin_stop(cause)
-        elif run_state.ending:
+            state.begin_stop(cause)
+        elif state.ending:
             if number in (signal.SIGINT, signal.SIGQUIT):
-                run_state.kill(cause, "Ctrl-C cut the grace short")
+                state.kill(cause, "Ctrl-C cut the grace short")
         elif number == signal.SIGTSTP:
-            if run_state.pause.frozen:
+            if state.pause.tree_paused:
                 self._suspend(number)
             else:
                 self._terminal.forward(number)
         elif number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
             self._terminal.forward(number)
-            self._interruption = time.monotonic(), number
-            run_state.pause.reprieve()
+            self._forwarded = time.monotonic(), number
+            state.pause.begin_brief_run()
             if number != signal.SIGHUP:
-                run_state.paused_by_hand = False
-                run_state.parking.wishes.discard(BY_HAND)
-        elif stat := procfs.stat(run_state.child):
-            send(number, [(run_state.child, stat)])
+                state.paused_by_hand = False
+                state.parking.requests.discard(PARKED_BY_HAND)
+        elif stat := procfs.stat(state.child):
+            send(number, [(state.child, stat)])
 
     def on_child_suspended(self, number: signal.Signals) -> None:
-        run_state = self._run_state
-        if number == signal.SIGTSTP and not run_state.stop:
+        """The child got Ctrl-Z, or stopped because it needs the terminal."""
+        state = self._state
+        if number == signal.SIGTSTP and not state.shutdown:
             self._suspend(number)
         elif number != signal.SIGTSTP and self._terminal.in_background:
-            if not run_state.stop:
-                run_state.awaiting_foreground = True
+            if not state.shutdown:
+                state.awaiting_foreground = True
                 self._suspend(number)
-        elif not run_state.pause.frozen:
+        elif not state.pause.tree_paused:
             self._terminal.lend()
             self._terminal.forward(signal.SIGCONT)
 
     def each_second(self) -> None:
-        run_state = self._run_state
-        if self._interruption and run_state.folder_saving and self.answering():
-            self._interruption = time.monotonic(), self._interruption[1]  # still saving its answer
-            if run_state.pause.reprieved:
-                run_state.pause.reprieve()
-        if not run_state.stop and not run_state.pause.frozen and self._terminal.is_owed:
+        state = self._state
+        if self._forwarded and state.folder_saving and self.recently_forwarded():
+            self._forwarded = time.monotonic(), self._forwarded[1]  # it is saving in answer
+            if state.pause.in_brief_run:
+                state.pause.begin_brief_run()
+        if not state.shutdown and not state.pause.tree_paused and self._terminal.is_owed:
             self.on_child_suspended(signal.SIGTTIN)
 
-    def answering(self) -> signal.Signals | None:
-        """The signal, passed on lately, that an exit now would be the script's answer to."""
-        if self._interruption and time.monotonic() - self._interruption[0] < self._answer_s:
-            return self._interruption[1]
+    def recently_forwarded(self) -> signal.Signals | None:
+        """The signal, lately passed to the child, that would explain an exit now."""
+        if self._forwarded and time.monotonic() - self._forwarded[0] < self._response_s:
+            return self._forwarded[1]
         return None
 
     def _suspend(self, number: signal.Signals) -> None:
         """No limit holds while guard is stopped, so the whole tree stops with it."""
-        self._run_state.pause.end_reprieve()
-        self._run_state.hold(BY_TERMINAL)
-        self._live_record.recorder.flush(timeout_s=0.5)
+        self._state.pause.end_brief_run()
+        self._state.update_pause(PAUSED_BY_TERMINAL)
+        self._record.writer.flush(timeout_s=0.5)
         self._terminal.suspend(number)

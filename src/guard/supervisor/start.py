@@ -1,8 +1,9 @@
-"""From a job to a running child. All of this delays the start, so it does and imports little."""
+"""Starting an attempt: checking the machine, making the run's folder, and starting the child.
+
+All of this delays the user's script, so it does and imports little.
+"""
 
 import os
-import signal
-import time
 from _socket import AF_UNIX, socket  # the `socket` module would add 4 ms
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from guard.core import __version__, clock
 from guard.core.errors import GuardError, ResourceLimitError, StartError
-from guard.policy.decide import refusal
+from guard.policy.decide import reason_to_refuse
 from guard.policy.limits import limits_from
 from guard.policy.readings import Machine, Readings
 from guard.process import cgroup, sd_notify
@@ -23,6 +24,7 @@ from guard.provenance.startup import CaptureRequest, StartupFacts
 from guard.runs.records import Attempt, Limits, Manifest, Node
 from guard.runs.run import (
     RunFolder,
+    RunsDirError,
     create_named_run,
     create_run,
     mark_latest,
@@ -31,7 +33,8 @@ from guard.runs.run import (
 )
 from guard.runs.writer import RunWriter
 from guard.sensors.memory import SystemMemory
-from guard.supervisor.inbox import Console, Inbox, Signalled
+from guard.supervisor.console import Console
+from guard.supervisor.inbox import Inbox
 from guard.supervisor.job import Job
 from guard.supervisor.samplers import GpuSampler
 
@@ -39,24 +42,17 @@ if TYPE_CHECKING:
     from guard.process.reaper import KeeperConfig
 
 _FIRST_GPU_READING_S = 3.0  # a driver that takes longer does not hold up the start
-ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 OnFolder = Callable[[RunFolder], None]
 
 
-class Interrupted(SystemExit):
-    """A signal came while there was no child to pass it to."""
+class StartedAttempt(NamedTuple):
+    """An attempt whose child is running, and everything that was opened for it."""
 
-    def __init__(self, number: signal.Signals) -> None:
-        super().__init__(128 + number)
-        self.number = number
-
-
-class Started(NamedTuple):
-    job: Job
+    job: Job  # its `run` is None if this is the run's first attempt
     folder: RunFolder
     manifest: Manifest
-    lock: int
+    lock: int  # a descriptor that holds the run's lock
     control: int  # a listening socket
     keeper: Keeper
     streams: Streams
@@ -67,7 +63,9 @@ class Started(NamedTuple):
     provenance: CaptureRequest
 
 
-def start_child(job: Job, inbox: Inbox, console: Console, on_folder: list[OnFolder]) -> Started:
+def start_child(
+    job: Job, inbox: Inbox, console: Console, on_folder: list[OnFolder]
+) -> StartedAttempt:
     """Start the child, or raise GuardError and leave the runs folder as it was."""
     with ExitStack() as undo:
         gpus = GpuSampler(job.environment)
@@ -79,33 +77,34 @@ def start_child(job: Job, inbox: Inbox, console: Console, on_folder: list[OnFold
         executable = python or job.executable()
         is_new = job.run is None or not job.run.read_manifest().attempts
         configs, inputs = (settings.config, settings.input) if is_new else ([], [])
-        opening = StartupFacts(job.command, job.cwd, configs=configs, inputs=inputs)
+        startup = StartupFacts(job.command, job.cwd, configs=configs, inputs=inputs)
         if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
             raise StartError("this kernel does not list children in /proc (CONFIG_PROC_CHILDREN)")
-        _admit(job, limits, system, gpus, inbox, console)
+        _await_healthy_machine(job, limits, system, gpus, inbox, console)
 
-        mark = f"guard-{os.urandom(12).hex()}"
+        token = f"guard-{os.urandom(12).hex()}"
         control = socket(AF_UNIX)
-        control.bind(f"\0{mark}")
+        control.bind(f"\0{token}")
         control.listen()
         try:
-            folder, lock = _claim(job, opening, undo)
+            folder, lock = _lock_folder(job, startup, undo)
             for prepare in on_folder:
                 prepare(folder)
             argv = ([python] if python else []) + job.arguments(job.run or folder)
-            manifest = _open_attempt(job, folder, opening, limits, argv, mark, undo)
+            manifest = _record_attempt(job, folder, startup, limits, argv, token, undo)
         except OSError as error:
-            where = job.run.path if job.run else settings.runs_dir
-            raise StartError(f"cannot write to {where}: {error.strerror}; see --runs-dir") from None
+            raise RunsDirError(job.run.path if job.run else settings.runs_dir, error) from None
 
-        backstop = None if settings.no_cgroup else cgroup.claim(limits, memory.total_bytes)
+        job_cgroup = (
+            None if settings.no_cgroup else cgroup.create_job_cgroup(limits, memory.total_bytes)
+        )
         child = Child(
             executable,
             argv,
             str(job.cwd),
-            job.child_environment(job.run or folder, manifest.attempts[-1].number, mark),
+            job.child_environment(job.run or folder, manifest.attempts[-1].number, token),
             inbox.original_mask,
-            backstop.procs_file if backstop else None,
+            job_cgroup.procs_file if job_cgroup else None,
         )
         held_bytes, streams = system.read().held_bytes, Streams()
         keeper = Keeper(child, streams, lock, _keeper_config(job, folder, limits))
@@ -114,31 +113,31 @@ def start_child(job: Job, inbox: Inbox, console: Console, on_folder: list[OnFold
         mark_latest(folder)
     if is_new:
         job = replace(job, run=None)  # a queued run had only its folder
-    return Started(
-        *(job, folder, manifest, lock, control.detach(), keeper, streams, backstop),
-        *(system, held_bytes, gpus, opening.request(python)),
+    return StartedAttempt(
+        job=job,
+        folder=folder,
+        manifest=manifest,
+        lock=lock,
+        control=control.detach(),
+        keeper=keeper,
+        streams=streams,
+        cgroup=job_cgroup,
+        system=system,
+        held_bytes=held_bytes,
+        gpus=gpus,
+        provenance=startup.request(python),
     )
 
 
-def wait(inbox: Inbox, seconds: float) -> None:
-    """Sleep between children, and leave the inbox empty. Raises Interrupted."""
-    deadline_s = time.monotonic() + seconds
-    while True:
-        message = inbox.take(deadline_s - time.monotonic())
-        if isinstance(message, Signalled) and message.number in ENDING_SIGNALS:
-            raise Interrupted(message.number)
-        if message is None and time.monotonic() >= deadline_s:
-            return
-
-
-def _admit(
+def _await_healthy_machine(
     job: Job, limits: Limits, system: SystemMemory, gpus: GpuSampler, inbox: Inbox, console: Console
 ) -> None:
+    """Raise ResourceLimitError if the machine is past a limit or, with --wait, wait."""
     gpus.answered.wait(_FIRST_GPU_READING_S)
     waiting = False
     while True:
         machine = Machine(*system.read()[:2])
-        reason = refusal(limits, Readings(machine=machine, gpus=gpus.latest))
+        reason = reason_to_refuse(limits, Readings(machine=machine, gpus=gpus.latest))
         if reason is None:
             return
         if not job.settings.wait:
@@ -147,10 +146,11 @@ def _admit(
             console.warn(f"waiting to start: {reason.message}.")
             waiting = True
         sd_notify.Notifier(sd_notify.own_variables()).ready(f"waiting to start: {reason.message}")
-        wait(inbox, 0.5)
+        inbox.sleep(0.5)
 
 
-def _folder(job: Job, opening: StartupFacts, undo: ExitStack) -> RunFolder:
+def _create_folder(job: Job, startup: StartupFacts, undo: ExitStack) -> RunFolder:
+    """The folder that this supervisor records in, which is made if it is new."""
     if job.run and job.node_info:
         from guard.runs.nodes import node_folder
 
@@ -159,11 +159,11 @@ def _folder(job: Job, opening: StartupFacts, undo: ExitStack) -> RunFolder:
         return job.run
     if job.run_id:
         return create_named_run(job.settings.runs_dir, job.run_id, undo)
-    return create_run(job.settings.runs_dir, job.name, opening.commit, undo)
+    return create_run(job.settings.runs_dir, job.name, startup.commit, undo)
 
 
-def _claim(job: Job, opening: StartupFacts, undo: ExitStack) -> tuple[RunFolder, int]:
-    folder = _folder(job, opening, undo)
+def _lock_folder(job: Job, startup: StartupFacts, undo: ExitStack) -> tuple[RunFolder, int]:
+    folder = _create_folder(job, startup, undo)
     lock = take_lock(folder)
     if lock is None:
         raise GuardError(f"{folder.id} is live already")
@@ -172,15 +172,19 @@ def _claim(job: Job, opening: StartupFacts, undo: ExitStack) -> tuple[RunFolder,
     return folder, lock
 
 
-def _open_attempt(
+def _record_attempt(
     job: Job,
     folder: RunFolder,
-    opening: StartupFacts,
+    startup: StartupFacts,
     limits: Limits,
     argv: list[str],
-    mark: str,
+    token: str,
     undo: ExitStack,
 ) -> Manifest:
+    """Write the manifest, with a new attempt.
+
+    `token` names the attempt's control socket, and marks its processes' environment.
+    """
     now, node_info = clock.stamp(), job.node_info
     is_new_node = job.joins and not folder.manifest_file.exists()
     manifest = folder.read_manifest() if job.run and not is_new_node else None
@@ -193,18 +197,18 @@ def _open_attempt(
             run_id=(job.run or folder).id,
             name=job.name,
             state="running",
-            command=opening.command,
+            command=startup.command,
             cwd=str(job.cwd),
             started_at=now,
-            git_sha=opening.commit,
-            redactions=opening.redactions,
+            git_sha=startup.commit,
+            redactions=startup.redactions,
             parent=job.parent,
         )
     attempt = Attempt(
         number=(node_info and node_info.attempt) or len(manifest.attempts) + 1,
         started_at=now,
         command=redact_command(argv)[0],
-        supervisor=this_supervisor(control=mark),
+        supervisor=this_supervisor(control=token),
         resumed_from=job.resumed_from,
     )
     manifest = replace(
@@ -228,10 +232,10 @@ def _open_attempt(
 
 
 def _recorded_options(job: Job) -> dict[str, object]:
-    """Those that hold arguments for the script may hold its secrets. So may any hook."""
+    """The options as given, but for what may hold secrets: hooks, and arguments for the script."""
     return {
-        name: redact_text(str(typed), job.settings.value(name)) if name.endswith("-args") else typed
-        for name, typed in job.settings.given.items()
+        name: redact_text(str(raw), job.settings.value(name)) if name.endswith("-args") else raw
+        for name, raw in job.settings.given.items()
         if name != "on"
     }
 

@@ -1,233 +1,250 @@
-"""What the tree is doing: running, paused, parked, or being stopped.
-
-A pause: freezing the tree, saying so, and counting the time.
-"""
+"""Whether a run is running, paused, parked or stopping, and the moves from one to another."""
 
 import signal
 import time
-from collections.abc import Callable
 from typing import NamedTuple
 
 from guard.core import procfs
 from guard.core.units import format_duration
 from guard.policy.readings import URGENT_STOP_S, Decision, Readings
-from guard.process import tree
 from guard.process.shutdown import OtherNodes, Shutdown
 from guard.process.terminal import Terminal
-from guard.process.tree import Tree
+from guard.process.tree import Tree, has_several_ranks
 from guard.runs.records import Reason, State
+from guard.supervisor.isolation import ErrorBoundary
+from guard.supervisor.messages import Post, Wakeup
 from guard.supervisor.parking import Parking
 from guard.supervisor.recorder import LiveRecord
-from guard.supervisor.start import Started
+from guard.supervisor.start import StartedAttempt
 from guard.supervisor.workers import Workers
 
-_REPRIEVE_S = 5.0
-_REFREEZE_EVERY_S = 1.0  # in case someone else continues a process
+_BRIEF_RUN_S = 5.0
+_REPEAT_SIGSTOP_S = 1.0  # in case someone else continues a process
 
-_BY_HAND = Reason("user", "guard pause was run", "Carry on with: guard resume")
-BY_TERMINAL = Reason("user", "suspended from its terminal")
+_PAUSED_BY_HAND = Reason("user", "guard pause was run", "Carry on with: guard resume")
+PAUSED_BY_TERMINAL = Reason("user", "suspended from its terminal")
 
 
 class Pause:
-    def __init__(self, tree: Tree, terminal: Terminal, live_record: LiveRecord) -> None:
-        self._tree, self._terminal, self._live_record = tree, terminal, live_record
-        self._frozen_at_s: float | None = None
-        self._began_s = self._accounted_s = self._awake_until_s = 0.0
-        self.cause: Reason | None = None
+    """Pauses and unpauses the tree, records why, and counts the time.
+
+    The signals and the record are separate: the tree is also paused, unrecorded, for the moment
+    that a measurement of RAM takes, and a paused run's tree may run briefly to answer a Ctrl-C.
+    """
+
+    def __init__(self, tree: Tree, terminal: Terminal, record: LiveRecord) -> None:
+        self._tree, self._terminal, self._record = tree, terminal, record
+        self._sigstop_at_s: float | None = None
+        self._began_s = self._counted_to_s = self._brief_run_until_s = 0.0
+        self.reason: Reason | None = None  # as recorded
 
     @property
-    def frozen(self) -> bool:
-        return self._frozen_at_s is not None
+    def tree_paused(self) -> bool:
+        return self._sigstop_at_s is not None
 
     @property
-    def reprieved(self) -> bool:
-        return time.monotonic() < self._awake_until_s
+    def in_brief_run(self) -> bool:
+        return time.monotonic() < self._brief_run_until_s
 
-    def set_frozen(self, frozen: bool) -> None:
+    def set_tree_paused(self, paused: bool) -> None:
         now_s = time.monotonic()
-        if not frozen:
-            if self.frozen:
+        if not paused:
+            if self.tree_paused:
                 self._tree.unpause()
-            self._frozen_at_s = None
-        elif self._frozen_at_s is None or now_s - self._frozen_at_s >= _REFREEZE_EVERY_S:
+            self._sigstop_at_s = None
+        elif self._sigstop_at_s is None or now_s - self._sigstop_at_s >= _REPEAT_SIGSTOP_S:
             self._tree.pause()
-            self._frozen_at_s = now_s
-            self._terminal.reclaim(now=True)  # a frozen child cannot pass on a Ctrl-C
+            self._sigstop_at_s = now_s
+            self._terminal.reclaim(now=True)  # a paused child cannot pass on a Ctrl-C
 
-    def reprieve(self) -> None:
-        """Let the tree run for a moment, so that it can answer a Ctrl-C."""
-        self._awake_until_s = time.monotonic() + _REPRIEVE_S
+    def begin_brief_run(self) -> None:
+        """Let the tree run for a few seconds despite a pause, so that it can answer a Ctrl-C."""
+        self._brief_run_until_s = time.monotonic() + _BRIEF_RUN_S
 
-    def end_reprieve(self) -> None:
-        self._awake_until_s = 0.0
+    def end_brief_run(self) -> None:
+        self._brief_run_until_s = 0.0
 
-    def account(self) -> None:
-        """Bring the time spent paused up to now."""
+    def count_time(self) -> None:
+        """Bring the record's time spent paused up to now."""
         now_s = time.monotonic()
-        if self.cause:
-            self._live_record.paused_s += now_s - self._accounted_s
-        self._accounted_s = now_s
+        if self.reason:
+            self._record.paused_s += now_s - self._counted_to_s
+        self._counted_to_s = now_s
 
-    def hand_over(self) -> None:
-        """A stop has begun, and from here on it decides what runs."""
-        self.account()
-        self.cause = self._frozen_at_s = None
+    def end_for_stop(self) -> None:
+        """End the pause without a signal: from now on, the `Shutdown` decides what runs."""
+        self.count_time()
+        self.reason = self._sigstop_at_s = None
 
-    def announce(self, cause: Reason | None, state: State) -> None:
-        """Record the foremost cause of the pause, or that it is over."""
-        if cause == self.cause:
+    def set_reason(self, reason: Reason | None, state: State) -> None:
+        """Record the main reason for the pause or, given None, that it is over."""
+        if reason == self.reason:
             return
-        self.account()
-        live_record, was_paused, self.cause = self._live_record, self.cause is not None, cause
-        if cause is None:
+        self.count_time()
+        record, was_paused, self.reason = self._record, self.reason is not None, reason
+        if reason is None:
             message = f"resumed after {format_duration(time.monotonic() - self._began_s)}"
-            live_record.change_state("running", None)
-            live_record.event("resumed", message)
-            live_record.console.info(f"{message}.")
+            record.change_state("running", None)
+            record.event("resumed", message)
+            record.console.info(f"{message}.")
             return
         if not was_paused:
             self._began_s = time.monotonic()
-        live_record.change_state(state, cause)
-        live_record.event(state, cause.message, cause.kind)
-        if cause.advice:
-            live_record.console.warn(f"{state}: {cause.message}. {cause.advice}")
+        record.change_state(state, reason)
+        record.event(state, reason.message, reason.kind)
+        if reason.advice:
+            record.console.warn(f"{state}: {reason.message}. {reason.advice}")
 
 
 class StopCause(NamedTuple):
-    """Why guard stopped the run."""
+    """Why guard stops a run, and the state that the run will end in."""
 
     state: State
     reason: Reason
 
 
 class RunState:
-    """Only the loop's thread calls this."""
+    """Carries out decisions and requests on a run's tree. Only the loop's thread calls it."""
 
     def __init__(
-        self,
-        run: Started,
-        live_record: LiveRecord,
-        workers: Workers,
-        readings: Readings,
-        post: Callable[[object], None],
+        self, run: StartedAttempt, record: LiveRecord, workers: Workers, post: Post
     ) -> None:
-        self._run, self._live_record, self._workers, self._post = run, live_record, workers, post
-        self._readings, self._decision = readings, Decision()
+        self._run, self._record, self._workers, self._post = run, record, workers, post
         self._limits = run.manifest.limits
+        self._errors = ErrorBoundary(post)
+        self._decision = Decision()
         self._stop_once_restored: StopCause | None = None
         self.child = run.keeper.child_pid
         self.tree = Tree(run.keeper.roots)
         self.terminal = Terminal(run.streams, self.child)
-        self.pause = Pause(self.tree, self.terminal, live_record)
+        self.pause = Pause(self.tree, self.terminal, record)
         self.parking = Parking(run, post)
-        self.paused_by_hand = self.awaiting_foreground = self.folder_saving = False
-        self.others = OtherNodes()
-        self.stop: Shutdown | None = None
-        self.cause: StopCause | None = None
-        self.exit_codes: dict[int, int] = {}  # of the child and, in a stop, of the trainers
+        self.paused_by_hand = False
+        self.awaiting_foreground = False  # the child wants the terminal, and guard is in the back
+        self.folder_saving = False  # a checkpoint of several files is being written
+        self.several_ranks = False  # as found when the last pause began
+        self.other_nodes = OtherNodes()
+        self.shutdown: Shutdown | None = None
+        self.stop_cause: StopCause | None = None  # None if the child ended by itself
+        self.returncodes: dict[int, int] = {}  # of the child and, in a stop, of the trainers
 
     @property
     def ending(self) -> bool:
-        return self.stop is not None or self._stop_once_restored is not None
+        return self.shutdown is not None or self._stop_once_restored is not None
 
-    def follow(self, decision: Decision) -> None:
+    @property
+    def ended(self) -> bool:
+        return self.shutdown is not None and self.shutdown.done
+
+    def apply(self, decision: Decision, readings: Readings) -> None:
+        """Pause, unpause or stop the tree as decided, and advance what is under way."""
         self._decision = decision
         if decision.stop:
             self.begin_stop(StopCause("stopped", decision.stop))
-        if not self.stop:
-            self._follow_parking()
-        if self.stop:
-            self._advance(self.stop)
+        if not self.shutdown:
+            with self._errors.around("parking"):
+                self._advance_parking(readings)
+        if self.shutdown:
+            self._advance_shutdown(self.shutdown)
         else:
-            self.hold()
+            self.update_pause()
         self.parking.answer_if_settled()
         self.terminal.reclaim()
 
-    def hold(self, *more: Reason) -> None:
-        decision, parking, was_paused = self._decision, self.parking, self.pause.cause is not None
+    def update_pause(self, *more_reasons: Reason) -> None:
+        """Pause the tree if anything calls for that, and unpause it if nothing does."""
+        decision, parking, pause = self._decision, self.parking, self.pause
         if decision.no_room:
-            self.pause.end_reprieve()
+            pause.end_brief_run()
         self.awaiting_foreground = self.awaiting_foreground and self.terminal.in_background
-        causes = [*parking.causes, *decision.pause_reasons, *more]
-        causes += [_BY_HAND] * self.paused_by_hand + [BY_TERMINAL] * self.awaiting_foreground
-        # Freezing before measuring kept the worst overshoot to 35 MiB, against 282 the other way.
-        frozen = decision.confirm_ram or (bool(causes) and not self.pause.reprieved)
-        self.pause.set_frozen(frozen and not parking.needs_tree_running)
-        self.pause.announce(causes[0] if causes else None, "parked" if parking.parked else "paused")
-        if causes and not was_paused:
-            self._readings.several_ranks = tree.has_several_ranks(self.tree.pids())
+        reasons = [*parking.reasons, *decision.pause_reasons, *more_reasons]
+        if self.paused_by_hand:
+            reasons.append(_PAUSED_BY_HAND)
+        if self.awaiting_foreground:
+            reasons.append(PAUSED_BY_TERMINAL)
+        # Pausing before measuring kept the worst overshoot to 35 MiB, against 282 the other way.
+        paused = decision.confirm_ram or (bool(reasons) and not pause.in_brief_run)
+        pause.set_tree_paused(paused and not parking.needs_tree_running)
+        was_paused = pause.reason is not None
+        pause.set_reason(reasons[0] if reasons else None, "parked" if parking.parked else "paused")
+        if reasons and not was_paused:
+            self.several_ranks = has_several_ranks(self.tree.pids())
 
     def begin_stop(self, cause: StopCause) -> None:
+        """Begin a graceful stop, unless the run is ending already."""
         if self.ending:
             return
         if self.parking.active:  # it cannot save while its tensors are off the card
             self._stop_once_restored = cause
-            self.parking.give_up()
+            self.parking.restore_now()
         else:
-            self._stop(cause)
+            self._begin_shutdown(cause)
 
     def kill(self, cause: StopCause, why: str) -> None:
-        (self.stop or self._stop(self._stop_once_restored or cause)).kill(why)
+        """Kill the tree now. `cause` counts only if no stop had begun."""
+        (self.shutdown or self._begin_shutdown(self._stop_once_restored or cause)).kill(why)
 
-    def on_exit(self, pid: int, code: int) -> None:
-        if pid == self.child or (self.stop and pid in self.stop.trainers):
-            self.exit_codes[pid] = code
-            if not self.stop:
-                self._stop(None)
+    def on_exit(self, pid: int, returncode: int) -> None:
+        if pid == self.child or (self.shutdown and pid in self.shutdown.trainers):
+            self.returncodes[pid] = returncode
+            if not self.shutdown:
+                self._begin_shutdown(None)
 
-    def _follow_parking(self) -> None:
+    def _advance_parking(self, readings: Readings) -> None:
         parking, cause = self.parking, self._stop_once_restored
-        parking.advance(self._readings, self.tree.pids)
+        parking.advance(readings, self.tree.pids)
         if self._run.cgroup:
             self._run.cgroup.enforce_max_ram(parking.ram_counts)
         if parking.broken:
             self.kill(StopCause("failed", Reason("parking", parking.broken)), "it can never go on")
-        elif cause and parking.lacks_room:
+        elif cause and parking.cannot_restore:
             self.kill(cause, "it is parked, and its VRAM is not free for it to save")
         elif cause and not parking.active:
-            self._stop(cause)
+            self._begin_shutdown(cause)
 
-    def _stop(self, cause: StopCause | None) -> Shutdown:
-        """With no cause, the child has ended by itself and only its leftovers are swept."""
-        stop = self.stop = Shutdown(
+    def _begin_shutdown(self, cause: StopCause | None) -> Shutdown:
+        """With no cause, the child has ended by itself, and only what it left running is ended."""
+        shutdown = self.shutdown = Shutdown(
             self.tree,
             grace_s=self._limits.grace_s,
             patterns=self._run.manifest.search.pattern,
             ignore=self._run.manifest.search.ignore,
-            wake=lambda: self._post(None),
-            report=self._on_stop_step,
+            wake=lambda: self._post(Wakeup()),
+            report=self._on_shutdown_step,
         )
-        self.pause.hand_over()
-        if cause and self.child not in self.exit_codes and procfs.running(self.child):
-            self.cause = cause
-            stop.ask(self.child, signal.Signals[f"SIG{self._limits.stop_signal}"])
+        self.pause.end_for_stop()
+        if cause and self.child not in self.returncodes and procfs.running(self.child):
+            self.stop_cause = cause
+            shutdown.ask(self.child, signal.Signals[f"SIG{self._limits.stop_signal}"])
             self._run.keeper.tell("hurry")
             self._workers.hurry()
-            self._live_record.change_state("stopping", cause.reason)
-            self._live_record.event("stopping", cause.reason.message, cause.reason.kind)
-            self._live_record.console.warn(f"stopping: {cause.reason.message}.")
+            self._record.change_state("stopping", cause.reason)
+            self._record.event("stopping", cause.reason.message, cause.reason.kind)
+            self._record.console.warn(f"stopping: {cause.reason.message}.")
         self.terminal.reclaim(now=True)
-        return stop
+        return shutdown
 
-    def _advance(self, stop: Shutdown) -> None:
-        stop.folder_saving, stop.others = self.folder_saving, self.others
+    def _advance_shutdown(self, shutdown: Shutdown) -> None:
+        shutdown.folder_saving, shutdown.others = self.folder_saving, self.other_nodes
         if no_room := self._decision.no_room:
-            stop.kill(f"there is no room to save: {no_room.message}")
+            shutdown.kill(f"there is no room to save: {no_room.message}")
         elif self._decision.urgent:
-            stop.within(URGENT_STOP_S)
-        stop.advance()
-        if stop.abandoned:
-            message = f"the script ended and left {stop.abandoned} running, which guard stopped."
-            self._live_record.warn("abandoned", f"{message} For `&` in a shell script, add `wait`.")
+            shutdown.within(URGENT_STOP_S)
+        shutdown.advance()
+        if left := shutdown.abandoned:
+            message = f"the script ended and left {left} running, which guard stopped."
+            self._record.warn("abandoned", f"{message} For `&` in a shell script, add `wait`.")
 
-    def _on_stop_step(self, step: str, message: str) -> None:
-        if step == "unkillable":
-            self._live_record.warn(step, message)
-            return
-        self._live_record.event(step, message)
-        if step == "signal":
-            self._run.keeper.tell("asked")
-        elif step == "killed" and self._run.cgroup:
-            self._run.cgroup.kill()
-        if step in ("waiting", "killed"):
-            self._live_record.console.info(f"{message}.")
+    def _on_shutdown_step(self, step: str, message: str) -> None:
+        """Called from the middle of a step of the `Shutdown`, which an exception would undo."""
+        with self._errors.around("the report of a stop"):
+            if step == "signal":
+                self._run.keeper.tell("asked")
+            elif step == "killed" and self._run.cgroup:
+                self._run.cgroup.kill()
+            if step == "unkillable":
+                self._record.warn(step, message)
+            else:
+                self._record.event(step, message)
+            if step in ("waiting", "killed"):
+                self._record.console.info(f"{message}.")

@@ -1,4 +1,4 @@
-"""How an attempt ended: its state, its reason, guard's exit status, and the last words."""
+"""The message that guard prints when an attempt has ended."""
 
 import os
 from pathlib import Path
@@ -12,16 +12,16 @@ from guard.runs.run import RunFolder
 
 
 def closing_message(run: RunFolder, manifest: Manifest) -> list[str]:
-    """What happened, and what is left to show for it."""
+    """Lines that say how it ended, which checkpoint is left, and how to carry on."""
     duration = format_duration(manifest.attempts[-1].duration_s or 0)
     if manifest.reason is None:
-        harvest = "" if manifest.node else f" {_harvest(run, manifest)}"
-        return [f"{manifest.state} in {duration}.{harvest}"]
+        checkpoints = "" if manifest.node else f" {_checkpoint_count(run, manifest)}"
+        return [f"{manifest.state} in {duration}.{checkpoints}"]
     lines = [f"{manifest.state} after {duration}: {manifest.reason.message.rstrip('.')}."]
     lines += filter(None, [manifest.reason.advice])
     if manifest.node:  # only node 0 knows of the checkpoints
         return lines
-    lines.append(_loss(run, manifest))
+    lines.append(_work_lost(run, manifest))
     good = last_good(manifest.checkpoints, manifest.attempts)
     if good and good.role == "resume" and manifest.reason.kind != "diverged":
         again = f"the same guard exec --run-id {run.id} on each node."
@@ -31,16 +31,18 @@ def closing_message(run: RunFolder, manifest: Manifest) -> list[str]:
     return lines
 
 
-def _harvest(run: RunFolder, manifest: Manifest) -> str:
+def _checkpoint_count(run: RunFolder, manifest: Manifest) -> str:
     if not manifest.checkpoints:
         return "No checkpoint was seen; if it saved any, see --watch and --pattern."
     torn = sum(c.state == "torn" and c.present for c in manifest.checkpoints)
-    newest = _shown(run, manifest.checkpoints[-1].path)
-    count = plural(len(manifest.checkpoints), "checkpoint") + f", {torn} torn" * bool(torn)
+    newest = _short_path(run, manifest.checkpoints[-1].path)
+    count = plural(len(manifest.checkpoints), "checkpoint")
+    if torn:
+        count += f", {torn} torn"
     return f"{count}; the last is {newest}."
 
 
-def _loss(run: RunFolder, manifest: Manifest) -> str:
+def _work_lost(run: RunFolder, manifest: Manifest) -> str:
     good = last_good(manifest.checkpoints, manifest.attempts)
     if good is None:
         seen = "intact checkpoint is left" if manifest.checkpoints else "checkpoint was seen"
@@ -49,12 +51,14 @@ def _loss(run: RunFolder, manifest: Manifest) -> str:
     ended_s = clock.epoch_s(attempt.stopping_at or attempt.ended_at or attempt.started_at)
     lost_s = min(max(0.0, ended_s - clock.epoch_s(good.written_at)), attempt.duration_s or 0)
     step = "" if good.step is None else f", step {good.step}"
-    where = _shown(run, good.path) + " (in the store)" * (not good.present)
+    where = _short_path(run, good.path)
+    if not good.present:
+        where += " (in the store)"
     loss = f"the {format_duration(lost_s)} since is lost" if lost_s else "no work is lost"
     return f"Last good checkpoint: {where}{step}; {loss}."
 
 
-def _shown(run: RunFolder, recorded: str) -> str:
+def _short_path(run: RunFolder, recorded: str) -> str:
     path = run.resolve(recorded)
     try:
         return os.fspath(path.relative_to(Path.cwd()))

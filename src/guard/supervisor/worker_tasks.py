@@ -1,79 +1,85 @@
-"""What a helper process runs. Each job imports only what it needs, to stay small."""
+"""What each of a supervisor's workers does. workers.py starts them, through worker_main.py.
+
+Each task imports only what it needs, to keep its process small.
+"""
 
 import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from queue import SimpleQueue
+from typing import NoReturn, cast
 
 from guard.core import jsonio, procfs
-from guard.runs.messages import Message, OutputFolders, WarningMessage
-from guard.runs.run import RunFolder
-from guard.supervisor.worker import (
-    FOLLOWERS,
+from guard.runs.messages import (
+    MESSAGE_FD,
     Diverged,
     Finished,
     Idle,
     ManifestPatch,
+    Message,
     MetricsLogged,
+    OutputFolders,
+    WarningMessage,
     WorkerArgs,
+    WorkerOrder,
 )
+from guard.runs.run import RunFolder
 
-_TO_GUARD = 3  # not stdout, which libraries print to
+Task = Callable[[RunFolder, WorkerArgs], None]
+
 _sending = threading.Lock()
 
 
-def _send(notice: object) -> None:
-    with _sending, suppress(BrokenPipeError), open(_TO_GUARD, "wb", closefd=False) as guard:
-        guard.write(jsonio.encode(notice))
+def serve(name: str, task: Task) -> NoReturn:
+    """Read the worker's arguments from the supervisor, run the task, and exit."""
+    os.set_inheritable(MESSAGE_FD, False)
+    args = jsonio.decode(sys.stdin.buffer.readline(), WorkerArgs)
+    try:
+        task(RunFolder(Path(args.run)), args)
+        _send(Finished())
+    except Exception as error:
+        text = f"guard's work on {name} failed ({error!r}). The run is not affected."
+        _send(WarningMessage(f"helper:{name}", text, traceback.format_exc()))
+    os._exit(0)
 
 
-def _obey(orders: dict[str, Callable[[], None]]) -> None:
-    def listen() -> None:
-        for line in sys.stdin.buffer:
-            if action := orders.get(jsonio.decode(line, str)):
-                action()
-        os.killpg(0, signal.SIGKILL)  # guard is gone, and the keeper writes the records now
-
-    threading.Thread(target=listen, daemon=True).start()
-
-
-def _provenance(run: RunFolder, brief: WorkerArgs) -> None:
+def capture_provenance(run: RunFolder, args: WorkerArgs) -> None:
     from guard.provenance.capture import capture
     from guard.provenance.startup import CaptureRequest
 
     _obey({})
-    for fields in capture(run, jsonio.from_plain(brief.details, CaptureRequest), _send):
+    for fields in capture(run, jsonio.from_plain(args.details, CaptureRequest), _send):
         _send(ManifestPatch(fields))
 
 
-def _checkpoints(run: RunFolder, brief: WorkerArgs) -> None:
+def track_checkpoints_and_metrics(run: RunFolder, args: WorkerArgs) -> None:
     from guard.checkpoints.tracker import Tracker
     from guard.metrics.collector import Collector
 
-    def pids() -> list[int]:
-        parent = brief.keeper_pid if procfs.running(brief.keeper_pid) else os.getppid()
+    def tree_pids() -> list[int]:
+        parent = args.keeper_pid if procfs.running(args.keeper_pid) else os.getppid()
         return procfs.descendants(*(set(procfs.children(parent)) - {os.getpid()}))
 
-    def notify(notice: Message) -> None:
-        if isinstance(notice, OutputFolders):
-            folders[:] = notice.folders
-        _send(notice)
+    def notify(message: Message) -> None:
+        if isinstance(message, OutputFolders):
+            folders[:] = message.folders
+        _send(message)
 
     folders: list[str] = []
-    tracker = Tracker(run, brief.manifest, pids=pids, notify=notify)
+    tracker = Tracker(run, args.manifest, pids=tree_pids, notify=notify)
     collector = Collector(
         run,
-        brief.manifest,
+        args.manifest,
         folders=folders.copy,
         on_metrics=lambda metrics: _send(MetricsLogged(metrics)),
-        on_diverged=lambda message: _send(Diverged(message)),
-        on_warning=lambda kind, message: _send(WarningMessage(kind, message)),
+        on_diverged=lambda text: _send(Diverged(text)),
+        on_warning=lambda kind, text: _send(WarningMessage(kind, text)),
     )
     _obey({"hurry": tracker.hurry, "finish": tracker.finish})
     collecting = threading.Thread(target=collector.run, daemon=True)
@@ -83,57 +89,62 @@ def _checkpoints(run: RunFolder, brief: WorkerArgs) -> None:
     collecting.join()
 
 
-def _storing(run: RunFolder, brief: WorkerArgs) -> None:
+def store_checkpoints(run: RunFolder, args: WorkerArgs) -> None:
     from guard.checkpoints.retention import Retention
 
     def finish() -> None:
         try:
-            keeping.run_ended()  # at once, since it may cancel a copy that is under way
+            retention.run_ended()  # at once, since it may cancel a copy that is under way
         finally:
             orders.put("finish")
 
-    keeping = Retention(run, brief.manifest, _send)
-    orders: SimpleQueue[str] = SimpleQueue()
-    _obey({"finish": finish} | {o: partial(orders.put, o) for o in ("look", "mark", "leave")})
+    retention = Retention(run, args.manifest, _send)
+    orders: SimpleQueue[WorkerOrder] = SimpleQueue()
+    queued: tuple[WorkerOrder, ...] = ("look", "mark", "leave")
+    _obey({"finish": finish, **{order: partial(orders.put, order) for order in queued}})
     while (order := orders.get()) == "look":
-        keeping.catch_up()
+        retention.catch_up()
         _send(Idle())
     if order == "finish":
-        keeping.catch_up()
+        retention.catch_up()
     if order != "leave":
-        keeping.mark_ledger()
+        retention.mark_ledger()
 
 
-def _neighbours(run: RunFolder, brief: WorkerArgs) -> None:
+def finish_lost_runs(run: RunFolder, args: WorkerArgs) -> None:
+    """Finish the record of each lost run in the same runs folder."""
     from guard.supervisor.recovery import finish_all_lost
 
     _obey({})
     finish_all_lost(run.runs_dir)
 
 
-def _follow(option: str, run: RunFolder, brief: WorkerArgs) -> None:
-    ended = threading.Event()
-    _obey({"finish": ended.set})
-    follower = import_module(FOLLOWERS[option])
-    follower.follow(run, brief.manifest, brief.details, ended=ended, notify=_send)
+def upload_with(follow: Callable[..., None]) -> Task:
+    """A task that sends a live run elsewhere, as --push and --wandb do.
+
+    `follow` reads the run's folder, and returns soon after `ended` says that the record is final.
+    """
+
+    def upload(run: RunFolder, args: WorkerArgs) -> None:
+        ended = threading.Event()
+        _obey({"finish": ended.set})
+        follow(run, args.manifest, args.details, ended=ended, notify=_send)
+
+    return upload
 
 
-_JOBS: dict[str, Callable[[RunFolder, WorkerArgs], None]] = {
-    **{option: partial(_follow, option) for option in FOLLOWERS},
-    "provenance": _provenance,
-    "checkpoints": _checkpoints,
-    "storing": _storing,
-    "neighbours": _neighbours,
-}
+def _send(message: Message) -> None:
+    with _sending, suppress(BrokenPipeError), open(MESSAGE_FD, "wb", closefd=False) as pipe:
+        pipe.write(jsonio.encode(message))
 
 
-def main(name: str) -> None:
-    os.set_inheritable(_TO_GUARD, False)
-    brief = jsonio.decode(sys.stdin.buffer.readline(), WorkerArgs)
-    try:
-        _JOBS[name](RunFolder(Path(brief.run)), brief)
-        _send(Finished())
-    except Exception as error:
-        message = f"guard's work on {name} failed ({error!r}). The run is not affected."
-        _send(WarningMessage(f"helper:{name}", message))
-    os._exit(0)
+def _obey(actions: dict[WorkerOrder, Callable[[], None]]) -> None:
+    """Carry out the supervisor's orders on a thread, and die when the supervisor does."""
+
+    def listen() -> None:
+        for line in sys.stdin.buffer:
+            if action := actions.get(cast(WorkerOrder, jsonio.decode(line, str))):
+                action()
+        os.killpg(0, signal.SIGKILL)  # the keeper writes the records from now on
+
+    threading.Thread(target=listen, daemon=True).start()

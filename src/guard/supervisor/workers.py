@@ -1,172 +1,233 @@
-"""A run's helpers, and what they tell it."""
+"""Starting a run's worker processes, giving them orders, and replacing those that die.
+
+Slow work has processes of its own, at nice 10. A thread would not do: one at low priority holds
+the GIL while it waits for a core, and so delayed the loop by 0.4 s. worker_tasks.py has the code
+that they run, and runs/messages.py the protocol.
+"""
 
 import os
+import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any
 
 from guard.checkpoints.retention_rules import worth_storing
-from guard.core.text import plural
-from guard.runs.messages import CheckpointRecorded, CheckpointsStored, WarningMessage, WorldSize
+from guard.core import jsonio, procfs
+from guard.process.tree import Tree
+from guard.process.worker import WorkerName, worker_command
+from guard.runs.messages import MESSAGE_FD, Finished, Message, WorkerArgs, WorkerOrder
+from guard.runs.records import Checkpoint
+from guard.supervisor.messages import Post, WorkerEnded
 from guard.supervisor.recorder import LiveRecord
-from guard.supervisor.start import Started
-from guard.supervisor.worker import (
-    FOLLOWERS,
-    Idle,
-    ManifestPatch,
-    MetricsLogged,
-    Worker,
-    WorkerArgs,
-    WorkerEnded,
-)
+from guard.supervisor.start import StartedAttempt
 
+_NICE = 10
 _MAX_RESTARTS = 5
-_STORER_LINGERS_S = 5.0  # it holds numpy and its buffers, so it does not stay between saves
+_STORER_IDLE_S = 5.0  # it holds numpy and its buffers, so it does not stay between saves
+
+# These send the run elsewhere, and so finish after its record has. Each is named as its option.
+_UPLOADERS: tuple[WorkerName, ...] = ("push", "wandb")
+
+
+class Worker:
+    """One worker process. It ends when its work is done, or as soon as the supervisor does."""
+
+    def __init__(
+        self, name: WorkerName, args: WorkerArgs, environment: Mapping[str, str], post: Post
+    ) -> None:
+        self.last_order: WorkerOrder | None = None
+        self._unsent: SimpleQueue[WorkerArgs | WorkerOrder | None] = SimpleQueue()
+        (their_input, to_worker), (from_worker, their_output) = os.pipe(), os.pipe()
+        # It inherits guard's blocked signals, and so outlives a SIGTERM sent to the whole job.
+        self.pid = os.posix_spawn(
+            sys.executable,
+            worker_command(name),
+            environment,
+            file_actions=[
+                (os.POSIX_SPAWN_DUP2, their_input, 0),
+                (os.POSIX_SPAWN_DUP2, their_output, MESSAGE_FD),
+                (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
+                (os.POSIX_SPAWN_DUP2, 1, 2),
+            ],
+            setpgroup=0,
+        )
+        self._stat = procfs.stat(self.pid)
+        with suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, self.pid, max(_NICE, os.nice(0)))
+        os.close(their_input)
+        os.close(their_output)
+        self._unsent.put(args)
+        threading.Thread(target=self._send, args=(to_worker,), daemon=True).start()
+        threading.Thread(target=self._receive, args=(from_worker, post), daemon=True).start()
+
+    def tell(self, order: WorkerOrder) -> None:
+        self.last_order = order
+        self._unsent.put(order)
+
+    def kill(self) -> None:
+        if self._stat and procfs.running(self.pid, self._stat.start_ticks):
+            Tree(lambda: [self.pid]).kill()
+
+    def _send(self, descriptor: int) -> None:
+        with suppress(OSError), open(descriptor, "wb") as pipe:
+            while (line := self._unsent.get()) is not None:
+                pipe.write(jsonio.encode(line))
+                pipe.flush()
+
+    def _receive(self, descriptor: int, post: Post) -> None:
+        any_message: Any = Message
+        message = None
+        with open(descriptor, "rb") as pipe:
+            for line in pipe:
+                with suppress(ValueError):  # from a later release
+                    post(message := jsonio.decode(line, any_message))
+        self._unsent.put(None)
+        with suppress(ChildProcessError):
+            os.waitpid(self.pid, 0)
+        post(WorkerEnded(self.pid, isinstance(message, Finished)))
 
 
 class Workers:
-    """The tracker lasts as long as the run; the storer comes when there is something to store."""
+    """All of an attempt's workers. Only the loop's thread calls this.
 
-    def __init__(
-        self, run: Started, live_record: LiveRecord, post: Callable[[object], None]
-    ) -> None:
-        self._run, self._live_record, self._post = run, live_record, post
+    The tracker ("checkpoints") and the uploaders last as long as the attempt. The storer
+    ("storing") runs while there is something to store. "provenance" and "neighbours", which
+    finishes the records of lost runs nearby, work once at the start.
+    """
+
+    def __init__(self, run: StartedAttempt, record: LiveRecord, post: Post) -> None:
+        self._run, self._record, self._post = run, record, post
         self._keep = run.job.settings.keep
-        self._working: dict[str, Worker] = {}
-        self._tracker_orders: list[str] = []
+        self._running: dict[WorkerName, Worker] = {}
+        self._tracker_orders: list[WorkerOrder] = []  # to repeat to a replacement
         self._restarts_left = _MAX_RESTARTS
         self._storer_idle_since_s: float | None = None
-        self._needs_last_look = self._news_to_store = self._keep != "none" and bool(run.job.run)
+        self._unstored = False  # there are checkpoints that the storer has not been told of
+        self._storer_must_finish = False  # it has yet to do its work at the attempt's end
         self._ending = False
         self.keep_old_copies = False  # after a divergence, the newest checkpoint is not the best
         if run.job.joins:  # node 0 does all of this, for the whole run
-            self._needs_last_look = self._news_to_store = False
             return
         self._start("checkpoints")
         if run.job.run is None:  # a run's provenance is that of its first attempt
             self._start("provenance", run.provenance)
         self._start("neighbours")
-        for option in FOLLOWERS:
-            if value := run.job.settings.value(option):
-                self._start(option, value)
-        self._store()
+        for name in _UPLOADERS:
+            if target := run.job.settings.value(name):
+                self._start(name, target)
+        if run.job.run and self._keep != "none":  # an earlier attempt may have left some unstored
+            self._request_storing()
 
     @property
-    def busy(self) -> bool:
-        """Whether the record has yet to get some of their work."""
-        return any(job not in FOLLOWERS for job in self._working)
+    def recording(self) -> bool:
+        """Whether a worker is still running whose results belong in the record."""
+        return any(name not in _UPLOADERS for name in self._running)
 
     @property
-    def following(self) -> bool:
-        return any(job in FOLLOWERS for job in self._working)
-
-    def finish_followers(self) -> None:
-        for job in FOLLOWERS.keys() & self._working.keys():
-            self._working[job].tell("finish")
+    def uploading(self) -> bool:
+        return any(name in _UPLOADERS for name in self._running)
 
     def hurry(self) -> None:
+        """A stop is near, so have new checkpoints recorded without the usual delay."""
         self._tell_tracker("hurry")
 
-    def finish(self) -> None:
+    def finish_recording(self) -> None:
+        """The tree has ended: scan for checkpoints once more, and then store them."""
         self._ending = True
         self._tell_tracker("finish")
-        self._store()
+        self._instruct_storer()
 
-    def dismiss(self, only: str | None = None) -> None:
-        for job in [job for job in self._working if only in (None, job)]:
-            self._working.pop(job).kill()
+    def finish_uploading(self) -> None:
+        """The record is final."""
+        for name, worker in self._running.items():
+            if name in _UPLOADERS:
+                worker.tell("finish")
+
+    def kill(self, only: WorkerName | None = None) -> None:
+        for name in [name for name in self._running if only in (None, name)]:
+            self._running.pop(name).kill()
 
     def each_second(self) -> None:
         idle_since_s = self._storer_idle_since_s
-        if idle_since_s and time.monotonic() - idle_since_s > _STORER_LINGERS_S:
+        if idle_since_s and time.monotonic() - idle_since_s > _STORER_IDLE_S:
             self._storer_idle_since_s = None
-            self._working["storing"].tell("leave")
+            self._running["storing"].tell("leave")
 
-    def hear(self, message: object) -> None:
-        match message:
-            case CheckpointRecorded(checkpoint):
-                self._live_record.checkpoint(checkpoint)
-                if checkpoint.present and worth_storing(checkpoint, self._keep):
-                    self._needs_last_look = self._news_to_store = True
-                    self._store()
-            case CheckpointsStored(numbers, skipped):
-                self._live_record.stored(numbers)
-                if skipped:
-                    count = plural(len(skipped), "checkpoint")
-                    text = f"{count} came faster than guard could store: {_span(skipped)}"
-                    self._live_record.event("skipped", text)
-            case Idle() if "storing" in self._working:
-                self._storer_idle_since_s = time.monotonic()
-                self._store()
-            case ManifestPatch(fields):
-                self._live_record.patch(fields)
-            case WorldSize(world_size):
-                self._live_record.update(world_size=world_size)
-            case MetricsLogged(metrics):
-                self._live_record.metrics(metrics)
-            case WarningMessage(kind, text):
-                self._live_record.warn(kind, text)
-            case WorkerEnded(helper, finished) if self._working.get(helper.job) is helper:
-                self._on_ended(helper, finished)
+    def on_checkpoint(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.present and worth_storing(checkpoint, self._keep):
+            self._request_storing()
 
-    def _on_ended(self, helper: Worker, finished: bool) -> None:
-        del self._working[helper.job]
-        self._run.keeper.not_ours.discard(helper.pid)
-        if helper.job == "storing":
+    def on_storer_idle(self) -> None:
+        if "storing" in self._running:
+            self._storer_idle_since_s = time.monotonic()
+            self._instruct_storer()
+
+    def on_ended(self, pid: int, finished: bool) -> None:
+        name = next((name for name, worker in self._running.items() if worker.pid == pid), None)
+        if name is None:  # it was killed on purpose
+            return
+        del self._running[name]
+        self._run.keeper.excluded_pids.discard(pid)
+        if name == "storing":
             self._storer_idle_since_s = None
         if not finished:
-            self._replace(helper.job)
-        self._store()
+            self._replace(name)
+        self._instruct_storer()
 
-    def _replace(self, job: str) -> None:
-        again = job in ("checkpoints", "storing") and self._restarts_left > 0
+    def _replace(self, name: WorkerName) -> None:
+        again = name in ("checkpoints", "storing") and self._restarts_left > 0
         outcome = "It is started again." if again else "The record will lack some of its work."
-        self._live_record.warn(f"helper:{job}", f"guard's {job} helper died. {outcome}")
-        self._restarts_left -= again
-        if again and job == "storing":
-            self._needs_last_look = self._news_to_store = True
-        elif again and (tracker := self._start(job)):
+        self._record.warn(f"helper:{name}", f"guard's {name} helper died. {outcome}")
+        if not again:
+            return
+        self._restarts_left -= 1
+        if name == "storing":
+            self._request_storing()
+        elif tracker := self._start(name):
             for order in self._tracker_orders:
                 tracker.tell(order)
 
-    def _store(self) -> None:
-        """Give the storer its next order, if there is one and it can take it."""
-        storer = self._working.get("storing")
+    def _request_storing(self) -> None:
+        self._unstored = self._storer_must_finish = True
+        self._instruct_storer()
+
+    def _instruct_storer(self) -> None:
+        """Give the storer its next order, if there is one and it is free to take it."""
+        storer = self._running.get("storing")
+        order: WorkerOrder
         if self._ending:
-            if "checkpoints" in self._working or not self._needs_last_look:
+            if "checkpoints" in self._running or not self._storer_must_finish:
                 return
-            order = "mark" if self.keep_old_copies else "finish"
             if storer and storer.last_order == "leave":
-                return  # its end brings us back here
-            self._needs_last_look = False
-        elif self._news_to_store and not self.keep_old_copies:
+                return  # this is called again when it has left
+            order = "mark" if self.keep_old_copies else "finish"
+            self._storer_must_finish = False
+        elif self._unstored and not self.keep_old_copies:
             if storer and self._storer_idle_since_s is None:
                 return
             order = "look"
         else:
             return
-        self._news_to_store, self._storer_idle_since_s = False, None
+        self._unstored, self._storer_idle_since_s = False, None
         if storer := storer or self._start("storing"):
             storer.tell(order)
 
-    def _tell_tracker(self, order: str) -> None:
+    def _tell_tracker(self, order: WorkerOrder) -> None:
         self._tracker_orders.append(order)
-        if tracker := self._working.get("checkpoints"):
+        if tracker := self._running.get("checkpoints"):
             tracker.tell(order)
 
-    def _start(self, job: str, details: object = None) -> Worker | None:
+    def _start(self, name: WorkerName, details: object = None) -> Worker | None:
         run = self._run
-        brief = WorkerArgs(
-            os.fspath(run.folder.path), self._live_record.manifest, run.keeper.pid, details
-        )
+        args = WorkerArgs(str(run.folder.path), self._record.manifest, run.keeper.pid, details)
         try:
-            helper = self._working[job] = Worker(job, brief, run.job.environment, self._post)
+            worker = self._running[name] = Worker(name, args, run.job.environment, self._post)
         except OSError as error:
-            message = f"cannot start guard's {job} helper ({error.strerror}). The run carries on."
-            self._live_record.warn(f"helper:{job}", message)
+            message = f"cannot start guard's {name} helper ({error.strerror}). The run carries on."
+            self._record.warn(f"helper:{name}", message)
             return None
-        run.keeper.not_ours.add(helper.pid)
-        return helper
-
-
-def _span(numbers: list[int]) -> str:
-    return f"number {numbers[0]}" + f" to {numbers[-1]}" * (len(numbers) > 1)
+        run.keeper.excluded_pids.add(worker.pid)
+        return worker

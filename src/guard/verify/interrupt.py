@@ -14,7 +14,7 @@ from guard.metrics.history import read_all
 from guard.runs.checkpoints import files_of, read_checkpoints, recorded_checkpoints
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
-from guard.supervisor.control import Reply
+from guard.supervisor.messages import Reply
 from guard.supervisor.session import Session
 from guard.verify.findings import ResumeCheck, VerifyReport
 

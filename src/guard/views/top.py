@@ -88,8 +88,8 @@ class TopSampler:
             limits=self._limits,
             cards=self._cards.latest,
             gpu_problem="the GPU driver does not answer"
-            if self._cards.hung
-            else self._cards.problem,
+            if self._cards.reading.hung
+            else self._cards.reading.problem,
             live=live,
             ended=[view for view in reversed(views) if not view.live][:_ENDED_RUNS],
             queued=[entry for entry in entries if entry.start is None],

@@ -1,0 +1,17 @@
+"""A run's policies, asked in turn as the supervisor's loop asks them."""
+
+from msgspec.structs import replace
+
+from guard.policy.decide import policies
+from guard.policy.readings import Decision
+
+
+class AllPolicies:
+    def __init__(self, limits):
+        self._policies = policies(limits).values()
+
+    def decide(self, readings, now_s, *, stopping=False):
+        decision = Decision()
+        for policy in self._policies:
+            policy.decide(replace(readings, stopping=stopping), now_s, decision)
+        return decision
