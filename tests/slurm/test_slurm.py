@@ -223,14 +223,14 @@ def test_every_way_to_start_a_run_stops_by_slurms_clock(project, slurm, command)
     project.guard("exec", "--name=r", *RESUME_ARGS, train, expect=3)
     project.write("hold-2")
     slurm.enter()
-    slurm.set(batch=0, left_s=98)
+    slurm.set(batch=0, left_s=38 if command == "calibrate" else 98)
     arguments = {
         "eval": ["r", train, "--out={output_dir}"],
         "calibrate": [train, "--out={output_dir}", "--seed={batch_size}"],
     }.get(command, ["r"])
     guard = project.start(command, *arguments, stderr=subprocess.PIPE, text=True)
     project.wait_file("holding")
-    slurm.set(left_s=80)
+    slurm.set(left_s=20 if command == "calibrate" else 80)  # a trial has no grace to leave time for
     guard.communicate()
     assert guard.returncode == 128 + signal.SIGTERM
     assert slurm.requeues == []

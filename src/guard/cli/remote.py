@@ -20,8 +20,8 @@ from guard.launch.fetch import checkpoint_to_pull, take_over_run
 from guard.remotes.pull import all_checkpoints, pull_run
 from guard.remotes.push import push_run
 from guard.remotes.remote import Remote
+from guard.runs.addresses import is_name
 from guard.runs.lookup import find_run
-from guard.runs.options import is_name
 from guard.runs.pick import split_pick
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder

@@ -1,1 +1,1 @@
-"""Every way to start a run: exec, resume, restart, branch and eval."""
+"""Starting runs. Every command goes through run_job.py, whose steps are the other files here."""

@@ -22,7 +22,7 @@ from guard.core.progress import OnProgress
 from guard.core.text import plural
 from guard.launch import restore
 from guard.launch.lock import locked_run
-from guard.launch.overwrite_check import WAYS_OUT, Risk, places_of, put_back_promise
+from guard.launch.overwrite_check import REDIRECTION_ADVICE, Risk, describe_backup, places_of
 from guard.launch.selection import differing_files, is_stored
 from guard.policy.limits import least_free_bytes, limits_from
 from guard.runs.checkpoints import recorded_checkpoints
@@ -40,9 +40,8 @@ from guard.supervisor.session import Session
 
 class _Backup(Struct):
     checkpoints: list[Checkpoint]
-    writers: list[str] = field(
-        default=[], name="guests"
-    )  # the folders of the runs that write there
+    # The folders of the runs that write in the checkpoints' place.
+    writers: list[str] = field(default=[], name="guests")
 
 
 @contextmanager
@@ -68,7 +67,7 @@ def backed_up(session: Session, job: Job, at_risk: Sequence[Risk]) -> Iterator[N
             places = ", ".join(map(shown, places_of(at_risk)))
             commands = (restore_backup_command(risk.run) for risk in at_risk)
             session.console.warn(
-                f"this may write to {places}, so {put_back_promise(at_risk)}.",
+                f"this may write to {places}, so {describe_backup(at_risk)}.",
                 *(f"If guard is killed, run: {command}" for command in commands),
             )
         for risk in at_risk:
@@ -88,7 +87,10 @@ def restore_backup_command(run: RunFolder) -> str:
 
 
 def restore_backup(session: Session, run: RunFolder) -> None:
-    """Put back any checkpoints that are due. The caller has `locked_run`. Raises GuardError."""
+    """Put back the run's backed-up checkpoints, if any. Call it inside `locked_run`.
+
+    Raises GuardError.
+    """
     if not has_pending_backup(run):
         return
     backup = _read_backup(run)
@@ -110,20 +112,21 @@ def restore_backup(session: Session, run: RunFolder) -> None:
 
 
 def _store(session: Session, risk: Risk, job: Job) -> None:
+    """Copy the checkpoints to the store, and list them in the backup file."""
     run, stored = risk.run, []
     store = Store(run.runs_dir, min_free_bytes=least_free_disk_bytes(job))
     _write_backup(run, _Backup([]))  # so that the holds are released, even if this is cut short
     with session.progress() as on_progress:
         for checkpoint in risk.checkpoints:
             if is_stored(run, checkpoint) and differing_files(run, checkpoint, on_progress):
-                continue  # displaced before now, and not by this
+                continue  # overwritten before now, and not by this job
             try:
                 store.store_checkpoint(run, checkpoint, "branch", on_progress=on_progress)
             except ChangedError:
                 continue  # likewise
             except (StoreError, OSError) as error:
                 message = f"cannot store the checkpoints of {run.id}: {error}"
-                raise GuardError(f"{message}\n{WAYS_OUT}") from None
+                raise GuardError(f"{message}\n{REDIRECTION_ADVICE}") from None
             stored.append(checkpoint)
     _write_backup(run, _Backup(stored))
 

@@ -1,4 +1,4 @@
-"""New runs that start from another's checkpoint: branches and evaluations."""
+"""`guard branch` and `guard eval`: new runs that start from another run's checkpoint."""
 
 import os
 import re
@@ -65,7 +65,7 @@ def branch_plan(
     *,
     in_place: bool,
 ) -> Iterator[OutputPlan]:
-    """The parent's command with `arguments` added, under its settings but for `flags`."""
+    """Plan a branch: the parent's command and settings, with `arguments` and `flags` added."""
     run, manifest = origin.run, origin.run.read_manifest()
     flags = {"name": f"{manifest.name}-branch", **flags}  # or the parent's name would mean this run
     job = recorded_job(run, flags, secrets, without=["config"])
@@ -98,22 +98,22 @@ def run_branch(
 def eval_plan(
     origin: BranchPoint, command: list[str], flags: Mapping[str, RawValue], *, in_place: bool
 ) -> Iterator[OutputPlan]:
-    """`command` is run where it is typed, with the run's interpreter and its limits on the machine.
+    """Plan an evaluation: `command`, run here with the parent's interpreter and resource limits.
 
-    The run's config is in a JSON file, which GUARD_CONFIG and {config} name.
+    The parent's config is in a JSON file, whose path is in GUARD_CONFIG and replaces {config}.
     """
     run, manifest = origin.run, origin.run.read_manifest()
     with tempfile.TemporaryDirectory(prefix="guard-") as folder:
         config = Path(folder, "config.json")
         config.write_bytes(jsonio.encode(_without_secrets(manifest.config), pretty=True))
-        options = _inherited(manifest) | dict(flags) | {"runs-dir": str(run.runs_dir)}
+        options = _inherited_options(manifest) | dict(flags) | {"runs-dir": str(run.runs_dir)}
         options["config"] = [str(config), *flags.get("config", ())]
         job = Job(
             command=[re.sub(_CONFIG, lambda _: str(config), word) for word in command],
             settings=Settings(options, Path.cwd()),
             environment={**os.environ, "GUARD_CONFIG": str(config)},
         )
-        # Those of a settings file are meant for the training script.
+        # A settings file's --resume-args and --output-args are meant for the training script.
         resume_args = job.settings.resume_args if "resume-args" in flags else []
         output_args = job.settings.output_args if "output-args" in flags else []
         job = origin.start(
@@ -138,7 +138,7 @@ def run_eval(session: Session, origin: BranchPoint, plan: OutputPlan) -> "Outcom
     return outcome
 
 
-def _inherited(manifest: Manifest) -> dict[str, RawValue]:
+def _inherited_options(manifest: Manifest) -> dict[str, RawValue]:
     options = {n: v for n, v in manifest.options.items() if re.fullmatch(_MACHINE_LIMITS, n)}
     python = manifest.env.python
     return options | ({"python": python} if python and os.access(python, os.X_OK) else {})

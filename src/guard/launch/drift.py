@@ -1,4 +1,4 @@
-"""How a run's code, packages and data differ now from its record."""
+"""Warnings that a run's code, packages or data have changed since it began."""
 
 import os
 import tempfile
@@ -24,24 +24,24 @@ _MAX_NAMED = 5
 
 
 def drift(run: RunFolder, job: Job, on_progress: OnProgress) -> list[str]:
-    """Warnings for `job`, which is to run the same code again."""
+    """A warning for each way in which `job` would differ from what `run` recorded."""
     manifest, warnings = run.read_manifest(), []
     with tempfile.TemporaryDirectory(prefix="guard-") as folder:
         now = RunFolder(Path(folder))  # recorded afresh, by the same rules
         now.inputs_dir.mkdir()
-        for subject, changes in (
-            ("code", _code(run, manifest, job, now)),
-            ("packages", _packages(run, manifest, job, now)),
-            ("data", _data(run, manifest, on_progress)),
+        for part, changes in (
+            ("code", _code_changes(run, manifest, job, now)),
+            ("packages", _package_changes(run, manifest, job, now)),
+            ("data", _data_changes(run, manifest, on_progress)),
         ):
             try:
                 warnings += list(changes)
             except (GuardError, OSError) as error:
-                warnings.append(f"cannot check the run's {subject} for changes: {error}")
+                warnings.append(f"cannot check the run's {part} for changes: {error}")
     return warnings
 
 
-def _code(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) -> Iterator[str]:
+def _code_changes(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) -> Iterator[str]:
     began_ns = epoch_ns(manifest.started_at) + 10**6
     if manifest.git is None:
         if (script := script_file(job.command, job.cwd)) and script.stat().st_mtime_ns > began_ns:
@@ -62,11 +62,11 @@ def _code(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) -> Itera
         yield f"the code has changed since the run began: its commit was {old}, and is {new}."
         return
     before, after = _patches(run, manifest.git.diff), _patches(now, found.git.diff)
-    told_elsewhere = {os.path.relpath(c.path, manifest.git.root) for c in request.configs}
+    configs = {os.path.relpath(c.path, manifest.git.root) for c in request.configs}
     paths = {path for path in before | after if before.get(path) != after.get(path)}
     inside_runs = os.path.relpath(run.runs_dir, manifest.git.root) + "/"
-    if edited := sorted(p for p in paths - told_elsewhere if not p.startswith(inside_runs)):
-        yield f"the code has changed since the run began: {_some(edited)}."
+    if edited := sorted(p for p in paths - configs if not p.startswith(inside_runs)):
+        yield f"the code has changed since the run began: {_first_few(edited)}."
 
 
 def _patches(run: RunFolder, diff: str | None) -> dict[str, str]:
@@ -79,14 +79,14 @@ def _patches(run: RunFolder, diff: str | None) -> dict[str, str]:
     }
 
 
-def _packages(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) -> Iterator[str]:
+def _package_changes(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) -> Iterator[str]:
     before, after = manifest.env, Environment()
     if not (before.python and before.packages):
         return
     python = job.python() or before.python
     if not os.access(python, os.X_OK):
         python = python_of(job.command, job.cwd) or python
-    with _variables(job.environment):  # PYTHONPATH decides what the interpreter finds
+    with _added_to_environ(job.environment):  # PYTHONPATH decides what the interpreter finds
         environment.add_python(after, now, python, job.cwd, 0, Redactor())
     if (python, after.python_version) != (before.python, before.python_version):
         yield (
@@ -100,11 +100,11 @@ def _packages(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) -> I
         if old.get(name) != new.get(name)
     ]
     if changes:
-        yield f"packages have changed since the run began: {_some(changes)}."
+        yield f"packages have changed since the run began: {_first_few(changes)}."
 
 
 @contextmanager
-def _variables(variables: Mapping[str, str]) -> Iterator[None]:
+def _added_to_environ(variables: Mapping[str, str]) -> Iterator[None]:
     added = variables.keys() - os.environ.keys()
     os.environ.update({name: variables[name] for name in added})
     try:
@@ -115,14 +115,15 @@ def _variables(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def _versions(run: RunFolder, listing: str) -> dict[str, str]:
+    """Each package's version, from a recorded `packages.txt`."""
     lines = run.resolve(listing).read_text(errors="replace").splitlines()
     return {name: version for name, _, version in (line.partition("==") for line in lines)}
 
 
-def _data(run: RunFolder, manifest: Manifest, on_progress: OnProgress) -> Iterator[str]:
-    def notify(notice: Message) -> None:
-        if isinstance(notice, Progress):
-            on_progress(notice.label, notice.done_bytes, notice.total_bytes)
+def _data_changes(run: RunFolder, manifest: Manifest, on_progress: OnProgress) -> Iterator[str]:
+    def notify(message: Message) -> None:
+        if isinstance(message, Progress):
+            on_progress(message.label, message.done_bytes, message.total_bytes)
 
     for entry in manifest.inputs:
         if entry.kind == "data" and entry.sha256:
@@ -132,6 +133,6 @@ def _data(run: RunFolder, manifest: Manifest, on_progress: OnProgress) -> Iterat
                 yield f"the data {shown(entry.path)} has changed since the run began{why}."
 
 
-def _some(items: list[str]) -> str:
-    more = len(items) - _MAX_NAMED
-    return ", ".join(items[:_MAX_NAMED]) + f", and {more:,} more" * (more > 0)
+def _first_few(items: list[str]) -> str:
+    named, more = ", ".join(items[:_MAX_NAMED]), len(items) - _MAX_NAMED
+    return f"{named}, and {more:,} more" if more > 0 else named

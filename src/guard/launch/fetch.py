@@ -1,4 +1,4 @@
-"""Fetching a run that is not here, for a command that names it, and taking over a pulled one."""
+"""Pulling a run from a remote when a command names it, and taking over a pulled live run."""
 
 import os
 import shlex
@@ -27,8 +27,6 @@ from guard.runs.run import RunFolder, liveness
 from guard.runs.settings import Settings
 from guard.runs.writer import RunWriter
 
-Say = Callable[[str], None]
-
 _SILENCE_S = 5 * RECORD_EVERY_S  # after which a mirrored run is taken for lost
 
 
@@ -36,27 +34,27 @@ def fetch_run(
     settings: Settings,
     runs_dir: Path,
     reference: str | None,
-    say: Say,
+    warn: Callable[[str], None],
     on_progress: OnProgress = no_progress,
 ) -> None:
-    """See that the run and checkpoint of RUN or RUN@PICK are here, if a remote has them.
+    """Pull the run and checkpoint that RUN or RUN@PICK names, if they are missing here.
 
-    With no remote to ask it does nothing, and leaves the command to say what is missing.
+    With no remote to ask it does nothing, and the command reports what is missing.
     """
     name, pick = split_pick(reference)
-    run = _here(runs_dir, reference) or _here(runs_dir, name)
-    pull = partial(_pull, settings, runs_dir, pick, say, on_progress)
+    run = _find_local(runs_dir, reference) or _find_local(runs_dir, name)
+    pull = partial(_pull, settings, runs_dir, pick, warn, on_progress)
     if run is None and name and (remote := settings.default_remote):
         try:
             pull(name, Remote(settings.remote_address(remote), remote))
         except NoSuchRunError as error:
             raise GuardError(f"no run {name!r} in {runs_dir}, nor on {error}") from None
     elif run and (origin := relocate.read_origin(run)):
-        if _may_lack(run, pick):
+        if _remote_may_have_more(run, pick):
             try:
                 pull(run.id, Remote(origin.remote, origin.remote))
             except GuardError as error:
-                say(f"warning: going by what is here, as no more could be fetched: {error}")
+                warn(f"warning: going by what is here, as no more could be fetched: {error}")
         _relocate_to_script(run, settings.cwd)
 
 
@@ -93,12 +91,11 @@ def checkpoint_to_pull(
     others = [c for c in recorded_checkpoints(run, manifest) if c.number not in numbers]
     losses = checkpoint_losses(run, offered).by_checkpoint if pick == "best" and offered else None
     pick = "last" if pick is None else pick
-    return rank(offered + others, manifest.attempts, pick, lambda c: c.number in numbers, losses)[
-        :1
-    ]
+    ranked = rank(offered + others, manifest.attempts, pick, lambda c: c.number in numbers, losses)
+    return ranked[:1]
 
 
-def take_over_run(run: RunFolder, say: Say, *, at_once: bool = False) -> None:
+def take_over_run(run: RunFolder, warn: Callable[[str], None], *, at_once: bool = False) -> None:
     """End the record of a pulled run that was live, so that it can be resumed here."""
     manifest = run.read_manifest()
     if manifest.state not in LIVE_STATES or not relocate.ran_elsewhere(run, manifest):
@@ -116,10 +113,10 @@ def take_over_run(run: RunFolder, say: Say, *, at_once: bool = False) -> None:
             f"{heard}, and may still be running.\nIf it is not: guard pull --take-over {both}"
         )
     RunWriter(run).write_manifest(close_as_lost(run, manifest))
-    say(f"{heard}, and is taken for lost.")
+    warn(f"{heard}, and is taken for lost.")
 
 
-def _here(runs_dir: Path, reference: str | None) -> RunFolder | None:
+def _find_local(runs_dir: Path, reference: str | None) -> RunFolder | None:
     try:
         return find_run(runs_dir, reference)
     except UsageError:
@@ -132,7 +129,7 @@ def _pull(
     settings: Settings,
     runs_dir: Path,
     pick: Pick | None,
-    say: Say,
+    warn: Callable[[str], None],
     on_progress: OnProgress,
     name: str,
     remote: Remote,
@@ -143,10 +140,10 @@ def _pull(
             name, remote, runs_dir, settings.cwd, choose=choose, on_progress=on_progress
         )
     if pulled.changed:
-        say(f"fetched {pulled.run_id} from {remote.name} ({format_size(pulled.received_bytes)}).")
+        warn(f"fetched {pulled.run_id} from {remote.name} ({format_size(pulled.received_bytes)}).")
 
 
-def _may_lack(run: RunFolder, pick: Pick | None) -> bool:
+def _remote_may_have_more(run: RunFolder, pick: Pick | None) -> bool:
     manifest = run.read_manifest()
     if manifest.state in LIVE_STATES:
         return relocate.ran_elsewhere(run, manifest)
@@ -155,13 +152,13 @@ def _may_lack(run: RunFolder, pick: Pick | None) -> bool:
 
 
 def _relocate_to_script(run: RunFolder, cwd: Path) -> None:
-    """A run that was pulled from some other directory moves to the one that has its script."""
+    """Rebase a pulled run's paths on `cwd`, if more of its command's files are found that way."""
     manifest = run.read_manifest()
     if relocate.ran_elsewhere(run, manifest):
         here = relocate.with_moved_paths(manifest, relocate.path_moves(manifest, cwd))
-        if _files_named(here) > _files_named(manifest):
+        if _existing_files_in_command(here) > _existing_files_in_command(manifest):
             RunWriter(run).write_manifest(here)
 
 
-def _files_named(manifest: Manifest) -> int:
+def _existing_files_in_command(manifest: Manifest) -> int:
     return sum(os.path.isfile(os.path.join(manifest.cwd, word)) for word in manifest.command)

@@ -1,7 +1,7 @@
 """Rebuilding a run's job from its record: its command, settings, variables, configs and secrets.
 
-The record has a marker wherever a secret was. Each is filled in again, and a marker is never run.
-Whatever could not be as it was is in the job's `warnings`.
+The record has a redaction marker wherever a secret was. Each is filled in again, and no command
+runs with a marker in it. What cannot be restored is in the job's `warnings`.
 """
 
 import os
@@ -28,25 +28,28 @@ from guard.runs.run import RunFolder
 from guard.runs.settings import RawValue, Settings
 from guard.supervisor.job import Job
 
-Values = dict[str, list[str]]  # by key: one for each of its markers, and the last for the rest
+# Secrets by key: a value for each of the key's markers in turn. The last serves any further ones.
+Values = dict[str, list[str]]
 
 # These belong to a shell or to one launch, and would be wrong in another.
-_PASSING_VARIABLES = r"PATH|VIRTUAL_ENV|CONDA_.*|MASTER_.*|.*RANK|WORLD_SIZE|SLURM_.*|WANDB_SERVICE"
+_TRANSIENT_VARIABLES = (
+    r"PATH|VIRTUAL_ENV|CONDA_.*|MASTER_.*|.*RANK|WORLD_SIZE|SLURM_.*|WANDB_SERVICE"
+)
 
 
 class Secrets:
-    """Values for a record's markers: from `--secret KEY=VALUE`, or else from the environment."""
+    """Values for a record's redacted secrets: from `--secret KEY=VALUE`, or the environment."""
 
-    def __init__(self, typed: Iterable[str] = ()) -> None:
+    def __init__(self, raw: Iterable[str] = ()) -> None:
         self._given: Values = defaultdict(list)
-        for pair in typed:
+        for pair in raw:
             key, _, value = pair.partition("=")
             if not key.strip() or not value or MARKER in value:
                 raise UsageError("--secret takes KEY=VALUE")
-            self._given[_variable(key)].append(value)
+            self._given[_variable_name(key)].append(value)
 
     def values(self, key: str) -> list[str]:
-        name = _variable(key)
+        name = _variable_name(key)
         return self._given.get(name) or list(filter(None, [os.environ.get(name)]))
 
     def filled(
@@ -57,24 +60,24 @@ class Secrets:
         What was `found` in the original file comes after --secret, and before the environment.
         """
         known = {
-            key: self._given.get(_variable(key)) or (found or {}).get(key) or self.values(key)
+            key: self._given.get(_variable_name(key)) or (found or {}).get(key) or self.values(key)
             for key in keys
         }
         if missing := [key for key in known if not known[key]]:
             raise GuardError(
                 f"{where} had a secret, which guard did not record. Set "
-                f"{' and '.join(map(_variable, missing))} in the environment, or add "
+                f"{' and '.join(map(_variable_name, missing))} in the environment, or add "
                 + " ".join(f"--secret {key}=VALUE" for key in missing)
             )
         if sum(text.count(MARKER) for text in texts) != len(keys):
             raise GuardError(f"{where} has a {MARKER} that the run's record does not explain")
-        waiting, used = iter(keys), Counter[str]()
+        next_keys, used = iter(keys), Counter[str]()
 
         def fill(_: re.Match[str]) -> str:
-            key = next(waiting)
+            key = next(next_keys)
             used[key] += 1
             value = known[key][min(used[key], len(known[key])) - 1]
-            if key == _variable(key):
+            if key == _variable_name(key):
                 os.environ[key] = value  # only from there will the next record know it as secret
             return value
 
@@ -82,19 +85,19 @@ class Secrets:
 
 
 def secrets_in(text: str, *, code: bool) -> Values:
-    """What redacting `text` would take out of it."""
+    """The secrets that redaction would remove from `text`."""
     redacted, keys = Redactor().text(text, code=code)
     found: Values = defaultdict(list)
-    waiting = iter(keys)
+    next_keys = iter(keys)
     for line, masked in zip(text.split("\n"), redacted.split("\n"), strict=True):
         if line != masked:
             match = re.fullmatch("(.+?)".join(map(re.escape, masked.split(MARKER))), line)
-            for value, key in zip(match.groups() if match else (), waiting, strict=False):
+            for value, key in zip(match.groups() if match else (), next_keys, strict=False):
                 found[key].append(value)
     return found
 
 
-def _variable(key: str) -> str:
+def _variable_name(key: str) -> str:
     return re.sub(r"\W+", "_", key.strip()).strip("_").upper()
 
 
@@ -114,7 +117,7 @@ def recorded_job(
     manifest = run.read_manifest()
     if not manifest.command or not manifest.attempts or not manifest.attempts[-1].command:
         raise GuardError(f"{run.id} was not started by guard exec, so it has no command to run")
-    if is_foreign := ran_elsewhere(run, manifest):
+    if is_pulled := ran_elsewhere(run, manifest):
         manifest = _for_this_machine(manifest)
     cwd = cwd or Path(manifest.cwd)
     if not os.path.isdir(cwd):
@@ -122,11 +125,11 @@ def recorded_job(
     of_command = [r for r in manifest.redactions if r.source == "command"]
     command = secrets.filled(manifest.command, [r.key for r in of_command], "the command")
     options = {n: v for n, v in manifest.options.items() if n in OPTIONS and n not in without}
-    options |= {name: _from_here(name, typed) for name, typed in flags.items()}
-    if command[0].lower().endswith(".py") and "python" not in flags and not is_foreign:
+    options |= {name: _absolute(name, raw) for name, raw in flags.items()}
+    if command[0].lower().endswith(".py") and "python" not in flags and not is_pulled:
         options["python"] = recorded_python(manifest)
-    for name, typed in options.items():
-        if MARKER in typed:
+    for name, raw in options.items():
+        if MARKER in raw:
             raise GuardError(f"--{name} had a secret, which guard did not record; give it again")
     environment, warnings = _environment(manifest, command, cwd, secrets)
     settings = Settings(options | {"runs-dir": str(run.runs_dir)}, cwd)
@@ -160,12 +163,12 @@ def saved_configs(
             change = f"the config {shown(entry.path)} " + (
                 "has changed" if os.path.exists(entry.path) else "is gone"
             )
-            is_named = _pointing(command, job.cwd, entry.path, "") != command
+            is_named = _with_path_replaced(command, job.cwd, entry.path, "") != command
             if entry.path in wanted_now or not is_named or not _has_copy(run, entry):
                 warnings.append(f"{change} since the run began, and is taken as it is now.")
                 continue
-            copy = _usable_copy(run, manifest, entry, secrets, Path(private, str(number)))
-            command = _pointing(command, job.cwd, entry.path, str(copy))
+            copy = _copy_with_secrets(run, manifest, entry, secrets, Path(private, str(number)))
+            command = _with_path_replaced(command, job.cwd, entry.path, str(copy))
             warnings.append(f"{change}, so the run's saved copy is used.")
             if os.path.exists(entry.path):
                 warnings[-1] += f" To use it as it is now, add --config {shown(entry.path)}"
@@ -173,7 +176,7 @@ def saved_configs(
 
 
 def _for_this_machine(manifest: Manifest) -> Manifest:
-    """Without another machine's interpreter, nor the variables that name its folders and cards."""
+    """The manifest without another machine's interpreter, paths and choice of cards."""
     program, *arguments = manifest.command
     is_gone = os.path.isabs(program) and not program.endswith(".py") and not os.path.exists(program)
     variables = {
@@ -184,18 +187,18 @@ def _for_this_machine(manifest: Manifest) -> Manifest:
     return replace(
         manifest,
         command=[os.path.basename(program) if is_gone else program, *arguments],
-        options={name: typed for name, typed in manifest.options.items() if name != "python"},
+        options={name: raw for name, raw in manifest.options.items() if name != "python"},
         env=replace(manifest.env, python=None, variables=variables),
     )
 
 
-def _from_here(name: str, typed: RawValue) -> RawValue:
-    """A path that is typed now is relative to where it is typed."""
-    if isinstance(typed, list):
-        return [str(_from_here(name, item)) for item in typed]
-    on_path = name == "python" and "/" not in typed and not os.path.exists(typed)
-    is_path = OPTIONS[name].path and typed.strip() and not on_path
-    return os.path.abspath(os.path.expanduser(typed)) if is_path else typed
+def _absolute(name: str, raw: RawValue) -> RawValue:
+    """An option's value, with a path made absolute from the current directory."""
+    if isinstance(raw, list):
+        return [str(_absolute(name, item)) for item in raw]
+    on_path = name == "python" and "/" not in raw and not os.path.exists(raw)
+    is_path = OPTIONS[name].path and raw.strip() and not on_path
+    return os.path.abspath(os.path.expanduser(raw)) if is_path else raw
 
 
 def _environment(
@@ -204,7 +207,7 @@ def _environment(
     """This environment with the recorded variables that it lacks, and warnings of differences."""
     environment, warnings, restored = dict(os.environ), [], []
     for name, value in manifest.env.variables.items():
-        if re.fullmatch(_PASSING_VARIABLES, name):
+        if re.fullmatch(_TRANSIENT_VARIABLES, name):
             continue
         if MARKER in value:
             environment.update((name, secret) for secret in secrets.values(name))
@@ -234,7 +237,7 @@ def _has_copy(run: RunFolder, entry: Input) -> bool:
     return entry.copy is not None and run.resolve(entry.copy).is_file()
 
 
-def _usable_copy(
+def _copy_with_secrets(
     run: RunFolder, manifest: Manifest, entry: Input, secrets: Secrets, private: Path
 ) -> Path:
     copy = run.resolve(entry.copy or "")
@@ -252,8 +255,8 @@ def _usable_copy(
     return private / copy.name
 
 
-def _pointing(command: list[str], cwd: Path, old: str, new: str) -> list[str]:
-    """With `new` wherever the file `old` is named: alone, after = or @, or in a list."""
+def _with_path_replaced(command: list[str], cwd: Path, old: str, new: str) -> list[str]:
+    """The command, with `new` wherever it names file `old`: alone, after = or @, or in a list."""
     real = os.path.realpath(old)
 
     def swapped(piece: str) -> str:

@@ -1,4 +1,4 @@
-"""Being one of a run's other nodes: waiting for node 0 to begin an attempt, and joining it."""
+"""Starting a node other than node 0: wait for node 0 to begin an attempt, and join it."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -41,42 +41,44 @@ class JoiningNode:
 
     def __init__(self, session: Session, run: RunFolder, job: Job, layout: NodeLayout) -> None:
         self._session, self._run, self._job, self._layout = session, run, job, layout
-        job.check_runnable()  # a slip is better told now than after the wait
+        job.check_runnable()  # so that a mistyped command is reported before the wait
         if is_run(run.path) and run.read_manifest().state not in LIVE_STATES:
             refuse_unless_resumable_by_id(run, job)
-        self._leader = read_heartbeat(run, 0)
+        self._node_0 = read_heartbeat(run, 0)
 
     def first_attempt(self) -> AbstractContextManager[Job]:
         """Wait for node 0 to start. Raises GuardError if it does not."""
-        too_late = partial(_missed_it, self._run, self._leader.attempt if self._leader else 0)
-        self._leader = _await_leader(self._session, self._run, 0, too_late)
-        return _joined(self._run, self._job, self._layout, self._leader)
+        too_late = partial(
+            _ended_before_join, self._run, self._node_0.attempt if self._node_0 else 0
+        )
+        self._node_0 = _await_node_0(self._session, self._run, 0, too_late)
+        return _joined(self._run, self._job, self._layout, self._node_0)
 
     def expects_restart(self, outcome: "Outcome") -> bool:
         """Whether node 0 may restart the run after this attempt."""
-        restarts = self._leader is not None and bool(self._leader.restarts)
+        restarts = self._node_0 is not None and bool(self._node_0.restarts)
         return restarts and calls_for_restart(outcome.manifest) and not self._session.asked_to_end
 
     def attempt_after(self, outcome: "Outcome") -> AbstractContextManager[Job]:
         """Wait for node 0 to restart, and keep this node's number. Raises GuardError."""
-        assert self._leader is not None
-        gave_up = partial(_gave_up, self._run, self._leader)
-        self._leader = _await_leader(self._session, self._run, self._leader.attempt, gave_up)
+        assert self._node_0 is not None
+        gave_up = partial(_no_restart_coming, self._run, self._node_0)
+        self._node_0 = _await_node_0(self._session, self._run, self._node_0.attempt, gave_up)
         wait_until_clear(self._session, outcome.run, self._job, only_drain=False)
         layout = self._layout._replace(number=outcome.manifest.node)
-        return _joined(self._run, self._job, layout, self._leader)
+        return _joined(self._run, self._job, layout, self._node_0)
 
 
-def _await_leader(
+def _await_node_0(
     session: Session, run: RunFolder, after: int, why_not: Callable[[], str | None]
 ) -> Heartbeat:
     """Node 0's heartbeat, once it is at work on an attempt later than number `after`."""
-    began_s, has_said = time.monotonic(), False
+    began_s, has_warned = time.monotonic(), False
     before = None
     while True:
         heartbeat = read_heartbeat(run, 0)
         if heartbeat and heartbeat.attempt > after and heartbeat.state in _OPEN_STATES:
-            # What a machine left when it went down looks the same, but for never changing.
+            # A machine that went down leaves a heartbeat too, but that one never changes.
             is_beating = before is not None and before != heartbeat
             if not heartbeat.fault and (is_beating or _runs_here(heartbeat)):
                 return heartbeat
@@ -88,9 +90,9 @@ def _await_leader(
                 f"node 0 did not start {run.id} in {format_duration(_MAX_WAIT_S)}; "
                 f"all nodes must share {run.runs_dir}"
             )
-        if waited_s > _QUIET_WAIT_S and not has_said:
+        if waited_s > _QUIET_WAIT_S and not has_warned:
             session.console.warn(f"waiting for node 0 to start {run.id}, in {run.runs_dir}.")
-            has_said = True
+            has_warned = True
         sleep_with_status(session, _POLL_S, "waiting for node 0")
 
 
@@ -100,41 +102,41 @@ def _runs_here(heartbeat: Heartbeat) -> bool:
     return is_here and procfs.running(process.pid, process.start_ticks)
 
 
-def _missed_it(run: RunFolder, old_attempt: int) -> str | None:
+def _ended_before_join(run: RunFolder, old_attempt: int) -> str | None:
     heartbeat = read_heartbeat(run, 0)
     if heartbeat is None or heartbeat.attempt <= old_attempt or heartbeat.fault is None:
         return None
     if heartbeat.restarts and heartbeat.fault.state in ("failed", "stopped"):
-        return _gave_up(run, heartbeat)
+        return _no_restart_coming(run, heartbeat)
     return f"{run.id} ended before this node could join it: {heartbeat.fault.reason.message}"
 
 
-def _gave_up(run: RunFolder, leader: Heartbeat) -> str | None:
-    is_gone = liveness(run, leader.supervisor) == "dead"
+def _no_restart_coming(run: RunFolder, node_0: Heartbeat) -> str | None:
+    is_gone = liveness(run, node_0.supervisor) == "dead"
     for event in jsonio.read_lines(run.events_file, Event):
-        if event.event == "gave_up" and event.attempt == leader.attempt:
+        if event.event == "gave_up" and event.attempt == node_0.attempt:
             return event.message.removeprefix("not restarting: ")
     return "node 0's guard has ended" if is_gone else None
 
 
 @contextmanager
-def _joined(run: RunFolder, job: Job, layout: NodeLayout, leader: Heartbeat) -> Iterator[Job]:
-    """Take a node's number in the leader's attempt, and yield that node's job."""
-    if leader.count != layout.nodes:
-        raise GuardError(f"node 0 runs {run.id} on {leader.count} nodes, not {layout.nodes}")
-    if leader.checkpoint:
+def _joined(run: RunFolder, job: Job, layout: NodeLayout, node_0: Heartbeat) -> Iterator[Job]:
+    """Take a node's number in node 0's attempt, and yield that node's job."""
+    if node_0.count != layout.nodes:
+        raise GuardError(f"node 0 runs {run.id} on {node_0.count} nodes, not {layout.nodes}")
+    if node_0.checkpoint:
         job = with_resume_args(run, job, retry=f"guard exec --run-id {run.id}")
-        job = replace(job, checkpoint=Path(leader.checkpoint), resumed_from=leader.resumed_from)
+        job = replace(job, checkpoint=Path(node_0.checkpoint), resumed_from=node_0.resumed_from)
     with ExitStack() as stack:
-        if leader.attempt > 1:
+        if node_0.attempt > 1:
             as_now = job.settings.absolute(job.settings.config)
             job = stack.enter_context(saved_configs(run, job, Secrets(), as_now=as_now))
-        number, marker = _take_number(run, layout, leader.attempt)
+        number, marker = _take_number(run, layout, node_0.attempt)
         try:
             if is_run((folder := node_folder(run, number)).path):
                 read_or_recover(folder)  # which stops whatever a killed guard left running here
             node_info = NodeInfo(
-                number, layout.nodes, layout.fewest_nodes, layout.world_size, leader.attempt
+                number, layout.nodes, layout.fewest_nodes, layout.world_size, node_0.attempt
             )
             yield replace(job, run=run, node_info=node_info)
         except BaseException:

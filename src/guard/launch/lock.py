@@ -42,7 +42,7 @@ def locked_run(run: RunFolder, purpose: Purpose) -> Iterator[None]:
         if read_or_recover(run).state in LIVE_STATES:
             raise GuardError(f"{run.id} is live already")
         os.ftruncate(descriptor, 0)
-        with suppress(OSError):  # on a full disk, the lock alone does
+        with suppress(OSError):  # on a full disk, the flock alone must do
             os.write(descriptor, jsonio.encode(RunLock(purpose, this_supervisor())))
         yield
     finally:
@@ -66,7 +66,7 @@ def has_lock_file(run: RunFolder) -> bool:
 
 
 def is_locked(run: RunFolder) -> bool:
-    """Whether a living guard on any machine has the lock. Asking can turn one away just then."""
+    """Whether a living guard on any machine has the lock. The check can briefly block a taker."""
     try:
         with open(run.path / _FILE, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -76,6 +76,7 @@ def is_locked(run: RunFolder) -> bool:
 
 
 def busy_with(run: RunFolder, holder: RunLock) -> str:
+    """A sentence that says why the run is locked."""
     return f"{run.id} {_DOING[holder.purpose]} (guard's pid is {holder.by.process.pid})"
 
 

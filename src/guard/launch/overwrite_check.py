@@ -43,7 +43,7 @@ from guard.store import ChangedError, Store
 from guard.supervisor.job import Job, mentions
 from guard.supervisor.recovery import read_or_recover
 
-WAYS_OUT = (
+REDIRECTION_ADVICE = (
     "Send its output elsewhere, with {output_dir} in its arguments or with --output-args "
     "'--out {output_dir}'; or add --in-place, to let it write there."
 )
@@ -57,21 +57,24 @@ def saved_outside(run: RunFolder) -> list[Checkpoint]:
     return [line for line in lines if os.path.isabs(line.path)]
 
 
-def _runs_saving_alike(run: RunFolder) -> Iterator[tuple[RunFolder, list[Checkpoint]]]:
+def _runs_with_same_paths(run: RunFolder) -> Iterator[tuple[RunFolder, list[Checkpoint]]]:
     """Each other run with checkpoints on disk whose paths are this one's, but for numbers."""
-    series = set(map(_series, saved_outside(run)))
-    for other in all_runs(run.runs_dir) if series else ():
+    patterns = set(map(_path_pattern, saved_outside(run)))
+    for other in all_runs(run.runs_dir) if patterns else ():
         with suppress(GuardError, OSError):  # damaged, or another user's
             theirs = checkpoints.read_checkpoints(other) if other != run else []
-            found = [c for c in theirs if _series(c) in series and _is_in_place(other, c)]
+            found = [c for c in theirs if _path_pattern(c) in patterns and _is_in_place(other, c)]
             if found and not _writes_in_backup(other):
                 yield other, found
 
 
 def store_later_checkpoints(run: RunFolder, store: Store, on_progress: OnProgress) -> Iterator[str]:
-    """Store what ended runs have saved in this one's way since it ran, and yield what was done."""
+    """Store the checkpoints that other ended runs have since saved where this one saves.
+
+    Yields a message for each such run.
+    """
     began_ns = epoch_ns(run.read_manifest().attempts[-1].started_at)
-    for other, theirs in _runs_saving_alike(run):
+    for other, theirs in _runs_with_same_paths(run):
         later = [c for c in theirs if epoch_ns(c.written_at) > began_ns]
         if not later or read_or_recover(other).state in LIVE_STATES:
             continue
@@ -88,13 +91,13 @@ def store_later_checkpoints(run: RunFolder, store: Store, on_progress: OnProgres
         yield f"{other.id} has since saved in the same place, so the store now keeps its {count}."
 
 
-def _series(checkpoint: Checkpoint) -> tuple[str, str]:
+def _path_pattern(checkpoint: Checkpoint) -> tuple[str, str]:
     folder, name = os.path.split(checkpoint.path)
     return folder, re.sub(r"\d+", "0", name)
 
 
 def _is_in_place(run: RunFolder, checkpoint: Checkpoint) -> bool:
-    """By its date: a hundred runs may each have left out/ckpt.pt, and hashing tells no more."""
+    """Whether it is still on disk, judged by its date: many runs may have saved to one path."""
     return checkpoint.present and is_whole(checkpoint) and is_untouched(run, checkpoint)
 
 
@@ -107,7 +110,7 @@ def _writes_in_backup(run: RunFolder) -> bool:
 
 
 class BusyError(GuardError):
-    """What is at risk cannot be stored, as its run is still at work."""
+    """The checkpoints at risk cannot be backed up, because their run is live or locked."""
 
 
 class Risk(Struct):
@@ -118,6 +121,8 @@ class Risk(Struct):
 
 
 class OutputPlan(Struct, kw_only=True):
+    """Where a job will write, and what must be backed up before it starts."""
+
     job: Job  # with any arguments that redirect it
     writes: str  # where, in words
     at_risk: list[Risk] = []
@@ -136,20 +141,22 @@ def plan_output(
     risks = _risks(original, job, reuses_folder)
     given = job.settings.output_args if output_args is None else output_args
     if not reuses_folder and (plan := _redirected(original, job, given or [], risks)):
-        if not (risks and _may_miss(original, plan.job, given or [], risks)):
+        if not (risks and _redirection_may_fail(original, plan.job, given or [], risks)):
             return plan
-        if given and any(_busy(risk.run) for risk in risks):
+        if given and any(_why_busy(risk.run) for risk in risks):
             return plan  # nothing can be stored, and the user has said how
         job = plan.job
-    if not risks and (recorded_checkpoints(original) or not _busy(original)):
+    if not risks and (recorded_checkpoints(original) or not _why_busy(original)):
         return OutputPlan(job=job, writes="where the script chooses; no checkpoint is at risk")
     places = ", ".join(map(shown, places_of(risks))) or "the same folder"
     if in_place:
         return OutputPlan(job=job, writes=f"{places}, over the original's checkpoints (--in-place)")
     for run in [risk.run for risk in risks] or [original]:
-        if busy := _busy(run):
-            raise BusyError(f"{busy}, and this could overwrite what is in {places}.\n{WAYS_OUT}")
-    return OutputPlan(job=job, writes=f"perhaps {places}; {put_back_promise(risks)}", at_risk=risks)
+        if busy := _why_busy(run):
+            raise BusyError(
+                f"{busy}, and this could overwrite what is in {places}.\n{REDIRECTION_ADVICE}"
+            )
+    return OutputPlan(job=job, writes=f"perhaps {places}; {describe_backup(risks)}", at_risk=risks)
 
 
 def plan_lines(plan: OutputPlan) -> list[str]:
@@ -159,17 +166,19 @@ def plan_lines(plan: OutputPlan) -> list[str]:
     python = job.python()
     command = redact_command(([python] if python else []) + job.arguments(folder))[0]
     rows = [("Command", shlex.join(command)), ("Directory", str(job.cwd))]
-    rows += [("Checkpoint", shown(folder.path / job.checkpoint))] if job.checkpoint else []
+    if job.checkpoint:
+        rows.append(("Checkpoint", shown(folder.path / job.checkpoint)))
     rows += [("Writes to", plan.writes.replace("{output_dir}", shown(folder.output_dir)))]
     rows += [("Warning", warning) for warning in job.warnings]
     return [f"{label:12}{printable(text)}" for label, text in rows]
 
 
 def places_of(risks: Sequence[Risk]) -> list[Path]:
+    """The folders that hold the checkpoints at risk."""
     return sorted({place_of(risk.run, c) for risk in risks for c in risk.checkpoints})
 
 
-def put_back_promise(risks: Sequence[Risk]) -> str:
+def describe_backup(risks: Sequence[Risk]) -> str:
     checkpoints = [c for risk in risks for c in risk.checkpoints]
     size = format_size(sum(c.size_bytes or 0 for c in checkpoints))
     count = plural(len(checkpoints), "checkpoint")
@@ -181,11 +190,12 @@ def _risks(original: RunFolder, job: Job, reuses_folder: bool) -> list[Risk]:
     risks = [risk for run in lineage if (risk := _risk(run, reuses_folder)).checkpoints]
     known = {run.id for run in (*lineage, job.run) if run}
     return risks + [
-        Risk(run, found) for run, found in _runs_saving_alike(original) if run.id not in known
+        Risk(run, found) for run, found in _runs_with_same_paths(original) if run.id not in known
     ]
 
 
 def _lineage(original: RunFolder) -> list[RunFolder]:
+    """The run and its ancestors."""
     runs = {original.id: original}
     parent = original.read_manifest().parent
     while parent and parent.run_id not in runs:
@@ -197,8 +207,11 @@ def _lineage(original: RunFolder) -> list[RunFolder]:
 
 
 def _risk(run: RunFolder, reuses_folder: bool) -> Risk:
-    """Those in the run's own folder are safe, unless the framework writes beside what it loaded."""
-    is_busy = _busy(run)  # which first finishes the record of a run whose guard died
+    """The run's checkpoints that a repeat of it could overwrite.
+
+    Those in the run's own folder are safe, unless the framework saves beside what it loaded.
+    """
+    is_busy = _why_busy(run)  # which first finishes the record of a run whose guard died
     whole = (c for c in recorded_checkpoints(run) if c.present and c.sha256)
     exposed = (c for c in whole if reuses_folder or os.path.isabs(c.path))
     if is_busy:  # a save that is torn or gone now will soon have a successor
@@ -206,15 +219,16 @@ def _risk(run: RunFolder, reuses_folder: bool) -> Risk:
     return Risk(run, [c for c in exposed if c.state != "torn"])
 
 
-def _busy(run: RunFolder) -> str | None:
+def _why_busy(run: RunFolder) -> str | None:
     if (state := read_or_recover(run).state) in LIVE_STATES:
         return f"{run.id} is {state}"
-    return busy_with(run, claim) if (claim := lock_holder(run)) else None
+    return busy_with(run, holder) if (holder := lock_holder(run)) else None
 
 
 def _redirected(
     original: RunFolder, job: Job, given: list[str], risks: list[Risk]
 ) -> OutputPlan | None:
+    """A plan that sends the job's output elsewhere, if there is a way."""
     before = original.read_manifest().command
     options, source = (given, "--output-args") if given else _recipe_options(original, job)
     if options:
@@ -238,26 +252,28 @@ def _redirected(
     return None
 
 
-def _may_miss(original: RunFolder, job: Job, given: list[str], risks: list[Risk]) -> bool:
-    """Whether what redirects the original's script may not be what moves its checkpoints."""
+def _redirection_may_fail(
+    original: RunFolder, job: Job, given: list[str], risks: list[Risk]
+) -> bool:
+    """Whether the redirected option might not be the one that says where checkpoints go."""
     before = original.read_manifest().command
     if _script(before) != _script(job.command) or not (given or _flags_for_output(job.command)):
         return False
     paths = [str(risk.run.resolve(c.path)) for risk in risks for c in risk.checkpoints]
 
-    def holds_them(words: list[str]) -> bool:
+    def contains_checkpoints(words: list[str]) -> bool:
         places = named_places(["", *words], str(job.cwd), is_checkpoint_folder)
         return any(within(path, place) for path in paths for place in places)
 
     flags = _flags_for_output(job.command) or [given[0].partition("=")[0]]
-    if any(holds_them([flag, *given_values(before, [flag, "value"])]) for flag in flags):
+    if any(contains_checkpoints([flag, *given_values(before, [flag, "value"])]) for flag in flags):
         return False  # that very option named their folder
     if not given and _recipe_options(original, job)[0]:
         return False
     known = f"{script_text(job.command, job.cwd)} {shlex.join(before)}".replace("_", "-")
     likely = (flag for flag in flags if not re.search(_NOT_FOR_CHECKPOINTS, flag.lower()))
-    is_heeded = any(flag.replace("_", "-") in known for flag in likely)
-    return not is_heeded or holds_them(job.command[1:])
+    is_known_flag = any(flag.replace("_", "-") in known for flag in likely)
+    return not is_known_flag or contains_checkpoints(job.command[1:])
 
 
 def _flags_for_output(command: list[str]) -> list[str]:

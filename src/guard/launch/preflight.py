@@ -10,7 +10,7 @@ from guard.core import clock, jsonio
 from guard.core.units import MIB, format_size
 from guard.policy.decide import reason_to_refuse
 from guard.policy.disk import disk_short
-from guard.policy.gpu import temperatures
+from guard.policy.gpu import gpu_label, temperatures
 from guard.policy.limits import least_free_bytes
 from guard.policy.readings import Disk, Machine, Readings
 from guard.process import sd_notify
@@ -23,10 +23,8 @@ from guard.supervisor.samplers import GpuSampler
 from guard.supervisor.session import Session
 
 DRAIN_S = 60.0  # memory that is still in use after this long is another job's
-_SLACK_BYTES = 256 * MIB  # a desktop's own use of a card wanders
+_SLACK_BYTES = 256 * MIB  # a desktop's own use of a card varies
 _POLL_S = 0.25
-_FIRST_READING_S = 3.0
-
 _DRIVER_TIMEOUT_S = 3.0
 
 
@@ -42,7 +40,7 @@ def footprints(statuses: Iterable[Status]) -> dict[str, Footprint]:
     found: dict[str, Footprint] = {}
     for status in statuses:
         cards = [gpu for gpu in status.gpus if gpu.vram_used_bytes is not None]
-        found = {g.uuid: _widened(found.get(g.uuid), g) for g in cards} if cards else found
+        found = {g.uuid: _larger_footprint(found.get(g.uuid), g) for g in cards} if cards else found
     return found
 
 
@@ -53,7 +51,7 @@ def undrained(gpus: list[Gpu], held: dict[str, Footprint], ended_s_ago: float) -
             continue
         extra_bytes = gpu.vram_used_bytes - held[gpu.uuid].others_bytes
         if extra_bytes > _SLACK_BYTES and ended_s_ago < DRAIN_S:
-            return f"{format_size(extra_bytes)} of VRAM on {_label(gpu)} has yet to drain"
+            return f"{format_size(extra_bytes)} of VRAM on {gpu_label(gpu)} has yet to drain"
     return None
 
 
@@ -62,15 +60,20 @@ def unfit(gpus: list[Gpu], held: dict[str, Footprint], limits: Limits) -> str | 
     for gpu in (gpu for gpu in gpus if gpu.uuid in held):
         own_bytes = held[gpu.uuid].own_bytes
         if gpu.lost:
-            return f"{_label(gpu)} does not answer"
+            return f"{gpu_label(gpu)} does not answer"
         if own_bytes and gpu.vram_total_bytes and gpu.vram_used_bytes is not None:
             free_bytes = gpu.vram_total_bytes - gpu.vram_used_bytes
             if free_bytes + _SLACK_BYTES < own_bytes:
                 free, needed = format_size(free_bytes), format_size(own_bytes)
-                return f"{_label(gpu)} has {free} of VRAM free, and the run held {needed}"
-        heat, cool = gpu.temperature_c, temperatures(limits, gpu).resume_c
-        if own_bytes != 0 and heat is not None and cool is not None and heat > cool:
-            return f"{_label(gpu)} is at {heat:g} °C, and must cool to {cool:g}"
+                return f"{gpu_label(gpu)} has {free} of VRAM free, and the run held {needed}"
+        temperature_c, resume_c = gpu.temperature_c, temperatures(limits, gpu).resume_c
+        if (
+            own_bytes != 0
+            and temperature_c is not None
+            and resume_c is not None
+            and temperature_c > resume_c
+        ):
+            return f"{gpu_label(gpu)} is at {temperature_c:g} °C, and must cool to {resume_c:g}"
     return None
 
 
@@ -105,9 +108,8 @@ def wait_until_clear(session: Session, run: RunFolder, job: Job, *, only_drain: 
         draining = undrained(cards.latest, held, clock.age_s(ended_at))
         if draining or only_drain:
             return draining
-        short = reason_to_refuse(
-            limits, Readings(machine=Machine(*memory.read()[:2]), gpus=cards.latest)
-        )
+        readings = Readings(machine=Machine(*memory.read()[:2]), gpus=cards.latest)
+        short = reason_to_refuse(limits, readings)
         return (
             (short.message if short else None)
             or unfit(cards.latest, held, limits)
@@ -115,12 +117,14 @@ def wait_until_clear(session: Session, run: RunFolder, job: Job, *, only_drain: 
         )
 
     try:
-        cards.answered.wait(_FIRST_READING_S)
-        said = None
+        cards.answered.wait(_DRIVER_TIMEOUT_S)
+        warned_of = None
         while waiting_for := reason_to_wait():
-            if said != (kind := re.sub(r"[\d.]+ ?\S*", "", waiting_for)):  # not for each figure
+            if warned_of != (
+                kind := re.sub(r"[\d.]+ ?\S*", "", waiting_for)
+            ):  # not for each figure
                 session.console.warn(f"waiting to resume: {waiting_for}.")
-                said = kind
+                warned_of = kind
             sleep_with_status(session, _POLL_S, f"waiting to resume: {waiting_for}")
     finally:
         cards.close()
@@ -135,17 +139,13 @@ def sleep_with_status(session: Session, seconds: float, status: str) -> None:
         seconds -= 1.0
 
 
-def _widened(before: Footprint | None, gpu: Gpu) -> Footprint:
+def _larger_footprint(before: Footprint | None, gpu: Gpu) -> Footprint:
     used_bytes, own_bytes = gpu.vram_used_bytes or 0, gpu.vram_bytes
     if own_bytes is None and not (before and before.own_bytes):
         return Footprint(None, min(used_bytes, before.others_bytes if before else used_bytes))
     if before and (before.own_bytes or 0) >= (own_bytes or 0):
         return before
     return Footprint(own_bytes, max(0, used_bytes - (own_bytes or 0)))
-
-
-def _label(gpu: Gpu) -> str:
-    return f"GPU {gpu.uuid if gpu.index is None else gpu.index}"
 
 
 def cards_now(environment: Mapping[str, str]) -> list[Gpu]:

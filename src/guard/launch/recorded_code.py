@@ -1,6 +1,6 @@
-"""A run's recorded commit and diff, rebuilt in a scratch repository.
+"""Rebuilding a run's code, from its recorded commit and diff, in a scratch repository.
 
-It borrows the objects of the user's repository and writes nothing there, as a worktree would.
+That reads the objects of the user's repository and, unlike a worktree, writes nothing there.
 """
 
 import os
@@ -19,29 +19,29 @@ _SANDBOX_PREFIX = re.compile(rf"/[^:=,]*?/{re.escape(REPLAYS_FOLDER)}/[^/]+(?=/)
 
 
 def as_original(text: str) -> str:
-    """`text` with each path in a scratch folder spelled as the one that it stands for."""
+    """`text`, with each path inside a replay's sandbox replaced by the path that it copies."""
     return _SANDBOX_PREFIX.sub("", text) if f"/{REPLAYS_FOLDER}/" in text else text
 
 
-class Scratch:
-    """An empty repository at `path` that can read all that those at `sources` hold."""
+class ScratchRepository:
+    """A new git repository at `path` that can read the objects of those at `sources`."""
 
     def __init__(self, path: Path, *sources: Path) -> None:
         self.path = path
         path.mkdir(parents=True, exist_ok=True)
-        homes = [_git_folder(source) for source in sources]
-        hashing = _text(_git(sources[0], "rev-parse", "--show-object-format"))
-        self.git("init", "--quiet", "--template=", f"--object-format={hashing}")
-        lines = b"".join(os.fsencode(home / "objects") + b"\n" for home in homes)
+        git_folders = [_git_folder(source) for source in sources]
+        object_format = _text(_git(sources[0], "rev-parse", "--show-object-format"))
+        self.git("init", "--quiet", "--template=", f"--object-format={object_format}")
+        lines = b"".join(os.fsencode(home / "objects") + b"\n" for home in git_folders)
         (path / ".git/objects/info/alternates").write_bytes(lines)
-        if (homes[0] / "shallow").exists():
-            shutil.copy(homes[0] / "shallow", path / ".git")
+        if (git_folders[0] / "shallow").exists():
+            shutil.copy(git_folders[0] / "shallow", path / ".git")
 
     def git(self, *arguments: str) -> bytes:
         return _git(self.path, *arguments)
 
     def tree(self, run: RunFolder, manifest: Manifest) -> str:
-        """The id of the tree that the run's commit and diff make together."""
+        """The id of the git tree that is the run's commit with its diff applied."""
         if manifest.git_sha:
             self._require(manifest.git_sha)
         self.git("read-tree", manifest.git_sha or "--empty")
@@ -49,7 +49,7 @@ class Scratch:
         return _text(self.git("write-tree"))
 
     def check_out(self, run: RunFolder, manifest: Manifest) -> list[str]:
-        """Write the run's files. Returns the submodules that could not be had."""
+        """Write the run's source files. Returns the submodules that could not be checked out."""
         missing = self._check_out(manifest.git_sha, root_of(manifest)) if manifest.git_sha else []
         self._apply(run, manifest)
         return missing
@@ -62,7 +62,7 @@ class Scratch:
             if line.startswith("160000 "):
                 facts, _, name = line.partition("\t")
                 try:
-                    inner = Scratch(self.path / name, source / name)
+                    inner = ScratchRepository(self.path / name, source / name)
                     missing += [
                         f"{name}/{m}" for m in inner._check_out(facts.split()[2], source / name)
                     ]
@@ -85,6 +85,7 @@ class Scratch:
 
 
 def root_of(manifest: Manifest) -> Path:
+    """The root of the git repository that the run was started in. Raises GuardError."""
     if manifest.git is None:
         raise GuardError(f"{manifest.run_id} was not run in a git repository")
     return Path(as_original(manifest.git.root))  # a replay's checkout does not last

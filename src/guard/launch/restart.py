@@ -23,7 +23,7 @@ _FIRST_BACK_OFF_S = 1.0
 _MAX_BACK_OFF_S = 300.0
 _STEADY_S = 600.0  # after an attempt this long, the back-off starts again from its shortest
 # A restart would defeat the first, repeat the second, and wait in vain for the third.
-_MEANT_TO_END = ("timeout", "diverged", "node_lost")
+_NOT_RESTARTED = ("timeout", "diverged", "node_lost")
 
 
 class Restarts:
@@ -87,7 +87,7 @@ class Restarts:
 def calls_for_restart(manifest: Manifest) -> bool:
     """Whether the run ended in a way that --restart is for."""
     kind = manifest.reason.kind if manifest.reason else None
-    return manifest.state in ("failed", "stopped") and kind not in _MEANT_TO_END
+    return manifest.state in ("failed", "stopped") and kind not in _NOT_RESTARTED
 
 
 def back_off_s(manifest: Manifest, first: int) -> float:

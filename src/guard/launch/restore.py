@@ -1,6 +1,6 @@
-"""Getting a checkpoint's recorded bytes back, and moving checkpoints, with the records kept true.
+"""Restoring a checkpoint from the store, and moving checkpoints, with the record kept in step.
 
-Nobody's file is deleted or overwritten here: what is in the way is renamed.
+Nothing of the user's is deleted or overwritten here: what is in the way is renamed.
 """
 
 import errno
@@ -78,15 +78,15 @@ def restore(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> 
 
     Raises GuardError if they cannot be had.
     """
-    home = run.resolve(checkpoint.path)
+    path_on_disk = run.resolve(checkpoint.path)
     if differing := differing_files(run, checkpoint, on_progress):
         if not is_stored(run, checkpoint):
             raise UnavailableError(run, checkpoint)
-        _remove_drafts({path.parent for path in differing})
+        _remove_temporary_files({path.parent for path in differing})
         if any(map(os.path.lexists, differing)):
             yield set_aside(run, checkpoint, on_progress)
-        Store(run.runs_dir).restore(run, checkpoint, home, on_progress=on_progress)
-        date_as_written(home, checkpoint)
+        Store(run.runs_dir).restore(run, checkpoint, path_on_disk, on_progress=on_progress)
+        date_as_written(path_on_disk, checkpoint)
     if differing or not checkpoint.present:
         displaced = [replace(c, present=False) for c in _sharing_files(run, checkpoint)]
         amend_checkpoints(run, [*displaced, replace(checkpoint, present=True)])
@@ -94,7 +94,7 @@ def restore(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> 
 
 def set_aside(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> str:
     """Move whatever is in the checkpoint's place out of the way, and say where to."""
-    _keep_for_its_own_run(run, checkpoint, on_progress)
+    _store_if_another_runs(run, checkpoint, on_progress)
     place = move(run, checkpoint, run.path / "set-aside")
     return f"what was at {shown(run.resolve(checkpoint.path))} is kept as {shown(place)}."
 
@@ -113,25 +113,27 @@ def move(run: RunFolder, checkpoint: Checkpoint, folder: Path) -> Path:
 
 
 def place_of(run: RunFolder, checkpoint: Checkpoint) -> Path:
-    """The folder in which a trainer would write the next one."""
+    """The folder that a trainer saved this checkpoint in, and would save the next one in."""
     path = run.resolve(checkpoint.path)
     return path if _is_group(checkpoint) else path.parent
 
 
 def date_as_written(path: Path, checkpoint: Checkpoint) -> None:
-    """Give a restored copy its first date. Trainers prune by date, and guard tells saves by it."""
+    """Give a copy the original's mtime. Trainers prune by it, and guard recognises saves by it."""
     written_ns = epoch_ns(checkpoint.written_at)
     for file in [*(path / file.path for file in checkpoint.files or ()), path]:
         with suppress(PermissionError):  # a group's folder may be someone else's
             os.utime(file, ns=(written_ns, written_ns))
 
 
-def _remove_drafts(folders: set[Path]) -> None:
+def _remove_temporary_files(folders: set[Path]) -> None:
     """Delete the temporary files of any guard that was killed while it restored a file."""
-    for draft in (draft for folder in folders for draft in folder.glob(".guard-[0-9]*-*-*.tmp")):
-        pid = draft.name.split("-")[1]
+    for temporary in (
+        temporary for folder in folders for temporary in folder.glob(".guard-[0-9]*-*-*.tmp")
+    ):
+        pid = temporary.name.split("-")[1]
         if pid.isdecimal() and not procfs.running(int(pid)):
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def _is_group(checkpoint: Checkpoint) -> bool:
@@ -158,7 +160,7 @@ def _sharing_files(run: RunFolder, checkpoint: Checkpoint) -> list[Checkpoint]:
     return [c for c in others if files & files_of(run, c)]
 
 
-def _keep_for_its_own_run(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> None:
+def _store_if_another_runs(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> None:
     """If another run's checkpoint is in the way, store it, for that run will look there."""
     files = files_of(run, checkpoint)
     for other in all_runs(run.runs_dir) if os.path.isabs(checkpoint.path) else ():

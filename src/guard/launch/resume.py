@@ -1,4 +1,4 @@
-"""Resuming an ended run: whether it may be, and all that comes before its next attempt."""
+"""Resuming an ended run: the checks that it can be, and the preparation of its next attempt."""
 
 import os
 import shlex
@@ -37,7 +37,7 @@ class Resume(Struct, kw_only=True):
 
     run: RunFolder
     pick: Pick | None = None  # None takes the newest resume point
-    configs_as_now: Sequence[str] = ()  # to take as they are, where the saved copies would be used
+    configs_as_now: Sequence[str] = ()  # config files to use as they are now, not as saved
     in_place: bool = False  # a branch may write over its parent's checkpoints
     by_user: bool = False  # typed as `guard resume`, which refuses what would start from step 0
 
@@ -133,11 +133,11 @@ def refuse_unless_requeue_resumes(run: RunFolder, job: Job) -> None:
 def command_on_node_0(manifest: Manifest) -> str:
     """The `guard exec` line that resumes a run on several nodes."""
     words = ["guard", "exec", "--run-id", manifest.run_id]
-    for name, typed in manifest.options.items():
+    for name, raw in manifest.options.items():
         if name in OPTIONS and OPTIONS[name].metavar is None:
-            words += [f"--{name}"] if OPTIONS[name].parse(typed) else []
+            words += [f"--{name}"] if OPTIONS[name].parse(raw) else []
         else:
-            values = [typed] if isinstance(typed, str) else typed
+            values = [raw] if isinstance(raw, str) else raw
             words += (f"--{name}={value}" for value in values)
     return shlex.join([*words, *manifest.command])
 
@@ -167,7 +167,7 @@ def _refuse_if_completed(run: RunFolder, manifest: Manifest, pick: Pick | None) 
 
 
 def _refuse_if_none_seen(run: RunFolder, manifest: Manifest, job: Job, retry: str) -> None:
-    """It may have saved in a way that guard does not see, and would then write over that."""
+    """A script may have saved in a way that guard does not see, and would overwrite that save."""
     if not recorded_checkpoints(run, manifest) and resume_arguments(job, run) is None:
         raise GuardError(
             f"guard saw no checkpoint of {run.id}, and knows no way to resume its script.\n"

@@ -39,7 +39,7 @@ def with_resume_args(run: RunFolder, job: Job, *, retry: str | None = None) -> J
 
 
 def resume_arguments(job: Job, run: RunFolder | None) -> list[str] | None:
-    """What to add when there is a checkpoint, or None if no way is known."""
+    """The arguments that make the script resume, or None if no way is known."""
     if job.settings.resume_args:
         return list(job.settings.resume_args)
     uses_api = run is not None and is_self_resuming(run.path)
@@ -50,7 +50,10 @@ def resume_arguments(job: Job, run: RunFolder | None) -> list[str] | None:
 
 
 def unresumable_warnings(job: Job, who: str, will_not: str) -> list[str]:
-    """A warning, if no way to resume the script is known: better heard now than at a crash."""
+    """A warning, if guard knows no way to resume the script: better now than after a crash.
+
+    It says that `who`, such as --restart, will not do `will_not`.
+    """
     if resume_arguments(job, None) is not None or asks_guard(job):
         return []
     return [
@@ -72,7 +75,7 @@ def looks_in_output(job: Job) -> bool:
 
 
 def likely_arguments(job: Job) -> str:
-    """A guess for the user to check, from the script's arguments and then its text."""
+    """A guess at --resume-args for the user to check, from the script's arguments and text."""
     given = (word.partition("=")[0] for word in job.command)
     flags = [word for word in given if re.fullmatch(_RESUME_FLAG, word)]
     flags += re.findall(f"[\"']({_RESUME_FLAG})[\"']", script_text(job.command, job.cwd))

@@ -31,7 +31,7 @@ from guard.supervisor.session import Session
 def resume_points(run: RunFolder, pick: Pick | None = None) -> list[Checkpoint]:
     """The checkpoints to try, in order; none if the run has saved nothing that could be lost.
 
-    Raises GuardError if it has, but nothing that guard would resume from unasked.
+    Raises GuardError if it has saved something, but nothing that is known to be a resume point.
     """
     if pick is not None:
         return candidates(run, pick)
@@ -48,7 +48,7 @@ def resume_points(run: RunFolder, pick: Pick | None = None) -> list[Checkpoint]:
 
 
 def _may_hold_work(checkpoint: Checkpoint) -> bool:
-    """Whether starting over might lose it. Not every trainer's state is made of tensors."""
+    """Whether it may be training state, which starting over would lose. It need not be tensors."""
     is_named_so = re.search(r"ckpt|checkpoint", os.path.basename(checkpoint.path), re.IGNORECASE)
     is_state = checkpoint.role != "artifact" or checkpoint.step is not None or bool(is_named_so)
     return checkpoint.state == "unchecked" or (checkpoint.state == "intact" and is_state)
@@ -104,11 +104,11 @@ def restore_resume_point(
             break
     if points and chosen is None:
         raise GuardError(f"no checkpoint of {run.id} can be had: {problems[0]}")
-    for spoiled in _spoiled(run, chosen, failed):
-        session.console.warn(restore.set_aside(run, spoiled, on_progress))
-        amend_checkpoints(run, [replace(spoiled, present=False)])
+    for damaged in _damaged_newer(run, chosen, failed):
+        session.console.warn(restore.set_aside(run, damaged, on_progress))
+        amend_checkpoints(run, [replace(damaged, present=False)])
     if chosen is None:
-        return _from_its_start(run, job, session, on_progress)
+        return _without_resume_point(run, job, session, on_progress)
     session.console.info(f"resuming from {describe(run, chosen)}.")
     return replace(
         job,
@@ -118,7 +118,7 @@ def restore_resume_point(
     )
 
 
-def _spoiled(
+def _damaged_newer(
     run: RunFolder, chosen: Checkpoint | None, failed: list[Checkpoint]
 ) -> list[Checkpoint]:
     """Newer saves that are torn or changed. A script that finds its own would take one of them."""
@@ -152,7 +152,10 @@ def _warnings(run: RunFolder, job: Job, chosen: Checkpoint) -> list[str]:
     return warnings
 
 
-def _from_its_start(run: RunFolder, job: Job, session: Session, on_progress: OnProgress) -> Job:
+def _without_resume_point(
+    run: RunFolder, job: Job, session: Session, on_progress: OnProgress
+) -> Job:
+    """`job`, starting as the run first did: from nothing or, for a branch, from its parent."""
     copy = starting_copy(run)
     if copy is None:
         session.console.warn("the run has no good checkpoint, so it starts from the beginning.")

@@ -60,7 +60,7 @@ def copied(session: Session, start: StartingPoint, job: Job) -> Iterator[None]:
         with session.progress() as on_progress:
             copies = [copy_into(parent, checkpoint, scratch / f, on_progress) for f in folders]
 
-        def hand_over(run: RunFolder) -> None:
+        def move_into(run: RunFolder) -> None:
             if not copies:
                 return
             for copy in copies:
@@ -71,7 +71,7 @@ def copied(session: Session, start: StartingPoint, job: Job) -> Iterator[None]:
             record = replace(checkpoint, path=str(path_of_copy(checkpoint)), present=True)
             write_atomic(run.resolve(_RECORD), jsonio.encode(record, pretty=True))
 
-        with session.before_each_child(hand_over):
+        with session.before_each_child(move_into):
             yield
 
 
@@ -89,19 +89,19 @@ def copy_into(
     run: RunFolder, checkpoint: Checkpoint, folder: Path, on_progress: OnProgress
 ) -> Path:
     """Copy the recorded bytes, from the store if need be. Raises UnavailableError."""
-    home, copy = run.resolve(checkpoint.path), folder / os.path.basename(checkpoint.path)
+    original, copy = run.resolve(checkpoint.path), folder / os.path.basename(checkpoint.path)
     done_bytes = 0
     try:
         for path, sha256 in file_hashes(checkpoint).items():
             source, digest = run.resolve(path), hashlib.sha256()
-            target = copy / source.relative_to(home)
+            target = copy / source.relative_to(original)
             target.parent.mkdir(parents=True, exist_ok=True)
             # Hashed as it is copied, because a live run may overwrite it at any moment.
             with source.open("rb") as file, replacing(target) as out:
                 while chunk := file.read(MIB):
                     digest.update(chunk)
                     done_bytes += out.write(chunk)
-                    on_progress(f"copying {home.name}", done_bytes, checkpoint.size_bytes or 0)
+                    on_progress(f"copying {original.name}", done_bytes, checkpoint.size_bytes or 0)
                 if digest.hexdigest() != sha256:
                     raise FileNotFoundError
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):

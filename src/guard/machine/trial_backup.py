@@ -30,7 +30,13 @@ from guard.core.text import plural
 from guard.core.units import GIB, MIB
 from guard.launch import restore
 from guard.launch.backup import backed_up, has_pending_backup, restore_backup_command
-from guard.launch.overwrite_check import WAYS_OUT, OutputPlan, Risk, plan_output, put_back_promise
+from guard.launch.overwrite_check import (
+    REDIRECTION_ADVICE,
+    OutputPlan,
+    Risk,
+    describe_backup,
+    plan_output,
+)
 from guard.provenance.redaction import redact_command
 from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES, Attempt, Checkpoint, CheckpointFile, Manifest
@@ -270,17 +276,17 @@ class TrialBackup:
         for run in live:
             plan_output(run, self._job, in_place=in_place)  # raises if a trial would harm that run
             if plan.at_risk and any(os.path.isabs(c.path) for c in run.read_manifest().checkpoints):
-                raise GuardError(f"{run.id} is saving where a trial might.\n{WAYS_OUT}")
+                raise GuardError(f"{run.id} is saving where a trial might.\n{REDIRECTION_ADVICE}")
         if plan.at_risk and len(found) > _MAX_CHECKPOINTS:
             raise GuardError(
                 f"{plural(len(found), 'file')} here could be checkpoints, too many to store first. "
-                f"Leave a dataset out with --ignore GLOB.\n{WAYS_OUT}"
+                f"Leave a dataset out with --ignore GLOB.\n{REDIRECTION_ADVICE}"
             )
         is_small = sum(c.size_bytes or 0 for c in found) <= _ALWAYS_STORED_BYTES
         is_small &= 0 < len(found) <= _MAX_CHECKPOINTS
         if is_small and not (plan.at_risk or live or in_place):
             risks = [Risk(scratch, found)]
-            writes = f"{plan.writes}; in case it strays, {put_back_promise(risks)}"
+            writes = f"{plan.writes}; in case it strays, {describe_backup(risks)}"
             return replace(plan, writes=writes, at_risk=risks)
         return plan
 
@@ -298,7 +304,9 @@ class TrialBackup:
                 try:
                     sha256, files = digest(key, on_disk, advance)
                 except (Changed, OSError) as error:
-                    raise GuardError(f"cannot store a checkpoint: {error}\n{WAYS_OUT}") from None
+                    raise GuardError(
+                        f"cannot store a checkpoint: {error}\n{REDIRECTION_ADVICE}"
+                    ) from None
                 hashed.append(
                     replace(_unhashed_checkpoint(number, key, on_disk), sha256=sha256, files=files)
                 )

@@ -49,7 +49,7 @@ class GpuPolicy:
         for gpu in readings.gpus:
             if gpu.lost:
                 decision.warnings[f"gpu_lost:{gpu.uuid}"] = (
-                    f"{_label(gpu)} no longer answers, and training on it may hang. The other "
+                    f"{gpu_label(gpu)} no longer answers, and training on it may hang. The other "
                     "limits still hold; see dmesg, and --stall-timeout."
                 )
             self._decide_on_vram(gpu, decision)
@@ -78,9 +78,9 @@ class GpuPolicy:
         auto_c = temperatures(Limits(gpu_pause_temp_c="auto"), gpu).pause_c or 0
         if self._pauses >= _OFTEN_PAUSED and gpu.slowdown_temperature_c and auto_c > pause_c:
             decision.warnings["gpu_often_paused"] = (
-                f"heat has paused the run {self._pauses} times, but {_label(gpu)} is built for up "
-                f"to {gpu.slowdown_temperature_c:g} °C. With --gpu-pause-temp auto it would pause "
-                f"at {auto_c:g} °C."
+                f"heat has paused the run {self._pauses} times, but {gpu_label(gpu)} is built for "
+                f"up to {gpu.slowdown_temperature_c:g} °C. With --gpu-pause-temp auto it would "
+                f"pause at {auto_c:g} °C."
             )
 
     def _decide_on_vram(self, gpu: Gpu, decision: Decision) -> None:
@@ -90,7 +90,7 @@ class GpuPolicy:
             limit = int(fraction * total)
         if held is None:
             return
-        holds = f"the run holds {format_size(held)} of VRAM on {_label(gpu)}"
+        holds = f"the run holds {format_size(held)} of VRAM on {gpu_label(gpu)}"
         if limit and held >= limit:
             decision.stop = decision.stop or Reason("vram", f"{holds} (limit {format_size(limit)})")
         elif not limit and total and held >= _VRAM_WARNING_FRACTION * total:
@@ -113,9 +113,9 @@ def unenforceable(limits: Limits, asked: set[str], gpus: list[Gpu]) -> dict[str,
     causes = dict.fromkeys(asked, "guard sees no GPU") if not gpus else {}
     for gpu in answering:
         if gpu.temperature_c is None:
-            causes |= dict.fromkeys(asked - {"max-vram"}, f"{_label(gpu)} tells no temperature")
+            causes |= dict.fromkeys(asked - {"max-vram"}, f"{gpu_label(gpu)} tells no temperature")
         if gpu.vram_bytes is None or (limits.max_vram_fraction and not gpu.vram_total_bytes):
-            cause = f"{_label(gpu)} does not tell how much of its memory is this run's"
+            cause = f"{gpu_label(gpu)} does not tell how much of its memory is this run's"
             causes |= dict.fromkeys(asked & {"max-vram"}, cause)
     return {
         f"unenforced:{name}": f"--{name} cannot be enforced: {cause}. The run carries on."
@@ -124,8 +124,8 @@ def unenforceable(limits: Limits, asked: set[str], gpus: list[Gpu]) -> dict[str,
 
 
 def _too_hot(gpu: Gpu, limit_c: float) -> str:
-    return f"{_label(gpu)} is at {gpu.temperature_c:g} °C (limit {limit_c:g})"
+    return f"{gpu_label(gpu)} is at {gpu.temperature_c:g} °C (limit {limit_c:g})"
 
 
-def _label(gpu: Gpu) -> str:
+def gpu_label(gpu: Gpu) -> str:
     return f"GPU {gpu.uuid if gpu.index is None else gpu.index}"

@@ -21,7 +21,7 @@ Phase = Literal["running", "stopping", "saving", "ready", "signalled", "trained"
 
 SILENT_S = 10.0  # a node is silent after this long without a heartbeat, which comes each second
 
-_HEARTBEAT_FILE = ".heartbeat"
+_HEARTBEAT_FILE = ".beacon"
 
 
 class Fault(Struct, frozen=True, kw_only=True):

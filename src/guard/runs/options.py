@@ -1,32 +1,14 @@
-"""Every setting of a run. Each is a flag of `guard exec` and a key of guard.toml.
+"""Every setting of a run, with its parser and help. Each is a flag and a key of guard.toml."""
 
-How a remote is written: a name from guard.toml, a URL or a folder.
-
-One with a credential in it is refused here, unquoted, so that no record or message can have it.
-"""
-
-import os
-import re
 import signal
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from guard.core.units import MIB, parse_duration, parse_percent, parse_size, parse_temperature
-
-_HOST = r"(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])"
-_FORMS = {
-    "s3": (r"[\w.-]+(/.*)?", "s3://BUCKET/FOLDER"),
-    "sftp": (rf"([\w.-]+@)?{_HOST}(:[0-9]{{1,5}})?/.*", "sftp://USER@HOST:PORT/FOLDER"),
-    "wandb": (r"[^/:@]+/[^/:@]+", "wandb://ENTITY/PROJECT"),
-}
-_CREDENTIALS = (
-    "a remote cannot have a password, a token or a ?query in it, as records name it. "
-    "S3 takes its keys from the AWS_ variables or ~/.aws, and SFTP from ssh-agent or ~/.ssh"
-)
+from guard.runs.addresses import parse_remote
 
 Section = Literal[
     "Everyday options",
@@ -46,43 +28,6 @@ HOOK_EVENTS = (
     *("started", "paused", "parked", "resumed", "checkpoint", "warning", "stopping", "ended"),
     *("completed", "failed", "stopped", "interrupted", "lost", "all"),
 )
-
-
-def is_name(text: str) -> bool:
-    """A folder has a slash, so that a mistyped name cannot quietly become one."""
-    return text not in (".", "..", "~") and re.fullmatch(r"[^/:@]+", text) is not None
-
-
-def parse_remote(typed: str) -> str | None:
-    """None for `none`. Raises ValueError."""
-    text = typed.strip()
-    if text.lower() in ("none", "off"):
-        return None
-    if not text or "\0" in text:
-        raise ValueError("a remote is a name from guard.toml, a URL or a folder")
-    scheme, is_url, rest = text.partition("://")
-    if not is_url:
-        if ":" in text.partition("/")[0] or re.search(r":.*@", text):
-            raise ValueError(f"write a server as {_FORMS['sftp'][1]}")
-        return text
-    scheme = scheme.lower()
-    if re.search(r"\?|:.*@", rest) or (scheme != "sftp" and "@" in rest.partition("/")[0]):
-        raise ValueError(_CREDENTIALS)
-    if scheme == "file" and rest.startswith("/"):
-        return rest
-    if scheme not in _FORMS:
-        raise ValueError(f"a remote is a folder, {', '.join(form for _, form in _FORMS.values())}")
-    rest = rest if scheme == "sftp" else rest.rstrip("/")
-    if not re.fullmatch(_FORMS[scheme][0], rest):
-        raise ValueError(f"write it as {_FORMS[scheme][1]}")
-    return f"{scheme}://{rest}"
-
-
-def anchored(address: str, folder: Path) -> str:
-    """A URL as it is, and a path as an absolute one."""
-    if not address or ":" in address.partition("/")[0]:
-        return address
-    return os.path.normpath(folder / os.path.expanduser(address))
 
 
 class Option(Struct, frozen=True):

@@ -9,8 +9,9 @@ from typing import Any
 from guard.core.errors import UsageError
 from guard.core.paths import upward
 from guard.core.units import MIB
+from guard.runs.addresses import anchored, is_name, parse_remote
 from guard.runs.lookup import default_runs_dir
-from guard.runs.options import OPTIONS, Option, Options, anchored, is_name, parse_remote
+from guard.runs.options import OPTIONS, Option, Options
 from guard.runs.run import RUNS_DIR_NAME
 
 RawValue = str | list[str]  # a value as the user typed it

@@ -13,7 +13,7 @@ from guard.core import jsonio
 from guard.runs.messages import WarningMessage
 from guard.runs.records import Event, Manifest
 from guard.runs.run import RunFolder
-from guard.supervisor.messages import Post, Wakeup
+from guard.supervisor.messages import Post, Recheck
 
 TIMEOUT_S = 30.0
 _MAX_WAITING = 100  # then the oldest is dropped
@@ -84,7 +84,7 @@ class Hooks:
             except OSError as error:
                 self._warn(name, f"could not be run ({error.strerror})")
             queue.task_done()
-            self._post(Wakeup())  # someone may be waiting for `busy` to end
+            self._post(Recheck())  # someone may be waiting for `busy` to end
 
     def _call(self, command: str, cwd: str, details: bytes) -> str | None:
         """Run a command, and return what went wrong, if anything did."""

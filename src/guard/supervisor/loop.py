@@ -103,7 +103,7 @@ class Loop:
         match message:
             case messages.GpuReading(cards):
                 readings.gpus, self._gpu_reading = cards, message
-            case messages.MemoryReading(machine, ram, cpu_percent, pids):
+            case messages.RamReading(machine, ram, cpu_percent, pids):
                 readings.machine, readings.ram, readings.cpu_percent = machine, ram, cpu_percent
                 self._pids = pids
             case messages.RamMeasured(ram):
@@ -157,7 +157,7 @@ class Loop:
                 record.warn(kind, text, traceback)
             case messages.OutputDrained() | messages.OutputFlushed() | from_worker.Progress():
                 pass  # these matter only after the tree has ended; see attempt.py
-            case messages.Wakeup() | from_worker.Finished():
+            case messages.Recheck() | from_worker.Finished():
                 pass
             case _:
                 assert_never(message)

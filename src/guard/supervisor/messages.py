@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 # From the samplers.
 
 
-class MemoryReading(Struct):
+class RamReading(Struct):
     """The cheap, frequent reading of RAM and CPU. What could not be read is None."""
 
     machine: Machine | None = None
@@ -133,12 +133,12 @@ class WorkerEnded(Struct):
     finished: bool  # or else it died
 
 
-class Wakeup(Struct):
+class Recheck(Struct):
     """Carries nothing: something that the loop is waiting for may be done."""
 
 
 LoopMessage = (
-    MemoryReading
+    RamReading
     | RamMeasured
     | GpuReading
     | DiskReading
@@ -153,7 +153,7 @@ LoopMessage = (
     | VramMoveEnded
     | PeersChanged
     | WorkerEnded
-    | Wakeup
+    | Recheck
     | Message
 )
 
@@ -177,4 +177,4 @@ def from_keeper(report: tuple[Any, ...]) -> LoopMessage:
         case "trouble", kind, message:
             return WarningMessage(kind, message)
         case _:  # the keeper is of a later release
-            return Wakeup()
+            return Recheck()

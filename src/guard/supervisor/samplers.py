@@ -20,7 +20,7 @@ from guard.sensors.gpu import Gpus
 from guard.sensors.memory import SystemMemory
 from guard.sensors.tree_usage import TreeUsage
 from guard.supervisor.isolation import ErrorBoundary
-from guard.supervisor.messages import DiskReading, GpuReading, MemoryReading, Post, RamMeasured
+from guard.supervisor.messages import DiskReading, GpuReading, Post, RamMeasured, RamReading
 
 _INTERVAL_S = 1.0  # between readings far from any limit, and between tries after an error
 _TEMPERATURE_INTERVAL_S = 0.25  # half of the time allowed from a hot card to a paused tree
@@ -144,13 +144,13 @@ class MemorySampler:
 
     def _sample_until_closed(self) -> None:
         while not self._closed:
-            reading, interval_s = MemoryReading(), _INTERVAL_S
+            reading, interval_s = RamReading(), _INTERVAL_S
             with self._errors.around("the RAM readings"):
                 reading, interval_s = self._sample()
             self._post(reading)
             time.sleep(min(_INTERVAL_S, interval_s))
 
-    def _sample(self) -> tuple[MemoryReading, float]:
+    def _sample(self) -> tuple[RamReading, float]:
         """A reading, and how long the next one can safely wait."""
         total_bytes, available_bytes, held_bytes = self._system.read()
         machine = Machine(total_bytes, available_bytes)
@@ -162,7 +162,7 @@ class MemorySampler:
         elif self._usage.measurement_due():
             self._measurement_due.set()
         interval_s = safe_interval_s(self._limits, machine, ram.at_most_bytes)
-        return MemoryReading(machine, ram, self._average_cpu(), pids), interval_s
+        return RamReading(machine, ram, self._average_cpu(), pids), interval_s
 
     def _average_cpu(self) -> float | None:
         """The tree's use of the CPU, in percent of a core, over about the last second."""
@@ -178,7 +178,7 @@ class MemorySampler:
                 self._measure_when_due()
             except Exception as error:
                 self._errors.report("the RAM measurements", error)
-                self._post(MemoryReading())  # or the tree would stay paused, waiting for this one
+                self._post(RamReading())  # or the tree would stay paused, waiting for this one
                 time.sleep(_INTERVAL_S)
 
     def _measure_when_due(self) -> None:

@@ -12,7 +12,7 @@ from guard.process.terminal import Terminal
 from guard.process.tree import Tree, has_several_ranks
 from guard.runs.records import Reason, State
 from guard.supervisor.isolation import ErrorBoundary
-from guard.supervisor.messages import Post, Wakeup
+from guard.supervisor.messages import Post, Recheck
 from guard.supervisor.parking import Parking
 from guard.supervisor.recorder import LiveRecord
 from guard.supervisor.start import StartedAttempt
@@ -209,7 +209,7 @@ class RunState:
             grace_s=self._limits.grace_s,
             patterns=self._run.manifest.search.pattern,
             ignore=self._run.manifest.search.ignore,
-            wake=lambda: self._post(Wakeup()),
+            wake=lambda: self._post(Recheck()),
             report=self._on_shutdown_step,
         )
         self.pause.end_for_stop()

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from msgspec import Struct
 
 from guard.core.errors import GuardError
-from guard.launch.recorded_code import Scratch, root_of
+from guard.launch.recorded_code import ScratchRepository, root_of
 from guard.metrics import names
 from guard.metrics.history import read_history
 from guard.provenance.code import is_script
@@ -104,7 +104,7 @@ def _compare_code(
     """
     assert a.run and a.manifest and b.run and b.manifest
     with TemporaryDirectory(prefix="guard-diff-") as folder:
-        scratch = Scratch(Path(folder), root_of(a.manifest), root_of(b.manifest))
+        scratch = ScratchRepository(Path(folder), root_of(a.manifest), root_of(b.manifest))
         trees = scratch.tree(a.run, a.manifest), scratch.tree(b.run, b.manifest)
         listing = os.fsdecode(scratch.git("diff-tree", "-r", "-z", *trees))
         diff = scratch.git("diff-tree", "-r", "--patch", *trees) if with_diff else b""

@@ -20,7 +20,7 @@ from guard.core.progress import OnProgress
 from guard.launch import restore, starting_copy
 from guard.launch.drift import drift
 from guard.launch.from_record import Secrets, recorded_job, saved_configs
-from guard.launch.overwrite_check import BusyError, OutputPlan, plan_output, put_back_promise
+from guard.launch.overwrite_check import BusyError, OutputPlan, describe_backup, plan_output
 from guard.launch.resume_args import looks_in_output, with_resume_args
 from guard.launch.run_job import Steps, run_job
 from guard.launch.starting_copy import StartingPoint
@@ -125,7 +125,7 @@ def _sandbox_plan(original: RunFolder, job: Job, in_place: bool) -> OutputPlan:
         if careful.job is not job:
             return careful
         if risks := careful.at_risk:
-            writes = f"{plan.writes}; in case it does not, {put_back_promise(risks)}"
+            writes = f"{plan.writes}; in case it does not, {describe_backup(risks)}"
             return replace(careful, writes=writes)
     return plan
 

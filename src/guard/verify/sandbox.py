@@ -27,7 +27,7 @@ from guard.core.hashing import Changed, hash_file
 from guard.core.paths import shown
 from guard.core.progress import OnProgress
 from guard.launch.from_record import Secrets, secrets_in
-from guard.launch.recorded_code import Scratch, root_of
+from guard.launch.recorded_code import ScratchRepository, root_of
 from guard.launch.restore import place_of
 from guard.provenance import datasets
 from guard.provenance.interpreter import choose_python
@@ -158,7 +158,7 @@ def restore_code(
     """Check out the recorded commit and diff. Yields a warning for what may not be as it was."""
     root = root_of(manifest)
     assert manifest.git
-    missing = Scratch(sandbox.path_of(root), root).check_out(run, manifest)
+    missing = ScratchRepository(sandbox.path_of(root), root).check_out(run, manifest)
     for name, keys in _secret_keys(manifest, "git_diff").items():
         _write_with_secrets(sandbox, root / name, sandbox.path_of(root / name), keys, secrets)
     if unrecorded := list(dict.fromkeys([*manifest.git.left_out, *missing])):
