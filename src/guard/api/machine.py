@@ -17,7 +17,7 @@ from guard.launch.preflight import reason_not_to_start
 from guard.machine.calibrate import largest_fitting
 from guard.machine.profile import HardwareProfile, take_profile
 from guard.machine.trial import ran_out_of_memory
-from guard.policy.limits import limits_from
+from guard.policy.limits import limits_from, vram_limit_bytes
 from guard.policy.suggestions import VRAM_TARGET_FRACTION, ram_target_bytes
 from guard.runs.records import Limits
 from guard.runs.run import RunFolder
@@ -131,11 +131,13 @@ def _ram_within_target(limits: Limits) -> bool:
 def _vram_within_target(limits: Limits) -> bool:
     if (cuda := _cuda()) is None:
         return True
-    fraction = limits.max_vram_fraction or VRAM_TARGET_FRACTION
+
+    def target_bytes(device: int) -> float:
+        total = cuda.get_device_properties(device).total_memory
+        return vram_limit_bytes(limits, total) or float(VRAM_TARGET_FRACTION * total)
+
     return all(
-        cuda.max_memory_reserved(device)
-        < (limits.max_vram_bytes or fraction * cuda.get_device_properties(device).total_memory)
-        for device in _devices_in_use(cuda)
+        cuda.max_memory_reserved(device) < target_bytes(device) for device in _devices_in_use(cuda)
     )
 
 

@@ -13,7 +13,7 @@ from guard.runs.options import OPTIONS
 from guard.runs.records import Checkpoint, Manifest
 
 if TYPE_CHECKING:
-    from guard.store import HoldKind
+    from guard.store.records import HoldKind
 
 Keep = int | str  # a number of versions, "all", "auto" or "none"
 

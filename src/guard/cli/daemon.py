@@ -8,6 +8,7 @@ import click
 from guard.cli.common import Callback, say, warn
 from guard.core.errors import UsageError
 from guard.daemon import systemd
+from guard.process.cgroup import lingers
 
 _OPTIONS = (
     click.option(
@@ -94,7 +95,7 @@ def install(
         return
     systemd.install(arguments)
     say(f"installed {systemd.unit_file()}, and the daemon is running.")
-    if not systemd.lingers():
+    if not lingers():
         warn(
             "the daemon and its jobs will stop when you log out, and not start at boot.",
             "To keep them running: loginctl enable-linger",

@@ -12,7 +12,7 @@ from msgspec import Struct
 from guard.core.text import plural
 from guard.core.units import format_size
 from guard.daemon.queue import QueueEntry
-from guard.policy.gpu import overheated, temperatures
+from guard.policy.gpu import gpu_label, overheated, temperatures
 from guard.policy.limits import reserve_bytes
 from guard.policy.readings import Machine
 from guard.runs.records import Gpu
@@ -166,10 +166,6 @@ class _Planner:
                 taken.append(f"{gpu_label(card.gpu)} is used by {user}")
         waits = f"waits for {plural(entry.gpus, 'GPU')}"
         return f"{waits}: {'; '.join(taken)}" if taken else waits
-
-
-def gpu_label(gpu: Gpu) -> str:
-    return f"GPU {gpu.uuid if gpu.index is None else gpu.index}"
 
 
 def _ram_bytes(entry: QueueEntry) -> int:

@@ -1,7 +1,6 @@
 """Calling systemd's tools, and installing the daemon as a user unit (`guard service`)."""
 
 import os
-import pwd
 import re
 import subprocess
 import sys
@@ -105,11 +104,6 @@ def uninstall() -> None:
     run("systemctl", "--user", "disable", "--now", _UNIT)
     path.unlink(missing_ok=True)
     run("systemctl", "--user", "daemon-reload")
-
-
-def lingers() -> bool:
-    """Whether the user's units go on running after their last logout."""
-    return os.path.exists(f"/var/lib/systemd/linger/{pwd.getpwuid(os.getuid()).pw_name}")
 
 
 def _main_pid() -> int:

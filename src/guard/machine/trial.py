@@ -22,6 +22,7 @@ from guard.core.text import printable
 from guard.core.units import MIB, format_duration, format_size
 from guard.launch.preflight import cards_now
 from guard.launch.run_job import Steps, run_job
+from guard.policy.limits import vram_limit_bytes
 from guard.process.tree import Tree
 from guard.runs.records import Gpu, Limits, Reason, Status, highest
 from guard.runs.run import RunFolder
@@ -179,7 +180,7 @@ class _TrialWatcher:
             if gpu.vram_bytes is not None or not (gpu.vram_used_bytes and gpu.vram_total_bytes):
                 continue
             self.card_bytes = highest(self.card_bytes, gpu.vram_used_bytes)
-            limit = limits.max_vram_bytes or (limits.max_vram_fraction or 0) * gpu.vram_total_bytes
+            limit = vram_limit_bytes(limits, gpu.vram_total_bytes)
             if limit and gpu.vram_used_bytes >= limit:
                 held = f"GPU {gpu.index} holds {format_size(gpu.vram_used_bytes)} in all"
                 return Reason("vram", f"{held} (limit {format_size(limit)})")

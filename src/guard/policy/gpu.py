@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from guard.core.units import format_size
-from guard.policy.limits import RESUME_BELOW_PAUSE_C
+from guard.policy.limits import RESUME_BELOW_PAUSE_C, vram_limit_bytes
 from guard.policy.readings import Decision, Readings
 from guard.runs.records import Gpu, Limits, Reason
 
@@ -84,10 +84,8 @@ class GpuPolicy:
             )
 
     def _decide_on_vram(self, gpu: Gpu, decision: Decision) -> None:
-        limit, fraction = self._limits.max_vram_bytes, self._limits.max_vram_fraction
         total, held = gpu.vram_total_bytes, gpu.vram_bytes
-        if fraction and total:
-            limit = int(fraction * total)
+        limit = vram_limit_bytes(self._limits, total)
         if held is None:
             return
         holds = f"the run holds {format_size(held)} of VRAM on {gpu_label(gpu)}"

@@ -49,6 +49,13 @@ def reserve_bytes(limits: Limits, ram_total_bytes: int) -> int | None:
     return None if fraction is None else int((1 - fraction) * ram_total_bytes)
 
 
+def vram_limit_bytes(limits: Limits, vram_total_bytes: int | None) -> int | None:
+    """--max-vram on a card of this size. None if it is unset, or a share of an unknown size."""
+    if limits.max_vram_fraction and vram_total_bytes:
+        return int(limits.max_vram_fraction * vram_total_bytes)
+    return limits.max_vram_bytes
+
+
 def least_free_bytes(limits: Limits, disk_total_bytes: int) -> int:
     """The space that must stay free on a disk. The default is the lesser of a size and a share."""
     share_bytes = int((limits.min_disk_fraction or 0) * disk_total_bytes)

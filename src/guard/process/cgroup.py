@@ -125,6 +125,7 @@ def _user_manager() -> str:
 
 
 def lingers() -> bool:
+    """Whether the user's systemd units go on running after their last logout."""
     with suppress(KeyError):
         return os.path.exists(f"/var/lib/systemd/linger/{pwd.getpwuid(os.getuid()).pw_name}")
     return False

@@ -2,7 +2,9 @@
 
 A value that cannot be read is None, never zero. Sensors decide nothing; policy/ does.
 
-To add a sensor, write a module here, sample it in supervisor/samplers.py, and compare its reading
-with a limit in policy/. To add a GPU vendor, implement `Driver` and `Card` of gpu/base.py in a
+To add a sensor, write a module here, and a sampler in supervisor/samplers.py that sends its reading
+as a message (supervisor/messages.py). The loop puts that in `Readings`, for a policy in policy/.
+
+To add a GPU vendor, implement `Driver` and `Card` of gpu/base.py in a
 module beside gpu/nvidia.py, and list the driver in `DRIVERS` in gpu/__init__.py.
 """

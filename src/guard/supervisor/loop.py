@@ -212,8 +212,8 @@ class Loop:
             self._pids_each_second.append(self._pids)
         for part, step in (
             ("the messages to systemd", self._notify_systemd),
-            ("the care of its workers", self.workers.each_second),
-            ("the care of the terminal", self.signals.each_second),
+            ("the management of its workers", self.workers.each_second),
+            ("the management of the terminal", self.signals.each_second),
             ("the GPU warnings", self._check_gpu_driver),
         ):
             with self._errors.around(part):

@@ -20,6 +20,7 @@ from guard.core.text import printable
 from guard.core.units import GIB, MIB
 from guard.metrics.names import is_loss
 from guard.policy.gpu import temperatures
+from guard.policy.limits import vram_limit_bytes
 from guard.views.text import clipped
 from guard.views.timeline import Curve, ReportedRun
 from guard.views.wording import leading_metric
@@ -197,11 +198,11 @@ def _draw(axes: Axes, points: Downsampled, colour: str, x_unit: float, y_unit: f
 
 def _mark_limit(axes: Axes, run: ReportedRun, panel: _Panel) -> None:
     limits, cards = run.view.manifest.limits, run.timeline.cards.values()
-    shares = ((limits.max_vram_fraction or 0) * (card.vram_total_bytes or 0) for card in cards)
+    vram_limits = (vram_limit_bytes(limits, card.vram_total_bytes) or 0 for card in cards)
     by_quantity: dict[str | None, float | None] = {
         "temperature": min((temperatures(limits, card).pause_c or 0 for card in cards), default=0),
         "ram": limits.max_ram_bytes,
-        "vram": limits.max_vram_bytes or min(shares, default=0),
+        "vram": min(vram_limits, default=limits.max_vram_bytes),
     }
     if limit := by_quantity.get(panel.quantity):
         axes.axhline(limit / panel.unit, color=_RED, linewidth=0.9, linestyle=(0, (4, 3)))

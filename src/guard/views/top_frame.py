@@ -9,6 +9,7 @@ from guard.core.text import plural
 from guard.core.units import GIB, format_duration, format_size
 from guard.daemon.queue import QueueEntry
 from guard.policy.gpu import temperatures
+from guard.policy.limits import vram_limit_bytes
 from guard.runs.records import Gpu, Limits, highest
 from guard.views import wording
 from guard.views.run_view import RunView
@@ -177,7 +178,7 @@ class _Frame:
         gauges = self._gauge("RAM", run_id, "ram", limits.max_ram_bytes, ram)
         if (held := highest(*(gpu.vram_bytes for gpu in status.gpus))) is not None:
             total = max(status.gpus, key=lambda gpu: gpu.vram_bytes or 0).vram_total_bytes
-            limit = limits.max_vram_bytes or (total and total * (limits.max_vram_fraction or 1))
+            limit = vram_limit_bytes(limits, total) or total
             gauges += self._gauge("VRAM", run_id, "vram", limit, _used_of(held, limit))
         lines = [title, gauges]
         if run_id in self._data.curves:
