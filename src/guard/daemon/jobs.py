@@ -14,13 +14,13 @@ from msgspec.structs import replace
 
 from guard.core.errors import GuardError
 from guard.daemon import systemd
-from guard.daemon.admission import gpu_label
 from guard.daemon.log import log
 from guard.daemon.queue import JobStart, Queue, QueueEntry
 from guard.daemon.records import (
     record_not_resumed,
     record_unstarted,
 )
+from guard.policy.gpu import gpu_label
 from guard.process import sd_notify
 from guard.process.worker import worker_command
 from guard.runs.records import LIVE_STATES, Gpu, Manifest, Reason
