@@ -14,12 +14,12 @@ from bench import MIB, SILENT, guards_own, pss_mib, row, scratch_project, steady
 
 from guard.core.hashing import hash_file, hash_files
 from guard.formats.inspect import inspect_file
-from guard.policy.readings import Disk, Machine, Ram, Readings
+from guard.policy.readings import Disk, MachineRam, Ram, Readings
 from guard.runs.records import Gpu
 from guard.runs.run import RunFolder, take_lock
 from guard.supervisor.console import Console
 from guard.supervisor.isolation import ErrorBoundary
-from guard.supervisor.recorder import LiveRecord, RecordWriter
+from guard.supervisor.recorder import BackgroundWriter, LiveRecord
 
 from support import trainers
 from support.checkpoint_files import write_safetensors
@@ -270,14 +270,14 @@ def week():
     with scratch_project() as project:
         project.guard("exec", "true")
         run = RunFolder(project.latest)
-        manifest, writer = run.read_manifest(), RecordWriter(run, take_lock(run), print)
+        manifest, writer = run.read_manifest(), BackgroundWriter(run, take_lock(run), print)
         policy = AllPolicies(manifest.limits)
         record = LiveRecord(manifest, 1, writer, Console(quiet=True), ErrorBoundary(print), print)
         for day in range(7):
             for second in range(day * 86400, (day + 1) * 86400):
                 held = random.randrange(1 << 32)
                 readings = Readings(
-                    machine=Machine(1 << 36, (1 << 35) - held),
+                    machine=MachineRam(1 << 36, (1 << 35) - held),
                     ram=Ram(held, held, held),
                     gpus=[Gpu(uuid="GPU-0", temperature_c=random.randrange(70, 84))],
                     disks=[Disk("/", 1 << 40, 1 << 41)],

@@ -101,3 +101,44 @@ def test_a_live_daemon_starts_queued_jobs_and_records_a_killed_one(project, upgr
     assert harness.manifest("first")["state"] == "lost"
     assert harness.manifest("second")["state"] == "completed"
     assert "Not resumed" in str(harness.manifest("first")["reason"])
+
+
+def test_a_live_run_is_still_diagnosed_and_restarted(project, upgrade):
+    body = """
+    if "--resume" not in sys.argv:
+        save("last.pt", step=1)
+        note("ready")
+        until("go")
+        raise KeyError("pad_token: missing")  # looks like a secret, so it is scanned for one
+    """
+    options = "--restart=1", "--resume-args=--resume {checkpoint}"
+    supervisor = trainers.start(project, body, *options)
+    wait_for(lambda: project.status()["protected_checkpoint"])
+    wait_for(lambda: project.manifest()["env"]["python_version"])
+    upgrade()
+    project.write("go")
+    assert supervisor.wait() == 0
+    first, second = project.manifest()["attempts"]
+    assert (first["state"], second["state"]) == ("failed", "completed")
+    assert "KeyError" in first["reason"]["message"]
+
+
+@pytest.mark.parametrize("first_call", ["guard.should_stop()", "guard.log(step=1, loss=2.0)"])
+def test_a_live_script_can_call_functions_that_it_has_not_called_before(
+    project, upgrade, first_call
+):
+    body = f"""
+    import guard
+    {first_call}
+    note("ready")
+    until("go")
+    guard.log(step=2, loss=1.0)
+    assert not guard.should_stop()
+    assert guard.checkpoint() is None and guard.output_dir().is_dir()
+    """
+    supervisor = trainers.start(project, body)
+    wait_for(lambda: project.manifest()["env"]["python_version"])
+    upgrade()
+    project.write("go")
+    assert supervisor.wait() == 0
+    assert project.manifest()["metrics"]["loss"] == 1.0

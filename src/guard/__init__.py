@@ -32,7 +32,7 @@ def __getattr__(name: str) -> object:
         case "checkpoint" | "log" | "output_dir" | "save" | "seed_everything":
             import guard.api.script as module
         case "should_stop":
-            import guard.api.stop as module
+            import guard.api.stopping as module
         case "RunManifest":
             import guard.api.notebook as module
         case "load_modules":

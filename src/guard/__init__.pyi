@@ -8,7 +8,7 @@ from guard.api.script import log as log
 from guard.api.script import output_dir as output_dir
 from guard.api.script import save as save
 from guard.api.script import seed_everything as seed_everything
-from guard.api.stop import should_stop as should_stop
+from guard.api.stopping import should_stop as should_stop
 from guard.core.errors import GuardError as GuardError
 from guard.core.errors import ResourceLimitError as ResourceLimitError
 

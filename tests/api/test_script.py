@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import guard
-from guard.api.stop import _Agreement
+from guard.api.stopping import _Agreement
 from guard.checkpoints.names import is_part_of_a_save
 from guard.watch.open_files import being_written
 

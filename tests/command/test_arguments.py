@@ -4,6 +4,7 @@ import pytest
 
 from guard.command.arguments import named_values, parse_options
 from guard.command.parse import parse_command
+from guard.command.places import mentioned_paths
 
 
 @pytest.mark.parametrize(
@@ -37,3 +38,16 @@ def test_a_path_with_an_equals_sign_is_not_a_pair():
 def test_the_script_is_found_behind_shells_and_launchers(line):
     invocation = parse_command(shlex.split(line))
     assert (invocation.script, invocation.arguments) == ("t.py", ["--lr", "1"])
+
+
+@pytest.mark.parametrize(
+    ("argument", "path"),
+    [
+        ("--cfg-options=work_dir=/data/x", "/data/x"),
+        ("+trainer/logger.save_dir=/data/x", "/data/x"),
+        ("--trainer/out=/data/x", "/data/x"),
+        ("runs/lr=0.1", "/project/runs/lr=0.1"),
+    ],
+)
+def test_a_path_is_seen_before_or_after_any_equals_sign(argument, path):
+    assert path in mentioned_paths(["train.py", argument], "/project")

@@ -4,10 +4,10 @@ from hypothesis import strategies as st
 from guard.core.units import GIB
 from guard.daemon.admission import CardState, RunningJob, plan
 from guard.daemon.queue import QueueEntry
-from guard.policy.readings import Machine
+from guard.policy.readings import MachineRam
 from guard.runs.records import Gpu, Limits
 
-ROOMY = Machine(100 * GIB, 90 * GIB)
+ROOMY = MachineRam(100 * GIB, 90 * GIB)
 
 
 def job(name, gpus=1, ram_gib=None, position=0, **fields):
@@ -83,7 +83,7 @@ def test_only_a_lower_job_is_parked_and_only_if_that_is_enough():
     assert parked(job("a", 2), middle, low) == []
     assert parked(job("a", priority=-1), middle, low) == []
     assert parked(job("a", priority=1), low._replace(parkable=False)) == []
-    assert parked(job("a", priority=1), low, machine=Machine(100 * GIB, 25 * GIB)) == []
+    assert parked(job("a", priority=1), low, machine=MachineRam(100 * GIB, 25 * GIB)) == []
 
 
 def test_a_parked_job_returns_before_its_equals_and_after_those_that_can_use_its_card():

@@ -49,3 +49,16 @@ def test_the_last_is_the_newest_that_has_not_changed(project):
     said = project.guard("resume", "r@last").stderr
     assert "step-3.pt (step 3) was newer, but is gone or has changed" in said
     assert started_from(project) == [0, 2]
+
+
+def test_a_best_that_has_changed_is_refused_and_not_replaced_by_the_second_best(project):
+    body = """
+    for step, loss in ((1, 0.9), (2, 0.1), (3, 0.5)):
+        print(f"step={step} val_loss={loss}")
+        save(f"step-{step}.pt", step=step)
+    """
+    project.guard("exec", "--name=r", "--keep=none", *RESUME_ARGS, script(project, body))
+    assert evaluated_step(project, "r@best") == "read step 2"
+    (project.path / "step-2.pt").write_bytes(b"")
+    for command in (("eval", "r@best", "read.py", "{checkpoint}"), ("resume", "r@best")):
+        assert "step-2.pt (step 2) has changed" in project.guard(*command, expect=125).stderr

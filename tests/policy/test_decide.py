@@ -9,7 +9,7 @@ from guard.core.units import GIB, MIB
 from guard.policy.gpu import temperatures, unenforceable
 from guard.policy.limits import limits_from, reserve_bytes
 from guard.policy.memory import safe_interval_s
-from guard.policy.readings import Disk, Machine, Ram, Readings
+from guard.policy.readings import Disk, MachineRam, Ram, Readings
 from guard.runs.records import Gpu
 from guard.runs.settings import Settings
 
@@ -36,7 +36,7 @@ def hot(temperature_c, **more):
 
 def memory(run_gib, others_gib):
     run = int(run_gib * GIB)
-    machine = Machine(100 * GIB, int((100 - run_gib - others_gib) * GIB))
+    machine = MachineRam(100 * GIB, int((100 - run_gib - others_gib) * GIB))
     return Readings(machine=machine, ram=Ram(run, run, run))
 
 

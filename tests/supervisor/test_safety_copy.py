@@ -146,3 +146,24 @@ def test_without_stop_on_nan_a_divergence_is_only_warned_of(project):
     guard = start(project, f"print('step=2 loss=nan')\n{IDLE}")
     wait_warning(project, "--stop-on-nan")
     finish(project, guard)
+
+
+def test_a_resumed_run_does_not_call_its_earlier_checkpoints_skipped(project):
+    body = """
+    step = 2 if "--resume" in sys.argv else 1
+    if step == 1:
+        save("step-0.pt", step=0)
+    save(f"step-{step}.pt", step=step)
+    note(f"saved-{step}")
+    until(f"end-{step}")
+    sys.exit(1)
+    """
+    first = ("exec", "--resume-args=--resume {checkpoint}", script(project, body))
+    for step, command in enumerate((first, ("resume",)), 1):
+        guard = project.start(*command)
+        project.wait_file(f"saved-{step}")
+        wait_for(lambda step=step: project.status() and protected_step(project) == step)
+        project.write(f"end-{step}")
+        assert guard.wait() == 1
+    resumed = [event["event"] for event in project.record("events.jsonl") if event["attempt"] == 2]
+    assert "skipped" not in resumed

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from guard.api import context
 from guard.core.errors import GuardError, UsageError
-from guard.core.text import guard_message
+from guard.core.text import first_few, guard_message
 from guard.launch.fetch import fetch_run
 from guard.launch.restore import materialized
 from guard.launch.selection import select
@@ -30,7 +30,6 @@ _NESTINGS = (
 _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")  # added by DDP and torch.compile
 _NOT_WEIGHTS = re.compile(r"optim|scheduler|scaler|sampler|rng_state|training_args|dl_state")
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt")
-_MAX_NAMED = 5
 
 
 def load_modules(
@@ -109,9 +108,9 @@ def _match_tensors(reference: str, saved: Tensors, state: Tensors, prefixes: lis
                 f"{reference} has nothing for {prefix!r}; it has {_top_level_names(saved)}"
             )
     if missing := [name for name in _under(state, prefixes) if name not in chosen]:
-        raise GuardError(f"{reference} lacks {_abbreviate(missing)}")
+        raise GuardError(f"{reference} lacks {first_few(missing)}")
     if extra := sorted(set(_under(saved, prefixes)) - set(map(_unwrap, state))):
-        raise GuardError(f"{reference} has {_abbreviate(extra)}, which the model lacks")
+        raise GuardError(f"{reference} has {first_few(extra)}, which the model lacks")
     for name, tensor in chosen.items():
         if not is_lazy(state[name]) and tensor.shape != state[name].shape:
             saved_shape, model_shape = list(tensor.shape), list(state[name].shape)
@@ -185,9 +184,4 @@ def _under(names: Iterable[str], prefixes: list[str]) -> list[str]:
 
 def _top_level_names(names: Iterable[str]) -> str:
     top_level = dict.fromkeys(_unwrap(name).partition(".")[0] for name in names)
-    return _abbreviate(list(top_level)) or "none"
-
-
-def _abbreviate(names: list[str]) -> str:
-    listed, more = ", ".join(names[:_MAX_NAMED]), len(names) - _MAX_NAMED
-    return f"{listed} and {more} more" if more > 0 else listed
+    return first_few(list(top_level)) or "none"

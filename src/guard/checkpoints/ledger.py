@@ -1,4 +1,4 @@
-"""The writer of the ledger, checkpoints.jsonl, and of SHA256SUMS.
+"""The tracker's writer of the ledger, checkpoints.jsonl, and of SHA256SUMS.
 
 To stay small in a run with very many checkpoints, it reads lines back from the file. For a version
 that is on disk it keeps only its line's offset and its `DiskState.signature`.

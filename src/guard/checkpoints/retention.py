@@ -136,6 +136,9 @@ class Retention:
         held = _held_numbers(self._holds(), checkpoints)
         before, self._newest_held = self._newest_held, max(self._newest_held, *held, 0)
         passed = (c for c in checkpoints if before < c.number < self._newest_held)
+        # An earlier attempt's copies were released when it ended; they were not skipped.
+        attempt = max((a.number for a in self._manifest.attempts), default=0)
+        passed = (c for c in passed if c.attempt >= attempt)
         skipped = [c for c in passed if worth_storing(c, self._keep) and c.number not in plan]
         self._notify(
             CheckpointsStored(sorted(held), [c.number for c in skipped if c.number not in held])

@@ -34,8 +34,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     script_patterns: tuple[str, ...] = ()  # or by regular expressions that all match the script
     resume_args: tuple[str, ...]
     output_args: tuple[str, ...] = ()
-    output_sign: str = ""  # the script takes `output_args` only if it matches this pattern too
-    output_moves: str = "*"  # `output_args` redirect only checkpoints whose paths match this glob
+    output_args_pattern: str = ""  # the script takes `output_args` only if it matches this too
+    redirectable_glob: str = "*"  # `output_args` move only checkpoints whose paths match this
     reads_output: bool = False  # the script looks for its checkpoint in its output folder
     remembers_output: bool = False  # it keeps writing to the folder recorded in its checkpoint
 
@@ -52,7 +52,7 @@ RECIPES = (
         script_patterns=(r"[\"']--resume_from_checkpoint[\"']", r"\.resume_from_checkpoint\b"),
         resume_args=("--resume_from_checkpoint", "{checkpoint}"),
         output_args=_OUTPUT_DIR,
-        output_sign=r"[\"']--output_dir[\"']",
+        output_args_pattern=r"[\"']--output_dir[\"']",
         reads_output=True,  # diffusers' examples keep only the last part of the path
     ),
     Recipe(
@@ -64,7 +64,7 @@ RECIPES = (
         ),
         resume_args=("--ckpt_path", "{checkpoint}"),
         output_args=("--trainer.default_root_dir", "{output_dir}"),
-        output_moves=_LIGHTNING_DEFAULT_PATH,
+        redirectable_glob=_LIGHTNING_DEFAULT_PATH,
     ),
     *(
         Recipe(
@@ -72,8 +72,8 @@ RECIPES = (
             script_patterns=(_LIGHTNING, rf"[\"']{flag}[\"']", r"\bckpt_path *= *\w+\.ckpt_path\b"),
             resume_args=(flag, "{checkpoint}"),
             output_args=(root, "{output_dir}"),
-            output_sign=rf"[\"']{root}[\"']",
-            output_moves=_LIGHTNING_DEFAULT_PATH,
+            output_args_pattern=rf"[\"']{root}[\"']",
+            redirectable_glob=_LIGHTNING_DEFAULT_PATH,
         )
         for flag, root in (
             ("--ckpt_path", "--default_root_dir"),

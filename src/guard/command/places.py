@@ -58,8 +58,10 @@ def named_by_processes(
 
 def mentioned_paths(command: Sequence[str], cwd: str) -> list[str]:
     """Every argument read as a path, whatever its option, except `cwd` and its parents."""
-    words = (word for argument in command[1:] for word in (argument, *argument.split()))
-    values = (value for _, value in named_values(islice(words, _MAX_WORDS)))
+    split = (word for argument in command[1:] for word in (argument, *argument.split()))
+    words = list(islice(split, _MAX_WORDS))
+    values = [value for _, value in named_values(words)]
+    values += (word.rpartition("=")[2] for word in words)  # as in --set=log_dir=/data/logs
     paths = (
         os.path.realpath(os.path.join(cwd, os.path.expanduser(value)))
         for value in dict.fromkeys(values)

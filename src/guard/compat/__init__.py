@@ -4,4 +4,7 @@ A daemon or a run that is live during an upgrade goes on starting workers with `
 Each file here starts today's worker for one such name. `guard`, `guard.supervisor` and
 `guard.remotes` add these folders to their `__path__`, so `compat/service/runner.py` answers to
 `guard.service.runner`.
+
+Such a process also imports some modules only when it first needs them. So api/script.py,
+api/stopping.py, provenance/secret_spans.py and supervisor/orphaned.py must keep their names.
 """

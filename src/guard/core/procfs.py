@@ -1,7 +1,7 @@
-"""Reading processes from /proc, for the keeper, the loop and the samplers, which must stay cheap.
+"""Reading one process or its children from /proc, cheaply.
 
-Other code uses psutil. It lists children by reading every process on the machine, 23 ms among 520,
-where the `children` files take 0.5 ms.
+psutil lists children by reading every process on the machine: 23 ms among 520, where the `children`
+files take 0.5 ms. Nor does it give the start time in ticks, which records hold.
 """
 
 import os

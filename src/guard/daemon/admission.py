@@ -14,7 +14,7 @@ from guard.core.units import format_size
 from guard.daemon.queue import QueueEntry
 from guard.policy.gpu import gpu_label, overheated, temperatures
 from guard.policy.limits import reserve_bytes
-from guard.policy.readings import Machine
+from guard.policy.readings import MachineRam
 from guard.runs.records import Gpu
 
 
@@ -47,7 +47,7 @@ def plan(
     ready: Sequence[QueueEntry],
     running: Sequence[RunningJob],
     cards: Sequence[CardState],
-    machine: Machine,
+    machine: MachineRam,
     cpu_jobs: int,
 ) -> Admissions:
     """Decide for the `ready` jobs, in queue order. At most `cpu_jobs` run at once without a GPU."""
@@ -69,7 +69,7 @@ class _Planner:
         self,
         running: Sequence[RunningJob],
         cards: Sequence[CardState],
-        machine: Machine,
+        machine: MachineRam,
         cpu_jobs: int,
     ) -> None:
         self.plan = Admissions()

@@ -18,7 +18,7 @@ from guard.daemon.records import (
     record_waiting,
     waiting_reason,
 )
-from guard.policy.readings import Machine
+from guard.policy.readings import MachineRam
 from guard.runs.records import Gpu, Reason, Status
 from guard.runs.run import RecordError
 from guard.sensors.memory import SystemMemory
@@ -126,7 +126,7 @@ class Scheduler:
         cards = [
             CardState(gpu, user or self._gpu_locks.other_user(gpu.uuid)) for gpu, user in scanned
         ]
-        machine = Machine(*self._memory.read()[:2])
+        machine = MachineRam(*self._memory.read()[:2])
 
         def decide() -> Admissions:
             others = (r for r in self._live_runs if cards and str(r.run.path) not in own_runs)

@@ -9,4 +9,6 @@ To add a format:
    tensors that `check` lists. Add a `load` function if `guard diff` should compare them.
 2. Add a row to `FORMATS` in `registry.py`.
 3. If its suffix is new, add that to `checkpoints/names.py`, so that runs notice such files.
+   Also add it to `SUFFIXES_WITH_MAGIC` in `registry.py` if the format has a magic number, and to
+   `_ALWAYS_WEIGHTS` in `checkpoints/validate.py` if it never holds optimizer state.
 """

@@ -65,8 +65,8 @@ def read_values(file: BinaryIO, labels: Mapping[int, str]) -> FileValues:
 def _leaves(
     name: str, value: object, ancestors: tuple[int, ...], visits: Iterator[int]
 ) -> Iterator[tuple[str, object]]:
-    # A shared object is entered at each reference, so a tiny pickle can have countless leaves.
     """The plain values under `value`, with their dotted names. Tensors are left out."""
+    # A shared object is entered at each reference, so a tiny pickle can have countless leaves.
     if next(visits) > 2 * MAX_PICKLE_OPCODES:
         raise Unchecked(f"it is over the limit of {2 * MAX_PICKLE_OPCODES:,} values")
     if id(value) in ancestors:

@@ -23,9 +23,9 @@ from guard.core.text import plural
 from guard.launch import restore
 from guard.launch.lock import locked_run
 from guard.launch.overwrite_check import REDIRECTION_ADVICE, Risk, describe_backup, places_of
-from guard.launch.selection import differing_files, is_stored
+from guard.launch.selection import is_stored
 from guard.policy.limits import least_free_bytes, limits_from
-from guard.runs.checkpoints import recorded_checkpoints
+from guard.runs.checkpoints import differing_files, recorded_checkpoints
 from guard.runs.markers import PENDING_BACKUP
 from guard.runs.records import LIVE_STATES, Checkpoint
 from guard.runs.run import RunFolder

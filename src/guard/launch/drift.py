@@ -11,6 +11,7 @@ from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError
 from guard.core.paths import shown
 from guard.core.progress import OnProgress
+from guard.core.text import first_few
 from guard.provenance import code, datasets, environment
 from guard.provenance.interpreter import python_of
 from guard.provenance.redaction import Redactor
@@ -19,8 +20,6 @@ from guard.runs.messages import Message, Progress
 from guard.runs.records import Environment, Manifest
 from guard.runs.run import RunFolder
 from guard.supervisor.job import Job
-
-_MAX_NAMED = 5
 
 
 def drift(run: RunFolder, job: Job, on_progress: OnProgress) -> list[str]:
@@ -66,7 +65,7 @@ def _code_changes(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) 
     paths = {path for path in before | after if before.get(path) != after.get(path)}
     inside_runs = os.path.relpath(run.runs_dir, manifest.git.root) + "/"
     if edited := sorted(p for p in paths - configs if not p.startswith(inside_runs)):
-        yield f"the code has changed since the run began: {_first_few(edited)}."
+        yield f"the code has changed since the run began: {first_few(edited)}."
 
 
 def _patches(run: RunFolder, diff: str | None) -> dict[str, str]:
@@ -100,7 +99,7 @@ def _package_changes(run: RunFolder, manifest: Manifest, job: Job, now: RunFolde
         if old.get(name) != new.get(name)
     ]
     if changes:
-        yield f"packages have changed since the run began: {_first_few(changes)}."
+        yield f"packages have changed since the run began: {first_few(changes)}."
 
 
 @contextmanager
@@ -131,8 +130,3 @@ def _data_changes(run: RunFolder, manifest: Manifest, on_progress: OnProgress) -
             if found.sha256 != entry.sha256:
                 why = f": {found.problem}" if found.problem else ""
                 yield f"the data {shown(entry.path)} has changed since the run began{why}."
-
-
-def _first_few(items: list[str]) -> str:
-    named, more = ", ".join(items[:_MAX_NAMED]), len(items) - _MAX_NAMED
-    return f"{named}, and {more:,} more" if more > 0 else named

@@ -16,7 +16,7 @@ from guard.core.units import format_duration
 from guard.launch.from_record import Secrets, saved_configs
 from guard.launch.lock import is_locked
 from guard.launch.preflight import sleep_with_status, wait_until_clear
-from guard.launch.restart import calls_for_restart
+from guard.launch.restart import GAVE_UP_PREFIX, calls_for_restart
 from guard.launch.resume import refuse_unless_resumable_by_id
 from guard.launch.resume_args import with_resume_args
 from guard.runs.lookup import is_run
@@ -97,8 +97,8 @@ def _await_node_0(
 
 
 def _runs_here(heartbeat: Heartbeat) -> bool:
-    process, same_boot = heartbeat.supervisor.process, heartbeat.supervisor.boot_id
-    is_here = same_boot == this_supervisor().boot_id and heartbeat.phase == "running"
+    process, boot_id = heartbeat.supervisor.process, heartbeat.supervisor.boot_id
+    is_here = boot_id == this_supervisor().boot_id and heartbeat.phase == "running"
     return is_here and procfs.running(process.pid, process.start_ticks)
 
 
@@ -115,7 +115,7 @@ def _no_restart_coming(run: RunFolder, node_0: Heartbeat) -> str | None:
     is_gone = liveness(run, node_0.supervisor) == "dead"
     for event in jsonio.read_lines(run.events_file, Event):
         if event.event == "gave_up" and event.attempt == node_0.attempt:
-            return event.message.removeprefix("not restarting: ")
+            return event.message.removeprefix(GAVE_UP_PREFIX)
     return "node 0's guard has ended" if is_gone else None
 
 

@@ -31,10 +31,9 @@ from guard.core.text import plural, printable
 from guard.core.units import format_size
 from guard.launch.lock import busy_with, lock_holder
 from guard.launch.restore import place_of
-from guard.launch.selection import is_untouched
 from guard.provenance.redaction import redact_command
 from guard.runs import checkpoints, markers
-from guard.runs.checkpoints import recorded_checkpoints
+from guard.runs.checkpoints import is_untouched, recorded_checkpoints
 from guard.runs.lookup import all_runs
 from guard.runs.pick import is_whole
 from guard.runs.records import LIVE_STATES, Checkpoint
@@ -58,13 +57,13 @@ def saved_outside(run: RunFolder) -> list[Checkpoint]:
 
 
 def _runs_with_same_paths(run: RunFolder) -> Iterator[tuple[RunFolder, list[Checkpoint]]]:
-    """Each other run with checkpoints on disk whose paths are this one's, but for numbers."""
+    """Each other run with checkpoints on disk whose paths are this one's, numbers aside."""
     patterns = set(map(_path_pattern, saved_outside(run)))
     for other in all_runs(run.runs_dir) if patterns else ():
         with suppress(GuardError, OSError):  # damaged, or another user's
             theirs = checkpoints.read_checkpoints(other) if other != run else []
             found = [c for c in theirs if _path_pattern(c) in patterns and _is_in_place(other, c)]
-            if found and not _writes_in_backup(other):
+            if found and not _parent_has_pending_backup(other):
                 yield other, found
 
 
@@ -101,7 +100,7 @@ def _is_in_place(run: RunFolder, checkpoint: Checkpoint) -> bool:
     return checkpoint.present and is_whole(checkpoint) and is_untouched(run, checkpoint)
 
 
-def _writes_in_backup(run: RunFolder) -> bool:
+def _parent_has_pending_backup(run: RunFolder) -> bool:
     """Whether its checkpoints are about to be moved out, when its parent's are put back."""
     parent = run.read_manifest().parent
     return parent is not None and os.path.exists(
@@ -133,8 +132,12 @@ def plan_output(
 ) -> OutputPlan:
     """Decide where a job that repeats `original` may write. Raises GuardError if nowhere is safe.
 
-    The original's ancestors count too, and so do the runs that have saved in its place.
-    `output_args` stands in for the job's setting.
+    The first that applies wins: redirect its output (by --output-args, a recipe or {output_dir});
+    let it be, if no checkpoint is at risk; let it overwrite, with `in_place`; back up what is at
+    risk, if those runs have ended.
+
+    The checkpoints at risk are those of the original, its ancestors, and the runs that have saved
+    in its place. `output_args` stands in for the job's setting.
     """
     recipe = recipe_for(job.command, job.cwd)
     reuses_folder = bool(recipe and recipe.remembers_output and (job.checkpoint or job.run))
@@ -229,11 +232,12 @@ def _redirected(
     original: RunFolder, job: Job, given: list[str], risks: list[Risk]
 ) -> OutputPlan | None:
     """A plan that sends the job's output elsewhere, if there is a way."""
-    before = original.read_manifest().command
+    old_command = original.read_manifest().command
     options, source = (given, "--output-args") if given else _recipe_options(original, job)
     if options:
         chosen = given_values(job.command, options)
-        if chosen in ([], given_values(before, options)):  # or else the user has set them already
+        set_by_user = chosen and chosen != given_values(old_command, options)
+        if not set_by_user:
             job = replace(job, command=with_options(job.command, job.cwd, options))
             chosen = given_values(job.command, options)
         places = [os.path.realpath(job.cwd / os.path.expanduser(v)) for v in chosen if v]
@@ -242,12 +246,13 @@ def _redirected(
             return None
         where = "{output_dir}" if mentions(chosen or options, "output_dir") else " ".join(chosen)
         return OutputPlan(job=job, writes=f"{where or shlex.join(options)}, by {source}")
-    is_same_script = _script(before) == _script(job.command)
-    uses = _placeholder_uses(job.command)
-    asks = re.search(_ASKS_FOR_OUTPUT, script_text(job.command, job.cwd))
+    is_same_script = parse_command(old_command).script == parse_command(job.command).script
+    placeholders = _placeholder_uses(job.command)
+    uses_api = re.search(_ASKS_FOR_OUTPUT, script_text(job.command, job.cwd))
     # The original may have used its folder for logs, and saved its checkpoints elsewhere.
-    known_to_fail = is_same_script and saved_outside(original)
-    if uses - _placeholder_uses(before) or ((uses or asks) and not known_to_fail):
+    did_not_help = is_same_script and saved_outside(original)
+    has_new_placeholder = bool(placeholders - _placeholder_uses(old_command))
+    if has_new_placeholder or ((placeholders or uses_api) and not did_not_help):
         return OutputPlan(job=job, writes="{output_dir}")
     return None
 
@@ -256,8 +261,10 @@ def _redirection_may_fail(
     original: RunFolder, job: Job, given: list[str], risks: list[Risk]
 ) -> bool:
     """Whether the redirected option might not be the one that says where checkpoints go."""
-    before = original.read_manifest().command
-    if _script(before) != _script(job.command) or not (given or _flags_for_output(job.command)):
+    old_command = original.read_manifest().command
+    if parse_command(old_command).script != parse_command(job.command).script:
+        return False
+    if not (given or _flags_for_output(job.command)):
         return False
     paths = [str(risk.run.resolve(c.path)) for risk in risks for c in risk.checkpoints]
 
@@ -266,32 +273,31 @@ def _redirection_may_fail(
         return any(within(path, place) for path in paths for place in places)
 
     flags = _flags_for_output(job.command) or [given[0].partition("=")[0]]
-    if any(contains_checkpoints([flag, *given_values(before, [flag, "value"])]) for flag in flags):
+    old_options = ([flag, *given_values(old_command, [flag, "value"])] for flag in flags)
+    if any(map(contains_checkpoints, old_options)):
         return False  # that very option named their folder
     if not given and _recipe_options(original, job)[0]:
         return False
-    known = f"{script_text(job.command, job.cwd)} {shlex.join(before)}".replace("_", "-")
+    known = f"{script_text(job.command, job.cwd)} {shlex.join(old_command)}".replace("_", "-")
     likely = (flag for flag in flags if not re.search(_NOT_FOR_CHECKPOINTS, flag.lower()))
     is_known_flag = any(flag.replace("_", "-") in known for flag in likely)
     return not is_known_flag or contains_checkpoints(job.command[1:])
 
 
 def _flags_for_output(command: list[str]) -> list[str]:
-    uses = sorted(_placeholder_uses(command))
-    return [word.partition("=")[0] if "=" in word else flag for flag, word in uses]
+    placeholders = sorted(_placeholder_uses(command))
+    return [word.partition("=")[0] if "=" in word else flag for flag, word in placeholders]
 
 
 def _recipe_options(original: RunFolder, job: Job) -> tuple[list[str], str]:
     recipe = recipe_for(job.command, job.cwd)
-    if recipe is None or not re.search(recipe.output_sign, script_text(job.command, job.cwd)):
+    if recipe is None or not re.search(
+        recipe.output_args_pattern, script_text(job.command, job.cwd)
+    ):
         return [], ""
-    moves = all(fnmatchcase(c.path, recipe.output_moves) for c in saved_outside(original))
+    moves = all(fnmatchcase(c.path, recipe.redirectable_glob) for c in saved_outside(original))
     return list(recipe.output_args) if moves else [], f"the recipe for {recipe.name}"
 
 
 def _placeholder_uses(command: list[str]) -> set[tuple[str, str]]:
     return {pair for pair in pairwise(command) if mentions([pair[1]], "output_dir")}
-
-
-def _script(command: list[str]) -> list[str]:
-    return parse_command(command).programs[-1:]

@@ -12,7 +12,7 @@ from guard.policy.decide import reason_to_refuse
 from guard.policy.disk import disk_short
 from guard.policy.gpu import gpu_label, temperatures
 from guard.policy.limits import least_free_bytes
-from guard.policy.readings import Disk, Machine, Readings
+from guard.policy.readings import Disk, MachineRam, Readings
 from guard.process import sd_notify
 from guard.runs.records import Gpu, Limits, Reason, Status
 from guard.runs.run import RunFolder
@@ -25,7 +25,6 @@ from guard.supervisor.session import Session
 DRAIN_S = 60.0  # memory that is still in use after this long is another job's
 _SLACK_BYTES = 256 * MIB  # a desktop's own use of a card varies
 _POLL_S = 0.25
-_DRIVER_TIMEOUT_S = 3.0
 
 
 class Footprint(NamedTuple):
@@ -108,7 +107,7 @@ def wait_until_clear(session: Session, run: RunFolder, job: Job, *, only_drain: 
         draining = undrained(cards.latest, held, clock.age_s(ended_at))
         if draining or only_drain:
             return draining
-        readings = Readings(machine=Machine(*memory.read()[:2]), gpus=cards.latest)
+        readings = Readings(machine=MachineRam(*memory.read()[:2]), gpus=cards.latest)
         short = reason_to_refuse(limits, readings)
         return (
             (short.message if short else None)
@@ -117,12 +116,11 @@ def wait_until_clear(session: Session, run: RunFolder, job: Job, *, only_drain: 
         )
 
     try:
-        cards.answered.wait(_DRIVER_TIMEOUT_S)
+        cards.wait_for_first_reading()
         warned_of = None
         while waiting_for := reason_to_wait():
-            if warned_of != (
-                kind := re.sub(r"[\d.]+ ?\S*", "", waiting_for)
-            ):  # not for each figure
+            # Warn again only when more than the numbers has changed.
+            if warned_of != (kind := re.sub(r"[\d.]+ ?\S*", "", waiting_for)):
                 session.console.warn(f"waiting to resume: {waiting_for}.")
                 warned_of = kind
             sleep_with_status(session, _POLL_S, f"waiting to resume: {waiting_for}")
@@ -151,14 +149,14 @@ def _larger_footprint(before: Footprint | None, gpu: Gpu) -> Footprint:
 def cards_now(environment: Mapping[str, str]) -> list[Gpu]:
     """Read the cards that a process with this environment can see. A hung driver gives none."""
     sampler = GpuSampler(environment)
-    sampler.answered.wait(_DRIVER_TIMEOUT_S)
+    sampler.wait_for_first_reading()
     sampler.close()
     return sampler.latest
 
 
 def reason_not_to_start(limits: Limits, environment: Mapping[str, str], cwd: Path) -> Reason | None:
     """Why guard would refuse a run in `cwd` now, or pause it for lack of disk space."""
-    machine = Machine(*SystemMemory().read()[:2])
+    machine = MachineRam(*SystemMemory().read()[:2])
     full = (disk_short(limits, disk) for disk in read_disks([str(cwd)]))
     readings = Readings(machine=machine, gpus=cards_now(environment))
     return reason_to_refuse(limits, readings) or next(full, None)

@@ -19,6 +19,8 @@ from guard.supervisor.session import Session
 if TYPE_CHECKING:
     from guard.supervisor.attempt import Outcome
 
+GAVE_UP_PREFIX = "not restarting: "  # of the "gave_up" event, from which other nodes read why
+
 _FIRST_BACK_OFF_S = 1.0
 _MAX_BACK_OFF_S = 300.0
 _STEADY_S = 600.0  # after an attempt this long, the back-off starts again from its shortest
@@ -81,7 +83,7 @@ class Restarts:
 
     def _give_up(self, outcome: "Outcome", why: str) -> None:
         self._has_given_up = True
-        self._session.announce(outcome, "gave_up", f"not restarting: {why}")
+        self._session.announce(outcome, "gave_up", f"{GAVE_UP_PREFIX}{why}")
 
 
 def calls_for_restart(manifest: Manifest) -> bool:

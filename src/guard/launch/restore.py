@@ -19,8 +19,9 @@ from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError
 from guard.core.paths import shown
 from guard.core.progress import OnProgress, no_progress
-from guard.launch.selection import UnavailableError, differing_files, is_stored
+from guard.launch.selection import UnavailableError, is_stored
 from guard.runs.checkpoints import (
+    differing_files,
     files_of,
     read_checkpoints,
     recorded_checkpoints,
@@ -94,7 +95,7 @@ def restore(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> 
 
 def set_aside(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> str:
     """Move whatever is in the checkpoint's place out of the way, and say where to."""
-    _store_if_another_runs(run, checkpoint, on_progress)
+    _store_displaced_checkpoint(run, checkpoint, on_progress)
     place = move(run, checkpoint, run.path / "set-aside")
     return f"what was at {shown(run.resolve(checkpoint.path))} is kept as {shown(place)}."
 
@@ -160,7 +161,9 @@ def _sharing_files(run: RunFolder, checkpoint: Checkpoint) -> list[Checkpoint]:
     return [c for c in others if files & files_of(run, c)]
 
 
-def _store_if_another_runs(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> None:
+def _store_displaced_checkpoint(
+    run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress
+) -> None:
     """If another run's checkpoint is in the way, store it, for that run will look there."""
     files = files_of(run, checkpoint)
     for other in all_runs(run.runs_dir) if os.path.isabs(checkpoint.path) else ():

@@ -17,8 +17,12 @@ from guard.launch.lock import locked_run
 from guard.launch.overwrite_check import Risk, plan_output, store_later_checkpoints
 from guard.launch.preflight import wait_until_clear
 from guard.launch.resume_args import resume_arguments, with_resume_args
-from guard.launch.resume_point import refuse_if_unfindable, restore_resume_point, resume_points
-from guard.launch.unwatched import refuse_if_unwatched_save
+from guard.launch.resume_point import (
+    refuse_if_unfindable,
+    refuse_if_unwatched_save,
+    restore_resume_point,
+    resume_points,
+)
 from guard.runs.checkpoints import files_of, recorded_checkpoints
 from guard.runs.lookup import all_runs
 from guard.runs.options import OPTIONS

@@ -49,15 +49,15 @@ def resume_arguments(job: Job, run: RunFolder | None) -> list[str] | None:
     return list(recipe.resume_args) if recipe else None
 
 
-def unresumable_warnings(job: Job, who: str, will_not: str) -> list[str]:
+def unresumable_warnings(job: Job, feature: str, action: str) -> list[str]:
     """A warning, if guard knows no way to resume the script: better now than after a crash.
 
-    It says that `who`, such as --restart, will not do `will_not`.
+    It says that `feature`, such as --restart, will not do `action`.
     """
     if resume_arguments(job, None) is not None or asks_guard(job):
         return []
     return [
-        f"{who} knows no way to tell this script its checkpoint, so it will not {will_not}. "
+        f"{feature} knows no way to tell this script its checkpoint, so it will not {action}. "
         f"Add --resume-args '{likely_arguments(job)}', or --self-resuming."
     ]
 

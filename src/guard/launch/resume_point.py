@@ -3,9 +3,12 @@
 import os
 import re
 import shlex
+from contextlib import suppress
 
 from msgspec.structs import replace
 
+from guard.checkpoints import names
+from guard.command.places import named_places
 from guard.core.errors import GuardError
 from guard.core.paths import shown
 from guard.core.progress import OnProgress
@@ -15,10 +18,10 @@ from guard.launch.resume_args import (
     looks_in_output,
     with_resume_args,
 )
-from guard.launch.selection import candidates, describe, differing_files, is_usable
+from guard.launch.selection import candidates, describe, is_usable
 from guard.launch.starting_copy import copy_into, starting_copy
 from guard.remotes.relocate import former_path, read_origin
-from guard.runs.checkpoints import files_of, recorded_checkpoints
+from guard.runs.checkpoints import differing_files, files_of, recorded_checkpoints
 from guard.runs.markers import is_self_resuming
 from guard.runs.pick import Pick, abandoned, quoted_reference
 from guard.runs.records import Checkpoint
@@ -26,6 +29,16 @@ from guard.runs.run import RunFolder
 from guard.runs.writer import amend_checkpoints
 from guard.supervisor.job import Job, mentions
 from guard.supervisor.session import Session
+from guard.watch.walk import SkipList, Walk
+from guard.watch.window import AttemptWindow
+
+_MAX_ENTRIES = 20_000  # so that a dataset cannot hold up a resume
+_CHECKPOINT_LIKE_NAME = re.compile(
+    r"(.*(ckpt|checkpoint|snapshot)[^.]*(\.(json|npy|tar|zip|gz|dat|state))?"
+    r"|.*(ckpt|checkpoint|snapshot|model|state|weights|params|last|best|step|epoch|iter).*"
+    r"\.(pkl|pickle|joblib|msgpack|eqx|pdparams|hdf5))",
+    re.IGNORECASE,
+)
 
 
 def resume_points(run: RunFolder, pick: Pick | None = None) -> list[Checkpoint]:
@@ -62,6 +75,33 @@ def _shortcoming(checkpoint: Checkpoint) -> str:
     if checkpoint.state == "unchecked":
         return "is in a format that guard cannot check"
     return "has no optimizer state that guard can see"
+
+
+def refuse_if_unwatched_save(run: RunFolder) -> None:
+    """Raises GuardError if a file named like a checkpoint was written while the run was live."""
+    manifest = run.read_manifest()
+    search, cwd = manifest.search, os.path.realpath(manifest.cwd)
+    windows = [AttemptWindow(attempt.started_at, attempt.ended_at) for attempt in manifest.attempts]
+    tops = [str(run.output_dir), *search.watch]
+    if not search.watch_only:
+        tops += [*named_places(manifest.attempts[-1].command, cwd, names.is_checkpoint_folder), cwd]
+    for entry in Walk(tops, budget=_MAX_ENTRIES).files(SkipList(run.runs_dir)):
+        if entry.name.startswith(".") or not _CHECKPOINT_LIKE_NAME.fullmatch(entry.name):
+            continue
+        if names.matches(entry.path, search.ignore):
+            continue
+        if names.is_part_of_a_save(entry.path, search.pattern):
+            continue  # it was watched, and is torn or another run's
+        with suppress(OSError):
+            time_ns = entry.stat().st_mtime_ns
+            if entry.is_file() and any(window.contains(time_ns, time_ns) for window in windows):
+                pattern = shlex.quote(re.sub(r"\d+", "*", entry.name))
+                raise GuardError(
+                    f"{shown(entry.path)} looks like a checkpoint of {run.id}, but guard was not "
+                    "watching for that name, and the script would start again from step 0.\n"
+                    f"Give it that file yourself, in a new run: guard exec --pattern {pattern} …\n"
+                    "If the script finds its own, or that is no checkpoint, add --self-resuming."
+                )
 
 
 def refuse_if_unfindable(run: RunFolder, job: Job, point: Checkpoint, pick: Pick | None) -> None:

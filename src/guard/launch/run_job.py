@@ -97,7 +97,7 @@ def _run_attempts(session: Session, job: Job, steps: Steps) -> Outcome:
         if steps.start_from:
             from guard.launch.starting_copy import copied
 
-            job.check_runnable()  # so that a mistyped command is told before a long copy
+            job.check_runnable()  # so that a mistyped command is reported before a long copy
             stack.enter_context(copied(session, steps.start_from, job))
         if at_risk:
             from guard.launch.backup import backed_up

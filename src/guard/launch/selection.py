@@ -8,13 +8,15 @@ import os
 from functools import partial
 from pathlib import Path
 
-from guard.core import clock
 from guard.core.errors import GuardError
-from guard.core.hashing import hash_files
 from guard.core.paths import shown
-from guard.core.progress import OnProgress, no_progress
 from guard.metrics.history import checkpoint_losses
-from guard.runs.checkpoints import file_hashes, files_of, recorded_checkpoints
+from guard.runs.checkpoints import (
+    differing_files,
+    file_hashes,
+    is_untouched,
+    recorded_checkpoints,
+)
 from guard.runs.pick import Pick, find_run_and_pick, is_whole, rank
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
@@ -22,7 +24,6 @@ from guard.store.repository import Repository
 from guard.supervisor.recovery import read_or_recover
 
 _MAX_STEPS_NAMED = 10
-_ROUNDING_NS = 10**7  # a record's times are rounded
 
 
 class UnavailableError(GuardError):
@@ -73,6 +74,7 @@ def candidates(run: RunFolder, pick: Pick | None) -> list[Checkpoint]:
             raise GuardError(
                 f"no checkpoint of {run.id} has a finite {losses.name}; pick a step, or last"
             )
+        return found[:1]  # if it has changed, the second best is no answer
     return found
 
 
@@ -86,32 +88,6 @@ def is_stored(run: RunFolder, checkpoint: Checkpoint) -> bool:
     """Whether the store has all of its files. The record may not know, after `guard store add`."""
     store = Repository(run.runs_dir)
     return all(store.version_file(sha256).exists() for sha256 in file_hashes(checkpoint).values())
-
-
-def is_untouched(run: RunFolder, checkpoint: Checkpoint) -> bool:
-    """Whether its files are all there, with the date and the size that were recorded."""
-    try:
-        found = [path.stat() for path in files_of(run, checkpoint)]
-    except OSError:
-        return False
-    late_ns = max(file.st_mtime_ns for file in found) - clock.epoch_ns(checkpoint.written_at)
-    size_bytes = sum(file.st_size for file in found)
-    return abs(late_ns) <= _ROUNDING_NS and checkpoint.size_bytes in (None, size_bytes)
-
-
-def differing_files(
-    run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress = no_progress
-) -> list[Path]:
-    """Hash the checkpoint's files, and return those that have changed or are gone."""
-    wanted = {run.resolve(path): sha256 for path, sha256 in file_hashes(checkpoint).items()}
-    label, done_bytes = f"checking {os.path.basename(checkpoint.path)}", 0
-
-    def advance(count: int) -> None:
-        nonlocal done_bytes
-        done_bytes += count
-        on_progress(label, done_bytes, checkpoint.size_bytes or 0)
-
-    return [path for path, found in hash_files(wanted, advance).items() if found != wanted[path]]
 
 
 def describe(run: RunFolder, checkpoint: Checkpoint) -> str:

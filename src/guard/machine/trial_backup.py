@@ -26,6 +26,7 @@ from guard.core import clock, jsonio
 from guard.core.errors import GuardError
 from guard.core.hashing import Changed
 from guard.core.paths import shown, within
+from guard.core.progress import Meter
 from guard.core.text import plural
 from guard.core.units import GIB, MIB
 from guard.launch import restore
@@ -163,7 +164,11 @@ class TrialBackup:
     def __init__(self, session: Session, job: Job, *, in_place: bool) -> None:
         self._session, self._job = session, job
         earlier = self._earlier = _recent_runs(job.settings.runs_dir)
-        same = [e for e in earlier.values() if _script(e.command) == _script(job.command)]
+        same = [
+            e
+            for e in earlier.values()
+            if parse_command(e.command).script == parse_command(job.command).script
+        ]
         saved_elsewhere = [e for e in same if e.saved_outside and e.cwd == str(job.cwd)]
         known = {os.path.dirname(path) for e in saved_elsewhere for path in e.saved_outside}
         self._watched = [*_watched_places(job), *sorted(known)]
@@ -291,15 +296,10 @@ class TrialBackup:
         return plan
 
     def _hash_found(self) -> list[Checkpoint]:
-        total_bytes, done_bytes = sum(s.size_bytes for s in self._found.values()), 0
-
-        def advance(count: int) -> None:
-            nonlocal done_bytes
-            done_bytes += count
-            on_progress("reading checkpoints", done_bytes, total_bytes)
-
+        total_bytes = sum(s.size_bytes for s in self._found.values())
         hashed = []
         with self._session.progress() as on_progress:
+            advance = Meter(on_progress, total_bytes).counter("reading checkpoints")
             for number, (key, on_disk) in enumerate(self._found.items(), 1):
                 try:
                     sha256, files = digest(key, on_disk, advance)
@@ -347,10 +347,6 @@ def _recent_runs(runs_dir: Path) -> dict[RunFolder, _RunOutline]:
         with suppress(GuardError):
             found[run] = run.read_manifest_as(_RunOutline)
     return found
-
-
-def _script(command: list[str]) -> list[str]:
-    return parse_command(command).programs[-1:]
 
 
 def _has_changed(was: DiskState, now: DiskState | None) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from io import BufferedReader
 
+from guard.core.text import without_escapes
 from guard.core.units import KIB, MIB
 from guard.metrics import names
 from guard.metrics.history import Point, make_point
@@ -16,7 +17,6 @@ _MAX_BYTES_FINAL_READ = 2 * MIB
 _SAMPLE_BYTES = 32 * KIB  # past those limits, only this much of the newest output is read
 _MAX_LINE_LENGTH = 4000
 
-_ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _BREAKS = re.compile(r"[\r\n\x08]+")
 _PAIR = re.compile(
     r"""
@@ -78,7 +78,7 @@ class Stdout(Source):
 
 
 def parse(text: str, time_s: float) -> Iterator[Point]:
-    for line in _BREAKS.split(_ESCAPE.sub("", text).lower()):
+    for line in _BREAKS.split(without_escapes(text).lower()):
         if (
             len(line) <= _MAX_LINE_LENGTH
             and names.HINT.search(line)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from guard.core.units import GIB, MIB, format_size
 from guard.policy.limits import reserve_bytes
-from guard.policy.readings import Decision, Machine, Readings
+from guard.policy.readings import Decision, MachineRam, Readings
 from guard.runs.records import Limits, Reason
 
 ROOM_TO_SAVE = 1.5  # during a stop, the run may hold this multiple of --max-ram
@@ -63,7 +63,7 @@ class MemoryPolicy:
         decision.confirm_ram = ram.at_least_bytes < ceiling <= ram.at_most_bytes
 
     def _decide_for_machine(
-        self, machine: Machine, readings: Readings, now_s: float, decision: Decision
+        self, machine: MachineRam, readings: Readings, now_s: float, decision: Decision
     ) -> None:
         reserve = reserve_bytes(self._limits, machine.total_bytes)
         if reserve is None:
@@ -106,7 +106,7 @@ class MemoryPolicy:
         return grew and lead_bytes(self._history[0]) > 0 and lead_bytes(recent) > -_NOISE_BYTES
 
 
-def machine_short(limits: Limits, machine: Machine) -> Reason | None:
+def machine_short(limits: Limits, machine: MachineRam) -> Reason | None:
     """A reason to pause, if the machine has less RAM available than it must keep."""
     reserve = reserve_bytes(limits, machine.total_bytes)
     if reserve is None or machine.available_bytes > reserve:
@@ -118,7 +118,7 @@ def machine_short(limits: Limits, machine: Machine) -> Reason | None:
     )
 
 
-def safe_interval_s(limits: Limits, machine: Machine | None, ram_bytes: int | None) -> float:
+def safe_interval_s(limits: Limits, machine: MachineRam | None, ram_bytes: int | None) -> float:
     """How long the next reading can wait before the fastest growth could be well past a limit."""
     rooms = [float("inf")]
     if limits.max_ram_bytes and ram_bytes is not None:

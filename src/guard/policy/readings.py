@@ -5,7 +5,7 @@ from msgspec import Struct
 from guard.runs.records import Gpu, Reason
 
 
-class Machine(Struct, frozen=True):
+class MachineRam(Struct, frozen=True):
     """The RAM of the machine or container."""
 
     total_bytes: int
@@ -38,7 +38,7 @@ class Readings(Struct, kw_only=True):
     What is unknown is None, or missing from its list.
     """
 
-    machine: Machine | None = None
+    machine: MachineRam | None = None
     ram: Ram | None = None
     cpu_percent: float | None = None
     gpus: list[Gpu] = []

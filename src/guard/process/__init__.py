@@ -1,1 +1,1 @@
-"""A process tree, its output and its terminal. Nothing here knows about runs."""
+"""A process tree and its terminal: spawning, relaying output, pausing and stopping."""

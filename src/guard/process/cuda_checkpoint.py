@@ -32,7 +32,7 @@ _LOCKED, _CHECKPOINTED, _FAILED = 1, 2, 3  # CUprocessState
 _LOCK_TIMEOUT_MS = 60_000
 _SETTLE_S = 0.5
 _JITTER_BYTES = 32 * MIB  # how much a desktop's VRAM varies in that time
-_JITTERS_TO_SPARE = 20
+_JITTERS_TO_SPARE = 20  # a larger drop is tolerated if the spare VRAM is this many times as much
 _RESTORE_LOCK_TIMEOUT_S = 60.0
 
 

@@ -84,20 +84,20 @@ class Shutdown:
         self.others = OtherNodes()
         self.phase: Phase = "trained"  # for the other nodes of the run
         self.trainer_codes: dict[int, int] = {}
-        self.abandoned = ""  # names what a script left running when it exited
+        self.leftover_names = ""  # names what a script left running when it exited
         self.done = False
         threading.Thread(
             target=self._watch_saves_and_exits, args=(patterns, wake), daemon=True
         ).start()
 
-    def ask(self, child: int | None, number: signal.Signals, *, asked: bool = False) -> None:
+    def begin(self, child: int | None, number: signal.Signals, *, signalled: bool = False) -> None:
         """Pause the tree and pick the trainers that will get signal `number`.
 
-        If they have been `asked` already, they are only waited for. Without this call, a stop only
-        ends the processes that an exited child left behind.
+        If they have been `signalled` already, they are only waited for. Without this call, a stop
+        only ends the processes that an exited child left behind.
         """
         self._tree.pause()
-        self._signal, self._members = None if asked else number, self._tree.members()
+        self._signal, self._members = None if signalled else number, self._tree.members()
         self._roles = assign_roles(self._members, child, number)
         self._pidfds = [fd for pid in self.trainers if (fd := open_pidfd(pid)) is not None]
         self._launchers_paused, self.phase = True, "stopping"
@@ -116,7 +116,7 @@ class Shutdown:
         """Whether a checkpoint is open for writing, and has grown lately."""
         return bool(self._sizes or self.folder_saving) and self._growing(time.monotonic())
 
-    def within(self, seconds: float) -> None:
+    def kill_within(self, seconds: float) -> None:
         """Kill the tree in `seconds` at the latest, even in the middle of a save."""
         self._deadline_s = min(self._deadline_s, time.monotonic() + seconds)
 
@@ -235,7 +235,7 @@ class Shutdown:
         self._tree.unpause()
         if named:
             self._report("swept", f"sent SIGTERM to what was left: {names}")
-        self.abandoned = names if left_by_script else ""
+        self.leftover_names = names if left_by_script else ""
         self._enter(self._await_leftovers)
 
     def _await_leftovers(self, now_s: float) -> None:
@@ -289,7 +289,7 @@ def stop_tree(
     *,
     child: int | None,
     signal_name: str,
-    asked: bool = False,
+    signalled: bool = False,
     grace_s: float,
     patterns: Sequence[str],
     ignore: Sequence[str],
@@ -310,7 +310,7 @@ def stop_tree(
         wake=due.set,
         report=lambda *_: None,
     )
-    shutdown.ask(child, signal.Signals[f"SIG{signal_name}"], asked=asked)
+    shutdown.begin(child, signal.Signals[f"SIG{signal_name}"], signalled=signalled)
     callback = threading.Thread(target=on_begun, daemon=True)
     callback.start()
     while not shutdown.done:

@@ -19,7 +19,7 @@ from guard.core import procfs
 _PIPE_BYTES = 1 << 20
 # How long the child keeps the foreground. guard takes it back so that Ctrl-C and resizing reach its
 # own process group. A read that has begun goes on waiting, and the next read asks again.
-_LOAN_S = 0.5
+_FOREGROUND_S = 0.5
 
 
 class Streams:
@@ -90,7 +90,7 @@ class Terminal:
     def lend(self) -> None:
         """Make the child's group the foreground one for a moment, so that it can read."""
         self._set_foreground(self._group)
-        self._lent_until_s = time.monotonic() + _LOAN_S
+        self._lent_until_s = time.monotonic() + _FOREGROUND_S
 
     def reclaim(self, *, now: bool = False) -> None:
         """Take the foreground back after `lend`: once the loan has run out, or `now`."""
@@ -118,7 +118,7 @@ class Terminal:
             os.close(self._tty)
 
     @property
-    def is_owed(self) -> bool:
+    def needs_foreground(self) -> bool:
         """Whether to `lend` unasked: the child's reads would fail, and not stop it."""
         return (
             not self.lent and self._foreground() == os.getpgrp() and self._child_ignores_sigttin()

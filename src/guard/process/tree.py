@@ -153,7 +153,7 @@ def _has_signal_handler(pid: int, members: dict[int, procfs.Stat], signum: int) 
     if procfs.read(f"/proc/{pid}/comm").startswith(b"pt_data_worker"):
         return False
     is_python = launchers.is_python(procfs.command_line(pid)[0])
-    is_own_program = members[pid].has_execed or _has_process_group(pid)
+    is_own_program = members[pid].has_execed or _runs_collective_threads(pid)
     if is_python and is_own_program and procfs.signal_is("Cgt", pid, signum):
         return True
     return any(_has_signal_handler(child, members, signum) for child in _children(pid, members))
@@ -180,10 +180,12 @@ def has_several_ranks(pids: list[int]) -> bool:
     sizes = (procfs.environment(pid).get("WORLD_SIZE", "") for pid in pids)
     if any(size.isdecimal() and int(size) > 1 for size in sizes):
         return True
-    return sum(map(_has_process_group, pids)) > 1  # mp.spawn's ranks set the variable too late
+    return (
+        sum(map(_runs_collective_threads, pids)) > 1
+    )  # mp.spawn's ranks set the variable too late
 
 
-def _has_process_group(pid: int) -> bool:
+def _runs_collective_threads(pid: int) -> bool:
     """Whether the process runs the threads of a torch.distributed process group."""
     names = (procfs.read(f"/proc/{pid}/task/{tid}/comm") for tid in procfs.threads(pid))
     return any(name.startswith(_COLLECTIVE_THREADS) for name in names)

@@ -9,7 +9,7 @@ import os
 from guard.provenance.secret_names import MARKER, has_hint, is_secret
 from guard.runs.records import Redaction
 
-# A cheap prefilter: each token that secret_patterns recognises by its shape contains one of these.
+# A cheap prefilter: each token that secret_spans recognises by its shape contains one of these.
 _SHAPE_HINTS = (
     *("hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "wandb_v1_"),
     *("AIza", "AKIA", "ASIA", "xox", "eyJ", "Bearer ", "hooks", "-----BEGIN"),
@@ -39,9 +39,9 @@ class Redactor:
         spans = []
         if _worth_scanning(text):
             # Imported late: compiling its patterns takes milliseconds, and most starts need none.
-            from guard.provenance import secret_patterns
+            from guard.provenance import secret_spans
 
-            spans = list(secret_patterns.find(text, code=code))
+            spans = list(secret_spans.find(text, code=code))
         for start, end, key in spans:
             if key != "url_user":  # which may be just a name
                 self.remember(key, text[start:end])

@@ -1,15 +1,17 @@
-"""Reading a run's ledger, checkpoints.jsonl, and what follows from it: hashes and progress."""
+"""A run's recorded checkpoints: reading the ledger, and comparing it with the files on disk."""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from guard.core import jsonio
+from guard.core import clock, jsonio
 from guard.core.atomic import write_atomic
+from guard.core.progress import Meter, OnProgress, no_progress
 from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
 
 MAX_IDLE_ATTEMPTS = 3  # in a row, after which nothing resumes a run by itself
+_ROUNDING_NS = 10**7  # a record's times are rounded
 
 
 def read_checkpoints(run: RunFolder) -> list[Checkpoint]:
@@ -74,3 +76,26 @@ def idle_attempts(manifest: Manifest, first: int) -> int:
                 return idle
         idle += 1
     return idle
+
+
+def is_untouched(run: RunFolder, checkpoint: Checkpoint) -> bool:
+    """Whether its files are all there, with the date and the size that were recorded."""
+    try:
+        found = [path.stat() for path in files_of(run, checkpoint)]
+    except OSError:
+        return False
+    late_ns = max(file.st_mtime_ns for file in found) - clock.epoch_ns(checkpoint.written_at)
+    size_bytes = sum(file.st_size for file in found)
+    return abs(late_ns) <= _ROUNDING_NS and checkpoint.size_bytes in (None, size_bytes)
+
+
+def differing_files(
+    run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress = no_progress
+) -> list[Path]:
+    """Hash the checkpoint's files, and return those that have changed or are gone."""
+    from guard.core.hashing import hash_files  # not before the child starts
+
+    wanted = {run.resolve(path): sha256 for path, sha256 in file_hashes(checkpoint).items()}
+    meter = Meter(on_progress, checkpoint.size_bytes or 0)
+    advance = meter.counter(f"checking {os.path.basename(checkpoint.path)}")
+    return [path for path, found in hash_files(wanted, advance).items() if found != wanted[path]]

@@ -17,7 +17,15 @@ from guard.runs.run import RunFolder
 
 # A stop goes through these in order, but may skip any, and goes back from "ready" to "stopping"
 # while another node finishes a save.
-Phase = Literal["running", "stopping", "saving", "ready", "signalled", "trained", "ended"]
+Phase = Literal[
+    "running",
+    "stopping",  # it has heard of the stop
+    "saving",  # it is finishing the save that was under way
+    "ready",  # it is paused, and waits for the other nodes
+    "signalled",  # its trainers have had the stop signal
+    "trained",  # its trainers have exited
+    "ended",
+]
 
 SILENT_S = 10.0  # a node is silent after this long without a heartbeat, which comes each second
 

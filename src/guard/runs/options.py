@@ -118,6 +118,7 @@ def parse_switch(text: str) -> bool:
 
 
 def _option(*arguments: Any, **keywords: Any) -> Any:
+    """An `Option`, typed as Any so that its field can be annotated with the parsed type."""
     return Option(*arguments, **keywords)
 
 

@@ -104,7 +104,7 @@ def abandoned(checkpoints: Sequence[Checkpoint], attempts: Sequence[Attempt]) ->
 
 
 def _by_loss(checkpoints: list[Checkpoint], losses: Mapping[int, float]) -> list[Checkpoint]:
-    """Of the checkpoints that share one validation, the earliest is the one that it describes."""
+    """Lowest loss first. A tie goes to the earliest, which is the one that was validated."""
     models = [c for c in checkpoints if c.role != "artifact"] or checkpoints
     finite = [c for c in models if math.isfinite(losses.get(c.number, math.nan))]
     return sorted(finite, key=lambda c: (losses[c.number], c.number if c.step is None else c.step))

@@ -1,19 +1,18 @@
 """Reads the last lines of a run's files, which after a week are too long to read whole."""
 
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from guard.core import jsonio
+from guard.core.text import without_escapes
 from guard.core.units import KIB
 from guard.runs.run import RunFolder
 
 T = TypeVar("T")
 
 _OUTPUT_BYTES = 64 * KIB
-_ANSI_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 
 
 def last_records(path: Path, kind: type[T], size_bytes: int) -> list[T]:
@@ -31,7 +30,7 @@ def last_output(run: RunFolder, count: int) -> list[str]:
     data = _tail(run.older_log_file, _OUTPUT_BYTES - len(data)) + data
     if not data:
         return []
-    lines = _ANSI_ESCAPES.sub("", data.decode(errors="replace")).rstrip().split("\n")
+    lines = without_escapes(data.decode(errors="replace")).rstrip().split("\n")
     return [line.rstrip("\r").rpartition("\r")[2].expandtabs() for line in lines[-count:]]
 
 

@@ -17,7 +17,6 @@ from guard.runs.pick import Pick, rank, split_pick
 from guard.runs.records import Checkpoint
 from guard.runs.run import RecordError, RunFolder
 from guard.store.errors import NotStoredError
-from guard.store.files import sha256_of
 from guard.store.records import StoredFile
 from guard.store.repository import Repository, files_of, listing
 
@@ -75,7 +74,7 @@ def locate(
         repository.version_file(file.sha256).exists() for file in selection.files
     )
     if selection.in_store or (
-        checkpoint.present and _is_unchanged_on_disk(run, checkpoint, on_progress)
+        checkpoint.present and not checkpoints.differing_files(run, checkpoint, on_progress)
     ):
         return selection
     return None
@@ -195,12 +194,3 @@ def _torn_companions(run: RunFolder, chosen: Checkpoint, held: list[Checkpoint])
         for name, checkpoint in newest.items()
         if (path := run.resolve(name)).is_file() and inspect_file(path).state == "torn"
     ]
-
-
-def _is_unchanged_on_disk(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> bool:
-    paths = {
-        run.resolve(name): sha256 for name, sha256 in checkpoints.file_hashes(checkpoint).items()
-    }
-    return all(
-        path.is_file() and sha256_of(path, on_progress) == sha for path, sha in paths.items()
-    )

@@ -26,7 +26,7 @@ from guard.supervisor.isolation import ErrorBoundary
 from guard.supervisor.job import Job
 from guard.supervisor.loop import Loop
 from guard.supervisor.messages import ControlRequest, OutputDrained, OutputFlushed, Reply, Signalled
-from guard.supervisor.recorder import LiveRecord, RecordWriter
+from guard.supervisor.recorder import BackgroundWriter, LiveRecord
 from guard.supervisor.start import StartedAttempt
 from guard.supervisor.state import RunState
 from guard.supervisor.summary import closing_message
@@ -44,17 +44,20 @@ class Outcome(NamedTuple):
 
 
 def supervise(
-    run: StartedAttempt, inbox: Inbox, console: Console, progress: ShowProgress
+    started: StartedAttempt, inbox: Inbox, console: Console, progress: ShowProgress
 ) -> Outcome:
-    """Supervise a child until it ends, and finish its record. If this raises, the keeper does."""
-    job, keeper = run.job, run.keeper
-    hooks = Hooks(job.hooks, run.folder, job.environment, inbox.put, keeper.excluded_pids.add)
-    writer = RecordWriter(run.folder, run.lock, inbox.put)
+    """Supervise a child until it ends, and finish its record.
+
+    If this raises, guard exits, and the keeper stops the run and finishes the record.
+    """
+    job, keeper = started.job, started.keeper
+    hooks = Hooks(job.hooks, started.folder, job.environment, inbox.put, keeper.excluded_pids.add)
+    writer = BackgroundWriter(started.folder, started.lock, inbox.put)
     errors = ErrorBoundary(inbox.put)
-    record = LiveRecord(run.manifest, keeper.child_pid, writer, console, errors, hooks.fire)
-    loop = Loop(run, inbox, record)
+    record = LiveRecord(started.manifest, keeper.child_pid, writer, console, errors, hooks.fire)
+    loop = Loop(started, inbox, record)
     oom = OomEvidence()
-    control = ControlServer(run.control, inbox.put_request)
+    control = ControlServer(started.control, inbox.put_request)
     record.event("started", f"attempt {record.attempt} started, as pid {keeper.child_pid}")
     for number, warning in enumerate([*job.warnings, *_warnings_about_nodes(job)]):
         record.warn(f"start:{number}", warning)
@@ -62,12 +65,12 @@ def supervise(
     loop.run()
 
     ended_at, duration_s = clock.stamp(), record.elapsed_s
-    waits = _FinalWaits(run, inbox, loop, record)
+    waits = _FinalWaits(started, inbox, loop, record)
     loop.state.parking.close()
     forwarded = loop.signals.recently_forwarded()
     waits.for_log()
     returncode = _returncode(loop.state)
-    state, reason = _final_state(run, loop, returncode, waits.output_tail, oom, forwarded)
+    state, reason = _final_state(started, loop, returncode, waits.output_tail, oom, forwarded)
     result = AttemptResult(state, reason, returncode, ended_at, duration_s, record.paused_s)
     result = waits.for_other_nodes(result)
     # Hashing can take long. If guard is killed meanwhile, this says how the run really ended.
@@ -80,14 +83,14 @@ def supervise(
     waits.for_uploads_and_hooks(hooks, progress)
     keeper.dismiss()
     loop.state.terminal.close()
-    run.streams.close()
-    if run.cgroup:
-        run.cgroup.remove()
-    lines = closing_message(run.folder, manifest)
+    started.streams.close()
+    if started.cgroup:
+        started.cgroup.remove()
+    lines = closing_message(started.folder, manifest)
     loop.systemd.alive(lines[0])
     (console.warn if result.state == "stopped" else console.info)(*lines)
     console.flush()
-    return Outcome(run.folder, manifest, result)
+    return Outcome(started.folder, manifest, result)
 
 
 def _warnings_about_nodes(job: Job) -> list[str]:
@@ -99,7 +102,9 @@ def _warnings_about_nodes(job: Job) -> list[str]:
 class _FinalWaits:
     """What guard waits for after the tree has ended. Ctrl-C cuts each wait short."""
 
-    def __init__(self, run: StartedAttempt, inbox: Inbox, loop: Loop, record: LiveRecord) -> None:
+    def __init__(
+        self, started: StartedAttempt, inbox: Inbox, loop: Loop, record: LiveRecord
+    ) -> None:
         self._inbox, self._loop, self._record = inbox, loop, record
         self._show_progress: OnProgress = lambda *_: None
         self._drained = self._flushed = self._signalled_now = False
@@ -107,7 +112,7 @@ class _FinalWaits:
         self._stopped_by_signal = cause is not None and cause.reason.kind == "signal"
         self._began_s = time.monotonic()
         self.output_tail = ""
-        run.keeper.tell("drain")
+        started.keeper.tell("drain")
         self._nodes = loop.nodes  # until they have ended
         if not self._nodes:
             loop.workers.finish_recording()
@@ -190,7 +195,7 @@ def _returncode(state: RunState) -> int | None:
 
 
 def _final_state(
-    run: StartedAttempt,
+    started: StartedAttempt,
     loop: Loop,
     returncode: int | None,
     output_tail: str,
@@ -213,11 +218,11 @@ def _final_state(
     if returncode == 0:
         return "completed", None
     oom_killed = suggests_kill(returncode, output_tail) and (
-        bool(run.cgroup and run.cgroup.oom_killed()) or oom.killed(loop.recent_pids)
+        bool(started.cgroup and started.cgroup.oom_killed()) or oom.killed(loop.recent_pids)
     )
     return "failed", diagnose(
         returncode,
-        redact_text(output_tail, run.job.command),  # first: a cut quotation could hide a secret
+        redact_text(output_tail, started.job.command),  # first: a cut quotation could hide a secret
         oom_killed=oom_killed,
         shm_free_bytes=_shm_free_bytes(),
         gpu_lost=any(gpu.lost for gpu in loop.readings.gpus),

@@ -4,10 +4,10 @@ import re
 import signal
 from dataclasses import dataclass, field
 
+from guard.core.text import without_escapes
 from guard.core.units import MIB, format_size
 from guard.runs.records import Reason
 
-_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 # torchrun's --tee prefix, then the one that torch gives each line of a rank's uncaught exception.
 _PREFIX = re.compile(r"(\[default\d+\]:)?(\[rank\d+\]:(?: |$))?")
 _FRAME = re.compile(r'\s+File ".*", line \d+')
@@ -118,7 +118,7 @@ class _OutputTail:
     """The end of a script's output, without escape codes, and the errors in it."""
 
     def __init__(self, output: str) -> None:
-        lines = (line[:_MAX_LINE].rstrip() for line in _ESCAPE.sub("", output).splitlines())
+        lines = (line[:_MAX_LINE].rstrip() for line in without_escapes(output).splitlines())
         self.text = "\n".join(filter(None, lines))
         self.last_line = ""
         self._errors: list[_PrintedError] = []

@@ -42,29 +42,29 @@ _RECENT_PIDS_S = 60  # torchrun can outlive a killed rank by 30 s
 
 
 class Loop:
-    def __init__(self, run: StartedAttempt, inbox: Inbox, record: LiveRecord) -> None:
-        self._run, self._inbox, self._record = run, inbox, record
-        self._limits, settings, post = run.manifest.limits, run.job.settings, inbox.put
+    def __init__(self, started: StartedAttempt, inbox: Inbox, record: LiveRecord) -> None:
+        self._started, self._inbox, self._record = started, inbox, record
+        self._limits, settings, post = started.manifest.limits, started.job.settings, inbox.put
         self._gpu_options_given = {
             name for name in _GPU_OPTIONS & {*settings.given} if settings.value(name)
         }
         self._errors = ErrorBoundary(post)
         self._policies = policies(self._limits)
-        self.readings = Readings(gpus=run.gpus.latest)  # from the check before the start
-        self._gpu_reading = run.gpus.reading if run.gpus.answered.is_set() else None
+        self.readings = Readings(gpus=started.gpus.latest)  # from the check before the start
+        self._gpu_reading = started.gpus.reading if started.gpus.answered.is_set() else None
         self._pids: list[int] = []
         self._pids_each_second: deque[list[int]] = deque(maxlen=_RECENT_PIDS_S)
         self._last_activity_s = 0.0  # of the last output, metric or checkpoint, in active time
         self._was_short_of_ram = False
 
-        usage = TreeUsage(run.keeper.roots, run.held_bytes)
-        self._memory = MemorySampler(self._limits, run.system, usage, run.cgroup, post)
-        self._disks = DiskSampler(self._limits, str(run.folder.path), post)
-        run.gpus.connect(usage, post)
-        run.keeper.listen(lambda report: post(messages.from_keeper(report)))
+        usage = TreeUsage(started.keeper.roots, started.held_bytes)
+        self._memory = MemorySampler(self._limits, started.system, usage, started.cgroup, post)
+        self._disks = DiskSampler(self._limits, str(started.folder.path), post)
+        started.gpus.connect(usage, post)
+        started.keeper.listen(lambda report: post(messages.from_keeper(report)))
         self.systemd = sd_notify.Notifier(sd_notify.own_variables())
-        self.workers = Workers(run, record, post)
-        self.state = RunState(run, record, self.workers, post)
+        self.workers = Workers(started, record, post)
+        self.state = RunState(started, record, self.workers, post)
         self.signals = SignalHandler(self.state, record)
         self._requests = RequestHandler(self.state, record, self.workers)
         self.nodes = self._join_nodes()
@@ -83,7 +83,7 @@ class Loop:
             self._record.observe(self.readings)
             if self._record.publish_if_due():
                 self._each_second()
-        for sampler in (self._memory, self._disks, self._run.gpus):
+        for sampler in (self._memory, self._disks, self._started.gpus):
             sampler.close()
 
     def _receive(self) -> None:
@@ -231,7 +231,7 @@ class Loop:
 
     def _check_gpu_driver(self) -> None:
         """Warn of each GPU limit that cannot be enforced."""
-        self._run.gpus.post_news()
+        self._started.gpus.post_news()
         reading, warn = self._gpu_reading, self._record.warn
         if reading is None:
             return
@@ -255,13 +255,13 @@ class Loop:
             return  # an update of an older one
         self._note_activity()
         if checkpoint.state not in ("torn", "missed") and checkpoint.role != "artifact":
-            path = str(self._run.folder.resolve(checkpoint.path))
+            path = str(self._started.folder.resolve(checkpoint.path))
             self.readings.last_save = path, checkpoint.size_bytes or 0
             self._requests.on_good_checkpoint(checkpoint)
             self._record.fire_hooks("checkpoint", path)
 
     def _on_divergence(self, text: str) -> None:
-        stop_on_nan = self.workers.keep_old_copies = self._run.job.settings.stop_on_nan
+        stop_on_nan = self.workers.keep_old_copies = self._started.job.settings.stop_on_nan
         if stop_on_nan and not self.state.ending:
             advice = "Go back to an earlier checkpoint with: guard branch RUN@STEP"
             self.state.begin_stop(StopCause("stopped", Reason("diverged", text, advice)))
@@ -269,11 +269,11 @@ class Loop:
             self._record.warn("diverged", f"{text}. See --stop-on-nan.")
 
     def _join_nodes(self) -> "Nodes | None":
-        if (node_info := self._run.job.node_info) is None:
+        if (node_info := self._started.job.node_info) is None:
             return None
 
         from guard.supervisor.multinode import Nodes
 
         return Nodes(
-            self._run, node_info, self._record, self.state, self._requests, self._inbox.put
+            self._started, node_info, self._record, self.state, self._requests, self._inbox.put
         )

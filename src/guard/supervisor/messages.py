@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
-from guard.policy.readings import Disk, Machine, Ram
+from guard.policy.readings import Disk, MachineRam, Ram
 from guard.runs.messages import Message, WarningMessage
 from guard.runs.records import Gpu
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class RamReading(Struct):
     """The cheap, frequent reading of RAM and CPU. What could not be read is None."""
 
-    machine: Machine | None = None
+    machine: MachineRam | None = None
     ram: Ram | None = None
     cpu_percent: float | None = None
     pids: list[int] = []
@@ -93,9 +93,12 @@ Action = Literal[
 ]
 
 
-class Reply(Struct):
+class Reply(Struct, frozen=True):
     message: str
     ok: bool = True
+
+
+STOPPING = Reply("stopping")  # the reply to "stop" and "kill", unless the tree has ended already
 
 
 class ControlRequest(Struct):

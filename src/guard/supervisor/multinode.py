@@ -42,7 +42,7 @@ class Nodes:
 
     def __init__(
         self,
-        run: StartedAttempt,
+        started: StartedAttempt,
         node_info: NodeInfo,
         record: LiveRecord,
         state: RunState,
@@ -51,7 +51,7 @@ class Nodes:
     ) -> None:
         self._node_info, self._requests = node_info, requests
         self._record, self._state = record, state
-        job = run.job
+        job = started.job
         own = Heartbeat(
             attempt=record.attempt,
             number=node_info.number,
@@ -62,7 +62,7 @@ class Nodes:
             restarts=bool(job.settings.restart),
         )
         self._exchange = HeartbeatExchange(
-            job.run or run.folder, own, lambda peers: post(PeersChanged(peers)), post
+            job.run or started.folder, own, lambda peers: post(PeersChanged(peers)), post
         )
         self.peers: dict[int, Peer] = {}  # those that have joined, by number
         self._others = [number for number in range(node_info.count) if number != node_info.number]

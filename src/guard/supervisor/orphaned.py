@@ -26,7 +26,7 @@ def take_over(config: ReaperConfig, reaper: Reaper) -> None:
         Path(config["run"]),
         child=config["child"],
         signal_name=config["stop_signal"],
-        asked=reaper.asked,
+        signalled=reaper.asked,
         grace_s=config["grace_s"],
         patterns=config["patterns"],
         ignore=config["ignore"],

@@ -35,8 +35,8 @@ class Parking:
     A worker (process/cuda_checkpoint.py) does each move. Only the loop's thread calls this.
     """
 
-    def __init__(self, run: StartedAttempt, post: Post) -> None:
-        self._run, self._post = run, post
+    def __init__(self, started: StartedAttempt, post: Post) -> None:
+        self._started, self._post = started, post
         self._move: Literal["park", "restore"] | None = None
         self._record: bytes | None = None  # the content of `.parked`
         self._retry_at_s = self._ram_counts_at_s = 0.0
@@ -129,7 +129,7 @@ class Parking:
         """Call this when the tree is gone."""
         self._answer(Reply("the run has ended", ok=False))
         with suppress(OSError):
-            cuda_checkpoint.parked_file(self._run.folder.path).unlink()
+            cuda_checkpoint.parked_file(self._started.folder.path).unlink()
 
     def _answer(self, reply: Reply) -> None:
         while self._answers:
@@ -138,7 +138,7 @@ class Parking:
     def _ram_room_bytes(self, readings: Readings) -> int:
         if (machine := readings.machine) is None:
             return 0
-        reserve = reserve_bytes(self._run.manifest.limits, machine.total_bytes)
+        reserve = reserve_bytes(self._started.manifest.limits, machine.total_bytes)
         return machine.available_bytes - (reserve or int(machine.total_bytes * _MIN_RESERVE))
 
     def _may_fit(self, readings: Readings) -> bool:
@@ -155,11 +155,11 @@ class Parking:
 
     def _start(self, move: Literal["park", "restore"], *arguments: int) -> None:
         self._move = move
-        command = cuda_checkpoint.command(move, self._run.folder.path, *arguments)
+        command = cuda_checkpoint.command(move, self._started.folder.path, *arguments)
         threading.Thread(target=self._move_vram, args=(command,), daemon=True).start()
 
     def _move_vram(self, command: list[str]) -> None:
-        file, record = cuda_checkpoint.parked_file(self._run.folder.path), None
+        file, record = cuda_checkpoint.parked_file(self._started.folder.path), None
         try:
             if not self._record:
                 file.unlink(missing_ok=True)  # that of an attempt which a power cut found parked
@@ -178,13 +178,13 @@ class Parking:
         problem = "the driver did not answer"
         with subprocess.Popen(
             command,
-            env=self._run.job.environment,
+            env=self._started.job.environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             process_group=0,
         ) as process:
-            self._run.keeper.excluded_pids.add(process.pid)
+            self._started.keeper.excluded_pids.add(process.pid)
             timer = threading.Timer(cuda_checkpoint.MOVE_TIMEOUT_S, process.kill)
             timer.start()
             for line in process.stdout or ():

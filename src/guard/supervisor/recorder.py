@@ -1,4 +1,4 @@
-"""A live run's record: `LiveRecord` holds it in memory, and `RecordWriter` takes it to disk."""
+"""A live run's record: `LiveRecord` holds it in memory, and `BackgroundWriter` takes it to disk."""
 
 import os
 import threading
@@ -56,7 +56,7 @@ _Line = TypeVar("_Line")
 _Arguments = ParamSpec("_Arguments")
 
 
-class RecordWriter:
+class BackgroundWriter:
     """Writes on a thread, so that no disk can delay a limit. It holds the run's lock.
 
     Only the newest manifest and status are written. What a disk refuses is retried later.
@@ -228,7 +228,7 @@ class LiveRecord:
         self,
         manifest: Manifest,
         child_pid: int,
-        writer: RecordWriter,
+        writer: BackgroundWriter,
         console: Console,
         errors: ErrorBoundary,
         on_event: Callable[[Event, Manifest], None],

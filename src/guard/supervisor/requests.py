@@ -5,7 +5,7 @@ from typing import assert_never
 from guard.core import clock
 from guard.process.tree import has_several_ranks
 from guard.runs.records import Checkpoint, Reason
-from guard.supervisor.messages import Action, ControlRequest, Reply
+from guard.supervisor.messages import STOPPING, Action, ControlRequest, Reply
 from guard.supervisor.parking import PARKED_BY_HAND, PARKED_BY_QUEUE
 from guard.supervisor.recorder import LiveRecord
 from guard.supervisor.state import RunState, StopCause
@@ -44,10 +44,10 @@ class RequestHandler:
         match action:
             case "stop":
                 state.begin_stop(STOPPED_BY_HAND)
-                return Reply("stopping")
+                return STOPPING
             case "kill":
                 state.kill(STOPPED_BY_HAND, "guard stop --now was run")
-                return Reply("stopping")
+                return STOPPING
             case "stop-after-checkpoint":
                 return self._stop_after_checkpoint()
             case "pause":

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from guard.core.units import GIB
 from guard.policy.limits import least_free_bytes
 from guard.policy.memory import safe_interval_s
-from guard.policy.readings import Disk, Machine, Ram
+from guard.policy.readings import Disk, MachineRam, Ram
 from guard.process.cgroup import JobCgroup
 from guard.runs.records import Gpu, Limits
 from guard.sensors.disk import read_disks
@@ -24,6 +24,7 @@ from guard.supervisor.messages import DiskReading, GpuReading, Post, RamMeasured
 
 _INTERVAL_S = 1.0  # between readings far from any limit, and between tries after an error
 _TEMPERATURE_INTERVAL_S = 0.25  # half of the time allowed from a hot card to a paused tree
+_FIRST_GPU_READING_S = 3.0
 _GPU_HUNG_AFTER_S = 5.0
 _MIN_DISK_INTERVAL_S, _MAX_DISK_INTERVAL_S = 0.1, 3.0
 _FASTEST_WRITE_BYTES_PER_S = 4 * GIB
@@ -58,6 +59,10 @@ class GpuSampler:
     @property
     def latest(self) -> list[Gpu]:
         return self.reading.cards
+
+    def wait_for_first_reading(self) -> None:
+        """Wait for the driver, but not so long that a slow or hung one holds up the caller."""
+        self.answered.wait(_FIRST_GPU_READING_S)
 
     def connect(self, usage: TreeUsage, post: Post) -> None:
         """From now on, count the VRAM of this tree, and post each reading that is news."""
@@ -153,7 +158,7 @@ class MemorySampler:
     def _sample(self) -> tuple[RamReading, float]:
         """A reading, and how long the next one can safely wait."""
         total_bytes, available_bytes, held_bytes = self._system.read()
-        machine = Machine(total_bytes, available_bytes)
+        machine = MachineRam(total_bytes, available_bytes)
         ram, pids = self._usage.read(held_bytes), self._usage.pids
         exact = self._cgroup.ram_bytes() if self._cgroup else None
         self._counted_by_kernel = bool(exact and self._cgroup and self._cgroup.holds(pids))

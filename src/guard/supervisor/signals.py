@@ -72,7 +72,7 @@ class SignalHandler:
             self._forwarded = time.monotonic(), self._forwarded[1]  # it is saving in answer
             if state.pause.in_brief_run:
                 state.pause.begin_brief_run()
-        if not state.shutdown and not state.pause.tree_paused and self._terminal.is_owed:
+        if not state.shutdown and not state.pause.tree_paused and self._terminal.needs_foreground:
             self.on_child_suspended(signal.SIGTTIN)
 
     def recently_forwarded(self) -> signal.Signals | None:

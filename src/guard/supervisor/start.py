@@ -15,7 +15,7 @@ from guard.core import __version__, clock
 from guard.core.errors import GuardError, ResourceLimitError, StartError
 from guard.policy.decide import reason_to_refuse
 from guard.policy.limits import limits_from
-from guard.policy.readings import Machine, Readings
+from guard.policy.readings import MachineRam, Readings
 from guard.process import cgroup, sd_notify
 from guard.process.spawn import Child, Keeper
 from guard.process.terminal import Streams
@@ -41,7 +41,6 @@ from guard.supervisor.samplers import GpuSampler
 if TYPE_CHECKING:
     from guard.process.reaper import KeeperConfig
 
-_FIRST_GPU_READING_S = 3.0  # a driver that takes longer does not hold up the start
 
 OnFolder = Callable[[RunFolder], None]
 
@@ -133,10 +132,10 @@ def _await_healthy_machine(
     job: Job, limits: Limits, system: SystemMemory, gpus: GpuSampler, inbox: Inbox, console: Console
 ) -> None:
     """Raise ResourceLimitError if the machine is past a limit or, with --wait, wait."""
-    gpus.answered.wait(_FIRST_GPU_READING_S)
+    gpus.wait_for_first_reading()
     waiting = False
     while True:
-        machine = Machine(*system.read()[:2])
+        machine = MachineRam(*system.read()[:2])
         reason = reason_to_refuse(limits, Readings(machine=machine, gpus=gpus.latest))
         if reason is None:
             return
@@ -226,13 +225,13 @@ def _record_attempt(
         node=node_info.number if node_info else None,
         nodes=[Node(number=number) for number in range(node_info.count if node_info else 0)],
     )
-    # A new run's is synced by the recorder, once the child is running.
+    # A new run's manifest is synced by the recorder, once the child is running.
     RunWriter(folder).write_manifest(manifest, sync=job.run is not None)
     return manifest
 
 
 def _recorded_options(job: Job) -> dict[str, object]:
-    """The options as given, but for what may hold secrets: hooks, and arguments for the script."""
+    """The options as given, except what may hold secrets: hooks, and the script's arguments."""
     return {
         name: redact_text(str(raw), job.settings.value(name)) if name.endswith("-args") else raw
         for name, raw in job.settings.given.items()

@@ -107,20 +107,20 @@ class RunState:
     """Carries out decisions and requests on a run's tree. Only the loop's thread calls it."""
 
     def __init__(
-        self, run: StartedAttempt, record: LiveRecord, workers: Workers, post: Post
+        self, started: StartedAttempt, record: LiveRecord, workers: Workers, post: Post
     ) -> None:
-        self._run, self._record, self._workers, self._post = run, record, workers, post
-        self._limits = run.manifest.limits
+        self._started, self._record, self._workers, self._post = started, record, workers, post
+        self._limits = started.manifest.limits
         self._errors = ErrorBoundary(post)
         self._decision = Decision()
         self._stop_once_restored: StopCause | None = None
-        self.child = run.keeper.child_pid
-        self.tree = Tree(run.keeper.roots)
-        self.terminal = Terminal(run.streams, self.child)
+        self.child = started.keeper.child_pid
+        self.tree = Tree(started.keeper.roots)
+        self.terminal = Terminal(started.streams, self.child)
         self.pause = Pause(self.tree, self.terminal, record)
-        self.parking = Parking(run, post)
+        self.parking = Parking(started, post)
         self.paused_by_hand = False
-        self.awaiting_foreground = False  # the child wants the terminal, and guard is in the back
+        self.awaiting_foreground = False  # the child needs the terminal, which guard lacks
         self.folder_saving = False  # a checkpoint of several files is being written
         self.several_ranks = False  # as found when the last pause began
         self.other_nodes = OtherNodes()
@@ -193,8 +193,8 @@ class RunState:
     def _advance_parking(self, readings: Readings) -> None:
         parking, cause = self.parking, self._stop_once_restored
         parking.advance(readings, self.tree.pids)
-        if self._run.cgroup:
-            self._run.cgroup.enforce_max_ram(parking.ram_counts)
+        if self._started.cgroup:
+            self._started.cgroup.enforce_max_ram(parking.ram_counts)
         if parking.broken:
             self.kill(StopCause("failed", Reason("parking", parking.broken)), "it can never go on")
         elif cause and parking.cannot_restore:
@@ -207,16 +207,16 @@ class RunState:
         shutdown = self.shutdown = Shutdown(
             self.tree,
             grace_s=self._limits.grace_s,
-            patterns=self._run.manifest.search.pattern,
-            ignore=self._run.manifest.search.ignore,
+            patterns=self._started.manifest.search.pattern,
+            ignore=self._started.manifest.search.ignore,
             wake=lambda: self._post(Recheck()),
             report=self._on_shutdown_step,
         )
         self.pause.end_for_stop()
         if cause and self.child not in self.returncodes and procfs.running(self.child):
             self.stop_cause = cause
-            shutdown.ask(self.child, signal.Signals[f"SIG{self._limits.stop_signal}"])
-            self._run.keeper.tell("hurry")
+            shutdown.begin(self.child, signal.Signals[f"SIG{self._limits.stop_signal}"])
+            self._started.keeper.tell("hurry")
             self._workers.hurry()
             self._record.change_state("stopping", cause.reason)
             self._record.event("stopping", cause.reason.message, cause.reason.kind)
@@ -229,9 +229,9 @@ class RunState:
         if no_room := self._decision.no_room:
             shutdown.kill(f"there is no room to save: {no_room.message}")
         elif self._decision.urgent:
-            shutdown.within(URGENT_STOP_S)
+            shutdown.kill_within(URGENT_STOP_S)
         shutdown.advance()
-        if left := shutdown.abandoned:
+        if left := shutdown.leftover_names:
             message = f"the script ended and left {left} running, which guard stopped."
             self._record.warn("abandoned", f"{message} For `&` in a shell script, add `wait`.")
 
@@ -239,9 +239,9 @@ class RunState:
         """Called from the middle of a step of the `Shutdown`, which an exception would undo."""
         with self._errors.around("the report of a stop"):
             if step == "signal":
-                self._run.keeper.tell("asked")
-            elif step == "killed" and self._run.cgroup:
-                self._run.cgroup.kill()
+                self._started.keeper.tell("asked")
+            elif step == "killed" and self._started.cgroup:
+                self._started.cgroup.kill()
             if step == "unkillable":
                 self._record.warn(step, message)
             else:

@@ -1,9 +1,7 @@
 """The message that guard prints when an attempt has ended."""
 
-import os
-from pathlib import Path
-
 from guard.core import clock
+from guard.core.paths import shown
 from guard.core.text import plural
 from guard.core.units import format_duration
 from guard.runs.pick import last_good
@@ -35,7 +33,7 @@ def _checkpoint_count(run: RunFolder, manifest: Manifest) -> str:
     if not manifest.checkpoints:
         return "No checkpoint was seen; if it saved any, see --watch and --pattern."
     torn = sum(c.state == "torn" and c.present for c in manifest.checkpoints)
-    newest = _short_path(run, manifest.checkpoints[-1].path)
+    newest = shown(run.resolve(manifest.checkpoints[-1].path))
     count = plural(len(manifest.checkpoints), "checkpoint")
     if torn:
         count += f", {torn} torn"
@@ -51,16 +49,8 @@ def _work_lost(run: RunFolder, manifest: Manifest) -> str:
     ended_s = clock.epoch_s(attempt.stopping_at or attempt.ended_at or attempt.started_at)
     lost_s = min(max(0.0, ended_s - clock.epoch_s(good.written_at)), attempt.duration_s or 0)
     step = "" if good.step is None else f", step {good.step}"
-    where = _short_path(run, good.path)
+    where = shown(run.resolve(good.path))
     if not good.present:
         where += " (in the store)"
     loss = f"the {format_duration(lost_s)} since is lost" if lost_s else "no work is lost"
     return f"Last good checkpoint: {where}{step}; {loss}."
-
-
-def _short_path(run: RunFolder, recorded: str) -> str:
-    path = run.resolve(recorded)
-    try:
-        return os.fspath(path.relative_to(Path.cwd()))
-    except (OSError, ValueError):
-        return os.fspath(path)

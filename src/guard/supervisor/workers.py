@@ -98,9 +98,9 @@ class Workers:
     finishes the records of lost runs nearby, work once at the start.
     """
 
-    def __init__(self, run: StartedAttempt, record: LiveRecord, post: Post) -> None:
-        self._run, self._record, self._post = run, record, post
-        self._keep = run.job.settings.keep
+    def __init__(self, started: StartedAttempt, record: LiveRecord, post: Post) -> None:
+        self._started, self._record, self._post = started, record, post
+        self._keep = started.job.settings.keep
         self._running: dict[WorkerName, Worker] = {}
         self._tracker_orders: list[WorkerOrder] = []  # to repeat to a replacement
         self._restarts_left = _MAX_RESTARTS
@@ -109,16 +109,18 @@ class Workers:
         self._storer_must_finish = False  # it has yet to do its work at the attempt's end
         self._ending = False
         self.keep_old_copies = False  # after a divergence, the newest checkpoint is not the best
-        if run.job.joins:  # node 0 does all of this, for the whole run
+        if started.job.joins:  # node 0 does all of this, for the whole run
             return
         self._start("checkpoints")
-        if run.job.run is None:  # a run's provenance is that of its first attempt
-            self._start("provenance", run.provenance)
+        if started.job.run is None:  # a run's provenance is that of its first attempt
+            self._start("provenance", started.provenance)
         self._start("neighbours")
         for name in _UPLOADERS:
-            if target := run.job.settings.value(name):
+            if target := started.job.settings.value(name):
                 self._start(name, target)
-        if run.job.run and self._keep != "none":  # an earlier attempt may have left some unstored
+        if (
+            started.job.run and self._keep != "none"
+        ):  # an earlier attempt may have left some unstored
             self._request_storing()
 
     @property
@@ -170,7 +172,7 @@ class Workers:
         if name is None:  # it was killed on purpose
             return
         del self._running[name]
-        self._run.keeper.excluded_pids.discard(pid)
+        self._started.keeper.excluded_pids.discard(pid)
         if name == "storing":
             self._storer_idle_since_s = None
         if not finished:
@@ -180,7 +182,7 @@ class Workers:
     def _replace(self, name: WorkerName) -> None:
         again = name in ("checkpoints", "storing") and self._restarts_left > 0
         outcome = "It is started again." if again else "The record will lack some of its work."
-        self._record.warn(f"helper:{name}", f"guard's {name} helper died. {outcome}")
+        self._record.warn(f"helper:{name}", f"guard's {name} worker died. {outcome}")
         if not again:
             return
         self._restarts_left -= 1
@@ -221,13 +223,15 @@ class Workers:
             tracker.tell(order)
 
     def _start(self, name: WorkerName, details: object = None) -> Worker | None:
-        run = self._run
-        args = WorkerArgs(str(run.folder.path), self._record.manifest, run.keeper.pid, details)
+        started = self._started
+        args = WorkerArgs(
+            str(started.folder.path), self._record.manifest, started.keeper.pid, details
+        )
         try:
-            worker = self._running[name] = Worker(name, args, run.job.environment, self._post)
+            worker = self._running[name] = Worker(name, args, started.job.environment, self._post)
         except OSError as error:
-            message = f"cannot start guard's {name} helper ({error.strerror}). The run carries on."
+            message = f"cannot start guard's {name} worker ({error.strerror}). The run carries on."
             self._record.warn(f"helper:{name}", message)
             return None
-        run.keeper.excluded_pids.add(worker.pid)
+        started.keeper.excluded_pids.add(worker.pid)
         return worker

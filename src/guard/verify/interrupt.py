@@ -14,7 +14,7 @@ from guard.metrics.history import read_all
 from guard.runs.checkpoints import files_of, read_checkpoints, recorded_checkpoints
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
-from guard.supervisor.messages import Reply
+from guard.supervisor.messages import STOPPING, Reply
 from guard.supervisor.session import Session
 from guard.verify.findings import ResumeCheck, VerifyReport
 
@@ -99,7 +99,7 @@ class Interruption:
                 return
 
     def _on_reply(self, reply: Reply) -> None:
-        if reply.message == "stopping":
+        if reply == STOPPING:
             self._killed.set()
 
 

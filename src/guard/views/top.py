@@ -16,7 +16,7 @@ from guard.daemon.queue import Queue, QueueEntry
 from guard.daemon.status import MachineStatus, read_status
 from guard.metrics.history import from_record
 from guard.policy.limits import limits_from
-from guard.policy.readings import Machine
+from guard.policy.readings import MachineRam
 from guard.runs.lookup import all_runs
 from guard.runs.records import Gpu, Limits, Status, highest
 from guard.runs.run import RunFolder
@@ -32,7 +32,6 @@ _TAIL_BYTES = 256 * KIB  # five minutes of status.jsonl, with eight cards
 _METRICS_TAIL_BYTES = 64 * KIB
 _ENDED_RUNS = 5
 _LISTING_EVERY_S = 2.0
-_FIRST_GPU_READING_S = 2.0
 
 PeaksBySecond = dict[int, float]  # the highest in each second, by seconds since the epoch
 
@@ -42,7 +41,7 @@ class TopData:
     """Everything that one frame of `guard top` is drawn from."""
 
     now_s: float
-    machine: Machine
+    machine: MachineRam
     limits: Limits  # those that a run started here now would get
     cards: list[Gpu]
     gpu_problem: str | None
@@ -61,14 +60,14 @@ class TopSampler:
         self._runs_dir, self._queue, self._memory = runs_dir, Queue(), SystemMemory()
         self._limits = limits_from(Settings({}, Path.cwd()), self._memory.read().total_bytes)
         self._cards = GpuSampler({})  # every card, whatever CUDA_VISIBLE_DEVICES says
-        self._cards.answered.wait(_FIRST_GPU_READING_S)
+        self._cards.wait_for_first_reading()
         self._history: dict[tuple[str, str], PeaksBySecond] = defaultdict(dict)
         self._runs_with_history: set[Path] = set()
         self._listed: list[RunFolder] = []
         self._listed_at_s = float("-inf")
 
     def sample(self) -> TopData:
-        now_s, machine = time.time(), Machine(*self._memory.read()[:2])
+        now_s, machine = time.time(), MachineRam(*self._memory.read()[:2])
         entries = self._entries()
         waiting = {entry.run.path for entry in entries if entry.start is None}
         started = [entry.run for entry in entries if entry.start]
