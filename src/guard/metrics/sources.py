@@ -106,7 +106,9 @@ class Sources:
         """If this attempt appends to an older CSV file, its own rows start at the present end."""
         for path in heapq.nlargest(_MAX_OLD_CSV_FILES, filter(_is_csv, old), key=old.__getitem__):
             with suppress(OSError):
-                self._bookmarks[self._run.recorded(path)] = _bookmark_at_end(path)
+                bookmark = _bookmark_at_end(path)
+                if os.path.getmtime(path) < self._since_s:  # else a row came since the search
+                    self._bookmarks[self._run.recorded(path)] = bookmark
 
     def _load_bookmarks(self) -> dict[str, Bookmark]:
         try:
