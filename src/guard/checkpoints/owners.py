@@ -4,6 +4,7 @@ import os
 from array import array
 from collections.abc import Iterable
 
+from guard.checkpoints.grouping import CheckpointKey, DiskState
 from guard.checkpoints.names import is_checkpoint_folder
 from guard.command.places import named_by_processes, named_places
 from guard.core import jsonio
@@ -13,7 +14,14 @@ from guard.runs import checkpoints, markers
 from guard.runs.lookup import all_runs
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
-from guard.watch.ownership import ManifestOutline, Owner, Ownership, RunPlaces, file_version
+from guard.watch.ownership import (
+    Attribution,
+    ManifestOutline,
+    Owner,
+    Ownership,
+    RunPlaces,
+    file_version,
+)
 
 _MAX_REMEMBERED_WRITERS = 4096
 
@@ -51,10 +59,12 @@ class CheckpointOwners:
     def is_open_elsewhere(self, path: str) -> bool:
         return path in self._ownership.open_elsewhere
 
-    def owner(self, path: str, inodes: Iterable[int], saved_ns: int) -> Owner:
-        seen = set(map(self._writers.get, inodes))
+    def attribute(self, key: CheckpointKey, on_disk: DiskState) -> Attribution:
+        """Whose checkpoint this is."""
+        seen = set(map(self._writers.get, on_disk.inodes))
         writer: Owner | None = "run" if "run" in seen else "other" if "other" in seen else None
-        return self._ownership.owner(path, saved_ns, writer)
+        owner = self._ownership.owner(key.path, on_disk.saved_ns, writer)
+        return Attribution(owner, "open" if writer == "run" else None)
 
     def overwritten_run(self, paths: set[str], modified_ns: int) -> str | None:
         """The id of the newest other run that had a checkpoint at any of these paths."""

@@ -23,7 +23,6 @@ from guard.runs.messages import Message, WarningMessage
 from guard.runs.records import Checkpoint, CheckpointState
 from guard.runs.run import RunFolder
 from guard.watch.inotify import EventKind
-from guard.watch.ownership import Owner
 from guard.watch.window import AttemptWindow
 
 # How long files must stay unchanged before they are read.
@@ -185,7 +184,7 @@ class PendingSaves:
             self._record_move(key, moved, on_disk)
             return
         inside = self._window.contains(on_disk.saved_ns, on_disk.modified_ns)
-        save.foreign = not inside or self._owner(key, on_disk) == "other"
+        save.foreign = not inside or self._owners.attribute(key, on_disk).owner == "other"
         if not save.foreign:
             self._on_own_save(key, on_disk)
         if final or (key not in open_keys and self._has_settled(key, save, on_disk, now_s)):
@@ -309,9 +308,6 @@ class PendingSaves:
             )
             save.reading = True
 
-    def _owner(self, key: CheckpointKey, on_disk: DiskState) -> Owner:
-        return self._owners.owner(key.path, on_disk.inodes, on_disk.saved_ns)
-
     def _began_ns(self, save: PendingSave) -> int:
         """Files dated before this are left from an earlier save."""
         return (
@@ -342,7 +338,7 @@ class PendingSaves:
         """Record a version that was gone before it could be read."""
         name = os.path.basename(key.path)
         on_disk = save.on_disk or DiskState({}, time.time_ns())
-        owner = self._owner(key, on_disk)
+        owner, evidence = self._owners.attribute(key, on_disk)
         if save.foreign or owner == "other" or names.final_name(name) != name:
             return
         step = names.labelled_step(name)
@@ -355,6 +351,7 @@ class PendingSaves:
             problem=problem,
             present=False,
             owner=owner,
+            evidence=evidence,
             written_at=stamp_of_ns(on_disk.modified_ns) if save.on_disk else clock.stamp(),
         )
         self._ledger.record(key, checkpoint, NO_SIGNATURE)
@@ -383,7 +380,8 @@ class PendingSaves:
         self._ledger.record_missing()
         if previous and _is_same_version(previous, result):
             line = self._make_line(result, previous.number)
-            line.attempt, line.owner = previous.attempt, previous.owner
+            line.attempt = previous.attempt
+            line.owner, line.evidence = previous.owner, previous.evidence
             if previous.sha256 == result.sha256:
                 line.stored = previous.stored
                 if save.foreign:
@@ -403,18 +401,21 @@ class PendingSaves:
         validation = result.validation or validate.Validation(state="unchecked")
         if self._grouping.is_draft(result.key, result.on_disk):
             validation = replace(validation, state="torn", problem="it never got its final name")
-        known = self._owner(result.key, result.on_disk) == "run"
+        owner, evidence = self._owners.attribute(result.key, result.on_disk)
         return Checkpoint(
             number=number,
             attempt=self._attempt,
             path=self._run.recorded(result.key.path),
             step=validation.step,
+            epoch=validation.epoch,
             role=validation.role,
             size_bytes=result.on_disk.size_bytes,
             sha256=result.sha256,
             state=validation.state,
+            finite=validation.finite,
             problem=validation.problem,
-            owner="run" if known else "unknown",
+            owner="run" if owner == "run" else "unknown",
+            evidence=evidence,
             written_at=stamp_of_ns(result.on_disk.modified_ns),
             files=result.files,
         )

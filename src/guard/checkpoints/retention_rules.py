@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from guard.checkpoints.names import counted_step, labelled_step
+from guard.runs.good import is_own, was_good
 from guard.runs.options import OPTIONS
 from guard.runs.records import Checkpoint, Manifest
 
@@ -28,10 +29,10 @@ def worth_storing(checkpoint: Checkpoint, keep: Keep) -> bool:
 
     An unchecked file may be torn, so it can be kept, but never serves as the safety copy.
     """
-    if keep == "none" or checkpoint.owner != "run":
+    if keep == "none" or not is_own(checkpoint):
         return False
     if keep == "auto":
-        return checkpoint.state == "intact" and checkpoint.role != "artifact"
+        return was_good(checkpoint) and checkpoint.role != "artifact"
     return checkpoint.state in ("intact", "unchecked")
 
 

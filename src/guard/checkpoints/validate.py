@@ -40,7 +40,9 @@ _MAX_OUTSTANDING = 256
 class Validation(Struct, kw_only=True):
     state: Literal["intact", "torn", "unchecked"]
     problem: str | None = None
+    finite: bool | None = None
     step: int | None = None
+    epoch: int | None = None
     role: Role = "artifact"
 
 

@@ -22,6 +22,7 @@ class Inspection:
     step: int | None = None
     has_optimizer: bool = False
     has_tensors: bool = False
+    epoch: int | None = None
 
 
 def inspect_file(path: Path) -> Inspection:

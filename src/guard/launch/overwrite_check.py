@@ -34,8 +34,8 @@ from guard.launch.restore import place_of
 from guard.provenance.redaction import redact_command
 from guard.runs import checkpoints, markers
 from guard.runs.checkpoints import is_untouched, recorded_checkpoints
+from guard.runs.good import is_whole
 from guard.runs.lookup import all_runs
-from guard.runs.pick import is_whole
 from guard.runs.records import LIVE_STATES, Checkpoint
 from guard.runs.run import RunFolder
 from guard.store import ChangedError, Store

@@ -17,7 +17,8 @@ from guard.runs.checkpoints import (
     is_untouched,
     recorded_checkpoints,
 )
-from guard.runs.pick import Pick, find_run_and_pick, is_whole, rank
+from guard.runs.good import is_whole
+from guard.runs.pick import Pick, find_run_and_pick, rank
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.store.repository import Repository

@@ -7,6 +7,7 @@ from pathlib import Path
 from guard.core import clock, jsonio
 from guard.core.atomic import write_atomic
 from guard.core.progress import Meter, OnProgress, no_progress
+from guard.runs.good import was_good
 from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
 
@@ -71,7 +72,7 @@ def idle_attempts(manifest: Manifest, first: int) -> int:
     for attempt in reversed(manifest.attempts[first - 1 :]):
         start = by_number.get(attempt.resumed_from or 0)
         saves = (c for c in manifest.checkpoints if c.attempt == attempt.number)
-        for save in (c for c in saves if c.state == "intact" and c.role == "resume"):
+        for save in (c for c in saves if was_good(c) and c.role == "resume"):
             if start is None or save.step is None or start.step is None or save.step > start.step:
                 return idle
         idle += 1

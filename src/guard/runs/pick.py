@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Literal
 
 from guard.core.errors import GuardError, UsageError
+from guard.runs.good import is_at_hand, is_good, is_guess, is_healthy, is_own, is_whole
 from guard.runs.lookup import find_run
 from guard.runs.records import Attempt, Checkpoint, Role
 from guard.runs.run import RunFolder
 
-Pick = Literal["last", "best"] | int  # what follows the @; a number is a step
+Pick = Literal["last", "best"] | int  # what follows the @; a number is a step or an epoch
 
 _ROLES: tuple[Role, ...] = ("artifact", "weights", "resume")  # the least useful first
 
@@ -59,34 +60,44 @@ def rank(
     `checkpoints` are all of the run's, and `available` says whether the caller can get one's bytes.
     `losses`, by checkpoint number, is needed for "best" only.
 
-    A torn one is never picked, and one of unknown owner only by its step. Among the rest, one that
-    guard could check comes first; then a resume point; then one that is not abandoned; then the
-    newest. "best" is the lowest loss among those that are not abandoned.
+    A torn one is never picked. One with NaN weights or of unknown owner is picked only by number.
+    Among the rest, one with evidence of its owner comes before a guess; then one that guard could
+    check; then a resume point; then one that is not abandoned; then the newest. "best" is the
+    lowest loss among those that are not abandoned.
     """
     left_behind = abandoned(checkpoints, attempts)
 
     def merit(c: Checkpoint) -> tuple[int, ...]:
-        is_current = c.number not in left_behind
-        return c.owner == "run", c.state == "intact", _ROLES.index(c.role), is_current, c.number
+        trust = is_own(c), is_healthy(c), not is_guess(c), c.state == "intact"
+        return *trust, _ROLES.index(c.role), c.number not in left_behind, c.number
 
-    wanted = (
-        c for c in checkpoints if (c.step == pick if isinstance(pick, int) else c.owner == "run")
-    )
+    if isinstance(pick, int):
+        wanted = numbered(checkpoints, pick)
+    else:
+        wanted = [c for c in checkpoints if is_own(c) and is_healthy(c)]
     ranked = sorted((c for c in wanted if is_whole(c) and available(c)), key=merit, reverse=True)
     if pick == "best":
         return _by_loss([c for c in ranked if c.number not in left_behind], losses or {})
     return ranked
 
 
+def numbered(checkpoints: Sequence[Checkpoint], number: int) -> list[Checkpoint]:
+    """The checkpoints of this step; if none, of this epoch; if none, with it in their names."""
+    return (
+        [c for c in checkpoints if c.step == number]
+        or [c for c in checkpoints if c.epoch == number]
+        or [c for c in checkpoints if _numbers_in_name(c) == [number]]
+    )
+
+
+def _numbers_in_name(checkpoint: Checkpoint) -> list[int]:
+    return [int(digits) for digits in re.findall(r"[0-9]{1,18}", Path(checkpoint.path).stem)]
+
+
 def last_good(checkpoints: Sequence[Checkpoint], attempts: Sequence[Attempt]) -> Checkpoint | None:
-    """What "last" means by the records alone, if that checkpoint is known to be intact."""
-    ranked = rank(checkpoints, attempts, "last", lambda c: c.present or c.stored)
-    return ranked[0] if ranked and ranked[0].state == "intact" else None
-
-
-def is_whole(checkpoint: Checkpoint) -> bool:
-    """Whether it was hashed, and not found to be torn."""
-    return checkpoint.state in ("intact", "unchecked") and checkpoint.sha256 is not None
+    """What "last" means by the records alone, if that checkpoint is good."""
+    ranked = rank(checkpoints, attempts, "last", is_at_hand)
+    return ranked[0] if ranked and is_good(ranked[0]) else None
 
 
 def abandoned(checkpoints: Sequence[Checkpoint], attempts: Sequence[Attempt]) -> set[int]:

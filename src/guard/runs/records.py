@@ -25,6 +25,8 @@ LIVE_STATES = frozenset({"queued", "running", "paused", "parked", "stopping"})
 
 Role = Literal["resume", "weights", "artifact"]
 CheckpointState = Literal["intact", "torn", "unchecked", "missed"]
+# Why a checkpoint is taken for the run's, strongest first. watch/ownership.py explains each.
+Evidence = Literal["api", "open", "bytes", "folder", "name", "guess"]
 
 # A number, or "NaN", "Infinity" or "-Infinity".
 Metrics = dict[str, int | float | str]
@@ -65,14 +67,17 @@ class Checkpoint(Struct, kw_only=True):
     attempt: int = 1
     path: str
     step: int | None = None
+    epoch: int | None = None
     role: Role = "artifact"
     size_bytes: int | None = None
     sha256: str | None = None
     state: CheckpointState
-    problem: str | None = None  # why it is torn or missed
+    finite: bool | None = None  # false if its weights have turned NaN
+    problem: str | None = None  # why it is torn, missed, unchecked or not finite
     present: bool = True
     stored: bool = False
     owner: Literal["run", "unknown"] = "run"
+    evidence: Evidence | None = None  # None if the owner is unknown, or release 0.1 recorded it
     written_at: str
     files: list[CheckpointFile] | None = None
 

@@ -12,6 +12,7 @@ from guard.launch.resume_point import resume_points
 from guard.launch.selection import describe
 from guard.metrics.history import read_all
 from guard.runs.checkpoints import files_of, read_checkpoints, recorded_checkpoints
+from guard.runs.good import was_good
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.supervisor.messages import STOPPING, Reply
@@ -47,7 +48,7 @@ def _is_midway(checkpoint: Checkpoint, last: int | None) -> bool:
     """Whether the replay could resume from `checkpoint` with training left to do."""
     c = checkpoint
     is_early = c.step is None or last is None or 0 < c.step < last
-    return c.role == "resume" and c.state == "intact" and c.owner == "run" and is_early
+    return c.role == "resume" and was_good(c) and is_early
 
 
 class Interruption:

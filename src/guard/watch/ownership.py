@@ -7,18 +7,25 @@ no other run was live near it at the time; one run's places are closer to it tha
 import math
 import os
 from collections.abc import Callable, Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, field
 
 from guard.core import procfs
 from guard.core.clock import epoch_ns
 from guard.core.paths import within
-from guard.runs.records import Attempt, Search
+from guard.runs.records import Attempt, Evidence, Search
 from guard.runs.run import RecordError, RunFolder, liveness
 from guard.watch.open_files import open_for_writing
 
 Owner = Literal["run", "unknown", "other"]
+
+
+class Attribution(NamedTuple):
+    """Whose a file is and, if it is this run's, what shows that."""
+
+    owner: Owner
+    evidence: Evidence | None = None
 
 
 class _CheckpointPath(Struct):
