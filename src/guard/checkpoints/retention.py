@@ -41,6 +41,7 @@ class Retention:
         self._store = Store(run.runs_dir)
         self._failed: set[tuple[int, str | None]] = set()
         self._final_plan: dict[int, HoldKind] | None = None
+        self._completed = self._diverged = False
         self._timeout_s = _MIN_TIMEOUT_S
         self._newest_held = max((h.checkpoint.number for h in self._holds()), default=0)
 
@@ -54,9 +55,14 @@ class Retention:
                 WarningMessage("store", f"cannot keep checkpoints: {error}. The run carries on.")
             )
 
-    def run_ended(self) -> None:
-        """Note that the ledger is final, which may cancel the copy under way. Thread-safe."""
-        self._final_plan = self._plan(ended=True)[0]
+    def attempt_ended(self, *, completed: bool = False, diverged: bool = False) -> None:
+        """Note that the ledger is final, which may cancel the copy under way. Thread-safe.
+
+        A run that has not `completed` keeps its safety copy. One that has `diverged` releases
+        nothing, since its newest checkpoint may be finite and yet not worth going back to.
+        """
+        self._completed, self._diverged = completed, diverged
+        self._final_plan = self._plan()[0]
 
     def mark_ledger(self) -> None:
         """Correct each ledger line's `stored`. Call only once the tracker has ended."""
@@ -70,10 +76,11 @@ class Retention:
     def _holds(self) -> list[Hold]:
         return [hold for hold in self._store.holds(self._run) if hold.kind != "branch"]
 
-    def _plan(self, *, ended: bool) -> tuple[dict[int, HoldKind], list[Checkpoint], list[Hold]]:
+    def _plan(self) -> tuple[dict[int, HoldKind], list[Checkpoint], list[Hold]]:
         checkpoints, holds = read_checkpoints(self._run), self._holds()
         known = [self._storable_version(checkpoint, holds) for checkpoint in checkpoints]
-        return plan_holds(known, self._keep, _held_numbers(holds, known), ended=ended), known, holds
+        held, attempts = _held_numbers(holds, known), self._manifest.attempts
+        return plan_holds(known, self._keep, held, attempts, ended=self._completed), known, holds
 
     def _storable_version(self, checkpoint: Checkpoint, holds: list[Hold]) -> Checkpoint:
         """The checkpoint, or its stored version if it has since changed and cannot be stored."""
@@ -86,11 +93,12 @@ class Retention:
 
     def _store_next(self) -> bool:
         """Release unwanted holds, and make one copy. False if none was left to try."""
-        plan, checkpoints, holds = self._plan(ended=self._final_plan is not None)
+        plan, checkpoints, holds = self._plan()
         by_number = {c.number: c for c in checkpoints}
         have = {(h.checkpoint.number, h.checkpoint.sha256, h.kind) for h in holds}
         missing = [n for n, kind in plan.items() if (n, by_number[n].sha256, kind) not in have]
-        if checkpoints:  # with no ledger, as when the run's folder was deleted, release nothing
+        # With no ledger, as when the run's folder was deleted, release nothing.
+        if checkpoints and not self._diverged:
             self._release(holds, plan, [by_number[n] for n in missing])
         self._report(checkpoints, plan)
         untried = [by_number[n] for n in missing if (n, by_number[n].sha256) not in self._failed]
@@ -136,7 +144,7 @@ class Retention:
         held = _held_numbers(self._holds(), checkpoints)
         before, self._newest_held = self._newest_held, max(self._newest_held, *held, 0)
         passed = (c for c in checkpoints if before < c.number < self._newest_held)
-        # An earlier attempt's copies were released when it ended; they were not skipped.
+        # An earlier attempt's copies were released by that attempt; they were not skipped.
         attempt = max((a.number for a in self._manifest.attempts), default=0)
         passed = (c for c in passed if c.attempt >= attempt)
         skipped = [c for c in passed if worth_storing(c, self._keep) and c.number not in plan]

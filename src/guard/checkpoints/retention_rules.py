@@ -9,9 +9,10 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from guard.checkpoints.names import counted_step, labelled_step
-from guard.runs.good import is_own, was_good
+from guard.runs.good import is_healthy, is_own, was_good
 from guard.runs.options import OPTIONS
-from guard.runs.records import Checkpoint, Manifest
+from guard.runs.pick import rank
+from guard.runs.records import Attempt, Checkpoint, Manifest, Role
 
 if TYPE_CHECKING:
     from guard.store.records import HoldKind
@@ -27,27 +28,37 @@ def keep_setting(manifest: Manifest) -> Keep:
 def worth_storing(checkpoint: Checkpoint, keep: Keep) -> bool:
     """Whether this --keep setting could store the checkpoint.
 
-    An unchecked file may be torn, so it can be kept, but never serves as the safety copy.
+    An unchecked file may be torn, so it can be kept, but never serves as the safety copy. NaN
+    weights are kept only by "all", where they take no other's place.
     """
     if keep == "none" or not is_own(checkpoint):
         return False
     if keep == "auto":
         return was_good(checkpoint) and checkpoint.role != "artifact"
-    return checkpoint.state in ("intact", "unchecked")
+    return checkpoint.state in ("intact", "unchecked") and (keep == "all" or is_healthy(checkpoint))
 
 
 def plan_holds(
-    checkpoints: Sequence[Checkpoint], keep: Keep, held: Collection[int], *, ended: bool
+    checkpoints: Sequence[Checkpoint],
+    keep: Keep,
+    held: Collection[int],
+    attempts: Sequence[Attempt] = (),
+    *,
+    ended: bool = False,
 ) -> "dict[int, HoldKind]":
     """The holds that the run should have, by checkpoint number, the most urgent first.
 
-    `checkpoints` are oldest first. `held` are the numbers of those already in the store.
+    `checkpoints` are oldest first. `held` are the numbers of those already in the store. `ended`
+    means that the run has completed, and so needs copies only of what may be overwritten.
     """
     available = [c for c in reversed(checkpoints) if c.present or c.number in held]
-    safe = [c for c in available if worth_storing(c, "auto")]
+    safe = {c.number for c in available if worth_storing(c, "auto")}
+    ranked = rank(checkpoints, attempts, "last", lambda c: c.number in safe)
     # Weights are no substitute for a resume point, nor optimizer.pt for the model.pt beside it.
-    resume, weights = ([c for c in safe if c.role == role][:1] for role in ("resume", "weights"))
-    safety = resume + [c for c in weights if not resume or _still_matters(c, checkpoints)]
+    resume, weights = (_first_and_newest(ranked, role) for role in ("resume", "weights"))
+    safety = resume + [
+        c for c in weights if not resume or c is ranked[0] or _still_matters(c, checkpoints)
+    ]
     if ended:
         safety = [c for c in safety if not c.present or _gets_overwritten(c, checkpoints)]
     holds: dict[int, HoldKind] = {c.number: "safety" for c in safety}
@@ -57,6 +68,12 @@ def plan_holds(
     if isinstance(keep, int):
         kept = ([c for c in kept if c.role != "artifact"] or kept)[:keep]
     return holds | {c.number: "kept" for c in kept}
+
+
+def _first_and_newest(ranked: Sequence[Checkpoint], role: Role) -> list[Checkpoint]:
+    """The one that a resume would take, and the newest, which may be a guess or abandoned."""
+    found = [c for c in ranked if c.role == role]
+    return [found[0], max(found, key=lambda c: c.number)] if found else []
 
 
 def _still_matters(weights: Checkpoint, checkpoints: Sequence[Checkpoint]) -> bool:

@@ -75,7 +75,7 @@ def supervise(
     result = waits.for_other_nodes(result)
     # Hashing can take long. If guard is killed meanwhile, this says how the run really ended.
     record.update(attempts=closed_attempts(record.manifest, result))
-    waits.for_recording(progress)
+    waits.for_recording(result, progress)
     manifest = record.finish(result)
     control.close()
 
@@ -114,8 +114,6 @@ class _FinalWaits:
         self.output_tail = ""
         started.keeper.tell("drain")
         self._nodes = loop.nodes  # until they have ended
-        if not self._nodes:
-            loop.workers.finish_recording()
 
     def for_log(self) -> None:
         self._until(lambda: self._drained or time.monotonic() - self._began_s > _DRAIN_TIMEOUT_S)
@@ -127,11 +125,11 @@ class _FinalWaits:
         nodes.report_end(own, is_echo=own.state == "failed" and lost_a_peer(self.output_tail))
         self._until(nodes.all_ended)
         self._nodes, self._began_s = None, time.monotonic()
-        self._loop.workers.finish_recording()
         return nodes.conclude(own)
 
-    def for_recording(self, progress: ShowProgress) -> None:
+    def for_recording(self, result: AttemptResult, progress: ShowProgress) -> None:
         workers = self._loop.workers
+        workers.finish_recording(completed=result.state == "completed")
         with progress() as self._show_progress:
             if not self._until(lambda: not workers.recording):
                 workers.kill()

@@ -185,7 +185,7 @@ def _record_last_checkpoints(run: RunFolder, manifest: Manifest, until: str) -> 
     if keep_setting(manifest) != "none":
         with suppress(GuardError, OSError):
             retention = Retention(run, manifest, notify=lambda _: None)
-            retention.run_ended()
+            retention.attempt_ended(completed=manifest.attempts[-1].state == "completed")
             retention.catch_up()
             retention.mark_ledger()
 

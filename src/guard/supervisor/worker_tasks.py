@@ -92,22 +92,27 @@ def track_checkpoints_and_metrics(run: RunFolder, args: WorkerArgs) -> None:
 def store_checkpoints(run: RunFolder, args: WorkerArgs) -> None:
     from guard.checkpoints.retention import Retention
 
-    def finish() -> None:
-        try:
-            retention.run_ended()  # at once, since it may cancel a copy that is under way
+    def end(order: WorkerOrder) -> None:
+        try:  # at once, since it may cancel a copy that is under way
+            retention.attempt_ended(completed=order == "complete", diverged=order == "mark")
         finally:
-            orders.put("finish")
+            orders.put(order)
 
     retention = Retention(run, args.manifest, _send)
     orders: SimpleQueue[WorkerOrder] = SimpleQueue()
-    queued: tuple[WorkerOrder, ...] = ("look", "mark", "leave")
-    _obey({"finish": finish, **{order: partial(orders.put, order) for order in queued}})
+    actions: dict[WorkerOrder, Callable[[WorkerOrder], None]] = {
+        "look": orders.put,
+        "leave": orders.put,
+        "finish": end,
+        "complete": end,
+        "mark": end,
+    }
+    _obey({order: partial(action, order) for order, action in actions.items()})
     while (order := orders.get()) == "look":
         retention.catch_up()
         _send(Idle())
-    if order == "finish":
-        retention.catch_up()
     if order != "leave":
+        retention.catch_up()
         retention.mark_ledger()
 
 
