@@ -15,7 +15,12 @@ from hypothesis import strategies as st
 from guard.formats.base import MAX_HEADER_BYTES, MAX_PICKLE_OPCODES
 from guard.formats.inspect import find_tensors, inspect_file
 
-from support.checkpoint_files import pack_torch, safetensors_bytes, torch_bytes
+from support.checkpoint_files import (
+    pack_torch,
+    safetensors_bytes,
+    stable_baselines_members,
+    torch_bytes,
+)
 
 
 def zipped(members, compression=zipfile.ZIP_STORED):
@@ -171,3 +176,51 @@ def test_an_npz_that_was_closed_halfway_through_an_array_is_torn(
     members["w.npy"] = members["w.npy"][: -lost_bytes or None]
     (tmp_path / "m.npz").write_bytes(zipped(members, compression))
     assert inspect_file(tmp_path / "m.npz").state == state
+
+
+@pytest.mark.parametrize(
+    ("top", "step", "epoch"),
+    [
+        ({"epoch": 3}, None, 3),
+        ({"epoch": 0, "global_step": 40}, 40, 0),
+        ({"epoch": 2.0, "iteration": 9}, 9, 2),
+        ({"epoch": 0.37}, None, None),
+        ({"epoch": -1}, None, None),
+        ({"epochs": 90, "last_epoch": 500, "args": {"epoch": 90}}, None, None),
+    ],
+)
+def test_an_epoch_is_read_beside_the_step_and_never_as_one(inspect, top, step, epoch):
+    metadata = {key: str(value).removesuffix(".0") for key, value in top.items()}
+    header = json.dumps({"__metadata__": metadata}).encode()
+    files = {
+        "a.pt": pack_torch(pickle.dumps(top, 2)),
+        "a.pkl": pickle.dumps(top),
+        "a.json": json.dumps(top).encode(),
+        "a.safetensors": struct.pack("<Q", len(header)) + header,
+    }
+    for name, data in files.items():
+        found = inspect(name, data)
+        assert (found.state, found.step, found.epoch) == ("intact", step, epoch), name
+
+
+def test_the_counters_that_mmengine_and_fairseq_nest_are_found(inspect):
+    mmengine = {"meta": {"iter": 500, "epoch": 2}}
+    fairseq = {
+        "optimizer_history": [{"num_updates": 100}, {"num_updates": 500}],
+        "extra_state": {"train_iterator": {"epoch": 2}},
+    }
+    for top in (mmengine, fairseq):
+        found = inspect("a.pt", pack_torch(pickle.dumps(top, 2)))
+        assert (found.step, found.epoch) == (500, 2)
+
+
+def test_a_stable_baselines_model_is_whole_only_with_all_its_members(inspect):
+    parts = stable_baselines_members(step=4096)
+    found = inspect("ppo.zip", zipped(parts))
+    assert (found.state, found.format, found.step) == ("intact", "stable-baselines3", 4096)
+    assert found.has_optimizer
+    for count in range(1, len(parts)):
+        assert inspect("ppo.zip", zipped(dict(list(parts.items())[:count]))).state == "torn"
+    assert inspect("ppo.zip", zipped(parts | {"policy.pth": torch_bytes()[:-9]})).state == "torn"
+    assert inspect("ppo.zip", zipped(parts, zipfile.ZIP_DEFLATED)).state == "unchecked"
+    assert inspect("photos.zip", zipped({"data": "1,2", "a.pth": "x"})).format == "zip"

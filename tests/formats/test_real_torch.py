@@ -150,3 +150,28 @@ def test_a_distributed_checkpoint_is_judged_against_its_metadata(training_state,
     shard.write_bytes(data)
     (tmp_path / ".metadata").unlink()
     assert (inspect_distcp(tmp_path).state, inspect_file(shard).state) == ("torn", "unchecked")
+
+
+def test_a_distributed_checkpoint_with_metadata_for_each_rank_needs_every_ranks(
+    training_state, tmp_path
+):
+    from torch.distributed.checkpoint import FileSystemWriter, save
+
+    def save_as(rank, step):
+        class Writer(FileSystemWriter):
+            def set_up_storage_writer(self, *args, **kwargs):
+                super().set_up_storage_writer(*args, **kwargs | {"rank": rank})
+
+        state = training_state | {"step": step, "epoch": 2}
+        with warnings.catch_warnings(action="ignore"):
+            save(state, storage_writer=Writer(tmp_path), no_dist=True, use_collectives=False)
+
+    save_as(1, 70)
+    assert "no __0.metadata" in inspect_distcp(tmp_path).problem
+    save_as(0, 70)
+    assert inspect_distcp(tmp_path) == Inspection("intact", None, "distcp", 70, True, True, 2)
+    assert inspect_file(tmp_path / "__1_0.distcp").state == "intact"
+    save_as(0, 80)
+    assert "different steps, 70 and 80" in inspect_distcp(tmp_path).problem
+    (tmp_path / "__1.metadata").unlink()
+    assert "no __1.metadata" in inspect_distcp(tmp_path).problem

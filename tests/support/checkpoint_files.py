@@ -51,6 +51,16 @@ def pack_torch(pickle, storages=()):
     return buffer.getvalue()
 
 
+def stable_baselines_members(*, step=2048, policy=None):
+    """The members of a model that stable-baselines3 saved, in the order that it writes them."""
+    return {
+        "data": json.dumps({"policy_class": {":type:": "abc.ABCMeta"}, "num_timesteps": step}),
+        "policy.pth": policy or torch_bytes(),
+        "policy.optimizer.pth": torch_bytes(optimizer=True),
+        "_stable_baselines3_version": "2.9.2",
+    }
+
+
 def write_safetensors(path, **options):
     return _write(path, safetensors_bytes(**options))
 

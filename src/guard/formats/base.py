@@ -1,7 +1,7 @@
 """Types, limits and helpers that the readers of all formats share."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
@@ -13,7 +13,14 @@ MAX_PICKLE_OPCODES = 2_000_000  # a tensor takes about 30
 
 UNREADABLE = "guard cannot read its format"
 
-STEP_KEYS = ("step", "global_step", "iter_num")
+STEP_KEYS = (
+    *("step", "global_step", "iter_num"),
+    *("global_steps", "iteration", "num_timesteps", "ss_steps"),  # DeepSpeed, Megatron, SB3, kohya
+)
+EPOCH_KEYS = ("epoch", "current_epoch", "ss_epoch")
+# mmengine and fairseq keep theirs further down. Elsewhere a nested `epoch` may be a setting.
+_NESTED_STEPS = (("meta", "iter"), ("optimizer_history", -1, "num_updates"))
+_NESTED_EPOCHS = (("meta", "epoch"), ("extra_state", "train_iterator", "epoch"))
 _OPTIMIZER_NAME = re.compile(
     r"(?:^|[./])(?:optim|optimizers?|optimizer_states?|exp_avg|momentum_buffer|param_groups)"
     r"(?:$|[./])"
@@ -86,6 +93,7 @@ class Contents:
     step: int | None = None
     has_optimizer: bool = False
     has_tensors: bool = False
+    epoch: int | None = None
 
 
 @dataclass
@@ -134,7 +142,25 @@ class ByteRange:
 
 def find_step(top: Mapping[object, object]) -> int | None:
     """The training step under one of STEP_KEYS in a checkpoint's top-level mapping."""
-    for value in map(top.get, STEP_KEYS):
+    return _first_count([*map(top.get, STEP_KEYS), *(_at(top, path) for path in _NESTED_STEPS)])
+
+
+def find_epoch(top: Mapping[object, object]) -> int | None:
+    """The epoch under one of EPOCH_KEYS, as the trainer counts it. A fraction is none."""
+    return _first_count([*map(top.get, EPOCH_KEYS), *(_at(top, path) for path in _NESTED_EPOCHS)])
+
+
+def _at(value: object, path: tuple[str | int, ...]) -> object:
+    for key in path:
+        if isinstance(value, list) and isinstance(key, int):
+            value = value[key] if value else None
+        else:
+            value = value.get(key) if isinstance(value, Mapping) else None
+    return value
+
+
+def _first_count(values: Iterable[object]) -> int | None:
+    for value in values:
         if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", value):
             return int(value)
         if isinstance(value, bool) or not isinstance(value, int | float):

@@ -1,26 +1,34 @@
 """torch.distributed.checkpoint: a folder of .distcp files, indexed by a pickled `.metadata`.
 
+With `use_collectives=False`, each rank N indexes its own files in `__N.metadata` instead.
+
 A .distcp file cannot be checked by itself, so `inspect` calls this module directly, not through the
 registry.
 """
 
+import os
+import re
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
 from guard.formats.base import (
+    EPOCH_KEYS,
     STEP_KEYS,
     ByteRange,
     Contents,
     Torn,
     Unchecked,
+    find_epoch,
     find_step,
     names_optimizer,
 )
 from guard.formats.pickle import Global, Instance, as_mapping, read_pickle
 from guard.formats.torch_save import check_zip, find_pickle
 from guard.formats.zip import MAGIC, read_archives
+
+_RANK_FILE = re.compile(r"__(\d{1,9})(?:_\d+\.distcp|\.metadata)")
 
 
 @dataclass(slots=True)
@@ -34,8 +42,38 @@ class _Item:
     is_tensor: bool
 
 
-def _read_items(folder: Path) -> list[_Item]:
-    with (folder / ".metadata").open("rb") as file:
+def metadata_names(shard: str) -> list[str]:
+    """The names that the index of this .distcp file can have: its rank's own, or the shared one."""
+    rank = _RANK_FILE.fullmatch(shard)
+    return [f"__{rank[1]}.metadata", ".metadata"] if rank else [".metadata"]
+
+
+def _metadata_of(shard: Path) -> Path:
+    """The index of a .distcp file. If a folder was saved to in both ways, that is the newer."""
+    paths = [shard.with_name(name) for name in metadata_names(shard.name)]
+    present = [path for path in paths if path.is_file()]
+    return max(present, key=lambda path: path.stat().st_mtime_ns, default=paths[-1])
+
+
+def _find_metadata(folder: Path) -> list[Path]:
+    """The files that index the folder's checkpoint. Raises Torn if one is missing."""
+    names = os.listdir(folder)
+    first = _metadata_of(folder / "__0_0.distcp")
+    if first.name == ".metadata" and first.is_file():
+        return [first]
+    if not any(name.endswith(".metadata") and _RANK_FILE.fullmatch(name) for name in names):
+        raise Torn("it has no .metadata, which is written last")
+    last_rank = max(int(match[1]) for name in names if (match := _RANK_FILE.fullmatch(name)))
+    found = []
+    for rank in range(last_rank + 1):
+        found.append(folder / f"__{rank}.metadata")
+        if not found[-1].is_file():
+            raise Torn(f"it has no {found[-1].name}, which rank {rank} writes last")
+    return found
+
+
+def _read_items(path: Path) -> list[_Item]:
+    with path.open("rb") as file:
         metadata = as_mapping(read_pickle(ByteRange(file)).root)
     if "storage_data" not in metadata:
         raise Unchecked("its .metadata is not laid out as guard expects")
@@ -52,18 +90,21 @@ def _file_sizes(items: list[_Item]) -> dict[str, int]:
 
 
 def check_folder(folder: Path) -> Contents:
-    if not (folder / ".metadata").is_file():
-        raise Torn("it has no .metadata, which is written last")
-    items = _read_items(folder)
+    indexes = [_read_items(path) for path in _find_metadata(folder)]
+    items = [item for index in indexes for item in index]
     for name, size_bytes in _file_sizes(items).items():
         if not (folder / name).is_file():
             raise Torn(f"{name} is missing")
         if (missing := size_bytes - (folder / name).stat().st_size) > 0:
             raise Torn(f"{name} ends {missing:,} bytes too soon")
-    steps = {item.name: item for item in items if item.name in STEP_KEYS}
+    counters = [_read_counters(folder, index) for index in indexes]
+    steps = sorted({step for step in map(find_step, counters) if step is not None})
+    if len(steps) > 1:
+        raise Torn(f"its ranks' files are of different steps, {steps[0]} and {steps[-1]}")
     return Contents(
         "distcp",
-        step=find_step({name: _read_value(folder, item) for name, item in steps.items()}),
+        step=steps[0] if steps else None,
+        epoch=find_epoch(counters[0]),
         has_optimizer=any(names_optimizer(item.name) for item in items),
         has_tensors=any(item.is_tensor for item in items),
     )
@@ -74,8 +115,9 @@ def check_shard(path: Path, source: ByteRange) -> Contents:
     is_zip = source.size_bytes > 0 and MAGIC.startswith(source.head(4))
     has_tensors = is_zip and check_zip(source).has_tensors
     try:
-        stat = (path.parent / ".metadata").stat()
-        sizes = _shard_sizes(path.parent, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
+        metadata = _metadata_of(path)
+        stat = metadata.stat()
+        sizes = _shard_sizes(metadata, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
     except (FileNotFoundError, Torn):
         raise Unchecked("there is no whole .metadata beside it to give its length") from None
     source.require(sizes.get(path.name, 0))
@@ -83,8 +125,8 @@ def check_shard(path: Path, source: ByteRange) -> Contents:
 
 
 @lru_cache(maxsize=1)  # a folder's shards are inspected one after another
-def _shard_sizes(folder: Path, metadata_identity: tuple[int, ...]) -> dict[str, int]:
-    return _file_sizes(_read_items(folder))
+def _shard_sizes(metadata: Path, identity: tuple[int, ...]) -> dict[str, int]:
+    return _file_sizes(_read_items(metadata))
 
 
 def _parse_item(index: object, storage_info: object, kinds: dict[object, object]) -> _Item:
@@ -101,6 +143,11 @@ def _parse_item(index: object, storage_info: object, kinds: dict[object, object]
                     return _Item(name, file, at, size, is_tensor=True)
             return _Item(name, file, at, size, is_tensor=False)
     raise Unchecked("its .metadata is not laid out as guard expects")
+
+
+def _read_counters(folder: Path, items: list[_Item]) -> dict[object, object]:
+    keys = (*STEP_KEYS, *EPOCH_KEYS)
+    return {item.name: _read_value(folder, item) for item in items if item.name in keys}
 
 
 def _read_value(folder: Path, item: _Item) -> object:

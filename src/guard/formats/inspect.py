@@ -18,7 +18,7 @@ class Inspection:
 
     state: Literal["intact", "torn", "unchecked"]
     problem: str | None = None  # why it is torn, or why a known format could not be checked
-    format: str | None = None  # a name in `registry.FORMATS`, or "distcp"
+    format: str | None = None  # a name in `registry.FORMATS`, "distcp" or "stable-baselines3"
     step: int | None = None
     has_optimizer: bool = False
     has_tensors: bool = False
@@ -44,7 +44,7 @@ def inspect_file(path: Path) -> Inspection:
 
 
 def inspect_distcp(folder: Path) -> Inspection:
-    """Check a torch.distributed.checkpoint folder against its .metadata. Raises only OSError."""
+    """Check a torch.distributed.checkpoint folder against its metadata. Raises only OSError."""
     return _run_check("distcp", partial(distcp.check_folder, folder))
 
 
@@ -69,5 +69,11 @@ def _run_check(format: str, check: Callable[[], Contents]) -> Inspection:
     except Unchecked as error:
         return Inspection("unchecked", str(error), format)
     return Inspection(
-        "intact", None, found.format, found.step, found.has_optimizer, found.has_tensors
+        "intact",
+        None,
+        found.format,
+        found.step,
+        found.has_optimizer,
+        found.has_tensors,
+        found.epoch,
     )

@@ -6,6 +6,7 @@ import json
 import msgspec
 
 from guard.formats.base import (
+    EPOCH_KEYS,
     STEP_KEYS,
     UNREADABLE,
     ByteRange,
@@ -13,10 +14,12 @@ from guard.formats.base import (
     SavedObject,
     Torn,
     Unchecked,
+    find_epoch,
     find_step,
 )
 
-_Steps = msgspec.defstruct("_Steps", [(key, object, None) for key in STEP_KEYS])
+_KEYS = (*STEP_KEYS, *EPOCH_KEYS)
+_Counters = msgspec.defstruct("_Counters", [(key, object, None) for key in _KEYS])
 
 
 def check(source: ByteRange) -> Contents:
@@ -25,7 +28,7 @@ def check(source: ByteRange) -> Contents:
     text = text.replace(b"NaN", b"0.5").replace(b"Infinity", b"0.5").lstrip()
     try:
         # Values that are not asked for are checked but never built, so memory stays flat.
-        top = msgspec.json.decode(text, type=_Steps if text.startswith(b"{") else msgspec.Raw)
+        top = msgspec.json.decode(text, type=_Counters if text.startswith(b"{") else msgspec.Raw)
     except RecursionError:
         raise Unchecked("it is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -33,7 +36,8 @@ def check(source: ByteRange) -> Contents:
         if "truncated" in str(error) or cut_in_a_number:
             raise Torn("its JSON is cut short") from None
         raise Unchecked("it is not one JSON document") from None
-    return Contents("json", step=find_step({key: getattr(top, key, None) for key in STEP_KEYS}))
+    counters: dict[object, object] = {key: getattr(top, key, None) for key in _KEYS}
+    return Contents("json", step=find_step(counters), epoch=find_epoch(counters))
 
 
 def load(source: ByteRange) -> list[SavedObject]:

@@ -16,6 +16,7 @@ from guard.formats.base import (
     SavedObject,
     Torn,
     Unchecked,
+    find_epoch,
     find_step,
 )
 
@@ -83,7 +84,8 @@ def check(source: ByteRange) -> Contents:
         if b"joblib.numpy_pickle" in source.head(65536):
             raise Unchecked("joblib puts raw arrays inside its pickles") from None
         raise
-    return Contents("pickle", step=find_step(as_mapping(pickle.root)))
+    top = as_mapping(pickle.root)
+    return Contents("pickle", step=find_step(top), epoch=find_epoch(top))
 
 
 def load(source: ByteRange) -> list[SavedObject]:

@@ -16,6 +16,7 @@ from guard.formats.base import (
     Torn,
     Unchecked,
     dense_strides,
+    find_epoch,
     find_step,
     names_optimizer,
 )
@@ -55,8 +56,15 @@ def check(source: ByteRange) -> Contents:
         end += tensors[-1].size_bytes
     if end != source.size_bytes:
         raise Torn(f"{source.size_bytes - end:,} bytes follow its last tensor")
-    step = find_step(dict((metadata or {}).items()))
-    return Contents("safetensors", tensors, step, any(map(names_optimizer, entries)), bool(tensors))
+    top: dict[object, object] = dict((metadata or {}).items())
+    return Contents(
+        "safetensors",
+        tensors,
+        step=find_step(top),
+        epoch=find_epoch(top),
+        has_optimizer=any(map(names_optimizer, entries)),
+        has_tensors=bool(tensors),
+    )
 
 
 def load(source: ByteRange) -> list[SavedObject]:

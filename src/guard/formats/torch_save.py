@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from guard.formats import npz
+from guard.formats import npz, stable_baselines
 from guard.formats.base import (
     DTYPES,
     ITEM_BYTES,
@@ -17,6 +17,7 @@ from guard.formats.base import (
     Tensor,
     Torn,
     Unchecked,
+    find_epoch,
     find_step,
     names_optimizer,
 )
@@ -42,6 +43,8 @@ class _Storage:
 def check_zip(source: ByteRange) -> Contents:
     """Check a torch archive, several end to end (a .distcp file), or a zip of any other kind."""
     archives = read_archives(source)
+    if len(archives) == 1 and stable_baselines.is_model(archives[0]):
+        return stable_baselines.check_members(archives[0], check_torch_archive)
     if not all(map(_is_torch_archive, archives)):
         return npz.check_members([member for members in archives for member in members])
     if len(archives) == 1:
@@ -52,6 +55,14 @@ def check_zip(source: ByteRange) -> Contents:
         for tensor in _check_archive(members).tensors
     ]
     return Contents("distcp", found, has_tensors=bool(found))
+
+
+def check_torch_archive(source: ByteRange) -> Contents:
+    """Check one archive of `torch.save` that lies inside another file."""
+    if has_legacy_magic(source.head(32)):
+        return check_legacy(source)
+    archives = read_archives(source)
+    return _check_archive(archives[0] if archives else [])
 
 
 def load_zip(source: ByteRange) -> list[SavedObject]:
@@ -154,7 +165,8 @@ def _storage(reference: object) -> _Storage | None:
 
 
 def _contents(format: str, pickle: Pickle, storage_ranges: dict[str, ByteRange]) -> Contents:
-    contents = Contents(format, step=find_step(as_mapping(pickle.root)))
+    top = as_mapping(pickle.root)
+    contents = Contents(format, step=find_step(top), epoch=find_epoch(top))
     for name, value in _walk(pickle.root):
         if tensor := _tensor(name, value, storage_ranges):
             contents.tensors.append(tensor)

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from guard.core.progress import OnProgress
 from guard.formats.base import STEP_KEYS, Tensor, Torn, Unchecked
-from guard.formats.distcp import read_item_names
+from guard.formats.distcp import metadata_names, read_item_names
 from guard.formats.values import ArrayDigest, FileValues, read_values
 from guard.store import DamagedError
 from guard.verify.fields import FieldFilter, same
@@ -284,7 +284,8 @@ def _open_and_parse(
 def _distcp_names(side: Side, checkpoint: CheckpointFiles, name: str) -> dict[int, str]:
     """The names of a .distcp file's tensors, which are kept in the .metadata beside it."""
     folder, file = os.path.split(name)
-    metadata = checkpoint.files.get(os.path.join(folder, ".metadata"))
+    indexes = (checkpoint.files.get(os.path.join(folder, index)) for index in metadata_names(file))
+    metadata = next(filter(None, indexes), None)
     if file.endswith(".distcp") and metadata and (stream := side.open(metadata)):
         with stream, suppress(Torn, Unchecked):
             return read_item_names(stream).get(file, {})
