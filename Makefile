@@ -8,6 +8,9 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 READY := .venv/ready
 DEMO_READY := $(or $(wildcard $(READY)),.venv/ready-for-demo)
 
+CONDA ?= $(firstword $(shell command -v micromamba || command -v mamba || command -v conda))
+CONDA_ENV := $(CURDIR)/.venv-conda
+
 # Most tests wait on other processes, so more workers than cores pay.
 PARALLEL := --numprocesses 4 --dist worksteal
 
@@ -15,14 +18,14 @@ PARALLEL := --numprocesses 4 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 .NOTPARALLEL:
-.PHONY: demo test test-trainers test-slow test-ram test-soak test-systemd test-slurm bench lint
+.PHONY: demo test test-trainers test-slow test-ram test-conda test-soak test-systemd test-slurm bench lint
 
 demo: $(DEMO_READY)
 	$(BIN)/guard exec --python $(BIN)/python --max-ram 4G examples/train.py --out {output_dir}
 	$(BIN)/guard show
 	$(BIN)/guard verify
 
-# Every test without a marker. The next four targets run one marker each; see pyproject.toml.
+# Every test without a marker. pyproject.toml says which target runs each marker.
 test: $(READY)
 	$(BIN)/pytest $(PARALLEL)
 
@@ -35,6 +38,11 @@ test-slow: $(READY)
 
 test-ram: $(READY)
 	$(BIN)/pytest -m system_ram
+
+# conda-forge's Python is built against an old glibc, and lacks calls such as os.memfd_create.
+test-conda: $(CONDA_ENV)/ready
+	$(CONDA_ENV)/bin/pytest $(PARALLEL) tests/supervisor/test_hooks.py \
+		tests/process/test_tree.py tests/process/test_shutdown.py tests/remotes/test_transfer.py
 
 test-soak: $(READY)
 	$(BIN)/pytest -m soak $(PARALLEL)
@@ -67,4 +75,13 @@ $(BIN)/pip:
 
 $(READY): pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[dev]'
+	touch $@
+
+$(CONDA_ENV)/bin/pip:
+	$(or $(CONDA),$(error test-conda needs micromamba, mamba or conda)) create --quiet --yes \
+		--prefix $(CONDA_ENV) --override-channels --channel conda-forge python=3.11 pip
+
+$(CONDA_ENV)/ready: pyproject.toml | $(CONDA_ENV)/bin/pip
+	$(CONDA_ENV)/bin/pip install --quiet --no-compile --editable . \
+		hypothesis pytest pytest-timeout pytest-xdist
 	touch $@

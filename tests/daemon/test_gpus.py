@@ -7,7 +7,7 @@ from support.waiting import wait_for
 def test_two_users_queues_do_not_both_start_on_a_card_that_shows_neither_yet(
     project, harness, tmp_path
 ):
-    cards = UniqueCards(project, tmp_path)
+    UniqueCards(project, tmp_path)
     unseen = ["env", "-u", "GUARD_RUN_DIR"]  # as another user's environment cannot be read
     harness.submit("a", command=[*unseen, "sh", "-c", "until [ -e end ]; do sleep 0.1; done"])
     harness.start_daemon()
@@ -20,7 +20,7 @@ def test_two_users_queues_do_not_both_start_on_a_card_that_shows_neither_yet(
     wait_for(lambda: other.starts("b") or "another user" in str(other.manifest("b")["reason"]))
     assert other.starts("b") == []
     project.write("end")
-    assert other.wait_start("b") == cards.uuids[0]
+    assert other.wait_start("b") == "0"
 
 
 def test_no_vendors_device_list_passes_from_the_submitter_to_the_job(project, harness):

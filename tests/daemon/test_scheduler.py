@@ -45,14 +45,14 @@ def test_a_job_waits_for_a_free_cool_card_and_says_what_for(project, harness, tm
     wait_for(lambda: "GPU 1 to cool" in harness.status().waiting.get(harness.ids["a"], ""))
     assert "GPU 1 to cool" in project.guard("queue").stdout
     cards.set(1, temperature=75)
-    assert harness.wait_start("a") == cards.uuids[1]
+    assert harness.wait_start("a") == "1"
     harness.wait_reason("b", f"GPU 1 is used by {harness.ids['a']}")
     assert "has started" in project.guard("queue", "cancel", "a", expect=1).stderr
     wait_for(project.status)
     # Freeze its supervisor, as if it were hashing a large last checkpoint.
     psutil.Process(harness.queue.entries()[0].start.process.pid).suspend()
     harness.end("a")
-    assert harness.wait_start("b") == cards.uuids[1]
+    assert harness.wait_start("b") == "1"
 
 
 def test_the_card_of_a_plain_run_is_not_free_even_before_the_driver_lists_it(
@@ -66,7 +66,7 @@ def test_the_card_of_a_plain_run_is_not_free_even_before_the_driver_lists_it(
     harness.wait_reason("a", f"GPU 0 is used by {project.latest.name}")
     cards.set(0, processes={os.getpid(): GIB})
     project.write("end")
-    assert harness.wait_start("a") == cards.uuids[0]
+    assert harness.wait_start("a") == "0"
 
 
 def test_a_hung_driver_holds_only_the_jobs_that_need_it(project, harness, tmp_path):
@@ -81,7 +81,7 @@ def test_a_hung_driver_holds_only_the_jobs_that_need_it(project, harness, tmp_pa
         [],
     )
     cards.hang(False)
-    assert harness.wait_start("gpu") == cards.uuids[0]
+    assert harness.wait_start("gpu") == "0"
 
 
 def test_a_job_after_a_run_that_failed_is_held_says_why_and_blocks_nobody(project, harness):
@@ -133,7 +133,7 @@ def test_an_urgent_job_borrows_the_card_of_a_preemptible_one_across_a_killed_dae
         harness.submit("urgent", "--priority", "1")
         harness.wait_reason("urgent", "keep it busy")
         cards.set(0, utilization=0)
-        assert harness.wait_start("urgent") == cards.uuids[0]
+        assert harness.wait_start("urgent") == "0"
         assert (harness.manifest("low")["state"], driver.state(trainer)) == ("parked", CHECKPOINTED)
 
         harness.kill_daemon()

@@ -1,3 +1,5 @@
+import hashlib
+import json
 import os
 import signal
 import subprocess
@@ -7,10 +9,13 @@ import pytest
 
 from guard.core.units import MIB
 from guard.remotes.format import PACK_BYTES
+from guard.remotes.sftp import connect as connect_sftp
+from guard.remotes.transport import RemoteError
 from guard.runs.run import RunFolder
 
 from support import servers
 from support.resumable import contents, trainer
+from support.sysfs import write_tree
 from support.transfers import held_bytes, make_run, save
 
 
@@ -99,6 +104,25 @@ def test_a_host_key_that_is_unknown_or_has_changed_is_refused(project, sftp, hom
     assert not (tmp_path / "remote").exists()
 
 
+@pytest.mark.parametrize("place", ["before", "after", "another file", "RevokedHostKeys"])
+def test_a_revoked_host_key_is_refused_though_it_is_also_known(
+    sshd, home, tmp_path, monkeypatch, place
+):
+    sshd.introduce(home, sshd.port)
+    known, revoked = (home / ".ssh/known_hosts").read_text(), f"@revoked\t*  {sshd.host_key}"
+    files = {
+        "before": {"known_hosts": revoked + known},
+        "after": {"known_hosts": known + revoked},
+        "another file": {"config": "GlobalKnownHostsFile ~/.ssh/all\n", "all": revoked},
+        "RevokedHostKeys": {"config": "RevokedHostKeys ~/.ssh/old\n", "old": sshd.host_key},
+    }
+    write_tree(home / ".ssh", files[place])
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+    with pytest.raises(RemoteError, match="is revoked"):
+        connect_sftp(f"sftp://{sshd.user}@127.0.0.1:{sshd.port}{tmp_path}/remote")
+
+
 def test_a_wrong_key_is_refused_and_ssh_config_names_the_right_one(project, sshd, home, tmp_path):
     sshd.introduce(home, sshd.port)
     (home / ".ssh/id_ed25519").unlink()
@@ -123,6 +147,35 @@ def test_wrong_s3_keys_get_one_line_without_them(project, home):
     line = one_line(project, "push", "s3://runs")
     assert "refused the credentials" in line
     assert "made-up" not in line
+    relay.close()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("login", ["session token", "single sign-on", "program", "failing program"])
+def test_an_expired_s3_login_is_not_called_an_unreachable_server(project, home, login):
+    body = b"<Error><Code>ExpiredToken</Code></Error>"
+    relay = servers.Relay(0)
+    relay.answer = b"HTTP/1.1 400 Bad Request\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+    project.env |= servers.s3_environment(home, relay.port)
+    past = "2020-01-01T00:00:00Z"
+    keys = {"Version": 1, "AccessKeyId": "a", "SecretAccessKey": "b", "Expiration": past}
+    profiles = {
+        "single sign-on": "sso_session = lab\nsso_account_id = 1\nsso_role_name = r\n"
+        f"[sso-session lab]\nsso_region = us-east-1\nsso_start_url = http://127.0.0.1:{relay.port}",
+        "program": f"credential_process = cat {home}/keys.json",
+        "failing program": "credential_process = false",
+    }
+    if login in profiles:
+        del project.env["AWS_ACCESS_KEY_ID"], project.env["AWS_SECRET_ACCESS_KEY"]
+        token = f".aws/sso/cache/{hashlib.sha1(b'lab').hexdigest()}.json"
+        files = {
+            ".aws/config": f"[default]\n{profiles[login]}",
+            token: json.dumps({"accessToken": "made-up", "expiresAt": past}),
+            "keys.json": json.dumps(keys),
+        }
+        write_tree(home, files)
+    make_run(project.runs_dir)
+    assert "login has expired" in one_line(project, "push", "s3://runs")
     relay.close()
 
 

@@ -56,6 +56,19 @@ def test_without_cgroups_each_reading_is_the_machines(root):
     assert gib(memory) == (64, 3, 11)
 
 
+@pytest.mark.parametrize(
+    ("size_gib", "available_gib"),
+    [(40, 3 + 38), (1, 3), (200, 64 - 11)],
+    ids=["large", "under its minimum", "the host's, seen from a container"],
+)
+def test_what_zfs_would_give_back_is_available(root, size_gib, available_gib):
+    set_machine(root, available_gib=3)
+    rows = {"c": 50, "c_min": 2, "c_max": 60, "data_size": 7, "size": size_gib, "l2_size": 99}
+    lines = [f"{name:<31} 4    {size * GIB}" for name, size in rows.items()]
+    write_tree(root, {"proc/spl/kstat/zfs/arcstats": "\n".join(["name  type data", *lines])})
+    assert gib(SystemMemory(root)) == (64, available_gib, 11)
+
+
 @both_versions
 def test_a_container_sees_its_own_limit_less_cache_that_can_be_dropped(root, version):
     set_cgroup(mount_cgroups(root, version, "/"), version, 8, used_gib=7, cache_gib=4)

@@ -18,6 +18,7 @@ import sys
 from pathlib import Path
 from guard.core import jsonio
 from guard.sensors.gpu import Gpus
+from guard.sensors.gpu.nvidia import NvidiaDriver
 from guard.sensors.hardware import describe
 for line in sys.stdin:
     sys.stdout.buffer.write(jsonio.encode(eval(line)))
@@ -229,3 +230,14 @@ def test_without_a_library_that_loads_pynvml_is_not_imported(tmp_path):
     question = b"[Gpus({}).problem, 'pynvml' in sys.modules]"
     answer = subprocess.check_output([sys.executable, "-c", PROBE], input=question, env=env)
     assert json.loads(answer) == [None, False]
+
+
+def test_a_job_gets_its_cards_by_number_unless_cuda_may_count_them_otherwise(probe):
+    chosen = [probe.cards.uuids[2], probe.cards.uuids[1]]
+    question = f"NvidiaDriver(Path('/')).variables_for({chosen!r})"
+    assert probe.ask(question) == {"CUDA_VISIBLE_DEVICES": "2,1"} | PCI_ORDER
+    probe.cards.set(0, lost=True)
+    assert probe.ask(question) == {"CUDA_VISIBLE_DEVICES": ",".join(chosen)}
+    probe.cards.set(0, lost=False)
+    probe.cards.set_mig(0, 0, total=GIB, processes={})
+    assert probe.ask(question) == {"CUDA_VISIBLE_DEVICES": ",".join(chosen)}

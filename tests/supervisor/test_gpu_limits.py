@@ -122,3 +122,11 @@ def test_a_lost_card_is_named_and_the_run_carries_on(project, cards):
     cards.set(1, lost=True)
     wait_warning(project, "GPU 1 no longer answers")
     finish(project, guard)
+
+
+def test_a_card_that_was_hidden_at_the_start_is_watched_once_the_script_uses_it(project, cards):
+    project.env["CUDA_VISIBLE_DEVICES"] = ""
+    guard = start(project, IDLE)
+    cards.set(1, temperature=95, processes={project.status()["pid"]: GIB})
+    guard.wait(60)
+    assert project.manifest()["reason"]["kind"] == "gpu_temp"

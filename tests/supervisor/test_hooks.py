@@ -1,6 +1,10 @@
 import json
+import os
 
-from guard.runs.records import Event
+from guard.core.clock import stamp
+from guard.runs.messages import WarningMessage
+from guard.runs.records import Event, Manifest
+from guard.runs.run import RunFolder
 from guard.supervisor.hooks import Hooks
 
 from support.records import make_run
@@ -59,3 +63,17 @@ def test_a_hook_that_has_fallen_far_behind_still_hears_of_the_end(project):
     project.write("go")
     hooks.wait()
     assert heard(project)[-1]["event"] == "ended" and "cannot keep up" in str(troubles)
+
+
+def test_an_event_larger_than_a_pipe_reaches_one_hook_and_may_be_ignored_by_another(tmp_path):
+    said = []
+    commands = [("all", "cat > event.json"), ("all", "true"), ("all", "not\0possible")]
+    hooks = Hooks(commands, RunFolder(tmp_path), os.environ, said.append)
+    manifest = Manifest(
+        run_id="a", name="a", state="running", command=[], cwd=str(tmp_path), started_at=stamp()
+    )
+    hooks.fire(Event(time=stamp(), attempt=1, event="warning", message="x" * 300_000), manifest)
+    hooks.wait()
+    assert len(json.loads((tmp_path / "event.json").read_text())["message"]) == 300_000
+    [warning] = [message for message in said if isinstance(message, WarningMessage)]
+    assert "could not be run (ValueError)" in warning.message

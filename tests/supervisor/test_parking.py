@@ -101,18 +101,21 @@ def test_the_queues_hold_and_the_users_are_separate(project, driver):
         ("ram", "RAM has room for"),
         ("no vram", "none of its processes"),
         ("ranks", "several ranks"),
-        ("managed", "managed memory"),
+        ("managed", "uses managed memory"),
+        ("unseen managed", "does not promise that it is unharmed"),
     ],
 )
 def test_a_run_that_cannot_be_parked_is_left_running(project, driver, obstacle, words):
     project.env["WORLD_SIZE"] = "2" if obstacle == "ranks" else "1"
-    driver.managed_memory = obstacle == "managed"
+    project.env["MANAGED_MIB"] = "64" if obstacle == "managed" else ""
+    driver.managed_memory = obstacle.endswith("managed")
     vram_bytes = {"ram": 1 << 50, "no vram": 0}.get(obstacle, GIB)
     guard, pid = train(project, driver, vram_bytes=vram_bytes)
     left_by_a_power_cut = '{"pid": 1, "start_ticks": -1, "vram_bytes": {}}'
     cuda_checkpoint.parked_file(project.latest).write_text(left_by_a_power_cut)
     assert words in project.guard("pause", "--release-gpu", expect=1).stderr
     assert (driver.state(pid), frozen(project)) == (RUNNING, [False])
+    assert ("Checkpoint" in driver.calls) == (obstacle == "unseen managed")
     finish(project, guard)
     assert "parked" not in events(project)
 

@@ -26,6 +26,7 @@ _OUT_OF_MEMORY, _OPERATING_SYSTEM, _ILLEGAL_STATE, _NOT_SUPPORTED = 2, 304, 401,
 _USABLE_BYTES = 24 * GIB - 512 * MIB
 
 # Its "CUDA calls" block while it is locked, and it holds 300 MiB more RAM while checkpointed.
+# Like a CUDA program, it maps one pool and any managed memory from a file named nvidia-uvm.
 CUDA_TRAINER = """
 def cuda():
     held = None
@@ -34,6 +35,13 @@ def cuda():
             held = held or b"x" * (300 << 20)
         time.sleep(0.02)
 signal.signal(signal.SIGTERM, lambda *_: (cuda(), save("last.pt", step=7), os._exit(0)))
+def map_uvm(size_bytes):
+    import mmap
+    with open("nvidia-uvm", "a+b") as device:
+        device.truncate(size_bytes)
+        return mmap.mmap(device.fileno(), size_bytes)
+pool = map_uvm(2 << 20)
+managed = [map_uvm(int(mib) << 20) for mib in os.environ.get("MANAGED_MIB", "").split()]
 note("ready", os.getpid())
 while not os.path.exists("end"):
     cuda()

@@ -26,7 +26,7 @@ from guard.process.worker import worker_command
 
 MOVE_TIMEOUT_S = 600.0  # 9.4 GB took 5.5 s
 # The worker's exit statuses. After any other failure, the move may be tried again.
-NO_ROOM, UNRECOVERABLE = 3, 4
+NO_ROOM, UNRECOVERABLE, MAYBE_HARMED = 3, 4, 5
 
 _LOCKED, _CHECKPOINTED, _FAILED = 1, 2, 3  # CUprocessState
 _LOCK_TIMEOUT_MS = 60_000
@@ -34,6 +34,9 @@ _SETTLE_S = 0.5
 _JITTER_BYTES = 32 * MIB  # how much a desktop's VRAM varies in that time
 _JITTERS_TO_SPARE = 20  # a larger drop is tolerated if the spare VRAM is this many times as much
 _RESTORE_LOCK_TIMEOUT_S = 60.0
+# Managed memory is mapped from /dev/nvidia-uvm, but so is a pool that each CUDA context keeps.
+_UVM_POOL_BYTES = 2 * MIB
+_UVM_POOLS_PER_CARD = 2  # one is usual
 
 
 class Parked(Struct):
@@ -50,6 +53,10 @@ class _NoRoom(GuardError):
 
 class _Unrecoverable(GuardError):
     exit_code = UNRECOVERABLE
+
+
+class _MaybeHarmed(GuardError):
+    exit_code = MAYBE_HARMED
 
 
 def parked_file(run_path: Path) -> Path:
@@ -87,6 +94,8 @@ def _park(record: Path, guard_pid: int, ram_room_bytes: int, pids: set[int]) -> 
     if (need_bytes := sum(parked.vram_bytes.values())) > ram_room_bytes:
         room = format_size(max(0, ram_room_bytes))
         raise GuardError(f"it holds {format_size(need_bytes)} of VRAM, and RAM has room for {room}")
+    if _has_managed_memory(parked):
+        raise GuardError("it uses managed memory, as paged optimizers do, and that cannot be moved")
     driver = _Driver(parked.pid)
     with record.open("wb", buffering=0) as file:
         try:
@@ -104,7 +113,18 @@ def _park(record: Path, guard_pid: int, ram_room_bytes: int, pids: set[int]) -> 
         except GuardError as error:
             driver.call("Unlock")
             record.unlink()
-            raise GuardError(f"{error}; managed memory cannot be parked") from None
+            raise _MaybeHarmed(f"{error}, as it does for shared or managed memory") from None
+
+
+def _has_managed_memory(parked: Parked) -> bool:
+    """Asked first, because a Checkpoint call that meets such memory may break the process."""
+    sizes = []
+    for line in Path(f"/proc/{parked.pid}/maps").read_bytes().splitlines():
+        if line.endswith(b"/nvidia-uvm"):
+            start, end = line.split()[0].split(b"-")
+            sizes.append(int(end, 16) - int(start, 16))
+    most_pools = _UVM_POOLS_PER_CARD * len(parked.vram_bytes)
+    return len(sizes) > most_pools or any(size > _UVM_POOL_BYTES for size in sizes)
 
 
 def _restore(record: Path) -> None:

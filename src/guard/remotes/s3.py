@@ -1,6 +1,7 @@
 """The transport for S3 and compatible servers, through s3fs. It uses the AWS SDK's settings."""
 
 import io
+import logging
 import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,17 @@ _NO_CREDENTIALS = (
     "no S3 credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE. "
     "For an EC2 instance's role, set AWS_EC2_METADATA_DISABLED=false"
 )
+_EXPIRED = "the S3 login has expired or is not valid ({}); log in again, or renew the AWS_ keys"
+# The SDK's exceptions and the servers' codes for a login have one of these in their names.
+_LOGIN_WORDS = ("Token", "SSO", "Login", "Credential", "Expired", "Grant", "MFA")
+_BROKEN_CONNECTION = (
+    exceptions.ConnectionError,
+    exceptions.HTTPClientError,
+    exceptions.IncompleteReadError,
+    exceptions.FlexibleChecksumError,
+)
+
+logging.getLogger("aiobotocore").addHandler(logging.NullHandler())  # or it prints tracebacks
 
 
 def connect(url: str) -> "S3Transport":
@@ -95,7 +107,8 @@ def _as_remote_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # s3fs passes on the errors of botocore, aiohttp and asyncio
-        raise _to_remote_error(error.__cause__ or error) from None
+        is_the_sdks = isinstance(error, exceptions.BotoCoreError)
+        raise _to_remote_error(error if is_the_sdks else error.__cause__ or error) from None
 
 
 def _to_remote_error(error: BaseException) -> RemoteError:
@@ -104,9 +117,18 @@ def _to_remote_error(error: BaseException) -> RemoteError:
         return RemoteError(_NO_CREDENTIALS)
     if isinstance(error, exceptions.ProfileNotFound | exceptions.ConfigParseError):
         return RemoteError(str(error))
+    if isinstance(error, RuntimeError) and "expired" in str(error):  # it has no type of its own
+        return RemoteError(_EXPIRED.format("its source gives only expired keys"))
+    kind = type(error).__name__
+    if isinstance(error, exceptions.BotoCoreError) and not isinstance(error, _BROKEN_CONNECTION):
+        if any(word in kind for word in _LOGIN_WORDS):
+            return RemoteError(_EXPIRED.format(kind))
+        return RemoteError(f"the AWS settings cannot be used ({kind})")
     if not isinstance(error, exceptions.ClientError):
-        return UnreachableError(f"cannot reach the S3 server ({type(error).__name__})")
+        return UnreachableError(f"cannot reach the S3 server ({kind})")
     code = error.response.get("Error", {}).get("Code")
+    if any(word in str(code) for word in _LOGIN_WORDS):
+        return RemoteError(_EXPIRED.format(code))
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     if code == "NoSuchBucket":
         return RemoteError("there is no such bucket")

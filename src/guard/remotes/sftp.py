@@ -9,6 +9,7 @@ import os
 import posixpath
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,8 +18,8 @@ import paramiko
 from guard.remotes.transport import TIMEOUT_S, MissingError, RemoteError, UnreachableError
 
 _READ_BYTES = 256 * 1024  # paramiko's time for one read grows with the square of its size
-_KNOWN_HOSTS = "~/.ssh/known_hosts"
-_ALL_USERS_KNOWN_HOSTS = "/etc/ssh/ssh_known_hosts"
+_KNOWN_HOSTS = "~/.ssh/known_hosts ~/.ssh/known_hosts2"
+_ALL_USERS_KNOWN_HOSTS = "/etc/ssh/ssh_known_hosts /etc/ssh/ssh_known_hosts2"
 
 logging.getLogger("paramiko").addHandler(logging.NullHandler())  # or it prints tracebacks
 
@@ -35,10 +36,15 @@ def connect(url: str) -> "SftpTransport":
 
 
 class _RefuseUnknownHost:
-    def __init__(self, command: str) -> None:
-        self._command = command
+    def __init__(self, command: str, revoked: set[str]) -> None:
+        self._command, self._revoked = command, revoked
 
     def missing_host_key(self, client: Any, hostname: str, key: Any) -> None:
+        if key.get_base64() in self._revoked:
+            raise RemoteError(
+                f"the host key of {hostname} ({key.fingerprint}) is revoked. Someone may be "
+                "posing as it; ask its owner"
+            )
         raise RemoteError(
             f"the host key of {hostname} ({key.fingerprint}) is not a known one. "
             f"Check it, and accept it once with: {self._command}"
@@ -55,10 +61,10 @@ def _log_in(client: Any, url: str) -> None:
         alias = address.netloc.rpartition("@")[2].removesuffix(f":{port}").strip("[]")
         host = config.lookup(alias)
         port = port or int(host.get("port", 22))
-        _load_known_hosts(client, host)
+        revoked = _load_known_hosts(client, host)
     except (ValueError, paramiko.ConfigParseError, paramiko.hostkeys.InvalidHostKey) as error:
         raise RemoteError(f"cannot use the port, or the files in ~/.ssh: {error}") from None
-    client.set_missing_host_key_policy(_RefuseUnknownHost(f"ssh -p {port} {alias}"))
+    client.set_missing_host_key_policy(_RefuseUnknownHost(f"ssh -p {port} {alias}", revoked))
     if host.get("proxyjump", "none") != "none":
         raise RemoteError("ProxyJump is not supported; write ProxyCommand ssh -W %h:%p JUMP_HOST")
     proxy = host.get("proxycommand")
@@ -72,17 +78,32 @@ def _log_in(client: Any, url: str) -> None:
     )
 
 
-def _load_known_hosts(client: Any, host: Any) -> None:
-    files = [*host.get("userknownhostsfile", _KNOWN_HOSTS).split(), _ALL_USERS_KNOWN_HOSTS]
-    for path in filter(os.path.isfile, map(os.path.expanduser, files)):
-        with open(path, errors="replace") as lines:
-            for line in lines:  # one by one, as paramiko refuses a file that has @cert-authority
-                with suppress(paramiko.SSHException, paramiko.hostkeys.InvalidHostKey, ValueError):
-                    if line.strip()[:1] in ("", "#", "@"):
-                        continue
-                    entry = paramiko.hostkeys.HostKeyEntry.from_line(line.strip())
-                    for name in entry.hostnames if entry else ():
-                        client.get_host_keys().add(name, entry.key.get_name(), entry.key)
+def _load_known_hosts(client: Any, host: Any) -> set[str]:
+    """Give the client each known key that no file revokes. Returns the revoked ones, in base64."""
+    files = host.get("userknownhostsfile", _KNOWN_HOSTS).split()
+    files += host.get("globalknownhostsfile", _ALL_USERS_KNOWN_HOSTS).split()
+    paths = filter(os.path.isfile, map(os.path.expanduser, files))
+    lines = [line.split() for path in paths for line in _read(path).splitlines()]
+    revoked = {word for words in lines if words[:1] == ["@revoked"] for word in words}
+    if (listed := host.get("revokedhostkeys", "none")) != "none":
+        text = _read(os.path.expanduser(listed))
+        if text.startswith("SSHKRL"):
+            raise ValueError("RevokedHostKeys must list keys as text; a KRL is not supported")
+        revoked.update(text.split())
+    for words in lines:  # one by one, as paramiko refuses a file that has a marker
+        if len(words) >= 3 and words[0][0] not in "#@" and words[2] not in revoked:
+            with suppress(paramiko.SSHException, paramiko.hostkeys.InvalidHostKey, ValueError):
+                entry = paramiko.hostkeys.HostKeyEntry.from_line(" ".join(words))
+                for name in entry.hostnames if entry else ():
+                    client.get_host_keys().add(name, entry.key.get_name(), entry.key)
+    return revoked
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError as error:
+        raise ValueError(f"{path}: {error.strerror}") from None
 
 
 class SftpTransport:

@@ -31,6 +31,8 @@ class SystemMemory:
         machine_bytes = procfs.fields(procfs.read(str(meminfo))).get("MemTotal", 0)
         limits = map(_CgroupLimit, memory_cgroups(root))
         self._limits = [limit for limit in limits if limit.is_below(machine_bytes)]
+        arcstats = root / "proc/spl/kstat/zfs/arcstats"
+        self._arcstats = _PolledFile(arcstats) if os.path.exists(arcstats) else None
 
     def read(self) -> MemoryReading:
         """Raises OSError if the machine's own figures cannot be read."""
@@ -41,6 +43,8 @@ class SystemMemory:
             held = (_number(data, b"AnonPages:") + _number(data, b"Shmem:")) * KIB
         except ValueError as error:
             raise OSError(f"{self._meminfo.path}: {error}") from None
+        # Under lxcfs, meminfo is the container's and the cache is the host's, so not part of it.
+        available += max(0, min(self._zfs_cache_bytes(), total - available - held))
         for limit in self._limits:
             try:
                 limit_bytes, room_bytes = limit.read()
@@ -49,6 +53,14 @@ class SystemMemory:
             if room_bytes < available:
                 total, available = limit_bytes, room_bytes
         return MemoryReading(total, available, held)
+
+    def _zfs_cache_bytes(self) -> int:
+        """What ZFS gives back when RAM is short. The kernel leaves it out of MemAvailable."""
+        if self._arcstats:
+            with suppress(OSError, ValueError):
+                data = self._arcstats.read()
+                return _number(data, b"size ") - _number(data, b"c_min ")
+        return 0
 
 
 class _CgroupLimit:
@@ -102,11 +114,12 @@ class _PolledFile:
 
 
 def _number(data: bytes, name: bytes) -> int:
-    """The number on the line that starts with `name`. Raises ValueError if there is none."""
+    """The last number on the line that starts with `name`. Raises ValueError if there is none."""
     start = data.find(b"\n" + name)
     if start < 0:
         raise ValueError(f"no {name.decode().strip(': ')} in it")
-    return int(data[start + 1 + len(name) : data.index(b"\n", start + 1)].removesuffix(b"kB"))
+    line = data[start + 1 + len(name) : data.index(b"\n", start + 1)]
+    return int(line.removesuffix(b" kB").rpartition(b" ")[2])
 
 
 class MemoryCgroup(NamedTuple):

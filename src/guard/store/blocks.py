@@ -108,7 +108,11 @@ def block_id(data: bytes) -> bytes:
 
 def read_block(locate: Locate, id: bytes) -> Block:
     """Read a block's file and verify its checksum. Raises DamagedError."""
-    data = memoryview(_read(locate, id, 2 * BLOCK_BYTES))
+    return unpack(memoryview(_read(locate, id, 2 * BLOCK_BYTES)), id)
+
+
+def unpack(data: memoryview, id: bytes) -> Block:
+    """The reverse of `Block.pack`. Raises DamagedError."""
     if (
         len(data) < _BASE_AT
         or blake3(data[_CHECKSUM_BYTES:]).digest(_CHECKSUM_BYTES) != data[:_CHECKSUM_BYTES]

@@ -99,10 +99,7 @@ def import_blocks(repository: Repository, received: list[CodedBlock], min_free_b
 
 
 def _stage(transaction: Transaction, coded: CodedBlock) -> None:
-    with open(os.memfd_create("block"), "wb") as file:  # blocks are read by path
-        file.write(coded.data)
-        file.flush()
-        block = blocks.read_block(lambda _: f"/proc/self/fd/{file.fileno()}", coded.id)
+    block = blocks.unpack(memoryview(coded.data), coded.id)
     bases = blocks.read_chain(transaction.repository.block_file, block.base) if block.base else []
     data = codec.decode_chain([block, *bases], coded.id)
     # Drop the base if its chain is longer in this store than in the sender's, or if this block

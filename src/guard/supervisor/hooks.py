@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from queue import Empty, Queue
+from typing import BinaryIO
 
 from guard.core import jsonio
 from guard.runs.messages import WarningMessage
@@ -83,6 +84,8 @@ class Hooks:
                     self._warn(name, problem)
             except OSError as error:
                 self._warn(name, f"could not be run ({error.strerror})")
+            except Exception as error:  # if this thread ended, guard would wait for it for ever
+                self._warn(name, f"could not be run ({type(error).__name__})")
             queue.task_done()
             self._post(Recheck())  # someone may be waiting for `busy` to end
 
@@ -117,9 +120,7 @@ class Hooks:
             leader.communicate()
 
     def _spawn(self, command: str, cwd: str, details: bytes, group: int) -> int:
-        with open(os.memfd_create("event"), "w+b", buffering=0) as event:
-            event.write(details)
-            event.seek(0)
+        with _pipe_of(details) as event:
             pid = os.posix_spawn(
                 "/bin/sh",
                 ["sh", "-c", 'cd -- "$0"; exec /bin/sh -c "$1"', cwd, command],
@@ -140,3 +141,15 @@ class Hooks:
         self._post(
             WarningMessage(f"hook:{name}", f"a hook for {name} {problem}. The run carries on.")
         )
+
+
+def _pipe_of(data: bytes) -> BinaryIO:
+    """A pipe from which `data` can be read. A temporary file would fail when the disk is full."""
+    reading, writing = os.pipe()
+
+    def write() -> None:
+        with suppress(BrokenPipeError), open(writing, "wb") as pipe:
+            pipe.write(data)
+
+    threading.Thread(target=write, daemon=True).start()
+    return open(reading, "rb")

@@ -117,6 +117,8 @@ class Parking:
         if move == "park" or not self.parked:
             self.requests.clear()
             then = "guard is bringing it back" if self.parked else "It is as it was"
+            if status == cuda_checkpoint.MAYBE_HARMED:
+                then = "It goes on, but the driver does not promise that it is unharmed"
             self._answer(Reply(f"cannot park it: {problem}. {then}.", ok=False))
         elif status == cuda_checkpoint.UNRECOVERABLE or self._aborted_moves >= _MAX_ABORTED_MOVES:
             self.broken = f"could not restore the run: {problem}"

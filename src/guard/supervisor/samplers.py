@@ -100,9 +100,10 @@ class GpuSampler:
                 heat = gpus.temperatures()
                 cards = [replace(c, temperature_c=heat.get(c.uuid)) for c in self._reading.cards]
             self._publish(GpuReading(cards, gpus.problem))
-            if not gpus.count:
+            if not gpus.installed:
                 return
-            time.sleep(_TEMPERATURE_INTERVAL_S)
+            # With none visible it goes on looking, since a script can choose a card for itself.
+            time.sleep(_TEMPERATURE_INTERVAL_S if cards or gpus.count else _INTERVAL_S)
 
     def _publish(self, reading: GpuReading) -> None:
         self._reading, self._asked_at_s = reading, None

@@ -33,6 +33,7 @@ class Gpus:
         self._presumed_uuids = {card.uuid for card in visible if not card.integrated}
         self._used_uuids: set[str] = set()
         self.count = len(visible)
+        self.installed = bool(self._cards)
         self.problem = next((driver.problem for driver in drivers if driver.problem), None)
 
     def read(self, pids: Collection[int]) -> list[Gpu]:

@@ -58,8 +58,15 @@ class NvidiaDriver:
         return cards_in(apply_device_list(variable, slots))
 
     def variables_for(self, uuids: Sequence[str]) -> dict[str, str]:
-        own = [uuid for uuid in uuids if any(card.uuid == uuid for card in self.cards)]
-        return {"CUDA_VISIBLE_DEVICES": ",".join(own)} if own else {}
+        """Numbers where they are certain, since deepspeed and others call int() on each entry."""
+        own = [card for uuid in uuids for card in self.cards if card.uuid == uuid]
+        if not own:
+            return {}
+        # CUDA may skip a card that does not answer or is split by MIG, and number the rest anew.
+        if len(self.cards) < self._count or not all(card.is_whole() for card in self.cards):
+            return {"CUDA_VISIBLE_DEVICES": ",".join(card.uuid for card in own)}
+        numbers = ",".join(str(card.index) for card in own)
+        return {"CUDA_VISIBLE_DEVICES": numbers, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
     def _find_cards(self) -> None:
         import pynvml  # slow to import, so only a machine with the library does
@@ -103,6 +110,10 @@ class NvidiaCard:
         if prefix.startswith("GPU-"):
             return self.uuid.lower().startswith(prefix.lower())
         return self._mig_handle(identifier) is not None
+
+    def is_whole(self) -> bool:
+        """Whether it answered its last reading, and has no MIG instances."""
+        return not (self._lost or self._instances)
 
     def select_mig_instance(self, identifiers: list[str]) -> None:
         """If one of these is a MIG instance of this card, report that instance's memory."""
