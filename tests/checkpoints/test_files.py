@@ -2,12 +2,18 @@
 
 import hashlib
 import os
+import zipfile
 
 import pytest
 
 from guard.runs.messages import CheckpointRecorded, Progress
 
-from support.checkpoint_files import torch_bytes, write_safetensors, write_torch
+from support.checkpoint_files import (
+    stable_baselines_members,
+    torch_bytes,
+    write_safetensors,
+    write_torch,
+)
 from support.waiting import wait_for
 
 HALF_A_SAVE = """
@@ -63,6 +69,28 @@ def test_steps_come_from_a_label_then_the_contents_then_a_bare_number(begin, cwd
         "ckpt_0050.pt": 50,
         "resnet50.pth": None,
     }
+
+
+def write_zip(path, members):
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return path
+
+
+def test_only_stable_baselines_zips_are_checkpoints_and_arguments_are_none(begin, cwd):
+    run = begin().track()
+    write_zip(cwd / "code.zip", {"data.csv": "1"})
+    write_zip(cwd / "passing.zip", {"train.py": ""}).unlink()
+    write_torch(cwd / "training_args.bin")
+    model = write_zip(cwd / "ppo.zip", stable_baselines_members())
+    run.wait_count(1)
+    os.truncate(model, 100)
+    run.finish()
+    assert run.table("state", "role") == [
+        ("ppo.zip", "intact", "resume"),
+        ("ppo.zip", "torn", "artifact"),
+    ]
 
 
 def test_a_truncated_file_is_torn_and_an_unknown_format_unchecked(begin, cwd):

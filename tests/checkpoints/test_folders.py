@@ -1,8 +1,10 @@
 """Checkpoints of several files."""
 
 import hashlib
+import json
 import os
 import shutil
+import struct
 import time
 
 import pytest
@@ -141,6 +143,36 @@ def test_orbax_folders_are_known_by_their_metadata(begin, cwd):
     run.finish()
     assert dict(run.table("state")) == {"100": "unchecked", "200.orbax-checkpoint-tmp-0": "torn"}
     assert dict(run.table("step"))["100"] == 100
+
+
+def orbax_save(folder, tree="opt_state", committed=True):
+    (folder / "default/d").mkdir(parents=True)
+    (folder / "default/d/0f3a").write_text("arrays")
+    (folder / "default/manifest.ocdbt").write_bytes(struct.pack("<4xQ8x", 20))
+    arrays = {"tree_metadata": {str((tree, "w")): {}}, "use_ocdbt": True}
+    (folder / "default/_METADATA").write_text(json.dumps(arrays))
+    metadata = {"item_handlers": {"default": ""}, "commit_timestamp_nsecs": committed or None}
+    (folder / "_CHECKPOINT_METADATA").write_text(json.dumps(metadata))
+    return folder / "default"
+
+
+def test_an_orbax_folder_of_any_name_is_whole_once_committed(begin, cwd):
+    run = begin()
+    orbax_save(cwd / "run_5")
+    orbax_save(cwd / "final", tree="params")
+    orbax_save(cwd / "a/6", committed=False)
+    os.truncate(orbax_save(cwd / "b/7") / "manifest.ocdbt", 15)
+    os.truncate(orbax_save(cwd / "c/8") / "d/0f3a", 0)
+    os.utime(orbax_save(cwd / "d/9").parent / "_CHECKPOINT_METADATA", (1, 1))
+    run.finish()
+    assert sorted(run.table("state", "step", "role")) == [
+        ("a/6", "torn", 6, "artifact"),
+        ("b/7", "torn", 7, "artifact"),
+        ("c/8", "torn", 8, "artifact"),
+        ("d/9", "unchecked", 9, "artifact"),
+        ("final", "intact", None, "weights"),
+        ("run_5", "intact", 5, "resume"),
+    ]
 
 
 def test_a_folder_of_pictures_is_no_checkpoint_whatever_its_name(begin, cwd):

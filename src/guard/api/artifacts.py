@@ -63,6 +63,7 @@ class ArtifactLedger:
             number=len(self._versions) + 1,
             path=self._run.recorded(key.path),
             step=validation.step if step is None else step,
+            epoch=validation.epoch,
             role=validation.role,
             size_bytes=on_disk.size_bytes,
             sha256=sha256,

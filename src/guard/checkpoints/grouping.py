@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from guard.checkpoints import names
-from guard.command.frameworks import ORBAX_MARKER, SAVE_LAYOUTS, matching_names
+from guard.checkpoints import names, steps
+from guard.command.frameworks import SAVE_LAYOUTS, matching_names
 from guard.command.nodes import node_layout
 from guard.core import procfs
+from guard.formats import orbax
 from guard.formats.inspect import Inspection
 from guard.runs.records import Manifest, Search
 
@@ -24,7 +25,8 @@ _ZERO_RANKS = re.compile(r"zero_pp_rank_(\d+)_?mp_rank_(\d+)(?=_optim_states)")
 # Not global ranks: mp_rank_00 and the like count along one axis or node; a LoRA's rank is a size.
 _OTHER_RANK = re.compile(r"(?<![a-z])(?:\w?[cdemstp]p|expp|local|node|lora)[-_]?rank", re.I)
 _RANK = re.compile(r"(?<![a-z])(?:rank|rng_state|random_states)[-_=]?(\d{1,6})(?!\d)", re.I)
-# As in shard_0.pt. The number counts as a rank only in a group.
+_DISTCP_RANK = re.compile(r"__(\d{1,6})(?=\.metadata$)")
+# As in shard_0.pt. The number counts as a rank only in a --group.
 _BARE_NUMBER = re.compile(r"[A-Za-z]+[-_]?(\d{1,6})(?=\.\w+$)")
 
 FilesByRank = dict[tuple[int, ...], list[str]]
@@ -104,13 +106,17 @@ class Grouping:
     def is_checkpoint_file(self, path: str) -> bool:
         return names.is_checkpoint_file(path, self._patterns)
 
+    def is_file_or_draft(self, path: str) -> bool:
+        folder, name = os.path.split(path)
+        return any(map(self.is_checkpoint_file, {path, f"{folder}/{names.final_name(name)}"}))
+
     def is_checkpoint_folder(self, path: str) -> bool:
         name = names.final_name(os.path.basename(path))
         return (
             names.is_checkpoint_folder(name)
             or path in self.renamed_folders
             or ".orbax-checkpoint-tmp" in os.path.basename(path)
-            or (name.isdigit() and os.path.exists(f"{path}/{ORBAX_MARKER}"))
+            or os.path.exists(f"{path}/{orbax.MARKER}")
         )
 
     def is_draft(self, key: CheckpointKey, on_disk: DiskState) -> bool:
@@ -131,7 +137,8 @@ class Grouping:
         if group := self._group(folder, name):
             return group
         final = f"{folder}/{names.final_name(name)}"
-        wanted = self.is_checkpoint_file(path) or self.is_checkpoint_file(final)
+        # A zip that has just been emptied or deleted no longer shows what it was.
+        wanted = self.is_file_or_draft(path) or name.endswith(".zip")
         return CheckpointKey(path) if wanted and not self.ignores(final) else None
 
     def group_of(self, folder: str, members: list[str]) -> CheckpointKey | None:
@@ -144,7 +151,9 @@ class Grouping:
         try:
             found = os.lstat(key.path)
             if stat.S_ISREG(found.st_mode) and not key.is_group:
-                is_checkpoint = self.key_of_file(key.path) == key
+                is_checkpoint = self.key_of_file(key.path) == key and self.is_file_or_draft(
+                    key.path
+                )
                 return _disk_state({"": found}, [found]) if is_checkpoint else None
             if not stat.S_ISDIR(found.st_mode):
                 return None
@@ -156,7 +165,7 @@ class Grouping:
             is_certain = bool(files) and key.group not in _GROUP_LAYOUTS
         else:
             name = os.path.basename(key.path).lower()
-            is_certain = ORBAX_MARKER in files or any(word in name for word in _CHECKPOINT_WORDS)
+            is_certain = orbax.MARKER in files or any(word in name for word in _CHECKPOINT_WORDS)
         if not tensors and not is_certain:
             return None
         return _disk_state(files, tensors or list(files.values()) or [found])
@@ -203,10 +212,10 @@ def _disk_state(files: dict[str, os.stat_result], dated: list[os.stat_result]) -
 def shared_step(name: str) -> int | None:
     """The step that tells one group from the next. In `ckpt_0.pt` the number may be a rank."""
     stem, suffix = os.path.splitext(name)
-    if (step := names.labelled_step(name)) is not None:
+    if (step := steps.labelled(name).step) is not None:
         return step
     is_bare = suffix in names.SUFFIXES and re.fullmatch(r"[A-Za-z]+[-_]?\d+", stem)
-    return None if is_bare else names.counted_step(name)
+    return None if is_bare else steps.bare_number(name)
 
 
 class RankCount:
@@ -235,9 +244,10 @@ def rank_files(
     if not world_size or world_size < 2:
         return {}
     found: dict[str, FilesByRank] = {}
+    is_users_group = key.is_group and key.group not in _GROUP_LAYOUTS
     for name in on_disk.files:
-        is_part = key.is_group or names.is_checkpoint_file(name, ["*.pkl"])
-        if is_part and (match := _match_rank(name, in_group=key.is_group)):
+        is_part = key.is_group or names.is_checkpoint_file(f"/{name}", ["*.pkl", "*.metadata"])
+        if is_part and (match := match_rank(name, in_group=is_users_group)):
             glob = f"{name[: match.start(1)]}*{name[match.end(match.lastindex or 1) :]}"
             if "/" in name[match.end() :]:  # a folder for each rank, whatever is in it
                 glob = glob[: glob.index("/", match.start(1)) + 1]
@@ -274,10 +284,11 @@ def mixed_steps(found: Mapping[str, FilesByRank], parts: Mapping[str, Inspection
     return None
 
 
-def _match_rank(name: str, *, in_group: bool) -> re.Match[str] | None:
-    if match := _ZERO_RANKS.search(name):
+def match_rank(name: str, *, in_group: bool = False) -> re.Match[str] | None:
+    """Where a file's name gives the rank that wrote it. The match's groups are the rank."""
+    if match := _ZERO_RANKS.search(name) or _DISTCP_RANK.search(name):
         return match
     if _OTHER_RANK.search(name):
         return None
-    is_bare = in_group and names.labelled_step(os.path.basename(name)) is None
+    is_bare = in_group and steps.labelled(os.path.basename(name)) == steps.Position()
     return _RANK.search(name) or (_BARE_NUMBER.match(name) if is_bare else None)

@@ -1,4 +1,4 @@
-"""What a path's name says: whether it is a checkpoint, a draft of one, and of which step.
+"""What a path's name says: whether it is a checkpoint, or a draft of one.
 
 A *draft* is a save under a temporary name, such as ckpt.pt.tmp, to be renamed when it is complete.
 The keeper imports this module, so it stays light.
@@ -8,6 +8,8 @@ import os
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+
+from guard.checkpoints import steps
 
 SUFFIXES = (
     *(".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp"),
@@ -27,8 +29,10 @@ _FOLDER = re.compile(
     r"(?:[-_](?:step|iter|epoch)[-_=]?\d+)?(?:\.ckpt)?"
     r"|checkpoint[-_](?:best|last|final)|.+\.ckpt"
 )
-_STEP = re.compile(r"(?<![a-z])(?:global_?)?(?:step|iter|iteration|update)s?[-_=]?(\d{1,18})(?!\d)")
-_COUNTED = re.compile(r"(?:checkpoint|ckpt|chkpt|model)[-_]?(\d{1,18})(?:[-_.](?!of-)[a-z].*)?")
+
+SETTINGS_FILE = "training_args.bin"  # Hugging Face's pickled arguments, which hold no state
+# A zip's first entry has its name at byte 30, after that name's length at 26.
+_STABLE_BASELINES_HEAD = re.compile(rb"PK\x03\x04.{22}\x04\x00..data", re.DOTALL)
 
 
 def matches(path: str, globs: Sequence[str]) -> bool:
@@ -46,7 +50,23 @@ def matches(path: str, globs: Sequence[str]) -> bool:
 
 
 def is_checkpoint_file(path: str, patterns: Sequence[str]) -> bool:
-    return path.lower().endswith(SUFFIXES) or (bool(patterns) and matches(path, patterns))
+    """Whether the name is a checkpoint's. A zip may be anything, so its first bytes are read."""
+    if patterns and matches(path, patterns):
+        return True
+    if path.endswith(".zip"):
+        return path.endswith("_steps.zip") or _is_stable_baselines_zip(path)
+    return path.lower().endswith(SUFFIXES) and os.path.basename(path) != SETTINGS_FILE
+
+
+def _is_stable_baselines_zip(path: str) -> bool:
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # it may be a FIFO
+        try:
+            return _STABLE_BASELINES_HEAD.match(os.pread(descriptor, 34, 0)) is not None
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False
 
 
 def is_checkpoint_folder(name: str) -> bool:
@@ -70,12 +90,8 @@ def is_part_of_a_save(path: str, patterns: Sequence[str]) -> bool:
 
 
 def labelled_step(name: str) -> int | None:
-    """The step that a name states outright, as `epoch=3-step=400.ckpt` does."""
-    found = _STEP.search(name.lower())
-    return int(found[1]) if found else None
+    return steps.labelled(name).step
 
 
 def counted_step(name: str) -> int | None:
-    """The number in `ckpt_400.pt`, which is a step unless the contents say otherwise."""
-    found = _COUNTED.fullmatch(name.lower())
-    return int(found[1]) if found else None
+    return steps.bare_number(name)

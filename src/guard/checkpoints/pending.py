@@ -11,10 +11,11 @@ from collections.abc import Callable, Collection
 from msgspec import Struct
 from msgspec.structs import replace
 
-from guard.checkpoints import names, validate
+from guard.checkpoints import names, steps, validate
 from guard.checkpoints.grouping import CheckpointKey, DiskState, FileStamp, Grouping
 from guard.checkpoints.ledger import NO_SIGNATURE, LedgerWriter, SizeAndTime
 from guard.checkpoints.owners import CheckpointOwners
+from guard.checkpoints.steps import Position
 from guard.checkpoints.validate import CheckpointReader, ReadTask
 from guard.core import clock
 from guard.core.clock import epoch_ns, stamp_of_ns
@@ -245,7 +246,8 @@ class PendingSaves:
         events: Collection[EventKind],
     ) -> bool:
         if on_disk is None:  # it may have been written and deleted between two checks
-            return "written" in events and "deleted" in events and not key.is_group
+            was_there = "written" in events and "deleted" in events and not key.is_group
+            return was_there and self._grouping.is_file_or_draft(key.path)
         if on_disk.signature in self._dismissed:
             return False
         if self._window.contains(on_disk.saved_ns, on_disk.modified_ns):
@@ -341,12 +343,13 @@ class PendingSaves:
         owner, evidence = self._owners.attribute(key, on_disk)
         if save.foreign or owner == "other" or names.final_name(name) != name:
             return
-        step = names.labelled_step(name)
+        step, epoch = steps.position_by_name(key.path)
         checkpoint = Checkpoint(
             number=self._ledger.next_number(),
             attempt=self._attempt,
             path=self._run.recorded(key.path),
-            step=names.counted_step(name) if step is None else step,
+            step=step,
+            epoch=epoch,
             state="missed",
             problem=problem,
             present=False,
@@ -358,11 +361,9 @@ class PendingSaves:
 
     def _record_move(self, key: CheckpointKey, moved: Checkpoint, on_disk: DiskState) -> None:
         self.pending.pop(key, None)
-        name = os.path.basename(key.path)
-        steps = (names.labelled_step(name), moved.step, names.counted_step(name))
-        step = next((step for step in steps if step is not None), None)
-        path = self._run.recorded(key.path)
-        self._ledger.record(key, replace(moved, path=path, step=step), on_disk.signature)
+        step, epoch = steps.position_by_name(key.path, Position(moved.step, moved.epoch))
+        line = replace(moved, path=self._run.recorded(key.path), step=step, epoch=epoch)
+        self._ledger.record(key, line, on_disk.signature)
 
     def _record_unread(self, result: ReadTask, state: CheckpointState, problem: str) -> None:
         save = self.pending.pop(result.key)

@@ -6,13 +6,14 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator
+from functools import reduce
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Literal
 
 from msgspec import Struct
 
-from guard.checkpoints import names
+from guard.checkpoints import names, steps
 from guard.checkpoints.grouping import (
     CheckpointKey,
     DiskState,
@@ -22,16 +23,20 @@ from guard.checkpoints.grouping import (
     rank_files,
     shared_step,
 )
+from guard.checkpoints.steps import Position
 from guard.command.frameworks import SAVE_LAYOUTS, SaveLayout, matching_names, save_layout_of
 from guard.core.hashing import Changed, hash_files
 from guard.core.units import MIB
-from guard.formats.inspect import inspect_distcp, inspect_file
+from guard.formats import orbax
+from guard.formats.base import find_epoch, find_step
+from guard.formats.inspect import Inspection, inspect_distcp, inspect_file, inspect_orbax
 from guard.runs import checkpoints
 from guard.runs.records import CheckpointFile, Role
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.\w+)")
 _ALWAYS_WEIGHTS = (".safetensors", ".keras", ".h5", ".onnx", ".gguf")
 _OPTIMIZER_FILES = ("optimizer*", "*/optimizer*", "*optim_states.pt")
+_ALSO_CHECKED = ("*.pkl", names.SETTINGS_FILE)  # inside a folder or group
 _MAX_STATE_BYTES = 64 * MIB
 
 _MAX_OUTSTANDING = 256
@@ -44,6 +49,7 @@ class Validation(Struct, kw_only=True):
     step: int | None = None
     epoch: int | None = None
     role: Role = "artifact"
+    stated: Position = Position()  # by its contents alone
 
 
 def layout_of(key: CheckpointKey, on_disk: DiskState) -> SaveLayout | None:
@@ -64,7 +70,7 @@ def why_unfinished(
         if layout.unfinished in files:
             return f"{layout.unfinished} is still there"
         if not matching_names(files, [layout.last]):
-            return f"it has no {layout.last}, which {layout.name} writes last"
+            return f"it has no {layout.last.lstrip('*')}, which {layout.name} writes last"
         new = [name for name, file in files.items() if file.modified_ns >= began_ns]
         if matching_names(new, layout.first) and not matching_names(new, [layout.last]):
             return f"its {layout.last} is left from an earlier save"
@@ -78,22 +84,10 @@ def why_unfinished(
 def check(
     key: CheckpointKey, on_disk: DiskState, began_ns: int, world_size: int | None = None
 ) -> Validation:
-    """Whether the checkpoint is intact, and its step and role. Raises OSError."""
+    """Whether the checkpoint is intact, and its step, epoch and role. Raises OSError."""
     paths = {name: key.file_path(name) for name in sorted(on_disk.files)}
-    shards = {os.path.dirname(name) for name in paths if name.endswith(".distcp")}
-    found = {folder: inspect_distcp(Path(key.path, folder)) for folder in shards}
-    for name, path in paths.items():
-        if not name.endswith(".distcp") and (not name or names.is_checkpoint_file(name, ["*.pkl"])):
-            found[name] = inspect_file(Path(path))
-    if not found:  # the user's own suffixes, which may still hold a format that guard knows
-        others = ((name, inspect_file(Path(p))) for name, p in paths.items())
-        found = {
-            n: part
-            for n, part in others
-            if part.state != "unchecked" and on_disk.files[n].size_bytes
-        }
-
-    stated_step, problem = _stated_step(key, on_disk)
+    found = _inspect(key, on_disk)
+    in_state_file, problem = _read_state_file(key, on_disk)
     torn = (
         f"{name}: {part.problem}" if name else str(part.problem)
         for name, part in found.items()
@@ -110,16 +104,8 @@ def check(
         problem=problem,
     )
 
-    label = os.path.basename(min(paths.values()) if key.is_group else key.path)
-    inner_step = next((part.step for part in found.values() if part.step is not None), None)
-    steps = [names.labelled_step(label), stated_step]
-    if on_disk.is_file:
-        steps += [inner_step, names.counted_step(label)]
-    elif key.is_group:
-        steps += [inner_step, shared_step(label)]
-    else:
-        steps += [int(label) if label.isdecimal() else names.counted_step(label), inner_step]
-    validation.step = next((step for step in steps if step is not None), None)
+    validation.stated = in_state_file.completed_by(_stated_position(key, on_disk, found))
+    validation.step, validation.epoch = _position(key, on_disk, validation.stated, in_state_file)
 
     resume_points = [glob for layout in SAVE_LAYOUTS for glob in layout.resume_points]
     if (
@@ -152,19 +138,70 @@ def digest(
     return hashlib.sha256(b"".join(lines)).hexdigest(), files
 
 
-def _stated_step(key: CheckpointKey, on_disk: DiskState) -> tuple[int | None, str | None]:
-    """The step in the framework's own state file, and what is wrong with that file, if anything."""
+def _inspect(key: CheckpointKey, on_disk: DiskState) -> dict[str, Inspection]:
+    """The result of checking each file, or each folder in a format that spans files, by name."""
+    paths = {name: Path(key.file_path(name)) for name in sorted(on_disk.files)}
+    shards = {os.path.dirname(name) for name in paths if name.endswith(".distcp")}
+    found = {folder: inspect_distcp(Path(key.path, folder)) for folder in shards}
+    if orbax.MARKER in paths:
+        found[""] = inspect_orbax(Path(key.path))
+    for name, path in paths.items():
+        is_checked = not name or names.is_checkpoint_file(str(path), _ALSO_CHECKED)
+        if is_checked and not name.endswith(".distcp"):
+            found[name] = inspect_file(path)
+    if found:
+        return found
+    # The user's own suffixes, which may still hold a format that guard knows.
+    others = ((name, inspect_file(path)) for name, path in paths.items())
+    return {
+        name: part
+        for name, part in others
+        if part.state != "unchecked" and on_disk.files[name].size_bytes
+    }
+
+
+def _read_state_file(key: CheckpointKey, on_disk: DiskState) -> tuple[Position, str | None]:
+    """The position in the framework's own state file, and what is wrong with it, if anything."""
     layout = layout_of(key, on_disk)
     name = layout.step_file if layout else None
     if name not in on_disk.files or on_disk.files[name].size_bytes > _MAX_STATE_BYTES:
-        return None, None
+        return Position(), None
     try:
         with open(key.file_path(name), "rb") as file:
             # Its log history can be long, and may hold NaN: drop each object as it is parsed.
-            step = json.load(file, object_hook=lambda fields: fields.get("global_step"))
+            found = json.load(
+                file, object_hook=lambda top: Position(find_step(top), find_epoch(top))
+            )
     except (ValueError, RecursionError):
-        return None, f"{name} is not whole JSON"
-    return step if isinstance(step, int) else None, None
+        return Position(), f"{name} is not whole JSON"
+    return found if isinstance(found, Position) else Position(), None
+
+
+def _stated_position(
+    key: CheckpointKey, on_disk: DiskState, found: dict[str, Inspection]
+) -> Position:
+    """The first step, and the first epoch, that the checkpoint's files state."""
+    layout = layout_of(key, on_disk)
+    others = matching_names(found, layout.other_counters) if layout else []
+    stated = (Position(part.step, part.epoch) for name, part in found.items() if name not in others)
+    return reduce(Position.completed_by, stated, Position())
+
+
+def _position(
+    key: CheckpointKey, on_disk: DiskState, stated: Position, in_state_file: Position
+) -> Position:
+    layout, name = layout_of(key, on_disk), os.path.basename(key.path)
+    if on_disk.is_file:
+        return steps.position_by_name(key.path, stated)
+    if key.is_group and not (layout and layout.name == key.group):  # its files' names count
+        first = min(on_disk.files)
+        return steps.position_of(key.file_path(first), stated, shared_step(first))
+    number = steps.bare_number(name)
+    if orbax.MARKER in on_disk.files and (match := re.search(r"(?:^|_)(\d{1,18})$", name)):
+        number = int(match[1])  # after a prefix of the user's
+    if layout and names.matches(key.path, layout.counted_folders):
+        number = None
+    return steps.position_of(key.path, stated, number, number_first=in_state_file.step is None)
 
 
 class ReadTask(Struct, kw_only=True):

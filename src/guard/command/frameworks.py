@@ -23,7 +23,6 @@ _LIGHTNING = r"\b(import|from) (pytorch_)?lightning\b"
 # Lightning saves anywhere else only if a callback or a logger chose the folder.
 _LIGHTNING_DEFAULT_PATH = "*/lightning_logs/version_*/checkpoints/*"
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")
-ORBAX_MARKER = "_CHECKPOINT_METADATA"  # Orbax names a checkpoint's folder by its step alone
 
 
 class Recipe(Struct, frozen=True, kw_only=True):
@@ -118,6 +117,8 @@ class SaveLayout(Struct, frozen=True, kw_only=True):
     last: str | None = None  # the save is unfinished until this file is written
     unfinished: str | None = None  # the save is unfinished while this file exists
     step_file: str | None = None  # a JSON file with a `global_step`
+    other_counters: tuple[str, ...] = ()  # files whose "step" is not the training step
+    counted_folders: tuple[str, ...] = ()  # paths whose number counts saves, not steps
     resume_points: tuple[str, ...] = ()  # paths that hold an optimizer that guard cannot detect
 
 
@@ -140,20 +141,21 @@ ACCELERATE = SaveLayout(
     ),
     first=(*_WEIGHTS, "optimizer.bin"),
     last="random_states_*.pkl",
+    other_counters=("random_states_*.pkl",),  # the batches since the last optimizer step
+    counted_folders=("checkpoints/checkpoint_[0-9]*",),
 )
 TORCH_DISTRIBUTED = SaveLayout(
     name="torch.distributed.checkpoint",
     markers=("*.distcp",),
-    members=("*.distcp", ".metadata"),
+    members=("*.distcp", ".metadata", "__*.metadata"),
     first=("*.distcp",),
-    last=".metadata",
+    last="*.metadata",
 )
 
 SAVE_LAYOUTS = (
     HUGGING_FACE,
     ACCELERATE,
     TORCH_DISTRIBUTED,
-    SaveLayout(name="Orbax", markers=(ORBAX_MARKER,)),
     SaveLayout(name="Ultralytics", resume_points=("weights/last.pt",)),
     SaveLayout(name="Keras", resume_points=("*.keras",)),
 )

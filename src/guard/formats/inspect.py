@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-from guard.formats import distcp
+from guard.formats import distcp, orbax
 from guard.formats.base import ByteRange, Contents, Tensor, Torn, Unchecked
 from guard.formats.registry import HEAD_BYTES, MAGICS, SUFFIXES_WITH_MAGIC, detect_format
 
@@ -18,7 +18,7 @@ class Inspection:
 
     state: Literal["intact", "torn", "unchecked"]
     problem: str | None = None  # why it is torn, or why a known format could not be checked
-    format: str | None = None  # a name in `registry.FORMATS`, "distcp" or "stable-baselines3"
+    format: str | None = None  # a name in `registry.FORMATS`, or that of another reader
     step: int | None = None
     has_optimizer: bool = False
     has_tensors: bool = False
@@ -46,6 +46,11 @@ def inspect_file(path: Path) -> Inspection:
 def inspect_distcp(folder: Path) -> Inspection:
     """Check a torch.distributed.checkpoint folder against its metadata. Raises only OSError."""
     return _run_check("distcp", partial(distcp.check_folder, folder))
+
+
+def inspect_orbax(folder: Path) -> Inspection:
+    """Check a folder that has Orbax's marker. Raises only OSError."""
+    return _run_check("orbax", partial(orbax.check_folder, folder))
 
 
 def find_tensors(file: BinaryIO) -> list[Tensor]:

@@ -34,6 +34,14 @@ def recorded_checkpoints(run: RunFolder, manifest: Manifest | None = None) -> li
     return [by_number[number] for number in sorted(by_number)]
 
 
+def named_path(checkpoint: Checkpoint) -> str:
+    """The recorded path that a script is given, and a person is shown.
+
+    For files that were saved side by side, `path` is their folder, and this is one of them.
+    """
+    return os.path.join(checkpoint.path, checkpoint.entry) if checkpoint.entry else checkpoint.path
+
+
 def files_of(run: RunFolder, checkpoint: Checkpoint) -> set[Path]:
     """Where the checkpoint's files were written."""
     return set(map(run.resolve, file_hashes(checkpoint) or [checkpoint.path]))

@@ -80,6 +80,7 @@ class Checkpoint(Struct, kw_only=True):
     evidence: Evidence | None = None  # None if the owner is unknown, or release 0.1 recorded it
     written_at: str
     files: list[CheckpointFile] | None = None
+    entry: str | None = None  # of files saved side by side, the one that a script is given
 
 
 class Limits(Struct, kw_only=True):
