@@ -1,70 +1,143 @@
-"""Which run wrote a checkpoint, and which run's checkpoint it overwrote."""
+"""Which run wrote a checkpoint, on what evidence, and which run's checkpoint it overwrote.
 
+The evidence, strongest first:
+
+- "open": the run's tree had the file open for writing.
+- "bytes": the tree wrote about the file's size while the file was written.
+- "folder": it lies in a folder that this run names more closely than any other live run.
+- "name": the command names it, or it continues a series of this run's saves.
+- "guess": it is new and nearby, and no other run was live there.
+
+Against all but the first stands a tree that wrote far too little. Yet some runs save through
+processes outside their trees, as with docker or srun, so such a file is still guessed to be the
+run's until the tree is seen to save by itself.
+"""
+
+import math
 import os
+import time
 from array import array
 from collections.abc import Iterable
 
 from guard.checkpoints.grouping import CheckpointKey, DiskState
 from guard.checkpoints.names import is_checkpoint_folder
-from guard.command.places import named_by_processes, named_places
-from guard.core import jsonio
+from guard.command.places import mentioned_paths, named_by_processes, named_places
+from guard.core import jsonio, procfs
 from guard.core.clock import epoch_ns
 from guard.core.paths import within
 from guard.runs import checkpoints, markers
+from guard.runs.copies import is_copy
+from guard.runs.good import is_own
 from guard.runs.lookup import all_runs
-from guard.runs.records import Checkpoint
+from guard.runs.records import Checkpoint, Evidence, Manifest
 from guard.runs.run import RunFolder
 from guard.watch.ownership import (
     Attribution,
     ManifestOutline,
-    Owner,
     Ownership,
     RunPlaces,
     file_version,
+    series_of,
+    shows_series,
 )
+from guard.watch.writes import OpenHistory, TreeWrites
 
-_MAX_REMEMBERED_WRITERS = 4096
+_OTHERS, _UNKNOWN = Attribution("other"), Attribution("unknown")
 
 
 class CheckpointOwners:
-    """`Ownership` for checkpoints. It remembers who had a file open, as a save is soon closed."""
+    """Attributes an attempt's saves. `alive_until_ns` is its last sign of life, if it is lost."""
 
-    def __init__(self, run: RunFolder, places: RunPlaces, since_ns: int) -> None:
+    def __init__(
+        self,
+        run: RunFolder,
+        manifest: Manifest,
+        places: RunPlaces,
+        writes: TreeWrites,
+        since_ns: int,
+        alive_until_ns: float = math.inf,
+    ) -> None:
         self.places = places
-        self._run = run
+        self._run, self._writes = run, writes
+        self._since_ns, self._alive_until_ns = since_ns, alive_until_ns
+        self._mentioned = set(mentioned_paths(manifest.attempts[-1].command, places.cwd))
         self._ownership = Ownership(run, places, since_ns, named_by=_named_by, closeness=_closeness)
-        self._writers: dict[int, Owner] = {}  # by inode, which a draft keeps when it is renamed
+        self._open_elsewhere = OpenHistory()
+        self._tree_saves = False  # the tree has been seen to write checkpoints itself
         self._other_runs: list[RunFolder] = []
         self._path_hashes: dict[str, tuple[tuple[int, int], array[int]]] = {}  # by run id
 
-    def note_writer(self, inode: int, writer: Owner) -> None:
-        self._writers[inode] = writer
-        if len(self._writers) > _MAX_REMEMBERED_WRITERS:
-            del self._writers[next(iter(self._writers))]
+    def learn(self, checkpoint: Checkpoint) -> None:
+        """Take note of one of this run's recorded checkpoints, of any attempt."""
+        self._tree_saves |= checkpoint.evidence in ("open", "bytes")
+        if shows_series(checkpoint.owner, checkpoint.evidence):
+            self.places.series.add(series_of(str(self._run.resolve(checkpoint.path))))
 
     def forget_writers(self, inodes: Iterable[int]) -> None:
-        """Call once a save is over, since any run may write its files next."""
+        """Call once a save is over, since anyone may write its files next."""
         for inode in inodes:
-            self._writers.pop(inode, None)
+            self._writes.end_save(inode)
 
     def refresh(self) -> None:
         """Catch up with the other runs, the places that they name and the files they have open."""
         self._other_runs = [run for run in all_runs(self._run.runs_dir) if run.id != self._run.id]
         self._ownership.refresh(self._other_runs)
         for other in self._ownership.others.values():
-            other.places.named.update(named_by_processes(other.pids[1:], is_checkpoint_folder))
-        for inode in self._ownership.open_elsewhere.values():
-            self.note_writer(inode, "other")
+            if other.pids:  # the supervisor's children are guard's keeper and workers
+                tree = set(other.pids[1:]) - set(procfs.children(other.pids[0]))
+                other.places.named.update(named_by_processes(tree, is_checkpoint_folder))
+        self._open_elsewhere.update(self._ownership.open_elsewhere.values(), time.time_ns())
 
     def is_open_elsewhere(self, path: str) -> bool:
         return path in self._ownership.open_elsewhere
 
     def attribute(self, key: CheckpointKey, on_disk: DiskState) -> Attribution:
-        """Whose checkpoint this is."""
-        seen = set(map(self._writers.get, on_disk.inodes))
-        writer: Owner | None = "run" if "run" in seen else "other" if "other" in seen else None
-        owner = self._ownership.owner(key.path, on_disk.saved_ns, writer)
-        return Attribution(owner, "open" if writer == "run" else None)
+        """Whose checkpoint this is. The answer may improve after another poll of the tree."""
+        if on_disk.saved_ns > min(self._alive_until_ns, self._writes.ended_ns):
+            return _UNKNOWN
+        new = {n: f for n, f in on_disk.files.items() if f.modified_ns >= self._since_ns}
+        if not any(file.size_bytes for file in new.values()):
+            return self._by_place(key.path, on_disk.saved_ns)
+        for file in new.values():
+            self._writes.note_file(file.inode, file.modified_ns, file.size_bytes)
+        # Whoever wrote the last of its large files made this version.
+        least_bytes = max(file.size_bytes for file in new.values()) / 10
+        large = (name for name, file in new.items() if file.size_bytes >= least_bytes)
+        name = max(large, key=lambda name: new[name].modified_ns)
+        inode, size_bytes, modified_ns = new[name]
+        if is_copy(key.file_path(name), modified_ns):
+            return _OTHERS
+        if self._writes.open_history.had_open(inode, modified_ns):
+            return Attribution("run", "open")
+        if self._open_elsewhere.had_open(inode, modified_ns):
+            return _OTHERS
+        fit = self._writes.fit(inode, modified_ns, size_bytes)
+        if fit == "exact":
+            return Attribution("run", "bytes")
+        by_place = self._by_place(key.path, on_disk.saved_ns)
+        if fit == "short":
+            return self._written_outside_tree(key.path, by_place)
+        self._tree_saves |= fit == "enough" and by_place.owner == "run"
+        return by_place
+
+    def _by_place(self, path: str, saved_ns: int) -> Attribution:
+        if self._ownership.is_in_output(path):
+            return Attribution("run", "folder")
+        owner = self._ownership.owner_by_place(path, self._ownership.rivals(path, saved_ns))
+        return Attribution(owner, self._evidence_in(path) if owner == "run" else None)
+
+    def _evidence_in(self, path: str) -> Evidence:
+        if any(within(path, place) for place in self.places.named):
+            return "folder"
+        is_named = path in self._mentioned or series_of(path) in self.places.series
+        return "name" if is_named else "guess"
+
+    def _written_outside_tree(self, path: str, by_place: Attribution) -> Attribution:
+        if by_place.owner != "run":
+            return _OTHERS
+        if self._tree_saves:
+            return _UNKNOWN
+        return by_place if self._ownership.is_in_output(path) else Attribution("run", "guess")
 
     def overwritten_run(self, paths: set[str], modified_ns: int) -> str | None:
         """The id of the newest other run that had a checkpoint at any of these paths."""
@@ -103,11 +176,12 @@ def _named_by(run: RunFolder, outline: ManifestOutline) -> list[str]:
 
 
 def _closeness(path: str, places: RunPlaces) -> int:
-    """The length of the longest named place that contains `path`; 0 if none does."""
-    return max((len(place) for place in places.named if within(path, place)), default=0)
+    """Twice the length of the longest named place that contains `path`, and 1 for its series."""
+    named = max((len(place) for place in places.named if within(path, place)), default=0)
+    return 2 * named + (series_of(path) in places.series)
 
 
 def _owned_paths(run: RunFolder, checkpoint: Checkpoint) -> list[str]:
-    if checkpoint.owner != "run":
+    if not is_own(checkpoint):
         return []
     return [os.path.join(run.path, path) for path in checkpoints.file_hashes(checkpoint)]

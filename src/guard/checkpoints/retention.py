@@ -41,7 +41,7 @@ class Retention:
         self._store = Store(run.runs_dir)
         self._failed: set[tuple[int, str | None]] = set()
         self._final_plan: dict[int, HoldKind] | None = None
-        self._completed = self._diverged = False
+        self._completed = False
         self._timeout_s = _MIN_TIMEOUT_S
         self._newest_held = max((h.checkpoint.number for h in self._holds()), default=0)
 
@@ -55,13 +55,12 @@ class Retention:
                 WarningMessage("store", f"cannot keep checkpoints: {error}. The run carries on.")
             )
 
-    def attempt_ended(self, *, completed: bool = False, diverged: bool = False) -> None:
+    def attempt_ended(self, *, completed: bool) -> None:
         """Note that the ledger is final, which may cancel the copy under way. Thread-safe.
 
-        A run that has not `completed` keeps its safety copy. One that has `diverged` releases
-        nothing, since its newest checkpoint may be finite and yet not worth going back to.
+        A run that has not `completed` keeps its safety copy.
         """
-        self._completed, self._diverged = completed, diverged
+        self._completed = completed
         self._final_plan = self._plan()[0]
 
     def mark_ledger(self) -> None:
@@ -97,8 +96,7 @@ class Retention:
         by_number = {c.number: c for c in checkpoints}
         have = {(h.checkpoint.number, h.checkpoint.sha256, h.kind) for h in holds}
         missing = [n for n, kind in plan.items() if (n, by_number[n].sha256, kind) not in have]
-        # With no ledger, as when the run's folder was deleted, release nothing.
-        if checkpoints and not self._diverged:
+        if checkpoints:  # with no ledger, as when the run's folder was deleted, release nothing
             self._release(holds, plan, [by_number[n] for n in missing])
         self._report(checkpoints, plan)
         untried = [by_number[n] for n in missing if (n, by_number[n].sha256) not in self._failed]

@@ -4,6 +4,7 @@ Saves are found in three ways: inotify events, scans of the folders, and polls o
 run's tree has open. Each way ends in `PendingSaves.examine`.
 """
 
+import math
 import os
 import time
 from collections import deque
@@ -19,9 +20,11 @@ from guard.checkpoints.pending import PendingSaves
 from guard.checkpoints.scanner import Scan, Scanner
 from guard.checkpoints.validate import CheckpointReader
 from guard.command.places import named_by_processes, named_places
+from guard.core import jsonio
 from guard.core.clock import epoch_ns
 from guard.core.paths import within
 from guard.runs.messages import (
+    CheckpointRecorded,
     Message,
     OutputFolders,
     Progress,
@@ -32,10 +35,10 @@ from guard.runs.messages import (
 from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
 from guard.watch.inotify import EventKind, FileEvent, FileEvents
-from guard.watch.open_files import open_for_writing
 from guard.watch.ownership import RunPlaces
 from guard.watch.throttle import Throttle, Wakeup
 from guard.watch.window import AttemptWindow
+from guard.watch.writes import TreeWrites
 
 _SLICE_S = 0.05  # of CPU time spent scanning, between reads of events
 _HURRIED_S = 0.2  # between checks, while a stop waits for a save
@@ -73,8 +76,9 @@ class _Notifier:
 class Tracker:
     """Writes the run's checkpoints.jsonl and SHA256SUMS, continuing from what they hold.
 
-    `pids` lists the live tree. Files written after `until` are not the run's. `notify` is called
-    only on the thread that calls `run`.
+    `pids` lists the live tree, below the process `keeper_pid`. `notify` is called only on the
+    thread that calls `run`. For a lost run, files written after `alive_until` are of unknown
+    owner, and those after `until` are left out.
     """
 
     def __init__(
@@ -84,14 +88,18 @@ class Tracker:
         *,
         pids: Callable[[], list[int]],
         notify: Callable[[Message], None],
+        keeper_pid: int | None = None,
         until: str | None = None,
+        alive_until: str | None = None,
     ) -> None:
         attempt, search = manifest.attempts[-1], manifest.search
         cwd = os.path.realpath(manifest.cwd)
         given = [os.path.realpath(folder) for folder in (str(run.output_dir), *search.watch)]
         named = named_places(attempt.command, cwd, is_checkpoint_folder)
         self._run = run
-        self._pids = pids
+        # Another node's writes are in no count here.
+        self._writes = TreeWrites(pids, keeper_pid if manifest.node is None else None)
+        self._is_live = until is None
         self._notifier = _Notifier(notify)
         self._given_folders = given
         self._guesses_folders = not search.watch_only
@@ -119,9 +127,14 @@ class Tracker:
         self._scanner = Scanner(
             roots, self._grouping, self._window, self._events, first_ns, run.runs_dir
         )
-        self._ledger = LedgerWriter(run, self._notifier.send)
+        self._ledger = LedgerWriter(run, self._on_ledger_message)
         self._owners = CheckpointOwners(
-            run, RunPlaces(cwd, {*given, *named}), self._window.since_ns
+            run,
+            manifest,
+            RunPlaces(cwd, {*given, *named}),
+            self._writes,
+            self._window.since_ns,
+            epoch_ns(alive_until) if alive_until else math.inf,
         )
         self._reader = CheckpointReader(self._grouping, self._wakeup.wake)
         self._saves = PendingSaves(
@@ -143,6 +156,8 @@ class Tracker:
             self._ledger.load(self._key_of_line)
             for key in self._ledger.present_keys():
                 self._scanner.add_save_folder(key.save_folder)
+            for checkpoint in jsonio.read_lines(self._run.checkpoints_file, Checkpoint):
+                self._owners.learn(checkpoint)
         while not self._finished:
             with self._notifier.catch_errors(lambda: self._wakeup.wait(1.0)):
                 self._step()
@@ -266,7 +281,7 @@ class Tracker:
 
     def _poll_tree(self) -> None:
         """Learn which checkpoints the tree has open, and which folders its new processes name."""
-        pids = self._pids()
+        pids, open_paths = self._writes.poll()
         if self._guesses_folders and (new := set(pids) - self._known_pids):
             for place in named_by_processes(new, is_checkpoint_folder):
                 if self._scanner.add_root(place):
@@ -276,11 +291,8 @@ class Tracker:
         recheck_all = self._rank_count.size is None and bool(self._saves.pending)
         self._count_ranks(set(pids) if recheck_all else set(pids) - self._known_pids)
         self._known_pids = set(pids)
-        self._open_keys = set()
-        for path, found in dict(open_for_writing(pids)).items():
-            if key := self._scanner.key_of(path, anywhere=self._guesses_folders):
-                self._open_keys.add(key)
-                self._owners.note_writer(found.st_ino, "run")
+        keys = (self._scanner.key_of(path, anywhere=self._guesses_folders) for path in open_paths)
+        self._open_keys = set(filter(None, keys))
         for key in self._open_keys:
             self._saves.examine(key)
 
@@ -314,8 +326,16 @@ class Tracker:
             if result.on_disk.is_file and result.sha256 and not final:
                 self._events.watch_temporarily(result.key.path, is_folder=False)
 
+    def _on_ledger_message(self, message: Message) -> None:
+        if isinstance(message, CheckpointRecorded):
+            self._owners.learn(message.checkpoint)
+        self._notifier.send(message)
+
     def _watch_save(self, key: CheckpointKey, on_disk: DiskState) -> None:
         """Watch the folders that one of this run's saves is written in."""
+        if self._is_live:
+            with suppress(OSError):  # should all be killed now, this shows that the run was alive
+                os.utime(self._run.lock_file)
         if not (on_disk.is_file or key.is_group):
             self._events.watch_temporarily(key.path)
         folder = key.save_folder
@@ -339,6 +359,7 @@ class Tracker:
         start_bytes = self._reader.done_bytes
         with self._notifier.catch_errors():
             self._read_events()
+            self._writes.poll()
         self._scans = deque([self._scan_everything(), *self._scans])
         self._full_scan = None
         for _ in range(_FINAL_PASSES):  # a second pass has work only after an error

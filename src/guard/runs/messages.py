@@ -17,7 +17,7 @@ WorkerOrder = Literal[
     "finish",  # the attempt has ended: do the last of the work, and exit
     "look",  # to the storer: store the new checkpoints, and answer `Idle`
     "complete",  # to the storer: as "finish", for a run that will not need its safety copy
-    "mark",  # to the storer: as "finish", for a run that diverged, and so releases no copy
+    "mark",  # to the storer: store no more, note in the ledger what is stored, and exit
     "leave",  # to the storer: exit until there is more to do
 ]
 

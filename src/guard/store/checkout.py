@@ -18,6 +18,7 @@ from guard.core.progress import Meter, OnProgress
 from guard.core.units import format_size
 from guard.formats.inspect import inspect_file
 from guard.runs.checkpoints import file_hashes, read_checkpoints
+from guard.runs.copies import mark_as_copy
 from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES
 from guard.runs.run import RecordError, RunFolder, liveness
@@ -170,6 +171,7 @@ class Checkout:
                 out.write(chunk)
                 advance(len(chunk))
             out.flush()
+            mark_as_copy(out.fileno())
             os.fsync(out.fileno())  # first, so that the check below comes just before the rename
             if not self.force and signature(target.path) != target.signature:
                 raise UnsavedError(f"{target.path} changed during the checkout, and was left alone")

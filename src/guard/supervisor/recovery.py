@@ -20,6 +20,7 @@ _RECORDER_DIED = Reason("guard_died", "the process that was recording it ended w
 _MACHINE_WENT_DOWN = Reason("guard_died", "the machine went down while the run was live")
 # A save can be this much newer than the last status, which is periodic and not synced to disk.
 _UNRECORDED_S = 60.0
+_UNSEEN_S = 0.1  # from a save to the moment that the tracker sees it
 
 
 def read_or_recover(run: RunFolder) -> Manifest:
@@ -81,8 +82,7 @@ def finish_lost(run: RunFolder, *, by_keeper: bool) -> Manifest:
     if manifest.node:
         pass  # the checkpoints and the metrics are node 0's to record
     elif supervisor.control:  # a notebook's run has only the files that it recorded itself
-        until = clock.stamp(clock.epoch_s(result.ended_at) + _UNRECORDED_S)
-        _record_last_checkpoints(run, manifest, until)
+        _record_last_checkpoints(run, manifest, result, _alive_until_s(run, supervisor, result))
         manifest = replace(manifest, metrics=_last_metrics(run, manifest))
     elif status := _last_status(run, manifest):
         manifest = replace(manifest, metrics=status.metrics or manifest.metrics)
@@ -174,18 +174,43 @@ def _stop_survivors(run: RunFolder, manifest: Manifest, supervisor: Supervisor) 
     return True
 
 
-def _record_last_checkpoints(run: RunFolder, manifest: Manifest, until: str) -> None:
+def _alive_until_s(run: RunFolder, supervisor: Supervisor, result: AttemptResult) -> float:
+    """The latest time at which a file can be taken for the run's, in epoch seconds."""
+    import psutil
+
+    from guard.watch.ownership import file_version
+
+    ended_s = clock.epoch_s(result.ended_at)
+    if result.state != "lost":
+        return ended_s + _UNSEEN_S
+    if _cause_of_death(supervisor) is _MACHINE_WENT_DOWN:
+        return max(ended_s, psutil.boot_time())  # its last signs of life never reached the disk
+    # The tracker touches the lock whenever it sees a save.
+    touched_ns = (file_version(str(path))[0] for path in (run.lock_file, run.log_file))
+    return max(ended_s, max(touched_ns) / 1e9) + _UNSEEN_S
+
+
+def _record_last_checkpoints(
+    run: RunFolder, manifest: Manifest, result: AttemptResult, alive_until_s: float
+) -> None:
     from guard.checkpoints.retention import Retention
     from guard.checkpoints.retention_rules import keep_setting
     from guard.checkpoints.tracker import Tracker
 
-    tracker = Tracker(run, manifest, pids=list, notify=lambda _: None, until=until)
+    tracker = Tracker(
+        run,
+        manifest,
+        pids=list,
+        notify=lambda _: None,
+        until=clock.stamp(clock.epoch_s(result.ended_at) + _UNRECORDED_S),
+        alive_until=clock.stamp(alive_until_s),
+    )
     tracker.finish()
     tracker.run()
     if keep_setting(manifest) != "none":
         with suppress(GuardError, OSError):
             retention = Retention(run, manifest, notify=lambda _: None)
-            retention.attempt_ended(completed=manifest.attempts[-1].state == "completed")
+            retention.attempt_ended(completed=result.state == "completed")
             retention.catch_up()
             retention.mark_ledger()
 

@@ -72,7 +72,7 @@ def track_checkpoints_and_metrics(run: RunFolder, args: WorkerArgs) -> None:
         _send(message)
 
     folders: list[str] = []
-    tracker = Tracker(run, args.manifest, pids=tree_pids, notify=notify)
+    tracker = Tracker(run, args.manifest, pids=tree_pids, notify=notify, keeper_pid=args.keeper_pid)
     collector = Collector(
         run,
         args.manifest,
@@ -94,7 +94,7 @@ def store_checkpoints(run: RunFolder, args: WorkerArgs) -> None:
 
     def end(order: WorkerOrder) -> None:
         try:  # at once, since it may cancel a copy that is under way
-            retention.attempt_ended(completed=order == "complete", diverged=order == "mark")
+            retention.attempt_ended(completed=order == "complete")
         finally:
             orders.put(order)
 
@@ -103,16 +103,17 @@ def store_checkpoints(run: RunFolder, args: WorkerArgs) -> None:
     actions: dict[WorkerOrder, Callable[[WorkerOrder], None]] = {
         "look": orders.put,
         "leave": orders.put,
+        "mark": orders.put,
         "finish": end,
         "complete": end,
-        "mark": end,
     }
     _obey({order: partial(action, order) for order, action in actions.items()})
     while (order := orders.get()) == "look":
         retention.catch_up()
         _send(Idle())
-    if order != "leave":
+    if order in ("finish", "complete"):
         retention.catch_up()
+    if order != "leave":
         retention.mark_ledger()
 
 

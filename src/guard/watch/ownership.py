@@ -1,11 +1,11 @@
-"""Which run wrote a file, when several runs write in the same folders.
+"""Which run wrote a file, going by where it lies and by which other runs were live near it.
 
-The evidence, strongest first: the file is in this run's output folder; a run was seen writing it;
-no other run was live near it at the time; one run's places are closer to it than the others'.
+What the kernel showed (writes.py) is better evidence, so callers try that first.
 """
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
@@ -30,6 +30,8 @@ class Attribution(NamedTuple):
 
 class _CheckpointPath(Struct):
     path: str
+    owner: str = "run"
+    evidence: str | None = None
 
 
 class ManifestOutline(Struct):
@@ -46,6 +48,7 @@ class RunPlaces(Struct):
 
     cwd: str
     named: set[str]  # by its arguments, its settings or its checkpoints
+    series: set[str] = set()  # the paths of its saves, with each number in them blanked
 
 
 class OtherRun(Struct):
@@ -93,15 +96,18 @@ class Ownership:
                 if other := self._read_other(run):
                     self.others[run.id] = other
         self.open_elsewhere = {}
-        for run_id, other in self.others.items():
+        for run_id, other in list(self.others.items()):
             other.pids = []
             if other.supervisor_pid is None:
                 continue
-            if procfs.running(other.supervisor_pid):
-                other.pids = procfs.descendants(other.supervisor_pid)
-                self.open_elsewhere |= {p: f.st_ino for p, f in open_for_writing(other.pids)}
-            else:
+            if not procfs.running(other.supervisor_pid):
                 del self._manifest_versions[run_id]  # read it again, to learn when it died
+                continue
+            other.pids = procfs.descendants(other.supervisor_pid)
+            if os.getpid() in other.pids:  # this run is part of that one, and so no rival
+                del self.others[run_id]
+            else:
+                self.open_elsewhere |= {p: f.st_ino for p, f in open_for_writing(other.pids)}
 
     def is_in_output(self, path: str) -> bool:
         """Whether the file is in this run's output folder, and so is its own in any case."""
@@ -111,18 +117,23 @@ class Ownership:
         """Whose file this is. `writer` is whoever the caller has seen writing it, if anyone."""
         if self.is_in_output(path):
             return "run"
-        if writer:
-            return writer
-        nearby = [
+        return writer or self.owner_by_place(path, self.rivals(path, written_ns))
+
+    def rivals(self, path: str, written_ns: int) -> list[RunPlaces]:
+        """The places of each other run that was live at that time, and may write to `path`."""
+        return [
             other.places
             for other in self.others.values()
             if any(start <= written_ns <= end for start, end in other.spans_ns)
             and (within(path, other.places.cwd) or self._closeness(path, other.places))
         ]
-        if not nearby:
+
+    def owner_by_place(self, path: str, rivals: list[RunPlaces]) -> Owner:
+        """The run whose places explain the path best; this one, if it has no rival."""
+        if not rivals:
             return "run"
         ours = self._closeness(path, self._places)
-        theirs = max(self._closeness(path, places) for places in nearby)
+        theirs = max(self._closeness(path, places) for places in rivals)
         return "run" if ours > theirs else "other" if theirs > ours else "unknown"
 
     def _read_other(self, run: RunFolder) -> OtherRun | None:
@@ -141,8 +152,24 @@ class Ownership:
         if spans_ns[-1][1] < self._since_ns:
             return None
         outline.cwd = os.path.realpath(outline.cwd)
-        places = RunPlaces(outline.cwd, set(self._named_by(run, outline)))
+        saved = (c.path for c in outline.checkpoints if shows_series(c.owner, c.evidence))
+        series = {series_of(str(run.resolve(path))) for path in saved}
+        places = RunPlaces(outline.cwd, set(self._named_by(run, outline)), series)
         return OtherRun(places, spans_ns, supervisor_pid(last) if live == "alive" else None)
+
+
+def series_of(path: str) -> str:
+    """What the paths of successive saves share: out/ckpt_100.pt and out/ckpt_200.pt have one.
+
+    Only the last two parts lose their numbers, as in step_100/model.pt.
+    """
+    above, *last = path.rsplit("/", 2)
+    return "/".join([above, *(re.sub(r"[0-9]+", "0", part) for part in last)])
+
+
+def shows_series(owner: str, evidence: str | None) -> bool:
+    """Whether a recorded checkpoint is evidence that the next of its series is the same run's."""
+    return owner == "run" and evidence != "guess"
 
 
 def supervisor_pid(attempt: Attempt) -> int | None:

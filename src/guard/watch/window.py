@@ -3,14 +3,14 @@
 from guard.core import clock
 
 _SECOND_NS = 10**9
-_TICK_NS = 10**7  # the kernel dates files by a clock that lags by up to one tick
+TICK_NS = 10**7  # the kernel dates files by a clock that lags by up to one tick
 
 
 class AttemptWindow:
     """The time from an attempt's start to its end, `until`, which is None while it is live."""
 
     def __init__(self, started_at: str, until: str | None) -> None:
-        self._started_ns = self.since_ns = clock.epoch_ns(started_at) - _TICK_NS
+        self._started_ns = self.since_ns = clock.epoch_ns(started_at) - TICK_NS
         self._until_ns = clock.epoch_ns(until) + 10**6 if until else None
         self._last_reading: tuple[int, int] | None = None
 
@@ -19,10 +19,10 @@ class AttemptWindow:
         # With no earlier reading, allow for the moments before the tracker started.
         elapsed_ns = steady_ns - self._last_reading[1] if self._last_reading else _SECOND_NS
         expected_ns = (
-            self._last_reading[0] + elapsed_ns - _TICK_NS if self._last_reading else self.since_ns
+            self._last_reading[0] + elapsed_ns - TICK_NS if self._last_reading else self.since_ns
         )
         self._last_reading = (wall_ns, steady_ns)
-        earliest_ns = wall_ns - elapsed_ns - _TICK_NS
+        earliest_ns = wall_ns - elapsed_ns - TICK_NS
         if wall_ns >= expected_ns or earliest_ns >= self.since_ns or self._until_ns:
             return False
         self.since_ns = earliest_ns

@@ -1,0 +1,141 @@
+"""What the kernel shows of who wrote a file: who had it open, and how many bytes a tree wrote.
+
+Linux tells an unprivileged watcher that a file was written, but not by whom. A large file stays
+open long enough for a poll of /proc/PID/fd to see it. A small one is written between two polls, so
+its size is compared with what /proc/PID/io counted between them. Times are of the wall clock.
+"""
+
+import math
+import time
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
+
+from guard.core import procfs
+from guard.core.units import KIB
+from guard.watch.open_files import open_for_writing
+from guard.watch.window import TICK_NS
+
+# What a tree wrote while a file was written: about the file's size, enough, or far too little.
+Fit = Literal["exact", "enough", "short"]
+
+_MAX_POLLS = 1024
+_MAX_FILES = 4096
+_LOGS_BYTES = 64 * KIB  # the pages that logs and metadata may dirty beside a save
+
+
+class _Written(NamedTuple):
+    by_calls: int  # `wchar`: also counts pipes and terminals, but not mapped files
+    to_disk: int  # `write_bytes`: whole pages of files alone, but not on tmpfs
+
+
+class _Poll(NamedTuple):
+    began_ns: int
+    ended_ns: int
+    before: _Written
+    after: _Written
+
+
+class OpenHistory:
+    """When some processes had each file open for writing, by inode, which a rename keeps."""
+
+    def __init__(self) -> None:
+        self._open: set[int] = set()
+        self._closed_by_ns: dict[int, int] = {}
+
+    def update(self, inodes: Iterable[int], now_ns: int) -> None:
+        """Note which files are open now."""
+        was_open, self._open = self._open, set(inodes)
+        for inode in was_open - self._open:
+            self._closed_by_ns.pop(inode, None)
+            self._closed_by_ns[inode] = now_ns
+        while len(self._closed_by_ns) > _MAX_FILES:
+            del self._closed_by_ns[next(iter(self._closed_by_ns))]
+
+    def had_open(self, inode: int, modified_ns: int) -> bool:
+        """Whether they had the file open, and it has not been written since they closed it."""
+        return inode in self._open or modified_ns <= self._closed_by_ns.get(inode, 0)
+
+
+class TreeWrites:
+    """Polls of what a run's tree writes.
+
+    Bytes are counted only given `keeper_pid`, as the counts of exited processes pass to the keeper.
+    """
+
+    def __init__(self, pids: Callable[[], list[int]], keeper_pid: int | None) -> None:
+        self._pids, self._keeper_pid = pids, keeper_pid
+        self._polls = deque([_Poll(0, 0, _Written(0, 0), _Written(0, 0))], maxlen=_MAX_POLLS)
+        self._files: dict[int, tuple[int, int]] = {}  # modification time and size, by inode
+        self._began_ns: dict[int, int] = {}  # by inode, of the files that are still being saved
+        self.open_history = OpenHistory()
+        self.ended_ns = math.inf  # when the tree was first seen to be gone
+
+    def poll(self) -> tuple[list[int], list[str]]:
+        """The tree's processes, and the files that they have open for writing."""
+        began_ns, pids = time.time_ns(), self._pids()
+        before = self._count(pids)
+        files = dict(open_for_writing(pids))
+        after = self._count(pids)
+        # A process that was reaped meanwhile has been counted twice, or not at all.
+        is_counted = before and after and self._pids() == pids
+        ended_ns = time.time_ns()
+        self.open_history.update((file.st_ino for file in files.values()), ended_ns)
+        if before and after and is_counted:
+            if not pids:  # nothing more can be written, so no tick need be waited out
+                self.ended_ns, began_ns = min(self.ended_ns, ended_ns), began_ns + TICK_NS
+            self._polls.append(_Poll(began_ns, ended_ns, before, after))
+        return pids, list(files)
+
+    def note_file(self, inode: int, modified_ns: int, size_bytes: int) -> None:
+        """Note a checkpoint's file, whoever wrote it. Call this each time that it has changed."""
+        self._began_ns.setdefault(inode, modified_ns)
+        self._files.pop(inode, None)
+        self._files[inode] = modified_ns, size_bytes
+        if len(self._files) > _MAX_FILES:
+            self.end_save(oldest := next(iter(self._files)))
+            del self._files[oldest]
+
+    def end_save(self, inode: int) -> None:
+        """The next write to this file begins another save."""
+        self._began_ns.pop(inode, None)
+
+    def fit(self, inode: int, modified_ns: int, size_bytes: int) -> Fit | None:
+        """How the bytes that the tree wrote fit a noted file. None if they were not counted."""
+        first_ns = min(self._began_ns.get(inode, modified_ns), modified_ns)
+        first = bisect_left(self._polls, first_ns, key=lambda poll: poll.ended_ns) - 1
+        last = bisect_left(self._polls, modified_ns + TICK_NS, key=lambda poll: poll.began_ns)
+        if first < 0 or last == len(self._polls):
+            return None
+        start, end = self._polls[first], self._polls[last]
+        by_calls, to_disk = (b - a for a, b in zip(start.before, end.after, strict=True))
+        if max(by_calls, to_disk) < size_bytes / 2:
+            return "short"
+        # Files written between the same polls can only be judged together.
+        from_ns = start.began_ns - TICK_NS
+        total = sum(size for at_ns, size in self._files.values() if from_ns < at_ns <= end.ended_ns)
+        is_exact = by_calls <= 1.1 * total or total <= to_disk <= 2 * total + _LOGS_BYTES
+        return "exact" if 0 < total <= by_calls and is_exact else "enough"
+
+    def _count(self, pids: list[int]) -> _Written | None:
+        """All that the tree has ever written, or None if some of it cannot be read."""
+        if self._keeper_pid is None:
+            return None
+        keeper = f"/proc/{self._keeper_pid}"
+        whole = _read_counts([keeper])
+        own = _read_counts(f"{keeper}/task/{tid}" for tid in procfs.threads(self._keeper_pid))
+        live = _read_counts(f"/proc/{pid}" for pid in pids)
+        if not (whole and own and live) or whole != _read_counts([keeper]):
+            return None
+        return _Written(*(a + b - c for a, b, c in zip(live, whole, own, strict=True)))
+
+
+def _read_counts(proc_folders: Iterable[str]) -> _Written | None:
+    by_calls = to_disk = 0
+    for folder in proc_folders:
+        counts = procfs.fields(procfs.read(f"{folder}/io"))
+        if "write_bytes" not in counts:
+            return None
+        by_calls, to_disk = by_calls + counts["wchar"], to_disk + counts["write_bytes"]
+    return _Written(by_calls, to_disk)
