@@ -1,7 +1,7 @@
 """Checkpoint file formats: whether a file is whole, and where its tensors are.
 
-Other packages call `inspect` and `values`, which look up a file's format in `registry`. Each
-remaining module reads one format, using the types in `base`. None unpickles or imports torch.
+Other packages call `inspect`, `samples` and `values`, which look up a file's format in `registry`.
+Each remaining module reads one format, using the types in `base`. None unpickles or imports torch.
 
 To add a format:
 

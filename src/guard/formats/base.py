@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 # These limits bound the time and memory spent on one file. A file over any of them is unchecked.
 MAX_HEADER_BYTES = 16 * 1024 * 1024  # JSON, or a zip's directory: some 100,000 tensors
@@ -83,6 +83,12 @@ class Tensor:
     def item_bytes(self) -> int:
         return ITEM_BYTES.get(self.dtype, 1)
 
+    @property
+    def end_bytes(self) -> int:
+        """Where in the storage its last element ends, if it has any."""
+        reach = sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return (self.storage_offset + reach + 1) * self.item_bytes
+
 
 @dataclass
 class Contents:
@@ -138,6 +144,16 @@ class ByteRange:
 
     def head(self, size_bytes: int) -> bytes:
         return self.read(0, min(size_bytes, self.size_bytes))
+
+
+class Array(NamedTuple):
+    """Numbers that can be read from a file. Unlike a Tensor, the store does not look for these."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    data: ByteRange
+    deflated_at: int | None = None  # if `data` is compressed, where they start once it is inflated
 
 
 def find_step(top: Mapping[object, object]) -> int | None:

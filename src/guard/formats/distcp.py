@@ -115,18 +115,25 @@ def check_shard(path: Path, source: ByteRange) -> Contents:
     is_zip = source.size_bytes > 0 and MAGIC.startswith(source.head(4))
     has_tensors = is_zip and check_zip(source).has_tensors
     try:
-        metadata = _metadata_of(path)
-        stat = metadata.stat()
-        sizes = _shard_sizes(metadata, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
+        sizes = _file_sizes(_items_by_file(path).get(path.name, []))
     except (FileNotFoundError, Torn):
         raise Unchecked("there is no whole .metadata beside it to give its length") from None
     source.require(sizes.get(path.name, 0))
     return Contents("distcp", has_tensors=has_tensors)
 
 
-@lru_cache(maxsize=1)  # a folder's shards are inspected one after another
-def _shard_sizes(metadata: Path, identity: tuple[int, ...]) -> dict[str, int]:
-    return _file_sizes(_read_items(metadata))
+def _items_by_file(shard: Path) -> dict[str, list[_Item]]:
+    metadata = _metadata_of(shard)
+    stat = metadata.stat()
+    return _read_by_file(metadata, (stat.st_ino, stat.st_size, stat.st_ctime_ns))
+
+
+@lru_cache(maxsize=1)  # a folder's shards are read one after another
+def _read_by_file(metadata: Path, identity: tuple[int, ...]) -> dict[str, list[_Item]]:
+    by_file: dict[str, list[_Item]] = {}
+    for item in _read_items(metadata):
+        by_file.setdefault(item.file, []).append(item)
+    return by_file
 
 
 def _parse_item(index: object, storage_info: object, kinds: dict[object, object]) -> _Item:
@@ -159,6 +166,15 @@ def _read_value(folder: Path, item: _Item) -> object:
             return read_pickle(member.data).root if member else None
         except (Torn, Unchecked):
             return None  # an extension may have compressed or encrypted it
+
+
+def items_of_shard(path: Path, source: ByteRange) -> list[tuple[str, ByteRange]]:
+    """The name and place of each tensor in a .distcp file. Empty if nothing indexes the file."""
+    try:
+        items = _items_by_file(path).get(path.name, [])
+    except FileNotFoundError:
+        return []
+    return [(i.name, source.part(i.offset, i.size_bytes)) for i in items if i.is_tensor]
 
 
 def read_item_names(metadata: BinaryIO) -> dict[str, dict[int, str]]:

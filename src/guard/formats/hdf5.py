@@ -1,4 +1,4 @@
-"""HDF5, as Keras writes it. Only the superblock is checked, and no tensors are located."""
+"""HDF5, as Keras writes it. Only the superblock is checked."""
 
 from guard.formats.base import ByteRange, Contents, Torn, Unchecked
 

@@ -202,11 +202,9 @@ def _tensor(name: str, value: object, storage_ranges: dict[str, ByteRange]) -> T
 
 
 def _fits_storage(tensor: Tensor) -> bool:
-    reach = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.strides, strict=True))
-    end_bytes = (tensor.storage_offset + reach + 1) * tensor.item_bytes
     packed = tensor.dtype == "uint8"  # may be a quantized type with several values per byte
     return tensor.storage_offset >= 0 and (
-        packed or 0 in tensor.shape or end_bytes <= tensor.size_bytes
+        packed or 0 in tensor.shape or tensor.end_bytes <= tensor.size_bytes
     )
 
 

@@ -79,6 +79,11 @@ class RunFolder:
         return self.path / "checkpoints.jsonl"
 
     @property
+    def finite_tensors_file(self) -> Path:
+        """Which weights have been finite in a save, so that a later one shows if they turn NaN."""
+        return self.path / "finite.jsonl"
+
+    @property
     def metrics_file(self) -> Path:
         return self.path / "metrics.jsonl"
 
