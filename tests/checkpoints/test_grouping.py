@@ -3,8 +3,10 @@ import os
 import pytest
 
 from guard.checkpoints.grouping import CheckpointKey, Grouping
+from guard.checkpoints.health import HealthCheck
 from guard.checkpoints.validate import check
 from guard.runs.records import Search
+from guard.runs.run import RunFolder
 
 from support.checkpoint_files import write_torch
 
@@ -14,7 +16,9 @@ ZERO = "bf16_zero_pp_rank_{}_mp_rank_0{}_optim_states.pt"
 def validated(folder, world_size, began_ns=0, group=()):
     grouping = Grouping(Search(group=list(group)))
     key = grouping.key_of_file(str(min(folder.iterdir()))) if group else CheckpointKey(str(folder))
-    return check(key, grouping.stat(key), began_ns, world_size)
+    return check(
+        key, grouping.stat(key), began_ns, HealthCheck(RunFolder(folder.parent)), world_size
+    )
 
 
 @pytest.mark.parametrize(

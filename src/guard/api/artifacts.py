@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from guard.checkpoints import validate
 from guard.checkpoints.grouping import CheckpointKey, DiskState, Grouping
+from guard.checkpoints.health import HealthCheck
 from guard.core import jsonio
 from guard.core.clock import stamp_of_ns
 from guard.core.errors import GuardError
@@ -22,6 +23,7 @@ from guard.watch.walk import SkipList, Walk
 class ArtifactLedger:
     def __init__(self, run: RunFolder) -> None:
         self._run = run
+        self._health = HealthCheck(run)
         self._versions: dict[int, Checkpoint] = {}  # by number
         self._present: dict[CheckpointKey, tuple[int, int]] = {}  # number and signature
 
@@ -56,7 +58,7 @@ class ArtifactLedger:
             known = self._versions[number]
             return known if step is None else self._record(replace(known, step=step))
         sha256, files = _digest(key, on_disk)
-        validation = validate.check(key, on_disk, began_ns=0)
+        validation = validate.check(key, on_disk, began_ns=0, health=self._health)
         if number:
             self._record_gone(key)
         checkpoint = Checkpoint(
@@ -68,6 +70,7 @@ class ArtifactLedger:
             size_bytes=on_disk.size_bytes,
             sha256=sha256,
             state=validation.state,
+            finite=validation.finite,
             problem=validation.problem,
             written_at=stamp_of_ns(on_disk.modified_ns),
             files=files,

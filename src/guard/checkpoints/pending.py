@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from guard.checkpoints import names, steps, validate
 from guard.checkpoints.grouping import CheckpointKey, DiskState, FileStamp, Grouping
+from guard.checkpoints.health import HealthCheck
 from guard.checkpoints.ledger import NO_SIGNATURE, LedgerWriter, SizeAndTime
 from guard.checkpoints.owners import CheckpointOwners
 from guard.checkpoints.steps import Position
@@ -104,6 +105,7 @@ class PendingSaves:
         self._ledger = ledger
         self._owners = owners
         self._reader = reader
+        self._health = HealthCheck(run)
         self._notify = notify
         self._on_own_save = on_own_save
         self._dismissed: set[int] = set()  # signatures
@@ -306,7 +308,13 @@ class PendingSaves:
             began_ns = self._began_ns(save)
             accept_torn = final or save.torn or save.foreign
             self._reader.submit(
-                ReadTask(key=key, on_disk=on_disk, began_ns=began_ns, even_if_torn=accept_torn)
+                ReadTask(
+                    key=key,
+                    on_disk=on_disk,
+                    began_ns=began_ns,
+                    even_if_torn=accept_torn,
+                    health=self._health,
+                )
             )
             save.reading = True
 

@@ -23,6 +23,7 @@ from guard.checkpoints.grouping import (
     rank_files,
     shared_step,
 )
+from guard.checkpoints.health import HealthCheck
 from guard.checkpoints.steps import Position
 from guard.command.frameworks import SAVE_LAYOUTS, SaveLayout, matching_names, save_layout_of
 from guard.core.hashing import Changed, hash_files
@@ -82,9 +83,13 @@ def why_unfinished(
 
 
 def check(
-    key: CheckpointKey, on_disk: DiskState, began_ns: int, world_size: int | None = None
+    key: CheckpointKey,
+    on_disk: DiskState,
+    began_ns: int,
+    health: HealthCheck,
+    world_size: int | None = None,
 ) -> Validation:
-    """Whether the checkpoint is intact, and its step, epoch and role. Raises OSError."""
+    """Whether the checkpoint is intact and finite, and its step, epoch and role. Raises OSError."""
     paths = {name: key.file_path(name) for name in sorted(on_disk.files)}
     found = _inspect(key, on_disk)
     in_state_file, problem = _read_state_file(key, on_disk)
@@ -118,6 +123,8 @@ def check(
         path.lower().endswith(_ALWAYS_WEIGHTS) for path in paths.values()
     ):
         validation.role = "weights"
+    if validation.state != "torn" and validation.role != "artifact":
+        validation.finite, validation.problem = health.check(paths.values(), on_disk.saved_ns)
     return validation
 
 
@@ -211,6 +218,7 @@ class ReadTask(Struct, kw_only=True):
     on_disk: DiskState
     began_ns: int  # files older than this are left from an earlier save
     even_if_torn: bool  # otherwise a torn one is not hashed, since its writer may go on
+    health: HealthCheck
     # The outcome:
     validation: Validation | None = None
     sha256: str | None = None
@@ -269,7 +277,7 @@ class CheckpointReader:
     def _read(self, task: ReadTask) -> None:
         key, on_disk = task.key, task.on_disk
         try:
-            validation = check(key, on_disk, task.began_ns, self._grouping.world_size)
+            validation = check(key, on_disk, task.began_ns, task.health, self._grouping.world_size)
             self._raise_if_changed(task)
             task.validation = validation
             if validation.state != "torn" or task.even_if_torn:
