@@ -10,6 +10,7 @@ import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from guard.core import procfs
@@ -105,18 +106,25 @@ class TreeWrites:
         """How the bytes that the tree wrote fit a noted file. None if they were not counted."""
         first_ns = min(self._began_ns.get(inode, modified_ns), modified_ns)
         first = bisect_left(self._polls, first_ns, key=lambda poll: poll.ended_ns) - 1
-        last = bisect_left(self._polls, modified_ns + TICK_NS, key=lambda poll: poll.began_ns)
-        if first < 0 or last == len(self._polls):
+        if first < 0:
             return None
-        start, end = self._polls[first], self._polls[last]
-        by_calls, to_disk = (b - a for a, b in zip(start.before, end.after, strict=True))
-        if max(by_calls, to_disk) < size_bytes / 2:
-            return "short"
-        # Files written between the same polls can only be judged together.
+        start = self._polls[first]
+        earliest = bisect_left(self._polls, modified_ns, key=lambda poll: poll.ended_ns)
+        for end in islice(self._polls, earliest, None):
+            written = _Written(*(b - a for a, b in zip(start.before, end.after, strict=True)))
+            if self._is_exact(written, start, end):
+                return "exact"
+            if end.began_ns >= modified_ns + TICK_NS:  # only now must the write have been counted
+                return "short" if max(written) < size_bytes / 2 else "enough"
+        return None
+
+    def _is_exact(self, written: _Written, start: _Poll, end: _Poll) -> bool:
+        """Whether the count matches all the files of that time, which it cannot tell apart."""
         from_ns = start.began_ns - TICK_NS
         total = sum(size for at_ns, size in self._files.values() if from_ns < at_ns <= end.ended_ns)
-        is_exact = by_calls <= 1.1 * total or total <= to_disk <= 2 * total + _LOGS_BYTES
-        return "exact" if 0 < total <= by_calls and is_exact else "enough"
+        return 0 < total <= written.by_calls and (
+            written.by_calls <= 1.1 * total or total <= written.to_disk <= 2 * total + _LOGS_BYTES
+        )
 
     def _count(self, pids: list[int]) -> _Written | None:
         """All that the tree has ever written, or None if some of it cannot be read."""
