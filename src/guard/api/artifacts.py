@@ -72,6 +72,7 @@ class ArtifactLedger:
             state=validation.state,
             finite=validation.finite,
             problem=validation.problem,
+            evidence="api",
             written_at=stamp_of_ns(on_disk.modified_ns),
             files=files,
         )
