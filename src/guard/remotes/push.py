@@ -39,6 +39,7 @@ from guard.remotes.history import DivergedError, are_different_runs, compare, co
 from guard.remotes.remote import Head, RaceError, Remote
 from guard.remotes.transport import RemoteError
 from guard.runs.checkpoints import file_hashes, recorded_checkpoints
+from guard.runs.good import is_healthy
 from guard.runs.records import LIVE_STATES, Checkpoint
 from guard.runs.run import RunFolder
 from guard.store import ChangedError, StoreError
@@ -387,7 +388,8 @@ def _essential(checkpoints: dict[int, Checkpoint]) -> list[int]:
     If there are none, the newest one whose format guard cannot check.
     """
     numbers = [*plan_holds([*checkpoints.values()], "auto", checkpoints, ended=False)]
-    return numbers or [n for n, c in checkpoints.items() if c.state == "unchecked"][-1:]
+    unchecked = [n for n, c in checkpoints.items() if c.state == "unchecked" and is_healthy(c)]
+    return numbers or unchecked[-1:]
 
 
 def _is_current(

@@ -169,7 +169,7 @@ class Options:
         "NAME", "Stopping", "What asks a trainer to end.", _signal_name, "TERM")
     grace: float = _option("TIME", "Stopping",
         "How long it then has, or longer while a save grows.", parse_duration, "60s")
-    stop_on_nan: bool = _switch("Stopping", "Stop when a loss is NaN or infinite.")
+    stop_on_nan: bool = _switch("Stopping", "Stop when a loss or saved weights turn NaN.")
     keep: Keep = _option("N|all|none", "Checkpoints",
         "Keep the newest versions in the store for good; auto holds only a safety copy.",
         _versions, "auto")

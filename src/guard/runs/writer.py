@@ -13,6 +13,7 @@ from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError
 from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints, write_sums
 from guard.runs.markers import recorded_seed
+from guard.runs.pick import rank
 from guard.runs.records import Attempt, Checkpoint, Event, Manifest, Reason, State, Status
 from guard.runs.run import RunFolder, take_lock
 
@@ -172,6 +173,18 @@ def final_status(manifest: Manifest, result: AttemptResult) -> Status:
         time=result.ended_at,
         elapsed_s=round(result.duration_s, 1),
         paused_s=result.paused_s,
-        checkpoint=replace(manifest.checkpoints[-1], files=None) if manifest.checkpoints else None,
+        checkpoint=newest_checkpoint(manifest),
+        protected_checkpoint=protected_checkpoint(manifest),
         metrics=manifest.metrics,
     )
+
+
+def newest_checkpoint(manifest: Manifest) -> Checkpoint | None:
+    """The status's `checkpoint`, which need not be good."""
+    return replace(manifest.checkpoints[-1], files=None) if manifest.checkpoints else None
+
+
+def protected_checkpoint(manifest: Manifest) -> Checkpoint | None:
+    """The status's `protected_checkpoint`: what RUN@last would be if only the store were left."""
+    ranked = rank(manifest.checkpoints, manifest.attempts, "last", lambda c: c.stored)
+    return replace(ranked[0], files=None) if ranked else None

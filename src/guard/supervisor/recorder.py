@@ -17,6 +17,7 @@ from guard.core.units import MIB
 from guard.policy.readings import Readings
 from guard.runs.checkpoints import artifact_hashes
 from guard.runs.messages import WarningMessage
+from guard.runs.pick import last_good
 from guard.runs.records import (
     Checkpoint,
     Event,
@@ -36,6 +37,8 @@ from guard.runs.writer import (
     final_manifest,
     final_status,
     new_event,
+    newest_checkpoint,
+    protected_checkpoint,
 )
 from guard.supervisor.console import Console
 from guard.supervisor.isolation import ErrorBoundary
@@ -303,12 +306,18 @@ class LiveRecord:
 
     @_isolated
     def add_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """List a checkpoint, in place of any with its number. A live run lists only the newest."""
+        """List a checkpoint, in place of any with its number.
+
+        A live run lists only the newest, and its last good one however many came after that.
+        """
         by_number = {c.number: c for c in self.manifest.checkpoints}
         before = by_number.get(checkpoint.number)
         stored = before is not None and before.stored and before.sha256 == checkpoint.sha256
         by_number[checkpoint.number] = replace(checkpoint, stored=stored)
-        listed = [by_number[number] for number in sorted(by_number)[-_LISTED_CHECKPOINTS:]]
+        known = [by_number[number] for number in sorted(by_number)]
+        older, listed = known[:-_LISTED_CHECKPOINTS], known[-_LISTED_CHECKPOINTS:]
+        if older and (good := last_good(known, self.manifest.attempts)) in older:
+            listed.insert(0, good)
         self.update(checkpoints=listed, artifact_hashes=artifact_hashes(listed))
 
     @_isolated
@@ -372,7 +381,6 @@ class LiveRecord:
 
     def _status(self) -> Status:
         manifest, readings, now = self.manifest, self._readings, _as_peaks(self._readings)
-        stored = [c for c in manifest.checkpoints if c.stored]
         return Status(
             run_id=manifest.run_id,
             attempt=self.attempt,
@@ -387,15 +395,11 @@ class LiveRecord:
             cpu_percent=now.cpu_percent,
             disk_free_bytes=min((disk.free_bytes for disk in readings.disks), default=None),
             gpus=readings.gpus,
-            checkpoint=_newest(manifest.checkpoints),
-            protected_checkpoint=_newest(stored),
+            checkpoint=newest_checkpoint(manifest),
+            protected_checkpoint=protected_checkpoint(manifest),
             metrics=manifest.metrics,
             peaks=self._recent_peaks,
         )
-
-
-def _newest(checkpoints: list[Checkpoint]) -> Checkpoint | None:
-    return replace(checkpoints[-1], files=None) if checkpoints else None
 
 
 def _as_peaks(readings: Readings) -> Peaks:

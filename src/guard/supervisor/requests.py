@@ -4,6 +4,7 @@ from typing import assert_never
 
 from guard.core import clock
 from guard.process.tree import has_several_ranks
+from guard.runs.good import is_guess, is_healthy, is_own
 from guard.runs.records import Checkpoint, Reason
 from guard.supervisor.messages import STOPPING, Action, ControlRequest, Reply
 from guard.supervisor.parking import PARKED_BY_HAND, PARKED_BY_QUEUE
@@ -28,11 +29,18 @@ class RequestHandler:
     def on_good_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Stop the run, if `guard stop --after-checkpoint` was waiting for this."""
         since = self._stop_after_checkpoint_since
-        if not since or checkpoint.written_at < since:
+        if not since or checkpoint.written_at < since or not is_own(checkpoint):
+            return
+        if not is_healthy(checkpoint):
+            message = "the save that guard stop --after-checkpoint waited for has NaN weights."
+            self._record.warn("stop_waits", f"{message} It waits on for a good one.")
+            return
+        own = [c for c in self._record.manifest.checkpoints if is_own(c)]
+        if is_guess(checkpoint) and not all(map(is_guess, own)):
             return
         # Weights alone, such as best.pt, do not save a run that has resume points.
-        resumable = any(c.role == "resume" for c in self._record.manifest.checkpoints)
-        if checkpoint.owner == "run" and (checkpoint.role == "resume" or not resumable):
+        resumable = any(c.role == "resume" for c in own)
+        if checkpoint.role == "resume" or not resumable:
             reason = Reason("user", "guard stop --after-checkpoint was run")
             self._state.begin_stop(StopCause("interrupted", reason))
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 from guard.core.hashing import Changed, hash_files
 from guard.core.progress import Meter, OnProgress
 from guard.runs.checkpoints import file_hashes
+from guard.runs.good import is_healthy
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
 from guard.store import DamagedError, NotStoredError
@@ -28,6 +29,7 @@ class FileCheck(Struct, kw_only=True):
     sha256: str | None = None
     problem: str | None = None  # why it could not be hashed
     torn: bool = False  # part of a checkpoint that was already torn when it was recorded
+    nan_weights: bool = False  # part of one whose weights had turned NaN
     artifact: bool = True  # false for what guard wrote: the recorded diff and the package list
 
 
@@ -36,7 +38,9 @@ def check_run_files(run: RunFolder, manifest: Manifest, on_progress: OnProgress)
     label = f"Verifying {run.id}"
     checks = check_files(run.path, _recorded_hashes(manifest), label, on_progress)
     torn = {p for c in manifest.checkpoints if c.state == "torn" for p in file_hashes(c).items()}
+    nan = {p for c in manifest.checkpoints if not is_healthy(c) for p in file_hashes(c).items()}
     for check in checks:
+        check.nan_weights = (check.path, check.expected_sha256) in nan
         check.torn = (check.path, check.expected_sha256) in torn
         check.artifact = check.path in manifest.artifact_hashes
     return [*checks, *_check_stored(run, manifest, label, on_progress)]

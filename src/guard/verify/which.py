@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from guard.core.progress import OnProgress
 from guard.runs.checkpoints import file_hashes, recorded_checkpoints
+from guard.runs.good import is_guess, is_own
 from guard.runs.lookup import all_runs
 from guard.runs.records import Checkpoint, CheckpointState
 from guard.runs.run import RecordError, RunFolder
@@ -22,10 +23,13 @@ class FileOrigin(Struct, kw_only=True):
 
     run_id: str
     step: int | None = None
+    epoch: int | None = None
     path: str  # where the run wrote it
     state: CheckpointState | None = None
+    finite: bool | None = None
     written_at: str | None = None
     owner_known: bool = True
+    owner_guessed: bool = False
 
 
 class OriginSearch(NamedTuple):
@@ -74,8 +78,11 @@ def _origin(run: RunFolder, checkpoint: Checkpoint, path: str) -> FileOrigin:
     return FileOrigin(
         run_id=run.id,
         step=checkpoint.step,
+        epoch=checkpoint.epoch,
         path=os.fspath(run.resolve(path)),
         state=checkpoint.state,
+        finite=checkpoint.finite,
         written_at=checkpoint.written_at,
-        owner_known=checkpoint.owner == "run",
+        owner_known=is_own(checkpoint),
+        owner_guessed=is_guess(checkpoint),
     )

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from guard.core.jsonio import to_plain
 from guard.core.units import format_duration
 from guard.runs.lookup import all_runs, start_order
+from guard.runs.nan_weights import newest_if_nan
 from guard.runs.records import LIVE_STATES, Metrics, Parent, Reason, State
 from guard.runs.run import RecordError, RunFolder
 from guard.views import wording
@@ -39,6 +41,7 @@ class RunSummary(Struct, kw_only=True):
     git_dirty: bool | None = None
     metrics: Metrics = {}
     parent: Parent | None = None
+    nan_weights: bool = False  # in its newest save
 
 
 class UnreadableRun(Struct, kw_only=True):
@@ -67,6 +70,7 @@ def _summary(run: RunFolder) -> RunSummary | UnreadableRun:
         summary = run.read_manifest_as(RunSummary)
         check_time(run, summary.started_at)
         summary.run_id = run.id  # a copied or renamed folder is listed under its new name
+        summary.nan_weights = _ends_in_nan(run)
         if summary.state not in LIVE_STATES:
             return summary
         view = view_run(run)
@@ -82,6 +86,14 @@ def _summary(run: RunFolder) -> RunSummary | UnreadableRun:
         duration_s=view.status.elapsed_s or None,
         metrics=view.status.metrics,
     )
+
+
+def _ends_in_nan(run: RunFolder) -> bool:
+    with suppress(OSError):
+        # Parsing every run's checkpoints would take seconds among thousands of runs.
+        if b'"finite": false' in run.manifest_file.read_bytes():
+            return newest_if_nan(run.read_manifest().checkpoints) is not None
+    return False
 
 
 def _tree_rows(runs: list[RunSummary | UnreadableRun]) -> list[_TreeRow]:
@@ -156,6 +168,8 @@ def _row(run: RunSummary | UnreadableRun) -> list[Cell]:
 def _state(run: RunSummary) -> Cell:
     if run.stale:
         return wording.state_cell("stale")
+    if run.reason is None and run.nan_weights:
+        return Cell(f"{run.state}: {wording.NAN_WEIGHTS}", "yellow")
     if run.reason is None or run.state in ("interrupted", "lost"):  # the state says it all
         return wording.state_cell(run.state)
     if run.reason.kind == "exit" and run.exit_code is not None:

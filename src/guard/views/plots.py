@@ -21,6 +21,7 @@ from guard.core.units import GIB, MIB
 from guard.metrics.names import is_loss
 from guard.policy.gpu import temperatures
 from guard.policy.limits import vram_limit_bytes
+from guard.runs.good import is_healthy
 from guard.views.text import clipped
 from guard.views.timeline import Curve, ReportedRun
 from guard.views.wording import leading_metric
@@ -231,16 +232,17 @@ def _mark_checkpoints(axes: Axes, run: ReportedRun, unit_s: float) -> None:
     for checkpoint in run.checkpoints:
         with suppress(ValueError):
             at_s = clock.epoch_s(checkpoint.written_at) - timeline.start_s
-            times[checkpoint.state == "torn"].append(min(max(at_s, 0), timeline.end_s))
-    for is_torn, marks in times.items():
+            is_bad = checkpoint.state == "torn" or not is_healthy(checkpoint)
+            times[is_bad].append(min(max(at_s, 0), timeline.end_s))
+    for is_bad, marks in times.items():
         if x := [at_s / unit_s for at_s in _one_per_bin(marks, timeline.end_s)]:
             axes.plot(
-                *(x, [0.97] * len(x), "x" if is_torn else "v"),
-                color=_RED if is_torn else _GREEN,
+                *(x, [0.97] * len(x), "x" if is_bad else "v"),
+                color=_RED if is_bad else _GREEN,
                 markersize=4.5,
                 transform=axes.get_xaxis_transform(),
                 clip_on=False,
-                gid="torn" if is_torn else "checkpoints",
+                gid="torn" if is_bad else "checkpoints",
             )
 
 

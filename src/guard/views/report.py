@@ -11,6 +11,7 @@ from typing import Any
 from guard.core import __version__, clock
 from guard.core.text import plural, printable
 from guard.core.units import format_duration
+from guard.runs.good import is_healthy
 from guard.views import plots, wording
 from guard.views.text import clipped
 from guard.views.timeline import ReportedRun
@@ -23,7 +24,8 @@ _MAX_TEXT_LENGTH = 1000
 _LEGEND = (
     '<p class="key"><span><i class="pause"></i>paused</span>'
     '<span><i class="gap"></i>no record</span><span><i class="limit"></i>limit</span>'
-    '<span><b class="saved">▼</b> checkpoint</span><span><b class="torn">×</b> torn</span>'
+    '<span><b class="saved">▼</b> checkpoint</span>'
+    '<span><b class="torn">×</b> torn or NaN</span>'
     '<span><i class="range"></i>lowest to highest reading</span></p>'
 )
 _ENERGY_NOTE = (
@@ -220,7 +222,9 @@ def _paused(run: ReportedRun) -> str | None:
 
 def _checkpoint_count(run: ReportedRun) -> str:
     torn = sum(checkpoint.state == "torn" for checkpoint in run.checkpoints)
-    return f"{len(run.checkpoints):,}" + (f", {torn} torn" if torn else "")
+    nan = sum(not is_healthy(checkpoint) for checkpoint in run.checkpoints)
+    faults = [f"{torn} torn" if torn else "", f"{nan} with {wording.NAN_WEIGHTS}" if nan else ""]
+    return ", ".join(filter(None, [f"{len(run.checkpoints):,}", *faults]))
 
 
 def _energy(kwh: float | None) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from guard.core import clock, jsonio
 from guard.core.units import format_duration
+from guard.runs.good import is_healthy
 from guard.runs.pick import last_good
 from guard.runs.records import Gpu
 from guard.views import wording
@@ -88,4 +89,6 @@ def _checkpoints(view: RunView) -> list[str]:
     )
     if good and good is not newest:
         lines += field("Last good", wording.checkpoint_phrases(view.run, good))
+    elif not is_healthy(newest):
+        lines += field("Last good", "none")
     return lines

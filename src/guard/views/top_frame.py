@@ -10,6 +10,7 @@ from guard.core.units import GIB, format_duration, format_size
 from guard.daemon.queue import QueueEntry
 from guard.policy.gpu import temperatures
 from guard.policy.limits import vram_limit_bytes
+from guard.runs.good import is_healthy
 from guard.runs.records import Gpu, Limits, highest
 from guard.views import wording
 from guard.views.run_view import RunView
@@ -241,9 +242,9 @@ def _progress(view: RunView) -> str:
     if "step" in status.metrics:
         parts.append(f"step {status.metrics['step']}")
     if checkpoint := status.checkpoint:
-        verb = (
-            "saved" if checkpoint.state in ("intact", "unchecked") else f"{checkpoint.state} save"
-        )
+        verb = "saved" if is_healthy(checkpoint) else f"saved {wording.NAN_WEIGHTS}"
+        if checkpoint.state in ("torn", "missed"):
+            verb = f"{checkpoint.state} save"
         parts.append(f"{verb} {wording.ago(checkpoint.written_at)}")
     return GAP.join(parts)
 

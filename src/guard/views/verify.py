@@ -19,7 +19,14 @@ from guard.verify.findings import (
 from guard.verify.hashes import FileCheck
 from guard.verify.which import FileOrigin
 from guard.views.text import Cell, clipped, indented, section, styled, table
-from guard.views.wording import OWNER_UNKNOWN, ago, step_label
+from guard.views.wording import (
+    NAN_WEIGHTS,
+    OWNER_GUESSED,
+    OWNER_UNKNOWN,
+    ago,
+    epoch_label,
+    step_label,
+)
 
 _MAX_ROWS = 12  # of any one list; the JSON has the rest
 _MAX_TENSORS = 5
@@ -64,11 +71,13 @@ def which_lines(origins: list[FileOrigin]) -> list[str]:
 def _origin_row(origin: FileOrigin) -> list[Cell]:
     caveats = [
         "torn" if origin.state == "torn" else None,
+        NAN_WEIGHTS if origin.finite is False else None,
         None if origin.owner_known else OWNER_UNKNOWN,
+        OWNER_GUESSED if origin.owner_guessed else None,
     ]
     return [
         Cell(origin.run_id, "bold"),
-        Cell(step_label(origin.step)),
+        Cell(step_label(origin.step) or epoch_label(origin.epoch)),
         Cell(shown(origin.path)),
         Cell(ago(origin.written_at) if origin.written_at else ""),
         Cell(", ".join(filter(None, caveats)), "yellow"),
@@ -91,13 +100,15 @@ def _resume_lines(report: VerifyReport) -> list[str]:
 
 
 def _file_lines(checked: VerifiedRun) -> list[str]:
-    faulty = [check for check in checked.files if check.outcome != "matches" or check.torn]
+    faulty = [c for c in checked.files if c.outcome != "matches" or c.torn or c.nan_weights]
     rows = [_file_row(Path(checked.folder), check) for check in faulty]
     return [*table(rows), f"{styled(checked.run_id, 'bold')}  {_files_summary(checked.files)}"]
 
 
 def _file_row(folder: Path, check: FileCheck) -> list[Cell]:
     path = shown(folder / check.path)
+    if check.outcome == "matches" and check.nan_weights:
+        return [Cell("NaN", "yellow"), Cell(f"{path} (unchanged, but saved with {NAN_WEIGHTS})")]
     if check.outcome == "matches":
         return [Cell("torn", "yellow"), Cell(f"{path} (unchanged, but it was never whole)")]
     return [

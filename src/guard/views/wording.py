@@ -6,6 +6,7 @@ from guard.core import clock
 from guard.core.paths import shown
 from guard.core.units import format_duration, format_size
 from guard.metrics.names import is_held_out, is_loss, is_result
+from guard.runs.good import is_guess, is_healthy, is_own
 from guard.runs.records import LIVE_STATES, Checkpoint, Gpu, Metrics, Peaks, Status, highest
 from guard.runs.run import RunFolder
 from guard.views.run_view import NodeView, RunView
@@ -24,6 +25,8 @@ from guard.views.text import (
 )
 
 OWNER_UNKNOWN = "owner unknown"
+OWNER_GUESSED = "owner guessed"
+NAN_WEIGHTS = "NaN weights"
 
 _STATE_STYLES = {"running": "cyan", "completed": "green", "failed": "red", "lost": "red"}
 
@@ -78,6 +81,10 @@ def step_label(step: int | None) -> str:
     return "" if step is None else f"step {step}"
 
 
+def epoch_label(epoch: int | None) -> str:
+    return "" if epoch is None else f"epoch {epoch}"
+
+
 def no_checkpoint(view: RunView) -> str:
     return "none yet" if view.live else "none"
 
@@ -86,16 +93,19 @@ def checkpoint_phrases(run: RunFolder, checkpoint: Checkpoint) -> list[str]:
     return phrases(
         shown(run.resolve(checkpoint.path)),
         step_label(checkpoint.step),
+        epoch_label(checkpoint.epoch),
         ago(checkpoint.written_at),
         checkpoint_caveat(checkpoint),
     )
 
 
 def checkpoint_caveat(checkpoint: Checkpoint) -> str | None:
-    """What is wrong with a checkpoint (torn, owner unknown, gone), or None."""
+    """What is wrong with a checkpoint (torn, NaN, owner in doubt, gone), or None."""
     caveats = phrases(
         None if checkpoint.state == "intact" else checkpoint.state,
-        None if checkpoint.owner == "run" else OWNER_UNKNOWN,
+        None if is_healthy(checkpoint) else NAN_WEIGHTS,
+        None if is_own(checkpoint) else OWNER_UNKNOWN,
+        OWNER_GUESSED if is_guess(checkpoint) else None,
         None if checkpoint.present else "in the store" if checkpoint.stored else "gone",
     )
     return " ".join(caveats) or None
