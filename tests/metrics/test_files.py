@@ -85,6 +85,16 @@ def test_tensorboard_scalars_are_read_and_its_other_events_are_not(project):
     assert latest(run) == expected
 
 
+def test_megatrons_events_and_printed_lines_give_one_series(project):
+    run = start_run(project)
+    with writer(run.output_dir) as board:
+        board.add_scalar("lm loss", 9.5, 10)
+        board.add_scalar("lm loss vs samples", 9.5, 640)
+    append(run.log_file, " iteration  10/ 100 | lm loss: 9.500000E+00 |\n")
+    collect(run)
+    assert latest(run) == {"step": 10, "lm loss": 9.5}
+
+
 def test_half_an_event_waits_for_its_other_half_and_damage_is_named(project, tmp_path):
     run = start_run(project)
     with writer(tmp_path / "elsewhere") as board:

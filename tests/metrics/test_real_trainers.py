@@ -45,8 +45,7 @@ def test_lightning_with_two_loggers_and_a_bar_gives_one_series(project):
                 super().__init__()
                 self.layer = torch.nn.Linear(2, 1)
             def training_step(self, batch):
-                # Kept large: the bar rounds 0.0008 to 0.001, which guard takes for a new value.
-                loss = self.layer(batch).square().mean() + 0.1
+                loss = self.layer(batch).square().mean() / 1000 + 0.0006  # the bar shows 0.001
                 self.log("train_loss", loss, prog_bar=True)
                 return loss
             def configure_optimizers(self):

@@ -50,6 +50,26 @@ def test_printed_dicts_add_only_what_came_after_the_last_saved_state(project):
     assert latest(run) == {"step": 2, "loss": 0.312, "train_runtime": 3.1, "train_loss": 0.412}
 
 
+@pytest.mark.parametrize(
+    ("logged", "printed", "extra"),
+    [
+        (0.0008, "0.001", []),
+        (0.0004, "0.000", []),
+        (0.00081234, "0.000812", []),
+        (0.46, "0.460 0.500", [0.5]),
+        (0.0008, "0.001 0.002", [0.002]),
+    ],
+)
+def test_a_printed_value_is_extra_only_if_rounding_cannot_explain_it(
+    project, logged, printed, extra
+):
+    run = start_run(project)
+    log(run, {"step": 1, "loss": 0.7121, "_time": 1.0}, {"step": 2, "loss": logged, "_time": 2.0})
+    append(run.log_file, "".join(f"loss={text}\n" for text in ["0.712", *printed.split()]))
+    collect(run)
+    assert [value for _, value in series(run)] == [0.7121, logged, *extra]
+
+
 def test_a_collector_that_is_started_again_reads_nothing_twice(project):
     run = start_run(project)
     for step in (1, 2):

@@ -1,9 +1,13 @@
 import math
+import time
+from bisect import bisect
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from guard.core.write_times import WriteTimes
+from guard.metrics.history import read_history
 from guard.metrics.stdout import parse
 
 from support.collecting import append, collect, collecting, latest, series, start_run
@@ -34,6 +38,42 @@ from support.waiting import wait_for
         ('{"global_step": 7, "eval/f1": 0.5}', 7, {"eval/f1": 0.5}),
         ("9/9 ━━ 1s 2ms/step - accuracy: 0.9 - loss: 0.3", None, {"accuracy": 0.9, "loss": 0.3}),
         ("loss: tensor(0.5000, grad_fn=<MeanBackward0>)", None, {"loss": 0.5}),
+        (
+            " [2026-01-02 10:00:00] iteration       10/     100 | consumed samples:   80 | elapsed "
+            "time per iteration (ms): 83.6 | learning rate: 1.0E-04 | global batch size:   8 | "
+            "lm loss: 1.0E+01 | mtp_1 loss: 2.0E+00 | loss scale: 4096.0 | grad norm: 2.5 |",
+            10,
+            {
+                "consumed_samples": 80,
+                "learning_rate": 1e-4,
+                "loss": 10,
+                "mtp_1_loss": 2,
+                "grad_norm": 2.5,
+            },
+        ),
+        (
+            "3: validation loss at iteration 50 | lm loss value: 2.0E+00 | lm loss PPL: 7.4E+00 | ",
+            50,
+            {"validation_loss": 2, "validation_loss_ppl": 7.4},
+        ),
+        (
+            " validation loss at iteration 90 on test set | lm loss value: 2.0E+00 | ",
+            90,
+            {"test_loss": 2},
+        ),
+        ("Validation loss at step 20: 0.5", 20, {"validation_loss": 0.5}),
+        (
+            "Epoch 2, global step 18: 'val_loss' reached 0.60000 (best 0.30000), saving model",
+            18,
+            {"epoch": 2, "val_loss": 0.6},
+        ),
+        ("Best epoch: 2, val_loss=0.3", None, {"best_val_loss": 0.3}),
+        ("New best model! step 20 acc 0.9", None, {"best_acc": 0.9}),
+        ("best=0.2, loss=0.3", None, {"loss": 0.3}),
+        ("step 5 loss 0.3 (best loss 0.2)", 5, {"loss": 0.3, "best_loss": 0.2}),
+        ("step 5 avg loss 0.4 loss 0.3", 5, {"avg_loss": 0.4, "loss": 0.3}),
+        ("epoch 3 iou=0.7 lr=0.1 is_best=True", None, {"epoch": 3, "iou": 0.7, "lr": 0.1}),
+        ("iou=0.7 dice=0.8 lr=0.1", None, {"iou": 0.7, "dice": 0.8, "lr": 0.1}),
         ("12:00:01 INFO step=2 loss=1 api_key=1234 hf_token=5678 password=9", 2, {"loss": 1}),
     ],
 )
@@ -54,6 +94,13 @@ def test_the_usual_ways_to_print_a_metric_are_understood(line, step, values):
         "Epoch 0:   0%|    | 0/100 [00:00<?, ?it/s, loss=nan]",
         "saved out/model-loss=0.31.ckpt",
         "loss=0,31",
+        "model: half=False, batch=4, iou=0.6, lr0=0.1",
+        "{'epoch': 90, 'batch_size': 8, 'seed': 1, 'amp': True, 'dice_loss': 0.5}",
+        "Hyperparameters: kl=0.1",
+        "batch_size: 8\nkl: 0.1\noptimizer: adam",
+        "  moe_aux_loss_coeff .............. 0.01\n  loss_scale ...... 1.0\n  top_p ...... 0.9",
+        '    {\n        "train": {\n            "loss": 0.5\n',
+        "| name | value |\n| loss | 0.5 |\n-------",
         "the loss information is in loss 2 of 3",
     ],
 )
@@ -100,3 +147,36 @@ def test_binary_output_with_no_line_breaks_hides_nothing_after_it(project):
     append(run.log_file, b"loss\xff\x00=" * 50_000 + b"\nloss=0.5\n")
     assert collect(run).warnings == []
     assert latest(run) == {"loss": 0.5}
+
+
+def test_an_average_is_a_metric_of_its_own_beside_the_plain_one(project):
+    run = start_run(project)
+    append(run.log_file, "loss 0.5\nloss 0.3\nAverage loss: 0.4\nAverage acc: 0.9\n")
+    append(run.log_file, "***** train metrics *****\n  epoch = 2.0\n  train_loss = 0.4\n")
+    append(run.log_file, "***** eval metrics *****\n  epoch = 2.0\n  eval_loss = 0.6\n")
+    collect(run)
+    assert latest(run) == {"loss": 0.3, "average_loss": 0.4, "acc": 0.9, "eval_loss": 0.6}
+
+
+def test_a_box_of_stable_baselines_is_one_point_even_if_it_is_read_in_parts(project):
+    run = start_run(project)
+    with collecting(run) as reported:
+        append(run.log_file, "acc=0.5\n------\n| rollout/        |     |\n")
+        append(run.log_file, "|    ep_rew_mean  | 22  |\n| time/ |  |\n")
+        wait_for(lambda: reported.last)
+        append(run.log_file, "|    total_timesteps | 256 |\n| train/ |  |\n")
+        append(run.log_file, "|    clip_range | 0.2 |\n|    loss | 1.2e+03 |\n------\n")
+    assert latest(run) == {"step": 256, "acc": 0.5, "rollout/ep_rew_mean": 22, "train/loss": 1200}
+
+
+def test_a_line_has_the_time_at_which_it_was_printed_however_late_it_is_read(project):
+    run, between = start_run(project), []
+    times = WriteTimes(str(run.log_file))
+    for text in ("loss=0.5\n", "\rloss=0.4", "\rloss=0.", "3\n"):
+        append(run.log_file, text)
+        times.note(run.log_file.stat().st_size)
+        between.append(time.time() + 0.01)
+        wait_for(lambda: time.time() > between[-1] + 0.03)
+    collect(run)
+    written = [bisect(between, point.time_s) for point in read_history(run)]
+    assert (series(run), written) == ([(None, 0.5), (None, 0.4), (None, 0.3)], [0, 1, 3])

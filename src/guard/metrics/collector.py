@@ -158,8 +158,7 @@ class Collector:
             self._needs_remarking |= point.step is not None and any(
                 name in self._chain.undecided for name in point.values
             )
-            # A saved history may begin with another run's, so only its end counts.
-            earlier = None if point.source == "trainer_state" else divergence
+            earlier = None if source.may_begin_earlier else divergence  # then only its end counts
             divergence = self._divergence.check(new) or earlier
             if count % _POINTS_PER_WRITE == 0:
                 with self._catch_errors():

@@ -1,5 +1,6 @@
 """The two JSON sources of metrics: $GUARD_METRICS_FILE, and Hugging Face's trainer_state.json."""
 
+import heapq
 import json
 import os
 import time
@@ -15,6 +16,7 @@ from guard.metrics.tail import Bookmark, Source, lines, modified_s, size_bytes
 
 TRAINER_STATE_FILE = "trainer_state.json"
 _MAX_BYTES = 64 * MIB
+_OLD_STATES_READ_EARLY = 2
 
 
 class JsonLines(Source):
@@ -46,6 +48,47 @@ def logged_point(fields: dict[str, object], written_s: float) -> Point:
     return make_point(fields.items(), "logged", written_s)
 
 
+class OldStates:
+    """The trainer_state.json files from before an attempt, which a script may resume from itself.
+
+    The newest are read at once, since the Trainer may delete them when it next saves.
+    """
+
+    def __init__(self, since_s: float) -> None:
+        self._since_s = since_s
+        self._histories: dict[str, tuple[int, int] | None] = {}  # by path: length and checksum
+
+    def note(self, old: dict[str, float]) -> None:
+        """Take the states among these old files, which are given with their times."""
+        paths = [path for path in old if path.endswith(TRAINER_STATE_FILE)]
+        self._histories = dict.fromkeys(paths) | self._histories
+        for path in heapq.nlargest(_OLD_STATES_READ_EARLY, paths, key=old.__getitem__):
+            self._history(path)
+
+    def count_inherited(self, path: str, entries: list[dict[str, Any]]) -> int:
+        """How many of the entries in `path` came from an old state in the same output folder."""
+        counts = [0]
+        for other in self._histories:
+            if _output_folder(other) == _output_folder(path) and not self._is_rewritten(other):
+                length, checksum = self._history(other)
+                if length < len(entries) and checksum == _checksum(entries[:length]):
+                    counts.append(length)
+        return max(counts)
+
+    def _is_rewritten(self, path: str) -> bool:
+        """Whether this attempt saved it again, as a rerun does that logs the very same values."""
+        with suppress(OSError):
+            return os.path.getmtime(path) >= self._since_s
+        return False
+
+    def _history(self, path: str) -> tuple[int, int]:
+        if self._histories[path] is None:
+            with suppress(OSError), open(path, "rb") as file:
+                entries = _log_history(file) if modified_s(file) < self._since_s else []
+                self._histories[path] = len(entries), _checksum(entries)
+        return self._histories[path] or (0, 0)
+
+
 class TrainerState(Source):
     """The `log_history` in the trainer_state.json that Hugging Face's Trainer saves.
 
@@ -53,9 +96,10 @@ class TrainerState(Source):
     up to `resumed_step` belongs to an earlier attempt, or to another run.
     """
 
-    def __init__(self, path: str, bookmark: Bookmark, resumed_step: int, since_s: float) -> None:
+    def __init__(self, path: str, bookmark: Bookmark, resumed_step: int, old: OldStates) -> None:
         super().__init__(path, bookmark)
-        self._resumed_step, self._since_s = resumed_step, since_s
+        self._resumed_step, self._old = resumed_step, old
+        self.may_begin_earlier = True
 
     def _read(self, file: BufferedReader, final: bool) -> Iterator[Point]:
         if size_bytes(file) > _MAX_BYTES:
@@ -63,25 +107,15 @@ class TrainerState(Source):
         if not (entries := _log_history(file)):
             return
         bookmark, written_s = self.bookmark, modified_s(file)
-        first_row = zlib.crc32(ascii(entries[0]).encode())
+        first_row = _checksum(entries[:1])
         if first_row != bookmark.first_row:
-            bookmark.rows, bookmark.first_row = self._count_inherited(entries), first_row
+            bookmark.rows = self._old.count_inherited(self.path, entries)
+            bookmark.first_row = first_row
         for entry in entries[bookmark.rows :]:
             point = make_point(entry.items(), "trainer_state", written_s)
             if not self._resumed_step or (point.step or 0) > self._resumed_step:
                 yield point
         bookmark.rows = max(bookmark.rows, len(entries))
-
-    def _count_inherited(self, entries: list[dict[str, Any]]) -> int:
-        """How many entries came from an older sibling checkpoint, which the script resumed from."""
-        folder, own = os.path.split(os.path.dirname(self.path))
-        older = [name for name in os.listdir(folder) if 0 <= _folder_step(name) < _folder_step(own)]
-        for name in sorted(older, key=_folder_step, reverse=True):
-            with suppress(OSError), open(f"{folder}/{name}/{TRAINER_STATE_FILE}", "rb") as file:
-                if modified_s(file) < self._since_s:
-                    theirs = _log_history(file)
-                    return len(theirs) if repr(theirs) == repr(entries[: len(theirs)]) else 0
-        return 0
 
 
 def step_resumed(named: list[str], since_s: float) -> int:
@@ -92,6 +126,18 @@ def step_resumed(named: list[str], since_s: float) -> int:
             if os.stat(f"{folder}/{TRAINER_STATE_FILE}").st_mtime < since_s:
                 steps.append(_folder_step(os.path.basename(folder)))
     return max(steps)
+
+
+def _output_folder(state_path: str) -> str:
+    folder = os.path.dirname(state_path)
+    return os.path.dirname(folder) if _folder_step(os.path.basename(folder)) >= 0 else folder
+
+
+def _checksum(entries: list[dict[str, Any]]) -> int:
+    checksum = 0
+    for entry in entries:
+        checksum = zlib.crc32(ascii(entry).encode(), checksum)
+    return checksum
 
 
 def _folder_step(folder_name: str) -> int:

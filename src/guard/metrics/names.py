@@ -7,15 +7,21 @@ _MAX_NAME_LENGTH = 200
 _WORD = re.compile(r"[^\W_]+")
 _CAMEL_HUMP = re.compile(r"(?<=[a-z]{2})(?=[A-Z][a-z])")
 
-_STEP = re.compile(r"((trainer )?global ?|(train|training) )?(step|iter|iteration)( num)?")
-_LOSS = re.compile(r"\w*loss(es)?\d*|nll")
-_RESULTS = (
-    "acc|accuracy|ppl|perplexity|f1|auc|auroc|bleu|rouge|rougel|wer|cer|mae|mse|rmse|mape|map|iou"
-    "|miou|dice|psnr|ssim|fid|reward|precision|recall|top|err|error|kl|score|r2|bpc|bpb|elbo|ndcg"
-    "|mrr"
+_STEP = re.compile(
+    r"((trainer )?global ?|(train|training) )?(step|iter|iteration)( num)?|(time )?total timesteps"
 )
+_LOSS = re.compile(r"\w*loss(es)?\d*|nll")
+# Scores, by which way is better. In each list, the earlier ones are preferred for ranking.
+_HIGHER_IS_BETTER = (
+    "acc|accuracy|top|map|f1|auc|auroc|miou|iou|dice|bleu|rouge|rougel|psnr|ssim|ndcg|mrr|r2|reward"
+    "|rew|score|precision|recall"
+)
+_LOWER_IS_BETTER = "ppl|perplexity|wer|cer|err|error|mae|mse|rmse|mape|fid|bpc|bpb"
+_SCORES = f"{_LOWER_IS_BETTER}|{_HIGHER_IS_BETTER}".split("|")
+_RESULTS = "|".join([*_SCORES, "kl", "elbo"])
 _RESULT = re.compile(rf"({_RESULTS})\d*")
 HINT = re.compile(f"loss|nll|{_RESULTS}")  # a quick test: text with no match has no result
+_NEVER_A_SETTING = {"acc", "accuracy", "ppl", "perplexity", "f1", "auc", "bleu", "wer", "cer"}
 _SETTING = re.compile(
     r"weight|weights|scale|coef|coeff|coefficient|lambda|alpha|beta|gamma|eps|epsilon|decay|every"
     r"|interval|freq|frequency|threshold|thresh|tol|tolerance|type|fn|patience|size|seed|steps"
@@ -25,10 +31,11 @@ _SETTING = re.compile(
 _COMPANIONS = (("epoch",), ("lr",), ("learning", "rate"), ("grad", "norm"), ("train", "runtime"))
 _SECRET_ANYWHERE = re.compile(r"passw|passphrase|secret|credential|apikey")
 _SECRET_LAST = re.compile(r"\w*token|(access|auth|private)?key|pwd|pin|otp|auth|cookie")
-_NOT_THE_LOSS_ITSELF = {
-    *("best", "min", "minimum", "lowest", "max", "maximum", "prev", "previous", "old"),
+_NOT_THE_RESULT_ITSELF = {
+    *("best", "min", "minimum", "lowest", "max", "maximum", "highest", "prev", "previous", "old"),
     *("std", "var", "delta", "ratio"),
 }
+AVERAGES = {"average", "avg", "mean"}
 _HELD_OUT = {"val", "valid", "validation", "eval", "test", "dev"}
 
 
@@ -72,6 +79,11 @@ def is_result(name: str) -> bool:
     return any(map(_is_result_word, words(name))) and not is_setting(name)
 
 
+def may_be_setting(name: str) -> bool:
+    """Whether settings have this result's name too: `iou` may be a threshold."""
+    return not (is_held_out(name) or is_whole_loss(name) or _NEVER_A_SETTING & set(words(name)))
+
+
 def is_companion(name: str) -> bool:
     """Whether this counts as a metric only beside a result, as `lr` does. Alone it is a setting."""
     return words(name) in _COMPANIONS
@@ -80,8 +92,22 @@ def is_companion(name: str) -> bool:
 def is_loss(name: str) -> bool:
     """Whether this names a loss. `best_loss` does not count, since it starts out infinite."""
     parts = words(name)
-    named = any(map(_LOSS.fullmatch, parts))
-    return named and _NOT_THE_LOSS_ITSELF.isdisjoint(parts) and not is_setting(name)
+    named = any(map(_LOSS.fullmatch, parts)) and "ppl" not in parts
+    return named and _NOT_THE_RESULT_ITSELF.isdisjoint(parts) and not is_setting(name)
+
+
+def score_rank(name: str) -> int | None:
+    """How fit a result other than a loss is to rank models by: 0 is the fittest, and None unfit."""
+    parts = words(name)
+    if is_loss(name) or is_setting(name) or not _NOT_THE_RESULT_ITSELF.isdisjoint(parts):
+        return None
+    found = (match[1] for match in map(_RESULT.fullmatch, parts) if match)
+    return min((_SCORES.index(word) for word in found if word in _SCORES), default=None)
+
+
+def is_higher_better(name: str) -> bool:
+    rank = score_rank(name)
+    return rank is not None and _SCORES[rank] in _HIGHER_IS_BETTER.split("|")
 
 
 def is_whole_loss(name: str) -> bool:
@@ -102,6 +128,8 @@ def identity(name: str, *, in_summary: bool) -> str:
     so a different metric.
     """
     parts = ["val" if part in ("valid", "validation") else part for part in words(name)]
+    if name.startswith("lm loss"):  # Megatron's tag for the loss that it prints
+        parts.remove("lm")
     if "train" in parts and not (in_summary and name.startswith("train_")):
         parts.remove("train")
     return " ".join(sorted(parts))

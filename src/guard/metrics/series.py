@@ -38,6 +38,7 @@ class _Value(NamedTuple):
     time_s: float
     source: str
     file: str
+    rounding: float | None = None  # what its source rounds it to, where that has been worked out
 
 
 class Series:
@@ -172,16 +173,17 @@ class Series:
 
     def _trailing(self, points: list[Point]) -> Iterator[Point]:
         """The values in one source's fallback points that follow each metric's last record."""
+        rounded = _with_rounding(points)
         last_match = {
             identity: index
-            for index, point in enumerate(points)
-            for identity, value in _values(point, "")
+            for index, row in enumerate(rounded)
+            for identity, value in row
             if (best := self._recorded.get(identity)) and _is_same_number(value, best)
         }
         recorded = dict(self._recorded)
         for index, point in enumerate(points):
             values = {}
-            for identity, value in _values(point, ""):
+            for identity, value in rounded[index]:
                 best = recorded.get(identity, value)
                 by_order = identity in last_match and None in (value.step, best.step)
                 if index > last_match[identity] if by_order else _is_ahead(value, best):
@@ -212,14 +214,43 @@ def _is_duplicate(value: _Value, best: _Value) -> bool:
     return known and best.file not in ("", value.file) and _steps_ahead(value, best) <= 0
 
 
+def _with_rounding(points: list[Point]) -> list[list[tuple[str, _Value]]]:
+    """The values of each of one source's points, with what they were rounded to.
+
+    0.5 may have been printed as 0.500, which a metric's other values show: it has a fixed number
+    of either decimals or digits.
+    """
+    rows = [list(_values(point, "")) for point in points]
+    finest: dict[str, tuple[int, int]] = {}  # the lowest last place, and the most digits
+    for identity, value in (pair for row in rows for pair in row):
+        first, last = _places(value.value)
+        lowest, most = finest.get(identity, (last, 0))
+        finest[identity] = min(lowest, last), max(most, first - last)
+
+    def rounded(identity: str, value: _Value) -> tuple[str, _Value]:
+        lowest, most = finest[identity]
+        place = max(lowest, _places(value.value)[0] - most) if value.value else lowest
+        return identity, value._replace(rounding=10.0**place)
+
+    return [[rounded(*pair) for pair in row] for row in rows]
+
+
+def _places(number: float) -> tuple[int, int]:
+    """The powers of ten of a number's first and last digits: -1 and -3 for 0.125."""
+    if not math.isfinite(number):
+        return 0, 0
+    digits, _, exponent = repr(number).lstrip("-").partition("e")
+    whole, _, decimals = digits.partition(".")
+    last = int(exponent or 0) - len(decimals)
+    return last + max(len((whole + decimals).lstrip("0")), 1) - 1, last
+
+
 def _is_same_number(value: _Value, best: _Value) -> bool:
-    """Whether the two values are equal, apart from rounding."""
+    """Whether the two values are equal, apart from the rounding of the first."""
     if not (math.isfinite(value.value) and math.isfinite(best.value)):
         return repr(value.value) == repr(best.value)
-    digits, _, exponent = repr(value.value).partition("e")
-    last_place = 10.0 ** (int(exponent or 0) - len(digits.partition(".")[2]))
-    rounding = min(last_place * 0.51, abs(best.value) / 20)
-    return math.isclose(value.value, best.value, rel_tol=1e-6, abs_tol=rounding)
+    rounding = value.rounding or 10.0 ** _places(value.value)[1]
+    return math.isclose(value.value, best.value, rel_tol=1e-6, abs_tol=rounding * 0.51)
 
 
 def _is_ahead(value: _Value, best: _Value) -> bool:

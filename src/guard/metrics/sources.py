@@ -14,18 +14,19 @@ from guard.command.places import mentioned_paths
 from guard.core import clock, jsonio
 from guard.core.atomic import write_atomic
 from guard.metrics import jsonl
-from guard.metrics.csv import CsvLog, is_log
+from guard.metrics.csv import CsvLog, is_log, note_if_emptied, old_table_bookmark
 from guard.metrics.jsonl import JsonLines
 from guard.metrics.search import LogOwners, LogSearch
 from guard.metrics.stdout import Stdout
 from guard.metrics.tail import Bookmark, Source, size_bytes
 from guard.metrics.tensorboard import EventFile
+from guard.runs import old_tables
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
 from guard.watch.ownership import RunPlaces
 
 _MAX_FOLLOWED = 64
-_MAX_OLD_CSV_FILES = 16
+_MAX_OLD_CSV_FILES = 32
 _TICK_S = 0.01  # the kernel dates files by a clock that lags by up to one tick
 
 
@@ -46,6 +47,8 @@ class Sources:
         self._named = [*mentioned_paths(attempt.command, self._cwd), *manifest.search.watch]
         self._resumed_step = resumed_step
         self._followed: dict[str, Source] = {}
+        self._old_tables_seen: set[str] = set()
+        self._old_states = jsonl.OldStates(self._since_s)
         self._bookmarks = self._load_bookmarks()
         self._logged = JsonLines(*self._with_bookmark(str(run.logged_metrics_file(attempt.number))))
         self._stdout = Stdout(*self._with_bookmark(str(run.log_file)))
@@ -60,13 +63,19 @@ class Sources:
         places = RunPlaces(self._cwd, set(filter(os.path.exists, known)))
         owners = LogOwners(self._run, self._manifest, places)
         found = dict(LogSearch(self._run, self._cwd, self._since_s, _may_hold_metrics).find(known))
-        self._bookmark_old_csv_files({p: at_s for p, at_s in found.items() if at_s < self._since_s})
+        old = {path: at_s for path, at_s in found.items() if at_s < self._since_s}
+        self._bookmark_old_csv_files(old)
+        self._old_states.note(old)
         for path in [p for p, source in self._followed.items() if source.is_gone]:
             del self._followed[path]
         self.disputed = []
         newest_state = None
         for path in sorted(found, key=found.__getitem__):
-            if found[path] < self._since_s or path in self._followed or not _is_readable(path):
+            if path in old or path in self._followed:
+                continue
+            if not _is_readable(path):
+                if bookmark := self._bookmarks.get(self._run.recorded(path)):
+                    note_if_emptied(path, bookmark)
                 continue
             owner = owners.owner(path, found[path])
             if owner == "unknown":
@@ -87,7 +96,7 @@ class Sources:
 
     def _follow(self, path: str) -> None:
         if _is_csv(path):
-            table = CsvLog(*self._with_bookmark(path), self._resumed_step)
+            table = CsvLog(*self._with_bookmark(path), self._resumed_step, self._since_s)
             self._followed = {path: table, **self._followed}
         else:
             self._followed[path] = EventFile(*self._with_bookmark(path), self._since_s)
@@ -98,15 +107,17 @@ class Sources:
         if source is None:
             bookmark = self._bookmarks.setdefault(jsonl.TRAINER_STATE_FILE, Bookmark())
             step = self._resumed_step or jsonl.step_resumed(self._named, self._since_s)
-            source = jsonl.TrainerState(path, bookmark, step, self._since_s)
+            source = jsonl.TrainerState(path, bookmark, step, self._old_states)
         source.path = path
         self._followed[jsonl.TRAINER_STATE_FILE] = source
 
     def _bookmark_old_csv_files(self, old: dict[str, float]) -> None:
         """If this attempt appends to an older CSV file, its own rows start at the present end."""
-        for path in heapq.nlargest(_MAX_OLD_CSV_FILES, filter(_is_csv, old), key=old.__getitem__):
+        newest = heapq.nlargest(_MAX_OLD_CSV_FILES, filter(_is_csv, old), key=old.__getitem__)
+        for path in set(newest) - self._old_tables_seen:
+            self._old_tables_seen.add(path)
             with suppress(OSError):
-                bookmark = _bookmark_at_end(path)
+                bookmark = old_table_bookmark(path)
                 if os.path.getmtime(path) < self._since_s:  # else a row came since the search
                     self._bookmarks[self._run.recorded(path)] = bookmark
 
@@ -118,11 +129,13 @@ class Sources:
         if saved.attempt == self._attempt:
             return saved.bookmarks
         log = self._run.recorded(self._run.log_file)
+        ends = {path: (b.offset, b.mark) for path, b in saved.bookmarks.items() if _is_csv(path)}
+        for path, end in old_tables.read(self._run, self._attempt).items():
+            ends[self._run.recorded(path)] = end
         bookmarks = {
-            path: Bookmark(old.offset, old.mark, old.inode)
-            for path, old in saved.bookmarks.items()
-            if path == log or _is_csv(path)
+            path: Bookmark(*end, is_old=True, is_placed=True) for path, end in ends.items()
         }
+        bookmarks[log] = saved.bookmarks.get(log, Bookmark())
         if not (saved.final and saved.attempt == self._attempt - 1):
             # The previous attempt's output was not read to its end. Better to miss this attempt's
             # first lines than to take the previous one's NaN for divergence.
@@ -137,7 +150,7 @@ def _may_hold_metrics(name: str) -> bool:
 
 
 def _is_csv(path: str) -> bool:
-    return path.lower().endswith((".csv", ".tsv"))
+    return path.lower().endswith(old_tables.SUFFIXES)
 
 
 def _is_readable(path: str) -> bool:

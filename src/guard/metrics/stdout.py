@@ -1,45 +1,48 @@
-"""Metrics in what the script prints: `loss=0.31`, `val loss 0.4`, a dict, a progress bar."""
+"""Metrics in what the script prints. printed.py reads each line; this reads the log, and boxes."""
 
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from io import BufferedReader
 
+from guard.core import write_times
 from guard.core.text import without_escapes
 from guard.core.units import KIB, MIB
 from guard.metrics import names
 from guard.metrics.history import Point, make_point
-from guard.metrics.tail import Source, blocks, modified_s, size_bytes
+from guard.metrics.printed import Fields, metrics_in
+from guard.metrics.tail import Bookmark, Source, blocks, modified_s, size_bytes
 
 _MAX_BYTES_PER_READ = 512 * KIB
 _MAX_BYTES_FINAL_READ = 2 * MIB
 _SAMPLE_BYTES = 32 * KIB  # past those limits, only this much of the newest output is read
 _MAX_LINE_LENGTH = 4000
+_MAX_REMEMBERED = 1000
+_NEIGHBOURS = 4  # lines on each side
 
 _BREAKS = re.compile(r"[\r\n\x08]+")
-_PAIR = re.compile(
-    r"""
-    (?<![\w/.@-])
-    (?P<before>
-      (?:(?:best|min|minimum|lowest|max|maximum|prev|previous)\ )?
-      (?:(?:train|training|val|valid|validation|test|eval|grad|learning)\ )?)
-    (?P<name>[a-z_][\w/.@-]{0,80}+)
-    (?:["']?\ *+(?P<sign>[=:])\s*+|\ ++)
-    (?:tensor\(|np\.float\d\d\(|["'\[])?\ *+
-    (?P<value>\d{1,3}(?:,\d{3})+(?![\d.])
-      | [-+]?(?:(?:\d{1,20}+(?:\.\d++)?|\.\d++)(?:e[-+]?\d{1,3})?|nan|inf(?:inity)?))
-    (?:(?P<of>\ ?/\ ?\d)|(?![\w-]|\.\w|[:,]\d|%\|))
-    """,
-    re.VERBOSE,
-)
-_HEADING = re.compile(r"\W*(val|valid|validation|test|eval)(?:ing|uation|uating)?(?: set)?[:\]]")
-# Lines to skip: settings, a traceback's source, and a progress bar at 0, whose loss may be NaN.
-_NO_METRICS = re.compile(r"(?:namespace|arguments|config|args)\(|^    \S.* = |\| +0/\d")
+_BOX_ROW = re.compile(r"\| ( *+)(\S++) *+\| (\S*+) *+\|")
+_TRAINING_SUMMARY = "***** train metrics *****"  # Hugging Face's, which repeats the run's means
+
+
+@dataclass
+class Context:
+    """What earlier lines mean for later ones."""
+
+    printed: set[str] = field(default_factory=set)  # the names of results
+    box: Fields = field(default_factory=list)  # the rows of a box that is still open
+    section: str = ""  # in that box
+    in_summary: bool = False
 
 
 class Stdout(Source):
     """The run's output.log, which is rotated to output.log.1 when full, even in mid-line."""
+
+    def __init__(self, path: str, bookmark: Bookmark) -> None:
+        super().__init__(path, bookmark)
+        self._context = Context()
 
     def _read(self, file: BufferedReader, final: bool) -> Iterator[Point]:
         partial_line = b""
@@ -65,62 +68,74 @@ class Stdout(Source):
             start = file.seek(-_SAMPLE_BYTES, os.SEEK_END)
             cut_line = b"".join(file.read(_MAX_LINE_LENGTH).splitlines()[:1])
             self.bookmark.offset, partial_line = start + len(cut_line), b""
-        written_s = modified_s(file)
+        times = write_times.read(file.name)
         for block in blocks(file, self.bookmark, final=final):
-            for point in parse((partial_line + block).decode(errors="replace"), written_s):
-                if flooded:
-                    self.problem = (
-                        "it grows too fast to read all of it, so some printed metrics are left "
-                        "out. To keep each one, append it to $GUARD_METRICS_FILE"
-                    )
-                yield point
+            pieces = _dated(partial_line + block, self.bookmark.offset, times, modified_s(file))
+            for piece, time_s in pieces:
+                for point in parse(piece.decode(errors="replace"), time_s, self._context):
+                    if flooded:
+                        self.problem = (
+                            "it grows too fast to read all of it, so some printed metrics are left "
+                            "out. To keep each one, append it to $GUARD_METRICS_FILE"
+                        )
+                    yield point
             partial_line = b""
 
 
-def parse(text: str, time_s: float) -> Iterator[Point]:
-    for line in _BREAKS.split(without_escapes(text).lower()):
-        if (
-            len(line) <= _MAX_LINE_LENGTH
-            and names.HINT.search(line)
-            and not _NO_METRICS.search(line)
-        ):
-            point = make_point(_fields(line), "output", time_s)
-            if point.values:
-                yield point
+def _dated(
+    block: bytes, end: int, times: list[tuple[int, float]], latest_s: float
+) -> Iterator[tuple[bytes, float]]:
+    """The lines of a block that ends at offset `end`, in pieces with the time of their writing."""
+    start, done = end - len(block), 0
+    for size, time_s in times:
+        if size >= end:
+            latest_s = time_s
+            break
+        if size > start:
+            # A line is as old as its last character: a bar's break comes only with its next state.
+            cut = max(block.rfind(mark, done, size - start + 1) for mark in (b"\n", b"\r")) + 1
+            if cut:
+                yield block[done:cut], time_s
+                done = cut
+    yield block[done:], latest_s
 
 
-def _fields(line: str) -> list[tuple[str, str]]:
-    """The names and values of a line's metrics; none unless it has a result, such as a loss.
-
-    If it also has a step or an epoch, every `name=number` that is not a setting counts.
-    """
-    pairs = [(_name(pair), pair) for pair in _PAIR.finditer(line)]
-    has_epoch = any(names.is_epoch(name) for name, _ in pairs)
-    has_counter = has_epoch or any(names.is_step(name) for name, _ in pairs)
-    heading = _HEADING.match(line)
-    fields, has_result = [], False
-    for name, pair in pairs:
-        value = pair["value"].replace(",", "")
-        if names.is_step(name) or names.is_epoch(name):
-            # In "epoch 2/5, step 100/600", the step starts again with each epoch.
-            if not (has_epoch and pair["of"] and names.is_step(name)):
-                fields.append((name, value))
-        elif pair["of"]:
+def parse(text: str, time_s: float, context: Context | None = None) -> Iterator[Point]:
+    """The points in lines that were printed together."""
+    context = context or Context()
+    lines = _BREAKS.split(without_escapes(text).lower())
+    for index, line in enumerate(lines):
+        if not 0 < len(line) <= _MAX_LINE_LENGTH:
             continue
-        elif names.is_result(name):
-            # "error: 404" and "precision=16" are not results.
-            if not value.lstrip("+-").isdecimal() or (
-                pair["sign"] and (names.is_loss(name) or (has_counter and "error" not in name))
-            ):
-                has_result = True
-                needs_prefix = heading and not names.is_held_out(name) and "train" not in name
-                fields.append((f"{heading[1]}_{name}" if heading and needs_prefix else name, value))
-        elif names.is_companion(name) or (
-            has_counter and pair["sign"] and not names.is_setting(name)
-        ):
-            fields.append((name, value))
-    return fields if has_result else []
+        context.in_summary = _TRAINING_SUMMARY in line or (context.in_summary and " = " in line)
+        fields: Fields = []
+        if row := _BOX_ROW.fullmatch(line):
+            _add_to_box(context, row)
+        elif context.box and line.startswith("---"):
+            fields = _close_box(context)
+        elif names.HINT.search(line) and not context.in_summary:
+            before = lines[max(0, index - _NEIGHBOURS) : index]
+            after = lines[index + 1 : index + 1 + _NEIGHBOURS]
+            fields = metrics_in(line, before + after, context.printed)
+        if fields and (point := make_point(fields, "output", time_s)).values:
+            yield point
+    if len(context.printed) + len(context.box) > _MAX_REMEMBERED:
+        context.printed, context.box = set(), []
 
 
-def _name(pair: re.Match[str]) -> str:
-    return pair["before"].replace(" ", "_") + pair["name"].rstrip(".-")
+def _add_to_box(context: Context, row: re.Match[str]) -> None:
+    """Take a row of a table of names and values, as stable-baselines3 prints."""
+    indent, name, value = row.groups()
+    if name.endswith("/") and not value:
+        context.section = name
+    else:
+        context.box.append((context.section + name if indent else name, value))
+
+
+def _close_box(context: Context) -> Fields:
+    """The box's metrics; none unless it has a step or an epoch, and a result."""
+    rows, context.box, context.section = context.box, [], ""
+    has_counter = any(names.is_step(name) or names.is_epoch(name) for name, _ in rows)
+    if not (has_counter and any(names.is_result(name) for name, _ in rows)):
+        return []
+    return [(name, value) for name, value in rows if not names.is_setting(name)]

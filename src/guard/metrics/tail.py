@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from guard.core.units import KIB
 from guard.metrics.history import Point
+from guard.runs.old_tables import MARK_BYTES
 
 MAX_LINE_BYTES = 256 * KIB
 _CHUNK_BYTES = 32 * KIB
-_MARK_BYTES = 256
 
 
 class Bookmark(Struct):
@@ -23,10 +23,13 @@ class Bookmark(Struct):
     inode: int = 0
     rows: int = 0  # read from a table, which may be written again with more columns
     first_row: int = 0  # a checksum of the values in that table's first row
+    last_row: int = 0  # and in the last that was read
+    is_old: bool = False  # it marks what the table held before the attempt
+    is_placed: bool = False  # the table was seen in time to tell which rows are the attempt's
 
     def is_valid_for(self, file: BufferedReader) -> bool:
         """Whether the file still has what was read from it."""
-        return self.mark == _checksum_before(file, self.offset)
+        return self.offset <= size_bytes(file) and self.mark == _checksum_before(file, self.offset)
 
     def update_checksum(self, file: BufferedReader) -> None:
         self.mark, self.inode = _checksum_before(file, self.offset), os.fstat(file.fileno()).st_ino
@@ -39,6 +42,7 @@ class Source:
         self.path, self.bookmark = path, bookmark
         self.problem: str | None = None  # why some of it was left out
         self.is_gone = False
+        self.may_begin_earlier = False  # the last read may have begun with another run's points
         self._version: tuple[int, int, int] | None = None
 
     def read(self, *, final: bool) -> Iterator[Point]:
@@ -97,5 +101,5 @@ def lines(file: BufferedReader, bookmark: Bookmark, *, final: bool) -> Iterator[
 
 
 def _checksum_before(file: BufferedReader, offset: int) -> int:
-    length = min(offset, _MARK_BYTES)
+    length = min(offset, MARK_BYTES)
     return zlib.crc32(os.pread(file.fileno(), length, offset - length))

@@ -75,6 +75,8 @@ class EventFile(Source):
         scalars = [(self._name(value.get(1, b"")), _scalar(value)) for value in values]
         # Lightning logs a placeholder, so that TensorBoard shows the hyperparameters.
         fields = [field for field in scalars if field != ("hp_metric", -1)]
+        # Megatron logs each value again, with a count of samples in place of the step.
+        fields = [field for field in fields if not field[0].endswith((" vs samples", " vs tokens"))]
         (time_s,) = struct.unpack("<d", event.get(1, bytes(8)))
         time_s = time_s if 0 < time_s < time.time() + 1 else written_s
         return make_point([("step", _integer(event.get(2, b"\0"))), *fields], "tensorboard", time_s)

@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from guard.core.write_times import WriteTimes
+
 _CHUNK_BYTES = 1 << 20
 _BACKLOG_BYTES = 2 << 20  # past this, a slow reader slows the child, as it would without guard
 _STALLED_S = 1.0
@@ -169,6 +171,7 @@ class _Log:
         self._path, self._report = path, report
         self._half_bytes = max_bytes // 2 if max_bytes else 1 << 62
         self._descriptor: int | None = None
+        self._times = WriteTimes(path)
         self._failed = False
         self.write(b"")
 
@@ -192,11 +195,15 @@ class _Log:
             file = os.fstat(self._descriptor)
             if not file.st_nlink:
                 self._close()
+                self._times.clear()
             elif file.st_size >= self._half_bytes:
                 self._close()
+                self._times.clear()
                 os.replace(self._path, f"{self._path}.1")
             else:
-                data = data[os.write(self._descriptor, data[: self._half_bytes - file.st_size]) :]
+                written = os.write(self._descriptor, data[: self._half_bytes - file.st_size])
+                self._times.note(file.st_size + written)
+                data = data[written:]
 
     def _close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None

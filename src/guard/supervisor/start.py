@@ -21,6 +21,7 @@ from guard.process.spawn import Child, Keeper
 from guard.process.terminal import Streams
 from guard.provenance.redaction import redact_command, redact_text
 from guard.provenance.startup import CaptureRequest, StartupFacts
+from guard.runs import old_tables
 from guard.runs.records import Attempt, Limits, Manifest, Node
 from guard.runs.run import (
     RunFolder,
@@ -106,8 +107,10 @@ def start_child(
             job_cgroup.procs_file if job_cgroup else None,
         )
         held_bytes, streams = system.read().held_bytes, Streams()
+        tables = {} if job.joins else old_tables.look(folder, str(job.cwd), argv, job.search.watch)
         keeper = Keeper(child, streams, lock, _keeper_config(job, folder, limits))
         undo.pop_all()
+    old_tables.write(folder, manifest.attempts[-1].number, tables)
     if not job.joins:
         mark_latest(folder)
     if is_new:
