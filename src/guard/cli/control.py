@@ -23,7 +23,6 @@ from guard.runs.records import LIVE_STATES
 from guard.runs.run import RunFolder
 from guard.supervisor.messages import Action
 from guard.supervisor.recovery import read_or_recover
-from guard.supervisor.summary import closing_message
 
 
 @click.command()
@@ -111,7 +110,9 @@ def stop(
         return
     _request(run, "kill" if now else "stop-after-checkpoint" if after_checkpoint else "stop")
     if not no_wait:
-        say(*closing_message(run, wait_until_ended(run)))
+        from guard.launch.run_job import closing_lines
+
+        say(*closing_lines(run, wait_until_ended(run)))
 
 
 def _request(run: RunFolder, action: Action) -> None:

@@ -25,8 +25,10 @@ from guard.launch.lock import locked_run
 from guard.launch.overwrite_check import REDIRECTION_ADVICE, Risk, describe_backup, places_of
 from guard.launch.selection import is_stored
 from guard.policy.limits import least_free_bytes, limits_from
-from guard.runs.checkpoints import differing_files, recorded_checkpoints
+from guard.runs.checkpoints import differing_files, named_path, recorded_checkpoints
+from guard.runs.good import is_own
 from guard.runs.markers import PENDING_BACKUP
+from guard.runs.moves import moved_path
 from guard.runs.records import LIVE_STATES, Checkpoint
 from guard.runs.run import RunFolder
 from guard.runs.writer import amend_checkpoints
@@ -149,10 +151,10 @@ def _move_out(
     places = {restore.place_of(run, checkpoint) for checkpoint in backup.checkpoints}
     moved = []
     for checkpoint in recorded_checkpoints(writer):
-        is_there = checkpoint.present and os.path.exists(writer.resolve(checkpoint.path))
+        is_there = checkpoint.present and os.path.exists(writer.resolve(named_path(checkpoint)))
         if not (is_there and restore.place_of(writer, checkpoint) in places):
             continue
-        if checkpoint.owner == "run" and not differing_files(writer, checkpoint, on_progress):
+        if is_own(checkpoint) and not differing_files(writer, checkpoint, on_progress):
             moved.append(restore.move(writer, checkpoint, writer.output_dir))
             amend_checkpoints(writer, [replace(checkpoint, path=writer.recorded(moved[-1]))])
     if moved:
@@ -172,12 +174,14 @@ def _release_holds(run: RunFolder, on_progress: OnProgress) -> None:
 
 def _read_backup(run: RunFolder) -> _Backup:
     try:
-        return jsonio.decode((run.path / PENDING_BACKUP).read_bytes(), _Backup)
+        backup = jsonio.decode((run.path / PENDING_BACKUP).read_bytes(), _Backup)
     except ValueError as error:
         raise GuardError(
             f"{run.path / PENDING_BACKUP} is damaged: {error}. Bring each checkpoint back with "
             f"guard store checkout {run.id}@STEP, and then delete that file"
         ) from None
+    writers = [moved_path(writer, run.read_moves()) for writer in backup.writers]
+    return _Backup(run.located(backup.checkpoints), writers)
 
 
 def _write_backup(run: RunFolder, backup: _Backup) -> None:

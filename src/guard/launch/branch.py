@@ -16,8 +16,10 @@ from msgspec.structs import replace
 from guard.command.edit import with_arguments, with_options
 from guard.core import jsonio
 from guard.launch import starting_copy
+from guard.launch.command_lines import retry_line
 from guard.launch.drift import drift
 from guard.launch.from_record import Secrets, recorded_job, saved_configs
+from guard.launch.moved_project import check_for_former_paths
 from guard.launch.overwrite_check import OutputPlan, plan_output
 from guard.launch.resume_args import (
     asks_guard,
@@ -27,9 +29,9 @@ from guard.launch.resume_args import (
 from guard.launch.run_job import Steps, run_job
 from guard.launch.selection import describe
 from guard.launch.starting_copy import StartingPoint
+from guard.provenance.redaction import redact_command
 from guard.provenance.secret_names import MARKER
 from guard.runs.markers import inherit_self_resuming
-from guard.runs.pick import quoted_reference
 from guard.runs.records import Checkpoint, Manifest, Parent
 from guard.runs.run import RunFolder
 from guard.runs.settings import RawValue, Settings
@@ -72,9 +74,9 @@ def branch_plan(
     with saved_configs(run, job, secrets, as_now=flags.get("config", ())) as job:
         if not mentions(arguments, "checkpoint"):
             step = origin.checkpoint.step
-            job = with_resume_args(
-                run, job, retry=f"guard branch {quoted_reference(run, step or 'last')}"
-            )
+            retry = retry_line("branch", run, job, "last" if step is None else step)
+            tail = ["--", *redact_command(["", *arguments])[0][1:]] if arguments else []
+            job = with_resume_args(run, job, retry=retry._replace(tail=tail))
         job = origin.start(
             replace(job, command=with_arguments(job.command, job.cwd, arguments)), "branch"
         )
@@ -86,6 +88,8 @@ def run_branch(
 ) -> "Outcome":
     """Start the branch, with its restarts. Raises GuardError if it cannot start."""
     run, checkpoint, job = origin.run, origin.checkpoint, plan.job
+    if plan.at_risk:
+        check_for_former_paths(session, run, job)
     with session.progress() as on_progress:
         job = replace(job, warnings=[*job.warnings, *drift(run, job, on_progress)])
     announcement = f"branching from {describe(run, checkpoint)} of {run.id}."

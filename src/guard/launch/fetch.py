@@ -21,6 +21,7 @@ from guard.remotes.remote import NoSuchRunError, Remote, is_dated
 from guard.remotes.transport import TIMEOUT_S
 from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.lookup import find_run
+from guard.runs.moves import with_moved_paths
 from guard.runs.pick import Pick, rank, split_pick
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
 from guard.runs.run import RunFolder, liveness
@@ -155,7 +156,7 @@ def _relocate_to_script(run: RunFolder, cwd: Path) -> None:
     """Rebase a pulled run's paths on `cwd`, if more of its command's files are found that way."""
     manifest = run.read_manifest()
     if relocate.ran_elsewhere(run, manifest):
-        here = relocate.with_moved_paths(manifest, relocate.path_moves(manifest, cwd))
+        here = with_moved_paths(manifest, relocate.path_moves(manifest, cwd))
         if _existing_files_in_command(here) > _existing_files_in_command(manifest):
             RunWriter(run).write_manifest(here)
 

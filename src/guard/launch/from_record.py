@@ -22,6 +22,7 @@ from guard.provenance.redaction import Redactor, is_code
 from guard.provenance.secret_names import MARKER
 from guard.provenance.startup import MAX_CONFIG_BYTES
 from guard.remotes.relocate import ran_elsewhere
+from guard.runs.moves import moved_program
 from guard.runs.options import OPTIONS
 from guard.runs.records import Input, Manifest
 from guard.runs.run import RunFolder
@@ -84,6 +85,12 @@ class Secrets:
         return [re.sub(MARKER, fill, text) for text in texts]
 
 
+def missing_secrets(manifest: Manifest) -> list[str]:
+    """The keys of the command's secrets that the environment does not supply."""
+    keys = dict.fromkeys(r.key for r in manifest.redactions if r.source == "command")
+    return [key for key in keys if not Secrets().values(key)]
+
+
 def secrets_in(text: str, *, code: bool) -> Values:
     """The secrets that redaction would remove from `text`."""
     redacted, keys = Redactor().text(text, code=code)
@@ -138,7 +145,8 @@ def recorded_job(
 
 def recorded_python(manifest: Manifest) -> str:
     """The interpreter of a .py script's last attempt."""
-    python = manifest.attempts[-1].command[0]
+    moves = [move for move in manifest.moves if move.attempts >= len(manifest.attempts)]
+    python = moved_program(manifest.attempts[-1].command[0], moves)
     if not os.access(python, os.X_OK):
         raise GuardError(f"the run's interpreter, {python}, is gone; name another with --python")
     return python

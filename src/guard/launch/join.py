@@ -13,6 +13,7 @@ from guard.command.nodes import NodeLayout
 from guard.core import jsonio, procfs
 from guard.core.errors import GuardError, StartError
 from guard.core.units import format_duration
+from guard.launch.command_lines import exec_line
 from guard.launch.from_record import Secrets, saved_configs
 from guard.launch.lock import is_locked
 from guard.launch.preflight import sleep_with_status, wait_until_clear
@@ -125,7 +126,7 @@ def _joined(run: RunFolder, job: Job, layout: NodeLayout, node_0: Heartbeat) -> 
     if node_0.count != layout.nodes:
         raise GuardError(f"node 0 runs {run.id} on {node_0.count} nodes, not {layout.nodes}")
     if node_0.checkpoint:
-        job = with_resume_args(run, job, retry=f"guard exec --run-id {run.id}")
+        job = with_resume_args(run, job, retry=exec_line(job.command, job.settings.given, run.id))
         job = replace(job, checkpoint=Path(node_0.checkpoint), resumed_from=node_0.resumed_from)
     with ExitStack() as stack:
         if node_0.attempt > 1:

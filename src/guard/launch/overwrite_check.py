@@ -23,22 +23,19 @@ from guard.command.frameworks import recipe_for
 from guard.command.parse import parse_command, script_text
 from guard.command.places import named_places
 from guard.core import jsonio
-from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError
 from guard.core.paths import shown, within
-from guard.core.progress import OnProgress
 from guard.core.text import plural, printable
 from guard.core.units import format_size
 from guard.launch.lock import busy_with, lock_holder
 from guard.launch.restore import place_of
 from guard.provenance.redaction import redact_command
 from guard.runs import checkpoints, markers
-from guard.runs.checkpoints import is_untouched, recorded_checkpoints
+from guard.runs.checkpoints import is_untouched, named_path, recorded_checkpoints
 from guard.runs.good import is_whole
 from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES, Checkpoint
 from guard.runs.run import RunFolder
-from guard.store import ChangedError, Store
 from guard.supervisor.job import Job, mentions
 from guard.supervisor.recovery import read_or_recover
 
@@ -53,7 +50,7 @@ _NOT_FOR_CHECKPOINTS = r"log|tensorboard|\btb|wandb|cache|sample|plot|metric|te?
 def saved_outside(run: RunFolder) -> list[Checkpoint]:
     """The checkpoints that the run wrote outside its folder, even if they have been moved since."""
     lines = jsonio.read_lines(run.checkpoints_file, Checkpoint)
-    return [line for line in lines if os.path.isabs(line.path)]
+    return run.located([line for line in lines if os.path.isabs(line.path)])
 
 
 def _runs_with_same_paths(run: RunFolder) -> Iterator[tuple[RunFolder, list[Checkpoint]]]:
@@ -62,45 +59,22 @@ def _runs_with_same_paths(run: RunFolder) -> Iterator[tuple[RunFolder, list[Chec
     for other in all_runs(run.runs_dir) if patterns else ():
         with suppress(GuardError, OSError):  # damaged, or another user's
             theirs = checkpoints.read_checkpoints(other) if other != run else []
-            found = [c for c in theirs if _path_pattern(c) in patterns and _is_in_place(other, c)]
-            if found and not _parent_has_pending_backup(other):
+            found = [c for c in theirs if _path_pattern(c) in patterns and is_in_place(other, c)]
+            if found and not parent_has_pending_backup(other):
                 yield other, found
 
 
-def store_later_checkpoints(run: RunFolder, store: Store, on_progress: OnProgress) -> Iterator[str]:
-    """Store the checkpoints that other ended runs have since saved where this one saves.
-
-    Yields a message for each such run.
-    """
-    began_ns = epoch_ns(run.read_manifest().attempts[-1].started_at)
-    for other, theirs in _runs_with_same_paths(run):
-        later = [c for c in theirs if epoch_ns(c.written_at) > began_ns]
-        if not later or read_or_recover(other).state in LIVE_STATES:
-            continue
-        for checkpoint in later:
-            try:
-                with suppress(ChangedError):
-                    store.store_checkpoint(other, checkpoint, "kept", on_progress=on_progress)
-            except (GuardError, OSError) as error:
-                raise GuardError(
-                    f"{other.id} has since saved in the same place, and its checkpoints cannot be "
-                    f"stored: {error}\nMove them out of the way, and try again."
-                ) from None
-        count = plural(len(later), "checkpoint")
-        yield f"{other.id} has since saved in the same place, so the store now keeps its {count}."
-
-
 def _path_pattern(checkpoint: Checkpoint) -> tuple[str, str]:
-    folder, name = os.path.split(checkpoint.path)
+    folder, name = os.path.split(named_path(checkpoint))
     return folder, re.sub(r"\d+", "0", name)
 
 
-def _is_in_place(run: RunFolder, checkpoint: Checkpoint) -> bool:
+def is_in_place(run: RunFolder, checkpoint: Checkpoint) -> bool:
     """Whether it is still on disk, judged by its date: many runs may have saved to one path."""
     return checkpoint.present and is_whole(checkpoint) and is_untouched(run, checkpoint)
 
 
-def _parent_has_pending_backup(run: RunFolder) -> bool:
+def parent_has_pending_backup(run: RunFolder) -> bool:
     """Whether its checkpoints are about to be moved out, when its parent's are put back."""
     parent = run.read_manifest().parent
     return parent is not None and os.path.exists(
@@ -219,7 +193,7 @@ def _risk(run: RunFolder, reuses_folder: bool) -> Risk:
     exposed = (c for c in whole if reuses_folder or os.path.isabs(c.path))
     if is_busy:  # a save that is torn or gone now will soon have a successor
         return Risk(run, list(exposed) or saved_outside(run)[-1:])
-    return Risk(run, [c for c in exposed if c.state != "torn"])
+    return Risk(run, [c for c in exposed if is_whole(c)])
 
 
 def _why_busy(run: RunFolder) -> str | None:
@@ -295,7 +269,9 @@ def _recipe_options(original: RunFolder, job: Job) -> tuple[list[str], str]:
         recipe.output_args_pattern, script_text(job.command, job.cwd)
     ):
         return [], ""
-    moves = all(fnmatchcase(c.path, recipe.redirectable_glob) for c in saved_outside(original))
+    moves = all(
+        fnmatchcase(named_path(c), recipe.redirectable_glob) for c in saved_outside(original)
+    )
     return list(recipe.output_args) if moves else [], f"the recipe for {recipe.name}"
 
 

@@ -14,6 +14,7 @@ from guard.policy.gpu import gpu_label, temperatures
 from guard.policy.limits import least_free_bytes
 from guard.policy.readings import Disk, MachineRam, Readings
 from guard.process import sd_notify
+from guard.runs.checkpoints import named_path
 from guard.runs.records import Gpu, Limits, Reason, Status
 from guard.runs.run import RunFolder
 from guard.sensors.disk import read_disks
@@ -98,7 +99,7 @@ def wait_until_clear(session: Session, run: RunFolder, job: Job, *, only_drain: 
     statuses = jsonio.read_lines(run.history_file, Status)
     held = footprints(status for status in statuses if status.attempt == attempt.number)
     saves = [c for c in manifest.checkpoints if c.state != "missed"][-2:]
-    folders = {str(run.path), *(os.path.dirname(run.resolve(c.path)) for c in saves)}
+    folders = {str(run.path), *(os.path.dirname(run.resolve(named_path(c))) for c in saves)}
     ran_out = manifest.reason is not None and manifest.reason.kind == "disk"
     save_bytes = max((c.size_bytes or 0 for c in saves if ran_out), default=0)
     cards, memory = GpuSampler(job.environment), SystemMemory()

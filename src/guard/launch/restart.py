@@ -24,8 +24,8 @@ GAVE_UP_PREFIX = "not restarting: "  # of the "gave_up" event, from which other 
 _FIRST_BACK_OFF_S = 1.0
 _MAX_BACK_OFF_S = 300.0
 _STEADY_S = 600.0  # after an attempt this long, the back-off starts again from its shortest
-# A restart would defeat the first, repeat the second, and wait in vain for the third.
-_NOT_RESTARTED = ("timeout", "diverged", "node_lost")
+# A restart would defeat the first, repeat the next two, and wait in vain for the last.
+_NOT_RESTARTED = ("timeout", "diverged", "started_over", "node_lost")
 
 
 class Restarts:

@@ -23,14 +23,19 @@ from guard.launch.selection import UnavailableError, is_stored
 from guard.runs.checkpoints import (
     differing_files,
     files_of,
+    named_path,
     read_checkpoints,
     recorded_checkpoints,
 )
+from guard.runs.copies import mark_as_copy
+from guard.runs.good import is_whole
 from guard.runs.lookup import all_runs
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.runs.writer import amend_checkpoints
 from guard.store import Store
+
+SET_ASIDE = "set-aside"  # in a run's folder: what was in the way of its resume
 
 
 @contextmanager
@@ -67,11 +72,16 @@ def restore_into(
     run: RunFolder, checkpoint: Checkpoint, folder: Path, on_progress: OnProgress = no_progress
 ) -> Path:
     """Write the store's copy into `folder`, under its own name. Raises UnavailableError."""
+    path = folder / os.path.basename(checkpoint.path)
+    restore_to(run, checkpoint, path, on_progress)
+    return path
+
+
+def restore_to(run: RunFolder, checkpoint: Checkpoint, path: Path, on_progress: OnProgress) -> None:
+    """Write the store's copy as `path`. Raises UnavailableError."""
     if not is_stored(run, checkpoint):
         raise UnavailableError(run, checkpoint)
-    path = folder / os.path.basename(checkpoint.path)
     Store(run.runs_dir).restore(run, checkpoint, path, on_progress=on_progress)
-    return path
 
 
 def restore(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> Iterator[str]:
@@ -96,8 +106,9 @@ def restore(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> 
 def set_aside(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> str:
     """Move whatever is in the checkpoint's place out of the way, and say where to."""
     _store_displaced_checkpoint(run, checkpoint, on_progress)
-    place = move(run, checkpoint, run.path / "set-aside")
-    return f"what was at {shown(run.resolve(checkpoint.path))} is kept as {shown(place)}."
+    place = move(run, checkpoint, run.path / SET_ASIDE)
+    path = run.resolve(named_path(checkpoint))
+    return f"what was at {shown(path)} is kept as {shown(place / (checkpoint.entry or ''))}."
 
 
 def move(run: RunFolder, checkpoint: Checkpoint, folder: Path) -> Path:
@@ -125,6 +136,8 @@ def date_as_written(path: Path, checkpoint: Checkpoint) -> None:
     for file in [*(path / file.path for file in checkpoint.files or ()), path]:
         with suppress(PermissionError):  # a group's folder may be someone else's
             os.utime(file, ns=(written_ns, written_ns))
+        if file.is_file():
+            mark_as_copy(file)
 
 
 def _remove_temporary_files(folders: set[Path]) -> None:
@@ -140,7 +153,8 @@ def _remove_temporary_files(folders: set[Path]) -> None:
 def _is_group(checkpoint: Checkpoint) -> bool:
     """Whether it is some of the files in a folder, which may hold other things too."""
     name = final_name(os.path.basename(checkpoint.path))
-    return checkpoint.files is not None and not (is_checkpoint_folder(name) or name.isdigit())
+    is_whole_folder = not checkpoint.entry and (is_checkpoint_folder(name) or name.isdigit())
+    return checkpoint.files is not None and not is_whole_folder
 
 
 def _rename(run: RunFolder, checkpoint: Checkpoint, folder: Path) -> Path:
@@ -165,10 +179,11 @@ def _store_displaced_checkpoint(
     run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress
 ) -> None:
     """If another run's checkpoint is in the way, store it, for that run will look there."""
-    files = files_of(run, checkpoint)
+    paths = files_of(run, checkpoint)
     for other in all_runs(run.runs_dir) if os.path.isabs(checkpoint.path) else ():
         with suppress(GuardError, OSError):  # it has changed, or there is no room: it is still kept
             for theirs in read_checkpoints(other) if other != run else ():
-                if theirs.present and theirs.state == "intact" and files & files_of(other, theirs):
+                files = files_of(other, theirs) if theirs.present and is_whole(theirs) else ()
+                if any(file in paths or not paths.isdisjoint(file.parents) for file in files):
                     store = Store(run.runs_dir)
                     store.store_checkpoint(other, theirs, "kept", on_progress=on_progress)

@@ -1,7 +1,6 @@
 """Resuming an ended run: the checks that it can be, and the preparation of its next attempt."""
 
 import os
-import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -10,27 +9,31 @@ from msgspec.structs import replace
 
 from guard.core.errors import GuardError
 from guard.core.paths import shown
-from guard.launch.backup import least_free_disk_bytes, restore_backup
+from guard.launch.backup import restore_backup
+from guard.launch.command_lines import CommandLine, exec_line, from_folder, line_for, retry_line
 from guard.launch.drift import drift
 from guard.launch.from_record import Secrets, recorded_job, saved_configs
 from guard.launch.lock import locked_run
-from guard.launch.overwrite_check import Risk, plan_output, store_later_checkpoints
+from guard.launch.moved_project import check_for_former_paths, record_moved_checkpoints
+from guard.launch.other_runs import store_other_runs
+from guard.launch.overwrite_check import Risk, plan_output
 from guard.launch.preflight import wait_until_clear
-from guard.launch.resume_args import resume_arguments, with_resume_args
+from guard.launch.resume_args import resume_arguments, with_likely_arguments, with_resume_args
 from guard.launch.resume_point import (
+    NoResumePointError,
     refuse_if_unfindable,
     refuse_if_unwatched_save,
     restore_resume_point,
     resume_points,
 )
+from guard.launch.resumed_copy import held_for_attempt
+from guard.launch.selection import candidates
 from guard.runs.checkpoints import files_of, recorded_checkpoints
 from guard.runs.lookup import all_runs
-from guard.runs.options import OPTIONS
-from guard.runs.pick import Pick, quoted_reference
-from guard.runs.records import LIVE_STATES, Manifest
+from guard.runs.pick import Pick
+from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
 from guard.runs.run import RecordError, RunFolder
 from guard.runs.settings import RawValue
-from guard.store import Store
 from guard.supervisor.job import Job
 from guard.supervisor.recovery import read_or_recover
 from guard.supervisor.session import Session
@@ -64,10 +67,10 @@ def plan_resume(job: Job, resume: Resume) -> tuple[Job, list[Risk]]:
     """
     run, manifest = resume.run, resume.run.read_manifest()
     if resume.by_user:
-        _refuse_if_completed(run, manifest, resume.pick)
+        _refuse_if_completed(run, manifest, job, resume.pick)
         if manifest.nodes:
             raise GuardError(_one_node_only(manifest))
-        _refuse_if_none_seen(run, manifest, job, f"guard resume {quoted_reference(run)}")
+        _refuse_if_none_seen(run, manifest, job, retry_line("resume", run, job))
     parent = RunFolder(run.runs_dir / manifest.parent.run_id) if manifest.parent else None
     if parent is None or not os.path.exists(parent.manifest_file):
         return job, []
@@ -92,13 +95,9 @@ def prepared_resume(
     with ExitStack() as stack:
         lock = stack.enter_context(ExitStack())
         lock.enter_context(locked_run(run, "resume"))
+        record_moved_checkpoints(run)
         restore_backup(session, run)
-        points = resume_points(run, pick)
-        if points:
-            job = with_resume_args(run, job, retry=f"guard resume {quoted_reference(run, pick)}")
-            refuse_if_unfindable(run, job, points[0], pick)
-        elif not job.settings.self_resuming:
-            refuse_if_unwatched_save(run)
+        job, points = check_resumable(run, job, pick)
         if wait:
             wait()
         else:
@@ -106,20 +105,39 @@ def prepared_resume(
         _refuse_if_shared(run)
         configs = saved_configs(run, job, secrets or Secrets(), as_now=resume.configs_as_now)
         job = stack.enter_context(configs)
+        check_for_former_paths(session, run, job)
+        store_other_runs(session, replace(job, run=run))
         with session.progress() as on_progress:
-            store = Store(run.runs_dir, min_free_bytes=least_free_disk_bytes(job))
-            for message in store_later_checkpoints(run, store, on_progress):
-                session.console.warn(message)
             job = replace(job, warnings=[*job.warnings, *drift(run, job, on_progress)])
             job = restore_resume_point(session, run, job, points, on_progress)
+        if job.resumed_from is not None:
+            stack.enter_context(held_for_attempt(session, run, job))
         # The attempt's own lock then keeps others out. This one would outlast the attempt.
         stack.enter_context(session.before_each_child(lambda _: lock.close()))
         yield replace(job, run=run)
 
 
+def check_resumable(run: RunFolder, job: Job, pick: Pick | None) -> tuple[Job, list[Checkpoint]]:
+    """The job with its resume arguments, and the checkpoints to try. Raises GuardError."""
+    try:
+        points = resume_points(run, pick)
+    except NoResumePointError as error:
+        if run.read_manifest().nodes:  # --run-id takes no pick
+            raise
+        line = _complete_line("resume", run, job, "last")
+        raise GuardError(f"{error}\nTo resume from it even so: {line}") from None
+    if points:
+        told = with_resume_args(run, job, retry=retry_line("resume", run, job, pick))
+        refuse_if_unfindable(run, told, points[0], pick)
+        return told, points
+    if not job.settings.self_resuming:
+        refuse_if_unwatched_save(run)
+    return job, points
+
+
 def refuse_unless_resumable_by_id(run: RunFolder, job: Job) -> None:
     """The checks for `guard exec --run-id` on a run that exists. Raises GuardError."""
-    manifest, retry = run.read_manifest(), f"guard exec --run-id {run.id}"
+    manifest, retry = run.read_manifest(), exec_line(job.command, job.settings.given, run.id)
     if manifest.state == "completed":
         raise GuardError(f"{run.id} has completed; for a new run, choose another --run-id")
     _refuse_if_evaluation(run, manifest)
@@ -134,49 +152,50 @@ def refuse_unless_requeue_resumes(run: RunFolder, job: Job) -> None:
     with_resume_args(run, job)
 
 
-def command_on_node_0(manifest: Manifest) -> str:
-    """The `guard exec` line that resumes a run on several nodes."""
-    words = ["guard", "exec", "--run-id", manifest.run_id]
-    for name, raw in manifest.options.items():
-        if name in OPTIONS and OPTIONS[name].metavar is None:
-            words += [f"--{name}"] if OPTIONS[name].parse(raw) else []
-        else:
-            values = [raw] if isinstance(raw, str) else raw
-            words += (f"--{name}={value}" for value in values)
-    return shlex.join([*words, *manifest.command])
+def _complete_line(verb: str, run: RunFolder, job: Job, pick: Pick | None) -> CommandLine:
+    """A command that starts from one of the run's checkpoints, and can tell the script so."""
+    line = retry_line(verb, run, job, pick)
+    return line if resume_arguments(job, run) is not None else with_likely_arguments(line, job)
 
 
 def _one_node_only(manifest: Manifest) -> str:
+    line = exec_line(manifest.command, manifest.options, manifest.run_id)
     return (
         f"{manifest.run_id} ran on {len(manifest.nodes)} nodes, and guard cannot start the others. "
-        f"Run the same command on each again. Node 0's was:\n  {command_on_node_0(manifest)}"
+        f"Run the same command on each again. Node 0's was:\n  {line}"
     )
 
 
 def _refuse_if_evaluation(run: RunFolder, manifest: Manifest) -> None:
     if manifest.parent and manifest.parent.kind == "eval":
+        parent = RunFolder(run.runs_dir / manifest.parent.run_id)
         raise GuardError(
-            f"{run.id} is an evaluation; run guard eval again, or name the run to resume, "
-            f"as in: guard resume {manifest.parent.run_id}"
+            f"{run.id} is an evaluation of {parent.id}; evaluate that again, or name the run to "
+            f"resume. See: {line_for('show', parent)}"
         )
 
 
-def _refuse_if_completed(run: RunFolder, manifest: Manifest, pick: Pick | None) -> None:
-    if manifest.state == "completed" and pick is None:
-        raise GuardError(
-            f"{run.id} has completed.\n"
-            f"To train on with other arguments: guard branch {quoted_reference(run)} -- ARGS\n"
-            f"To resume it even so: guard resume {quoted_reference(run, 'last')}"
-        )
+def _refuse_if_completed(run: RunFolder, manifest: Manifest, job: Job, pick: Pick | None) -> None:
+    if manifest.state != "completed" or pick is not None:
+        return
+    lines = [f"{run.id} has completed."]
+    with suppress(GuardError):  # then neither would run
+        candidates(run, None)
+        branch = _complete_line("branch", run, job, None)
+        lines.append(f"To train on with other arguments: {branch} -- ARGS")
+        if not manifest.nodes:
+            lines.append(f"To resume it even so: {_complete_line('resume', run, job, 'last')}")
+    raise GuardError("\n".join(lines))
 
 
-def _refuse_if_none_seen(run: RunFolder, manifest: Manifest, job: Job, retry: str) -> None:
+def _refuse_if_none_seen(run: RunFolder, manifest: Manifest, job: Job, retry: CommandLine) -> None:
     """A script may have saved in a way that guard does not see, and would overwrite that save."""
     if not recorded_checkpoints(run, manifest) and resume_arguments(job, run) is None:
+        afresh = from_folder(exec_line(manifest.command, manifest.options), manifest.cwd)
         raise GuardError(
             f"guard saw no checkpoint of {run.id}, and knows no way to resume its script.\n"
-            f"To start it afresh: guard exec {shlex.join(manifest.command)}\n"
-            f"If it finds its own: {retry} --self-resuming"
+            f"To start it afresh: {afresh}\n"
+            f"If it finds its own: {retry.adding('--self-resuming')}"
         )
 
 

@@ -4,7 +4,6 @@ They hold the placeholder {checkpoint}, which is filled from `Job.checkpoint` wh
 """
 
 import re
-import shlex
 
 from msgspec.structs import replace
 
@@ -12,8 +11,8 @@ from guard.command.edit import with_options
 from guard.command.frameworks import recipe_for
 from guard.command.parse import script_text
 from guard.core.errors import GuardError
+from guard.launch.command_lines import CommandLine, retry_line
 from guard.runs.markers import is_self_resuming
-from guard.runs.pick import quoted_reference
 from guard.runs.run import RunFolder
 from guard.supervisor.job import Job, mentions
 
@@ -21,18 +20,17 @@ _RESUME_FLAG = r"--[\w.-]*(?:resume|restore|continue)[\w-]*|--(?:ckpt|checkpoint
 _ASKS_GUARD = r"GUARD_CHECKPOINT|\bguard\.checkpoint\("
 
 
-def with_resume_args(run: RunFolder, job: Job, *, retry: str | None = None) -> Job:
+def with_resume_args(run: RunFolder, job: Job, *, retry: CommandLine | None = None) -> Job:
     """`job`, whose command is that of `run`, with the arguments that make it resume.
 
     Raises GuardError if there is no way. Its message adds to `retry`, the user's own command.
     """
     arguments = resume_arguments(job, run)
     if arguments is None:
-        retry = retry or f"guard resume {quoted_reference(run)}"
+        line = with_likely_arguments(retry or retry_line("resume", run, job), job)
         raise GuardError(
             "guard does not know how to tell this script its checkpoint, and it would start "
-            "again from step 0. Say how:\n"
-            f"  {retry} --resume-args {shlex.quote(likely_arguments(job))}\n"
+            f"again from step 0. Say how:\n  {line}\n"
             "or add --self-resuming, if it finds its own or reads GUARD_CHECKPOINT."
         )
     return replace(job, command=with_options(job.command, job.cwd, arguments))
@@ -58,7 +56,7 @@ def unresumable_warnings(job: Job, feature: str, action: str) -> list[str]:
         return []
     return [
         f"{feature} knows no way to tell this script its checkpoint, so it will not {action}. "
-        f"Add --resume-args '{likely_arguments(job)}', or --self-resuming."
+        f"Add --resume-args '{_likely_arguments(job)}', or --self-resuming."
     ]
 
 
@@ -74,7 +72,20 @@ def looks_in_output(job: Job) -> bool:
     return by_itself or (recipe is not None and recipe.reads_output)
 
 
-def likely_arguments(job: Job) -> str:
+def with_likely_arguments(line: CommandLine, job: Job) -> CommandLine:
+    """`line`, with a guess at --resume-args.
+
+    Raises GuardError if no argument would reach the script.
+    """
+    arguments = _likely_arguments(job)
+    try:
+        with_options(job.command, job.cwd, arguments.split())
+    except GuardError as error:
+        raise GuardError(f"{error}. If the script finds its own, add --self-resuming") from None
+    return line.adding("--resume-args", arguments)
+
+
+def _likely_arguments(job: Job) -> str:
     """A guess at --resume-args for the user to check, from the script's arguments and text."""
     given = (word.partition("=")[0] for word in job.command)
     flags = [word for word in given if re.fullmatch(_RESUME_FLAG, word)]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -13,20 +12,22 @@ from guard.core.errors import GuardError
 from guard.core.paths import shown
 from guard.core.progress import OnProgress
 from guard.launch import restore
+from guard.launch.command_lines import exec_line, from_folder, line_for, retry_line
 from guard.launch.resume_args import (
     asks_guard,
     looks_in_output,
     with_resume_args,
 )
 from guard.launch.selection import candidates, describe, is_usable
+from guard.launch.set_aside import set_aside_newer
 from guard.launch.starting_copy import copy_into, starting_copy
 from guard.remotes.relocate import former_path, read_origin
-from guard.runs.checkpoints import differing_files, files_of, recorded_checkpoints
+from guard.runs.checkpoints import differing_files, named_path, recorded_checkpoints
+from guard.runs.good import is_guess, is_healthy, is_own
 from guard.runs.markers import is_self_resuming
-from guard.runs.pick import Pick, abandoned, quoted_reference
+from guard.runs.pick import Pick, abandoned
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
-from guard.runs.writer import amend_checkpoints
 from guard.supervisor.job import Job, mentions
 from guard.supervisor.session import Session
 from guard.watch.walk import SkipList, Walk
@@ -41,6 +42,10 @@ _CHECKPOINT_LIKE_NAME = re.compile(
 )
 
 
+class NoResumePointError(GuardError):
+    """RUN@last can be had, but is not known to be a resume point, so the user must ask for it."""
+
+
 def resume_points(run: RunFolder, pick: Pick | None = None) -> list[Checkpoint]:
     """The checkpoints to try, in order; none if the run has saved nothing that could be lost.
 
@@ -51,18 +56,19 @@ def resume_points(run: RunFolder, pick: Pick | None = None) -> list[Checkpoint]:
     if not any(map(_may_hold_work, recorded_checkpoints(run))):
         return []
     found = candidates(run, None)
-    if points := [c for c in found if _is_resume_point(c)]:
-        return points
-    raise GuardError(
-        f"{run.id} has nothing left that is known to be a resume point: "
-        f"{describe(run, found[0])} {_shortcoming(found[0])}.\n"
-        f"To resume from it even so: guard resume {quoted_reference(run, 'last')}"
+    if _is_resume_point(found[0]):
+        return [c for c in found if _is_resume_point(c)]
+    raise NoResumePointError(
+        f"{run.id} has nothing left that is known to be its resume point: "
+        f"{describe(run, found[0])} {_shortcoming(found[0])}."
     )
 
 
 def _may_hold_work(checkpoint: Checkpoint) -> bool:
     """Whether it may be training state, which starting over would lose. It need not be tensors."""
-    is_named_so = re.search(r"ckpt|checkpoint", os.path.basename(checkpoint.path), re.IGNORECASE)
+    is_named_so = re.search(
+        r"ckpt|checkpoint", os.path.basename(named_path(checkpoint)), re.IGNORECASE
+    )
     is_state = checkpoint.role != "artifact" or checkpoint.step is not None or bool(is_named_so)
     return checkpoint.state == "unchecked" or (checkpoint.state == "intact" and is_state)
 
@@ -84,7 +90,7 @@ def refuse_if_unwatched_save(run: RunFolder) -> None:
     windows = [AttemptWindow(attempt.started_at, attempt.ended_at) for attempt in manifest.attempts]
     tops = [str(run.output_dir), *search.watch]
     if not search.watch_only:
-        tops += [*named_places(manifest.attempts[-1].command, cwd, names.is_checkpoint_folder), cwd]
+        tops += [*named_places(manifest.command, cwd, names.is_checkpoint_folder), cwd]
     for entry in Walk(tops, budget=_MAX_ENTRIES).files(SkipList(run.runs_dir)):
         if entry.name.startswith(".") or not _CHECKPOINT_LIKE_NAME.fullmatch(entry.name):
             continue
@@ -95,11 +101,13 @@ def refuse_if_unwatched_save(run: RunFolder) -> None:
         with suppress(OSError):
             time_ns = entry.stat().st_mtime_ns
             if entry.is_file() and any(window.contains(time_ns, time_ns) for window in windows):
-                pattern = shlex.quote(re.sub(r"\d+", "*", entry.name))
+                pattern = re.sub(r"\d+", "*", entry.name)
+                line = exec_line(manifest.command, manifest.options).adding("--pattern", pattern)
                 raise GuardError(
                     f"{shown(entry.path)} looks like a checkpoint of {run.id}, but guard was not "
                     "watching for that name, and the script would start again from step 0.\n"
-                    f"Give it that file yourself, in a new run: guard exec --pattern {pattern} …\n"
+                    "Give it that file yourself, among the arguments of a new run: "
+                    f"{from_folder(line, manifest.cwd)}\n"
                     "If the script finds its own, or that is no checkpoint, add --self-resuming."
                 )
 
@@ -115,12 +123,12 @@ def refuse_if_unfindable(run: RunFolder, job: Job, point: Checkpoint, pick: Pick
     inside = os.path.relpath(former, origin.cwd)
     place = former if inside.startswith("..") else str(job.cwd / inside)
     if differing_files(run, replace(point, path=place)):
-        source = quoted_reference(run, "last" if point.step is None else point.step)
+        checkout = line_for("store checkout", run, "last" if point.step is None else point.step)
         raise GuardError(
             f"the script looks for its checkpoint at {shown(place)}, and guard puts what "
             "it pulled outside the runs folder only when told to:\n"
-            f"  guard store checkout {source} --to {shlex.quote(shown(place))}\n"
-            f"  guard resume {quoted_reference(run, pick)}"
+            f"  {checkout.adding('--to', shown(place))}\n"
+            f"  {retry_line('resume', run, job, pick)}"
         )
 
 
@@ -144,52 +152,52 @@ def restore_resume_point(
             break
     if points and chosen is None:
         raise GuardError(f"no checkpoint of {run.id} can be had: {problems[0]}")
-    for damaged in _damaged_newer(run, chosen, failed):
-        session.console.warn(restore.set_aside(run, damaged, on_progress))
-        amend_checkpoints(run, [replace(damaged, present=False)])
+    for message in set_aside_newer(run, job, chosen, failed, on_progress):
+        session.console.warn(message)
     if chosen is None:
         return _without_resume_point(run, job, session, on_progress)
     session.console.info(f"resuming from {describe(run, chosen)}.")
     return replace(
         job,
-        checkpoint=run.resolve(chosen.path),
+        checkpoint=run.resolve(named_path(chosen)),
         resumed_from=chosen.number,
         warnings=[*job.warnings, *_warnings(run, job, chosen)],
     )
 
 
-def _damaged_newer(
-    run: RunFolder, chosen: Checkpoint | None, failed: list[Checkpoint]
-) -> list[Checkpoint]:
-    """Newer saves that are torn or changed. A script that finds its own would take one of them."""
-    newest = chosen.number if chosen else 0
-    newer = [c for c in recorded_checkpoints(run) if c.number > newest and c.owner == "run"]
-    torn = [c for c in newer if c.present and c.state == "torn" and not differing_files(run, c)]
-    in_use = files_of(run, chosen) if chosen else set()
-    return [
-        c
-        for c in (*failed, *torn)
-        if os.path.lexists(run.resolve(c.path)) and not in_use & files_of(run, c)
-    ]
-
-
 def _warnings(run: RunFolder, job: Job, chosen: Checkpoint) -> list[str]:
-    """Warnings for a choice that is no resume point, or is not the newest."""
-    recorded, name = recorded_checkpoints(run), describe(run, chosen)
+    """Warnings for a choice that is not known to be good, or is not the newest."""
+    name, warnings = describe(run, chosen), []
+    if not _is_resume_point(chosen):
+        warnings.append(f"{name} {_shortcoming(chosen)}.")
+    if not is_healthy(chosen):
+        warnings.append(f"{name} has NaN weights.")
+    if not is_own(chosen):
+        warnings.append(f"another run or program may have written {name}.")
+    elif is_guess(chosen):
+        warnings.append(f"guard is guessing that this run wrote {name}: it was new and nearby.")
+    return warnings + _why_not_newer(run, job, chosen)
+
+
+def _why_not_newer(run: RunFolder, job: Job, chosen: Checkpoint) -> list[str]:
+    recorded = recorded_checkpoints(run)
     left_behind = abandoned(recorded, run.read_manifest().attempts)
     as_good = (c for c in recorded if c.state == "intact" and c.role in ("resume", chosen.role))
     newer = [c for c in as_good if c.number > chosen.number and c.number not in left_behind]
-    warnings = [] if _is_resume_point(chosen) else [f"{name} {_shortcoming(chosen)}."]
     if not newer:
-        return warnings
-    last = newer[-1]
-    if last.owner != "run":
-        return [*warnings, f"{describe(run, last)} is newer, but another run may have written it."]
+        return []
+    last, name = newer[-1], describe(run, newer[-1])
+    if not is_own(last):
+        return [f"{name} is newer, but another run or program may have written it."]
+    if not is_healthy(last):
+        return [f"{name} is newer, but has NaN weights."]
+    if is_guess(last) and not is_guess(chosen):
+        return [f"{name} is newer, but nothing shows that this run wrote it."]
     if not is_usable(run, last):
-        return [*warnings, f"{describe(run, last)} was newer, but is gone or has changed."]
+        return [f"{name} was newer, but is gone or has changed."]
     if last.present and not (mentions(job.command, "checkpoint") or asks_guard(job)):
-        warnings.append(f"a script that finds its own may take {describe(run, last)} instead.")
-    return warnings
+        return [f"a script that finds its own may take {name} instead."]
+    return []
 
 
 def _without_resume_point(
@@ -203,7 +211,8 @@ def _without_resume_point(
     if differing_files(run, copy, on_progress):
         raise GuardError(f"{describe(run, copy)} is gone or has changed; branch the parent again")
     job = with_resume_args(run, job)
-    if looks_in_output(job) and not os.path.lexists(run.output_dir / os.path.basename(copy.path)):
+    in_output = run.output_dir / os.path.basename(named_path(copy))
+    if looks_in_output(job) and not os.path.lexists(in_output):
         copy_into(run, copy, run.output_dir, on_progress)
     session.console.warn("the branch has no good checkpoint yet, so it starts from its parent's.")
-    return replace(job, checkpoint=run.resolve(copy.path))
+    return replace(job, checkpoint=run.resolve(named_path(copy)))

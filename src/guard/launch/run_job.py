@@ -5,7 +5,7 @@
 1. Inside a Slurm job, watch its time limit.
 2. With --run-id, find out whether that run is new, is to be resumed, or is to be joined as a node.
 3. Copy the checkpoint that a new run starts from.
-4. Back up the checkpoints of other runs that this one may write over.
+4. Back up or store the checkpoints of other runs that this one may write over.
 5. For a resume: lock the run, wait for the machine, and restore its checkpoint.
 6. Run an attempt. With --restart, go back to step 5.
 7. Put back what was backed up.
@@ -16,14 +16,17 @@ A step's module is imported only if the step is taken, because a plain `guard ex
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
 from guard.core.errors import GuardError
-from guard.supervisor.job import Job
+from guard.launch.final_checkpoints import may_save_over_one, update_index
+from guard.runs.checkpoints import recorded_checkpoints
+from guard.supervisor.job import Job, mentions
 from guard.supervisor.session import Session
 
 if TYPE_CHECKING:
@@ -32,6 +35,7 @@ if TYPE_CHECKING:
     from guard.launch.overwrite_check import Risk
     from guard.launch.resume import Resume
     from guard.launch.starting_copy import StartingPoint
+    from guard.runs.records import Manifest
     from guard.runs.run import RunFolder
     from guard.supervisor.attempt import Outcome
 
@@ -104,6 +108,11 @@ def _run_attempts(session: Session, job: Job, steps: Steps) -> Outcome:
 
             job.check_runnable()
             stack.enter_context(backed_up(session, job, at_risk))
+        if not steps.resume and (job.parent or may_save_over_one(job)):
+            from guard.launch.other_runs import store_other_runs
+
+            job.check_runnable()
+            store_other_runs(session, job)
         if steps.start_from and steps.start_from.announcement:
             session.console.info(steps.start_from.announcement)
 
@@ -153,5 +162,41 @@ def _join_attempts(session: Session, run: RunFolder, job: Job, layout: NodeLayou
 
 
 def _attempt(session: Session, preparation: AbstractContextManager[Job]) -> Outcome:
-    with preparation as job:
-        return session.run(job)
+    with preparation as job, _with_added_options(session, job) as job:
+        outcome = session.run(job)
+    if not outcome.manifest.node:
+        with suppress(Exception):  # no error of guard's may change the run's exit status
+            update_index(outcome.run)
+    say = session.console.warn if outcome.result.state == "stopped" else session.console.info
+    lines = closing_lines(outcome.run, outcome.manifest)
+    if ": guard " in lines[-1] and len(lines) > 2:  # the supervisor has printed the others
+        say(lines[-1])
+    session.console.flush()
+    return outcome
+
+
+def _with_added_options(session: Session, job: Job) -> AbstractContextManager[Job]:
+    """The job, set to take the options that guard added even if its script reads only a file."""
+    names_file = any(re.search(r"\.(json|ya?ml)\b", word) for word in job.command)
+    if not names_file or not (job.checkpoint or job.parent or mentions(job.command, "checkpoint")):
+        return nullcontext(job)
+
+    from guard.launch.arguments_file import with_options_in_file
+
+    return with_options_in_file(session, job)
+
+
+def closing_lines(run: RunFolder, manifest: Manifest) -> list[str]:
+    """How an attempt ended, which checkpoint is left, and the command that carries on from it."""
+    from guard.supervisor.summary import closing_message
+
+    if manifest.attempts[-1].ignored_checkpoint:  # it was stored after the manifest was written
+        manifest = replace(manifest, checkpoints=recorded_checkpoints(run, manifest))
+    lines = closing_message(run, manifest)
+    if manifest.reason and manifest.checkpoints and not manifest.node:
+        with suppress(Exception):  # as when guard was upgraded under the run
+            from guard.launch.advice import how_to_carry_on
+
+            if (advice := how_to_carry_on(run, manifest)) and advice.has_checkpoint:
+                lines.append(f"{advice.introduction}: {advice.command}")
+    return lines

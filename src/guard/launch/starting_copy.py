@@ -16,7 +16,7 @@ from guard.core.errors import GuardError
 from guard.core.progress import OnProgress
 from guard.core.units import MIB, format_size
 from guard.launch.backup import least_free_disk_bytes
-from guard.launch.restore import date_as_written, restore_into, scratch_folder
+from guard.launch.restore import date_as_written, restore_to, scratch_folder
 from guard.runs.checkpoints import file_hashes
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
@@ -37,8 +37,13 @@ class StartingPoint(NamedTuple):
 
 
 def path_of_copy(checkpoint: Checkpoint) -> Path:
-    """Where the copy goes, relative to the new run's folder."""
-    return FOLDER / os.path.basename(checkpoint.path)
+    """The path that the new run's script is given, relative to that run's folder."""
+    return _place_in(FOLDER, checkpoint) / (checkpoint.entry or "")
+
+
+def _place_in(folder: Path, checkpoint: Checkpoint) -> Path:
+    """The `path` of a copy in `folder`. Files that were saved side by side lie directly in it."""
+    return folder if checkpoint.entry else folder / os.path.basename(checkpoint.path)
 
 
 @contextmanager
@@ -58,7 +63,9 @@ def copied(session: Session, start: StartingPoint, job: Job) -> Iterator[None]:
         )
     with scratch_folder(parent) as scratch:
         with session.progress() as on_progress:
-            copies = [copy_into(parent, checkpoint, scratch / f, on_progress) for f in folders]
+            for folder in folders:
+                copy_into(parent, checkpoint, scratch / folder, on_progress)
+        copies = [copy for folder in folders for copy in (scratch / folder).iterdir()]
 
         def move_into(run: RunFolder) -> None:
             if not copies:
@@ -68,7 +75,7 @@ def copied(session: Session, start: StartingPoint, job: Job) -> Iterator[None]:
                 place.parent.mkdir(parents=True, exist_ok=True)
                 copy.rename(place)
             copies.clear()
-            record = replace(checkpoint, path=str(path_of_copy(checkpoint)), present=True)
+            record = replace(checkpoint, path=str(_place_in(FOLDER, checkpoint)), present=True)
             write_atomic(run.resolve(_RECORD), jsonio.encode(record, pretty=True))
 
         with session.before_each_child(move_into):
@@ -87,9 +94,9 @@ def starting_copy(run: RunFolder) -> Checkpoint | None:
 
 def copy_into(
     run: RunFolder, checkpoint: Checkpoint, folder: Path, on_progress: OnProgress
-) -> Path:
+) -> None:
     """Copy the recorded bytes, from the store if need be. Raises UnavailableError."""
-    original, copy = run.resolve(checkpoint.path), folder / os.path.basename(checkpoint.path)
+    original, copy = run.resolve(checkpoint.path), _place_in(folder, checkpoint)
     done_bytes = 0
     try:
         for path, sha256 in file_hashes(checkpoint).items():
@@ -105,6 +112,5 @@ def copy_into(
                 if digest.hexdigest() != sha256:
                     raise FileNotFoundError
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        restore_into(run, checkpoint, folder, on_progress)
+        restore_to(run, checkpoint, copy, on_progress)
     date_as_written(copy, checkpoint)
-    return copy

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -9,11 +10,15 @@ from pathlib import Path
 from msgspec import Struct
 
 from guard.core.errors import GuardError
+from guard.core.hashing import hash_file
 from guard.core.progress import OnProgress
 from guard.daemon.queue import Queue
 from guard.launch.backup import has_pending_backup, restore_backup_command
+from guard.launch.command_lines import line_for
 from guard.launch.lock import locked_run
-from guard.runs.checkpoints import read_checkpoints
+from guard.launch.restore import SET_ASIDE
+from guard.runs.checkpoints import file_hashes, read_checkpoints
+from guard.runs.good import is_guess, is_own
 from guard.runs.lookup import all_runs, find_run
 from guard.runs.markers import REPLAY_LINK, REPLAYS_FOLDER
 from guard.runs.records import LIVE_STATES, Parent
@@ -21,6 +26,7 @@ from guard.runs.run import RecordError, RunFolder, mark_latest
 from guard.store.api import Store
 from guard.store.errors import DamagedError
 from guard.store.records import Freed
+from guard.store.repository import Repository
 from guard.supervisor.recovery import read_or_recover
 
 _REMOVING_PREFIX = ".removing-"  # of a run's folder while it is being deleted
@@ -39,6 +45,8 @@ def remove_run(runs_dir: Path, reference: str, warn: Callable[[str], None]) -> R
         run = find_run(runs_dir, reference)
         _refuse_if_needed(run)
         with locked_run(run, "protect"):  # fails between restarts, and keeps a resume out
+            if kept := _rescue_set_aside(run):
+                warn(f"files that {run.id} had set aside, and did not write, are now in {kept}")
             _hide_folder(run)
     Store(run.runs_dir).release_run(run)
     for folder in (*_replay_sandboxes(run), *run.runs_dir.glob(f"{_REMOVING_PREFIX}*")):
@@ -71,8 +79,9 @@ def _refuse_if_needed(run: RunFolder) -> None:
             f"{run.path} is not the folder of run {manifest.run_id}, so it is left alone"
         )
     if manifest.state in LIVE_STATES:
-        command = "queue cancel" if manifest.state == "queued" else "stop"
-        raise GuardError(f"{run.id} is {manifest.state}; first: guard {command} {run.id}")
+        is_queued = manifest.state == "queued"
+        command = f"guard queue cancel {run.id}" if is_queued else line_for("stop", run)
+        raise GuardError(f"{run.id} is {manifest.state}; first: {command}")
     if (job := Queue().entry(run.id)) and job.run == run and job.start is None:
         raise GuardError(f"{run.id} is queued; first: guard queue cancel {run.id}")
     if has_pending_backup(run):
@@ -84,6 +93,23 @@ def _refuse_if_needed(run: RunFolder) -> None:
         raise GuardError(f"{run.id} is the parent of {', '.join(branches)}; remove those first")
     if owners := [other.id for other in all_runs(run.runs_dir) if _saved_inside(other, run)]:
         raise GuardError(f"{run.id} has checkpoints of {', '.join(owners)}; remove those first")
+
+
+def _rescue_set_aside(run: RunFolder) -> Path | None:
+    """Move out what a resume set aside, unless the run wrote it or the store has it for another."""
+    folder = run.path / SET_ASIDE
+    if not (files := [path for path in folder.rglob("*") if path.is_file()]):
+        return None
+    holds = Repository(run.runs_dir).sound_holds()
+    known = [c for c in read_checkpoints(run) if is_own(c) and not is_guess(c)]
+    known += (hold.checkpoint for hold in holds if hold.run_id != run.id)
+    hashes = {sha256 for c in known for sha256 in file_hashes(c).values()}
+    if all(hash_file(path) in hashes for path in files):
+        return None
+    kept = run.runs_dir / f".{SET_ASIDE}"
+    kept.mkdir(exist_ok=True)
+    (kept / ".gitignore").write_text("*\n")
+    return folder.rename(tempfile.mkdtemp(prefix=f"{run.id}-", dir=kept))
 
 
 def _saved_inside(other: RunFolder, run: RunFolder) -> bool:

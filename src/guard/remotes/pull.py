@@ -25,6 +25,7 @@ from guard.remotes.remote import Head, Remote
 from guard.remotes.transport import RemoteError
 from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints, write_sums
 from guard.runs.lookup import all_runs, is_run
+from guard.runs.moves import with_moved_paths
 from guard.runs.records import LIVE_STATES, SCHEMA_VERSION, Checkpoint, Manifest, Reason
 from guard.runs.run import (
     RecordError,
@@ -250,7 +251,11 @@ class _Pull:
         write_atomic(draft.checkpoints_file, b"".join(map(jsonio.encode, checkpoints)))
         write_sums(draft, hashes)
         manifest = replace(
-            self._relocated_manifest(), checkpoints=checkpoints, artifact_hashes=hashes
+            self._relocated_manifest(),
+            runs_dir=str(self.run.runs_dir),
+            moves=[],
+            checkpoints=checkpoints,
+            artifact_hashes=hashes,
         )
         supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
         if manifest.state in LIVE_STATES and supervisor and liveness(draft, supervisor) == "dead":
@@ -282,7 +287,7 @@ class _Pull:
         theirs = self._theirs
         cwd = Path(self._ours.cwd) if self._ours else self.cwd
         moves = relocate.path_moves(theirs, cwd) | {self._revision.folder: str(self.run.path)}
-        manifest = relocate.with_moved_paths(theirs, moves)
+        manifest = with_moved_paths(theirs, moves)
         # A pulled record must not decide where this machine sends data.
         options = {n: v for n, v in manifest.options.items() if n not in ("runs-dir", "remote")}
         if "push" in options:

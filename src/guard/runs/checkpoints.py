@@ -18,7 +18,8 @@ _ROUNDING_NS = 10**7  # a record's times are rounded
 def read_checkpoints(run: RunFolder) -> list[Checkpoint]:
     """Every checkpoint in the ledger, oldest first, as last recorded."""
     lines = jsonio.read_lines(run.checkpoints_file, Checkpoint)
-    return sorted({line.number: line for line in lines}.values(), key=lambda c: c.number)
+    latest = {line.number: line for line in lines}
+    return run.located([latest[number] for number in sorted(latest)])
 
 
 def recorded_checkpoints(run: RunFolder, manifest: Manifest | None = None) -> list[Checkpoint]:

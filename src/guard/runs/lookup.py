@@ -60,13 +60,9 @@ def find_run(runs_dir: Path, reference: str | None) -> RunFolder:
         run = RunFolder(real_path(path))
         if os.path.exists(run.manifest_file):
             return run
-    runs = all_runs(runs_dir)
-    named = {
-        run: found for run in runs if (found := _name_and_start(run)) and found.name == reference
-    }
-    if named:
-        return max(named, key=lambda run: named[run].started_at)
-    prefixed = [run for run in runs if reference and run.id.startswith(reference)]
+    if named := runs_named(runs_dir, reference):
+        return named[-1]
+    prefixed = [run for run in all_runs(runs_dir) if reference and run.id.startswith(reference)]
     if len(prefixed) > 1:
         ids = ", ".join(run.id for run in prefixed[-5:])
         more = " and more" if len(prefixed) > 5 else ""
@@ -74,6 +70,13 @@ def find_run(runs_dir: Path, reference: str | None) -> RunFolder:
     if not prefixed:
         raise GuardError(f"no run {reference!r} in {runs_dir}; see guard ls")
     return prefixed[0]
+
+
+def runs_named(runs_dir: Path, name: str) -> list[RunFolder]:
+    """The runs with this name, oldest first."""
+    found = {run: _name_and_start(run) for run in all_runs(runs_dir)}
+    starts = {run: head.started_at for run, head in found.items() if head and head.name == name}
+    return sorted(starts, key=starts.__getitem__)
 
 
 def no_runs_message(runs_dir: Path) -> str:

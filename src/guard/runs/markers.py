@@ -9,6 +9,7 @@ from pathlib import Path
 REPLAYS_FOLDER = ".replays"  # in the runs folder: the scratch checkouts of replays
 REPLAY_LINK = ".run"  # in one of those: a link to the run that uses it
 
+ORIGIN_FILE = ".pulled.json"  # says which remote the run came from
 PENDING_BACKUP = ".put-back.json"  # lists checkpoints that are stored, and yet to be put back
 SELF_RESUMING = ".self-resuming"  # the script has called guard.checkpoint()
 _SEED = ".seed"

@@ -92,6 +92,12 @@ class Diverged(Struct, tag=True):
     message: str
 
 
+class StartedOver(Struct, tag=True):
+    """The script was told to resume, and began to train from the start."""
+
+    signs: str
+
+
 class Idle(Struct, tag=True):
     """The storer has carried out its last order."""
 
@@ -111,6 +117,7 @@ Message = (
     | ManifestPatch
     | MetricsLogged
     | Diverged
+    | StartedOver
     | Idle
     | Finished
 )

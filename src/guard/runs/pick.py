@@ -100,6 +100,16 @@ def last_good(checkpoints: Sequence[Checkpoint], attempts: Sequence[Attempt]) ->
     return ranked[0] if ranked and is_good(ranked[0]) else None
 
 
+def _ignored_and_not_passed(checkpoints: Sequence[Checkpoint], attempt: Attempt) -> int | None:
+    """The checkpoint that the attempt started over from, unless it has saved a later step since."""
+    ignored = next((c for c in checkpoints if c.number == attempt.ignored_checkpoint), None)
+    if ignored is None:
+        return None
+    steps = (c.step or 0 for c in checkpoints if c.attempt == attempt.number)
+    has_passed = ignored.step is not None and max(steps, default=0) > ignored.step
+    return None if has_passed or attempt.state == "completed" else ignored.number
+
+
 def abandoned(checkpoints: Sequence[Checkpoint], attempts: Sequence[Attempt]) -> set[int]:
     """The numbers of the checkpoints that the run left behind, by resuming from an earlier one."""
     if not attempts:
@@ -108,6 +118,8 @@ def abandoned(checkpoints: Sequence[Checkpoint], attempts: Sequence[Attempt]) ->
     began_at = {attempt.number: attempt.resumed_from for attempt in attempts}
     attempt = max(began_at)
     kept_up_to = {attempt: math.inf}
+    if ignored := _ignored_and_not_passed(checkpoints, attempts[-1]):
+        began_at[attempt], kept_up_to[attempt] = ignored, 0
     while (number := began_at.get(attempt)) and attempt_of.get(number, attempt) < attempt:
         attempt = attempt_of[number]
         kept_up_to[attempt] = number

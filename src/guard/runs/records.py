@@ -162,6 +162,7 @@ class Attempt(Struct, kw_only=True):
     command: list[str] = []
     supervisor: Supervisor | None = None
     resumed_from: int | None = None  # a checkpoint's `number`
+    ignored_checkpoint: int | None = None  # the one that it was given, if it started over instead
 
 
 class Node(Struct, kw_only=True):
@@ -238,6 +239,14 @@ class Hardware(Struct, kw_only=True):
     gpus: list[Gpu] = []
 
 
+class Move(Struct, kw_only=True):
+    """The project was copied or moved. The paths in its earlier records are of the old place."""
+
+    runs_dir: str  # where that was before
+    attempts: int  # how many the run had by then
+    paths: dict[str, str]  # new folders for old
+
+
 class Manifest(Struct, kw_only=True):
     schema_version: int = SCHEMA_VERSION
     guard_version: str | None = None
@@ -248,6 +257,8 @@ class Manifest(Struct, kw_only=True):
     exit_code: int | None = None
     command: list[str]  # as typed, with its placeholders; each attempt has the one that ran
     cwd: str
+    runs_dir: str | None = None  # where the record was written; release 0.1 left it out
+    moves: list[Move] = []
     started_at: str
     ended_at: str | None = None
     duration_s: float | None = None

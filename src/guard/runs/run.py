@@ -7,13 +7,21 @@ import time
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
 from guard.core import jsonio, procfs
 from guard.core.errors import GuardError, StartError, UsageError
-from guard.runs.records import SCHEMA_VERSION, Manifest, Process, Status, Supervisor
+from guard.runs.records import (
+    SCHEMA_VERSION,
+    Checkpoint,
+    Manifest,
+    Move,
+    Process,
+    Status,
+    Supervisor,
+)
 
 RUNS_DIR_NAME = "guard-runs"
 _MAX_ID_LENGTH = 100
@@ -34,8 +42,21 @@ class RunsDirError(StartError):
         super().__init__(f"cannot write to {runs_dir}: {error.strerror}; see --runs-dir")
 
 
-class _Versioned(Struct):
+class _Head(Struct):
+    """What is read of a manifest before the rest, in whatever version it is."""
+
     schema_version: int
+    runs_dir: Any = None
+    cwd: Any = None
+
+    def may_have_moved(self, runs_dir: Path) -> bool:
+        if self.runs_dir is None:
+            return not f"{self.cwd}/".startswith(f"{runs_dir.parent}/")
+        return bool(self.runs_dir != str(runs_dir))
+
+
+class _Moves(Struct):
+    moves: list[Move] = []
 
 
 class RunFolder:
@@ -143,20 +164,45 @@ class RunFolder:
         return self.read_manifest_as(Manifest)
 
     def read_manifest_as(self, view: type[T]) -> T:
-        """The manifest as any struct with some of its fields, which is quicker than all of it."""
+        """The manifest as any struct with some of its fields, which is quicker than all of it.
+
+        If the project has been copied or moved, the paths are those of where it is now.
+        """
         try:
             data = self.manifest_file.read_bytes()
-            version = jsonio.decode(data, _Versioned).schema_version
-            if version > SCHEMA_VERSION:
+            head = jsonio.decode(data, _Head)
+            if (version := head.schema_version) > SCHEMA_VERSION:
                 raise RecordError(
                     f"{self.id} was written by a newer guard (schema {version}, and this one "
                     f"reads up to {SCHEMA_VERSION}); upgrade guard to open it"
                 )
+            if head.may_have_moved(self.runs_dir):
+                from guard.runs.moves import followed
+
+                manifest = jsonio.decode(data, Manifest)
+                if (moved := followed(self.path, manifest)) is not manifest:
+                    data = jsonio.encode(moved)
             return jsonio.decode(data, view)
         except OSError as error:
             raise RecordError(f"cannot read {self.manifest_file}: {error.strerror}") from None
         except ValueError as error:
             raise RecordError(f"{self.manifest_file} is damaged: {error}") from None
+
+    def read_moves(self) -> list[Move]:
+        """Each time that the project was copied or moved. None, if the manifest is damaged."""
+        try:
+            return self.read_manifest_as(_Moves).moves
+        except RecordError:
+            return []
+
+    def located(self, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+        """Records of the run's checkpoints from outside its manifest, with their present paths."""
+        if not any(os.path.isabs(c.path) for c in checkpoints) or not (moves := self.read_moves()):
+            return checkpoints
+
+        from guard.runs.moves import moved_checkpoint
+
+        return [moved_checkpoint(checkpoint, moves) for checkpoint in checkpoints]
 
     def read_status(self) -> Status | None:
         """The newest status. It is not synced to disk, so a power loss can leave none."""

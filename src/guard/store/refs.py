@@ -146,7 +146,8 @@ def _uncommitted(repository: Repository, path: Path, step: int | None) -> Select
         return _from_added(repository, [entry.file for entry in added], step)
     holds = sorted(repository.read_holds(), key=lambda hold: hold.checkpoint.written_at)
     for hold in reversed(holds):
-        run, checkpoint = RunFolder(repository.runs_dir / hold.source_run_id), hold.checkpoint
+        run = RunFolder(repository.runs_dir / hold.source_run_id)
+        [checkpoint] = run.located([hold.checkpoint])
         is_there = repository.recorded(run.resolve(checkpoint.path)) == repository.recorded(path)
         if is_there and step in (None, checkpoint.step):
             return _from_checkpoint(run, checkpoint)
@@ -167,7 +168,8 @@ def _by_run(
     repository: Repository, run: RunFolder, step: int | None, on_progress: OnProgress
 ) -> Selection:
     """The run's checkpoint at `step`, or its last, from the store or else from the disk."""
-    held = [hold.checkpoint for hold in repository.sound_holds() if hold.source_run_id == run.id]
+    holds = (hold for hold in repository.sound_holds() if hold.source_run_id == run.id)
+    held = run.located([hold.checkpoint for hold in holds])
     # A folder that gains a file keeps its number, so a hold may have an earlier state of it.
     try:
         manifest = run.read_manifest()

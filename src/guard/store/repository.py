@@ -221,7 +221,8 @@ class Repository:
 
     def original_path(self, hold: Hold, file: StoredFile) -> Path:
         """Where the run wrote one of the files of a held checkpoint."""
-        return self.runs_dir / hold.source_run_id / hold.checkpoint.path / file.path
+        run = RunFolder(self.runs_dir / hold.source_run_id)
+        return run.resolve(run.located([hold.checkpoint])[0].path) / file.path
 
     def roots(self, *, skip_damaged: bool = False) -> set[str]:
         """The SHA-256 of each version that a commit, the index or a hold refers to."""

@@ -69,6 +69,7 @@ class Job(Struct, kw_only=True):
     """Everything that one attempt is started from."""
 
     command: list[str]  # as the user typed it
+    runs_as: list[str] | None = None  # what to start in its place, if that differs
     settings: Settings
     environment: Mapping[str, str]
     run_id: str | None = None  # the user's choice, where guard would make one up
@@ -148,7 +149,8 @@ class Job(Struct, kw_only=True):
             "run_id": run.id,
             "checkpoint": str(run.path / self.checkpoint) if self.checkpoint else "",
         }
-        words = self.command if self.checkpoint else _without_checkpoint(self.command)
+        command = self.runs_as or self.command
+        words = command if self.checkpoint else _without_checkpoint(command)
         return [
             re.sub(_PLACEHOLDER, lambda match: values[match[1]], word) if "{" in word else word
             for word in words

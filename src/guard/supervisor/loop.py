@@ -56,6 +56,7 @@ class Loop:
         self._pids_each_second: deque[list[int]] = deque(maxlen=_RECENT_PIDS_S)
         self._last_activity_s = 0.0  # of the last output, metric or checkpoint, in active time
         self._was_short_of_ram = False
+        self.started_over: Reason | None = None  # if the attempt is stopped for that
 
         usage = TreeUsage(started.keeper.roots, started.held_bytes)
         self._memory = MemorySampler(self._limits, started.system, usage, started.cgroup, post)
@@ -149,6 +150,8 @@ class Loop:
                 self._note_activity()
             case from_worker.Diverged(text):
                 self._on_divergence(text)
+            case from_worker.StartedOver(signs):
+                self._on_started_over(signs)
             case from_worker.ManifestPatch(fields):
                 record.patch(fields)
             case from_worker.WorldSize(world_size):
@@ -263,10 +266,24 @@ class Loop:
     def _on_divergence(self, text: str) -> None:
         stop_on_nan = self.workers.keep_old_copies = self._started.job.settings.stop_on_nan
         if stop_on_nan and not self.state.ending:
-            advice = "Go back to an earlier checkpoint with: guard branch RUN@STEP"
-            self.state.begin_stop(StopCause("stopped", Reason("diverged", text, advice)))
+            self.state.begin_stop(StopCause("stopped", Reason("diverged", text)))
         else:
             self._record.warn("diverged", f"{text}. See --stop-on-nan.")
+
+    def _on_started_over(self, signs: str) -> None:
+        """Stop the run, unless it was stopped for this before and the user has resumed it as is."""
+        *earlier, attempt = self._record.manifest.attempts
+        attempt = replace(attempt, resumed_from=None, ignored_checkpoint=attempt.resumed_from)
+        self._record.update(attempts=[*earlier, attempt])
+        text = f"the script did not resume, but started again: {signs}"
+        if any(a.ignored_checkpoint and a.command == attempt.command for a in earlier[-1:]):
+            self._record.warn("started_over", f"{text}.")
+            return
+        advice = "Have it load the checkpoint that it is given, or give other --resume-args."
+        self.started_over = Reason("started_over", text, advice)
+        if self.state.ending:
+            self._record.warn("started_over", f"{text}.")
+        self.state.begin_stop(StopCause("stopped", self.started_over))
 
     def _join_nodes(self) -> "Nodes | None":
         if (node_info := self._started.job.node_info) is None:

@@ -4,13 +4,17 @@ from guard.core import clock
 from guard.core.paths import shown
 from guard.core.text import plural
 from guard.core.units import format_duration
-from guard.runs.pick import last_good
-from guard.runs.records import Manifest
+from guard.runs.checkpoints import named_path
+from guard.runs.good import is_at_hand, is_good, is_guess, is_healthy, is_own, is_whole
+from guard.runs.pick import rank
+from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
+
+_NONE_SEEN = "No checkpoint was seen; if it saved any, see --watch and --pattern."
 
 
 def closing_message(run: RunFolder, manifest: Manifest) -> list[str]:
-    """Lines that say how it ended, which checkpoint is left, and how to carry on."""
+    """Lines that say how it ended, and which checkpoint is left."""
     duration = format_duration(manifest.attempts[-1].duration_s or 0)
     if manifest.reason is None:
         checkpoints = "" if manifest.node else f" {_checkpoint_count(run, manifest)}"
@@ -19,38 +23,70 @@ def closing_message(run: RunFolder, manifest: Manifest) -> list[str]:
     lines += filter(None, [manifest.reason.advice])
     if manifest.node:  # only node 0 knows of the checkpoints
         return lines
-    lines.append(_work_lost(run, manifest))
-    good = last_good(manifest.checkpoints, manifest.attempts)
-    if good and good.role == "resume" and manifest.reason.kind != "diverged":
-        again = f"the same guard exec --run-id {run.id} on each node."
-        lines.append(
-            "Carry on with" + (f" {again}" if manifest.nodes else f": guard resume {run.id}")
-        )
-    return lines
+    return [*lines, _what_is_left(run, manifest)]
+
+
+def _last(manifest: Manifest) -> Checkpoint | None:
+    return next(iter(rank(manifest.checkpoints, manifest.attempts, "last", is_at_hand)), None)
 
 
 def _checkpoint_count(run: RunFolder, manifest: Manifest) -> str:
+    checkpoints = manifest.checkpoints
+    if not checkpoints:
+        return _NONE_SEEN
+    flaws = {
+        "torn": sum(c.state == "torn" and c.present for c in checkpoints),
+        "with NaN weights": sum(not is_healthy(c) for c in checkpoints),
+        "perhaps not its own": sum(not is_own(c) for c in checkpoints),
+    }
+    counts = [plural(len(checkpoints), "checkpoint")]
+    counts += (f"{count} {flaw}" for flaw, count in flaws.items() if count)
+    if (last := _last(manifest)) is None:
+        return f"{', '.join(counts)}; none is known to be good."
+    which = "last good one" if any(flaws.values()) and is_good(last) else "last"
+    return f"{', '.join(counts)}; the {which} is {_place(run, last)}."
+
+
+def _what_is_left(run: RunFolder, manifest: Manifest) -> str:
+    """Work is called lost only if no file that may hold it is left."""
     if not manifest.checkpoints:
-        return "No checkpoint was seen; if it saved any, see --watch and --pattern."
-    torn = sum(c.state == "torn" and c.present for c in manifest.checkpoints)
-    newest = shown(run.resolve(manifest.checkpoints[-1].path))
-    count = plural(len(manifest.checkpoints), "checkpoint")
-    if torn:
-        count += f", {torn} torn"
-    return f"{count}; the last is {newest}."
-
-
-def _work_lost(run: RunFolder, manifest: Manifest) -> str:
-    good = last_good(manifest.checkpoints, manifest.attempts)
-    if good is None:
-        seen = "intact checkpoint is left" if manifest.checkpoints else "checkpoint was seen"
-        return f"No {seen}, so {format_duration(manifest.duration_s or 0)} of work is lost."
+        return _NONE_SEEN
+    last = _last(manifest)
+    later = [c for c in manifest.checkpoints if last is None or c.number > last.number]
+    unknown = next((c for c in reversed(later) if _may_be_good(c)), None)
+    if last is None:
+        if unknown:
+            return f"No checkpoint is known to be good: {_doubt(run, unknown)}."
+        work = format_duration(manifest.duration_s or 0)
+        return f"No good checkpoint is left, so {work} of work is lost."
+    if not is_good(last):
+        return f"No checkpoint is known to be good: {_doubt(run, last)}."
+    step = "" if last.step is None else f", step {last.step}"
+    found = f"Last good checkpoint: {_place(run, last)}{step}"
+    if is_guess(last):
+        found += " (guard only guesses that this run wrote it)"
+    if unknown:
+        return f"{found}. A newer one may be good too: {_doubt(run, unknown)}."
     attempt = manifest.attempts[-1]
     ended_s = clock.epoch_s(attempt.stopping_at or attempt.ended_at or attempt.started_at)
-    lost_s = min(max(0.0, ended_s - clock.epoch_s(good.written_at)), attempt.duration_s or 0)
-    step = "" if good.step is None else f", step {good.step}"
-    where = shown(run.resolve(good.path))
-    if not good.present:
-        where += " (in the store)"
+    lost_s = min(max(0.0, ended_s - clock.epoch_s(last.written_at)), attempt.duration_s or 0)
     loss = f"the {format_duration(lost_s)} since is lost" if lost_s else "no work is lost"
-    return f"Last good checkpoint: {where}{step}; {loss}."
+    return f"{found}; {loss}."
+
+
+def _may_be_good(checkpoint: Checkpoint) -> bool:
+    """Whether nothing is known against it, and yet guard cannot vouch for it."""
+    is_sound = is_whole(checkpoint) and is_healthy(checkpoint) and is_at_hand(checkpoint)
+    is_unread = checkpoint.state == "missed" and checkpoint.present
+    return is_unread or (is_sound and (not is_good(checkpoint) or is_guess(checkpoint)))
+
+
+def _doubt(run: RunFolder, checkpoint: Checkpoint) -> str:
+    if is_own(checkpoint) and checkpoint.state != "intact":
+        return f"guard could not check {_place(run, checkpoint)}"
+    return f"guard cannot tell whether this run wrote {_place(run, checkpoint)}"
+
+
+def _place(run: RunFolder, checkpoint: Checkpoint) -> str:
+    path = shown(run.resolve(named_path(checkpoint)))
+    return path if checkpoint.present else f"{path} (in the store)"

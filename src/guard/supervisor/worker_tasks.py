@@ -69,15 +69,22 @@ def track_checkpoints_and_metrics(run: RunFolder, args: WorkerArgs) -> None:
     def notify(message: Message) -> None:
         if isinstance(message, OutputFolders):
             folders[:] = message.folders
+        if watcher:
+            watcher.observe(message)
         _send(message)
 
     folders: list[str] = []
+    watcher = None
+    if args.manifest.attempts[-1].resumed_from is not None:
+        from guard.checkpoints.started_over import ResumeWatcher
+
+        watcher = ResumeWatcher(run, args.manifest, _send)
     tracker = Tracker(run, args.manifest, pids=tree_pids, notify=notify, keeper_pid=args.keeper_pid)
     collector = Collector(
         run,
         args.manifest,
         folders=folders.copy,
-        on_metrics=lambda metrics: _send(MetricsLogged(metrics)),
+        on_metrics=lambda metrics: notify(MetricsLogged(metrics)),
         on_diverged=lambda text: _send(Diverged(text)),
         on_warning=lambda kind, text: _send(WarningMessage(kind, text)),
     )
@@ -87,6 +94,8 @@ def track_checkpoints_and_metrics(run: RunFolder, args: WorkerArgs) -> None:
     tracker.run()
     collector.finish()  # last, when every folder that the run wrote to is known
     collecting.join()
+    if watcher:
+        watcher.finish()
 
 
 def store_checkpoints(run: RunFolder, args: WorkerArgs) -> None:

@@ -1,19 +1,17 @@
 """`guard replay --interrupt`: kills a replay midway, and checks that it then really resumed."""
 
 import threading
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from guard.core.clock import epoch_ns
+from guard.checkpoints.started_over import examine
 from guard.core.errors import GuardError
 from guard.launch.resume_point import resume_points
 from guard.launch.selection import describe
-from guard.metrics.history import read_all
-from guard.runs.checkpoints import files_of, read_checkpoints, recorded_checkpoints
+from guard.runs.checkpoints import read_checkpoints, recorded_checkpoints
 from guard.runs.good import was_good
-from guard.runs.records import Checkpoint
+from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
 from guard.supervisor.messages import STOPPING, Reply
 from guard.supervisor.session import Session
@@ -22,7 +20,6 @@ from guard.verify.findings import ResumeCheck, VerifyReport
 if TYPE_CHECKING:
     from guard.supervisor.attempt import Outcome
 
-_LIVE_METRIC_SOURCES = ("output", "logged")
 _POLL_S = 0.01  # a small model can reach its end a fraction of a second after its first save
 _TOO_LATE = "it reached its end before it could be interrupted; give it longer between saves"
 
@@ -83,11 +80,12 @@ class Interruption:
         is_completed = last.manifest.state == "completed"
         if not self._is_resumed:
             return _TOO_LATE if is_completed or self._killed.is_set() else None
-        if not is_completed:
+        attempt = last.manifest.attempts[-1]
+        if not is_completed and not attempt.ignored_checkpoint:
             return None
-        number = last.manifest.attempts[-1].resumed_from
+        number = attempt.resumed_from or attempt.ignored_checkpoint
         start = next(c for c in recorded_checkpoints(last.run) if c.number == number)
-        return _why_unproven(last.run, start)
+        return _why_unproven(last.run, last.manifest, start)
 
     def _kill_midway(self, run: RunFolder) -> None:
         size_bytes = 0
@@ -104,42 +102,22 @@ class Interruption:
             self._killed.set()
 
 
-def _why_unproven(replay: RunFolder, start: Checkpoint) -> str | None:
-    """Why agreement with the original would not show an exact resume from `start`, or None."""
-    later = [c for c in recorded_checkpoints(replay) if c.attempt > start.attempt]
-    if not later:
-        return f"it saved nothing after it was resumed from {describe(replay, start)}"
-    if start.step is not None and _started_over(replay, start, start.step):
-        return f"told to resume from step {start.step}, it seems to have started over"
-    return None
+def _why_unproven(replay: RunFolder, manifest: Manifest, start: Checkpoint) -> str | None:
+    """Why agreement with the original would not show an exact resume from `start`, or None.
 
-
-def _started_over(replay: RunFolder, start: Checkpoint, step: int) -> bool:
-    """Whether the script ignored its checkpoint and trained from the beginning.
-
-    The comparison cannot tell: such a script ends with the same tensors as one that resumes well.
+    A script that starts over ends with the same tensors as one that resumes well.
     """
-    first_steps: dict[bool, int] = {}  # keyed by whether it was logged after the kill
-    for point in read_all(replay):
-        # Other sources, such as a trainer's own files, repeat the history from before the kill.
-        if point.step is not None and point.source in _LIVE_METRIC_SOURCES:
-            first_steps.setdefault(point.attempt > start.attempt, point.step)
-    if len(first_steps) == 2 and first_steps[False] < step - 1:
-        return first_steps[True] <= first_steps[False]
-    # The metrics do not tell, so go by its saves. One with unchanged bytes gets no new line in
-    # the ledger, so check modification times too.
-    resumed_ns = epoch_ns(replay.read_manifest().attempts[-1].started_at)
-    for c in recorded_checkpoints(replay):
-        if c.role == "resume" and c.step is not None and c.step <= step:
-            files = filter(Path.exists, files_of(replay, c)) if c.present else []
-            if c.attempt > start.attempt or any(f.stat().st_mtime_ns > resumed_ns for f in files):
-                return True
-    return False
+    if manifest.attempts[-1].ignored_checkpoint or examine(replay, manifest, start, False).signs:
+        return f"told to resume from {describe(replay, start)}, it seems to have started over"
+    if not any(c.attempt > start.attempt for c in recorded_checkpoints(replay)):
+        return f"it saved nothing after it was resumed from {describe(replay, start)}"
+    return None
 
 
 def add_resume_check(report: VerifyReport, replay: RunFolder, unproven: str | None) -> VerifyReport:
     """The report with the result of `--interrupt`. An unproven resume makes it fail."""
-    number = replay.read_manifest().attempts[-1].resumed_from
+    attempt = replay.read_manifest().attempts[-1]
+    number = attempt.resumed_from or attempt.ignored_checkpoint
     step = next((c.step for c in recorded_checkpoints(replay) if c.number == number), None)
     resume = ResumeCheck(from_step=step, unproven=unproven)
     return replace(report, ok=report.ok and not unproven, resume=resume)

@@ -5,7 +5,6 @@ runs it, and moves its checkpoints out of the sandbox.
 """
 
 import os
-import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -18,6 +17,7 @@ from guard.core.errors import GuardError
 from guard.core.paths import shown
 from guard.core.progress import OnProgress
 from guard.launch import restore, starting_copy
+from guard.launch.command_lines import line_for
 from guard.launch.drift import drift
 from guard.launch.from_record import Secrets, recorded_job, saved_configs
 from guard.launch.overwrite_check import BusyError, OutputPlan, describe_backup, plan_output
@@ -97,7 +97,7 @@ def prepare_replay(
             ]
         if options.interrupt:
             with_resume_args(
-                original, job, retry=f"guard replay {shlex.quote(original.id)} --interrupt"
+                original, job, retry=line_for("replay", original).adding("--interrupt")
             )
         job = replace(
             job,

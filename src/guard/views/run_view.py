@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from guard.core import clock, jsonio
+from guard.runs.moves import moved_checkpoint
 from guard.runs.nodes import node_folder
 from guard.runs.records import (
     LIVE_STATES,
@@ -94,6 +95,12 @@ def _current_status(run: RunFolder, manifest: Manifest) -> Status:
             time=manifest.ended_at or started_at,
         )
     check_time(run, status.time)
+    if manifest.moves:
+        last, protected = (
+            c and moved_checkpoint(c, manifest.moves)
+            for c in (status.checkpoint, status.protected_checkpoint)
+        )
+        status = replace(status, checkpoint=last, protected_checkpoint=protected)
     if manifest.state in LIVE_STATES:
         return replace(status, metrics=status.metrics or manifest.metrics)
     return replace(

@@ -1,6 +1,5 @@
 """The output of `guard show`: what happened to a run, why, and which commands to run next."""
 
-import os
 import shlex
 from collections import deque
 from datetime import datetime
@@ -8,22 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from guard.core import clock, jsonio
-from guard.core.errors import GuardError
 from guard.core.paths import shown
 from guard.core.text import plural
 from guard.core.units import format_size
+from guard.launch.advice import how_to_carry_on
 from guard.launch.backup import has_pending_backup
 from guard.launch.lock import lock_holder
-from guard.launch.resume import command_on_node_0
-from guard.launch.resume_args import likely_arguments, resume_arguments
-from guard.launch.resume_point import resume_points
 from guard.runs.checkpoints import read_checkpoints
-from guard.runs.options import OPTIONS
 from guard.runs.pick import last_good
 from guard.runs.records import Checkpoint, Event, Manifest
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
-from guard.supervisor.job import Job
 from guard.views import wording
 from guard.views.run_view import RunView, nodes_json, view_nodes, with_current_presence
 from guard.views.text import (
@@ -182,26 +176,7 @@ def _resume_commands(run: RunFolder, manifest: Manifest, name: str) -> list[str]
     if holder := lock_holder(run):
         return [f"guard stop {name}"] if holder.purpose == "resume" else []
     commands = [f"guard branch --put-back {name}"] if has_pending_backup(run) else []
-    if not _is_worth_resuming(manifest):
-        return commands
-    if manifest.nodes:
-        return [*commands, f"{command_on_node_0(manifest)}  # and its like on each other node"]
-    try:
-        options = {key: value for key, value in manifest.options.items() if key in OPTIONS}
-        settings = Settings(options, Path(manifest.cwd))
-        points = resume_points(run)
-    except GuardError:
-        return commands
-    job = Job(command=manifest.command, settings=settings, environment={})
-    if resume_arguments(job, run) is not None:
-        return [*commands, f"guard resume {name}"]
-    guess = f"guard resume {name} --resume-args {shlex.quote(likely_arguments(job))}"
-    return [*commands, guess] if points else commands
-
-
-def _is_worth_resuming(manifest: Manifest) -> bool:
-    """Whether it is a training run that ended early. A diverged one would only diverge again."""
-    can_run = manifest.attempts and manifest.attempts[-1].command and os.path.isdir(manifest.cwd)
-    is_training = manifest.parent is None or manifest.parent.kind != "eval"
-    diverged = manifest.reason is not None and manifest.reason.kind == "diverged"
-    return bool(can_run) and is_training and manifest.state != "completed" and not diverged
+    if advice := how_to_carry_on(run, manifest):
+        note = "  # and its like on each other node" if "exec" in advice.command.head else ""
+        commands.append(f"{advice.command}{note}")
+    return commands

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from guard.core import clock
 from guard.core.paths import shown
 from guard.core.units import format_duration, format_size
+from guard.launch.command_lines import line_for
 from guard.metrics.names import is_held_out, is_loss, is_result
 from guard.runs.good import is_guess, is_healthy, is_own
 from guard.runs.records import LIVE_STATES, Checkpoint, Gpu, Metrics, Peaks, Status, highest
@@ -49,7 +50,10 @@ def headline(view: RunView) -> list[str]:
         quiet = f"{view.other_host} {_last_said(view.status)}."
         return lines + field("Why", f"{quiet} Only that host can tell whether the run is alive.")
     if reason := view.status.reason:
-        lines += field("Why", reason.message) + field("Advice", reason.advice or "")
+        advice = reason.advice or ""
+        if view.status.state in ("paused", "parked") and reason.kind == "user":
+            advice = f"Carry on with: {line_for('resume', view.run)}"
+        lines += field("Why", reason.message) + field("Advice", advice)
     return lines
 
 

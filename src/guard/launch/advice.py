@@ -1,0 +1,78 @@
+"""Which command carries an ended run on, for the closing message and for `guard show`.
+
+The answer comes from the checks that the command itself makes, so guard would not refuse it.
+"""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from guard.core.errors import GuardError
+from guard.launch.command_lines import CommandLine, exec_line, line_for
+from guard.launch.from_record import missing_secrets, recorded_python
+from guard.launch.resume import check_resumable
+from guard.launch.resume_args import resume_arguments, with_likely_arguments
+from guard.launch.resume_point import NoResumePointError, resume_points
+from guard.remotes.relocate import ran_elsewhere
+from guard.runs.options import OPTIONS
+from guard.runs.pick import Pick
+from guard.runs.records import Manifest
+from guard.runs.run import RunFolder
+from guard.runs.settings import Settings
+from guard.supervisor.job import Job
+
+
+class Advice(NamedTuple):
+    introduction: str
+    command: CommandLine
+    has_checkpoint: bool  # or else the command starts the run from its beginning
+
+
+def how_to_carry_on(run: RunFolder, manifest: Manifest) -> Advice | None:
+    """None if it has completed, is no training run, or cannot be carried on."""
+    can_run = manifest.attempts and manifest.attempts[-1].command and os.path.isdir(manifest.cwd)
+    is_training = manifest.parent is None or manifest.parent.kind != "eval"
+    if not can_run or not is_training or manifest.state == "completed":
+        return None
+    try:
+        return _advice(run, manifest)
+    except (GuardError, OSError):
+        return None
+
+
+def _advice(run: RunFolder, manifest: Manifest) -> Advice | None:
+    options = {name: raw for name, raw in manifest.options.items() if name in OPTIONS}
+    settings = Settings(options, Path(manifest.cwd))
+    job = Job(command=manifest.command, settings=settings, environment={})
+    if manifest.command[0].lower().endswith(".py") and not ran_elsewhere(run, manifest):
+        recorded_python(manifest)
+    pick: Pick | None = None
+    try:
+        has_checkpoint = bool(resume_points(run))
+    except NoResumePointError:
+        has_checkpoint, pick = True, "last"
+    kind = manifest.reason.kind if manifest.reason else None
+    if kind == "started_over":  # as it would again
+        return None
+    is_told = resume_arguments(job, run) is not None
+    if not has_checkpoint and (not is_told or kind == "diverged"):
+        return None
+    if is_told:
+        check_resumable(run, job, pick)
+
+    if kind == "diverged":  # a resume would only diverge again
+        introduction, line = "Go back to it, with other arguments", line_for("branch", run)
+    elif manifest.nodes and pick is None:
+        introduction = "Carry on with this on node 0, and its like on each other node"
+        line = exec_line(manifest.command, manifest.options, run.id)
+    elif manifest.nodes:
+        return None
+    else:
+        introduction = "To resume from it even so" if pick else "Carry on with"
+        line = line_for("resume", run, pick)
+    if not is_told:
+        introduction = "Say how the script takes its checkpoint, as in"
+        line = with_likely_arguments(line, job)
+    for key in () if manifest.nodes else missing_secrets(manifest):
+        line = line.adding("--secret", f"{key}=VALUE")
+    return Advice(introduction, line, has_checkpoint)

@@ -1,0 +1,82 @@
+"""The `guard …` command lines that messages suggest, complete enough to be run as they stand."""
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from guard.core.errors import GuardError
+from guard.core.paths import shown
+from guard.provenance.redaction import redact_command, redact_text
+from guard.runs.options import OPTIONS
+from guard.runs.pick import Pick
+from guard.runs.run import RunFolder
+from guard.runs.settings import Settings
+from guard.supervisor.job import Job
+
+# Without these a resume may be refused, and a command that was refused has recorded none of them.
+_NEEDED_TO_RESUME = ("resume-args", "self-resuming", "output-args", "python")
+
+
+class CommandLine(NamedTuple):
+    """The words after `guard`, in two parts, because further options must go between them."""
+
+    head: Sequence[str]
+    tail: Sequence[str] = ()  # the script's command or arguments
+
+    def adding(self, *options: str) -> "CommandLine":
+        return CommandLine([*self.head, *options], self.tail)
+
+    def __str__(self) -> str:
+        return shlex.join(["guard", *self.head, *self.tail])
+
+
+def line_for(verb: str, run: RunFolder, pick: Pick | None = None) -> CommandLine:
+    """`guard VERB RUN@PICK`, with --runs-dir if the run would not be found from here."""
+    reference = run.id if pick is None else f"{run.id}@{pick}"
+    line = CommandLine([*verb.split(), reference])
+    with suppress(GuardError, OSError):
+        if run.runs_dir == Settings({}, Path.cwd()).runs_dir:
+            return line
+    return line.adding("--runs-dir", shown(run.runs_dir))
+
+
+def retry_line(verb: str, run: RunFolder, job: Job, pick: Pick | None = None) -> CommandLine:
+    """As `line_for`, with the options that `job` needs and that the run's record lacks."""
+    recorded, given = run.read_manifest().options, job.settings.given
+    new = {n: given[n] for n in _NEEDED_TO_RESUME if n in given and given[n] != recorded.get(n)}
+    if "python" in new and os.access(run.read_manifest().attempts[-1].command[0], os.X_OK):
+        del new["python"]  # the recorded one will do
+    return line_for(verb, run, pick).adding(*_as_flags(new))
+
+
+def exec_line(
+    command: list[str], options: Mapping[str, Any], run_id: str | None = None
+) -> CommandLine:
+    """`guard exec` with these options, which are as typed. Secrets are redacted."""
+    head = ["exec", "--run-id", run_id] if run_id else ["exec"]
+    return CommandLine([*head, *_as_flags(options)], redact_command(command)[0])
+
+
+def from_folder(line: CommandLine, cwd: str) -> str:
+    """The line, after a `cd` if it must be run in another directory than this one."""
+    with suppress(OSError):
+        if os.path.samefile(cwd, "."):
+            return str(line)
+    return f"cd {shlex.quote(cwd)} && {line}"
+
+
+def _as_flags(options: Mapping[str, Any]) -> list[str]:
+    words: list[str] = []
+    for name, raw in options.items():
+        if name not in OPTIONS or name == "on":  # a hook may hold a secret
+            continue
+        if OPTIONS[name].metavar is None:
+            words += [f"--{name}"] if OPTIONS[name].parse(raw) else []
+        elif name.endswith("-args"):
+            words.append(f"--{name}={redact_text(raw, OPTIONS[name].parse(raw))}")
+        else:
+            words += (f"--{name}={value}" for value in ([raw] if isinstance(raw, str) else raw))
+    return words

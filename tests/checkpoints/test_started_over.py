@@ -1,0 +1,80 @@
+import pytest
+from msgspec.structs import replace
+
+from guard.checkpoints.started_over import examine
+from guard.core import jsonio
+from guard.metrics.history import Point, to_record
+
+from support.records import add_checkpoint, make_run
+from support.resumable import RESUME_ARGS
+from support.trainers import script
+
+FALLING = [(step, 1 / step) for step in range(1, 21)]
+FLAT = [(step, 0.5) for step in range(1, 21)]
+EACH_EPOCH = [(step % 10, 1 / (step + 1)) for step in range(20)]
+LOW_FROM_1 = [(step, 0.05) for step in range(1, 6)]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "saved", "is_unread", "verdict"),
+    [
+        (FALLING, FALLING[:4], None, False, "proven"),
+        (EACH_EPOCH, EACH_EPOCH[:4], None, False, "proven"),
+        (FLAT, FLAT[:4], None, True, "proven"),
+        ([], [], 10, True, "proven"),
+        ([(None, loss) for _, loss in FALLING], [(None, 1), (None, 0.5)] * 2, None, True, "proven"),
+        (FLAT, FLAT[:4], None, False, "unknown"),
+        ([], [], 10, False, "unknown"),
+        (FALLING, FALLING[:1], None, True, "unknown"),  # a trial step, before it loads
+        (FALLING, [*FALLING, (21, 0.04)], None, False, "unknown"),  # it prints its history
+        (FALLING, LOW_FROM_1, 5, True, "resumed"),  # each attempt counts from 1
+        (EACH_EPOCH, LOW_FROM_1, None, False, "resumed"),
+        ([(step, 0.5) for step, _ in EACH_EPOCH], [(0, 0.5)] * 3, None, True, "resumed"),
+        (FALLING, [(20, 0.05), (21, 0.05), (22, 0.05)], 20, False, "resumed"),
+        ([], [], 30, False, "resumed"),
+    ],
+)
+def test_it_takes_two_signs(project, before, after, saved, is_unread, verdict):
+    run = make_run(project)
+    start = add_checkpoint(run, project.path / "a.pt", step=20)
+    if saved:
+        add_checkpoint(run, project.path / "b.pt", b"new", step=saved, attempt=2)
+    for attempt, logged in enumerate([before, after], 1):
+        for step, loss in logged:
+            point = Point(step=step, values={"loss": loss}, time_s=0, source="output")
+            jsonio.append_line(run.metrics_file, to_record(replace(point, attempt=attempt)))
+    manifest = run.read_manifest()
+    second = replace(manifest.attempts[0], number=2, started_at="2100-01-01T00:00:00.000Z")
+    finding = examine(run, replace(manifest, attempts=[second]), start, is_unread)
+    assert verdict == ("proven" if finding.is_proven else "unknown" if finding.signs else "resumed")
+
+
+DEAF = """
+is_resumed = len(sys.argv) > 1
+for step in range(1, 9):
+    print(f"step={step} loss={1 / step:.3f}")
+save("last.pt", step=8, seed=is_resumed)
+while is_resumed and os.path.exists("hold"):
+    time.sleep(0.02)
+sys.exit(not is_resumed)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_quick", [False])
+def test_a_script_that_starts_over_is_stopped_and_its_checkpoint_stays_the_last(project, is_quick):
+    project.guard("exec", *RESUME_ARGS, script(project, DEAF), expect=1)
+    first = (project.path / "last.pt").read_bytes()
+    if not is_quick:
+        project.write("hold")
+    said = project.guard("resume", "--restart", 2, expect=124).stderr
+    assert "started again" in said and "guard resume" not in said
+    [_, attempt] = project.manifest()["attempts"]
+    assert (attempt["resumed_from"], attempt["ignored_checkpoint"]) == (None, 1)
+    project.guard("store", "checkout", "train", "--to", "back.pt")
+    assert (
+        (project.path / "back.pt").read_bytes() == first != (project.path / "last.pt").read_bytes()
+    )
+
+    if is_quick:
+        assert "started again" in project.guard("resume").stderr  # asked twice, guard only warns

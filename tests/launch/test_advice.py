@@ -1,0 +1,128 @@
+"""What guard says when a run has ended, and that it runs each command that it suggests."""
+
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from guard.launch.advice import how_to_carry_on
+from guard.runs.records import Reason
+from guard.supervisor.summary import closing_message
+
+from support.checkpoint_files import torch_bytes
+from support.records import add_checkpoint, make_run, update
+from support.resumable import RESUME_ARGS, started_from, starts, trainer
+from support.suggestions import suggested
+from support.trainers import script
+
+TOKEN = "hf_" + "a1B2" * 9
+
+
+def ended(project, *saves, state="failed", command=("train.py",), **options):
+    """A run of the test trainer, written by hand, that saved steps 1, 2… with these fields."""
+    trainer(project)
+    reason = None if state == "completed" else Reason(options.pop("kind", "exit"), "it ended")
+    run = make_run(project, "r", state, reason=reason, command=list(command), options=options)
+    [attempt] = run.read_manifest().attempts
+    ran = [sys.executable, *command] if command[0].endswith(".py") else list(command)
+    update(run, attempts=[replace(attempt, command=ran, ended_at=run.read_manifest().ended_at)])
+    for step, fields in enumerate(saves, 1):
+        data = torch_bytes(step=step, optimizer=True)
+        add_checkpoint(run, project.path / f"out/step-{step}.pt", data, step=step, **fields)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("saves", "said", "is_lost"),
+    [
+        ([], "No checkpoint was seen", False),
+        ([{"state": "unchecked"}], "could not check out/step-1.pt", False),
+        ([{"owner": "unknown"}], "cannot tell whether this run wrote out/step-1.pt", False),
+        ([{}, {"owner": "unknown"}], "step-1.pt, step 1. A newer one may be good", False),
+        ([{}, {"evidence": "guess"}], "step-1.pt, step 1. A newer one may be good", False),
+        ([{"evidence": "guess"}], "only guesses", True),
+        ([{}, {"finite": False}], "Last good checkpoint: out/step-1.pt", True),
+        ([{"finite": False}, {"state": "torn"}], "No good checkpoint is left", True),
+    ],
+)
+def test_work_is_called_lost_only_if_guard_knows(project, monkeypatch, saves, said, is_lost):
+    monkeypatch.chdir(project.path)
+    run = ended(project, *saves)
+    line = closing_message(run, run.read_manifest())[-1]
+    assert said in line
+    assert ("is lost" in line) == is_lost
+
+
+def test_a_completed_runs_last_checkpoint_is_not_its_nan_one(project):
+    run = ended(project, {}, {"finite": False}, state="completed")
+    [line] = closing_message(run, run.read_manifest())
+    assert "1 with NaN weights" in line and line.endswith("step-1.pt.")
+
+
+def test_nothing_is_suggested_that_could_only_be_refused(project):
+    project.write("go.sh", "python train.py")
+    deaf_shell = ended(project, {}, command=["bash", "go.sh"])
+    only_nan = ended(project, {"finite": False}, **{"self-resuming": "true"})
+    for run in (deaf_shell, only_nan):
+        assert how_to_carry_on(run, run.read_manifest()) is None
+    refusal = project.guard("resume", deaf_shell.id, expect=125).stderr
+    assert "--self-resuming" in refusal and "--resume-args" not in refusal
+
+
+def test_the_closing_command_runs_from_another_runs_folder_and_asks_for_the_secret(project):
+    command = trainer(project, "crash-2"), "--hub-token", TOKEN, "--steps", 2
+    said = project.guard("exec", "--runs-dir", "my runs", *command, expect=3).stderr
+    words = suggested(said, "as in:")
+    project.guard(*(word.replace("VALUE", TOKEN) for word in words))
+    assert started_from(project) == [0, 1]
+    assert TOKEN in starts(project)[1]["argv"] and TOKEN not in said
+
+
+@pytest.mark.parametrize(
+    ("run", "typed", "after"),
+    [
+        ({"state": "completed"}, ["resume"], "To resume it even so:"),
+        ({"state": "completed"}, ["resume"], "with other arguments:"),
+        ({"role": "weights"}, ["resume", *RESUME_ARGS], "To resume from it even so:"),
+        ({}, ["branch", "r", "--", "--steps", "1"], "Say how:"),
+        ({}, ["exec", "--run-id", "ID", "train.py", "--steps", "1"], "Say how:"),
+        ({"kind": "diverged"}, ["show"], "Next"),
+    ],
+)
+def test_a_suggested_command_starts_from_the_checkpoint(project, run, typed, after):
+    save = {"role": run.pop("role", "resume")}
+    run = ended(project, save, command=["train.py", "--steps", "1"], **run)
+    said = project.guard(*(word.replace("ID", run.id) for word in typed), expect=None)
+    assert starts(project) == []
+    project.guard(*suggested(said.stdout + said.stderr, after))
+    assert started_from(project) == [1]
+
+
+@pytest.mark.parametrize("after", ["To start it afresh:", "If it finds its own:"])
+def test_a_run_with_no_checkpoint_is_offered_commands_that_run(project, after):
+    ended(project, command=["train.py", "--steps", "0"], grace="7")
+    project.guard(*suggested(project.guard("resume", expect=125).stderr, after))
+    assert (started_from(project), project.manifest()["limits"]["grace_s"]) == ([0], 7)
+
+
+@pytest.mark.slow
+def test_a_save_that_was_not_watched_for_is_seen_by_the_suggested_run(project):
+    body = "open('state-1.pkl', 'w').write(str(time.time())); sys.exit(1)"
+    project.guard("exec", *RESUME_ARGS, script(project, body), expect=1)
+    refusal = project.guard("resume", expect=125).stderr
+    project.guard(*suggested(refusal, "of a new run:"), expect=1)
+    assert project.manifest()["checkpoints"][0]["path"].endswith("state-1.pkl")
+
+
+@pytest.mark.slow
+def test_commands_suggested_for_a_live_run_reach_it_among_others(project):
+    runs = [project.start("exec", "--run-id", name, "sleep", 300) for name in "ab"]
+    for name in "ab":
+        project.wait_file(f"guard-runs/{name}/status.json")
+    project.guard("pause", "a")
+    project.guard(*suggested(project.guard("status", "a").stdout, "Carry on with:"))
+    assert project.json("status", "a")["state"] == "running"
+    project.guard(*suggested(project.guard("rm", "a", expect=125).stderr, "first:"))
+    assert [run.poll() is None for run in runs[1:]] == [True]
+    runs[0].wait()
+    project.guard("rm", "a")
