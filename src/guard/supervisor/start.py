@@ -216,6 +216,7 @@ def _record_attempt(
     manifest = replace(
         manifest,
         guard_version=__version__,
+        runs_dir=str(folder.runs_dir),
         state="running",
         reason=None,
         exit_code=None,
