@@ -94,6 +94,28 @@ def test_a_hugging_face_trainer_is_stopped_resumed_and_branched(project):
     assert contents(project.path / "hf") == before
 
 
+def test_a_hugging_face_trainer_that_logs_nan_as_0_is_stopped_and_goes_back(project):
+    poison = """
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 7 and os.path.exists("slow"):
+                model.transformer.ln_f.weight.data[0] = float("nan")
+"""
+    project.write("slow")
+    project.write(
+        "train.py", HUGGING_FACE.replace("(TrainerCallback):", f"(TrainerCallback):{poison}")
+    )
+    flags = "--max_steps 100 --save_steps 5 --logging_steps 5 --use_cpu --report_to=none"
+    project.guard(
+        "exec", "--stop-on-nan", "train.py", "--output_dir=hf", *flags.split(), expect=124
+    )
+    assert "hf/checkpoint-10 (step 10) has NaN" in project.manifest()["reason"]["message"]
+    for name in ("slow", "steps"):
+        (project.path / name).unlink()
+    project.guard("resume")
+    assert (project.path / "steps").read_text().split()[0] == "6"
+    assert project.status()["checkpoint"]["finite"]
+
+
 def test_a_lightning_trainer_is_stopped_and_resumed(project):
     stop_and_resume(project, LIGHTNING)
 

@@ -29,9 +29,9 @@ def pack_safetensors(tensors, step=None):
     return struct.pack("<Q", len(text)) + text + b"".join(data for *_, data in tensors.values())
 
 
-def torch_bytes(*, step=None, optimizer=False, size_bytes=1024, seed=0):
+def torch_bytes(*, step=None, optimizer=False, size_bytes=1024, seed=0, nan=False):
     """What torch.save writes for {"model": {"weight": …}, "step": …, "optimizer": …}."""
-    data = weights(size_bytes, seed)
+    data = struct.pack("<f", float("nan")) * (size_bytes // 4) if nan else weights(size_bytes, seed)
     top = {"model": _dict({"weight": _tensor("0", len(data) // 4)})}
     if step is not None:
         top["step"] = _int(step)

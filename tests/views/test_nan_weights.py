@@ -26,6 +26,13 @@ def test_status_names_the_nan_save_and_the_last_good_one(project, run):
     ]
 
 
+def test_show_lists_epochs_and_says_why_a_save_is_not_good(project, run):
+    lines = [" ".join(line.split()) for line in project.guard("show").stdout.splitlines()]
+    assert "STEP EPOCH SIZE SHA-256 STATE PATH" in lines
+    assert any(line.startswith("200 2 1 B") and "NaN weights" in line for line in lines)
+    assert f"NaN b.pt: {WHY}" in lines
+
+
 def test_ls_does_not_call_the_run_simply_completed(project, run):
     make_run(project, "other")
     assert [entry["nan_weights"] for entry in project.json("ls")] == [True, False]

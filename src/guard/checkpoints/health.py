@@ -10,6 +10,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
+from itertools import compress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -153,14 +155,20 @@ def _count_values(sample: Sample) -> _Values:
     sign, fraction = 1 << 8 * item_bytes - 1, (1 << fraction_bits) - 1
     infinity = sign - 1 - fraction
     top_bytes = sample.data[item_bytes - 1 :: item_bytes]
-    lowest = infinity >> 8 * (item_bytes - 1)
-    if not any(top in top_bytes or top | 0x80 in top_bytes for top in range(lowest, 0x80)):
+    is_candidate = top_bytes.translate(_top_byte_table(infinity >> 8 * (item_bytes - 1)))
+    if 1 not in is_candidate:
         return _Values()  # the usual case, decided without a loop over the elements
 
-    counts = Counter(memoryview(sample.data).cast(_UNSIGNED[item_bytes]))
+    counts = Counter(compress(memoryview(sample.data).cast(_UNSIGNED[item_bytes]), is_candidate))
     special = {bits: count for bits, count in counts.items() if bits & infinity == infinity}
     share = sum(special.values()) / len(top_bytes)
     # Arithmetic makes NaN with the first bit of the fraction set, or all. Other data has any.
     fractions = {bits & fraction for bits in special}
     is_packed = share < 0.5 and not fractions <= {0, 1 << fraction_bits - 1, fraction}
     return _Values(share, share < 1 and special.keys() == {sign | infinity}, is_packed)
+
+
+@cache
+def _top_byte_table(exponent_bits: int) -> bytes:
+    """For each value of a float's top byte, 1 if it has all of these bits."""
+    return bytes(top & exponent_bits == exponent_bits for top in range(256))

@@ -73,6 +73,7 @@ class Checkout:
                 step=self.selection.step,
                 lossy=target.file.lossy_of is not None,
                 written=not target.is_done,
+                nan_weights=self.selection.nan_weights,
             )
             for target in targets
         ]

@@ -146,6 +146,7 @@ class Restored(Struct, kw_only=True):
     step: int | None = None
     lossy: bool = False
     written: bool = True  # False if those bytes were there already
+    nan_weights: bool = False
 
 
 class Sizes(Struct, kw_only=True):

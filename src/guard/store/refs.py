@@ -12,6 +12,7 @@ from guard.core.errors import GuardError, UsageError
 from guard.core.progress import OnProgress
 from guard.formats.inspect import inspect_file
 from guard.runs import checkpoints
+from guard.runs.good import is_healthy
 from guard.runs.lookup import find_run
 from guard.runs.pick import Pick, rank, split_pick
 from guard.runs.records import Checkpoint
@@ -30,6 +31,7 @@ class Selection:
     step: int | None = None
     run: RunFolder | None = None
     in_store: bool = True  # otherwise they are unchanged at `origin`, and are copied from there
+    nan_weights: bool = False
     # The run's other checkpoints that were left torn, such as a model.pt beside its optimizer.pt.
     companions: list["Selection"] = field(default_factory=list)
 
@@ -62,7 +64,8 @@ def resolve(
 
 
 def _from_checkpoint(run: RunFolder, checkpoint: Checkpoint) -> Selection:
-    return Selection(run.resolve(checkpoint.path), files_of(checkpoint), checkpoint.step, run)
+    origin, files = run.resolve(checkpoint.path), files_of(checkpoint)
+    return Selection(origin, files, checkpoint.step, run, nan_weights=not is_healthy(checkpoint))
 
 
 def locate(
@@ -144,7 +147,9 @@ def _uncommitted(repository: Repository, path: Path, step: int | None) -> Select
     ]
     if added and (step is None or step in {entry.step for entry in added}):
         return _from_added(repository, [entry.file for entry in added], step)
-    holds = sorted(repository.read_holds(), key=lambda hold: hold.checkpoint.written_at)
+    holds = sorted(
+        repository.read_holds(), key=lambda h: (is_healthy(h.checkpoint), h.checkpoint.written_at)
+    )
     for hold in reversed(holds):
         run = RunFolder(repository.runs_dir / hold.source_run_id)
         [checkpoint] = run.located([hold.checkpoint])
@@ -189,8 +194,9 @@ def _by_run(
 
 
 def _torn_companions(run: RunFolder, chosen: Checkpoint, held: list[Checkpoint]) -> list[Selection]:
-    """The newest held copy of each of the run's other files that is torn on disk."""
-    newest = {c.path: c for c in sorted(held, key=lambda c: c.number) if c.path != chosen.path}
+    """The newest healthy copy of each of the run's other files that is torn on disk."""
+    healthy = sorted(filter(is_healthy, held), key=lambda c: c.number)
+    newest = {c.path: c for c in healthy if c.path != chosen.path}
     return [
         _from_checkpoint(run, checkpoint)
         for name, checkpoint in newest.items()

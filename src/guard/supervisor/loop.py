@@ -13,11 +13,14 @@ from typing import TYPE_CHECKING, assert_never
 
 from msgspec.structs import replace
 
+from guard.core.paths import shown
 from guard.policy.decide import policies
 from guard.policy.gpu import unenforceable
 from guard.policy.readings import Decision, Readings
 from guard.process import sd_notify
 from guard.runs import messages as from_worker
+from guard.runs.checkpoints import named_path
+from guard.runs.good import is_guess, is_healthy, is_own, is_whole
 from guard.runs.records import Checkpoint, Reason
 from guard.sensors.tree_usage import TreeUsage
 from guard.supervisor import messages
@@ -143,13 +146,16 @@ class Loop:
                 record.add_checkpoint(checkpoint)
                 self.workers.on_checkpoint(checkpoint)
                 self._on_checkpoint(checkpoint)
+                self._check_health(checkpoint)
             case from_worker.CheckpointsStored(numbers, skipped):
                 record.set_stored(numbers, skipped)
             case from_worker.MetricsLogged(metrics):
                 record.set_metrics(metrics)
                 self._note_activity()
             case from_worker.Diverged(text):
-                self._on_divergence(text)
+                # Weights may be past saving while still finite, or in a format that hides NaN.
+                self.workers.keep_old_copies = self._started.job.settings.stop_on_nan
+                self._on_divergence("loss", text)
             case from_worker.StartedOver(signs):
                 self._on_started_over(signs)
             case from_worker.ManifestPatch(fields):
@@ -229,8 +235,9 @@ class Loop:
     def _status_line(self) -> str:
         manifest = self._record.manifest
         because = f": {manifest.reason.message}" if manifest.reason else ""
-        steps = [f", checkpoint at step {c.step}" for c in manifest.checkpoints[-1:] if c.step]
-        return f"{manifest.state}{because} ({manifest.run_id}{''.join(steps)})"
+        good = self._record.last_good
+        step = f", checkpoint at step {good.step}" if good and good.step else ""
+        return f"{manifest.state}{because} ({manifest.run_id}{step})"
 
     def _check_gpu_driver(self) -> None:
         """Warn of each GPU limit that cannot be enforced."""
@@ -260,15 +267,31 @@ class Loop:
         if checkpoint.state not in ("torn", "missed") and checkpoint.role != "artifact":
             path = str(self._started.folder.resolve(checkpoint.path))
             self.readings.last_save = path, checkpoint.size_bytes or 0
-            self._requests.on_good_checkpoint(checkpoint)
-            self._record.fire_hooks("checkpoint", path)
+            self._requests.on_whole_checkpoint(checkpoint)
+            if is_healthy(checkpoint):
+                self._record.fire_hooks("checkpoint", path)
 
-    def _on_divergence(self, text: str) -> None:
-        stop_on_nan = self.workers.keep_old_copies = self._started.job.settings.stop_on_nan
-        if stop_on_nan and not self.state.ending:
-            self.state.begin_stop(StopCause("stopped", Reason("diverged", text)))
+    def _check_health(self, checkpoint: Checkpoint) -> None:
+        is_new = checkpoint.present and checkpoint.attempt == self._record.attempt
+        if not (is_new and is_own(checkpoint) and is_whole(checkpoint) and checkpoint.problem):
+            return
+        name = shown(self._started.folder.resolve(named_path(checkpoint)))
+        name += "" if checkpoint.step is None else f" (step {checkpoint.step})"
+        if is_healthy(checkpoint):
+            self._record.warn("not_finite", f"{name} has {checkpoint.problem}.")
+        elif is_guess(checkpoint):  # another program's file must not stop a healthy run
+            text = f"{name}, which this run may have written, has {checkpoint.problem}."
+            self._record.warn("diverged:perhaps", text)
         else:
-            self._record.warn("diverged", f"{text}. See --stop-on-nan.")
+            self._on_divergence("weights", f"{name} has {checkpoint.problem}")
+
+    def _on_divergence(self, sign: str, text: str) -> None:
+        if not self._started.job.settings.stop_on_nan:
+            self._record.warn(f"diverged:{sign}", f"{text}. See --stop-on-nan.")
+        elif not self.state.ending:
+            self.state.begin_stop(StopCause("stopped", Reason("diverged", text)))
+        elif not (self.state.stop_cause and self.state.stop_cause.reason.kind == "diverged"):
+            self._record.warn(f"diverged:{sign}", f"{text}.")
 
     def _on_started_over(self, signs: str) -> None:
         """Stop the run, unless it was stopped for this before and the user has resumed it as is."""

@@ -245,6 +245,7 @@ class LiveRecord:
         self._readings = Readings()
         self._recent_peaks = Peaks()  # since the last line of the history
         self._warned: set[str] = set()
+        self._rank_checkpoints()
         writer.put_manifest(manifest)
 
     @property
@@ -319,6 +320,7 @@ class LiveRecord:
         if older and (good := last_good(known, self.manifest.attempts)) in older:
             listed.insert(0, good)
         self.update(checkpoints=listed, artifact_hashes=artifact_hashes(listed))
+        self._rank_checkpoints()
 
     @_isolated
     def set_stored(self, numbers: list[int], skipped: list[int]) -> None:
@@ -326,6 +328,7 @@ class LiveRecord:
         held = set(numbers)
         listed = [replace(c, stored=c.number in held) for c in self.manifest.checkpoints]
         self.update(checkpoints=listed)
+        self._rank_checkpoints()
         if skipped:
             count = plural(len(skipped), "checkpoint")
             span = f"{skipped[0]} to {skipped[-1]}" if len(skipped) > 1 else skipped[0]
@@ -354,6 +357,7 @@ class LiveRecord:
         run, status = self.writer.run, None
         self.manifest = final_manifest(run, self._with_peaks(), result)
         with self.errors.around("the run's record"):
+            self._rank_checkpoints()
             status = replace(
                 self._status(),
                 elapsed_s=round(result.duration_s, 1),
@@ -376,6 +380,11 @@ class LiveRecord:
             self.manifest = self._with_peaks()
             self._history_at_s, self._recent_peaks = self._status_at_s, Peaks()
 
+    def _rank_checkpoints(self) -> None:
+        """Done when they change, and not for each second's status."""
+        self.last_good = last_good(self.manifest.checkpoints, self.manifest.attempts)
+        self._protected = protected_checkpoint(self.manifest)
+
     def _with_peaks(self) -> Manifest:
         return replace(self.manifest, peaks=self.manifest.peaks.merged(self._recent_peaks))
 
@@ -396,7 +405,7 @@ class LiveRecord:
             disk_free_bytes=min((disk.free_bytes for disk in readings.disks), default=None),
             gpus=readings.gpus,
             checkpoint=newest_checkpoint(manifest),
-            protected_checkpoint=protected_checkpoint(manifest),
+            protected_checkpoint=self._protected,
             metrics=manifest.metrics,
             peaks=self._recent_peaks,
         )

@@ -26,7 +26,7 @@ class RequestHandler:
         else:
             self._state.parking.answer_when_settled(request.answer)
 
-    def on_good_checkpoint(self, checkpoint: Checkpoint) -> None:
+    def on_whole_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Stop the run, if `guard stop --after-checkpoint` was waiting for this."""
         since = self._stop_after_checkpoint_since
         if not since or checkpoint.written_at < since or not is_own(checkpoint):

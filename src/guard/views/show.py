@@ -14,6 +14,7 @@ from guard.launch.advice import how_to_carry_on
 from guard.launch.backup import has_pending_backup
 from guard.launch.lock import lock_holder
 from guard.runs.checkpoints import read_checkpoints
+from guard.runs.good import is_whole
 from guard.runs.pick import last_good
 from guard.runs.records import Checkpoint, Event, Manifest
 from guard.runs.run import RunFolder
@@ -34,7 +35,7 @@ from guard.views.text import (
 
 _MAX_ROWS = 8
 _EVENTS_SHOWN_ELSEWHERE = ("started", "joined", "checkpoint", "warning", "ended")
-_CHECKPOINT_STYLES = {"intact": "green", "torn": "red"}
+_CHECKPOINT_STYLES = {"intact": "green", "torn": "red", wording.NAN_WEIGHTS: "red"}
 
 
 def show_json(view: RunView) -> dict[str, Any]:
@@ -108,14 +109,16 @@ def _checkpoints(view: RunView) -> list[str]:
     if not found:
         return indented([wording.no_checkpoint(view)])
     listed = found[-_MAX_ROWS:]
-    rows = [heading("STEP", "SIZE", "SHA-256", "STATE", "PATH")]
+    rows = [heading("STEP", "EPOCH", "SIZE", "SHA-256", "STATE", "PATH")]
     rows += (_checkpoint_row(checkpoint) for checkpoint in listed)
-    lines = indented(table(rows, right=(0, 1)))
+    if all(checkpoint.epoch is None for checkpoint in listed):
+        rows = [[step, *rest] for step, _, *rest in rows]
+    lines = indented(table(rows, right=range(len(rows[0]) - 3)))
     lines += _earlier(len(found) - len(listed), "checkpoints.jsonl")
     for checkpoint in listed:
         if checkpoint.problem and checkpoint.present:
             problem = f"{Path(checkpoint.path).name}: {checkpoint.problem}"
-            lines += field(checkpoint.state.title(), problem)
+            lines += field("NaN" if is_whole(checkpoint) else checkpoint.state.title(), problem)
     good = last_good(found, view.manifest.attempts)
     return lines + field(
         "Last good", wording.checkpoint_phrases(view.run, good) if good else "none"
@@ -126,6 +129,7 @@ def _checkpoint_row(checkpoint: Checkpoint) -> list[Cell]:
     state = wording.checkpoint_caveat(checkpoint) or checkpoint.state
     return [
         Cell("-" if checkpoint.step is None else str(checkpoint.step)),
+        Cell("-" if checkpoint.epoch is None else str(checkpoint.epoch)),
         Cell("-" if checkpoint.size_bytes is None else format_size(checkpoint.size_bytes)),
         Cell((checkpoint.sha256 or "-")[:8], "dim"),
         Cell(state, _CHECKPOINT_STYLES.get(state, "yellow" if checkpoint.present else "dim")),

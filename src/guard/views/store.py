@@ -56,6 +56,8 @@ def restored_lines(files: list[Restored]) -> Iterator[str]:
             facts.append(f"step {file.step}")
         if file.lossy:
             facts.append("lossy")
+        if file.nan_weights:
+            facts.append("NaN weights")
         path = shown(file.path)
         yield f"{'restored' if file.written else 'already there:'} {path}  {', '.join(facts)}"
 
