@@ -5,10 +5,13 @@ that is on disk it keeps only its line's offset and its `DiskState.signature`.
 
 A version that leaves its path is first *missing*: it may have been renamed, and turn up elsewhere.
 Only `record_missing` writes that it is gone.
+
+Files that were saved side by side share a line, and each has its own key. When one leaves, the line
+is gone, but the others keep their keys, so that they do not pass for new saves.
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from io import BufferedReader
 
 from msgspec.structs import replace
@@ -36,7 +39,7 @@ class LedgerWriter:
         self._written_bytes = 0
         self._backlog = bytearray()  # lines not yet written, as when the disk is full
         self._present: dict[CheckpointKey, int] = {}  # line offset and signature, packed together
-        self._missing: dict[int, int] = {}  # line offsets by signature, to recognise a rename
+        self._missing: dict[int, tuple[int, CheckpointKey]] = {}  # by signature, to see a rename
         self._missing_unsigned: dict[SizeAndTime, list[int]] = {}
         self._unrecorded_missing: dict[int, None] = {}  # line offsets
         self._last_number = 0
@@ -48,6 +51,7 @@ class LedgerWriter:
             return
         self._file = self._run.checkpoints_file.open("rb")
         present: dict[int, int] = {}
+        gone_siblings: dict[int, int] = {}
         for line in self._file:
             offset, self._written_bytes = self._written_bytes, self._written_bytes + len(line)
             if not line.endswith(b"\n"):
@@ -60,10 +64,24 @@ class LedgerWriter:
             present[checkpoint.number] = offset
             if not checkpoint.present:
                 del present[checkpoint.number]
+                if checkpoint.entry:
+                    gone_siblings[checkpoint.number] = offset
+        for _, offset in sorted(gone_siblings.items()):
+            for key in self.sibling_keys(self._read_line(offset)).values():
+                if os.path.exists(key.path):
+                    self._present[key] = offset << _SIGNATURE_BITS | NO_SIGNATURE
         for _, offset in sorted(present.items()):
-            key = key_of(self._read_line(offset))
-            self.mark_missing(key)
-            self._present[key] = offset << _SIGNATURE_BITS | NO_SIGNATURE
+            checkpoint = self._read_line(offset)
+            for key in self.sibling_keys(checkpoint).values() or [key_of(checkpoint)]:
+                self.mark_missing(key)
+                self._present[key] = offset << _SIGNATURE_BITS | NO_SIGNATURE
+
+    def sibling_keys(self, checkpoint: Checkpoint) -> dict[str, CheckpointKey]:
+        """The key of each of its files by name, if they were saved side by side."""
+        if not checkpoint.entry:
+            return {}
+        folder = self._run.resolve(checkpoint.path)
+        return {f.path: CheckpointKey(str(folder / f.path)) for f in checkpoint.files or ()}
 
     def close(self) -> None:
         if self._file:
@@ -79,6 +97,9 @@ class LedgerWriter:
     def get(self, key: CheckpointKey) -> Checkpoint:
         return self._read_line(self._present[key] >> _SIGNATURE_BITS)
 
+    def number_at(self, key: CheckpointKey) -> int | None:
+        return self.get(key).number if key in self._present else None
+
     def confirm(self, key: CheckpointKey, signature: int) -> None:
         """Note that the recorded version is the one on disk, and has this signature."""
         self._present[key] += signature - self._present[key] % (1 << _SIGNATURE_BITS)
@@ -92,28 +113,37 @@ class LedgerWriter:
         if checkpoint.present:
             self._present[key] = offset << _SIGNATURE_BITS | signature
 
+    def record_at(self, signatures: Mapping[CheckpointKey, int], checkpoint: Checkpoint) -> None:
+        """Record a version whose files have these keys."""
+        self.record_missing()
+        offset = self._append(checkpoint)
+        for key, signature in signatures.items():
+            self._present[key] = offset << _SIGNATURE_BITS | signature
+
     def mark_missing(self, key: CheckpointKey) -> Checkpoint | None:
         """Note that the version recorded at `key` is no longer there, and return it."""
         if key not in self._present:
             return None
         offset, signature = divmod(self._present.pop(key), 1 << _SIGNATURE_BITS)
         checkpoint = self._read_line(offset)
-        self._unrecorded_missing[offset] = None
+        if checkpoint.present:
+            self._unrecorded_missing[offset] = None
         if signature == NO_SIGNATURE:
             size_and_time = (checkpoint.size_bytes, checkpoint.written_at)
             self._missing_unsigned.setdefault(size_and_time, []).append(offset)
         else:
-            self._missing[signature] = offset
+            self._missing[signature] = offset, key
         if len(self._missing) > _MAX_MISSING:
             del self._missing[next(iter(self._missing))]
         return checkpoint
 
-    def take_missing(self, signature: int) -> Checkpoint | None:
-        """Take back the missing version with this signature, if there is one."""
-        if (offset := self._missing.pop(signature, None)) is None:
+    def take_missing(self, signature: int) -> tuple[Checkpoint, CheckpointKey] | None:
+        """Take back the missing version with this signature, if there is one, and its old key."""
+        if signature not in self._missing:
             return None
+        offset, key = self._missing.pop(signature)
         self._unrecorded_missing.pop(offset, None)
-        return self._read_line(offset)
+        return self._read_line(offset), key
 
     def matches_missing(self, signature: int, size_and_time: SizeAndTime) -> bool:
         return signature in self._missing or bool(self._missing_unsigned.get(size_and_time))
@@ -134,7 +164,11 @@ class LedgerWriter:
         while self._unrecorded_missing:
             offset = next(iter(self._unrecorded_missing))
             del self._unrecorded_missing[offset]
-            self._append(replace(self._read_line(offset), present=False))
+            checkpoint = self._read_line(offset)
+            gone = self._append(replace(checkpoint, present=False))
+            for key in self.sibling_keys(checkpoint).values():
+                if self.number_at(key) == checkpoint.number:
+                    self._present[key] = gone << _SIGNATURE_BITS | (self.signature(key) or 0)
 
     @property
     def is_behind(self) -> bool:
@@ -156,8 +190,10 @@ class LedgerWriter:
 
     def _sum_lines(self) -> Iterator[bytes]:
         for key in self._present:
-            for path, sha256 in checkpoints.file_hashes(self.get(key)).items():
-                yield checkpoints.sum_line(path, sha256)
+            checkpoint = self.get(key)
+            if checkpoint.present and checkpoint.entry in (None, os.path.basename(key.path)):
+                for path, sha256 in checkpoints.file_hashes(checkpoint).items():
+                    yield checkpoints.sum_line(path, sha256)
 
     def _append(self, checkpoint: Checkpoint) -> int:
         offset = self._written_bytes + len(self._backlog)

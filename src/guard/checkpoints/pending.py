@@ -16,13 +16,15 @@ from guard.checkpoints.grouping import CheckpointKey, DiskState, FileStamp, Grou
 from guard.checkpoints.health import HealthCheck
 from guard.checkpoints.ledger import NO_SIGNATURE, LedgerWriter, SizeAndTime
 from guard.checkpoints.owners import CheckpointOwners
+from guard.checkpoints.series import Series
+from guard.checkpoints.siblings import Part, Siblings
 from guard.checkpoints.steps import Position
 from guard.checkpoints.validate import CheckpointReader, ReadTask
 from guard.core import clock
 from guard.core.clock import epoch_ns, stamp_of_ns
 from guard.core.units import MIB
 from guard.runs.messages import Message, WarningMessage
-from guard.runs.records import Checkpoint, CheckpointState
+from guard.runs.records import Checkpoint, CheckpointFile, CheckpointState
 from guard.runs.run import RunFolder
 from guard.watch.inotify import EventKind
 from guard.watch.window import AttemptWindow
@@ -108,6 +110,9 @@ class PendingSaves:
         self._health = HealthCheck(run)
         self._notify = notify
         self._on_own_save = on_own_save
+        self._series = Series(run, grouping, ledger)
+        self._siblings = Siblings(run, grouping, ledger, self._series)
+        self._part_expected_until_s = 0.0
         self._dismissed: set[int] = set()  # signatures
         self._warned_of_overwriting = False
         self._delayed_since_s = self._delayed_until_s = self._checked_at_s = 0.0
@@ -156,7 +161,7 @@ class PendingSaves:
         moved = on_disk and self._ledger.take_missing(on_disk.signature)
         if on_disk and moved:
             self._grouping.renamed_folders.add(folder)
-            self._record_move(key, moved, on_disk)
+            self._record_move(key, *moved, on_disk)
 
     def due(self, now_s: float) -> list[CheckpointKey]:
         """The saves to check now, oldest first."""
@@ -184,7 +189,7 @@ class PendingSaves:
         save.schedule_check(now_s)
         is_draft = self._grouping.is_draft(key, on_disk)
         if not is_draft and (moved := self._ledger.take_missing(on_disk.signature)):
-            self._record_move(key, moved, on_disk)
+            self._record_move(key, *moved, on_disk)
             return
         inside = self._window.contains(on_disk.saved_ns, on_disk.modified_ns)
         save.foreign = not inside or self._owners.attribute(key, on_disk).owner == "other"
@@ -216,6 +221,20 @@ class PendingSaves:
             self._record_read(result, save)
             self.examine(key)  # events during the read were applied to the old save
 
+    def is_saving(self, now_s: float) -> bool:
+        """Whether the trainer seems to be writing a save, or to be between two of its files."""
+        under_way = (save.is_under_way(now_s) for save in self.pending.values())
+        return now_s < self._part_expected_until_s or any(under_way)
+
+    def accept_suspects(self) -> None:
+        """Call last if the run has completed, which shows that no save was cut off."""
+        self._series.accept_suspects()
+
+    def drop_all(self) -> None:
+        """Drop what is still pending, as nothing more will be written."""
+        self.pending.clear()
+        self._part_expected_until_s = 0.0
+
     def abandon(self, key: CheckpointKey) -> None:
         """Drop a save that raised an error, so that it blocks no other. A scan finds it again."""
         self.pending.pop(key, None)
@@ -233,12 +252,23 @@ class PendingSaves:
 
     def _is_recorded(self, key: CheckpointKey, on_disk: DiskState) -> bool:
         known = self._ledger.signature(key)
-        if known == NO_SIGNATURE:
-            line = self._ledger.get(key)
-            if (line.size_bytes, line.written_at) == _size_and_time(on_disk):
-                self._ledger.confirm(key, on_disk.signature)
-                return True
-        return known == on_disk.signature
+        if known != NO_SIGNATURE:
+            return known == on_disk.signature
+        line = self._ledger.get(key)
+        if file := _sibling_file(line, key):
+            is_same = file.size_bytes == on_disk.size_bytes
+            is_same &= stamp_of_ns(on_disk.modified_ns) <= line.written_at
+        else:
+            is_same = (line.size_bytes, line.written_at) == _size_and_time(on_disk)
+        if is_same and on_disk.is_file and line.attempt == self._attempt and line.present:
+            # The tracker that recorded it died, and its siblings may have come since.
+            if line.state == "torn":
+                return False
+            if not line.entry:
+                self._siblings.remember(key, on_disk, line)
+        if is_same:
+            self._ledger.confirm(key, on_disk.signature)
+        return is_same
 
     def _is_new_save(
         self,
@@ -367,8 +397,13 @@ class PendingSaves:
         )
         self._ledger.record(key, checkpoint, NO_SIGNATURE)
 
-    def _record_move(self, key: CheckpointKey, moved: Checkpoint, on_disk: DiskState) -> None:
+    def _record_move(
+        self, key: CheckpointKey, moved: Checkpoint, old_key: CheckpointKey, on_disk: DiskState
+    ) -> None:
         self.pending.pop(key, None)
+        if moved.entry:
+            self._siblings.find_again(moved, os.path.basename(old_key.path), key, on_disk.signature)
+            return
         step, epoch = steps.position_by_name(key.path, Position(moved.step, moved.epoch))
         line = replace(moved, path=self._run.recorded(key.path), step=step, epoch=epoch)
         self._ledger.record(key, line, on_disk.signature)
@@ -387,24 +422,55 @@ class PendingSaves:
             or save.previous
         )
         self._ledger.record_missing()
-        if previous and _is_same_version(previous, result):
-            line = self._make_line(result, previous.number)
-            line.attempt = previous.attempt
-            line.owner, line.evidence = previous.owner, previous.evidence
-            if previous.sha256 == result.sha256:
-                line.stored = previous.stored
-                if save.foreign:
-                    line = replace(previous, path=line.path)
-        elif save.foreign:
+        same = previous if previous and _is_same_version(previous, result) else None
+        if save.foreign and not same:
             self._dismiss(key, on_disk)
+            file = _sibling_file(previous, key) if previous else None
+            if previous and file and file.sha256 == result.sha256:  # only its date has changed
+                self._siblings.find_again(previous, file.path, key, on_disk.signature)
             return
-        else:
-            line = self._make_line(result, self._ledger.next_number())
+        line = self._make_line(result, same.number if same else 0)
+        if same:
+            line.attempt, line.owner, line.evidence = same.attempt, same.owner, same.evidence
+            line.stored = same.stored and same.sha256 == result.sha256
         del self.pending[key]
-        self._ledger.record(key, line, on_disk.signature)
+        if same and save.foreign:
+            line = replace(same, path=line.path) if same.sha256 == result.sha256 else line
+            self._ledger.record(key, line, on_disk.signature)
+        else:
+            self._record_save(result, line, previous)
         self._owners.forget_writers(on_disk.inodes)
         if line.owner == "run" and not (save.created or save.foreign or previous):
             self._warn_of_overwriting(key, on_disk)
+
+    def _record_save(self, result: ReadTask, line: Checkpoint, previous: Checkpoint | None) -> None:
+        """Record one of the attempt's saves. `line` has the number 0 if it is a new version."""
+        if result.on_disk.is_file:
+            stated = result.validation.stated if result.validation else Position()
+            part = Part(result.key, result.on_disk, line, stated)
+            recorded = self._siblings.add(part, line.number)
+        else:
+            recorded = self._record_folder(result, line, previous)
+        lacks_a_part = recorded.state == "torn" and line.state != "torn"
+        self._part_expected_until_s = time.monotonic() + _IDLE_FOLDER_S if lacks_a_part else 0.0
+
+    def _record_folder(
+        self, result: ReadTask, line: Checkpoint, previous: Checkpoint | None
+    ) -> Checkpoint:
+        """Record a folder or group, which may have been overwritten only in part."""
+        files, stale = result.on_disk.files, set()
+        was_whole = bool(line.number and previous and previous.state != "torn")
+        if previous and not line.number:
+            tensors = {name for name in files if self._grouping.is_checkpoint_file(f"/{name}")}
+            new = {name for name in tensors if files[name].modified_ns >= result.began_ns}
+            so_far = self._series.written_so_far(previous)
+            if so_far and not so_far & new:
+                line.number, new = previous.number, new | so_far
+            if new and (so_far or previous.state != "torn"):
+                stale = tensors - new
+        line.number = line.number or self._ledger.next_number()
+        signatures = {result.key: result.on_disk.signature}
+        return self._series.record(line, signatures, stale=stale, was_whole=was_whole)
 
     def _make_line(self, result: ReadTask, number: int) -> Checkpoint:
         validation = result.validation or validate.Validation(state="unchecked")
@@ -444,6 +510,12 @@ class PendingSaves:
 
 def _size_and_time(on_disk: DiskState) -> SizeAndTime:
     return on_disk.size_bytes, stamp_of_ns(on_disk.modified_ns)
+
+
+def _sibling_file(line: Checkpoint, key: CheckpointKey) -> CheckpointFile | None:
+    """The record of the file at `key`, if `line` is of files that were saved side by side."""
+    files = line.files if line.entry and line.files else []
+    return next((file for file in files if file.path == os.path.basename(key.path)), None)
 
 
 def _was_rewritten(on_disk: DiskState | None, save: PendingSave) -> bool:

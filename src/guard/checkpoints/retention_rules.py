@@ -8,7 +8,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
-from guard.checkpoints.names import counted_step, labelled_step
+from guard.checkpoints.steps import Position, position_by_name
+from guard.runs.checkpoints import file_hashes
 from guard.runs.good import is_healthy, is_own, was_good
 from guard.runs.options import OPTIONS
 from guard.runs.pick import rank
@@ -54,7 +55,7 @@ def plan_holds(
     available = [c for c in reversed(checkpoints) if c.present or c.number in held]
     safe = {c.number for c in available if worth_storing(c, "auto")}
     ranked = rank(checkpoints, attempts, "last", lambda c: c.number in safe)
-    # Weights are no substitute for a resume point, nor optimizer.pt for the model.pt beside it.
+    # Weights are no substitute for a resume point, which may in turn need weights beside it.
     resume, weights = (_first_and_newest(ranked, role) for role in ("resume", "weights"))
     safety = resume + [
         c for c in weights if not resume or c is ranked[0] or _still_matters(c, checkpoints)
@@ -83,12 +84,16 @@ def _still_matters(weights: Checkpoint, checkpoints: Sequence[Checkpoint]) -> bo
 
 
 def _gets_overwritten(checkpoint: Checkpoint, checkpoints: Sequence[Checkpoint]) -> bool:
-    """Whether the run reused this path, or it is a fixed name that the next run will also write."""
-    path, name = checkpoint.path, os.path.basename(checkpoint.path)
-    others = [c.path for c in checkpoints if c is not checkpoint]
-    if path in others:
-        return True
-    shape = re.sub(r"\d+", "0", path)
-    in_a_series = any(re.sub(r"\d+", "0", other) == shape for other in others)
-    numbered = in_a_series or labelled_step(name) is not None or counted_step(name) is not None
-    return os.path.isabs(path) and not numbered
+    """Whether the run reused its path, or it is a fixed name that the next run will also write."""
+    others = {path for c in checkpoints if c is not checkpoint for path in _paths(c)}
+    shapes = {re.sub(r"\d+", "0", other) for other in others}
+
+    def is_numbered(path: str) -> bool:
+        return re.sub(r"\d+", "0", path) in shapes or position_by_name(path) != Position()
+
+    paths = _paths(checkpoint)
+    return any(path in others or (os.path.isabs(path) and not is_numbered(path)) for path in paths)
+
+
+def _paths(checkpoint: Checkpoint) -> Collection[str]:
+    return file_hashes(checkpoint) if checkpoint.entry else [checkpoint.path]

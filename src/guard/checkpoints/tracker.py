@@ -103,7 +103,7 @@ class Tracker:
         self._notifier = _Notifier(notify)
         self._given_folders = given
         self._guesses_folders = not search.watch_only
-        self._finished = self._hurried = self._saving = False
+        self._finished = self._completed = self._hurried = self._saving = False
         self._wakeup = Wakeup()
         self._known_pids: set[int] = set()
         self._open_keys: set[CheckpointKey] = set()
@@ -167,8 +167,9 @@ class Tracker:
         self._reader.close()
         self._events.close()
 
-    def finish(self) -> None:
+    def finish(self, *, completed: bool = False) -> None:
         """End `run`. The tree is gone, so whatever is still incomplete is torn. Thread-safe."""
+        self._completed = completed
         self._finished = True
         self._wakeup.wake()
 
@@ -345,7 +346,7 @@ class Tracker:
     def _report(self) -> None:
         """Tell the supervisor if saving has started or stopped, or the output folders changed."""
         now_s = time.monotonic()
-        saving = any(save.is_under_way(now_s) for save in self._saves.pending.values())
+        saving = self._saves.is_saving(now_s)
         if saving != self._saving:
             self._saving = saving
             self._notifier.send(SaveActivity(saving))
@@ -372,9 +373,11 @@ class Tracker:
                         self._report_progress(start_bytes)
                         self._wakeup.wait(0.1 if self._reader.outstanding else 0.0)
         with self._notifier.catch_errors():
+            if self._completed:
+                self._saves.accept_suspects()
             self._ledger.record_missing()
             self._ledger.save()
-        self._saves.pending.clear()
+        self._saves.drop_all()
         self._report()
 
     def _report_progress(self, start_bytes: int) -> None:

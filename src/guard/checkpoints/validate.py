@@ -5,7 +5,7 @@ import json
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from pathlib import Path
 from queue import SimpleQueue
@@ -75,11 +75,16 @@ def why_unfinished(
         new = [name for name, file in files.items() if file.modified_ns >= began_ns]
         if matching_names(new, layout.first) and not matching_names(new, [layout.last]):
             return f"its {layout.last} is left from an earlier save"
+    return missing_shards(files) or missing_ranks(key, on_disk, began_ns, world_size)
+
+
+def missing_shards(files: Iterable[str]) -> str | None:
+    """A message if names like model-00001-of-00003.safetensors show that some are missing."""
     shards = [match.groups() for name in files if (match := _SHARD.fullmatch(name))]
     for shard in set(shards):
         if (count := shards.count(shard)) < int(shard[1]):
             return f"it has {count} of the {int(shard[1])} shards of {shard[0]}"
-    return missing_ranks(key, on_disk, began_ns, world_size)
+    return None
 
 
 def check(
@@ -141,8 +146,13 @@ def digest(
         files.append(CheckpointFile(path=paths[path], size_bytes=size_bytes, sha256=outcome))
     if on_disk.is_file:
         return files[0].sha256, None
+    return hash_of_files(files), files
+
+
+def hash_of_files(files: Iterable[CheckpointFile]) -> str:
+    """The SHA-256 of a checkpoint that has these files."""
     lines = sorted(checkpoints.sum_line(file.path, file.sha256) for file in files)
-    return hashlib.sha256(b"".join(lines)).hexdigest(), files
+    return hashlib.sha256(b"".join(lines)).hexdigest()
 
 
 def _inspect(key: CheckpointKey, on_disk: DiskState) -> dict[str, Inspection]:

@@ -1,0 +1,78 @@
+"""Whether two files' names are those of parts of one save, as model.pt and optimizer.pt are.
+
+A name is split into its *part*, which says what it holds (`optimizer`, `G`, `rank1`), and its
+*label*, which is all else and says which save it is (`100`, `best`, `resnet`).
+"""
+
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+# The number in each of these counts ranks or shards, and so is the same in every save.
+_PIECE = re.compile(
+    r"(?<![a-z])(?<!lora[-_])(?:(?:mp|tp|pp|dp|local|global)[-_]?)?rank[-_=]?\d+"
+    r"|(?:rng_state|random_states)[-_]\d+|\d+-of-\d+"
+)
+# As _PIECE, but data is named so too.
+_DEVICE = re.compile(r"(?<![a-z])(?:shard|part|gpu|worker|proc|process|node)[-_=]?\d+")
+_OF_TRAINING = re.compile(r"model|ckpt|checkpoint|optim|state|weights")
+_OPTIMIZER = re.compile(r"(?<![a-z])(?:optimi[sz]er|optim|opt(?!-\d)|adamw?)[sgd]?(?![a-z])")
+# Any of these is the model, so model.pt and weights.pt are two saves, and not two parts.
+_MODEL = re.compile(
+    r"(?<![a-z])(?:(?:model|net|network)(?:[-_]?states?)?|weights|params)(?![a-z])|state_?dict"
+)
+_STATE = re.compile(
+    r"(?<![a-z])(?:(?:lr_?)?sched(?:uler)?|(?:grad_?)?scaler|rng|random|sampler|(?:data)?loader"
+    r"|(?:(?:train|trainer|training|extra)[-_]?)?states?|trainer|meta|replay|buffer)(?![a-z])"
+)
+_NETWORK = re.compile(
+    r"(?<![a-z])(?:(?:net)?[gd](?:_[ab])?|gen|generator|disc?|discriminator|ema|actor|policy|value"
+    r"|(?:critic|qf?)_?[12](?!\d)|critic|target|enc|encoder|dec|decoder|student|teacher|backbone"
+    r"|head|classifier|projector|unet|vae)(?![a-z])"
+)
+
+
+class PartName(NamedTuple):
+    part: frozenset[str]
+    label: frozenset[str]
+    is_state: bool  # it holds what only a resume needs, such as the optimizer
+    is_optimizer: bool
+    is_piece: bool  # it is one rank's, or one numbered shard
+
+
+@lru_cache(maxsize=1024)
+def parse(name: str) -> PartName:
+    rest = name.lower().removesuffix(".tar").rpartition(".")[0]
+    found: dict[re.Pattern[str], list[str]] = {}
+    devices = [_DEVICE] if _OF_TRAINING.search(rest) else []
+    for pattern in (_PIECE, *devices, _OPTIMIZER, _MODEL, _STATE, _NETWORK):
+        found[pattern] = pattern.findall(rest)
+        rest = pattern.sub(" ", rest)
+    del found[_MODEL]
+    return PartName(
+        part=frozenset(word for words in found.values() for word in words),
+        label=frozenset(word.lstrip("0") or "0" for word in re.findall(r"[^\W\d_]+|\d+", rest)),
+        is_state=bool(found[_OPTIMIZER] or found[_STATE]),
+        is_optimizer=bool(found[_OPTIMIZER]),
+        is_piece=bool(found[_PIECE] or found.get(_DEVICE)),
+    )
+
+
+def are_siblings(one: PartName, other: PartName) -> bool:
+    """Whether they are different parts with one label.
+
+    State may leave out some of the label, as optimizer.pt does beside resnet_100.pt. The best
+    model is saved at times of its own, though.
+    """
+    if one.part == other.part:
+        return False
+    return one.label == other.label or any(
+        state.is_state and state.label < model.label and "best" not in model.label - state.label
+        for state, model in ((one, other), (other, one))
+    )
+
+
+def shape(name: str) -> str:
+    """What a name has in common with the same file's in other saves: `rank1_#.pt`."""
+    kept = f"{_PIECE.pattern}|{_DEVICE.pattern}|{_NETWORK.pattern}"
+    return re.sub(rf"({kept})|\d+", lambda match: match[1] or "#", name, flags=re.IGNORECASE)

@@ -1,0 +1,173 @@
+"""Recording each save after comparing its parts with those of the save before it.
+
+A save that lacks a part which its predecessor had is *suspect*. It is recorded as torn, and again
+under the same number when the part comes. If the trainer begins its next save instead, it was not
+cut off: the suspect becomes unchecked, and its parts are what later saves must have.
+"""
+
+import os
+import re
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from guard.checkpoints import names, part_names, steps
+from guard.checkpoints.grouping import CheckpointKey, Grouping, match_rank
+from guard.checkpoints.ledger import LedgerWriter
+from guard.core import jsonio
+from guard.runs.records import Checkpoint
+from guard.runs.run import RunFolder
+
+# Besides tensor files, these are parts. Results and pictures come and go.
+_STATE_FILE = re.compile(r"(?:\.pkl|\.metadata|(?:state|meta|config)[^/]*\.json)$")
+
+Parts = dict[str, set[str]]  # file names, by the shape of their paths
+
+
+class _Save(Struct):
+    line: Checkpoint
+    parts: Parts
+    signatures: dict[CheckpointKey, int] = {}
+    lacks_a_rank: bool = False
+
+
+class Series:
+    """A run's latest saves, by the shape of each part's path, such as `out/step_#/model.pt`."""
+
+    def __init__(self, run: RunFolder, grouping: Grouping, ledger: LedgerWriter) -> None:
+        self._run = run
+        self._grouping = grouping
+        self._ledger = ledger
+        self._is_loaded = False
+        self._whole: dict[str, _Save] = {}
+        self._suspects: dict[str, _Save] = {}
+
+    def record(
+        self,
+        line: Checkpoint,
+        signatures: dict[CheckpointKey, int],
+        *,
+        stale: Collection[str] = (),
+        was_whole: bool = False,
+    ) -> Checkpoint:
+        """Record a save, as torn if it is suspect. Its `stale` files are from an earlier save.
+
+        A version that `was_whole`, and has only gained or lost files since, is not suspect.
+        """
+        self._load()
+        save = _Save(line, self._parts(line, stale), signatures)
+        passed_over = self._take_suspect(save)
+        if line.state != "torn" and line.owner == "run":
+            if not (lacking := _lacking(save.parts, self._expected(save))):
+                self._note_whole(save)
+            elif not was_whole:
+                save.lacks_a_rank = any(map(match_rank, lacking))
+                self._suspects |= dict.fromkeys(save.parts, save)
+                line = replace(line, state="torn", problem=self._problem(save, lacking[0]))
+        self._ledger.record_at(signatures, line)
+        if passed_over:
+            self._record_unchecked(passed_over)
+        return line
+
+    def written_so_far(self, line: Checkpoint) -> set[str]:
+        """The parts that this checkpoint's own save wrote, if it is suspect."""
+        saves = (save for save in self._suspects.values() if save.line.number == line.number)
+        return {name for save in saves for files in save.parts.values() for name in files}
+
+    def accept_suspects(self) -> None:
+        """Record as unchecked the suspects that lack no rank's part."""
+        for save in {save.line.number: save for save in self._suspects.values()}.values():
+            if not save.lacks_a_rank:
+                self._record_unchecked(save)
+        self._suspects.clear()
+
+    def _load(self) -> None:
+        if not self._is_loaded:
+            self._is_loaded = True
+            with suppress(OSError):
+                for line in jsonio.read_lines(self._run.checkpoints_file, Checkpoint):
+                    if line.state == "intact" and line.owner == "run":
+                        self._note_whole(_Save(line, self._parts(line)))
+
+    def _parts(self, line: Checkpoint, stale: Collection[str] = ()) -> Parts:
+        path = str(self._run.resolve(line.path))
+        folder = path if line.files else os.path.dirname(path)
+        above, name = os.path.split(folder)
+        if names.is_checkpoint_folder(name) or steps.position_by_name(name) != steps.Position():
+            folder = f"{above}/{part_names.shape(name)}"
+        parts: Parts = {}
+        for file in [file.path for file in line.files or ()] or [os.path.basename(path)]:
+            is_part = self._grouping.is_checkpoint_file(f"/{file}") or _STATE_FILE.search(file)
+            if is_part and file not in stale:
+                parts.setdefault(f"{folder}/{part_names.shape(file)}", set()).add(file)
+        return parts
+
+    def _take_suspect(self, save: _Save) -> _Save | None:
+        """Forget the suspect that `save` completes or follows. Returns one that it follows."""
+        suspect = _latest(self._suspects, save.parts)
+        if suspect is None or suspect.line.number > save.line.number:
+            return None
+        self._suspects = {s: other for s, other in self._suspects.items() if other is not suspect}
+        if suspect.line.number == save.line.number:
+            return None
+        before = _latest(self._whole, suspect.parts)
+        if before and before.line.attempt == save.line.attempt and suspect.lacks_a_rank:
+            return None  # a rank has failed, or is behind; ranks change only between attempts
+        self._whole |= dict.fromkeys(suspect.parts, suspect)
+        return suspect
+
+    def _expected(self, save: _Save) -> Parts:
+        """The predecessor's parts, less those of ranks that the run no longer has."""
+        world_size = self._grouping.world_size
+        if (before := _latest(self._whole, save.parts)) is None:
+            return _other_ranks(save, world_size)
+        return {
+            shape: kept
+            for shape, files in before.parts.items()
+            if (kept := {name for name in files if not _is_beyond(name, world_size)})
+        }
+
+    def _note_whole(self, save: _Save) -> None:
+        before = _latest(self._whole, save.parts)
+        if before.line.number <= save.line.number if before else save.line.files:
+            self._whole |= dict.fromkeys(save.parts, save)
+
+    def _problem(self, save: _Save, lacking: str) -> str:
+        if any(file.path == lacking for file in save.line.files or ()):
+            return f"its {lacking} is left from an earlier save"
+        if _latest(self._whole, save.parts) is None:
+            return f"it is the file of 1 of the {self._grouping.world_size} ranks"
+        return f"an earlier save had {lacking}, and this one has no such part"
+
+    def _record_unchecked(self, suspect: _Save) -> None:
+        if all(self._ledger.signature(key) == known for key, known in suspect.signatures.items()):
+            recorded = self._ledger.get(next(iter(suspect.signatures)))
+            self._ledger.record_at(suspect.signatures, replace(recorded, state="unchecked"))
+
+
+def _latest(saves: dict[str, _Save], shapes: Iterable[str]) -> _Save | None:
+    found = (saves[shape] for shape in shapes if shape in saves)
+    return max(found, key=lambda save: save.line.number, default=None)
+
+
+def _lacking(parts: Parts, expected: Parts) -> list[str]:
+    """For each shape that `parts` has too few files of, the name that one of them had."""
+    return [
+        max(files - found)
+        for shape, files in sorted(expected.items())
+        if len(found := parts.get(shape, set())) < len(files)
+    ]
+
+
+def _is_beyond(name: str, world_size: int | None) -> bool:
+    match = match_rank(name)
+    return bool(match and world_size and int(match[1]) >= world_size)
+
+
+def _other_ranks(save: _Save, world_size: int | None) -> Parts:
+    """What a first save should have besides, if it is a single rank's file."""
+    name = os.path.basename(save.line.path)
+    is_ranks = not save.line.files and match_rank(name) and not _is_beyond(name, world_size)
+    return {"": {name}} if is_ranks and (world_size or 1) > 1 else {}

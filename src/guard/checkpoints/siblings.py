@@ -1,0 +1,263 @@
+"""Making one checkpoint of the files that are saved side by side, such as one for each rank.
+
+Each file is followed, checked and hashed by itself. Once read, it joins the recent save that it
+belongs to, whose ledger line is then replaced. A file that is written again starts another save.
+"""
+
+import os
+from collections import deque
+from functools import reduce
+from typing import NamedTuple, get_args
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from guard.checkpoints import part_names, steps, validate
+from guard.checkpoints.grouping import CheckpointKey, DiskState, Grouping, match_rank, missing_ranks
+from guard.checkpoints.ledger import LedgerWriter
+from guard.checkpoints.part_names import PartName
+from guard.checkpoints.series import Series
+from guard.checkpoints.steps import Position
+from guard.core.units import MIB
+from guard.runs.records import Checkpoint, CheckpointFile, Evidence
+from guard.runs.run import RunFolder
+
+_MAX_RECENT = 64
+# A file joins a save that seems complete only this soon after it, plus the time to write the file.
+_MAX_GAP_S = 60.0
+_SLOWEST_BYTES_S = 10 * MIB
+# A file leaves one save for the next only if it was written this much nearer to the next.
+_NEARER_FACTOR = 4
+_SAME_MOMENT_S = 0.1
+_ROLES = ("artifact", "weights", "resume")
+
+
+class Part(NamedTuple):
+    """One file that has been read."""
+
+    key: CheckpointKey
+    on_disk: DiskState
+    line: Checkpoint  # as it would be recorded alone, but for its number
+    stated: Position  # by its contents
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.key.path)
+
+    @property
+    def parsed(self) -> PartName:
+        return part_names.parse(self.name)
+
+    def seconds_from(self, other: "Part") -> float:
+        return abs(self.on_disk.saved_ns - other.on_disk.saved_ns) / 1e9
+
+
+class _Save(Struct):
+    parts: list[Part]
+    line: Checkpoint  # as it was last recorded
+
+
+class Siblings:
+    def __init__(
+        self, run: RunFolder, grouping: Grouping, ledger: LedgerWriter, series: Series
+    ) -> None:
+        self._run = run
+        self._grouping = grouping
+        self._ledger = ledger
+        self._series = series
+        self._recent: deque[_Save] = deque(maxlen=_MAX_RECENT)
+        self._found_again: dict[int, dict[str, CheckpointKey]] = {}  # by number and recorded name
+
+    def add(self, part: Part, number: int) -> Checkpoint:
+        """Record a new file. If it joins no save, it has `number`, or for 0 the next."""
+        mates: list[Part] = []
+        if found := self._save_for(part):
+            save, mates = found
+            self._recent.remove(save)
+            number = save.line.number if mates == save.parts else 0
+            if not number:
+                for mate in mates:
+                    self._ledger.mark_missing(mate.key)
+        parts = [*mates, part]
+        line = self._line_of(parts, number or self._ledger.next_number())
+        line = self._series.record(line, {p.key: p.on_disk.signature for p in parts})
+        self._recent.append(_Save(parts, line))
+        if line.state == "intact" and line.entry:
+            self._record_pruned()
+        return line
+
+    def remember(self, key: CheckpointKey, on_disk: DiskState, line: Checkpoint) -> None:
+        """Let later files join one that an earlier tracker of this attempt recorded."""
+        self._recent.append(_Save([Part(key, on_disk, line, Position())], line))
+
+    def find_again(self, line: Checkpoint, name: str, key: CheckpointKey, signature: int) -> None:
+        """Note that the file which `line` calls `name` is at `key`, renamed or only redated.
+
+        The checkpoint is back once all its files are where they were, or all have been renamed.
+        """
+        self._ledger.record_at({key: signature}, replace(line, present=False))
+        renamed = self._found_again.pop(line.number, {}) | {name: key}
+        before = self._ledger.sibling_keys(line)
+        now = before | renamed
+        is_all_here = all(self._ledger.number_at(key) == line.number for key in now.values())
+        is_moved = {now[name] != before[name] for name in now}
+        folders = {key.save_folder for key in now.values()}
+        if not is_all_here or len(is_moved) > 1 or len(folders) > 1:
+            self._found_again[line.number] = renamed
+            return
+        new_names = {name: os.path.basename(key.path) for name, key in now.items()}
+        files = [replace(file, path=new_names[file.path]) for file in line.files or ()]
+        line = replace(line, path=self._run.recorded(key.save_folder), files=files, present=True)
+        line.entry, line.sha256 = new_names[line.entry or ""], validate.hash_of_files(files)
+        self._ledger.record_at({k: self._ledger.signature(k) or 0 for k in now.values()}, line)
+
+    def _save_for(self, part: Part) -> tuple[_Save, list[Part]] | None:
+        """The save that `part` belongs with, and which of that save's files it joins."""
+        nearby = (s for s in self._recent if s.parts[0].key.save_folder == part.key.save_folder)
+        found = [(save, mates) for save in nearby if (mates := self._mates(part, save))]
+
+        def distance(option: tuple[_Save, list[Part]]) -> tuple[bool, float]:
+            mates = option[1]
+            is_other_label = all(mate.parsed.label != part.parsed.label for mate in mates)
+            return is_other_label, min(map(part.seconds_from, mates))
+
+        return min(found, key=distance, default=None)
+
+    def _mates(self, part: Part, save: _Save) -> list[Part]:
+        same = next((old for old in save.parts if old.parsed.part == part.parsed.part), None)
+        others = [other for other in save.parts if other is not same]
+        if not _fits(part, others) or not all(map(self._is_unchanged, others)):
+            return []
+        if same is None:
+            longest_s = _MAX_GAP_S + part.on_disk.size_bytes / _SLOWEST_BYTES_S
+            is_soon = min(map(part.seconds_from, others)) < longest_s
+            return others if is_soon or save.line.state == "torn" else []
+        if part_names.shape(same.name) != part_names.shape(part.name):
+            return []
+        if same.key == part.key and (same.line.state == "torn" or _mixed(save.parts)):
+            return others  # it was read too soon
+        # A tracker that starts in the middle of a save pairs its first file with the save before.
+        return [
+            other
+            for other in others
+            if _NEARER_FACTOR * part.seconds_from(other) + _SAME_MOMENT_S < same.seconds_from(other)
+            and not _difference(part, other)
+        ]
+
+    def _is_unchanged(self, part: Part) -> bool:
+        is_recorded = self._ledger.signature(part.key) == part.on_disk.signature
+        return is_recorded and self._grouping.stat(part.key) == part.on_disk
+
+    def _record_pruned(self) -> None:
+        """Record anew the weights of earlier saves whose optimizers were deleted or overwritten."""
+        for save in list(self._recent):
+            optimizers = (part.key for part in save.parts if part.parsed.is_optimizer)
+            if all(self._ledger.number_at(key) == save.line.number for key in optimizers):
+                continue
+            self._recent.remove(save)
+            weights = [part for part in save.parts if not part.parsed.is_state]
+            is_left = all(p.line.role == "weights" and self._is_unchanged(p) for p in weights)
+            if save.line.state == "intact" and weights and is_left:
+                line = self._line_of(weights, self._ledger.next_number())
+                self._ledger.record_at({p.key: p.on_disk.signature for p in weights}, line)
+
+    def _line_of(self, parts: list[Part], number: int) -> Checkpoint:
+        if len(parts) == 1:
+            line = replace(parts[0].line, number=number)
+            problem = line.state == "intact" and validate.missing_shards([parts[0].name])
+            return replace(line, state="torn", problem=problem) if problem else line
+        lines = [part.line for part in parts]
+        entry = max(parts, key=_usefulness)
+        files = [
+            CheckpointFile(path=p.name, size_bytes=p.on_disk.size_bytes, sha256=p.line.sha256 or "")
+            for p in sorted(parts, key=lambda part: part.name)
+        ]
+        line = replace(entry.line, number=number, entry=entry.name, files=files, stored=False)
+        line.path = self._run.recorded(entry.key.save_folder)
+        line.sha256 = validate.hash_of_files(files)
+        line.size_bytes = sum(file.size_bytes for file in files)
+        line.written_at = max(parts, key=lambda part: part.on_disk.modified_ns).line.written_at
+        line.step, line.epoch = _position(parts)
+        if any(part.parsed.is_optimizer for part in parts):
+            line.role = "resume"
+        evidence = {one.evidence for one in lines}
+        line.evidence = next((best for best in get_args(Evidence) if best in evidence), None)
+        line.finite = min((one.finite for one in lines if one.finite is not None), default=None)
+        worst = max(parts, key=_badness)
+        line.problem = worst.line.problem and f"{worst.name}: {worst.line.problem}"
+        if worst.line.state == "torn":
+            line.state = "torn"
+        elif problem := _mixed(parts) or self._missing_pieces(parts):
+            line.state, line.problem = "torn", problem
+        return line
+
+    def _missing_pieces(self, parts: list[Part]) -> str | None:
+        """A message if a rank's file or a numbered shard is yet to come."""
+        ranks = {int(match[1]) for part in parts if (match := match_rank(part.name))}
+        counted = max(ranks) + 1 if 0 in ranks else None
+        world_size = (self._grouping.world_size or counted) if len(ranks) > 1 else None
+        on_disk = DiskState({part.name: part.on_disk.files[""] for part in parts}, 0)
+        folder = CheckpointKey(parts[0].key.save_folder)
+        return validate.missing_shards(on_disk.files) or missing_ranks(
+            folder, on_disk, 0, world_size
+        )
+
+
+def _fits(part: Part, others: list[Part]) -> bool:
+    """Whether a file can be of the same save as these."""
+    models = [other for other in others if not (other.parsed.is_state and part.parsed.is_state)]
+    return bool(others) and all(_are_together(part, other) for other in models or others[:1])
+
+
+def _are_together(one: Part, other: Part) -> bool:
+    if not part_names.are_siblings(one.parsed, other.parsed) or one.line.owner != other.line.owner:
+        return False
+    if {one.line.state, other.line.state} == {"intact", "unchecked"}:
+        return False  # or a stray file would make a good checkpoint unchecked
+    if one.parsed.is_state or other.parsed.is_state or _must_agree(one.parsed, other.parsed):
+        return True
+    # Two networks may each count their own steps, but then nothing shows that they are one save.
+    return not _difference(one, other)
+
+
+def _must_agree(one: PartName, other: PartName) -> bool:
+    """Whether they would state the same step in one save. A scheduler may count otherwise."""
+    is_counting = all(name.is_optimizer or not name.is_state for name in (one, other))
+    is_pair = one.is_optimizer != other.is_optimizer
+    return is_counting and (is_pair or (one.is_piece and other.is_piece))
+
+
+def _difference(one: Part, other: Part) -> str | None:
+    """Such as `steps, 100 and 200`, if their contents disagree."""
+    for unit, first, second in zip(("steps", "epochs"), one.stated, other.stated, strict=True):
+        if first is not None and second is not None:
+            return None if first == second else f"{unit}, {first} and {second}"
+    return None
+
+
+def _mixed(parts: list[Part]) -> str | None:
+    """A message if files that were overwritten in place come from different saves."""
+    first = min(parts, key=lambda part: (part.stated == Position(), part.parsed.is_state))
+    for part in parts:
+        if _must_agree(first.parsed, part.parsed) and (difference := _difference(first, part)):
+            return f"its {first.name} and {part.name} are of different {difference}"
+    return None
+
+
+def _position(parts: list[Part]) -> Position:
+    """The step and epoch, by the name and contents of the model before those of other files."""
+    ordered = sorted(parts, key=lambda part: part.parsed.is_state)
+    stated = reduce(Position.completed_by, (part.stated for part in ordered))
+    by_name = (steps.position_by_name(part.key.path, stated) for part in ordered)
+    return reduce(Position.completed_by, by_name)
+
+
+def _badness(part: Part) -> tuple[bool, ...]:
+    return part.line.state == "torn", part.line.finite is False, part.line.problem is not None
+
+
+def _usefulness(part: Part) -> tuple[int, ...]:
+    """A script is given the file with the optimizer's state: rank 0's, or else the last written."""
+    rank = int(match[1]) if (match := match_rank(part.name)) else 0
+    role = _ROLES.index(part.line.role)
+    return role, part.parsed.is_optimizer, not part.parsed.is_state, -rank, part.on_disk.saved_ns

@@ -1,0 +1,242 @@
+"""Files that are saved side by side, and saves that lack a part which an earlier one had."""
+
+import os
+import shutil
+import time
+from itertools import count
+
+import pytest
+
+from guard.checkpoints import part_names
+from guard.runs.checkpoints import named_path
+
+from support.checkpoint_files import write_torch
+from support.tracking import next_moment
+from support.waiting import wait_for
+
+_seeds = count()
+
+
+def save(folder, *names, step=None):
+    for name in names:
+        optimizer = "optim" in name or "ckpt" in name
+        write_torch(folder / name, optimizer=optimizer, step=step, seed=next(_seeds))
+    next_moment()
+
+
+def listed(run):
+    """Each version's files, state and presence."""
+    return [
+        (" ".join(f.path for f in c.files) if c.files else os.path.basename(c.path), c.state)
+        + (() if c.present else ("gone",))
+        for c in run.checkpoints()
+    ]
+
+
+def wait_last(run, number, state="intact", files=2):
+    def is_there():
+        last = run.checkpoints()[-1:]
+        return [(c.number, c.state, len(c.files or [c])) for c in last] == [(number, state, files)]
+
+    wait_for(is_there)
+
+
+@pytest.mark.parametrize(
+    ("names", "together"),
+    [
+        ("model.pt optimizer.pt", True),
+        ("model_000100.pt optim_100.pt", True),
+        ("G.pth D.pth", True),
+        ("latest_net_G_A.pth latest_net_G_B.pth", True),
+        ("netG_epoch_3.pth netD_epoch_3.pth", True),
+        ("ckpt_rank0.safetensors ckpt_rank1.safetensors", True),
+        ("ckpt_shard0.pt ckpt_shard1.pt", True),
+        ("model-00001-of-00002.safetensors model-00002-of-00002.safetensors", True),
+        ("resnet18.pt optimizer.pt", True),
+        ("model.pt trainer_state.pt", True),
+        ("best_model.pt best_optimizer.pt", True),
+        ("last.pt best.pt", False),
+        ("best.pt optimizer.pt", False),
+        ("model_100.pt model_200.pt", False),
+        ("model_100.pt optim_200.pt", False),
+        ("a_model.pt b_optimizer.pt", False),
+        ("checkpoint.pt model.pt", False),
+        ("model.pt model.onnx", False),
+        ("model.pt model_state_dict.pt", False),
+        ("lora_rank4.pt lora_rank8.pt", False),
+        ("shard_0.pt shard_1.pt", False),
+    ],
+)
+def test_which_names_are_parts_of_one_save(names, together):
+    assert part_names.are_siblings(*map(part_names.parse, names.split())) == together
+
+
+def test_a_late_scan_joins_each_saves_files_and_doubts_the_one_cut_off(begin, cwd):
+    run = begin()
+    for step in 100, 200:
+        save(cwd, f"model_{step}.pt", f"optim_{step}.pt")
+    save(cwd, "best.pt")
+    save(cwd, "model_300.pt")
+    first, _, _, cut = run.finish()
+    assert listed(run) == [
+        ("model_100.pt optim_100.pt", "intact"),
+        ("model_200.pt optim_200.pt", "intact"),
+        ("best.pt", "intact"),
+        ("model_300.pt", "torn"),
+    ]
+    assert (named_path(first), first.step, first.role) == (f"{cwd}/optim_100.pt", 100, "resume")
+    assert "optim_200.pt" in cut.problem
+    assert run.check_sums() == 6
+    before = run.checkpoints()
+    run.new_attempt()
+    assert run.finish() == before
+
+
+@pytest.mark.parametrize(
+    "names", [("model.pt", "optimizer.pt"), ("optimizer.pt", "model.pt"), ("G.pth", "D.pth")]
+)
+def test_a_kill_between_siblings_overwritten_in_place_leaves_no_mixture(begin, cwd, names):
+    run, both = begin().track(), " ".join(sorted(names))
+    for number in 1, 2:
+        save(cwd, *names)
+        wait_last(run, number)
+    save(cwd, names[0])
+    wait_last(run, 3, "torn", 1)
+    wait_for(lambda: run.savings()[-1])
+    run.finish()
+    expected = [(both, "intact", "gone"), (both, "intact", "gone"), (names[0], "torn")]
+    assert listed(run) == expected
+    run.finish()  # as the recovery of a lost run does
+    assert listed(run) == expected
+
+
+def test_being_cut_off_twice_is_no_change_of_layout_but_going_on_is(begin, cwd):
+    run = begin()
+    save(cwd, "model_1.pt", "optim_1.pt")
+    save(cwd, "model_2.pt")
+    run.finish()
+    run.new_attempt()
+    for step in 3, 4, 5:
+        save(cwd, f"model_{step}.pt")
+    states = [found.state for found in run.finish()]
+    assert states == ["intact", "torn", "unchecked", "intact", "intact"]
+
+
+def test_a_rank_that_stops_saving_is_missed_for_the_rest_of_the_attempt(begin, cwd):
+    run = begin()
+    save(cwd, "ckpt_1_rank1.pt", "ckpt_1_rank0.pt")
+    for step in 2, 3:
+        save(cwd, f"ckpt_{step}_rank0.pt")
+    found = run.finish()
+    assert [one.state for one in found] == ["intact", "torn", "torn"]
+    assert (found[0].entry, found[0].step) == ("ckpt_1_rank0.pt", 1)
+    run.new_attempt()
+    for step in 4, 5:
+        save(cwd, f"ckpt_{step}_rank0.pt")
+    assert run.finish()[-1].state == "intact"
+
+
+@pytest.mark.parametrize(
+    ("world_size", "ranks", "state"),
+    [(3, "012", "intact"), (3, "01", "torn"), (2, "0", "torn"), (None, "02", "torn")],
+)
+def test_a_first_save_needs_every_rank_that_is_known_of(begin, cwd, world_size, ranks, state):
+    run = begin()
+    run.manifest.world_size = world_size
+    save(cwd, *(f"ckpt_rank{rank}.pt" for rank in ranks))
+    assert [found.state for found in run.finish()] == [state]
+
+
+def test_files_of_different_steps_are_torn_until_they_agree(begin, cwd):
+    run = begin()
+    save(cwd, "optimizer.pt", step=1)
+    save(cwd, "model.pt", step=2)
+    run.track()
+    wait_last(run, 1, "torn")
+    assert "different steps, 2 and 1" in run.checkpoints()[0].problem
+    save(cwd, "optimizer.pt", step=2)
+    wait_last(run, 2)
+    assert run.finish()[-1].step == 2
+
+
+def test_a_tracker_that_begins_in_the_middle_of_a_save_gets_into_step(begin, cwd):
+    run = begin()
+    started_ns = time.time_ns()
+    wait_for(lambda: time.time_ns() > started_ns + 0.5e9)
+    save(cwd, "optimizer.pt", "model.pt")
+    os.utime(cwd / "optimizer.pt", ns=(started_ns, started_ns))
+    run.track()
+    wait_last(run, 1)
+    os.utime(write_torch(cwd / "new.tmp"), ns=((cwd / "model.pt").stat().st_mtime_ns,) * 2)
+    os.rename(cwd / "new.tmp", cwd / "optimizer.pt")
+    wait_last(run, 2)
+
+
+def test_a_save_is_completed_after_its_tracker_has_died(begin, cwd):
+    run = begin()
+    for step in 1, 2:
+        save(cwd, f"model_{step}.pt")
+        run.finish()
+        save(cwd, f"optim_{step}.pt")
+        run.finish()
+    assert listed(run) == [(f"model_{n}.pt optim_{n}.pt", "intact") for n in (1, 2)]
+
+
+def test_siblings_that_are_renamed_or_redated_stay_one_version(begin, cwd):
+    run = begin().track()
+    save(cwd / "out", "model.pt", "optimizer.pt")
+    wait_last(run, 1)
+    for name in "model", "optimizer":
+        os.rename(cwd / f"out/{name}.pt", cwd / f"out/{name}_prev.pt")
+    wait_for(lambda: listed(run) == [("model_prev.pt optimizer_prev.pt", "intact")])
+    os.rename(cwd / "out", cwd / "done")
+    [found] = run.finish()
+    assert (named_path(found), found.present) == (f"{cwd}/done/optimizer_prev.pt", True)
+    next_moment()
+    (cwd / "done/model_prev.pt").touch()
+    run.new_attempt()
+    assert run.finish() == [found]
+    assert run.check_sums() == 2
+
+
+def test_weights_outlive_an_optimizer_file_that_each_save_overwrites(begin, cwd):
+    run = begin().track()
+    save(cwd, "model_1.pt", "optimizer.pt")
+    wait_last(run, 1)
+    save(cwd, "model_2.pt", "optimizer.pt")
+    wait_last(run, 3, files=1)
+    run.finish()
+    assert listed(run) == [
+        ("model_1.pt optimizer.pt", "intact", "gone"),
+        ("model_2.pt optimizer.pt", "intact"),
+        ("model_1.pt", "intact"),
+    ]
+
+
+def test_a_folder_that_lacks_a_part_is_suspect_but_not_for_results(begin, cwd):
+    run = begin()
+    save(cwd / "step_1", "eval.json")
+    for step in 1, 2, 3:
+        save(cwd / f"step_{step}", "model.pt", "custom_checkpoint_0.pkl")
+        if step < 3:
+            save(cwd / f"step_{step}", "custom_checkpoint_1.pkl")
+    shutil.copytree(cwd / "step_3", cwd / "checkpoint-final", copy_function=shutil.copy)
+    found = run.finish()
+    assert [one.state for one in found] == ["intact", "intact", "torn", "intact"]
+    assert "custom_checkpoint_1.pkl" in found[2].problem
+
+
+def test_a_folder_overwritten_in_place_is_suspect_until_each_part_is_new(begin, cwd):
+    run, folder = begin(), cwd / "checkpoint-last"
+    save(folder, "model.pt", "optimizer.pt")
+    run.finish()
+    run.new_attempt()
+    run.track()
+    save(folder, "model.pt")
+    wait_last(run, 2, "torn")
+    assert run.checkpoints()[-1].problem == "its optimizer.pt is left from an earlier save"
+    save(folder, "optimizer.pt")
+    assert [(one.state, one.present) for one in run.finish()] == [
+        ("intact", False),
+        ("intact", True),
+    ]
