@@ -124,6 +124,10 @@ def _read_weights(path: Path, checkpoint: Checkpoint) -> Tensors:
     files = [path]
     if checkpoint.files is not None:
         members = [f.path for f in checkpoint.files if not _NOT_WEIGHTS.search(f.path)]
+        if checkpoint.entry and "-of-" not in checkpoint.entry:
+            # Files saved side by side are different models, or ranks, whose tensors share names.
+            members = [checkpoint.entry] if checkpoint.entry in members else members
+            members = sorted(members, key=lambda name: ("model" not in name, len(name)))[:1]
         safe = [path / name for name in members if name.endswith(".safetensors")]
         files = safe or [path / name for name in members if name.endswith(_TORCH_SUFFIXES)]
     if not files:

@@ -71,7 +71,8 @@ class CheckpointOwners:
         """Take note of one of this run's recorded checkpoints, of any attempt."""
         self._tree_saves |= checkpoint.evidence in ("open", "bytes")
         if shows_series(checkpoint.owner, checkpoint.evidence):
-            self.places.series.add(series_of(str(self._run.resolve(checkpoint.path))))
+            paths = checkpoints.file_hashes(checkpoint) if checkpoint.entry else [checkpoint.path]
+            self.places.series.update(series_of(str(self._run.resolve(path))) for path in paths)
 
     def forget_writers(self, inodes: Iterable[int]) -> None:
         """Call once a save is over, since anyone may write its files next."""

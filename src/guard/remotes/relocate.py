@@ -52,7 +52,8 @@ def confined(checkpoint: Checkpoint) -> Checkpoint:
     path = checkpoint.path
     if not (is_safe_path(path) and path.partition("/")[0] in ("output", _OUTSIDE)):
         path = _OUTSIDE + "/" + (os.path.normpath(f"/{path}").lstrip("/") or "root")
-    if not all(map(is_safe_path, [path, *(file.path for file in checkpoint.files or ())])):
+    names = [file.path for file in checkpoint.files or ()]
+    if not all(map(is_safe_path, [path, *names])) or checkpoint.entry not in (None, *names):
         raise RemoteError(f"checkpoint {checkpoint.number} has a path that is not safe to write")
     hashes = [checkpoint.sha256, *(file.sha256 for file in checkpoint.files or ())]
     if not all(sha256 is None or re.fullmatch(r"[0-9a-f]{64}", sha256) for sha256 in hashes):
