@@ -9,8 +9,6 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from guard.checkpoints import steps
-
 SUFFIXES = (
     *(".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp"),
     *(".keras", ".h5", ".npz", ".onnx", ".gguf"),
@@ -87,11 +85,3 @@ def is_part_of_a_save(path: str, patterns: Sequence[str]) -> bool:
         or ".orbax-checkpoint-tmp" in folder
         or any(is_checkpoint_folder(final_name(part)) for part in folder.split("/")[-2:])
     )
-
-
-def labelled_step(name: str) -> int | None:
-    return steps.labelled(name).step
-
-
-def counted_step(name: str) -> int | None:
-    return steps.bare_number(name)

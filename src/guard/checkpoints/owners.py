@@ -71,7 +71,7 @@ class CheckpointOwners:
         """Take note of one of this run's recorded checkpoints, of any attempt."""
         self._tree_saves |= checkpoint.evidence in ("open", "bytes")
         if shows_series(checkpoint.owner, checkpoint.evidence):
-            paths = checkpoints.file_hashes(checkpoint) if checkpoint.entry else [checkpoint.path]
+            paths = checkpoints.loose_paths(checkpoint)
             self.places.series.update(series_of(str(self._run.resolve(path))) for path in paths)
 
     def forget_writers(self, inodes: Iterable[int]) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from guard.checkpoints.steps import Position, position_by_name
-from guard.runs.checkpoints import file_hashes
+from guard.runs.checkpoints import loose_paths
 from guard.runs.good import is_healthy, is_own, was_good
 from guard.runs.options import OPTIONS
 from guard.runs.pick import rank
@@ -50,7 +50,8 @@ def plan_holds(
     """The holds that the run should have, by checkpoint number, the most urgent first.
 
     `checkpoints` are oldest first. `held` are the numbers of those already in the store. `ended`
-    means that the run has completed, and so needs copies only of what may be overwritten.
+    means that the run has completed, and so, unless its last weights are NaN, needs copies only of
+    what may be overwritten.
     """
     available = [c for c in reversed(checkpoints) if c.present or c.number in held]
     safe = {c.number for c in available if worth_storing(c, "auto")}
@@ -60,7 +61,8 @@ def plan_holds(
     safety = resume + [
         c for c in weights if not resume or c is ranked[0] or _still_matters(c, checkpoints)
     ]
-    if ended:
+    newest = next((c for c in reversed(checkpoints) if is_own(c) and c.role != "artifact"), None)
+    if ended and (newest is None or is_healthy(newest)):
         safety = [c for c in safety if not c.present or _gets_overwritten(c, checkpoints)]
     holds: dict[int, HoldKind] = {c.number: "safety" for c in safety}
     if keep == "auto":
@@ -79,21 +81,18 @@ def _first_and_newest(ranked: Sequence[Checkpoint], role: Role) -> list[Checkpoi
 
 def _still_matters(weights: Checkpoint, checkpoints: Sequence[Checkpoint]) -> bool:
     """Whether weights may be part of the same save as the last resume point, or be overwritten."""
-    later = [c for c in checkpoints if c.role == "resume" and c.number > weights.number]
+    points = (c for c in checkpoints if c.role == "resume" and was_good(c))
+    later = [c for c in points if c.number > weights.number]
     return len(later) < 2 or _gets_overwritten(weights, checkpoints)
 
 
 def _gets_overwritten(checkpoint: Checkpoint, checkpoints: Sequence[Checkpoint]) -> bool:
     """Whether the run reused its path, or it is a fixed name that the next run will also write."""
-    others = {path for c in checkpoints if c is not checkpoint for path in _paths(c)}
+    others = {path for c in checkpoints if c is not checkpoint for path in loose_paths(c)}
     shapes = {re.sub(r"\d+", "0", other) for other in others}
 
     def is_numbered(path: str) -> bool:
         return re.sub(r"\d+", "0", path) in shapes or position_by_name(path) != Position()
 
-    paths = _paths(checkpoint)
+    paths = loose_paths(checkpoint)
     return any(path in others or (os.path.isabs(path) and not is_numbered(path)) for path in paths)
-
-
-def _paths(checkpoint: Checkpoint) -> Collection[str]:
-    return file_hashes(checkpoint) if checkpoint.entry else [checkpoint.path]

@@ -12,9 +12,9 @@ from guard.core.text import first_few, plural
 from guard.launch.backup import has_pending_backup, least_free_disk_bytes
 from guard.launch.final_checkpoints import call_of, call_that_saved, final_checkpoints, update_index
 from guard.launch.overwrite_check import is_in_place, parent_has_pending_backup
-from guard.launch.save_paths import SavePaths, loose_paths
+from guard.launch.save_paths import SavePaths
 from guard.launch.selection import describe
-from guard.runs.checkpoints import recorded_checkpoints
+from guard.runs.checkpoints import loose_paths, recorded_checkpoints
 from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES, Checkpoint
 from guard.runs.run import RunFolder

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from guard.runs.checkpoints import file_hashes
+from guard.runs.checkpoints import loose_paths
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 
@@ -27,11 +27,6 @@ class SavePaths:
 
     def __contains__(self, path: str) -> bool:
         return any(pattern.fullmatch(path) for pattern in self._patterns)
-
-
-def loose_paths(checkpoint: Checkpoint) -> list[str]:
-    """The checkpoint's recorded path or, if it is files that lie side by side, each of theirs."""
-    return list(file_hashes(checkpoint)) if checkpoint.entry else [checkpoint.path]
 
 
 def without_numbers(path: str) -> str:

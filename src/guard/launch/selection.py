@@ -15,6 +15,7 @@ from guard.runs.checkpoints import (
     differing_files,
     file_hashes,
     is_untouched,
+    named_path,
     recorded_checkpoints,
 )
 from guard.runs.good import is_whole
@@ -31,7 +32,7 @@ class UnavailableError(GuardError):
     """A checkpoint's recorded bytes are neither where the run left them nor in the store."""
 
     def __init__(self, run: RunFolder, checkpoint: Checkpoint) -> None:
-        is_there = os.path.exists(run.resolve(checkpoint.path))
+        is_there = os.path.exists(run.resolve(named_path(checkpoint)))
         fate = "has changed since it was recorded" if is_there else "is gone"
         super().__init__(f"{describe(run, checkpoint)} {fate}, and the store has no copy")
 
@@ -81,7 +82,7 @@ def candidates(run: RunFolder, pick: Pick | None) -> list[Checkpoint]:
 
 def is_usable(run: RunFolder, checkpoint: Checkpoint) -> bool:
     """Whether it was whole, as far as guard could tell, and is at its path or in the store."""
-    is_there = checkpoint.present and os.path.exists(run.resolve(checkpoint.path))
+    is_there = checkpoint.present and os.path.exists(run.resolve(named_path(checkpoint)))
     return is_whole(checkpoint) and (is_there or is_stored(run, checkpoint))
 
 
@@ -94,7 +95,7 @@ def is_stored(run: RunFolder, checkpoint: Checkpoint) -> bool:
 def describe(run: RunFolder, checkpoint: Checkpoint) -> str:
     """A checkpoint as messages name it: `out/ckpt.pt (step 400)`."""
     step = "" if checkpoint.step is None else f" (step {checkpoint.step})"
-    return shown(run.resolve(checkpoint.path)) + step
+    return shown(run.resolve(named_path(checkpoint))) + step
 
 
 def _why_no_step(run: RunFolder, step: int, recorded: list[Checkpoint]) -> str:

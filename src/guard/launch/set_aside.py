@@ -18,10 +18,11 @@ from guard.core.paths import shown, within
 from guard.core.progress import OnProgress
 from guard.launch import restore
 from guard.launch.resume_args import looks_in_output
-from guard.launch.save_paths import SavePaths, loose_paths
+from guard.launch.save_paths import SavePaths
 from guard.runs.checkpoints import (
     differing_files,
     files_of,
+    loose_paths,
     named_path,
     read_checkpoints,
     recorded_checkpoints,

@@ -43,6 +43,11 @@ def named_path(checkpoint: Checkpoint) -> str:
     return os.path.join(checkpoint.path, checkpoint.entry) if checkpoint.entry else checkpoint.path
 
 
+def loose_paths(checkpoint: Checkpoint) -> list[str]:
+    """The checkpoint's recorded path or, if it is files that lie side by side, each of theirs."""
+    return list(file_hashes(checkpoint)) if checkpoint.entry else [checkpoint.path]
+
+
 def files_of(run: RunFolder, checkpoint: Checkpoint) -> set[Path]:
     """Where the checkpoint's files were written."""
     return set(map(run.resolve, file_hashes(checkpoint) or [checkpoint.path]))

@@ -16,7 +16,7 @@ WorkerOrder = Literal[
     "hurry",  # to the tracker: a stop is near
     "finish",  # the attempt has ended: do the last of the work, and exit
     "look",  # to the storer: store the new checkpoints, and answer `Idle`
-    "complete",  # to the storer: as "finish", for a run that will not need its safety copy
+    "complete",  # as "finish", for a run that has completed
     "mark",  # to the storer: store no more, note in the ledger what is stored, and exit
     "leave",  # to the storer: exit until there is more to do
 ]

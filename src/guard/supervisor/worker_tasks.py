@@ -88,7 +88,8 @@ def track_checkpoints_and_metrics(run: RunFolder, args: WorkerArgs) -> None:
         on_diverged=lambda text: _send(Diverged(text)),
         on_warning=lambda kind, text: _send(WarningMessage(kind, text)),
     )
-    _obey({"hurry": tracker.hurry, "finish": tracker.finish})
+    complete = partial(tracker.finish, completed=True)
+    _obey({"hurry": tracker.hurry, "finish": tracker.finish, "complete": complete})
     collecting = threading.Thread(target=collector.run, daemon=True)
     collecting.start()
     tracker.run()

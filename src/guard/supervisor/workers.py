@@ -107,7 +107,7 @@ class Workers:
         self._storer_idle_since_s: float | None = None
         self._unstored = False  # there are checkpoints that the storer has not been told of
         self._storer_must_finish = False  # it has yet to do its work at the attempt's end
-        self._last_storer_order: WorkerOrder | None = None  # set once the tree has ended
+        self._last_order: WorkerOrder | None = None  # set once the tree has ended
         self.keep_old_copies = False  # after a divergence, the newest checkpoint is not the best
         if started.job.joins:  # node 0 does all of this, for the whole run
             return
@@ -138,8 +138,8 @@ class Workers:
 
     def finish_recording(self, *, completed: bool) -> None:
         """The tree has ended: scan for checkpoints once more, and then store them."""
-        self._last_storer_order = "complete" if completed else "finish"
-        self._tell_tracker("finish")
+        self._last_order = "complete" if completed else "finish"
+        self._tell_tracker(self._last_order)
         self._instruct_storer()
 
     def finish_uploading(self) -> None:
@@ -200,12 +200,12 @@ class Workers:
         """Give the storer its next order, if there is one and it is free to take it."""
         storer = self._running.get("storing")
         order: WorkerOrder
-        if self._last_storer_order:
+        if self._last_order:
             if "checkpoints" in self._running or not self._storer_must_finish:
                 return
             if storer and storer.last_order == "leave":
                 return  # this is called again when it has left
-            order = "mark" if self.keep_old_copies else self._last_storer_order
+            order = "mark" if self.keep_old_copies else self._last_order
             self._storer_must_finish = False
         elif self._unstored and not self.keep_old_copies:
             if storer and self._storer_idle_since_s is None:

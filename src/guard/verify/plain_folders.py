@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from guard.checkpoints import names
+from guard.checkpoints import names, steps
 from guard.core.errors import UsageError
 from guard.core.units import MIB
 from guard.verify.fields import flattened
@@ -61,11 +61,10 @@ def read_plain_folder(folder: Path, name: str) -> tuple[Side, dict[str, str]]:
 
 def _checkpoint_files(path: Path, sha256: str) -> CheckpointFiles:
     """A listed file as a checkpoint, with the step that its name or its folder's name gives."""
-    labels = (path.stem, path.parent.name if names.is_checkpoint_folder(path.parent.name) else "")
-    steps = (find(label) for label in labels for find in (names.labelled_step, names.counted_step))
-    return CheckpointFiles(
-        path, next((s for s in steps if s is not None), None), {"": HashedFile(path, sha256)}
-    )
+    position = steps.position_by_name(path.name)
+    if names.is_checkpoint_folder(path.parent.name):
+        position = position.completed_by(steps.position_by_name(path.parent.name))
+    return CheckpointFiles(path, position.step, {"": HashedFile(path, sha256)})
 
 
 def _load(file: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from guard.core import clock, jsonio
+from guard.runs.checkpoints import named_path
 from guard.runs.moves import moved_checkpoint
 from guard.runs.nodes import node_folder
 from guard.runs.records import (
@@ -75,7 +76,7 @@ def with_current_presence(view: RunView, checkpoints: list[Checkpoint]) -> list[
     if view.live:
         return checkpoints
     return [
-        replace(c, present=c.present and os.path.exists(view.run.resolve(c.path)))
+        replace(c, present=c.present and os.path.exists(view.run.resolve(named_path(c))))
         for c in checkpoints
     ]
 

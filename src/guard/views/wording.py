@@ -7,6 +7,7 @@ from guard.core.paths import shown
 from guard.core.units import format_duration, format_size
 from guard.launch.command_lines import line_for
 from guard.metrics.names import is_held_out, is_loss, is_result
+from guard.runs.checkpoints import named_path
 from guard.runs.good import is_guess, is_healthy, is_own
 from guard.runs.records import LIVE_STATES, Checkpoint, Gpu, Metrics, Peaks, Status, highest
 from guard.runs.run import RunFolder
@@ -95,7 +96,7 @@ def no_checkpoint(view: RunView) -> str:
 
 def checkpoint_phrases(run: RunFolder, checkpoint: Checkpoint) -> list[str]:
     return phrases(
-        shown(run.resolve(checkpoint.path)),
+        shown(run.resolve(named_path(checkpoint))),
         step_label(checkpoint.step),
         epoch_label(checkpoint.epoch),
         ago(checkpoint.written_at),

@@ -28,10 +28,21 @@ class Attribution(NamedTuple):
     evidence: Evidence | None = None
 
 
+class _FileName(Struct):
+    path: str
+
+
 class _CheckpointPath(Struct):
     path: str
     owner: str = "run"
     evidence: str | None = None
+    entry: str | None = None
+    files: list[_FileName] | None = None
+
+    @property
+    def paths(self) -> list[str]:
+        """Its path or, if it is files that lie side by side, each of theirs."""
+        return [f"{self.path}/{f.path}" for f in self.files or ()] if self.entry else [self.path]
 
 
 class ManifestOutline(Struct):
@@ -152,8 +163,8 @@ class Ownership:
         if spans_ns[-1][1] < self._since_ns:
             return None
         outline.cwd = os.path.realpath(outline.cwd)
-        saved = (c.path for c in outline.checkpoints if shows_series(c.owner, c.evidence))
-        series = {series_of(str(run.resolve(path))) for path in saved}
+        saved = (c for c in outline.checkpoints if shows_series(c.owner, c.evidence))
+        series = {series_of(str(run.resolve(path))) for c in saved for path in c.paths}
         places = RunPlaces(outline.cwd, set(self._named_by(run, outline)), series)
         return OtherRun(places, spans_ns, supervisor_pid(last) if live == "alive" else None)
 
