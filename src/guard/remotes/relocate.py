@@ -2,9 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,11 +12,11 @@ from guard.core.atomic import write_atomic
 from guard.core.paths import repository_root
 from guard.remotes.format import RUN_ID, is_record_file, is_safe_path
 from guard.remotes.transport import RemoteError
+from guard.runs.markers import ORIGIN_FILE
+from guard.runs.moves import command_pieces
 from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
 
-ORIGIN_FILE = ".pulled.json"
-_FIELDS_WITH_PATHS = ("command", "cwd", "git", "options", "search", "inputs", "redactions")
 _OUTSIDE = "pulled"  # the subfolder for checkpoints that were outside the run's folder
 
 
@@ -94,31 +92,7 @@ def path_moves(manifest: Manifest, cwd: Path) -> dict[str, str]:
 
 def _parent_relative_moves(manifest: Manifest, cwd: Path) -> dict[str, str]:
     """Moves for inputs that the command names as ../FILE, which are now relative to `cwd`."""
-    pieces = {piece for word in manifest.command for piece in (word, *re.split("[=,@]", word))}
+    pieces = command_pieces(manifest.command)
     upward = [piece for piece in pieces if os.path.normpath(piece).startswith("../")]
     places = {os.path.normpath(f"{manifest.cwd}/{p}"): os.path.normpath(cwd / p) for p in upward}
     return {entry.path: places[entry.path] for entry in manifest.inputs if entry.path in places}
-
-
-def with_moved_paths(manifest: Manifest, moves: Mapping[str, str]) -> Manifest:
-    """The manifest, with `moves` applied to every field that a new attempt is built from.
-
-    Each attempt's own command, the config and the environment stay as they were recorded.
-    """
-    olds = sorted(filter(lambda old: old.strip("/"), moves), key=len, reverse=True)
-    if not olds:
-        return replace(manifest, cwd=moves.get(manifest.cwd, manifest.cwd))
-    pattern = re.compile(rf"(?<![^\s=,:@'\"])({'|'.join(map(re.escape, olds))})(?![^/\s,:'\"])")
-
-    def moved(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: moved(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [moved(item) for item in value]
-        return pattern.sub(lambda old: moves[old[1]], value) if isinstance(value, str) else value
-
-    plain = jsonio.to_plain(manifest)
-    new = jsonio.from_plain(
-        plain | {name: moved(plain[name]) for name in _FIELDS_WITH_PATHS}, Manifest
-    )
-    return replace(new, cwd=moves.get(manifest.cwd, new.cwd))
