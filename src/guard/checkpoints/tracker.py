@@ -16,7 +16,7 @@ from guard.checkpoints.grouping import CheckpointKey, DiskState, Grouping, RankC
 from guard.checkpoints.ledger import LedgerWriter
 from guard.checkpoints.names import is_checkpoint_folder
 from guard.checkpoints.owners import CheckpointOwners
-from guard.checkpoints.pending import PendingSaves
+from guard.checkpoints.pending import CLOSED_S, PendingSaves
 from guard.checkpoints.scanner import Scan, Scanner
 from guard.checkpoints.validate import CheckpointReader
 from guard.command.places import named_by_processes, named_places
@@ -319,6 +319,8 @@ class Tracker:
                     self._saves.advance(key, self._open_keys, final=final)
                 if self._hurried and (save := self._saves.pending.get(key)):
                     save.due_s = min(save.due_s, now_s + _HURRIED_S)
+        if self._writes.has_new_file:  # part its bytes from those of whatever is written next
+            self._poll_schedule.due_s = min(self._poll_schedule.due_s, now_s + CLOSED_S)
 
     def _collect(self, *, final: bool) -> None:
         for result in self._reader.collect():

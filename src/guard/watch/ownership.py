@@ -115,7 +115,7 @@ class Ownership:
                 del self._manifest_versions[run_id]  # read it again, to learn when it died
                 continue
             other.pids = procfs.descendants(other.supervisor_pid)
-            if os.getpid() in other.pids:  # this run is part of that one, and so no rival
+            if os.getpid() in other.pids[1:]:  # this run is part of that one, and so no rival
                 del self.others[run_id]
             else:
                 self.open_elsewhere |= {p: f.st_ino for p, f in open_for_writing(other.pids)}

@@ -72,9 +72,11 @@ class TreeWrites:
         self._began_ns: dict[int, int] = {}  # by inode, of the files that are still being saved
         self.open_history = OpenHistory()
         self.ended_ns = math.inf  # when the tree was first seen to be gone
+        self.has_new_file = False  # one has been noted since the last poll
 
     def poll(self) -> tuple[list[int], list[str]]:
         """The tree's processes, and the files that they have open for writing."""
+        self.has_new_file = False
         began_ns, pids = time.time_ns(), self._pids()
         before = self._count(pids)
         files = dict(open_for_writing(pids))
@@ -92,7 +94,7 @@ class TreeWrites:
     def note_file(self, inode: int, modified_ns: int, size_bytes: int) -> None:
         """Note a checkpoint's file, whoever wrote it. Call this each time that it has changed."""
         self._began_ns.setdefault(inode, modified_ns)
-        self._files.pop(inode, None)
+        self.has_new_file |= self._files.pop(inode, None) != (modified_ns, size_bytes)
         self._files[inode] = modified_ns, size_bytes
         if len(self._files) > _MAX_FILES:
             self.end_save(oldest := next(iter(self._files)))
