@@ -5,7 +5,7 @@ import time
 import pytest
 
 from guard.core import clock
-from guard.metrics.history import metrics_at, metrics_at_checkpoint, read_history
+from guard.metrics.history import read_history
 
 from support.collecting import append, collect, collecting, latest, log, resume, series, start_run
 from support.records import add_checkpoint
@@ -164,7 +164,6 @@ def test_a_checkpoint_with_no_step_cuts_by_time(project):
     checkpoint = save(run, None)
     log(run, {"loss": 0.4, "_time": time.time()})
     collect(run)
-    assert metrics_at_checkpoint(run, checkpoint) == {"loss": 0.5}
     resume(run, checkpoint)
     collect(run)
     assert latest(run) == {"loss": 0.5}
@@ -182,7 +181,6 @@ def test_going_back_to_an_abandoned_checkpoint_brings_its_metrics_back(project):
         train(run, [checkpoint.step + 1], loss)
         collect(run)
     assert series(run) == [(1, 0.5), (2, 0.5), (3, 0.3)]
-    assert metrics_at(run, 2) == {"step": 2, "loss": 0.5}
 
 
 def test_starting_again_from_nothing_supersedes_everything(project):

@@ -49,7 +49,7 @@ def branch(
     """Start a new run from a copy of another's checkpoint.
 
     It has the parent's command, directory, config and limits. ARGS are added to the script's own.
-    After the @ comes a step, last or best. The parent's checkpoints are kept from harm.
+    After the @ comes a number, last or best. The parent's checkpoints are kept from harm.
 
     \b
     Example:
@@ -66,7 +66,7 @@ def branch(
         return
     with as_start_errors(), ExitStack() as stack:
         fetch(flags, reference)
-        origin = BranchPoint(*select(runs_dir_of(flags), reference))
+        origin = BranchPoint(*select(runs_dir_of(flags), reference, say))
         planning = branch_plan(origin, list(arguments), flags, secret_values, in_place=in_place)
         if dry_run:
             print_lines(plan_lines(stack.enter_context(planning)))
@@ -112,7 +112,7 @@ def evaluate(
     """Run a script against a checkpoint, as a run of its own.
 
     The script gets a copy of the checkpoint as {checkpoint} and GUARD_CHECKPOINT, and the run's
-    config, in a JSON file, as {config} and GUARD_CONFIG. After the @ comes a step, last or best.
+    config, in a JSON file, as {config} and GUARD_CONFIG. After the @ comes a number, last or best.
 
     \b
     Example:
@@ -121,7 +121,7 @@ def evaluate(
     flags = given_flags(parameters)
     with as_start_errors(), ExitStack() as stack:
         fetch(flags, reference)
-        origin = BranchPoint(*select(runs_dir_of(flags), reference))
+        origin = BranchPoint(*select(runs_dir_of(flags), reference, say))
         planning = eval_plan(origin, list(command), flags, in_place=in_place)
         if dry_run:
             print_lines(plan_lines(stack.enter_context(planning)))

@@ -57,6 +57,7 @@ def resume(
     from guard.launch.from_record import Secrets
     from guard.launch.resume import Resume, job_to_resume
     from guard.launch.run_job import Steps, run_job
+    from guard.launch.selection import candidates
     from guard.runs.pick import find_run_and_pick
 
     flags, secret_values = given_flags(parameters), Secrets(secrets)
@@ -78,6 +79,8 @@ def resume(
     as_now = list(flags.get("config", ()))
     request = Resume(run=run, pick=pick, configs_as_now=as_now, in_place=in_place, by_user=True)
     with as_start_errors():
+        if pick == "best":
+            candidates(run, pick, say)
         job = job_to_resume(run, flags, secret_values)
         with open_session(flags) as session:
             outcome = run_job(session, job, Steps(resume=request, secrets=secret_values))

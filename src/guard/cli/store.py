@@ -203,8 +203,8 @@ def checkout(
     """Bring back a version, byte for byte.
 
     REF is a commit, a file's SHA-256 (or the start of either), a stored path, or a run: RUN
-    and RUN@last mean its last good checkpoint, RUN@STEP that of a step, and RUN@best that with
-    the lowest loss.
+    and RUN@last mean its last good checkpoint, RUN@N that of a step or an epoch, and RUN@best
+    the one that did best in validation.
 
     \b
     Example:
@@ -237,7 +237,7 @@ def _best_checkpoint(
         raise UsageError(f"{reference} already picks a checkpoint, so leave out --step")
     from guard.launch.selection import select
 
-    return select(runs_dir, reference)
+    return select(runs_dir, reference, say)
 
 
 @store.command()

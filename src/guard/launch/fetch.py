@@ -13,7 +13,7 @@ from guard.core.errors import GuardError, UsageError
 from guard.core.progress import OnProgress, no_progress
 from guard.core.units import format_duration, format_size
 from guard.launch.selection import is_usable
-from guard.metrics.history import checkpoint_losses
+from guard.metrics.best import find_best
 from guard.remotes import relocate
 from guard.remotes.mirror import RECORD_EVERY_S
 from guard.remotes.pull import close_as_lost, pull_run
@@ -90,10 +90,11 @@ def checkpoint_to_pull(
     """The one of a remote's checkpoints that `pick` means, or none. `run` has the run's records."""
     numbers = {c.number for c in offered}
     others = [c for c in recorded_checkpoints(run, manifest) if c.number not in numbers]
-    losses = checkpoint_losses(run, offered).by_checkpoint if pick == "best" and offered else None
+    if pick == "best":
+        copies = find_best(run, offered + others, manifest.attempts).copies if offered else []
+        return [c for c in copies if c.number in numbers][:1]
     pick = "last" if pick is None else pick
-    ranked = rank(offered + others, manifest.attempts, pick, lambda c: c.number in numbers, losses)
-    return ranked[:1]
+    return rank(offered + others, manifest.attempts, pick, lambda c: c.number in numbers)[:1]
 
 
 def take_over_run(run: RunFolder, warn: Callable[[str], None], *, at_once: bool = False) -> None:

@@ -5,12 +5,13 @@ the message when they cannot.
 """
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from guard.core.errors import GuardError
 from guard.core.paths import shown
-from guard.metrics.history import checkpoint_losses
+from guard.metrics.best import Best, find_best
 from guard.runs.checkpoints import (
     differing_files,
     file_hashes,
@@ -18,14 +19,23 @@ from guard.runs.checkpoints import (
     named_path,
     recorded_checkpoints,
 )
-from guard.runs.good import is_whole
-from guard.runs.pick import Pick, find_run_and_pick, rank
+from guard.runs.good import is_healthy, is_own, is_whole
+from guard.runs.pick import (
+    Pick,
+    find_run_and_pick,
+    list_numbers,
+    numbered,
+    pick_for,
+    quoted_reference,
+    rank,
+    why_no_number,
+)
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.store.repository import Repository
 from guard.supervisor.recovery import read_or_recover
 
-_MAX_STEPS_NAMED = 10
+Say = Callable[[str], None]
 
 
 class UnavailableError(GuardError):
@@ -37,46 +47,55 @@ class UnavailableError(GuardError):
         super().__init__(f"{describe(run, checkpoint)} {fate}, and the store has no copy")
 
 
-def select(runs_dir: Path, reference: str | None) -> tuple[RunFolder, Checkpoint]:
+def select(
+    runs_dir: Path, reference: str | None, say: Say | None = None
+) -> tuple[RunFolder, Checkpoint]:
     """The run and the checkpoint that RUN or RUN@PICK means. Raises GuardError."""
     run, pick = find_run_and_pick(runs_dir, reference)
-    return run, choose_checkpoint(run, pick)
+    return run, choose_checkpoint(run, pick, say)
 
 
-def choose_checkpoint(run: RunFolder, pick: Pick | None) -> Checkpoint:
+def choose_checkpoint(run: RunFolder, pick: Pick | None, say: Say | None = None) -> Checkpoint:
     """The first of `candidates` that has not changed, or else the first. Raises GuardError.
 
     A run whose guard died is recovered first, and a file whose date or size is new is hashed.
     """
     read_or_recover(run)
-    found = candidates(run, pick)
+    found = candidates(run, pick, say)
     unchanged = (
         c for c in found if is_stored(run, c) or is_untouched(run, c) or not differing_files(run, c)
     )
     return next(unchanged, found[0])
 
 
-def candidates(run: RunFolder, pick: Pick | None) -> list[Checkpoint]:
+def candidates(run: RunFolder, pick: Pick | None, say: Say | None = None) -> list[Checkpoint]:
     """The checkpoints to try for `pick`, in order. Raises GuardError, saying why, if there is none.
 
-    It reads no checkpoint, so one of these may yet turn out to have changed.
+    It reads no checkpoint, so one of these may yet turn out to have changed. `say` is told why
+    a best one is best.
     """
     manifest = run.read_manifest()
     recorded = recorded_checkpoints(run, manifest)
     ranked = partial(rank, recorded, manifest.attempts, available=partial(is_usable, run))
     if isinstance(pick, int):
         if not (found := ranked(pick)):
-            raise GuardError(_why_no_step(run, pick, recorded))
+            raise GuardError(_why_no_number(run, pick, recorded))
         return found[:1]  # the others of that step are other things, such as its weights alone
     if not (found := ranked("last")):
         raise GuardError(_why_none(run, recorded))
     if pick == "best":
-        losses = checkpoint_losses(run, found)
-        if not (found := ranked("best", losses=losses.by_checkpoint)):
-            raise GuardError(
-                f"no checkpoint of {run.id} has a finite {losses.name}; pick a step, or last"
-            )
-        return found[:1]  # if it has changed, the second best is no answer
+        return _copies_of(run, find_best(run, recorded, manifest.attempts), say)
+    return found
+
+
+def _copies_of(run: RunFolder, best: Best, say: Say | None) -> list[Checkpoint]:
+    """Raises GuardError if there is none: the second best is no answer."""
+    found = [c for c in best.copies if is_usable(run, c)]
+    if not found:
+        fate = _why_unusable(run, best.checkpoint)
+        raise GuardError(f"the best of {run.id} cannot be had ({best.why}): {fate}")
+    if say:
+        say(f"the best is {describe(run, found[0])}: {best.why}.")
     return found
 
 
@@ -94,31 +113,43 @@ def is_stored(run: RunFolder, checkpoint: Checkpoint) -> bool:
 
 def describe(run: RunFolder, checkpoint: Checkpoint) -> str:
     """A checkpoint as messages name it: `out/ckpt.pt (step 400)`."""
-    step = "" if checkpoint.step is None else f" (step {checkpoint.step})"
-    return shown(run.resolve(named_path(checkpoint))) + step
+    name = shown(run.resolve(named_path(checkpoint)))
+    if checkpoint.step is not None:
+        return f"{name} (step {checkpoint.step})"
+    return name if checkpoint.epoch is None else f"{name} (epoch {checkpoint.epoch})"
 
 
-def _why_no_step(run: RunFolder, step: int, recorded: list[Checkpoint]) -> str:
-    last = next((c for c in reversed(recorded) if c.step == step), None)
-    if last is None:
-        why = f"{run.id} has no checkpoint of step {step}"
-    elif last.state in ("torn", "missed"):
-        problem = f": {last.problem}" if last.problem else ""
-        why = f"{describe(run, last)} was {last.state}{problem}"
+def _why_unusable(run: RunFolder, checkpoint: Checkpoint) -> str:
+    if checkpoint.state not in ("torn", "missed"):
+        return str(UnavailableError(run, checkpoint))
+    problem = f": {checkpoint.problem}" if checkpoint.problem else ""
+    return f"{describe(run, checkpoint)} was {checkpoint.state}{problem}"
+
+
+def _why_no_number(run: RunFolder, number: int, recorded: list[Checkpoint]) -> str:
+    if wanted := numbered(recorded, number):
+        why = _why_unusable(run, wanted[-1])
     else:
-        why = str(UnavailableError(run, last))
-    steps = sorted({c.step for c in recorded if c.step is not None and is_usable(run, c)})
-    if not steps:
-        return why
-    more = "…, " if len(steps) > _MAX_STEPS_NAMED else ""
-    return f"{why}. Steps that can be had: {more}{', '.join(map(str, steps[-_MAX_STEPS_NAMED:]))}"
+        why = f"{run.id} has {why_no_number(recorded, number)}"
+    if listed := list_numbers([c for c in recorded if is_usable(run, c)]):
+        return f"{why}. {listed[0].capitalize()} that can be had: {listed[1]}"
+    return why
 
 
 def _why_none(run: RunFolder, recorded: list[Checkpoint]) -> str:
-    if unowned := [c for c in recorded if is_usable(run, c)]:
-        step = unowned[-1].step
-        ask = "" if step is None else f"; if it is this run's, ask for it as {run.id}@{step}"
-        return f"another run may have written {describe(run, unowned[-1])}{ask}"
+    if usable := [c for c in recorded if is_usable(run, c)]:
+        last = max(usable, key=lambda c: (is_healthy(c), c.number))
+        if is_own(last):
+            why, ask = f"the weights of {describe(run, last)} are NaN", "to have it even so"
+        else:
+            why = f"another run may have written {describe(run, last)}"
+            ask = "if it is this run's"
+        number = pick_for(last, recorded)
+        return (
+            why
+            if number is None
+            else f"{why}; {ask}, ask for it as {quoted_reference(run, number)}"
+        )
     if recorded:
         return f"no good checkpoint of {run.id} is left, on disk or in the store; see guard show"
     return f"{run.id} has no checkpoint"

@@ -1,17 +1,16 @@
 """The format of metrics.jsonl, and reading a run's metrics back from it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
 from guard.core import clock, jsonio
 from guard.core.atomic import replacing
-from guard.core.errors import GuardError
 from guard.metrics import names
-from guard.runs.records import SCHEMA_VERSION, Checkpoint, Metrics
+from guard.runs.records import SCHEMA_VERSION
 from guard.runs.run import RunFolder
 
 # Best first. What the script logs is exact and named by the user; CSV and TensorBoard are exact;
@@ -102,57 +101,6 @@ def read_history(run: RunFolder) -> Iterator[Point]:
     return (point for point in read_all(run) if not point.superseded)
 
 
-def metrics_at(run: RunFolder, step: int) -> Metrics:
-    """The last value of each metric that was logged with a step of at most `step`."""
-    return _last_values(p for p in read_history(run) if p.step is not None and p.step <= step)
-
-
-def metrics_at_checkpoint(run: RunFolder, checkpoint: Checkpoint) -> Metrics:
-    """The last value of each metric as of that save."""
-    return _last_values(filter(_logged_before(checkpoint), read_history(run)))
-
-
-def _logged_before(checkpoint: Checkpoint) -> Callable[[Point], bool]:
-    """A test of whether a point precedes the save: by step if both have one, or else by time."""
-    written_s = clock.epoch_s(checkpoint.written_at)
-
-    def precedes(point: Point) -> bool:
-        if point.step is None or checkpoint.step is None:
-            return point.time_s <= written_s
-        return point.step <= checkpoint.step
-
-    return precedes
-
-
-class Losses(NamedTuple):
-    name: str  # of the metric
-    by_checkpoint: dict[int, float]  # by its number; NaN where none had been logged yet
-
-
-def checkpoint_losses(run: RunFolder, checkpoints: Iterable[Checkpoint]) -> Losses:
-    """Each checkpoint's validation loss, or else training loss. Raises GuardError if neither."""
-    name = _loss_name({name for point in read_history(run) for name in point.values})
-    if name is None:
-        raise GuardError(f"{run.id} logged no loss, so none is best; pick a step, or last")
-    points = [point for point in read_history(run) if name in point.values]
-    return Losses(name, {c.number: _loss_at(c, name, points) for c in checkpoints})
-
-
-def _loss_name(logged: Iterable[str]) -> str | None:
-    """The loss to rank by: held-out first, validation before test, then the shortest name."""
-
-    def order(name: str) -> tuple[bool, bool, int, str]:
-        words = names.words(name)
-        return not names.is_held_out(name), "test" in words, len(words), name
-
-    return min(filter(names.is_loss, logged), key=order, default=None)
-
-
-def _loss_at(checkpoint: Checkpoint, name: str, points: list[Point]) -> float:
-    precedes = _logged_before(checkpoint)
-    return next((point.values[name] for point in reversed(points) if precedes(point)), math.nan)
-
-
 def read_all(run: RunFolder) -> Iterator[Point]:
     """Every point, including the superseded."""
     for record in jsonio.read_lines(run.metrics_file, dict[str, Any]):
@@ -163,14 +111,3 @@ def read_all(run: RunFolder) -> Iterator[Point]:
 def rewrite(run: RunFolder, points: Iterable[Point]) -> None:
     with replacing(run.metrics_file) as file:
         file.writelines(jsonio.encode(to_record(point)) for point in points if point.values)
-
-
-def _last_values(points: Iterable[Point]) -> Metrics:
-    values: dict[str, float] = {}
-    reached: dict[str, int] = {}
-    for point in points:
-        values |= point.values
-        if point.step is not None:
-            reached["step"] = max(point.step, reached.get("step", point.step))
-    last: Metrics = jsonio.to_plain(reached | values)
-    return last

@@ -125,7 +125,8 @@ class LogOwners:
 
 def _named_by(run: RunFolder, outline: ManifestOutline) -> Iterator[str]:
     mentioned = mentioned_paths(outline.attempts[-1].command, outline.cwd)
-    saved_in = (os.path.dirname(run.resolve(c.path)) for c in outline.checkpoints)
+    saves = [str(run.resolve(c.path)) for c in outline.checkpoints]
+    saved_in = {*map(os.path.dirname, saves), *filter(os.path.isdir, saves)}
     return filter(os.path.exists, {*mentioned, *outline.search.watch, *saved_in})
 
 

@@ -1,16 +1,19 @@
-"""Which of a run's checkpoints a user means by RUN, RUN@last, RUN@best or RUN@STEP.
+"""Which of a run's checkpoints a user means by RUN, RUN@last, RUN@best or RUN@NUMBER.
 
 Every command and message that names one checkpoint gets it from `rank`, so that they all agree.
+For RUN@best, metrics/best.py first narrows them down to one save.
 """
 
 import math
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
 from guard.core.errors import GuardError, UsageError
+from guard.runs.checkpoints import named_path
 from guard.runs.good import is_at_hand, is_good, is_guess, is_healthy, is_own, is_whole
 from guard.runs.lookup import find_run
 from guard.runs.records import Attempt, Checkpoint, Role
@@ -19,6 +22,9 @@ from guard.runs.run import RunFolder
 Pick = Literal["last", "best"] | int  # what follows the @; a number is a step or an epoch
 
 _ROLES: tuple[Role, ...] = ("artifact", "weights", "resume")  # the least useful first
+_MAX_NUMBERS_LISTED = 10
+_SUFFIX = re.compile(r"\.[a-z]\w*$")
+_NUMBER = re.compile(r"[0-9]{1,18}(?:\.[0-9]+)?")
 
 
 def split_pick(reference: str | None) -> tuple[str | None, Pick | None]:
@@ -51,19 +57,16 @@ def quoted_reference(run: RunFolder, pick: Pick | None = None) -> str:
 def rank(
     checkpoints: Sequence[Checkpoint],
     attempts: Sequence[Attempt],
-    pick: Pick,
+    pick: Literal["last"] | int,
     available: Callable[[Checkpoint], bool],
-    losses: Mapping[int, float] | None = None,
 ) -> list[Checkpoint]:
     """The checkpoints that would do for `pick`, the most fitting first.
 
     `checkpoints` are all of the run's, and `available` says whether the caller can get one's bytes.
-    `losses`, by checkpoint number, is needed for "best" only.
 
     A torn one is never picked. One with NaN weights or of unknown owner is picked only by number.
     Among the rest, one with evidence of its owner comes before a guess; then one that guard could
-    check; then a resume point; then one that is not abandoned; then the newest. "best" is the
-    lowest loss among those that are not abandoned.
+    check; then a resume point; then one that is not abandoned; then the newest.
     """
     left_behind = abandoned(checkpoints, attempts)
 
@@ -75,23 +78,72 @@ def rank(
         wanted = numbered(checkpoints, pick)
     else:
         wanted = [c for c in checkpoints if is_own(c) and is_healthy(c)]
-    ranked = sorted((c for c in wanted if is_whole(c) and available(c)), key=merit, reverse=True)
-    if pick == "best":
-        return _by_loss([c for c in ranked if c.number not in left_behind], losses or {})
-    return ranked
+    return sorted((c for c in wanted if is_whole(c) and available(c)), key=merit, reverse=True)
 
 
 def numbered(checkpoints: Sequence[Checkpoint], number: int) -> list[Checkpoint]:
     """The checkpoints of this step; if none, of this epoch; if none, with it in their names."""
+    in_names = numbers_in_names(checkpoints)
     return (
         [c for c in checkpoints if c.step == number]
         or [c for c in checkpoints if c.epoch == number]
-        or [c for c in checkpoints if _numbers_in_name(c) == [number]]
+        or [c for c in checkpoints if in_names.get(c.number) == number]
+        or [c for c in checkpoints if _numbers(Path(named_path(c)).name)[-1:] == [str(number)]]
     )
 
 
-def _numbers_in_name(checkpoint: Checkpoint) -> list[int]:
-    return [int(digits) for digits in re.findall(r"[0-9]{1,18}", Path(checkpoint.path).stem)]
+def pick_for(checkpoint: Checkpoint, checkpoints: Sequence[Checkpoint]) -> int | None:
+    """The N for which RUN@N means this checkpoint, if there is one."""
+    in_name = numbers_in_names(checkpoints).get(checkpoint.number)
+    for number in (checkpoint.step, checkpoint.epoch, in_name):
+        if number is not None and rank(checkpoints, [], number, is_at_hand)[:1] == [checkpoint]:
+            return number
+    return None
+
+
+def name_pattern(checkpoint: Checkpoint) -> str:
+    """Its path without the numbers, which the saves of one series share."""
+    return _NUMBER.sub("#", named_path(checkpoint))
+
+
+def numbers_in_names(checkpoints: Sequence[Checkpoint]) -> dict[int, int]:
+    """By checkpoint number, the whole number that varies in its series, in its name or a folder."""
+    by_series = defaultdict(list)
+    for checkpoint in checkpoints:
+        by_series[name_pattern(checkpoint)].append(checkpoint)
+    found: dict[int, int] = {}
+    for series in by_series.values():
+        paths = [Path(named_path(c)) for c in series]
+        rows = ([*_numbers(path.name), *_numbers(f"{path.parent}/")[::-1]] for path in paths)
+        for column in zip(*rows, strict=False):
+            if len(set(column)) > 1 and all(map(str.isdecimal, column)):
+                found |= {c.number: int(digits) for c, digits in zip(series, column, strict=True)}
+                break
+    return found
+
+
+def _numbers(path: str) -> list[str]:
+    """The numbers in a path, without leading zeros. The 5 of .h5 is none."""
+    return [digits.lstrip("0") or "0" for digits in _NUMBER.findall(_SUFFIX.sub("", path))]
+
+
+def why_no_number(checkpoints: Sequence[Checkpoint], number: int) -> str:
+    """As in "no checkpoint of step 5", for a number that none of them has."""
+    has_epochs = any(c.epoch is not None for c in checkpoints)
+    return f"no checkpoint of step {'or epoch ' if has_epochs else ''}{number}"
+
+
+def list_numbers(checkpoints: Sequence[Checkpoint]) -> tuple[str, str] | None:
+    """What these can be picked by, and the last few of those: ("steps", "…, 90, 100")."""
+    for unit, numbers in (
+        ("steps", {c.step for c in checkpoints if c.step is not None}),
+        ("epochs", {c.epoch for c in checkpoints if c.epoch is not None}),
+        ("numbers", set(numbers_in_names(checkpoints).values())),
+    ):
+        if numbers:
+            more = "…, " if len(numbers) > _MAX_NUMBERS_LISTED else ""
+            return unit, more + ", ".join(map(str, sorted(numbers)[-_MAX_NUMBERS_LISTED:]))
+    return None
 
 
 def last_good(checkpoints: Sequence[Checkpoint], attempts: Sequence[Attempt]) -> Checkpoint | None:
@@ -124,10 +176,3 @@ def abandoned(checkpoints: Sequence[Checkpoint], attempts: Sequence[Attempt]) ->
         attempt = attempt_of[number]
         kept_up_to[attempt] = number
     return {c.number for c in checkpoints if c.number > kept_up_to.get(c.attempt, 0)}
-
-
-def _by_loss(checkpoints: list[Checkpoint], losses: Mapping[int, float]) -> list[Checkpoint]:
-    """Lowest loss first. A tie goes to the earliest, which is the one that was validated."""
-    models = [c for c in checkpoints if c.role != "artifact"] or checkpoints
-    finite = [c for c in models if math.isfinite(losses.get(c.number, math.nan))]
-    return sorted(finite, key=lambda c: (losses[c.number], c.number if c.step is None else c.step))
