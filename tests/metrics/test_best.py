@@ -11,6 +11,7 @@ from guard.launch.fetch import checkpoint_to_pull
 from guard.launch.selection import select
 from guard.metrics.history import Point, rewrite
 from guard.runs.checkpoints import recorded_checkpoints
+from guard.store import Store
 
 from support.records import add_checkpoint, make_run, update
 
@@ -63,6 +64,7 @@ def nothing(epoch):
         (lambda e: {"step": e}, lambda e: {"step": 40 * e + 40}),  # epochs, under another name
         (lambda e: {"step": 40 * e + 40}, lambda e: {"step": e}),
         (lambda e: {"epoch": e}, lambda e: {"step": 40}),
+        (lambda e: {"step": 40}, lambda e: {"step": 40 * e + 40}),
         (nothing, nothing),
     ],
 )
@@ -203,3 +205,14 @@ def test_a_run_with_only_nan_weights_names_a_pick_that_works(training):
     with pytest.raises(GuardError, match=r"\(epoch 4\) are NaN.*@4$"):
         training.pick("last")
     assert training.pick(4) == save
+
+
+def test_the_store_takes_an_epoch_and_does_not_swap_a_changed_save_for_another(training):
+    training.save(1, "early.pt", step=10, epoch=1)
+    training.save(2, "late.pt", step=20, epoch=1)
+    store, to = Store(training.run.runs_dir), training.project.path / "to.pt"
+    store.checkout("@1", to=to)
+    assert to.read_bytes() == b"late.pt 2"
+    (training.project.path / "late.pt").write_bytes(b"other")
+    with pytest.raises(GuardError, match="no checkpoint of step or epoch 1"):
+        store.checkout("@1", to=to.with_name("again.pt"))

@@ -104,12 +104,13 @@ def match(values: list[Value], saves: list[Checkpoint]) -> Matches | None:
 
 
 def _by_step(values: list[Value]) -> dict[float, Value]:
-    """The first value of each step; none if the step starts again, as with each epoch."""
+    """The first value of each step; none if it starts again with each epoch, or stands still."""
     stepped = [(value.step, value) for value in values if value.step is not None]
     for (step, value), (next_step, next_value) in pairwise(stepped):
         if next_step < step or (next_step == step and next_value.epoch != value.epoch):
             return {}
-    return {step: next(same)[1] for step, same in groupby(stepped, key=lambda pair: pair[0])}
+    firsts: dict[float, Value] = dict(reversed(stepped))
+    return dict(sorted(firsts.items())) if 2 * len(firsts) > len(stepped) else {}
 
 
 def _by_epoch(values: list[Value]) -> dict[float, Value]:
@@ -168,7 +169,7 @@ def _uncounted_between(
 
 
 def _by_time(values: Sequence[Value], saves: list[Checkpoint]) -> Matches:
-    """The next save, unless the previous one is nearer both than that and than to the last value."""
+    """The next save, unless the previous one is nearer, and is not the previous value's."""
     times_s = list(map(written_s, saves))
     matches, last_value_s = [], -math.inf
     for _, repeats in groupby(values, key=lambda value: value.value):  # as a bar shows it again

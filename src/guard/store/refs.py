@@ -14,7 +14,7 @@ from guard.formats.inspect import inspect_file
 from guard.runs import checkpoints
 from guard.runs.good import is_healthy
 from guard.runs.lookup import find_run
-from guard.runs.pick import Pick, rank, split_pick
+from guard.runs.pick import list_numbers, rank, split_pick, why_no_number
 from guard.runs.records import Checkpoint
 from guard.runs.run import RecordError, RunFolder
 from guard.store.errors import NotStoredError
@@ -73,9 +73,7 @@ def locate(
 ) -> Selection | None:
     """Find the checkpoint in the store, or else unchanged where the run wrote it."""
     selection = _from_checkpoint(run, checkpoint)
-    selection.in_store = all(
-        repository.version_file(file.sha256).exists() for file in selection.files
-    )
+    selection.in_store = _is_stored(repository, checkpoint)
     if selection.in_store or (
         checkpoint.present and not checkpoints.differing_files(run, checkpoint, on_progress)
     ):
@@ -181,16 +179,29 @@ def _by_run(
         recorded, attempts = checkpoints.recorded_checkpoints(run, manifest), manifest.attempts
     except RecordError:  # a damaged manifest must not prevent a checkout
         recorded, attempts = checkpoints.read_checkpoints(run), []
-    pick: Pick = "last" if step is None else step
-    for checkpoint in rank([*recorded, *held], attempts, pick, available=lambda _: True):
+    known = [*recorded, *held]
+    ranked = rank(known, attempts, "last" if step is None else step, available=lambda _: True)
+    if step is not None:  # if that one has changed, another of its step or epoch is no answer
+        first = next((c.number for c in ranked if _is_somewhere(repository, run, c)), None)
+        ranked = [c for c in ranked if c.number == first]
+    for checkpoint in ranked:
         if selection := locate(repository, run, checkpoint, on_progress):
             if step is None:
                 selection.companions = _torn_companions(run, checkpoint, held)
             return selection
-    steps = sorted({c.step for c in held if c.step is not None})
-    has = f"; the store has steps {', '.join(map(str, steps[-10:]))}" if steps else ""
-    what = "no good checkpoint" if step is None else f"no checkpoint of step {step}"
+    listed = list_numbers(held)
+    has = f"; the store has {' '.join(listed)}" if listed else ""
+    what = "no good checkpoint" if step is None else why_no_number(known, step)
     raise NotStoredError(f"{run.id} has {what}, on disk or in the store{has}")
+
+
+def _is_stored(repository: Repository, checkpoint: Checkpoint) -> bool:
+    return all(repository.version_file(file.sha256).exists() for file in files_of(checkpoint))
+
+
+def _is_somewhere(repository: Repository, run: RunFolder, checkpoint: Checkpoint) -> bool:
+    is_on_disk = checkpoint.present and run.resolve(checkpoints.named_path(checkpoint)).exists()
+    return is_on_disk or _is_stored(repository, checkpoint)
 
 
 def _torn_companions(run: RunFolder, chosen: Checkpoint, held: list[Checkpoint]) -> list[Selection]:
