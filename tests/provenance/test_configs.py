@@ -97,6 +97,9 @@ def test_the_seed_comes_from_the_arguments_before_the_files(tmp_path, line, seed
 
 
 ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(25))
+MERGES = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(20)
+)
 
 
 @pytest.mark.parametrize(
@@ -110,8 +113,13 @@ ALIASES = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" f
         ("c.yaml", ALIASES, "more than 20,000 values"),
         ("c.yaml", "a: &a [*a]", "nested too deeply"),
         ("c.json", "[" * 5000, "nested too deeply"),
+        ("c.yaml", "[" * 5000, "nested too deeply"),
+        ("c.yaml", MERGES, "more than 20,000 values"),
+        ("c.yaml", f"a: &a {'x' * 9999}\nb: [{'*a,' * 300}]", "aliases stand for over"),
+        ("c.toml", "a." * 200_000 + "a = 1", "more than 32 parts"),
+        ("c.toml", "[" + '"a" . ' * 32 + "a]", "more than 32 parts"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_a_config_that_cannot_be_parsed_is_still_copied_and_hashed(tmp_path, name, text, problem):
     write(tmp_path, {name: text})
@@ -149,3 +157,11 @@ def test_a_configs_secrets_are_redacted_and_can_be_located(tmp_path, encoding):
         "api_key",
         "db_password",
     ]
+
+
+def test_dots_and_digits_that_would_be_slow_to_parse_stay_text(tmp_path):
+    dots, sixties = "a." * 2000 + "a", "1:" * 2000 + "1"
+    toml = f"# {dots}\nt = '''\n{dots}'''\nu = \"\\\"{dots}\"\nv = [{'0.5, ' * 40}]"
+    write(tmp_path, {"c.yaml": f"n: {sixties}", "c.toml": toml})
+    config = configured(tmp_path, f"t.py c.yaml c.toml {dots}=1").config
+    assert config == {"n": sixties, "t": dots, "u": f'"{dots}', "v": [0.5] * 40, dots: 1}

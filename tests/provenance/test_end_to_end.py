@@ -1,6 +1,8 @@
 import hashlib
 import sys
 
+import pytest
+
 from support.provenance import commit, files_holding, git
 
 
@@ -25,3 +27,28 @@ def test_the_script_gets_its_secrets_and_the_run_folder_does_not(project):
     for secret in ("from-config-1", "from-source-2", "from-environment-3"):
         assert files_holding(secret, project.latest) == []
     assert files_holding("from-command-4", project.latest) == ["output.log"]
+
+
+@pytest.mark.slow
+def test_secrets_in_a_traceback_stay_out_of_what_a_later_shell_publishes(project, tmp_path):
+    project.write("c.yaml", "wandb:\n  key: made-up-config-1\n")
+    project.write(".env", "SERVICE_PASSWORD=made-up-dotenv-2\n")
+    script = """
+        import os, sys
+        words = [open(name).read().replace("=", " ").split()[-1] for name in ("c.yaml", ".env")]
+        raise KeyError(*words, os.environ["MY_TOKEN"], sys.argv[3])
+    """
+    project.write("train.py", script)
+    command = ("exec", "train.py", "c.yaml", "--password", "made-up-word-3")
+    project.guard(*command, env=project.env | {"MY_TOKEN": "made-up-variable-4"}, expect=1)
+    assert "KeyError" in project.manifest()["reason"]["message"]
+    assert files_holding("made-up", project.latest) == ["output.log"]
+    (project.path / ".env").unlink()
+
+    report = project.guard("report", "-o", "-").stdout
+    assert "Traceback" in report
+    assert "made-up" not in report
+    project.guard("push", tmp_path / "remote")
+    project.guard("pull", tmp_path / "remote", "--runs-dir", tmp_path / "there")
+    assert "Traceback" in (tmp_path / "there/latest/output.log").read_text()
+    assert files_holding("made-up", tmp_path / "there") == []

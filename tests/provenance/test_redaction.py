@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,6 +16,7 @@ HF_SHAPED = "hf_" + "aB3" * 12
         *("hub_token", "hub-token", "token", "hf_token", "use_auth_token", "push_to_hub_token"),
         *("password", "db.password", "db_pass", "wandb_api_key", "apiKey", "wandb-key"),
         *("AWS_SECRET_ACCESS_KEY", "client_secret", "HF_TOKEN2"),
+        *("wandb.key", "logger.wandb.key", "wandb.api.key", "db.pwd"),
     ],
 )
 def test_a_secret_option_is_redacted_however_it_is_given(name):
@@ -30,6 +33,12 @@ def test_a_secret_option_is_redacted_however_it_is_given(name):
         "--max_tokens 512 --tokenizer gpt2 --tokenizer_name=bert --num_tokens=3 --token_dim 64",
         "--pad_token PAD --eos_token=</s> --placeholder_token sks --mask_token_id 4",
         "--label_key label --sort-key=len --keyframes 3 --passes 2 --sigma 0.1 --author ada",
+        "data.key=images sort.key=len --metric.key val_loss tls.client.key=certs/client.key",
+        "wandb login --relogin",
+        "wandb login $WANDB_API_KEY",
+        "curl -u ada https://example.com",
+        "python -u a:b.py --user ada:lab",
+        "docker run -u 1000:1000 -p 80:80 image",
         "--use_auth_token --lr 3e-4 --token true --password_file pw --api_key ${oc.env:KEY}",
         "s3://bucket/a@b git@example.com:a/b.git ssh://git@example.com/a task-0123456789",
     ],
@@ -89,6 +98,15 @@ def test_a_quoted_line_loses_the_secrets_of_the_command_that_printed_it():
         "https://§@example.com/a.git",
         "https://example.com/a?x=1&token=§&X-Amz-Signature=§&y=2",
         "Authorization: §\n",
+        "wandb:\n  project: a\n\n  key: §\nsort:\n  key: len\nkey: x\n",
+        '{"wandb": {"id": 1, "key": "§"}, "sort": {"key": "len"}}',
+        '[wandb]\nkey = "§"\n[sort]\nkey = "len"\n',
+        "curl -sS \\\n  -u ada:§ https://example.com; ls -u a:b\n",
+        "A=$(curl --user 'ada:§' x) B=`curl -uada:§`",
+        'curl -u "$USER:§" x && curl -u "$USER:$PASSWORD" x && curl -u ada:"§" x',
+        "sshpass -p § ssh -p 22 host",
+        "setenv HF_TOKEN §\nENV WANDB_API_KEY §\naws configure set aws_secret_access_key §\n",
+        "machine example.com login ada password §\n",
         "-----BEGIN RSA PRIVATE KEY-----\n§\n§\n-----END RSA PRIVATE KEY-----\n",
     ],
 )
@@ -106,6 +124,13 @@ def test_a_secret_in_text_is_replaced_and_nothing_else(text):
         'os.getenv("HF_TOKEN", "§")',
         'parser.add_argument("--hub_token", type=str, default="§")',
         'wandb.login(key="§")',
+        'wandb.login("§")\nget(url, auth=("ada", "§"))',
+        'os.system("wandb login §"), print("done")',
+        'run(["wandb", "login", "--relogin", "§"], check=True)',
+        'run(["curl",\n  "-u",\n  "ada:§",\n  url])',
+        'os.system("export HF_TOKEN=§; python t.py --hub_token § wandb.key=§")',
+        "# WANDB_API_KEY=§\n# Run wandb login beforehand, or pass --token instead.",
+        'run(["wandb", "login", key_v2_of_lab]), system(f"curl -u {user}:{password} x")',
         'connect(password=args.password, api_key=key, token=f"{token}")',
         'token = tokens[i]\nif token == "something": token = "the"\npad_token = "padding-token"',
         'password = getpass("Password: "), print("done")',
@@ -129,3 +154,64 @@ def test_redaction_keeps_the_lines_and_gives_each_marker_a_key(text, code):
     redacted, keys = Redactor().text(text, code=code)
     assert redacted.count("\n") == text.count("\n")
     assert redacted.count(MARKER) == len(keys)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "wandb login §",
+        "python -m wandb login --relogin --host https://example.com §",
+        "/usr/bin/curl -fsSu ada:§ https://example.com/curl",
+        "env A=1 curl --user=ada:§ --proxy-user bob:§",
+        "curl -u §: https://example.com",
+        "docker login -u ada -p §",
+    ],
+)
+def test_a_program_that_takes_a_secret_with_no_name_is_known(line):
+    typed, expected = line.replace("§", "made-up-9"), line.replace("§", MARKER)
+    command, redactions = redact_command(typed.split())
+    assert (command, len(redactions)) == (expected.split(), line.count("§"))
+    assert redact_command(["sh", "-c", f"{typed} && ls"])[0][2] == f"{expected} && ls"
+
+
+def cell(*source, kind="code", **output):
+    return {"cell_type": kind, "outputs": [output], "source": source}
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        cell("%env WANDB_API_KEY=§\n", "x = 1", text=["env: WANDB_API_KEY=§\n"]),
+        cell("%env HF_TOKEN §"),
+        cell("x = 1\n", "!wandb login §"),
+        cell('!curl -u "ada:§" https://example.com\n'),
+        cell('os.environ["WANDB_API_KEY"] = "§"\n', "token = tokens[0]"),
+        cell("wandb.login(\n", "    key='§',\n", ")"),
+        cell('password = """\n', "§\n", '"""'),
+        cell("%%bash\n", "export DB_PASSWORD=§\n"),
+        cell("%%writefile c.yaml\n", "wandb:\n", "\tkey: §\n", "lr: 1"),
+        cell("Log in with password: §", kind="markdown"),
+        cell(data={"text/plain": "{'é': 1,\n 'HF_TOKEN': '§'}"}),
+        cell(traceback=['\x1b[32m--> 1\x1b[39m f(api_key\x1b[33m=\x1b[39m\x1b[33m"§"\x1b[39m)']),
+        {"metadata": {"api_key": "§"}},
+    ],
+)
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_notebook_loses_its_secrets_and_nothing_else(cell, indent):
+    notebook = json.dumps({"cells": [cell]}, indent=indent).replace("\\u00a7", "§")
+    redacted, _ = Redactor().text(notebook.replace("§", "MadeUpWord"), code=True)
+    assert redacted == notebook.replace("§", MARKER)
+
+
+def test_a_known_secret_is_found_as_an_error_message_spells_it(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "made\\up/pass 1\n")
+    monkeypatch.setenv("DATABASE_URL", "postgres://ada:made-up-2@db/x")
+    monkeypatch.setenv("GROQ_KEY", "made_up_0123456789_abcdef")
+    printed = r"'made\\up/pass 1\n' ?p=made%5Cup%2Fpass%201 made-up-2 made_up_0123456789_abcdef"
+    assert redact_text(printed) == rf"'{MARKER}\n' ?p={MARKER} {MARKER} {MARKER}"
+
+
+@pytest.mark.parametrize("piece", ["token_key=", "password:#", "secrets=[", "# password:\n"])
+def test_text_that_would_be_read_over_and_over_is_redacted_to_its_end(piece):
+    redacted, _ = Redactor().text(piece * 1000 + " \nlr: 1")
+    assert redacted.endswith(f"\n{MARKER}")

@@ -81,3 +81,21 @@ def test_a_runs_folder_that_is_a_loop_of_links_is_refused(project, flags):
 def test_a_mirror_inside_the_runs_folder_is_refused(project):
     with pytest.raises(UsageError, match="inside the runs folder"):
         Settings({"push": "guard-runs/backup"}, project.path)
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        ("a." * 200_000 + "a = 1", "more than 32 parts"),
+        ("x = " + "{a = " * 5000, "nested too deeply"),
+        (f"resume-args = '{'a' * 40_000}'", "more than 32,768 characters"),
+        ("max-ram = 0x" + "f" * 5000, "too large"),
+        ("a" * 500_000 + " = 1", "unknown setting"),
+    ],
+    ids=range(5),
+)
+def test_a_file_that_would_be_slow_to_read_is_refused_in_a_line(project, text, limit):
+    project.write("guard.toml", text)
+    with pytest.raises(UsageError, match=limit) as refused:
+        Settings({}, project.path)
+    assert len(str(refused.value)) < 500

@@ -18,7 +18,6 @@ from guard.metrics.history import make_point
 from guard.metrics.series import Series
 from guard.provenance import configs
 from guard.provenance.capture import capture
-from guard.provenance.redaction import Redactor
 from guard.provenance.startup import ConfigFile, StartupFacts
 from guard.runs.checkpoints import artifact_hashes
 from guard.runs.messages import Message, WarningMessage
@@ -92,7 +91,7 @@ class Recording:
 
     def add_config(self, config: ConfigFile) -> None:
         request = replace(self._request, command=[sys.executable], configs=[config])
-        found, old = configs.record(self.run, request, Redactor()), self.manifest
+        found, old = configs.record(self.run, request, request.redactor()), self.manifest
         if problem := found.inputs[0].problem:
             self._on_message(WarningMessage("config", f"the config {config.path}: {problem}"))
         self.update(

@@ -52,7 +52,7 @@ def parse_duration(text: str) -> float:
 
 def parse_temperature(text: str) -> float:
     """Degrees Celsius in `82`, `82C` or `82 °C`."""
-    match = re.fullmatch(rf"{_NUMBER}\s*°?\s*c?", text.strip().lower())
+    match = re.fullmatch(rf"{_NUMBER}\s*+°?\s*c?", text.strip().lower())
     if not match or not 0 < float(match[1]) <= 125:
         raise ValueError(f"{text!r} is not a temperature between 1 and 125 °C")
     return float(match[1])

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 
 from guard.core.errors import GuardError
 from guard.core.paths import repository_root
-from guard.provenance import code, configs, datasets, environment
+from guard.provenance import code, configs, datasets, environment, fingerprints
 from guard.provenance.interpreter import python_of
-from guard.provenance.redaction import Redactor
 from guard.provenance.startup import CaptureRequest
 from guard.runs.messages import Message, WarningMessage
 from guard.runs.records import Input
@@ -48,7 +47,8 @@ class _Steps:
     ) -> None:
         self._run, self._request, self._notify = run, request, notify
         self._cwd = Path(request.cwd)
-        self._redactor = Redactor()
+        self._redactor = request.redactor()
+        fingerprints.note(run, self._redactor.known_values)
         _, from_command = self._redactor.command(request.command)
         self._env, from_variables = environment.describe(self._redactor)
         self._redactions = from_command + from_variables

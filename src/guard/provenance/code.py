@@ -3,6 +3,7 @@
 import hashlib
 import os
 import stat
+from contextlib import suppress
 from fnmatch import fnmatch
 from functools import cache
 from pathlib import Path
@@ -154,6 +155,10 @@ def _diff(
     chosen = _within_budget(repository.root, considered, entries)
     contents = repository.contents([entries[path].blob for path in chosen if path in entries])
     patches, left_out = [], []
+    for path in sorted(chosen):  # a first pass: an earlier file may have a secret without its name
+        with suppress(OSError):
+            if new := _working_version(repository.root / path):
+                redactor.text(new.data.decode(errors="surrogateescape"), code=is_code(path))
     for path in sorted(considered):
         entry = entries.get(path)
         old = FileVersion(entry.mode, contents.get(entry.blob, b""), entry.blob) if entry else None

@@ -8,7 +8,6 @@ import hashlib
 import json
 import os
 import re
-import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import count
@@ -22,16 +21,23 @@ from guard.command.arguments import parse_arguments, parse_options
 from guard.command.parse import parse_command
 from guard.core.atomic import write_atomic
 from guard.core.hashing import Changed, hash_file
+from guard.core.toml import parse_toml
 from guard.core.units import format_size
+from guard.provenance import secret_commands
 from guard.provenance.redaction import Redactor, is_code
-from guard.provenance.secret_names import MARKER, is_group_of_secrets, is_secret
-from guard.provenance.startup import MAX_CONFIG_BYTES, CaptureRequest, ConfigFile
+from guard.provenance.secret_names import MARKER, is_group_of_secrets, is_secret, is_vague
+from guard.provenance.startup import MAX_CONFIG_BYTES, CaptureRequest, ConfigFile, decode
 from guard.runs.records import Input, Redaction
 from guard.runs.run import RunFolder
 
 # YAML's aliases let a file of a few lines stand for billions of values, or contain itself.
 _MAX_VALUES = 20_000
 _MAX_DEPTH = 32
+_MAX_NAME_LENGTH = 100
+_MAX_CHARACTERS = 2 * MAX_CONFIG_BYTES
+_MAX_NUMBER_LENGTH = 400  # YAML's numbers in base 60 take quadratic time
+_TOO_DEEP = f"it is nested too deeply (over {_MAX_DEPTH} levels)"
+_TOO_MANY = f"it has more than {_MAX_VALUES:,} values"
 
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,18}|[1-9][0-9]{0,2}(?:_[0-9]{3}){1,5})")
 _FLOAT = re.compile(r"[-+]?(?:(?:[0-9]+\.[0-9]*|\.[0-9]+)|[0-9]+(?=[eE]))(?:[eE][-+]?[0-9]{1,2})?")
@@ -41,8 +47,42 @@ _TAKES_PAIRS = ("opts", "options", "cfg_options", "set", "override", "overrides"
 _SEED_NAMES = ("seed", "random_seed", "manual_seed", "seed_everything", "global_seed", "rng_seed")
 
 
+class _TooLargeError(ValueError):
+    """A config is past one of the limits on parsing."""
+
+
 class _Loader(yaml.SafeLoader):
-    """Reads `3e-4` as a number, which YAML 1.1 does not, and a tagged value as if it had no tag."""
+    """Reads `3e-4` as a number, which YAML 1.1 does not, and a tagged value as if it had no tag.
+
+    It counts each alias as all that it stands for, and stops at a limit before expanding any.
+    """
+
+    def __init__(self, stream: str) -> None:
+        super().__init__(stream)
+        self._nodes = self._characters = self._depth = 0
+        self._sizes: dict[yaml.Node, tuple[int, int]] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        nodes, characters = self._nodes, self._characters
+        self._depth += 1
+        if self._depth > _MAX_DEPTH + 1:
+            raise _TooLargeError(_TOO_DEEP)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        assert node
+        length = len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if length > _MAX_NUMBER_LENGTH:
+            node.tag = self.DEFAULT_SCALAR_TAG
+        if node.end_mark is None:  # an alias of what it is inside
+            raise _TooLargeError(_TOO_DEEP)
+        own = (self._nodes - nodes + 1, self._characters - characters + length)
+        size = self._sizes.setdefault(node, own)
+        self._nodes, self._characters = nodes + size[0], characters + size[1]
+        if self._nodes > 2 * _MAX_VALUES:  # keys are nodes too
+            raise _TooLargeError(_TOO_MANY)
+        if self._characters > _MAX_CHARACTERS:
+            raise _TooLargeError(f"its aliases stand for over {_MAX_CHARACTERS:,} characters")
+        return node
 
 
 def _construct_untagged(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
@@ -55,7 +95,7 @@ def _construct_untagged(loader: yaml.SafeLoader, node: yaml.Node) -> Any:
 
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float",
-    re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]{1,2}$"),
+    re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)[eE][-+]?[0-9]{1,2}$"),
     list("-+.0123456789"),
 )
 _Loader.add_multi_constructor("", lambda loader, _, node: _construct_untagged(loader, node))
@@ -66,7 +106,13 @@ for _tag in ("timestamp", "binary", "set"):
 def _yaml(text: str) -> list[Any]:
     try:
         return list(yaml.load_all(text, _Loader))
-    except (ValueError, LookupError):  # from `!!int x` or `!!bool x`; x may be a secret
+    except _TooLargeError:
+        raise
+    except (
+        ValueError,
+        LookupError,
+        ArithmeticError,
+    ):  # from `!!int x` or `!!bool x`; x may be a secret
         raise ValueError("a value does not fit its type") from None
 
 
@@ -74,7 +120,7 @@ _PARSERS: dict[str, Callable[[str], list[Any]]] = {
     ".yaml": _yaml,
     ".yml": _yaml,
     ".json": lambda text: [json.loads(text)],
-    ".toml": lambda text: [tomllib.loads(text)],
+    ".toml": lambda text: [parse_toml(text)],
 }
 
 
@@ -94,16 +140,16 @@ def parse(text: str, suffix: str) -> list[Any]:
         # The part in quotes can be a whole value, such as a password that starts with `*`.
         raise ValueError(line + re.sub(r"""\ (['"]).{3,}\1""", "", error.problem or "")) from None
     except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+        raise ValueError(_TOO_DEEP) from None
     except yaml.YAMLError:
         raise ValueError("it has characters that YAML does not allow") from None
 
 
 def _to_json_types(value: Any, depth: int, counter: Iterator[int]) -> Any:
     if depth > _MAX_DEPTH:
-        raise ValueError("it is nested too deeply")
+        raise ValueError(_TOO_DEEP)
     if next(counter) > _MAX_VALUES:
-        raise ValueError(f"it has more than {_MAX_VALUES:,} values")
+        raise ValueError(_TOO_MANY)
     if isinstance(value, dict):
         return {_text(key): _to_json_types(item, depth + 1, counter) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -161,12 +207,14 @@ class RecordedConfigs(Struct):
 
 
 def record(run: RunFolder, request: CaptureRequest, redactor: Redactor) -> RecordedConfigs:
-    """Copy the config files to inputs/configs/, and merge them with the script's arguments."""
+    """Copy the config files to inputs/configs/, and merge them with the script's arguments.
+
+    `redactor` is the request's own.
+    """
     found = RecordedConfigs({}, None, [], [])
     parsed = [_read(file, request.started_ns) for file in request.configs]
     # A first pass teaches the redactor every secret: one may appear earlier under a harmless name.
-    for file, (_, documents) in zip(request.configs, parsed, strict=True):
-        redactor.text(_decode(file.data or b""), code=is_code(file.path))
+    for _, documents in parsed:
         _redact("", documents, redactor)
     for file, (entry, documents) in zip(request.configs, parsed, strict=True):
         found.inputs.append(entry)
@@ -186,10 +234,6 @@ def record(run: RunFolder, request: CaptureRequest, redactor: Redactor) -> Recor
     return found
 
 
-def _decode(data: bytes) -> str:
-    return data.decode(json.detect_encoding(data), errors="replace")
-
-
 def _read(file: ConfigFile, started_ns: int) -> tuple[Input, list[Any]]:
     """A config file's manifest entry and its parsed documents."""
     entry = Input(kind="config", path=file.path)
@@ -206,7 +250,7 @@ def _read(file: ConfigFile, started_ns: int) -> tuple[Input, list[Any]]:
         return entry, []
     entry.sha256, entry.size_bytes = hashlib.sha256(file.data).hexdigest(), len(file.data)
     try:
-        return entry, parse(_decode(file.data), Path(file.path).suffix)
+        return entry, parse(decode(file.data), Path(file.path).suffix)
     except ValueError as error:
         entry.problem = f"cannot be parsed: {error}"
         return entry, []
@@ -214,7 +258,7 @@ def _read(file: ConfigFile, started_ns: int) -> tuple[Input, list[Any]]:
 
 def _copy(run: RunFolder, data: bytes, entry: Input, redactor: Redactor) -> list[Redaction]:
     """Write a redacted copy of a config file, and record it in `entry`."""
-    text, keys = redactor.text(_decode(data), code=is_code(entry.path))
+    text, keys = redactor.text(decode(data), code=is_code(entry.path))
     entry.problem = entry.problem and redactor.text(entry.problem)[0]
     try:
         copy = _unused_path(run.inputs_dir / "configs", os.path.basename(entry.path))
@@ -236,19 +280,27 @@ def _unused_path(folder: Path, name: str) -> Path:
 
 
 def _redact(name: str, value: Any, redactor: Redactor) -> Any:
+    name = name[-_MAX_NAME_LENGTH:]  # it is examined again for each value under it
     if isinstance(value, dict):
-        group = is_group_of_secrets(name)
         return {
-            redactor.text(key)[0]: _redact(name if group else key, item, redactor)
+            redactor.text(key)[0]: _redact(_name_within(name, key), item, redactor)
             for key, item in value.items()
         }
     if isinstance(value, list):
-        if all(isinstance(item, str) for item in value) and any(v[:2] == "--" for v in value):
+        is_text = all(isinstance(item, str) for item in value)
+        if is_text and (any(v[:2] == "--" for v in value) or any(secret_commands.find(value))):
             return redactor.command(value)[0]
         return [_redact(name, item, redactor) for item in value]
     if isinstance(value, str):
         return redactor.value(name, value)[0]
     return MARKER if is_secret(name, str(value)) else value
+
+
+def _name_within(section: str, key: str) -> str:
+    """The name that says whether the value of `key` in that mapping is a secret."""
+    if is_group_of_secrets(section):
+        return section
+    return f"{section}.{key}" if section and is_vague(key) else key
 
 
 def _merge(base: dict[str, Any], later: dict[str, Any]) -> None:
@@ -267,14 +319,18 @@ def _apply_settings(config: dict[str, Any], settings: Iterable[tuple[str, Any]])
 
 def _assign(config: dict[str, Any], name: str, value: Any) -> None:
     """Set `optim.lr` within `optim`, and `batch_size` over a file's `batch-size`."""
-    spelling = {key.replace("-", "_"): key for key in config}
     first, _, rest = name.partition(".")
-    if rest and name not in spelling:
-        section = config.setdefault(spelling.get(first, first), {})
+    if rest and _spelling(config, name) not in config and name.count(".") < _MAX_DEPTH:
+        section = config.setdefault(_spelling(config, first), {})
         if isinstance(section, dict):
             _assign(section, rest, value)
             return
-    config[spelling.get(name, name)] = value
+    config[_spelling(config, name)] = value
+
+
+def _spelling(config: dict[str, Any], name: str) -> str:
+    dashed = name.replace("_", "-")
+    return dashed if dashed in config and name not in config else name
 
 
 def _find_seed(config: dict[str, Any]) -> int | None:

@@ -3,6 +3,7 @@
 This runs before the child starts, so it uses no regular expressions.
 """
 
+from functools import lru_cache
 from itertools import pairwise
 
 MARKER = "<redacted>"
@@ -25,7 +26,8 @@ _HARMLESS_LAST_WORDS = _set(
 )
 _KEY_QUALIFIERS = _set(
     "api access secret private auth account license subscription encryption signing ssh client "
-    "service app wandb comet openai anthropic hf aws azure kaggle neptune roboflow"
+    "service app wandb comet openai anthropic hf aws azure kaggle neptune roboflow "
+    "huggingface swanlab clearml mlflow"
 )
 _PASS_QUALIFIERS = _set("db database user admin smtp mail email ftp ssh proxy redis mysql")
 _ML_TOKEN_QUALIFIERS = _set(
@@ -36,6 +38,8 @@ _ML_TOKEN_QUALIFIERS = _set(
     "first last new target source src tgt query patch by to"
 )
 _GROUP_WORDS = _set("secrets credentials keys passwords")
+# Alone, these say nothing: it depends on what they are part of, as in `wandb.key` and `sort.key`.
+_VAGUE_NAMES = _set("key keys pass pwd")
 _HARMLESS_VALUES = _set("true false yes no on off none null ~ ??? auto")
 
 
@@ -53,9 +57,22 @@ def has_hint(text: str) -> bool:
     return any(hint in lower for hint in HINTS)
 
 
+def is_vague(name: str) -> bool:
+    return name.lower() in _VAGUE_NAMES
+
+
+def looks_like_a_key(value: str) -> bool:
+    """Whether the value is more likely a key or a password than a word."""
+    return len(value) >= 8 and any(map(str.isdigit, value)) and any(map(str.isalpha, value))
+
+
+@lru_cache(maxsize=256)
 def is_secret_name(name: str) -> bool:
-    if not has_hint(name) or not (parts := words(name.rpartition(".")[2])):
+    section, _, own = name.rpartition(".")
+    if not has_hint(name) or not (parts := words(own)):
         return False
+    if is_vague(own) and own.lower() != "pass":
+        parts = words(section)[-1:] + parts
     before, last = ["", *parts][-2:]
     if last in _HARMLESS_LAST_WORDS:
         return False
@@ -83,11 +100,18 @@ def is_secret(name: str, value: str) -> bool:
     if not has_hint(name) or not value or value.lower() in _HARMLESS_VALUES or is_reference(value):
         return False
     last = words(name)[-1]
-    if last == "token" and (value[0] in "<[" or (value.lstrip("-").isdigit() and len(value) < 7)):
-        return False  # a tokenizer's special token, or its id
+    if last == "token" and (value[0] in "<[" or _is_small_number(value)):
+        return False  # a tokenizer's special token, its id, or a loss per token
     if last == "key" and len(value) >= 32 and value.isalnum():
-        return True  # as in wandb.login(key=...)
+        return True
+    if last == "key" and name.isupper() and len(value) >= 20 and looks_like_a_key(value):
+        return "/" not in value  # any service's variable, as GROQ_KEY; not an object's path
     return is_secret_name(name)
+
+
+def _is_small_number(value: str) -> bool:
+    whole, _, fraction = value.lstrip("-").partition(".")
+    return len(whole) < 7 and (whole + fraction).isdigit()
 
 
 def is_reference(value: str) -> bool:
@@ -96,5 +120,5 @@ def is_reference(value: str) -> bool:
         value.startswith(("${", "$(", "{{"))
         or (value[:1] == "$" and value[1:].isidentifier() and value.isupper())
         or (value[:1] == "{" and value[-1] == "}" and value[1:-1].isidentifier())
-        or value.endswith((".json", ".yaml", ".yml", ".toml", ".txt", ".pem"))
+        or value.endswith((".json", ".yaml", ".yml", ".toml", ".txt", ".pem", ".key"))
     )

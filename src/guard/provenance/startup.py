@@ -14,8 +14,8 @@ from msgspec import Struct, field
 from guard.command.arguments import parse_arguments
 from guard.command.parse import Invocation, parse_command
 from guard.core.errors import UsageError
-from guard.core.paths import repository_root
-from guard.provenance.redaction import redact_command
+from guard.core.paths import repository_root, upward
+from guard.provenance.redaction import Redactor, is_code, redact_command
 from guard.provenance.secret_names import words
 
 _MAX_SYMBOLIC_DEPTH = 5  # as in git
@@ -82,6 +82,24 @@ class CaptureRequest(Struct, kw_only=True):
     started_ns: int = field(name="opened_ns")
     configs: list[ConfigFile]
     inputs: list[str]
+
+    def redactor(self) -> Redactor:
+        """One that knows the secrets of the environment, the command, the configs and `.env`."""
+        redactor = Redactor()
+        redactor.command(self.command)
+        # A script that loads its own variables, with python-dotenv, finds them in these.
+        paths = (str(folder / ".env") for folder in upward(Path(self.cwd)))
+        variables = [ConfigFile(path=p, data=_read_if_small(p)) for p in paths if os.path.isfile(p)]
+        for file in (*variables, *self.configs):
+            redactor.text(decode(file.data or b""), code=is_code(file.path))
+        return redactor
+
+
+def decode(data: bytes) -> str:
+    """A config file's text."""
+    import json
+
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 class StartupFacts:

@@ -17,6 +17,7 @@ from msgspec import Meta, Struct
 
 from guard.core import jsonio
 from guard.core.units import MIB
+from guard.provenance.fingerprints import redact_output
 from guard.remotes.transport import RemoteError
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
@@ -40,6 +41,8 @@ ObjectName = Annotated[str, Meta(pattern=rf"^data/{RUN_ID}/{_HASH}\.(pack|catalo
 _RECORD_FOLDERS = ("inputs", "nodes")
 _TOP_LEVEL_RECORD_FILE = r"\w[\w.-]*\.(jsonl?|log|log\.1)|SHA256SUMS|\.self-resuming"
 _MAX_NAME_BYTES = 255
+
+_parts_without_secrets: set[tuple[RunFolder, str]] = set()  # a mirror need not scan them again
 
 
 class DamagedObjectError(RemoteError):
@@ -221,11 +224,24 @@ def record_files(run: RunFolder) -> list[str]:
 
 
 def parts_of(run: RunFolder, path: str) -> Iterator[bytes]:
-    """Read the file in parts, up to its present size even if it grows meanwhile."""
+    """Read the file in parts, up to its present size even if it grows. A log is redacted."""
+    is_log = path.endswith((".log", ".log.1")) and not path.startswith("inputs/")
     try:
         with run.resolve(path).open("rb") as file:
             size_bytes = os.fstat(file.fileno()).st_size
-            for start in range(0, size_bytes, PART_BYTES):
-                yield file.read(min(PART_BYTES, size_bytes - start))
+            while part := file.read(min(PART_BYTES, size_bytes - file.tell())):
+                if is_log and len(part) == PART_BYTES and (end := part.rfind(b"\n") + 1):
+                    file.seek(end - len(part), os.SEEK_CUR)  # a secret must not be cut in two
+                    part = part[:end]
+                yield _redacted(RunFolder(run.resolve(path).parent), part) if is_log else part
     except FileNotFoundError:
         return  # a log that was just rotated
+
+
+def _redacted(run: RunFolder, part: bytes) -> bytes:
+    if (run, digest := _hash(part)) in _parts_without_secrets:
+        return part
+    text = redact_output(run, part.decode(errors="surrogateescape"))
+    if (redacted := text.encode(errors="surrogateescape")) == part:
+        _parts_without_secrets.add((run, digest))
+    return redacted

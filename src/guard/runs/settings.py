@@ -17,6 +17,8 @@ from guard.runs.run import RUNS_DIR_NAME
 RawValue = str | list[str]  # a value as the user typed it
 
 _MAX_FILE_BYTES = MIB
+_MAX_VALUE_LENGTH = 32_768  # shlex takes the square of a word's length
+_MAX_NAME_LENGTH = 100
 
 
 class Settings(Options):
@@ -97,6 +99,8 @@ def _parse(option: Option, typed: RawValue | None, source: str) -> Any:
             return [_parse(option, item, source) for item in typed]
         if typed is not None and not typed.strip():
             raise ValueError("the value is empty")
+        if typed is not None and len(typed) > _MAX_VALUE_LENGTH:
+            raise ValueError(f"the value has more than {_MAX_VALUE_LENGTH:,} characters")
         if typed is not None and "\0" in typed:
             raise ValueError("the value has a NUL character in it")
         return None if typed is None else option.parse(typed)
@@ -140,7 +144,8 @@ def _named_remote(name: str, typed: object, file: Path) -> str:
 
 def _settings_in(document: dict[str, Any], file: Path) -> dict[str, RawValue]:
     layer: dict[str, RawValue] = {}
-    for key, value in document.items():
+    for whole_key, value in document.items():
+        key = whole_key[:_MAX_NAME_LENGTH]
         name = "-".join(key.lower().replace("_", " ").split()).removeprefix("--")
         if isinstance(value, dict):
             raise UsageError(f"{file}: settings go at the top level, not under [{key}]")
@@ -153,17 +158,17 @@ def _settings_in(document: dict[str, Any], file: Path) -> dict[str, RawValue]:
 
 
 def _load_toml(file: Path) -> dict[str, Any]:
-    import tomllib  # 8 ms that a start with no settings file is spared
+    from guard.core.toml import parse_toml  # 8 ms that a start with no settings file is spared
 
     try:
         if file.stat().st_size > _MAX_FILE_BYTES:
             raise UsageError(f"{file} is over 1 MiB, too large for a settings file")
-        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        return parse_toml(file.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UsageError(f"{file} is not UTF-8 text; save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise UsageError(f'{file}: {error}. A setting is written like max-ram = "8G"') from None
 
 
@@ -171,6 +176,8 @@ def _raw_value(option: Option, value: object, file: Path) -> RawValue:
     items = value if isinstance(value, list) else [value]
     if any(isinstance(item, list | dict) for item in items) or (items is value and not option.many):
         raise UsageError(f"{file}: {option.name} takes {'text' if option.many else 'one value'}")
+    if any(isinstance(item, int) and item.bit_length() > 64 for item in items):
+        raise UsageError(f"{file}: {option.name}: the number is too large")
     texts = [str(item) for item in items]
     if any("\0" in text for text in texts):
         pass  # no path can be made of it, and it is refused when it is parsed

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from guard.command.nodes import node_layout
 from guard.core import clock
 from guard.core.progress import OnProgress, ShowProgress
-from guard.provenance.redaction import redact_text
 from guard.runs.messages import Progress
 from guard.runs.records import Manifest, Reason, State
 from guard.runs.run import RunFolder
@@ -218,9 +217,12 @@ def _final_state(
     oom_killed = suggests_kill(returncode, output_tail) and (
         bool(started.cgroup and started.cgroup.oom_killed()) or oom.killed(loop.recent_pids)
     )
+    from guard.provenance.fingerprints import redact_output
+
     return "failed", diagnose(
         returncode,
-        redact_text(output_tail, started.job.command),  # first: a cut quotation could hide a secret
+        # First, because a cut quotation could hide a secret.
+        redact_output(started.folder, output_tail, started.provenance.redactor()),
         oom_killed=oom_killed,
         shm_free_bytes=_shm_free_bytes(),
         gpu_lost=any(gpu.lost for gpu in loop.readings.gpus),

@@ -19,7 +19,7 @@ from guard.policy.readings import MachineRam, Readings
 from guard.process import cgroup, sd_notify
 from guard.process.spawn import Child, Keeper
 from guard.process.terminal import Streams
-from guard.provenance.redaction import redact_command, redact_text
+from guard.provenance.redaction import Redactor, redact_command, redact_text
 from guard.provenance.startup import CaptureRequest, StartupFacts
 from guard.runs import old_tables
 from guard.runs.records import Attempt, Limits, Manifest, Node
@@ -110,6 +110,7 @@ def start_child(
         tables = {} if job.joins else old_tables.look(folder, str(job.cwd), argv, job.search.watch)
         keeper = Keeper(child, streams, lock, _keeper_config(job, folder, limits))
         undo.pop_all()
+    _note_secrets(folder, job.command)
     old_tables.write(folder, manifest.attempts[-1].number, tables)
     if not job.joins:
         mark_latest(folder)
@@ -129,6 +130,16 @@ def start_child(
         gpus=gpus,
         provenance=startup.request(python),
     )
+
+
+def _note_secrets(folder: RunFolder, command: list[str]) -> None:
+    """Each attempt may have other secrets, and its output may show them."""
+    redactor = Redactor()
+    redactor.command(command)
+    if redactor.known_values:
+        from guard.provenance import fingerprints  # imports hashlib
+
+        fingerprints.note(folder, redactor.known_values)
 
 
 def _await_healthy_machine(

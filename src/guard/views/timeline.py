@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from guard.core import clock, jsonio
 from guard.metrics.history import read_history
-from guard.provenance.redaction import redact_text
+from guard.provenance.fingerprints import redact_output
 from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.records import Checkpoint, Event, Gpu, Peaks, highest
 from guard.runs.run import RunFolder
@@ -91,7 +91,7 @@ def read_reported_runs(runs: list[RunFolder]) -> list[ReportedRun]:
 def _read_reported_run(view: RunView, label: str, colour: str) -> ReportedRun:
     events = jsonio.read_lines(view.run.events_file, Event)
     # The log on disk is not redacted, and a report is meant to be shared.
-    output = redact_text("\n".join(last_output(view.run, _OUTPUT_LINES)))
+    output = redact_output(view.run, "\n".join(last_output(view.run, _OUTPUT_LINES)))
     return ReportedRun(
         view=view,
         label=label,
