@@ -9,6 +9,7 @@ import pytest
 
 from support.job_queue import UniqueCards
 from support.records import make_run
+from support.suggestions import suggested
 
 TOKEN = "hf_" + "a1B2" * 9
 
@@ -112,3 +113,9 @@ def test_a_queued_run_is_cancelled_by_its_folder_too_and_even_if_the_queue_was_l
         assert harness.manifest(name)["state"] == "interrupted"
     assert harness.order() == []
     assert "no job 'queued'" in project.guard("queue", "cancel", "queued", expect=1).stderr
+
+
+def test_a_queued_run_is_removed_after_the_command_that_rm_suggests(project, harness):
+    harness.submit("waiting")
+    project.guard(*suggested(project.guard("rm", "waiting", expect=1).stderr, "first:"))
+    project.guard("rm", "waiting")

@@ -7,6 +7,7 @@ from guard.core.units import GIB
 
 from support.job_queue import UniqueCards
 from support.libcuda import CHECKPOINTED, CUDA_TRAINER, RUNNING, Driver
+from support.suggestions import suggested
 from support.trainers import IDLE, script, start
 from support.waiting import wait_for
 
@@ -101,8 +102,10 @@ def test_a_job_after_a_run_that_failed_is_held_says_why_and_blocks_nobody(projec
     harness.end("second")
     harness.wait_state("third", "completed")
     assert harness.starts("held") == []
-    project.guard("queue", "release", "held")
+    project.guard(*suggested(harness.manifest("held")["reason"]["advice"], "without it:"))
     harness.wait_start("held")
+    project.guard(*suggested(project.guard("queue", "cancel", "held", expect=1).stderr, "end it:"))
+    harness.wait_state("held", "interrupted")
 
 
 def test_a_job_that_can_no_longer_start_says_why_and_the_queue_goes_on(project, harness):

@@ -122,7 +122,7 @@ def test_commands_suggested_for_a_live_run_reach_it_among_others(project):
     project.guard("pause", "a")
     project.guard(*suggested(project.guard("status", "a").stdout, "Carry on with:"))
     assert project.json("status", "a")["state"] == "running"
-    project.guard(*suggested(project.guard("rm", "a", expect=125).stderr, "first:"))
+    project.guard(*suggested(project.guard("rm", "a", expect=1).stderr, "first:"))
     assert [run.poll() is None for run in runs[1:]] == [True]
     runs[0].wait()
     project.guard("rm", "a")

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.trainers
 
 # Each step is noted, and is slow for as long as the test needs time to stop the run.
 STEP = """
-    import os, time
+    import os, sys, time
 
     def on_step(step):
         print(step, file=open("steps", "a"))
@@ -33,7 +33,11 @@ HUGGING_FACE = f"""{STEP}
         def on_step_begin(self, args, state, control, **_):
             on_step(state.global_step + 1)
 
-    [args] = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
+    parser = HfArgumentParser(TrainingArguments)
+    if len(sys.argv) == 2:
+        [args] = parser.parse_json_file(sys.argv[1])
+    else:
+        [args] = parser.parse_args_into_dataclasses()
     model = GPT2LMHeadModel(GPT2Config(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1))
     rows = [dict(input_ids=[1, 2], labels=[1, 2])] * 40
     trainer = Trainer(model, args, train_dataset=rows, callbacks=[Steps()])
@@ -92,6 +96,14 @@ def test_a_hugging_face_trainer_is_stopped_resumed_and_branched(project):
     assert good_steps(project) == [60, 65]
     assert (project.latest / "output/checkpoint-65").is_dir()
     assert contents(project.path / "hf") == before
+
+
+def test_a_hugging_face_trainer_that_takes_one_json_file_is_resumed(project):
+    settings = {"output_dir": "hf", "max_steps": 60, "save_steps": 5, "use_cpu": True}
+    text = json.dumps(settings | {"report_to": "none"})
+    file = project.write("args.json", text)
+    stop_and_resume(project, HUGGING_FACE, "args.json")
+    assert file.read_text() == text
 
 
 def test_a_hugging_face_trainer_that_logs_nan_as_0_is_stopped_and_goes_back(project):

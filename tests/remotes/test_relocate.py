@@ -15,6 +15,7 @@ from support import servers, transfers
 from support.project import Project
 from support.resumable import RESUME_ARGS, started_from, starts, trainer
 from support.stores import model_bytes
+from support.suggestions import suggested
 from support.transfers import rewrite, snapshot, steps_on
 from support.waiting import wait_for
 
@@ -54,9 +55,10 @@ def test_a_mirrored_run_outlives_its_disk_and_is_resumed_elsewhere(project, othe
     rewrite(remote, from_another_host)
 
     trainer(other)
-    assert "may still be running" in other.guard("resume", "train", expect=125).stderr
+    refusal = other.guard("resume", "train", expect=125).stderr
+    assert "may still be running" in refusal
     assert starts(other) == []
-    other.guard("pull", "--take-over", "train")
+    other.guard(*suggested(refusal, "If it is not:"))
     other.guard("resume")
     [start] = starts(other)
     assert (start["from"], start["config"]) == (2, "lr: 1")
@@ -152,3 +154,6 @@ def test_an_id_that_the_remote_has_is_not_started_from_step_0(project, other, re
     assert "guard pull big-1 lab" in refused.stderr
     assert not (other.runs_dir / "big-1").exists()
     other.guard("exec", "--run-id", "big-1", "--push", remote / "not/mounted", "true")
+    other.guard("rm", "big-1")
+    other.guard(*suggested(refused.stderr, "first:"))
+    assert (other.runs_dir / "big-1/manifest.json").exists()

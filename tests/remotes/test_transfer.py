@@ -20,6 +20,7 @@ from guard.store import Store
 
 from support import stores
 from support.stores import block_files, flip_bit, model_bytes
+from support.suggestions import suggested
 from support.transfers import (
     add_attempt,
     held_bytes,
@@ -186,6 +187,32 @@ def test_copies_that_diverged_replace_each_other_only_by_force(here, there, remo
     pull(remote, there, force=True)
     assert held_bytes(copy)[-1] == model_bytes(3)
     assert (copy.output_dir / "step-2.safetensors").read_bytes() == model_bytes(2)
+
+
+@pytest.mark.parametrize(
+    ("command", "goes_on_here", "after", "seed"),
+    [
+        ("push", False, "get it with:", 2),
+        ("push", True, "To replace that:", 3),
+        ("pull", True, "To replace this one:", 2),
+    ],
+)
+def test_the_command_that_is_suggested_for_two_copies_runs(
+    project, there, remote, command, goes_on_here, after, seed
+):
+    run = make_run(project.runs_dir)
+    save(run, model_bytes(1))
+    push(run, remote)
+    copy = pulled_run(remote, there)
+    add_attempt(copy, "2030-01-01T00:00:00.000Z")
+    save(copy, model_bytes(2))
+    push(copy, remote)
+    if goes_on_here:
+        add_attempt(run, "2030-01-02T00:00:00.000Z")
+        save(run, model_bytes(3))
+    project.guard(*suggested(project.guard(command, run.id, remote, expect=1).stderr, after))
+    assert read_checkpoints(run)[-1].sha256 == stores.sha256(model_bytes(seed))
+    push(run, remote)  # the two agree now
 
 
 def test_a_run_comes_home_with_its_own_files_still_its_own(here, there, remote):

@@ -18,6 +18,7 @@ from guard.daemon.records import (
     waiting_reason,
 )
 from guard.daemon.status import MachineStatus
+from guard.runs.command_line import line_for
 from guard.runs.records import Reason
 from guard.runs.run import RunFolder, this_supervisor
 
@@ -128,8 +129,8 @@ def _find(entries: list[QueueEntry], reference: str) -> QueueEntry:
     if waiting:
         return waiting[0]
     if found:
-        run_id = found[0].run_id
-        raise GuardError(f"{run_id} has started; to end it: guard stop {found[0].run.path}")
+        run = found[0].run
+        raise GuardError(f"{run.id} has started; to end it: {line_for('stop', run)}")
     raise NotQueuedError(reference)
 
 

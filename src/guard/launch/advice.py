@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from guard.core.errors import GuardError
-from guard.launch.command_lines import CommandLine, exec_line, line_for
+from guard.launch.command_lines import exec_line
 from guard.launch.from_record import missing_secrets, recorded_python
 from guard.launch.resume import check_resumable
 from guard.launch.resume_args import resume_arguments, with_likely_arguments
 from guard.launch.resume_point import NoResumePointError, resume_points
 from guard.remotes.relocate import ran_elsewhere
+from guard.runs.command_line import CommandLine, line_for
 from guard.runs.options import OPTIONS
 from guard.runs.pick import Pick
 from guard.runs.records import Manifest

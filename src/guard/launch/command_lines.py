@@ -1,46 +1,20 @@
-"""The `guard …` command lines that messages suggest, complete enough to be run as they stand."""
+"""Suggested commands that start a job again, with the options that it needs."""
 
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from guard.core.errors import GuardError
-from guard.core.paths import shown
 from guard.provenance.redaction import redact_command, redact_text
+from guard.runs.command_line import CommandLine, line_for
 from guard.runs.options import OPTIONS
 from guard.runs.pick import Pick
 from guard.runs.run import RunFolder
-from guard.runs.settings import Settings
 from guard.supervisor.job import Job
 
 # Without these a resume may be refused, and a command that was refused has recorded none of them.
 _NEEDED_TO_RESUME = ("resume-args", "self-resuming", "output-args", "python")
-
-
-class CommandLine(NamedTuple):
-    """The words after `guard`, in two parts, because further options must go between them."""
-
-    head: Sequence[str]
-    tail: Sequence[str] = ()  # the script's command or arguments
-
-    def adding(self, *options: str) -> "CommandLine":
-        return CommandLine([*self.head, *options], self.tail)
-
-    def __str__(self) -> str:
-        return shlex.join(["guard", *self.head, *self.tail])
-
-
-def line_for(verb: str, run: RunFolder, pick: Pick | None = None) -> CommandLine:
-    """`guard VERB RUN@PICK`, with --runs-dir if the run would not be found from here."""
-    reference = run.id if pick is None else f"{run.id}@{pick}"
-    line = CommandLine([*verb.split(), reference])
-    with suppress(GuardError, OSError):
-        if run.runs_dir == Settings({}, Path.cwd()).runs_dir:
-            return line
-    return line.adding("--runs-dir", shown(run.runs_dir))
 
 
 def retry_line(verb: str, run: RunFolder, job: Job, pick: Pick | None = None) -> CommandLine:

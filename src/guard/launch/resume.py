@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from guard.core.errors import GuardError
 from guard.core.paths import shown
 from guard.launch.backup import restore_backup
-from guard.launch.command_lines import CommandLine, exec_line, from_folder, line_for, retry_line
+from guard.launch.command_lines import exec_line, from_folder, retry_line
 from guard.launch.drift import drift
 from guard.launch.from_record import Secrets, recorded_job, saved_configs
 from guard.launch.lock import locked_run
@@ -29,6 +29,7 @@ from guard.launch.resume_point import (
 from guard.launch.resumed_copy import held_for_attempt
 from guard.launch.selection import candidates
 from guard.runs.checkpoints import files_of, recorded_checkpoints
+from guard.runs.command_line import CommandLine, line_for
 from guard.runs.lookup import all_runs
 from guard.runs.pick import Pick
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest

@@ -11,7 +11,8 @@ from guard.command.edit import with_options
 from guard.command.frameworks import recipe_for
 from guard.command.parse import script_text
 from guard.core.errors import GuardError
-from guard.launch.command_lines import CommandLine, retry_line
+from guard.launch.command_lines import retry_line
+from guard.runs.command_line import CommandLine
 from guard.runs.markers import is_self_resuming
 from guard.runs.run import RunFolder
 from guard.supervisor.job import Job, mentions

@@ -12,7 +12,7 @@ from guard.core.errors import GuardError
 from guard.core.paths import shown
 from guard.core.progress import OnProgress
 from guard.launch import restore
-from guard.launch.command_lines import exec_line, from_folder, line_for, retry_line
+from guard.launch.command_lines import exec_line, from_folder, retry_line
 from guard.launch.resume_args import (
     asks_guard,
     looks_in_output,
@@ -23,6 +23,7 @@ from guard.launch.set_aside import set_aside_newer
 from guard.launch.starting_copy import copy_into, starting_copy
 from guard.remotes.relocate import former_path, read_origin
 from guard.runs.checkpoints import differing_files, named_path, recorded_checkpoints
+from guard.runs.command_line import line_for
 from guard.runs.good import is_guess, is_healthy, is_own
 from guard.runs.markers import is_self_resuming
 from guard.runs.pick import Pick, abandoned

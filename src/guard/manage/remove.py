@@ -14,10 +14,10 @@ from guard.core.hashing import hash_file
 from guard.core.progress import OnProgress
 from guard.daemon.queue import Queue
 from guard.launch.backup import has_pending_backup, restore_backup_command
-from guard.launch.command_lines import line_for
 from guard.launch.lock import locked_run
 from guard.launch.restore import SET_ASIDE
 from guard.runs.checkpoints import file_hashes, read_checkpoints
+from guard.runs.command_line import line_for
 from guard.runs.good import is_guess, is_own
 from guard.runs.lookup import all_runs, find_run
 from guard.runs.markers import REPLAY_LINK, REPLAYS_FOLDER

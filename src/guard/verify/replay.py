@@ -17,7 +17,6 @@ from guard.core.errors import GuardError
 from guard.core.paths import shown
 from guard.core.progress import OnProgress
 from guard.launch import restore, starting_copy
-from guard.launch.command_lines import line_for
 from guard.launch.drift import drift
 from guard.launch.from_record import Secrets, recorded_job, saved_configs
 from guard.launch.overwrite_check import BusyError, OutputPlan, describe_backup, plan_output
@@ -25,6 +24,7 @@ from guard.launch.resume_args import looks_in_output, with_resume_args
 from guard.launch.run_job import Steps, run_job
 from guard.launch.starting_copy import StartingPoint
 from guard.runs.checkpoints import recorded_checkpoints
+from guard.runs.command_line import line_for
 from guard.runs.markers import inherit_self_resuming
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest, Parent
 from guard.runs.run import RunFolder

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from guard.core import clock
 from guard.core.paths import shown
 from guard.core.units import format_duration, format_size
-from guard.launch.command_lines import line_for
 from guard.metrics.names import is_held_out, is_loss, is_result
 from guard.runs.checkpoints import named_path
+from guard.runs.command_line import line_for
 from guard.runs.good import is_guess, is_healthy, is_own
 from guard.runs.records import LIVE_STATES, Checkpoint, Gpu, Metrics, Peaks, Status, highest
 from guard.runs.run import RunFolder

@@ -1,0 +1,36 @@
+"""A `guard …` command about a run, for a message to suggest. It can be run as it stands."""
+
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from guard.core.errors import GuardError
+from guard.core.paths import shown
+from guard.runs.pick import Pick
+from guard.runs.run import RunFolder
+from guard.runs.settings import Settings
+
+
+class CommandLine(NamedTuple):
+    """The words after `guard`, in two parts, because further options must go between them."""
+
+    head: Sequence[str]
+    tail: Sequence[str] = ()  # the script's command or arguments
+
+    def adding(self, *options: str) -> "CommandLine":
+        return CommandLine([*self.head, *options], self.tail)
+
+    def __str__(self) -> str:
+        return shlex.join(["guard", *self.head, *self.tail])
+
+
+def line_for(verb: str, run: RunFolder, pick: Pick | None = None) -> CommandLine:
+    """`guard VERB RUN@PICK`, with --runs-dir if the run would not be found from here."""
+    reference = run.id if pick is None else f"{run.id}@{pick}"
+    line = CommandLine([*verb.split(), reference])
+    with suppress(GuardError, OSError):
+        if run.runs_dir == Settings({}, Path.cwd()).runs_dir:
+            return line
+    return line.adding("--runs-dir", shown(run.runs_dir))
