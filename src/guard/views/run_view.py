@@ -11,9 +11,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from guard.core import clock, jsonio
-from guard.runs.checkpoints import named_path
+from guard.launch.selection import is_stored
+from guard.runs.checkpoints import differing_files, is_untouched, named_path, recorded_checkpoints
+from guard.runs.good import is_at_hand, is_whole
 from guard.runs.moves import moved_checkpoint
 from guard.runs.nodes import node_folder
+from guard.runs.pick import rank
 from guard.runs.records import (
     LIVE_STATES,
     Checkpoint,
@@ -71,14 +74,27 @@ def watch(run: RunFolder) -> Iterator[RunView]:
     yield view
 
 
-def with_current_presence(view: RunView, checkpoints: list[Checkpoint]) -> list[Checkpoint]:
-    """`checkpoints`, with `present` checked on disk if the run has ended and stopped tracking."""
-    if view.live:
-        return checkpoints
-    return [
-        replace(c, present=c.present and os.path.exists(view.run.resolve(named_path(c))))
-        for c in checkpoints
+def current_checkpoints(view: RunView) -> list[Checkpoint]:
+    """All of the run's checkpoints, with `present` and `stored` as they are now.
+
+    Another writer may have replaced a file since the run ended. So the one that would be picked
+    is hashed, if its date or size is new and the store has no copy.
+    """
+    run = view.run
+    found = [
+        replace(
+            c,
+            present=c.present and (view.live or os.path.exists(run.resolve(named_path(c)))),
+            stored=is_whole(c) and is_stored(run, c),
+        )
+        for c in recorded_checkpoints(run, view.manifest)
     ]
+    for c in () if view.live else rank(found, view.manifest.attempts, "last", is_at_hand):
+        if c.present and not is_untouched(run, c):
+            c.present = not c.stored and not differing_files(run, c)
+        if is_at_hand(c):
+            break
+    return found
 
 
 def _current_status(run: RunFolder, manifest: Manifest) -> Status:

@@ -13,14 +13,13 @@ from guard.core.units import format_size
 from guard.launch.advice import how_to_carry_on
 from guard.launch.backup import has_pending_backup
 from guard.launch.lock import lock_holder
-from guard.runs.checkpoints import read_checkpoints
 from guard.runs.good import is_whole
 from guard.runs.pick import last_good
 from guard.runs.records import Checkpoint, Event, Manifest
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
 from guard.views import wording
-from guard.views.run_view import RunView, nodes_json, view_nodes, with_current_presence
+from guard.views.run_view import RunView, current_checkpoints, nodes_json, view_nodes
 from guard.views.text import (
     Cell,
     bullet,
@@ -102,10 +101,7 @@ def _code(manifest: Manifest) -> list[str]:
 
 
 def _checkpoints(view: RunView) -> list[str]:
-    # A live run's manifest lists only its newest checkpoints, so read the ledger.
-    found = (view.live and read_checkpoints(view.run)) or with_current_presence(
-        view, view.manifest.checkpoints
-    )
+    found = current_checkpoints(view)
     if not found:
         return indented([wording.no_checkpoint(view)])
     listed = found[-_MAX_ROWS:]

@@ -5,11 +5,10 @@ from typing import Any
 
 from guard.core import clock, jsonio
 from guard.core.units import format_duration
-from guard.runs.good import is_healthy
 from guard.runs.pick import last_good
 from guard.runs.records import Gpu
 from guard.views import wording
-from guard.views.run_view import RunView, nodes_json, view_nodes, with_current_presence
+from guard.views.run_view import RunView, current_checkpoints, nodes_json, view_nodes
 from guard.views.text import GAP, field, phrases, styled
 from guard.views.wording import amount, gpu_label, size
 
@@ -78,17 +77,11 @@ def _gpu_readings(gpu: Gpu) -> list[str]:
 
 def _checkpoints(view: RunView) -> list[str]:
     """The newest checkpoint, and the last good one if that is another."""
-    recorded = with_current_presence(view, view.manifest.checkpoints)
-    newest = view.status.checkpoint if view.live else None
-    newest = newest or max(recorded, key=lambda checkpoint: checkpoint.number, default=None)
-    if newest is None:
+    recorded = current_checkpoints(view)
+    if not recorded:
         return field("Checkpoint", wording.no_checkpoint(view))
-    lines = field("Checkpoint", wording.checkpoint_phrases(view.run, newest))
-    good = last_good(
-        [*(c for c in recorded if c.number != newest.number), newest], view.manifest.attempts
-    )
-    if good and good is not newest:
-        lines += field("Last good", wording.checkpoint_phrases(view.run, good))
-    elif not is_healthy(newest):
-        lines += field("Last good", "none")
+    lines = field("Checkpoint", wording.checkpoint_phrases(view.run, recorded[-1]))
+    good = last_good(recorded, view.manifest.attempts)
+    if good is not recorded[-1]:
+        lines += field("Last good", wording.checkpoint_phrases(view.run, good) if good else "none")
     return lines
