@@ -1,4 +1,5 @@
 import signal
+import subprocess
 
 import pytest
 
@@ -11,6 +12,7 @@ from support.trainers import (
     finish,
     frozen,
     good_steps,
+    helper,
     job,
     outcome,
     script,
@@ -205,3 +207,94 @@ def test_a_typo_in_the_settings_does_not_keep_a_run_from_being_stopped(project):
     project.write("guard.toml", 'max-rma = "8G"')
     assert "max-rma" in project.guard("stop").stderr
     assert guard.wait() == 143
+
+
+# Prints more than a pipe holds before it saves.
+TALKER = SAVER.replace('print("saving")', 'print("x" * 99_999, "saving", sep="\\n", flush=True)')
+LOGGER = """
+signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
+note("reading")
+note("log", sys.stdin.read())
+"""
+WRAPPER = """
+if sys.argv[1:]:
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+for line in subprocess.Popen([sys.executable, "train.py"], stdout=subprocess.PIPE).stdout:
+    pass
+note("next")
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "log"),
+    [
+        ('python train.py | while read -r line; do echo "$line"; done > log', "log"),
+        ("python train.py | grep saving | python logger.py", "log"),
+        ("python train.py > >(sort > log)", "log"),
+        ("text=$(python train.py)", "guard-runs/latest/output.log"),
+        ("while read -r line; do :; done < <(python train.py)", "guard-runs/latest/output.log"),
+        ("python wrapper.py", "guard-runs/latest/output.log"),
+        pytest.param("python wrapper.py exits", None, marks=pytest.mark.slow),
+        pytest.param("yes | python train.py", None, marks=pytest.mark.slow),
+    ],
+)
+def test_whatever_reads_a_trainers_output_lets_it_save(project, line, log):
+    for name, body in {"train.py": TALKER, "logger.py": LOGGER, "wrapper.py": WRAPPER}.items():
+        script(project, body, name)
+    project.write("train.sh", f"{line}\ntouch next\n")
+    guard = project.start("exec", "--grace", "20", "bash", "train.sh", stdout=subprocess.DEVNULL)
+    project.wait_file("ready")
+    if "logger" in line:
+        project.wait_file("reading")
+    guard.terminate()
+    guard.wait()
+    assert good_steps(project) == [7]
+    assert not log or "saving\n" in (project.path / log).read_text()
+    assert not (project.path / "next").exists()
+    assert project.processes() == []
+
+
+@pytest.mark.slow
+def test_a_process_beside_the_trainer_lives_until_it_has_saved(project):
+    script(project, "note('server', os.getpid()); until('end')", "server.py")
+    alive = """assert Path("/proc", Path("server").read_text(), "cmdline").read_text()"""
+    script(project, "until('server')" + SAVER.replace("    save(", f"    {alive}\n    save("))
+    guard = project.start("exec", "bash", "-c", "python server.py & python train.py; :")
+    project.wait_file("ready")
+    guard.terminate()
+    guard.wait()
+    assert good_steps(project) == [7]
+    assert project.processes() == []
+
+
+TWO_FILES = f"""{SLOW_SAVE}
+def save_both():
+    slow_save("model.pt", 3, 0.5)
+    note("between")
+    time.sleep(1.5)
+    slow_save("optimizer.pt", 3, 0.5)
+    note("saved")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", ["guard dies", "the tracker is stuck"])
+def test_a_stop_between_two_files_waits_even_beside_a_side_process(project, cause):
+    script(project, "signal.signal(15, lambda *_: os._exit(0)); note('up'); until('end')", "s.py")
+    body = "subprocess.Popen([sys.executable, 's.py']); until('up'); note('ready'); until('go')"
+    guard = start(project, f"{TWO_FILES}\n{body}\nsave_both()\n{IDLE}")
+    tracker = helper(project, "checkpoints")
+    tracker.suspend()
+    project.write("go")
+    project.wait_file("between")
+    guard.send_signal(signal.SIGKILL if cause == "guard dies" else signal.SIGTERM)
+    wait_for(lambda: not job(project))
+    assert (project.path / "saved").exists()
+
+
+@pytest.mark.slow
+def test_the_grace_does_not_run_out_between_two_files(project):
+    handler = "signal.signal(signal.SIGTERM, lambda *_: (save_both(), os._exit(0)))"
+    guard = start(project, f"{TWO_FILES}\n{handler}\n{IDLE}", "--grace", "1s")
+    guard.terminate()
+    assert guard.wait() == 0

@@ -37,11 +37,11 @@ _OPAQUE_WRAPPERS = {"flock", "hydra_pmi_proxy"}
 # These replace themselves with their command, so they are never found in a process tree.
 _EXEC_WRAPPERS = {"env", "nice", "ionice", "nohup", "taskset", "numactl", "stdbuf", "exec"}
 
-# Readers of a trainer's output, as in `python train.py | tee log`, and `sleep`. A stop does not
-# signal them: a trainer that lost its reader would die before it saved.
-PIPE_TOOLS = {
-    *("tee", "cat", "grep", "sed", "awk", "gawk", "mawk", "ts", "tr", "cut", "tail", "head"),
-    *("gzip", "zstd", "logger", "sleep"),
+# These run beside a trainer and are never one. A stop leaves them running until the trainers have
+# exited, and does not take their exit status for the run's.
+SIDE_PROGRAMS = {
+    *("tensorboard", "tensorboard.main", "mlflow", "wandb-core", "redis-server"),
+    *("nvidia-smi", "watch", "tail", "sleep"),
 }
 
 _PARENTS = (

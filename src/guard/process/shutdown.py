@@ -3,41 +3,44 @@
 SIGTERM to a whole group kills the data loader's workers first, and the trainer's emergency save is
 lost with them. So a stop goes in steps:
 
-1. Let a save that is under way finish.
+1. Freeze the shells, so that no next command starts.
 2. Wait until the run's other nodes are ready.
-3. Signal only the trainers, and wait out the grace.
+3. Signal only the trainers, those with a handler first, and wait out the grace.
 4. Send SIGTERM to what is left.
 5. Kill what outlives that.
+
+Each signal waits for a save that is under way, and all that the save may need runs meanwhile.
 """
 
+import math
 import os
 import select
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from guard.checkpoints.names import is_part_of_a_save, matches
 from guard.core import procfs
-from guard.process.tree import Roles, Tree, assign_roles, open_pidfd, program_name, send
-from guard.watch.open_files import being_written
+from guard.process.pipes import SpareReader, fed_by_pipes
+from guard.process.roles import Roles, assign_roles, handles, program_name, subtree
+from guard.process.running_clock import RunningClock
+from guard.process.save_wait import IDLE_S, LONGEST_SAVE_S, SLOW_SAVE_S
+from guard.process.save_watcher import SaveFinder, SaveWatcher
+from guard.process.tree import Tree, open_pidfd, send
 
 if TYPE_CHECKING:
     from guard.runs.nodes import Phase
 
-LONGEST_SAVE_S = 600.0  # the longest wait for a save, before the signal and again after the grace
-_SAVE_TIMEOUT_S = 5.0  # a save that has not grown for this long is not waited for
-# After this time and the grace, a file that grows more slowly is taken for a log (`preds.h5`).
-_SLOW_SAVE_S, _SLOWEST_SAVE_BYTES_PER_S = 10.0, 1 << 20
-_MAX_NAMED = 5
-_FIRST_SCAN_S = 1.0  # to learn whether a save is under way, on a disk that may hang
+_GAP_S = 3.0  # before a signal, the wait for a save's next file; before a kill it is IDLE_S
+_OWN_EXIT_S = 1.0  # for leftovers to exit by themselves, as readers and resource trackers will
 _LAUNCHER_PAUSE_S = 1.0  # by then, a rank with no handler has died
 _LEFTOVER_GRACE_S = 5.0
 _UNKILLABLE_S = 30.0
 _POLL_S = 0.05
+_MAX_NAMED = 5
 
 
 class OtherNodes(NamedTuple):
@@ -52,13 +55,14 @@ class OtherNodes(NamedTuple):
 class Shutdown:
     """One stop, as a state machine. `advance` moves it on, and never blocks.
 
-    A thread watches the files being saved and the trainers' exits, and calls `wake` whenever
-    `advance` is due. `report` gets each event's name and message.
+    A thread watches the trainers' exits, and calls `wake` whenever `advance` is due.
+    `report` gets each event's name and message.
     """
 
     def __init__(
         self,
         tree: Tree,
+        run_path: Path,
         *,
         grace_s: float,
         patterns: Sequence[str],
@@ -67,41 +71,53 @@ class Shutdown:
         report: Callable[[str, str], None],
     ) -> None:
         self._tree, self._grace_s, self._report = tree, grace_s, report
-        self._step: Callable[[float], None] = self._let_save_finish
-        self._step_began_s = self._grew_at_s = time.monotonic()
-        self._deadline_s = float("inf")
-        self._signal: signal.Signals | None = None
-        self._members: dict[int, procfs.Stat] = {}
+        self._clock = RunningClock(max_lag_s=LONGEST_SAVE_S)
+        self._step: Callable[[], None] = self._end_leftovers
+        self._step_began_s = self._clock.now_s
+        self._grace_ends_s = math.inf
+        self._deadline_s = math.inf  # by the wall clock
+        self._signal = signal.SIGTERM
+        self._members: dict[int, procfs.Stat] = {}  # when the stop began
         self._roles = Roles([], [], [], [])
+        self._signalled: set[int] = set()
+        self._swept: set[int] = set()
+        self._readers: set[int] = set()  # at the last sweep
+        self._frozen: set[int] = set()  # until they are killed
+        self._paused_launchers: list[int] = []
         self._pidfds: list[int] = []
-        self._sizes: dict[str, int] | None = None  # of checkpoints open for writing, once scanned
-        self._awaited: dict[str, int] | None = None  # those that were open when the stop began
-        self._grown_bytes = 0
-        self._ignore = ignore
-        self._logs: set[str] = set()  # named like checkpoints, but open for too long to be saves
-        self._launchers_paused = False
-        self.folder_saving = False  # set by the caller: between two files, none is open
+        self._spare_reader = SpareReader([], [])
+        self._saves = SaveWatcher(tree, self._clock, SaveFinder(run_path, patterns, ignore))
+        self._saves.start_wait(_GAP_S, max(grace_s, SLOW_SAVE_S))
+        self._has_reported_wait = False
+        self.folder_saving = False  # set by the caller: the tracker sees a save that lacks a part
         self.others = OtherNodes()
         self.phase: Phase = "trained"  # for the other nodes of the run
         self.trainer_codes: dict[int, int] = {}
         self.leftover_names = ""  # names what a script left running when it exited
         self.done = False
-        threading.Thread(
-            target=self._watch_saves_and_exits, args=(patterns, wake), daemon=True
-        ).start()
+        threading.Thread(target=self._watch_exits, args=(wake,), daemon=True).start()
 
-    def begin(self, child: int | None, number: signal.Signals, *, signalled: bool = False) -> None:
-        """Pause the tree and pick the trainers that will get signal `number`.
+    def begin(
+        self, child: int | None, number: signal.Signals, *, paused_s: float, signalled: bool = False
+    ) -> None:
+        """Pause the tree, which has been paused for `paused_s`, and pick the trainers.
 
-        If they have been `signalled` already, they are only waited for. Without this call, a stop
-        only ends the processes that an exited child left behind.
+        They will get signal `number`, unless they have been `signalled` already. Without this
+        call, a stop only ends the processes that an exited child left behind.
         """
-        self._tree.pause()
-        self._signal, self._members = None if signalled else number, self._tree.members()
-        self._roles = assign_roles(self._members, child, number)
+        self._saves.pause_tree()
+        self._signal, members = number, self._tree.members()
+        self._members, self._roles = members, assign_roles(members, child, number)
         self._pidfds = [fd for pid in self.trainers if (fd := open_pidfd(pid)) is not None]
-        self._launchers_paused, self.phase = True, "stopping"
-        self._send(signal.SIGKILL, self._roles.shells)
+        # A trainer may close the pipe from a helper of its own, and expect the helper to die of it.
+        helpers = {pid for trainer in self.trainers for pid in subtree(trainer, members)[1:]}
+        writers = [pid for pid in members if pid not in helpers or handles(pid, number)]
+        self._spare_reader = SpareReader(writers, members)
+        self._freeze(self._roles.shells)
+        self._signalled = set(self._next_to_signal() if signalled else ())
+        self._saves.start_wait(_GAP_S, max(self._grace_s, SLOW_SAVE_S), paused_s=paused_s)
+        self.phase = "stopping"
+        self._enter(self._let_save_finish)
 
     @property
     def trainers(self) -> list[int]:
@@ -113,8 +129,8 @@ class Shutdown:
 
     @property
     def writing(self) -> bool:
-        """Whether a checkpoint is open for writing, and has grown lately."""
-        return bool(self._sizes or self.folder_saving) and self._growing(time.monotonic())
+        """Whether a save is under way."""
+        return self._saves.wait.is_under_way(self._clock.now_s)
 
     def kill_within(self, seconds: float) -> None:
         """Kill the tree in `seconds` at the latest, even in the middle of a save."""
@@ -128,150 +144,196 @@ class Shutdown:
             self._enter(self._kill)
 
     def advance(self) -> None:
-        now_s = time.monotonic()
+        self._note_exits()
         if self._tree.empty():
             self.done = True
-        elif now_s >= self._deadline_s and not self.killing:
+            return
+        members = {} if self.killing else self._tree.members()
+        self._clock.tick(members, is_writing=bool(self._saves.wait.writers))
+        self._saves.observe()
+        if time.monotonic() >= self._deadline_s and not self.killing:
             self.kill("there was no more time")
         else:
-            self._step(now_s)
+            self._send(signal.SIGSTOP, self._frozen)  # Slurm and systemd continue what they signal
+            self._step()
 
-    def _enter(self, step: Callable[[float], None]) -> None:
-        self._step, self._step_began_s = step, time.monotonic()
+    def _enter(self, step: Callable[[], None]) -> None:
+        self._step, self._step_began_s = step, self._clock.now_s
 
-    def _let_save_finish(self, now_s: float) -> None:
-        sizes, waited_s = self._sizes, now_s - self._step_began_s
-        # Leftovers get as long to exit by themselves, as multiprocessing's resource tracker will.
-        if (sizes is None or not self.trainers) and waited_s < _FIRST_SCAN_S:
-            return
-        first_scan = self._awaited is None
-        sizes = sizes or {}
-        # Only the save under way counts: one that shrinks has been started again.
-        before = sizes if self._awaited is None else self._awaited
-        self._awaited = {p: sizes[p] for p, size in before.items() if sizes.get(p, -1) >= size}
-        self._grown_bytes += sum(size - before[p] for p, size in self._awaited.items())
-        allowed_s = max(self._grace_s, _SLOW_SAVE_S) + self._grown_bytes / _SLOWEST_SAVE_BYTES_PER_S
-        time_left = waited_s < min(allowed_s, LONGEST_SAVE_S, self._deadline_s - now_s)
-        if (self._awaited or self.folder_saving) and self._growing(now_s) and time_left:
-            if first_scan:
-                self._report("waiting", "waiting for the checkpoint that is being written")
-                self.phase = "saving" if self.trainers else self.phase
-                self._tree.unpause(except_for=self._roles.custom_launchers)
-            return
-        self._logs = set(self._awaited)
-        if self.trainers:
+    @property
+    def _in_step_s(self) -> float:
+        return self._clock.now_s - self._step_began_s
+
+    @property
+    def _has_time_to_wait(self) -> bool:
+        """Waiting takes at most half of the time to the deadline: the rest is the trainers'."""
+        return self._in_step_s < min(LONGEST_SAVE_S, self._deadline_s - time.monotonic())
+
+    def _let_save_finish(self) -> None:
+        """Before the first signal. A wrapper runs too, unless a trainer is the one that saves."""
+        if any(pid in self.trainers for pid in self._saves.wait.writers.values()):
+            self._freeze(self._roles.wrappers)
+        if not self._has_time_to_wait or self._save_has_ended():
             self._enter(self._await_others)
-            self._await_others(now_s)
-        else:
-            self._grace_s = min(self._grace_s, _LEFTOVER_GRACE_S)
-            self._terminate_leftovers(left_by_script=True)
+            self._await_others()
+        elif not self._saves.is_tree_paused:
+            self.phase = "saving"
 
-    def _await_others(self, now_s: float) -> None:
+    def _await_others(self) -> None:
         """Signal only once all nodes are paused, so that no rank sees a dead peer before that.
 
         A save that another node has under way may need this node's ranks, so they run during it.
         """
-        others, waited_s = self.others, now_s - self._step_began_s
-        time_left = waited_s < min(LONGEST_SAVE_S, self._deadline_s - now_s)
-        if not (time_left and (others.unready or others.saving)):
+        if not (self._has_time_to_wait and (self.others.unready or self.others.saving)):
+            self._grace_ends_s = self._clock.now_s + self._grace_s
             self._signal_trainers()
-        elif others.saving:
-            self._tree.unpause(except_for=self._roles.custom_launchers)
+        elif self.others.saving:
+            self._unpause()
             self.phase = "stopping"
         elif self.phase != "ready":
-            self._tree.pause()
+            self._saves.pause_tree()
             self.phase = "ready"
 
     def _signal_trainers(self) -> None:
         self.phase = "signalled"
-        self._send(signal.SIGSTOP, self._roles.launchers)
-        if self._signal is not None:
-            self._send(self._signal, self.trainers)
-            pids = ", ".join(map(str, self.trainers))
-            self._report("signal", f"sent {self._signal.name} to {pids}")
-        self._tree.unpause(except_for=self._roles.launchers)
+        self._freeze(self._roles.wrappers)
+        self._pause_launchers(True)
+        if not self._living(self._signalled) and (pids := self._next_to_signal()):
+            self._send(self._signal, pids)
+            self._signalled.update(pids)
+            self._report("signal", f"sent {self._signal.name} to {', '.join(map(str, pids))}")
+        self._start_grace()
         self._enter(self._await_trainers)
 
-    def _await_trainers(self, now_s: float) -> None:
-        stats = {pid: procfs.stat(pid) for pid in self.trainers}
-        for pid, stat in stats.items():
-            if stat and not procfs.alive(stat):
-                self.trainer_codes[pid] = os.waitstatus_to_exitcode(stat.wait_status)
-        if not any(procfs.running(pid, self._members[pid].start_ticks) for pid in stats):
-            self.phase = "trained"
-            if self.others.training and not self._overdue(now_s, self._grace_s):
-                # A launcher here may serve the store that other nodes' ranks use.
-                self._pause_launchers_if_needed(now_s)
-                return
-            self._send(signal.SIGKILL, self._roles.launchers)
-            rest_s = self._grace_s - (now_s - self._step_began_s)
-            self._grace_s = max(rest_s, min(self._grace_s, _LEFTOVER_GRACE_S))
-            self._terminate_leftovers(left_by_script=False)
-        elif self._overdue(now_s, self._grace_s):
-            self.kill("the grace ran out")
+    def _next_to_signal(self) -> list[int]:
+        """The trainers with a handler, or else the rest, which those may have needed to save."""
+        living = self._living(self.trainers)
+        return [pid for pid in living if handles(pid, self._signal)] or living
+
+    def _await_trainers(self) -> None:
+        self._pause_launchers(self._in_step_s < _LAUNCHER_PAUSE_S)
+        if self._living(self._signalled):
+            if self._is_overdue():
+                self.kill("the grace ran out")
+        elif self._living(self.trainers):
+            self._saves.start_wait(_GAP_S, max(self._grace_s, SLOW_SAVE_S), paused_s=0.0)
+            self._enter(self._signal_other_trainers)
         else:
-            self._pause_launchers_if_needed(now_s)
+            self.phase = "trained"
+            # A launcher here may serve the store that other nodes' ranks use.
+            if not self.others.training or self._is_overdue():
+                self._send(signal.SIGKILL, [*self._roles.launchers, *self._frozen])
+                self._saves.start_wait(_GAP_S, max(self._grace_s, SLOW_SAVE_S))
+                self._enter(self._end_leftovers)
 
-    def _pause_launchers_if_needed(self, now_s: float) -> None:
-        """A launcher that saw a rank fail would kill the others, so it is paused from then on.
+    def _signal_other_trainers(self) -> None:
+        self._pause_launchers(True)
+        if not self._living(self.trainers) or not self._has_time_to_wait or self._save_has_ended():
+            self._signal_trainers()
 
-        Until then it runs, because torchrun serves the store that its ranks may need to save.
-        """
-        shell_rank = any(
-            self._members[s].parent in self._roles.launchers for s in self._roles.shells
-        )
-        early = now_s - self._step_began_s < _LAUNCHER_PAUSE_S
-        failed = any(self.trainer_codes.values())
-        paused = early or shell_rank or failed or bool(self._roles.custom_launchers)
-        if paused != self._launchers_paused:
-            self._send(signal.SIGSTOP if paused else signal.SIGCONT, self._roles.launchers)
-            self._launchers_paused = paused
+    def _pause_launchers(self, paused: bool) -> None:
+        """Launchers mostly run, since torchrun serves the store that its ranks may need to save."""
+        launchers = [pid for pid in self._roles.launchers if pid not in self._frozen]
+        if paused != bool(self._paused_launchers):
+            self._paused_launchers = launchers if paused else []
+            if paused or not self._saves.is_tree_paused:
+                self._send(signal.SIGSTOP if paused else signal.SIGCONT, launchers)
 
-    def _terminate_leftovers(self, *, left_by_script: bool) -> None:
-        leftovers = self._tree.members()
-        named = {pid: program_name(pid) for pid in leftovers if pid not in self._roles.launchers}
-        names = ", ".join(f"{name} ({pid})" for pid, name in [*named.items()][:_MAX_NAMED])
-        send(signal.SIGTERM, leftovers.items())
-        self._tree.unpause()
-        if named:
+    def _end_leftovers(self) -> None:
+        if self._in_step_s < _OWN_EXIT_S:
+            self._unpause()
+        elif not self._has_time_to_wait or self._save_has_ended():
+            leftovers = self._tree.pids()
+            names = ", ".join(f"{program_name(pid)} ({pid})" for pid in leftovers[:_MAX_NAMED])
+            self._sweep()
             self._report("swept", f"sent SIGTERM to what was left: {names}")
-        self.leftover_names = names if left_by_script else ""
+            if not self.trainers:
+                self.leftover_names, self._grace_ends_s = names, self._clock.now_s
+            self._start_grace()
+
+    def _sweep(self) -> None:
+        """Send SIGTERM once to each process, but not while another may need it to save.
+
+        A reader is left for one more sweep after its input has ended, to finish its log.
+        """
+        members, earlier_readers = self._tree.members(), self._readers
+        self._readers = fed_by_pipes(members)
+        handlers = (pid for pid in members if handles(pid, signal.SIGTERM))
+        helpers = {pid for handler in handlers for pid in subtree(handler, members)[1:]}
+        due = members.keys() - self._swept - helpers - self._readers - earlier_readers
+        send(signal.SIGTERM, [(pid, members[pid]) for pid in due])
+        self._swept |= due
         self._enter(self._await_leftovers)
 
-    def _await_leftovers(self, now_s: float) -> None:
-        if self._overdue(now_s, self._grace_s):
+    def _await_leftovers(self) -> None:
+        if self._is_overdue():
             self.kill("it outlived SIGTERM")
+        elif self._in_step_s >= _OWN_EXIT_S:
+            self._sweep()
 
-    def _kill(self, now_s: float) -> None:
+    def _kill(self) -> None:
         self._tree.kill()
-        if now_s - self._step_began_s > _UNKILLABLE_S:
+        if self._in_step_s > _UNKILLABLE_S:
             pids = ", ".join(map(str, self._tree.pids()))
             self._report("unkillable", f"process {pids} outlives SIGKILL: is a driver stuck?")
             self.done = True
 
-    def _overdue(self, now_s: float, allowed_s: float) -> bool:
-        """Whether this step has had its time, which a growing save extends."""
-        late_s = now_s - self._step_began_s - allowed_s
-        return late_s >= (LONGEST_SAVE_S if self.writing or self.others.writing else 0)
+    def _start_grace(self) -> None:
+        """Let the tree answer a signal, in what is left of the grace or in a few seconds."""
+        least_s = min(self._grace_s, _LEFTOVER_GRACE_S)
+        self._grace_ends_s = max(self._grace_ends_s, self._clock.now_s + least_s)
+        self._saves.start_wait(IDLE_S, LONGEST_SAVE_S)
+        self._unpause()
 
-    def _growing(self, now_s: float) -> bool:
-        return now_s - self._grew_at_s < _SAVE_TIMEOUT_S
+    def _is_overdue(self) -> bool:
+        """Whether the grace is over, and so is any save that was then under way, on any node."""
+        late_s = self._clock.now_s - self._grace_ends_s
+        if late_s < 0:
+            return False
+        if self._saves.wait.began_s < self._grace_ends_s:
+            self._saves.start_wait(IDLE_S, LONGEST_SAVE_S, paused_s=0.0)
+        if self.others.writing and late_s < LONGEST_SAVE_S:
+            self._unpause()
+            return False
+        return self._save_has_ended()
 
-    def _send(self, number: int, pids: list[int]) -> None:
+    def _save_has_ended(self) -> bool:
+        """Whether no save is under way, with the tree paused. While one is, the tree runs."""
+        is_under_way = self._saves.is_under_way(is_unfinished=self.folder_saving)
+        if is_under_way:
+            is_sure = self._saves.wait.has_seen_writing or self.folder_saving
+            if is_sure and not self._has_reported_wait:
+                self._has_reported_wait = True
+                self._report("waiting", "waiting for the checkpoint that is being written")
+            self._unpause()
+        return is_under_way is False
+
+    def _note_exits(self) -> None:
+        """Freeze a wrapper before it goes on, and a launcher before it acts on a failed rank."""
+        for pid in self.trainers:
+            stat = procfs.stat(pid)
+            if stat and not procfs.alive(stat):
+                self.trainer_codes[pid] = os.waitstatus_to_exitcode(stat.wait_status)
+        if self._living(self.trainers) != self.trainers:
+            self._freeze(self._roles.wrappers)
+        if any(self.trainer_codes.values()):
+            self._freeze(self._roles.launchers)
+
+    def _living(self, pids: Iterable[int]) -> list[int]:
+        return [pid for pid in pids if procfs.running(pid, self._members[pid].start_ticks)]
+
+    def _freeze(self, pids: list[int]) -> None:
+        self._send(signal.SIGSTOP, set(pids) - self._frozen)
+        self._frozen = self._spare_reader.frozen = self._frozen.union(pids)
+
+    def _unpause(self) -> None:
+        self._saves.unpause_tree(except_for=[*self._frozen, *self._paused_launchers])
+
+    def _send(self, number: int, pids: Iterable[int]) -> None:
         send(number, [(pid, self._members[pid]) for pid in pids])
 
-    def _watch_saves_and_exits(self, patterns: Sequence[str], wake: Callable[[], None]) -> None:
+    def _watch_exits(self, wake: Callable[[], None]) -> None:
         while not self.done:
-            written = being_written(
-                self._tree.pids(), lambda p: is_part_of_a_save(p, patterns)
-            ).items()
-            sizes = {
-                p: n for p, n in written if p not in self._logs and not matches(p, self._ignore)
-            }
-            if sizes and sizes != self._sizes:
-                self._grew_at_s = time.monotonic()
-            self._sizes = sizes
-            wake()
             exits = select.poll()
             for pidfd in self._pidfds:
                 exits.register(pidfd, select.POLLIN)
@@ -279,6 +341,9 @@ class Shutdown:
                 wake()  # at once, to pause the launcher before it sees the exit
                 self._pidfds.remove(pidfd)
                 os.close(pidfd)
+            wake()
+        self._spare_reader.close()
+        self._saves.close()
         for pidfd in self._pidfds:
             os.close(pidfd)
 
@@ -304,13 +369,17 @@ def stop_tree(
     due = threading.Event()
     shutdown = Shutdown(
         tree,
+        run_path,
         grace_s=grace_s,
         patterns=patterns,
         ignore=ignore,
         wake=due.set,
         report=lambda *_: None,
     )
-    shutdown.begin(child, signal.Signals[f"SIG{signal_name}"], signalled=signalled)
+    # Nobody is left to say for how long it has been paused.
+    paused_s = math.inf if any(stat.state == "T" for stat in tree.members().values()) else 0.0
+    number = signal.Signals[f"SIG{signal_name}"]
+    shutdown.begin(child, number, paused_s=paused_s, signalled=signalled)
     callback = threading.Thread(target=on_begun, daemon=True)
     callback.start()
     while not shutdown.done:

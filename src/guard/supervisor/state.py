@@ -71,10 +71,15 @@ class Pause:
             self._record.paused_s += now_s - self._counted_to_s
         self._counted_to_s = now_s
 
-    def end_for_stop(self) -> None:
-        """End the pause without a signal: from now on, the `Shutdown` decides what runs."""
+    def end_for_stop(self) -> float:
+        """End the pause without a signal: from now on, the `Shutdown` decides what runs.
+
+        Returns how long the pause lasted, or 0 if there was none.
+        """
         self.count_time()
+        paused_s = time.monotonic() - self._began_s if self.reason else 0.0
         self.reason = self._sigstop_at_s = None
+        return paused_s
 
     def set_reason(self, reason: Reason | None, state: State) -> None:
         """Record the main reason for the pause or, given None, that it is over."""
@@ -206,16 +211,18 @@ class RunState:
         """With no cause, the child has ended by itself, and only what it left running is ended."""
         shutdown = self.shutdown = Shutdown(
             self.tree,
+            self._started.folder.path,
             grace_s=self._limits.grace_s,
             patterns=self._started.manifest.search.pattern,
             ignore=self._started.manifest.search.ignore,
             wake=lambda: self._post(Recheck()),
             report=self._on_shutdown_step,
         )
-        self.pause.end_for_stop()
+        paused_s = self.pause.end_for_stop()
         if cause and self.child not in self.returncodes and procfs.running(self.child):
             self.stop_cause = cause
-            shutdown.begin(self.child, signal.Signals[f"SIG{self._limits.stop_signal}"])
+            number = signal.Signals[f"SIG{self._limits.stop_signal}"]
+            shutdown.begin(self.child, number, paused_s=paused_s)
             self._started.keeper.tell("hurry")
             self._workers.hurry()
             self._record.change_state("stopping", cause.reason)

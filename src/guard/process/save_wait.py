@@ -1,0 +1,116 @@
+"""Judging, from a series of looks at a run's files, whether a stop should wait for a save."""
+
+import math
+import os
+import re
+from typing import NamedTuple
+
+from guard.checkpoints.names import is_checkpoint_folder
+
+LONGEST_SAVE_S = 600.0  # the longest wait for a save, before the signal and again after the grace
+IDLE_S = 5.0  # an open file that has not changed for this long is not waited for
+SLOW_SAVE_S = 10.0
+_UNFINISHED_GAP_S = 30.0  # for the next file of a save that the tracker knows to lack one
+_SLOWEST_BYTES_PER_S = 1 << 20
+_GAP_SHARE = 0.75
+
+_NUMBER = re.compile(
+    r"(?P<part>(?:rank|shard|part|layer|expert|chunk)[-_]?\d+|\d+-of-|__\d+_\d+\.distcp)|\d+"
+)
+
+
+class FileState(NamedTuple):
+    size_bytes: int
+    modified_s: float  # since the epoch
+
+
+class Look(NamedTuple):
+    """The files that are named like parts of a save, at one moment."""
+
+    writers: dict[str, int]  # a pid for each file that the tree has open for writing
+    files: dict[str, FileState]  # those, and any that a search found
+    epoch_s: float
+
+
+class SaveWait:
+    """One wait for a save to end. Times are those of a `RunningClock`.
+
+    A save is under way while one of its files is open and changing, and for `gap_s` after that, as
+    another file may follow. A trainer that saves more often than that shows itself by writing the
+    same kind of file again. Its save is then taken to end at the longest of its gaps.
+
+    The wait lasts at most `patience_s` and a second for each MiB written. A file still open after
+    that is a log, such as `preds.h5`; it goes into `logs`, which the waits of one stop share.
+    """
+
+    def __init__(self, now_s: float, gap_s: float, patience_s: float, logs: set[str]) -> None:
+        self.began_s, self._gap_s, self._patience_s, self._logs = now_s, gap_s, patience_s, logs
+        self._files: dict[str, FileState] | None = None
+        self._changed_s = -math.inf
+        self._kinds: set[str] = set()  # of the files of the present save
+        self._repeats = 0
+        self._longest_gap_s = 0.0
+        self._written_bytes = 0
+        self.writers: dict[str, int] = {}
+        self.has_seen_writing = False
+
+    def look_back(self, look: Look, paused_s: float, cpu_share: float) -> None:
+        """Take the newest file for the start of a gap. Call it before the first `observe`.
+
+        The tree has lately been paused for `paused_s`, and gets `cpu_share` of what it asks for.
+        """
+        if closed := look.files.keys() - look.writers.keys():
+            newest = max(closed, key=lambda path: look.files[path].modified_s)
+            age_s = max(0.0, look.epoch_s - look.files[newest].modified_s - paused_s) * cpu_share
+            if age_s < self._gap_s:
+                self._changed_s, self._kinds = self.began_s - age_s, {_kind(newest)}
+
+    def observe(self, look: Look, now_s: float) -> None:
+        self._logs.intersection_update(look.writers)
+        writers = {path: pid for path, pid in look.writers.items() if path not in self._logs}
+        if self._files is None:
+            self._files = dict(look.files)
+            self._kinds.update(map(_kind, writers))
+        for path, state in sorted(look.files.items(), key=lambda item: item[1].modified_s):
+            before, self._files[path] = self._files.get(path), state
+            # A search has a budget, so it may come late upon a file that is old.
+            is_recent = before is not None or look.epoch_s - state.modified_s < IDLE_S
+            if state != before and is_recent and path not in self._logs:
+                self._on_change(path, before, state, now_s)
+        if writers.keys() != self.writers.keys():
+            self._changed_s, self.has_seen_writing = now_s, True
+        self.writers = writers
+
+    def is_under_way(self, now_s: float, *, is_unfinished: bool = False) -> bool:
+        """`is_unfinished` is the tracker's word that a save has begun and lacks a part."""
+        patience_s = min(self._patience_s, SLOW_SAVE_S) if self._repeats else self._patience_s
+        allowed_s = min(LONGEST_SAVE_S, patience_s + self._written_bytes / _SLOWEST_BYTES_PER_S)
+        if now_s - self.began_s >= allowed_s:
+            self._logs.update(() if self._repeats else self.writers)
+            return False
+        if self.writers:
+            return now_s - self._changed_s < IDLE_S
+        if is_unfinished and not self._repeats and not self._logs:
+            return now_s - max(self._changed_s, self.began_s) < _UNFINISHED_GAP_S
+        return now_s - self._changed_s < self._gap_s
+
+    def _on_change(self, path: str, old: FileState | None, new: FileState, now_s: float) -> None:
+        is_begun = old is None or new.size_bytes < old.size_bytes or path not in self.writers
+        if self._kinds and not self.writers:
+            self._longest_gap_s = max(self._longest_gap_s, now_s - self._changed_s)
+        if is_begun and _kind(path) in self._kinds:
+            self._gap_s = _GAP_SHARE * min(self._gap_s, self._longest_gap_s)
+            self._kinds, self._longest_gap_s = set(), 0.0
+            self._repeats += 1
+        if self._repeats < 2:
+            self._written_bytes += new.size_bytes - (0 if is_begun or not old else old.size_bytes)
+        self._kinds.add(_kind(path))
+        self._changed_s, self.has_seen_writing = now_s, True
+
+
+def _kind(path: str) -> str:
+    """What the file shares with its like in the next save: its path, less all but part numbers."""
+    folder, name = os.path.split(path)
+    in_checkpoint = any(map(is_checkpoint_folder, folder.split("/")[-2:]))
+    numbered, kept = (folder, name) if in_checkpoint else (path, "")
+    return _NUMBER.sub(lambda number: number["part"] or "", numbered) + kept

@@ -1,0 +1,93 @@
+"""When a wait for a save ends, for made-up timelines of writes."""
+
+import math
+
+import pytest
+
+from guard.process.save_wait import FileState, Look, SaveWait
+
+STOP_AT_S = 100.0
+
+
+def look_at(writes, now_s):
+    """`writes` are (path, opened, closed, bytes a second)."""
+    files, writers = {}, {}
+    for path, opened_s, closed_s, rate in sorted(writes, key=lambda write: write[1]):
+        if opened_s <= now_s:
+            changed_s = min(now_s, closed_s) if rate else opened_s
+            files[path] = FileState(int((changed_s - opened_s) * rate), changed_s)
+            writers |= {path: 1} if now_s < closed_s else {}
+    return Look(writers, files, now_s)
+
+
+def end_of_wait(writes, *, paused_s=0.0, cpu_share=1.0, is_unfinished=False, logs=None):
+    wait = SaveWait(STOP_AT_S, 3.0, 20.0, set() if logs is None else logs)
+    wait.look_back(look_at(writes, STOP_AT_S), paused_s, cpu_share)
+    for tick in range(20_000):
+        now_s = STOP_AT_S + tick / 20
+        wait.observe(look_at(writes, now_s), now_s)
+        if not wait.is_under_way(now_s, is_unfinished=is_unfinished):
+            return now_s
+    return math.inf
+
+
+def in_turn(paths, first_s, write_s=0.2, gap_s=1.0):
+    starts = (first_s + index * (write_s + gap_s) for index in range(len(paths)))
+    return [(path, at_s, at_s + write_s, 1e4) for path, at_s in zip(paths, starts, strict=True)]
+
+
+def test_an_old_save_is_not_waited_for_unless_the_tree_could_not_run_since():
+    writes = [("/o/model.pt", 89, 90, 1e4)]
+    assert end_of_wait(writes) == STOP_AT_S
+    assert end_of_wait(writes, paused_s=9) == pytest.approx(102, abs=0.1)
+    assert end_of_wait(writes, cpu_share=0.1) == pytest.approx(102, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        ["/o/model.pt", "/o/optimizer.pt", "/o/ema.pt"],
+        ["/o/last.pt.tmp", "/o/last.pt", "/o/best.pt"],
+        [f"/o/model-0000{n}-of-00004.safetensors" for n in range(1, 5)],
+        [f"/o/step5_rank{n}.pt" for n in range(4)],
+        [f"/o/rank_{n}/state.pt" for n in range(4)],
+        [f"/o/checkpoint_3/model_{n}.safetensors" for n in range(4)],
+    ],
+)
+@pytest.mark.parametrize("first_s", [99.3, 99.9], ids=["in a gap", "in a file"])
+def test_every_file_of_a_save_is_waited_for(paths, first_s):
+    writes = in_turn(paths, first_s, gap_s=2.0)
+    assert 0 < end_of_wait(writes) - writes[-1][2] < 3.2
+
+
+def test_a_longer_gap_is_waited_for_on_the_trackers_word_but_not_for_ever():
+    writes = in_turn(["/o/checkpoint-5/model.bin", "/o/checkpoint-5/optimizer.pt"], 99, gap_s=15)
+    assert end_of_wait(writes) < writes[1][1]
+    assert writes[1][2] < end_of_wait(writes, is_unfinished=True) < 121
+
+
+@pytest.mark.parametrize("names", [["c.pt"], ["c_{}.pt"], ["m.pt", "o.pt"], ["m{}.pt", "o{}.pt"]])
+@pytest.mark.parametrize("offset_s", [0.0, 0.3, 0.5, 0.7, 1.2, 1.9])
+def test_a_trainer_that_saves_all_the_time_is_stopped_soon_and_between_two_saves(names, offset_s):
+    saves = [
+        in_turn([f"/o/{name.format(n)}" for name in names], 90 + offset_s + 2 * n, gap_s=0.4)
+        for n in range(30)
+    ]
+    end_s = end_of_wait([write for save in saves for write in save])
+    assert end_s < STOP_AT_S + 6
+    assert not any(save[0][1] <= end_s < save[-1][2] for save in saves)
+
+
+def test_a_file_that_is_rewritten_without_a_break_is_given_up_on_and_is_no_log():
+    logs = set()
+    assert end_of_wait(in_turn(["/o/c.pt"] * 99, 90, write_s=2, gap_s=0), logs=logs) < 111
+    assert not logs
+
+
+def test_a_slow_file_is_a_log_but_a_fast_one_is_waited_for_up_to_ten_minutes():
+    logs, slow = set(), [("/o/preds.h5", 0, 9999, 100)]
+    assert end_of_wait(slow, logs=logs) < 121
+    assert end_of_wait(slow, logs=logs) == STOP_AT_S
+    assert 300 < end_of_wait([("/o/c.pt", 99, 300, 5e6)]) < 304
+    assert end_of_wait([("/o/c.pt", 99, 9999, 5e6)]) == 700
+    assert end_of_wait([("/o/mapped.bin", 0, 9999, 0)]) == pytest.approx(105, abs=0.1)
