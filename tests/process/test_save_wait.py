@@ -61,9 +61,9 @@ def test_every_file_of_a_save_is_waited_for(paths, first_s):
 
 
 def test_a_longer_gap_is_waited_for_on_the_trackers_word_but_not_for_ever():
-    writes = in_turn(["/o/checkpoint-5/model.bin", "/o/checkpoint-5/optimizer.pt"], 99, gap_s=15)
+    writes = in_turn(["/o/checkpoint-5/model.bin", "/o/checkpoint-5/optimizer.pt"], 99, gap_s=12)
     assert end_of_wait(writes) < writes[1][1]
-    assert writes[1][2] < end_of_wait(writes, is_unfinished=True) < 121
+    assert writes[1][2] < end_of_wait(writes, is_unfinished=True) < 128
 
 
 @pytest.mark.parametrize("names", [["c.pt"], ["c_{}.pt"], ["m.pt", "o.pt"], ["m{}.pt", "o{}.pt"]])

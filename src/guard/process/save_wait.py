@@ -10,7 +10,7 @@ from guard.checkpoints.names import is_checkpoint_folder
 LONGEST_SAVE_S = 600.0  # the longest wait for a save, before the signal and again after the grace
 IDLE_S = 5.0  # an open file that has not changed for this long is not waited for
 SLOW_SAVE_S = 10.0
-_UNFINISHED_GAP_S = 30.0  # for the next file of a save that the tracker knows to lack one
+_UNFINISHED_GAP_S = 15.0  # for the next file of a save that the tracker knows to lack one
 _SLOWEST_BYTES_PER_S = 1 << 20
 _GAP_SHARE = 0.75
 
