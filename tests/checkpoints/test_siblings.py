@@ -159,6 +159,23 @@ def test_files_of_different_steps_are_torn_until_they_agree(begin, cwd):
     assert run.finish()[-1].step == 2
 
 
+def test_networks_that_count_their_own_steps_are_doubted_only_once(begin, cwd):
+    run = begin()
+    for epoch in 1, 2, 3:
+        save(cwd, f"G_{epoch}.pth", step=epoch)
+        save(cwd, f"D_{epoch}.pth", step=5 * epoch)
+    assert [found.state for found in run.finish()] == ["torn", "intact", "intact"]
+
+
+def test_a_completed_runs_last_save_was_not_cut_off(begin, cwd):
+    run = begin().track()
+    save(cwd, "model.pt", "optimizer.pt")
+    wait_last(run, 1)
+    save(cwd, "model.pt")
+    run.tracker.finish(completed=True)
+    wait_last(run, 2, "unchecked", 1)
+
+
 def test_a_tracker_that_begins_in_the_middle_of_a_save_gets_into_step(begin, cwd):
     run = begin()
     started_ns = time.time_ns()

@@ -7,6 +7,7 @@ belongs to, whose ledger line is then replaced. A file that is written again sta
 import os
 from collections import deque
 from functools import reduce
+from itertools import pairwise
 from typing import NamedTuple, get_args
 
 from msgspec import Struct
@@ -134,7 +135,9 @@ class Siblings:
             return others if is_soon or save.line.state == "torn" else []
         if part_names.shape(same.name) != part_names.shape(part.name):
             return []
-        if same.key == part.key and (same.line.state == "torn" or _mixed(save.parts)):
+        newest = max(others, key=lambda other: other.on_disk.saved_ns)
+        catches_up = _mixed(save.parts) and not _difference(part, newest)
+        if same.key == part.key and (same.line.state == "torn" or catches_up):
             return others  # it was read too soon
         # A tracker that starts in the middle of a save pairs its first file with the save before.
         return [
@@ -187,9 +190,18 @@ class Siblings:
         line.problem = worst.line.problem and f"{worst.name}: {worst.line.problem}"
         if worst.line.state == "torn":
             line.state = "torn"
-        elif problem := _mixed(parts) or self._missing_pieces(parts):
+        elif problem := self._mixture(parts) or self._missing_pieces(parts):
             line.state, line.problem = "torn", problem
         return line
+
+    def _mixture(self, parts: list[Part]) -> str | None:
+        """As `_mixed`, unless the save before was too: networks may count their own steps."""
+        names = {part.parsed.part for part in parts}
+        earlier = (
+            s.parts for s in reversed(self._recent) if {p.parsed.part for p in s.parts} == names
+        )
+        is_usual = _mixed(next(earlier, [])) and not any(part.parsed.is_piece for part in parts)
+        return None if is_usual else _mixed(parts)
 
     def _missing_pieces(self, parts: list[Part]) -> str | None:
         """A message if a rank's file or a numbered shard is yet to come."""
@@ -210,21 +222,10 @@ def _fits(part: Part, others: list[Part]) -> bool:
 
 
 def _are_together(one: Part, other: Part) -> bool:
-    if not part_names.are_siblings(one.parsed, other.parsed) or one.line.owner != other.line.owner:
-        return False
-    if {one.line.state, other.line.state} == {"intact", "unchecked"}:
-        return False  # or a stray file would make a good checkpoint unchecked
-    if one.parsed.is_state or other.parsed.is_state or _must_agree(one.parsed, other.parsed):
-        return True
-    # Two networks may each count their own steps, but then nothing shows that they are one save.
-    return not _difference(one, other)
-
-
-def _must_agree(one: PartName, other: PartName) -> bool:
-    """Whether they would state the same step in one save. A scheduler may count otherwise."""
-    is_counting = all(name.is_optimizer or not name.is_state for name in (one, other))
-    is_pair = one.is_optimizer != other.is_optimizer
-    return is_counting and (is_pair or (one.is_piece and other.is_piece))
+    # A stray file in an unknown format must not make a good checkpoint unchecked.
+    is_stray = {one.line.state, other.line.state} == {"intact", "unchecked"}
+    is_same_owner = one.line.owner == other.line.owner
+    return is_same_owner and not is_stray and part_names.are_siblings(one.parsed, other.parsed)
 
 
 def _difference(one: Part, other: Part) -> str | None:
@@ -237,10 +238,12 @@ def _difference(one: Part, other: Part) -> str | None:
 
 def _mixed(parts: list[Part]) -> str | None:
     """A message if files that were overwritten in place come from different saves."""
-    first = min(parts, key=lambda part: (part.stated == Position(), part.parsed.is_state))
-    for part in parts:
-        if _must_agree(first.parsed, part.parsed) and (difference := _difference(first, part)):
-            return f"its {first.name} and {part.name} are of different {difference}"
+    # A scheduler, or the like, may count something else.
+    counting = (part for part in parts if part.parsed.is_optimizer or not part.parsed.is_state)
+    stating = sorted((part for part in counting if part.stated != Position()), key=lambda p: p.name)
+    for one, other in pairwise(stating):
+        if difference := _difference(one, other):
+            return f"its {one.name} and {other.name} are of different {difference}"
     return None
 
 
