@@ -159,6 +159,14 @@ def test_files_of_different_steps_are_torn_until_they_agree(begin, cwd):
     assert run.finish()[-1].step == 2
 
 
+def test_a_whole_training_state_is_no_sibling_of_the_weights_beside_it(begin, cwd):
+    run = begin()
+    save(cwd, "model.pt")
+    write_torch(cwd / "train_state.pt", optimizer=True)
+    run.finish()
+    assert run.table() == ["model.pt", "train_state.pt"]
+
+
 def test_networks_that_count_their_own_steps_are_doubted_only_once(begin, cwd):
     run = begin()
     for epoch in 1, 2, 3:

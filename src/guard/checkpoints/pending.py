@@ -23,6 +23,7 @@ from guard.checkpoints.validate import CheckpointReader, ReadTask
 from guard.core import clock
 from guard.core.clock import epoch_ns, stamp_of_ns
 from guard.core.units import MIB
+from guard.formats import orbax
 from guard.runs.messages import Message, WarningMessage
 from guard.runs.records import Checkpoint, CheckpointFile, CheckpointState
 from guard.runs.run import RunFolder
@@ -306,7 +307,8 @@ class PendingSaves:
             save.torn, wait_s = True, TORN_FOLDER_S
         else:
             layout = validate.layout_of(key, on_disk)
-            wait_s = FINISHED_S if layout and layout.last else FOLDER_S
+            is_finished = (layout and layout.last) or orbax.MARKER in on_disk.files
+            wait_s = FINISHED_S if is_finished else FOLDER_S
         settled_s = max(save.changed_s + wait_s, self._delayed_until_s)
         if self._checked_at_s < settled_s:
             save.schedule_check(now_s, settled_s)
@@ -461,7 +463,8 @@ class PendingSaves:
         files, stale = result.on_disk.files, set()
         was_whole = bool(line.number and previous and previous.state != "torn")
         if previous and not line.number:
-            tensors = {name for name in files if self._grouping.is_checkpoint_file(f"/{name}")}
+            is_tensors = self._grouping.is_checkpoint_file
+            tensors = {name for name in files if is_tensors(f"/{name}") or name.endswith(".pkl")}
             new = {name for name in tensors if files[name].modified_ns >= result.began_ns}
             so_far = self._series.written_so_far(previous)
             if so_far and not so_far & new:

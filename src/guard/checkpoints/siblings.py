@@ -83,8 +83,8 @@ class Siblings:
         line = self._line_of(parts, number or self._ledger.next_number())
         line = self._series.record(line, {p.key: p.on_disk.signature for p in parts})
         self._recent.append(_Save(parts, line))
-        if line.state == "intact" and line.entry:
-            self._record_pruned()
+        if line.state == "intact" and line.role == "resume":
+            self._record_leftovers()
         return line
 
     def remember(self, key: CheckpointKey, on_disk: DiskState, line: Checkpoint) -> None:
@@ -151,16 +151,17 @@ class Siblings:
         is_recorded = self._ledger.signature(part.key) == part.on_disk.signature
         return is_recorded and self._grouping.stat(part.key) == part.on_disk
 
-    def _record_pruned(self) -> None:
-        """Record anew the weights of earlier saves whose optimizers were deleted or overwritten."""
-        for save in list(self._recent):
-            optimizers = (part.key for part in save.parts if part.parsed.is_optimizer)
-            if all(self._ledger.number_at(key) == save.line.number for key in optimizers):
+    def _record_leftovers(self) -> None:
+        """Record anew the weights that remain of earlier saves, as when an optimizer is pruned."""
+        for save in [save for save in self._recent if save.line.entry]:
+            left = [p for p in save.parts if self._ledger.number_at(p.key) == save.line.number]
+            if len(left) == len(save.parts):
                 continue
             self._recent.remove(save)
-            weights = [part for part in save.parts if not part.parsed.is_state]
-            is_left = all(p.line.role == "weights" and self._is_unchanged(p) for p in weights)
-            if save.line.state == "intact" and weights and is_left:
+            weights = [p for p in left if not p.parsed.is_state and self._is_unchanged(p)]
+            pieces = (p for p in save.parts if p.parsed.is_piece and not p.parsed.is_state)
+            is_whole = save.line.state == "intact" and all(piece in weights for piece in pieces)
+            if is_whole and {part.line.role for part in weights} == {"weights"}:
                 line = self._line_of(weights, self._ledger.next_number())
                 self._ledger.record_at({p.key: p.on_disk.signature for p in weights}, line)
 
@@ -222,10 +223,18 @@ def _fits(part: Part, others: list[Part]) -> bool:
 
 
 def _are_together(one: Part, other: Part) -> bool:
-    # A stray file in an unknown format must not make a good checkpoint unchecked.
-    is_stray = {one.line.state, other.line.state} == {"intact", "unchecked"}
-    is_same_owner = one.line.owner == other.line.owner
-    return is_same_owner and not is_stray and part_names.are_siblings(one.parsed, other.parsed)
+    if one.line.owner != other.line.owner or _stands_alone(one) or _stands_alone(other):
+        return False
+    if {one.line.state, other.line.state} == {"intact", "unchecked"}:
+        return False  # or a stray file would make a good checkpoint unchecked
+    return part_names.are_siblings(one.parsed, other.parsed)
+
+
+def _stands_alone(part: Part) -> bool:
+    """Whether a file named like train_state.pt holds the weights as well as the optimizer."""
+    name, line = part.parsed, part.line
+    is_vague = name.is_state and not (name.is_optimizer or name.is_piece)
+    return is_vague and line.role == "resume" and line.finite is not None
 
 
 def _difference(one: Part, other: Part) -> str | None:

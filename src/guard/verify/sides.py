@@ -18,7 +18,7 @@ from guard.formats.inspect import inspect_file
 from guard.launch.recorded_code import as_original
 from guard.launch.selection import choose_checkpoint
 from guard.runs import markers
-from guard.runs.checkpoints import recorded_checkpoints
+from guard.runs.checkpoints import named_path, recorded_checkpoints
 from guard.runs.pick import find_run_and_pick
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
 from guard.runs.run import RunFolder
@@ -83,7 +83,7 @@ def _checkpoint_files(run: RunFolder, checkpoint: Checkpoint) -> CheckpointFiles
     files = {"": HashedFile(path, checkpoint.sha256 or "")}
     if checkpoint.files is not None:
         files = {file.path: HashedFile(path / file.path, file.sha256) for file in checkpoint.files}
-    return CheckpointFiles(path, checkpoint.step, files)
+    return CheckpointFiles(run.resolve(named_path(checkpoint)), checkpoint.step, files)
 
 
 def _files_under(path: Path) -> dict[str, Path]:
