@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from guard.cli.common import runs_dir_option
+from guard.core import permissions
 from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError, UsageError
 from guard.core.paths import shown
@@ -52,9 +53,10 @@ def report(references: tuple[str, ...], output: str | None, force: bool, runs_di
 
     from guard.views.report import report_page  # imports matplotlib
 
-    data = report_page(read_reported_runs(runs), _MARKER).encode()
+    reported = read_reported_runs(runs)
+    data = report_page(reported, _MARKER).encode()
     if path:
-        _write(path, data)
+        _write(path, data, permissions.strictest(r.view.manifest.file_mode for r in reported))
     sys.stdout.buffer.write(os.fsencode(shown(path)) + b"\n" if path else data)
     sys.stdout.buffer.flush()
 
@@ -70,8 +72,8 @@ def _check_target(path: Path, force: bool) -> None:
             raise GuardError(f"{shown(path)} exists, and is no report; to replace it, add --force")
 
 
-def _write(path: Path, data: bytes) -> None:
+def _write(path: Path, data: bytes, mode: int) -> None:
     try:
-        write_atomic(path, data, sync=False)
+        write_atomic(path, data, sync=False, mode=mode)
     except OSError as error:
         raise GuardError(f"cannot write {shown(path)}: {error.strerror}; see -o") from None

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from guard.core import permissions
 from guard.core.atomic import write_atomic
 from guard.core.units import MIB
 from guard.provenance import patch
@@ -132,7 +133,7 @@ def record(run: RunFolder, request: CaptureRequest, root: Path, redactor: Redact
         code.git.remote_url, keys = redactor.text(url)
         code.redactions += [Redaction(source="git_url", key=key) for key in keys]
 
-    diff = _diff(repository, paths, code, redactor)
+    diff, included = _diff(repository, paths, code, redactor)
     code.dirty = bool(diff or code.git.left_out)
     code.git.changed = request.commit not in (None, status.commit) or any(
         _changed_since(root / path, request.started_ns)
@@ -141,15 +142,16 @@ def record(run: RunFolder, request: CaptureRequest, root: Path, redactor: Redact
     )
     if diff:
         file = run.inputs_dir / "uncommitted.diff"
-        write_atomic(file, diff)
+        modes = (permissions.for_copy(root / path, run.path) for path in included)
+        write_atomic(file, diff, mode=permissions.strictest(modes))
         code.git.diff, code.git.diff_sha256 = run.recorded(file), hashlib.sha256(diff).hexdigest()
     return code
 
 
 def _diff(
     repository: GitRepository, paths: list[str], code: RecordedCode, redactor: Redactor
-) -> bytes:
-    """The redacted patch of `paths`. Binary, large and secret files go into `git.left_out`."""
+) -> tuple[bytes, set[str]]:
+    """The redacted patch of `paths`, and the files in it. Others go into `git.left_out`."""
     considered = paths[:_MAX_FILES]
     entries = repository.entries(code.commit, considered) if code.commit else {}
     chosen = _within_budget(repository.root, considered, entries)
@@ -179,7 +181,7 @@ def _diff(
         else:
             left_out.append(path)
     code.git.left_out = (left_out + paths[_MAX_FILES:])[:_MAX_NAMES_LEFT_OUT]
-    return b"".join(patches)
+    return b"".join(patches), set(considered).difference(left_out)
 
 
 def _within_budget(root: Path, paths: list[str], entries: dict[str, GitEntry]) -> set[str]:

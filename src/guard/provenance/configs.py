@@ -19,6 +19,7 @@ from msgspec import Struct
 
 from guard.command.arguments import parse_arguments, parse_options
 from guard.command.parse import parse_command
+from guard.core import permissions
 from guard.core.atomic import write_atomic
 from guard.core.hashing import Changed, hash_file
 from guard.core.toml import parse_toml
@@ -218,6 +219,8 @@ def record(run: RunFolder, request: CaptureRequest, redactor: Redactor) -> Recor
         _redact("", documents, redactor)
     for file, (entry, documents) in zip(request.configs, parsed, strict=True):
         found.inputs.append(entry)
+        if file.data is not None:
+            entry.mode = permissions.for_copy(file.path, run.path)
         for document in documents:
             redacted = _redact("", document, redactor)
             if isinstance(redacted, dict) and not file.for_launcher:
@@ -263,7 +266,7 @@ def _copy(run: RunFolder, data: bytes, entry: Input, redactor: Redactor) -> list
     try:
         copy = _unused_path(run.inputs_dir / "configs", os.path.basename(entry.path))
         copy.parent.mkdir(parents=True, exist_ok=True)
-        write_atomic(copy, text.encode() if keys else data)
+        write_atomic(copy, text.encode() if keys else data, mode=entry.mode or permissions.DEFAULT)
     except OSError as error:
         entry.problem = f"cannot be copied: {error.strerror}"
         return []

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from guard.core.atomic import sync_folder, write_atomic
-from guard.remotes.transport import MissingError, UnreachableError
+from guard.remotes.transport import DeniedError, MissingError, UnreachableError
 
 
 class FolderTransport:
@@ -32,7 +32,7 @@ class FolderTransport:
                 return file.read(-1 if end is None else end - start)
             raise MissingError(f"it has no {name}")
 
-    def write(self, objects: Iterable[tuple[str, bytes]]) -> None:
+    def write(self, objects: Iterable[tuple[str, bytes]], mode: int = 0o666) -> None:
         for name, data in objects:
             with self._as_remote_errors():
                 # Only the first object creates the root. If that vanishes, its disk was unmounted.
@@ -40,7 +40,7 @@ class FolderTransport:
                     with suppress(FileExistsError):
                         (self._root / folder).mkdir()
                         sync_folder((self._root / folder).parent)
-                write_atomic(self._root / name, data)
+                write_atomic(self._root / name, data, mode=mode)
 
     def delete(self, names: Collection[str]) -> None:
         with self._as_remote_errors():
@@ -57,5 +57,7 @@ class FolderTransport:
             raise UnreachableError(f"there is no folder {self._root.parent}; is it mounted?")
         try:
             yield
+        except PermissionError as error:
+            raise DeniedError(error.strerror) from None
         except OSError as error:
             raise UnreachableError(error.strerror) from None

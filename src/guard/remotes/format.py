@@ -37,6 +37,7 @@ _HASH = r"[0-9a-f]{32}"
 _REVISION_NAME = re.compile(rf"runs/({RUN_ID})\.([0-9]{{8}})\.{_HASH}\.snapshot")
 
 ObjectName = Annotated[str, Meta(pattern=rf"^data/{RUN_ID}/{_HASH}\.(pack|catalog|part)\Z")]
+Mode = Annotated[int, Meta(ge=0, le=0o777)]
 
 _RECORD_FOLDERS = ("inputs", "nodes")
 _TOP_LEVEL_RECORD_FILE = r"\w[\w.-]*\.(jsonl?|log|log\.1)|SHA256SUMS|\.self-resuming"
@@ -68,6 +69,7 @@ class CheckpointEntry(Struct):
     kind: Literal["safety", "kept"]
     objects: list[ObjectName]  # every catalog and pack that it needs
     sealed: bool = False  # never deleted from the remote
+    modes: dict[str, Mode] = {}  # the permissions of its files, by their paths within it
 
 
 class AttemptProgress(Struct, frozen=True):
@@ -89,6 +91,7 @@ class Revision(Struct, kw_only=True):
     files: dict[str, list[ObjectName]]
     checkpoints: list[CheckpointEntry]
     sealed: list[ObjectName] = []  # never deleted, so other runs may use them
+    modes: dict[str, Mode] = {}  # the permissions of `files`
 
 
 def _hash(data: bytes) -> str:

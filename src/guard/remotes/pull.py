@@ -12,7 +12,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from guard.core import jsonio
+from guard.core import jsonio, permissions
 from guard.core.atomic import replacing, write_atomic
 from guard.core.errors import GuardError
 from guard.core.progress import OnProgress, no_progress
@@ -25,6 +25,7 @@ from guard.remotes.remote import Head, Remote
 from guard.remotes.transport import RemoteError
 from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints, write_sums
 from guard.runs.lookup import all_runs, is_run
+from guard.runs.markers import ORIGIN_FILE
 from guard.runs.moves import with_moved_paths
 from guard.runs.records import LIVE_STATES, SCHEMA_VERSION, Checkpoint, Manifest, Reason
 from guard.runs.run import (
@@ -200,7 +201,8 @@ class _Pull:
             raise RemoteError(f"{self.run.id} has a file whose name is not safe to write")
         for path, parts in self._revision.files.items():
             draft.resolve(path).parent.mkdir(parents=True, exist_ok=True)
-            with replacing(draft.resolve(path)) as file:
+            mode = permissions.strictest([self._revision.modes.get(path)])
+            with replacing(draft.resolve(path), mode=mode) as file:
                 for part in parts:
                     if shutil.disk_usage(draft.path).free < _MIN_FREE_BYTES:
                         raise GuardError(f"there is no room in {self.run.runs_dir}")
@@ -239,6 +241,7 @@ class _Pull:
         for checkpoint in self.choose(source, manifest, there):
             entry = entries[checkpoint.number, checkpoint.sha256]
             hold = new_hold(self.run, replace(checkpoint, stored=True), entry.kind, self.run)
+            hold.files = [replace(f, mode=entry.modes.get(f.path, f.mode)) for f in hold.files]
             receive(self.remote, entry, disk, hold, _MIN_FREE_BYTES, self.on_progress)
             holds.append(hold)
         return holds
@@ -300,7 +303,7 @@ class _Pull:
         try:
             if self._read_ours() != self._ours:
                 raise GuardError(f"{self.run.id} changed during the pull; pull it again")
-            for path in [*record_files(draft), relocate.ORIGIN_FILE, "manifest.json"]:
+            for path in [*record_files(draft), ORIGIN_FILE, "manifest.json"]:
                 self.run.resolve(path).parent.mkdir(parents=True, exist_ok=True)
                 os.replace(draft.resolve(path), self.run.resolve(path))
         finally:

@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from guard.checkpoints.retention_rules import keep_setting, plan_holds, worth_storing
-from guard.core import jsonio
+from guard.core import jsonio, permissions
 from guard.core.errors import GuardError
 from guard.core.progress import OnProgress, no_progress
 from guard.policy.limits import least_free_bytes
@@ -37,7 +37,7 @@ from guard.remotes.format import (
 )
 from guard.remotes.history import DivergedError, are_different_runs, compare, covers, history_of
 from guard.remotes.remote import Head, RaceError, Remote
-from guard.remotes.transport import RemoteError
+from guard.remotes.transport import DeniedError, RemoteError
 from guard.runs.checkpoints import file_hashes, recorded_checkpoints
 from guard.runs.good import is_healthy
 from guard.runs.records import LIVE_STATES, Checkpoint
@@ -70,7 +70,7 @@ class _Sender:
             self.present |= self.remote.list(folder)
         return name in self.present
 
-    def send(self, checkpoint: Checkpoint) -> list[str]:
+    def send(self, checkpoint: Checkpoint, mode: int) -> list[str]:
         """Send what is missing, and return all objects that it needs. Raises StoreError."""
         from guard.store import exchange  # imports numpy, which a push of nothing new avoids
 
@@ -81,7 +81,7 @@ class _Sender:
             self.run, checkpoint, self.min_free_bytes, self.on_progress
         ) as versions:
             name = checkpoint.path.rpartition("/")[2]
-            self.remote.write(self._objects(versions, f"sending {name}"))
+            self.remote.write(self._objects(versions, f"sending {name}"), mode)
         objects = self._inventory.objects_for(hashes)
         assert objects is not None
         return objects
@@ -92,12 +92,12 @@ class _Sender:
         own = {name for name in self.present if name.startswith(f"data/{self.run.id}/")}
         sealed: set[str] = set()
         for other in self.other_revisions:  # if one is unreadable, its blocks are sent again
-            with suppress(DamagedObjectError, RaceError):
+            with suppress(DamagedObjectError, DeniedError, RaceError):
                 sealed.update(self.remote.head(other).revision.sealed)
         usable = own | set(filter(self.has, sealed))
         for name in sorted(usable):
             if name.endswith(".catalog"):
-                with suppress(DamagedObjectError):
+                with suppress(DamagedObjectError, DeniedError):
                     inventory.add(name, self.remote.catalog(name), usable)
         return inventory
 
@@ -265,13 +265,15 @@ class _Push:
         for checkpoint in self._choose({h.checkpoint.number for h in own}, entries):
             number, old = checkpoint.number, entries.get(checkpoint.number)
             is_sent = old and old.checkpoint.sha256 == checkpoint.sha256
-            if objects := old.objects if old and is_sent else self._send(sender, checkpoint):
+            modes = old.modes if old and is_sent else self._modes_of(checkpoint)
+            if objects := old.objects if old and is_sent else self._send(sender, checkpoint, modes):
                 is_kept = number in kept or self.everything or (old and old.kind == "kept")
                 entries[number] = CheckpointEntry(
                     old.checkpoint if old and is_sent else checkpoint,
                     "kept" if is_kept else "safety",
                     objects,
                     sealed=self._seals or bool(old and old.sealed),
+                    modes=modes,
                 )
         return self._retained(entries, known)
 
@@ -304,9 +306,13 @@ class _Push:
         others = [n for n in reversed(sendable) if self.everything or n in held]
         return [sendable[n] for n in dict.fromkeys([*_essential(sendable), *others])]
 
-    def _send(self, sender: _Sender, checkpoint: Checkpoint) -> list[str]:
+    def _modes_of(self, checkpoint: Checkpoint) -> dict[str, int]:
+        files = Repository(self.run.runs_dir).files_with_modes(self.run, checkpoint)
+        return {file.path: file.mode for file in files if file.mode is not None}
+
+    def _send(self, sender: _Sender, checkpoint: Checkpoint, modes: dict[str, int]) -> list[str]:
         try:
-            return sender.send(checkpoint)
+            return sender.send(checkpoint, permissions.strictest(modes.values()))
         except StoreError as error:
             is_superseded = isinstance(error, ChangedError) and self._is_live
             if not is_superseded:
@@ -336,17 +342,20 @@ class _Push:
     ) -> Revision:
         """Send the new parts of the record's files, and return the revision that lists them."""
         files: dict[str, list[str]] = {path: [] for path in record_files(self.run)}
+        found = {p: permissions.for_copy(self.run.resolve(p), self.run.runs_dir) for p in files}
+        modes = {path: permissions.strictest([mode]) for path, mode in found.items()}
 
-        def new_parts() -> Iterator[tuple[str, bytes]]:
-            for path, names in files.items():
+        def new_parts(mode: int) -> Iterator[tuple[str, bytes]]:
+            for path in (path for path in files if modes[path] == mode):
                 for part in parts_of(self.run, path):
-                    names.append(data_name(self.run.id, "part", part))
-                    if not sender.has(names[-1]):
-                        yield names[-1], (stored := compressed(part))
-                        sender.present[names[-1]] = len(stored)
+                    files[path].append(name := data_name(self.run.id, "part", part))
+                    if not sender.has(name):
+                        yield name, (stored := compressed(part))
+                        sender.present[name] = len(stored)
                         self.on_progress("sending the record", 0, 1)
 
-        self.remote.write(new_parts())
+        for mode in set(modes.values()):
+            self.remote.write(new_parts(mode), mode)
         sealed = {name for entry in entries if entry.sealed for name in entry.objects}
         return Revision(
             name=self._manifest.name,
@@ -355,6 +364,7 @@ class _Push:
             manifest=jsonio.encode(self._manifest, pretty=True).decode(),
             files=files,
             checkpoints=entries,
+            modes=modes,
             sealed=sorted(sealed.union(head.revision.sealed if head else ())),
         )
 
@@ -367,7 +377,8 @@ class _Push:
         """
         text = jsonio.encode(revision)
         name = revision_name(self.run.id, head.number + 1 if head else 1, text)
-        self.remote.write([(name, compressed(text))])
+        mode = permissions.for_copy(self.run.manifest_file, self.run.runs_dir)
+        self.remote.write([(name, compressed(text))], permissions.strictest([mode]))
         if set(self.remote.revisions().get(self.run.id, ())) - {name, *older}:
             self.remote.delete([name])
             raise RaceError(f"another machine is pushing {self.run.id}")

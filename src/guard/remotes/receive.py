@@ -6,6 +6,7 @@ This is separate from `pull` because it imports numpy.
 from collections.abc import Iterator
 from itertools import groupby
 
+from guard.core import permissions
 from guard.core.progress import Meter, OnProgress
 from guard.core.units import MIB
 from guard.remotes.format import PACK_BYTES, CheckpointEntry, Inventory, PackLocation
@@ -37,11 +38,12 @@ def receive(
     if inventory.objects_for(lacking) is None:
         raise RemoteError(f"its copy of {name} is incomplete")
     versions = [inventory.versions[sha256][0] for sha256 in lacking]
+    mode = permissions.strictest(file.mode for file in hold.files)
     try:
         spans = list(_spans(_locations_to_fetch(repository, inventory, versions)))
         meter = Meter(on_progress, sum(location.size_bytes for span in spans for location in span))
         for span in spans:
-            _fetch_span(remote, span, repository, min_free_bytes)
+            _fetch_span(remote, span, repository, min_free_bytes, mode)
             remote.transferred.add(span[0])
             meter.counter(f"fetching {name}")(sum(location.size_bytes for location in span))
         advance = Meter(on_progress, sum(v.size_bytes for v in versions)).counter(
@@ -88,7 +90,7 @@ def _end(span: list[PackLocation]) -> int:
 
 
 def _fetch_span(
-    remote: Remote, span: list[PackLocation], repository: Repository, min_free_bytes: int
+    remote: Remote, span: list[PackLocation], repository: Repository, min_free_bytes: int, mode: int
 ) -> None:
     start = span[0].offset
     data = memoryview(remote.read(span[0].pack, start, _end(span)))
@@ -96,7 +98,7 @@ def _fetch_span(
         exchange.CodedBlock(p.id, p.base, data[p.offset - start :][: p.size_bytes]) for p in span
     ]
     try:
-        exchange.import_blocks(repository, coded, min_free_bytes)
+        exchange.import_blocks(repository, coded, min_free_bytes, mode)
     except DamagedError as error:
         raise DamagedError(
             f"{error}. Delete {span[0].pack} there, and push the run again"

@@ -18,7 +18,13 @@ from guard.remotes.format import (
     parse_revision_name,
     unpack,
 )
-from guard.remotes.transport import MissingError, RemoteError, Transport, UnreachableError
+from guard.remotes.transport import (
+    DeniedError,
+    MissingError,
+    RemoteError,
+    Transport,
+    UnreachableError,
+)
 from guard.runs.lookup import start_order
 
 T = TypeVar("T")
@@ -95,7 +101,7 @@ class Remote:
         self.received_bytes += len(data)
         return data
 
-    def write(self, objects: Iterable[tuple[str, bytes]]) -> None:
+    def write(self, objects: Iterable[tuple[str, bytes]], mode: int = 0o666) -> None:
         def counted() -> Iterable[tuple[str, bytes]]:
             for name, data in objects:
                 yield name, data
@@ -106,7 +112,7 @@ class Remote:
         if not self._has_format:
             transport.write([(FORMAT_NAME, FORMAT)])
             self._has_format = True
-        transport.write(counted())
+        transport.write(counted(), mode)
 
     def delete(self, names: Collection[str]) -> None:
         if names:
@@ -151,8 +157,9 @@ class Remote:
         for run_id in reversed(newest):
             slug = run_id.partition("__")[2].rpartition("__")[0] if is_dated(run_id) else ""
             may_match = _alphanumeric(reference).startswith(_alphanumeric(slug)) or slug == "run"
-            if may_match and (head := self.head(newest[run_id])).revision.name == reference:
-                return head
+            with suppress(DeniedError):
+                if may_match and (head := self.head(newest[run_id])).revision.name == reference:
+                    return head
         prefixed = [run_id for run_id in newest if reference and run_id.startswith(reference)]
         if len(prefixed) > 1:
             raise UsageError(f"{reference!r} could be any of {', '.join(prefixed[-5:])}")
@@ -163,7 +170,7 @@ class Remote:
 
     def _start_order(self, run_id: str, name: str) -> tuple[str, str]:
         history = []
-        with suppress(DamagedObjectError):  # reported only if that run is the one asked for
+        with suppress(DamagedObjectError, DeniedError):  # reported if that run is asked for
             history = [] if is_dated(run_id) else self.head(name).revision.history
         return start_order(run_id, history[0].started_at if history else "")
 

@@ -79,7 +79,7 @@ class S3Transport:
             )
         return data
 
-    def write(self, objects: Iterable[tuple[str, bytes]]) -> None:
+    def write(self, objects: Iterable[tuple[str, bytes]], mode: int = 0o666) -> None:
         for name, data in objects:
             # One request, so the object is whole or absent. The SDK would copy plain bytes.
             with io.BytesIO(data) as body:

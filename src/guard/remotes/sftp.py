@@ -7,6 +7,7 @@ file.
 import logging
 import os
 import posixpath
+import stat
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +16,13 @@ from urllib.parse import urlsplit
 
 import paramiko
 
-from guard.remotes.transport import TIMEOUT_S, MissingError, RemoteError, UnreachableError
+from guard.remotes.transport import (
+    TIMEOUT_S,
+    DeniedError,
+    MissingError,
+    RemoteError,
+    UnreachableError,
+)
 
 _READ_BYTES = 256 * 1024  # paramiko's time for one read grows with the square of its size
 _KNOWN_HOSTS = "~/.ssh/known_hosts ~/.ssh/known_hosts2"
@@ -132,10 +139,10 @@ class SftpTransport:
                 return data
             raise MissingError(f"it has no {name}")
 
-    def write(self, objects: Iterable[tuple[str, bytes]]) -> None:
+    def write(self, objects: Iterable[tuple[str, bytes]], mode: int = 0o666) -> None:
         for name, data in objects:
             with _as_remote_errors():
-                self._put(name, data)
+                self._put(name, data, mode)
 
     def delete(self, names: Collection[str]) -> None:
         for name in names:
@@ -145,11 +152,14 @@ class SftpTransport:
     def close(self) -> None:
         self._client.close()
 
-    def _put(self, name: str, data: bytes) -> None:
+    def _put(self, name: str, data: bytes, mode: int) -> None:
         path = f"{self._root}/{name}"
         self._make_folder(posixpath.dirname(path))
         draft = f"{posixpath.dirname(path)}/.guard-{os.urandom(8).hex()}.tmp"
         with self._sftp.open(draft, "wb") as file:
+            if not mode & stat.S_IROTH:  # before it has contents. The server's umask still applies
+                with suppress(OSError):  # a server with no permissions, as in front of a bucket
+                    file.chmod(file.stat().st_mode & mode)
             file.set_pipelined()
             file.write(memoryview(data))
         if self._sftp.stat(draft).st_size != len(data):  # a pipelined write can fail silently
@@ -184,7 +194,7 @@ def _as_remote_errors() -> Iterator[None]:
             "posing as it; ask its owner"
         ) from None
     except PermissionError:
-        raise RemoteError("permission denied") from None
+        raise DeniedError("permission denied") from None
     except (paramiko.SSHException, paramiko.SFTPError, OSError, EOFError) as error:
         # After the server has refused a key, paramiko tries to read its file as each other kind.
         words = ("authentication", "private key", "key file", "unpack requires", "encountered")

@@ -30,6 +30,10 @@ class UnreachableError(RemoteError):
     """The connection failed or broke, so it is worth connecting again."""
 
 
+class DeniedError(RemoteError):
+    """The user may not read or write that, such as another user's private run."""
+
+
 class MissingError(RemoteError):
     """The remote answered that it has no object of that name."""
 
@@ -49,11 +53,12 @@ class Transport(Protocol):
         Most reads are of nearly all of an object, so it is fine to fetch it whole and slice it.
         """
 
-    def write(self, objects: Iterable[tuple[str, bytes]]) -> None:
+    def write(self, objects: Iterable[tuple[str, bytes]], mode: int = 0o666) -> None:
         """Store a batch, which may be empty. On return, all of it is durable and shows in `list`.
 
         After a failure each object is whole or absent. The batch is generated lazily and can be
-        larger than memory. An exception from the iterator must propagate unchanged.
+        larger than memory. An exception from the iterator must propagate unchanged. A store
+        of files gives them no more permissions than `mode`.
         """
 
     def delete(self, names: Collection[str]) -> None:

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from guard.core import permissions
+
 SCHEMA_VERSION = 1
 
 State = Literal[
@@ -192,6 +194,7 @@ class Input(Struct, kw_only=True):
     size_bytes: int | None = None
     file_count: int | None = None  # for a folder
     copy: str | None = None  # where its redacted copy lies, under inputs/
+    mode: int | None = None  # a config's permissions, which its copy and the manifest keep to
     problem: str | None = None  # why it could not be read or parsed
     changed: bool = False  # between the start of the run and the end of its reading
 
@@ -284,6 +287,11 @@ class Manifest(Struct, kw_only=True):
     world_size: int | None = None
     node: int | None = None  # whose record this is, in a run on several; the run's own is node 0's
     nodes: list[Node] = []
+
+    @property
+    def file_mode(self) -> int:
+        """The permissions for a file that shows `config`, which may come from private files."""
+        return permissions.strictest(entry.mode for entry in self.inputs)
 
 
 class Status(Struct, kw_only=True):

@@ -30,7 +30,8 @@ class RunWriter:
         self.run = run
 
     def write_manifest(self, manifest: Manifest, *, sync: bool = True) -> None:
-        write_atomic(self.run.manifest_file, jsonio.encode(manifest, pretty=True), sync=sync)
+        data = jsonio.encode(manifest, pretty=True)
+        write_atomic(self.run.manifest_file, data, sync=sync, mode=manifest.file_mode)
 
     def write_status(self, status: Status) -> None:
         write_atomic(self.run.status_file, jsonio.encode(status), sync=False)

@@ -10,6 +10,7 @@ from typing import BinaryIO, Generic, TypeVar
 
 from msgspec import structs
 
+from guard.core import permissions
 from guard.core.errors import UsageError
 from guard.core.paths import real_path
 from guard.core.progress import Meter, OnProgress
@@ -95,8 +96,9 @@ class Adder:
     ) -> tuple[Tracked, Added]:
         before = settled_signature(path)
         inspection = inspect_file(path)
+        mode = permissions.for_copy(path, self.repository.runs_dir)
         with (
-            staging(self.repository, self.min_free_bytes) as transaction,
+            staging(self.repository, self.min_free_bytes, [mode]) as transaction,
             open_regular(path) as file,
             self._open_unchanged(previous) as base_file,
         ):
@@ -112,7 +114,7 @@ class Adder:
                 # Other blocks may use its lost blocks as bases, so store those again with no base.
                 return self._store(name, path, None, lambda _: None)
             written_bytes = transaction.publish([version])
-        stored = version.as_file(name)
+        stored = version.as_file(name, mode)
         entry = Tracked(
             file=stored,
             for_commit=0,
@@ -191,7 +193,11 @@ def store_checkpoint(
     on_progress: OnProgress,
 ) -> None:
     """Store the checkpoint at `root` and record the hold, all or nothing."""
-    with repository.write_lock(on_progress), staging(repository, min_free_bytes) as transaction:
+    modes = [file.mode for file in hold.files]
+    with (
+        repository.write_lock(on_progress),
+        staging(repository, min_free_bytes, modes) as transaction,
+    ):
         bases = _DeltaBases[str]()
         for earlier in repository.read_holds(hold.run_id) if delta else ():
             for file in earlier.files:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from guard.core import clock, procfs
+from guard.core import clock, permissions, procfs
 from guard.core.atomic import replacing
 from guard.core.errors import UsageError
 from guard.core.paths import real_path
@@ -166,7 +166,9 @@ class Checkout:
     def _write(self, target: _Target, advance: Callable[[int], None]) -> None:
         target.path.parent.mkdir(parents=True, exist_ok=True)
         self._require_room(target)
-        mode = target.path.stat().st_mode & 0o777 if target.signature else 0o666
+        mode = target.file.mode or permissions.DEFAULT
+        if target.signature:  # neither the original nor what it replaces becomes more open
+            mode = target.path.stat().st_mode & (mode | 0o111)
         with replacing(target.path, mode=mode) as out, closing(self._chunks(target.file)) as chunks:
             for chunk in chunks:
                 out.write(chunk)

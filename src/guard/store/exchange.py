@@ -86,12 +86,14 @@ def export_block(repository: Repository, id: bytes) -> CodedBlock:
     return CodedBlock(id, block.base, block.pack())
 
 
-def import_blocks(repository: Repository, received: list[CodedBlock], min_free_bytes: int) -> None:
+def import_blocks(
+    repository: Repository, received: list[CodedBlock], min_free_bytes: int, mode: int
+) -> None:
     """Add blocks whose bases are already stored. Each is decoded and checked against its id.
 
     They belong to no version yet, so they survive an interruption but not a gc.
     """
-    with repository.write_lock(), staging(repository, min_free_bytes) as transaction:
+    with repository.write_lock(), staging(repository, min_free_bytes, [mode]) as transaction:
         new = [coded for coded in received if transaction.claim(coded.id)]
         with closing(in_order(lambda c: _stage(transaction, c), new, _THREADS)) as staged:
             list(staged)
@@ -127,5 +129,5 @@ def import_version(
             advance(len(chunk))
     if (digest.hexdigest(), size_bytes) != (version.sha256, version.size_bytes):
         raise DamagedError(f"the blocks of {version.sha256[:12]} do not add up to its SHA-256")
-    with staging(repository, min_free_bytes) as transaction:
+    with staging(repository, min_free_bytes, []) as transaction:
         transaction.publish([version])

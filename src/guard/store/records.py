@@ -71,10 +71,10 @@ class Version(Struct, kw_only=True):
         yield from self.blocks()
         yield from split_ids(self.bases)
 
-    def as_file(self, path: str) -> "StoredFile":
+    def as_file(self, path: str, mode: int | None) -> "StoredFile":
         lossy_of = self.lossy.original_sha256 if self.lossy else None
         return StoredFile(
-            path=path, sha256=self.sha256, size_bytes=self.size_bytes, lossy_of=lossy_of
+            path=path, sha256=self.sha256, size_bytes=self.size_bytes, lossy_of=lossy_of, mode=mode
         )
 
 
@@ -83,6 +83,7 @@ class StoredFile(Struct, kw_only=True, frozen=True):
     sha256: Sha256  # of what a checkout gives
     size_bytes: int
     lossy_of: Sha256 | None = None  # the SHA-256 of the file that was sparsified into it
+    mode: int | None = None  # the permissions for a checkout; release 0.1 left them out
 
 
 class Commit(Struct, kw_only=True):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec import structs
 
+from guard.core import permissions
 from guard.core.errors import GuardError, UsageError
 from guard.core.progress import OnProgress
 from guard.formats.inspect import inspect_file
@@ -64,7 +65,8 @@ def resolve(
 
 
 def _from_checkpoint(run: RunFolder, checkpoint: Checkpoint) -> Selection:
-    origin, files = run.resolve(checkpoint.path), files_of(checkpoint)
+    origin = run.resolve(checkpoint.path)
+    files = Repository(run.runs_dir).files_with_modes(run, checkpoint)
     return Selection(origin, files, checkpoint.step, run, nan_weights=not is_healthy(checkpoint))
 
 
@@ -110,20 +112,24 @@ def _by_hash(repository: Repository, reference: str) -> Selection | None:
     if not hashes:
         return None
     version = repository.read_version(hashes[0])
-    return Selection(next(_original_paths(repository, version.sha256), None), [version.as_file("")])
+    originals = list(_originals(repository, version.sha256))
+    file = version.as_file("", permissions.strictest(file.mode for _, file in originals))
+    return Selection(originals[0][0] if originals else None, [file])
 
 
-def _original_paths(repository: Repository, sha256: str) -> Iterator[Path]:
-    """The paths from which a version was stored, the most recently added first."""
+def _originals(repository: Repository, sha256: str) -> Iterator[tuple[Path, StoredFile]]:
+    """The files from which a version was stored, the most recently added first."""
     added = [entry.file for entry in repository.sound_index()]
     for file in reversed(
         [f for commit in repository.sound_commits() for f in commit.files] + added
     ):
         if file.sha256 == sha256:
-            yield repository.project / file.path
+            yield repository.project / file.path, file
     for hold in repository.sound_holds():
         yield from (
-            repository.original_path(hold, file) for file in hold.files if file.sha256 == sha256
+            (repository.original_path(hold, file), file)
+            for file in hold.files
+            if file.sha256 == sha256
         )
 
 

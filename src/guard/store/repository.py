@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TypeVar, get_args
 
 from blake3 import blake3
+from msgspec.structs import replace
 
-from guard.core import jsonio
+from guard.core import jsonio, permissions
 from guard.core.atomic import sync_folder, write_atomic
 from guard.core.errors import UsageError
 from guard.core.paths import real_path
@@ -219,6 +220,18 @@ class Repository:
         name = f"{hold.kind}-{hold.checkpoint.number}-{hold.source_run_id}"
         return self.holds_dir / hold.run_id / name
 
+    def files_with_modes(self, run: RunFolder, checkpoint: Checkpoint) -> list[StoredFile]:
+        """The checkpoint's files, each as private as it was when stored, or is now on disk."""
+        names = (f"*/{kind}-{checkpoint.number}-{run.id}" for kind in get_args(HoldKind))
+        holds = sound_records((path for name in names for path in self.holds_dir.glob(name)), Hold)
+        stored = {(f.path, f.sha256): f.mode for h in holds for f in h.files if f.mode is not None}
+        files = []
+        for file in files_of(checkpoint):
+            now = permissions.for_copy(run.resolve(checkpoint.path) / file.path, self.runs_dir)
+            mode = stored.get((file.path, file.sha256), now)
+            files.append(replace(file, mode=mode & now if mode and now else mode))
+        return files
+
     def original_path(self, hold: Hold, file: StoredFile) -> Path:
         """Where the run wrote one of the files of a held checkpoint."""
         run = RunFolder(self.runs_dir / hold.source_run_id)
@@ -292,7 +305,7 @@ def new_hold(run: RunFolder, checkpoint: Checkpoint, kind: HoldKind, source: Run
     """A hold for `run` on a checkpoint that `source` wrote. It is not yet recorded."""
     if kind not in get_args(HoldKind):
         raise UsageError(f"a hold is safety, kept or branch, not {kind!r}")
-    files = files_of(checkpoint)
+    files = Repository(run.runs_dir).files_with_modes(source, checkpoint)
     return Hold(
         run_id=run.id, kind=kind, source_run_id=source.id, checkpoint=checkpoint, files=files
     )

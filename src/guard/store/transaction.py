@@ -9,10 +9,12 @@ import os
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 
+from guard.core import permissions
 from guard.core.atomic import sync_folder, write_atomic
 from guard.core.units import MIB, format_size
 from guard.store import blocks
@@ -28,8 +30,11 @@ _SLACK_BYTES = MIB  # for folders, rounding to pages, and the small records that
 class Transaction:
     """Stages blocks from any number of threads, then publishes them. `staging` opens one."""
 
-    def __init__(self, repository: Repository, folder: Path, min_free_bytes: int) -> None:
+    def __init__(
+        self, repository: Repository, folder: Path, min_free_bytes: int, mode: int
+    ) -> None:
         self.repository = repository
+        self._create = partial(os.open, mode=mode)
         self._written_bytes = 0
         self._folder = folder
         self._min_free_bytes = min_free_bytes
@@ -52,7 +57,7 @@ class Transaction:
 
     def put(self, id: bytes, block: blocks.Block) -> None:
         data = block.pack()
-        with self._room_for(len(data)), open(self._staged(id), "wb") as file:
+        with self._room_for(len(data)), open(self._staged(id), "wb", opener=self._create) as file:
             file.write(data)
             file.flush()
             # Starts writing it out now, so that there is little left to wait for at the end.
@@ -132,11 +137,16 @@ class Transaction:
 
 
 @contextmanager
-def staging(repository: Repository, min_free_bytes: int) -> Iterator[Transaction]:
-    """Open a transaction, and discard what it does not publish. Needs `write_lock()` held."""
+def staging(
+    repository: Repository, min_free_bytes: int, modes: Iterable[int | None]
+) -> Iterator[Transaction]:
+    """Open a transaction, and discard what it does not publish. Needs `write_lock()` held.
+
+    `modes` are the permissions of the files that it is for. Its blocks get the strictest.
+    """
     folder = Path(tempfile.mkdtemp(dir=repository.staging_dir))
     try:
-        yield Transaction(repository, folder, min_free_bytes)
+        yield Transaction(repository, folder, min_free_bytes, permissions.strictest(modes))
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise _no_room(repository, 0) from None

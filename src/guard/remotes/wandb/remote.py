@@ -28,7 +28,7 @@ class _WandbTransport:
             self._sdk.call("download", target=self._target, name=name, root=root)
             return file.read_bytes()[start:end]
 
-    def write(self, objects: Iterable[tuple[str, bytes]]) -> None:
+    def write(self, objects: Iterable[tuple[str, bytes]], mode: int = 0o666) -> None:
         for name, data in objects:
             with self._staged(name) as (root, file):
                 file.write_bytes(data)
