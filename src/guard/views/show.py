@@ -13,6 +13,7 @@ from guard.core.units import format_size
 from guard.launch.advice import how_to_carry_on
 from guard.launch.backup import has_pending_backup
 from guard.launch.lock import lock_holder
+from guard.runs.checkpoints import named_path
 from guard.runs.good import is_whole
 from guard.runs.pick import last_good
 from guard.runs.records import Checkpoint, Event, Manifest
@@ -113,7 +114,7 @@ def _checkpoints(view: RunView) -> list[str]:
     lines += _earlier(len(found) - len(listed), "checkpoints.jsonl")
     for checkpoint in listed:
         if checkpoint.problem and checkpoint.present:
-            problem = f"{Path(checkpoint.path).name}: {checkpoint.problem}"
+            problem = f"{Path(named_path(checkpoint)).name}: {checkpoint.problem}"
             lines += field("NaN" if is_whole(checkpoint) else checkpoint.state.title(), problem)
     good = last_good(found, view.manifest.attempts)
     return lines + field(
@@ -130,7 +131,7 @@ def _checkpoint_row(checkpoint: Checkpoint) -> list[Cell]:
         Cell((checkpoint.sha256 or "-")[:8], "dim"),
         Cell(state, _CHECKPOINT_STYLES.get(state, "yellow" if checkpoint.present else "dim")),
         # A path in the run's folder stays relative to it: the folder's name would fill the line.
-        Cell(shown(Path(checkpoint.path))),
+        Cell(shown(Path(named_path(checkpoint)))),
     ]
 
 
