@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.checkpoint_files import torch_bytes
+from support.checkpoint_files import torch_bytes, write_torch
 from support.trainers import events, finish, outcome, start, wait_warning
 from support.waiting import wait_for
 
@@ -35,7 +35,7 @@ def start_diverging(project, path, *options):
 
 
 def save_the_second_nan(project):
-    wait_warning(project, "has NaN or infinity in 1 of its 1 weight tensors")
+    wait_warning(project, "NaN or infinity in 1 of its 1 weight tensors")
     project.write("after2")
     wait_for(lambda: project.status()["checkpoint"]["step"] == 3)
     project.write("after3")
@@ -69,6 +69,20 @@ def test_a_run_that_completes_with_nan_weights_warns_and_keeps_its_healthy_copy(
         project.guard("store", "checkout", reference, "--to", f"back{number}.pt")
         assert (project.path / f"back{number}.pt").read_bytes() == HEALTHY
     assert "NaN weights" in project.guard("store", "checkout", "@3", "--to", "nan.pt").stdout
+
+
+@pytest.mark.slow
+def test_another_programs_nan_file_does_not_stop_the_run(project):
+    body = """
+    note("ready")
+    while not os.path.exists("end"):  # enough bytes that it might have written that file
+        Path("log.txt").write_text("x" * 100_000)
+        time.sleep(0.02)
+    """
+    guard = start(project, body, "--stop-on-nan")
+    write_torch(project.path / "theirs.pt", nan=True)
+    wait_warning(project, "only guesses")
+    finish(project, guard)
 
 
 @pytest.mark.slow

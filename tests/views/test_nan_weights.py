@@ -5,7 +5,7 @@ import pytest
 from guard.runs.nan_weights import newest_if_nan
 from guard.runs.records import Checkpoint
 
-from support.records import add_checkpoint, make_run
+from support.records import add_checkpoint, make_run, set_status
 
 WHY = "NaN or infinity in 2 of its 2 weight tensors"
 
@@ -59,3 +59,10 @@ def test_only_a_finite_save_of_the_runs_own_shows_that_it_recovered(later, is_st
     common = {"path": "a.pt", "state": "intact", "role": "resume", "written_at": ""}
     saves = [Checkpoint(number=1, finite=False, **common), Checkpoint(number=2, **common | later)]
     assert newest_if_nan(saves) is (saves[0] if is_still_nan else None)
+
+
+def test_top_does_not_call_a_nan_save_simply_saved(project):
+    run = make_run(project, state="running")
+    run.lock_file.touch()
+    set_status(run, checkpoint=add_checkpoint(run, project.path / "a.pt", finite=False))
+    assert "saved NaN weights" in project.guard("top").stdout

@@ -19,7 +19,6 @@ from guard.policy.gpu import unenforceable
 from guard.policy.readings import Decision, Readings
 from guard.process import sd_notify
 from guard.runs import messages as from_worker
-from guard.runs.checkpoints import named_path
 from guard.runs.good import is_guess, is_healthy, is_own, is_whole
 from guard.runs.records import Checkpoint, Reason
 from guard.sensors.tree_usage import TreeUsage
@@ -275,15 +274,15 @@ class Loop:
         is_new = checkpoint.present and checkpoint.attempt == self._record.attempt
         if not (is_new and is_own(checkpoint) and is_whole(checkpoint) and checkpoint.problem):
             return
-        name = shown(self._started.folder.resolve(named_path(checkpoint)))
+        name = shown(self._started.folder.resolve(checkpoint.path))
         name += "" if checkpoint.step is None else f" (step {checkpoint.step})"
         if is_healthy(checkpoint):
-            self._record.warn("not_finite", f"{name} has {checkpoint.problem}.")
+            self._record.warn("not_finite", f"{name}: {checkpoint.problem}.")
         elif is_guess(checkpoint):  # another program's file must not stop a healthy run
-            text = f"{name}, which this run may have written, has {checkpoint.problem}."
+            text = f"{name}: {checkpoint.problem}. guard only guesses that this run wrote it."
             self._record.warn("diverged:perhaps", text)
         else:
-            self._on_divergence("weights", f"{name} has {checkpoint.problem}")
+            self._on_divergence("weights", f"{name}: {checkpoint.problem}")
 
     def _on_divergence(self, sign: str, text: str) -> None:
         if not self._started.job.settings.stop_on_nan:
