@@ -120,7 +120,7 @@ def test_a_hugging_face_trainer_that_logs_nan_as_0_is_stopped_and_goes_back(proj
     project.guard(
         "exec", "--stop-on-nan", "train.py", "--output_dir=hf", *flags.split(), expect=124
     )
-    assert "hf/checkpoint-10 (step 10) has NaN" in project.manifest()["reason"]["message"]
+    assert "hf/checkpoint-10 (step 10): NaN" in project.manifest()["reason"]["message"]
     for name in ("slow", "steps"):
         (project.path / name).unlink()
     project.guard("resume")
