@@ -61,7 +61,7 @@ sys.exit(not is_resumed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_quick", [False])
+@pytest.mark.parametrize("is_quick", [False, True])
 def test_a_script_that_starts_over_is_stopped_and_its_checkpoint_stays_the_last(project, is_quick):
     project.guard("exec", *RESUME_ARGS, script(project, DEAF), expect=1)
     first = (project.path / "last.pt").read_bytes()
@@ -69,6 +69,7 @@ def test_a_script_that_starts_over_is_stopped_and_its_checkpoint_stays_the_last(
         project.write("hold")
     said = project.guard("resume", "--restart", 2, expect=124).stderr
     assert "started again" in said and "guard resume" not in said
+    assert "Last good checkpoint: last.pt (in the store)" in said
     [_, attempt] = project.manifest()["attempts"]
     assert (attempt["resumed_from"], attempt["ignored_checkpoint"]) == (None, 1)
     project.guard("store", "checkout", "train", "--to", "back.pt")

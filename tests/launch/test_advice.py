@@ -123,6 +123,8 @@ def test_commands_suggested_for_a_live_run_reach_it_among_others(project):
     project.guard(*suggested(project.guard("status", "a").stdout, "Carry on with:"))
     assert project.json("status", "a")["state"] == "running"
     project.guard(*suggested(project.guard("rm", "a", expect=1).stderr, "first:"))
-    assert [run.poll() is None for run in runs[1:]] == [True]
     runs[0].wait()
     project.guard("rm", "a")
+    refusal = project.guard("resume", "b", "--grace=1", expect=1).stderr
+    project.guard(*suggested(refusal, "first:"))
+    runs[1].wait()

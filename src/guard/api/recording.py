@@ -65,6 +65,7 @@ class Recording:
                     state="running",
                     command=startup.command,
                     cwd=str(cwd),
+                    runs_dir=str(self.run.runs_dir),
                     started_at=now,
                     git_sha=startup.commit,
                     search=Search(watch_only=True),

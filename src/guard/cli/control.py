@@ -19,6 +19,7 @@ from guard.cli.run_options import (
 from guard.core.errors import GuardError, UsageError
 from guard.daemon.queue_commands import cancel_if_queued
 from guard.manage.control import cancel_restart, run_to_control, send_request, wait_until_ended
+from guard.runs.command_line import line_for
 from guard.runs.records import LIVE_STATES
 from guard.runs.run import RunFolder
 from guard.supervisor.messages import Action
@@ -73,7 +74,8 @@ def resume(
         take_over_run(run, say)
     if read_or_recover(run).state in LIVE_STATES:
         if pick is not None or flags.keys() - {"runs-dir", "quiet"}:
-            raise GuardError(f"{run.id} is live, so it keeps its settings; first: guard stop")
+            first = line_for("stop", run)
+            raise GuardError(f"{run.id} is live, so it keeps its settings; first: {first}")
         _request(run, "resume")
         return
     as_now = list(flags.get("config", ()))

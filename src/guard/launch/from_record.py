@@ -93,14 +93,9 @@ def missing_secrets(manifest: Manifest) -> list[str]:
 
 def secrets_in(text: str, *, code: bool) -> Values:
     """The secrets that redaction would remove from `text`."""
-    redacted, keys = Redactor().text(text, code=code)
     found: Values = defaultdict(list)
-    next_keys = iter(keys)
-    for line, masked in zip(text.split("\n"), redacted.split("\n"), strict=True):
-        if line != masked:
-            match = re.fullmatch("(.+?)".join(map(re.escape, masked.split(MARKER))), line)
-            for value, key in zip(match.groups() if match else (), next_keys, strict=False):
-                found[key].append(value)
+    for key, value in Redactor().secrets(text, code=code):
+        found[key].append(value)
     return found
 
 

@@ -158,6 +158,8 @@ def _is_group(checkpoint: Checkpoint) -> bool:
 
 
 def _rename(run: RunFolder, checkpoint: Checkpoint, folder: Path) -> Path:
+    if folder.name == SET_ASIDE or folder.name.startswith(".guard-"):
+        folder.mkdir(mode=0o700, exist_ok=True)  # the files may come from a private folder
     source = run.resolve(checkpoint.path)
     folders = (folder if number == 1 else folder / str(number) for number in count(1))
     target = next(f / source.name for f in folders if not os.path.lexists(f / source.name))

@@ -168,9 +168,7 @@ def _attempt(session: Session, preparation: AbstractContextManager[Job]) -> Outc
         with suppress(Exception):  # no error of guard's may change the run's exit status
             update_index(outcome.run)
     say = session.console.warn if outcome.result.state == "stopped" else session.console.info
-    lines = closing_lines(outcome.run, outcome.manifest)
-    if ": guard " in lines[-1] and len(lines) > 2:  # the supervisor has printed the others
-        say(lines[-1])
+    say(*closing_lines(outcome.run, outcome.manifest))
     session.console.flush()
     return outcome
 

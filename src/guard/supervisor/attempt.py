@@ -75,6 +75,8 @@ def supervise(
     # Hashing can take long. If guard is killed meanwhile, this says how the run really ended.
     record.update(attempts=closed_attempts(record.manifest, result))
     waits.for_recording(result, progress)
+    if loop.started_over and result.state in ("completed", "failed"):  # it ended before it was seen
+        result = result._replace(state="stopped", reason=loop.started_over)
     manifest = record.finish(result)
     control.close()
 
@@ -85,10 +87,7 @@ def supervise(
     started.streams.close()
     if started.cgroup:
         started.cgroup.remove()
-    lines = closing_message(started.folder, manifest)
-    loop.systemd.alive(lines[0])
-    (console.warn if result.state == "stopped" else console.info)(*lines)
-    console.flush()
+    loop.systemd.alive(closing_message(started.folder, manifest)[0])
     return Outcome(started.folder, manifest, result)
 
 
