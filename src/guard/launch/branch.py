@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,12 +14,14 @@ from msgspec.structs import replace
 
 from guard.command.edit import with_arguments, with_options
 from guard.core import jsonio
+from guard.core.atomic import write_atomic
 from guard.launch import starting_copy
 from guard.launch.command_lines import retry_line
 from guard.launch.drift import drift
 from guard.launch.from_record import Secrets, recorded_job, saved_configs
 from guard.launch.moved_project import check_for_former_paths
 from guard.launch.overwrite_check import OutputPlan, plan_output
+from guard.launch.restore import scratch_folder
 from guard.launch.resume_args import (
     asks_guard,
     looks_in_output,
@@ -107,9 +108,10 @@ def eval_plan(
     The parent's config is in a JSON file, whose path is in GUARD_CONFIG and replaces {config}.
     """
     run, manifest = origin.run, origin.run.read_manifest()
-    with tempfile.TemporaryDirectory(prefix="guard-") as folder:
-        config = Path(folder, "config.json")
-        config.write_bytes(jsonio.encode(_without_secrets(manifest.config), pretty=True))
+    with scratch_folder(run) as folder:
+        config = folder / "config.json"
+        data = jsonio.encode(_without_secrets(manifest.config), pretty=True)
+        write_atomic(config, data, sync=False, mode=manifest.file_mode)
         options = _inherited_options(manifest) | dict(flags) | {"runs-dir": str(run.runs_dir)}
         options["config"] = [str(config), *flags.get("config", ())]
         job = Job(

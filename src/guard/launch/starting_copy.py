@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from guard.core import jsonio
+from guard.core import jsonio, permissions
 from guard.core.atomic import replacing, write_atomic
 from guard.core.errors import GuardError
 from guard.core.progress import OnProgress
@@ -103,8 +103,9 @@ def copy_into(
             source, digest = run.resolve(path), hashlib.sha256()
             target = copy / source.relative_to(original)
             target.parent.mkdir(parents=True, exist_ok=True)
+            mode = permissions.for_copy(source, run.runs_dir) or permissions.DEFAULT
             # Hashed as it is copied, because a live run may overwrite it at any moment.
-            with source.open("rb") as file, replacing(target) as out:
+            with source.open("rb") as file, replacing(target, mode=mode) as out:
                 while chunk := file.read(MIB):
                     digest.update(chunk)
                     done_bytes += out.write(chunk)

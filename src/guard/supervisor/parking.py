@@ -17,7 +17,7 @@ from guard.runs.records import Reason
 from guard.supervisor.messages import Post, Reply, VramMoveBegan, VramMoveEnded
 from guard.supervisor.start import StartedAttempt
 
-PARKED_BY_HAND = Reason("user", "guard pause --release-gpu was run", "Carry on with: guard resume")
+PARKED_BY_HAND = Reason("user", "guard pause --release-gpu was run")
 PARKED_BY_QUEUE = Reason(
     "preempted", "a job of higher priority has its GPU", "Resumes after that job."
 )
@@ -101,7 +101,8 @@ class Parking:
         elif not self.requests and not self.parked:
             self._answer(Reply("its VRAM is back on the GPU"))
         elif self.cannot_restore:
-            self._answer(Reply(f"still parked: {self._reason.message}. {self._reason.advice}"))
+            why = f"{self._reason.message}. {self._reason.advice or ''}".rstrip()
+            self._answer(Reply(f"still parked: {why}"))
 
     def on_move_began(self) -> None:
         self.needs_tree_running = True

@@ -4,6 +4,8 @@ import signal
 import time
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from guard.core import procfs
 from guard.core.units import format_duration
 from guard.policy.readings import URGENT_STOP_S, Decision, Readings
@@ -21,7 +23,7 @@ from guard.supervisor.workers import Workers
 _BRIEF_RUN_S = 5.0
 _REPEAT_SIGSTOP_S = 1.0  # in case someone else continues a process
 
-_PAUSED_BY_HAND = Reason("user", "guard pause was run", "Carry on with: guard resume")
+_PAUSED_BY_HAND = Reason("user", "guard pause was run")
 PAUSED_BY_TERMINAL = Reason("user", "suspended from its terminal")
 
 
@@ -95,6 +97,8 @@ class Pause:
             return
         if not was_paused:
             self._began_s = time.monotonic()
+        if reason.kind == "user" and reason != PAUSED_BY_TERMINAL:
+            reason = replace(reason, advice=f"Carry on with: guard resume {record.manifest.run_id}")
         record.change_state(state, reason)
         record.event(state, reason.message, reason.kind)
         if reason.advice:
