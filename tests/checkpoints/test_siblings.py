@@ -105,6 +105,7 @@ def test_a_kill_between_siblings_overwritten_in_place_leaves_no_mixture(begin, c
     wait_for(lambda: run.savings()[-1])
     run.finish()
     expected = [(both, "intact", "gone"), (both, "intact", "gone"), (names[0], "torn")]
+    expected += [("model.pt", "intact")] if names[0] == "optimizer.pt" else []  # mere weights
     assert listed(run) == expected
     run.finish()  # as the recovery of a lost run does
     assert listed(run) == expected

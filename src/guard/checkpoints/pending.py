@@ -227,9 +227,11 @@ class PendingSaves:
         under_way = (save.is_under_way(now_s) for save in self.pending.values())
         return now_s < self._part_expected_until_s or any(under_way)
 
-    def accept_suspects(self) -> None:
-        """Call last if the run has completed, which shows that no save was cut off."""
-        self._series.accept_suspects()
+    def conclude(self, *, completed: bool) -> None:
+        """Call once every save is recorded. A run that `completed` had none cut off."""
+        self._siblings.record_leftovers()
+        if completed:
+            self._series.accept_suspects()
 
     def drop_all(self) -> None:
         """Drop what is still pending, as nothing more will be written."""

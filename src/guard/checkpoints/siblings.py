@@ -84,7 +84,7 @@ class Siblings:
         line = self._series.record(line, {p.key: p.on_disk.signature for p in parts})
         self._recent.append(_Save(parts, line))
         if line.state == "intact" and line.role == "resume":
-            self._record_leftovers()
+            self.record_leftovers()
         return line
 
     def remember(self, key: CheckpointKey, on_disk: DiskState, line: Checkpoint) -> None:
@@ -151,9 +151,12 @@ class Siblings:
         is_recorded = self._ledger.signature(part.key) == part.on_disk.signature
         return is_recorded and self._grouping.stat(part.key) == part.on_disk
 
-    def _record_leftovers(self) -> None:
-        """Record anew the weights that remain of earlier saves, as when an optimizer is pruned."""
-        for save in [save for save in self._recent if save.line.entry]:
+    def record_leftovers(self) -> None:
+        """Record anew the weights that remain of a resume point, as when its optimizer is pruned.
+
+        They get a new number, so that a stored copy of the whole stays a resume point.
+        """
+        for save in [s for s in self._recent if s.line.entry and s.line.role == "resume"]:
             left = [p for p in save.parts if self._ledger.number_at(p.key) == save.line.number]
             if len(left) == len(save.parts):
                 continue

@@ -375,8 +375,7 @@ class Tracker:
                         self._report_progress(start_bytes)
                         self._wakeup.wait(0.1 if self._reader.outstanding else 0.0)
         with self._notifier.catch_errors():
-            if self._completed:
-                self._saves.accept_suspects()
+            self._saves.conclude(completed=self._completed)
             self._ledger.record_missing()
             self._ledger.save()
         self._saves.drop_all()

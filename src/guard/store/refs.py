@@ -157,7 +157,8 @@ def _uncommitted(repository: Repository, path: Path, step: int | None) -> Select
     for hold in reversed(holds):
         run = RunFolder(repository.runs_dir / hold.source_run_id)
         [checkpoint] = run.located([hold.checkpoint])
-        is_there = repository.recorded(run.resolve(checkpoint.path)) == repository.recorded(path)
+        paths = map(run.resolve, {checkpoint.path, *checkpoints.loose_paths(checkpoint)})
+        is_there = repository.recorded(path) in map(repository.recorded, paths)
         if is_there and step in (None, checkpoint.step):
             return _from_checkpoint(run, checkpoint)
     return None

@@ -19,6 +19,7 @@ from guard.policy.gpu import unenforceable
 from guard.policy.readings import Decision, Readings
 from guard.process import sd_notify
 from guard.runs import messages as from_worker
+from guard.runs.checkpoints import named_path
 from guard.runs.good import is_guess, is_healthy, is_own, is_whole
 from guard.runs.records import Checkpoint, Reason
 from guard.sensors.tree_usage import TreeUsage
@@ -264,7 +265,7 @@ class Loop:
             return  # an update of an older one
         self._note_activity()
         if checkpoint.state not in ("torn", "missed") and checkpoint.role != "artifact":
-            path = str(self._started.folder.resolve(checkpoint.path))
+            path = str(self._started.folder.resolve(named_path(checkpoint)))
             self.readings.last_save = path, checkpoint.size_bytes or 0
             self._requests.on_whole_checkpoint(checkpoint)
             if is_healthy(checkpoint):
