@@ -105,7 +105,6 @@ def test_a_kill_between_siblings_overwritten_in_place_leaves_no_mixture(begin, c
     wait_for(lambda: run.savings()[-1])
     run.finish()
     expected = [(both, "intact", "gone"), (both, "intact", "gone"), (names[0], "torn")]
-    expected += [("model.pt", "intact")] if names[0] == "optimizer.pt" else []  # mere weights
     assert listed(run) == expected
     run.finish()  # as the recovery of a lost run does
     assert listed(run) == expected
@@ -231,11 +230,14 @@ def test_weights_outlive_an_optimizer_file_that_each_save_overwrites(begin, cwd)
     wait_last(run, 1)
     save(cwd, "model_2.pt", "optimizer.pt")
     wait_last(run, 3, files=1)
+    save(cwd, "optimizer.pt")
     run.finish()
+    run.finish()  # a tracker that starts afresh pairs no old weights with the new optimizer
     assert listed(run) == [
         ("model_1.pt optimizer.pt", "intact", "gone"),
-        ("model_2.pt optimizer.pt", "intact"),
+        ("model_2.pt optimizer.pt", "intact", "gone"),
         ("model_1.pt", "intact"),
+        ("optimizer.pt", "torn"),
     ]
 
 

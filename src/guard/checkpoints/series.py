@@ -76,6 +76,12 @@ class Series:
         saves = (save for save in self._suspects.values() if save.line.number == line.number)
         return {name for save in saves for files in save.parts.values() for name in files}
 
+    def is_superseded(self, line: Checkpoint) -> bool:
+        """Whether a whole save with any of the same parts was written after this one."""
+        self._load()
+        latest = _latest(self._whole, self._parts(line))
+        return latest is not None and latest.line.written_at > line.written_at
+
     def accept_suspects(self) -> None:
         """Record as unchecked the suspects that lack no rank's part."""
         for save in {save.line.number: save for save in self._suspects.values()}.values():
@@ -131,7 +137,9 @@ class Series:
 
     def _note_whole(self, save: _Save) -> None:
         before = _latest(self._whole, save.parts)
-        if before.line.number <= save.line.number if before else save.line.files:
+        if before is None and not save.line.files:
+            return  # a lone file, as most are, has no part that its successor could lack
+        if before is None or before.line.written_at <= save.line.written_at:
             self._whole |= dict.fromkeys(save.parts, save)
 
     def _problem(self, save: _Save, lacking: str) -> str:

@@ -89,7 +89,8 @@ class Siblings:
 
     def remember(self, key: CheckpointKey, on_disk: DiskState, line: Checkpoint) -> None:
         """Let later files join one that an earlier tracker of this attempt recorded."""
-        self._recent.append(_Save([Part(key, on_disk, line, Position())], line))
+        if not self._series.is_superseded(line):
+            self._recent.append(_Save([Part(key, on_disk, line, Position())], line))
 
     def find_again(self, line: Checkpoint, name: str, key: CheckpointKey, signature: int) -> None:
         """Note that the file which `line` calls `name` is at `key`, renamed or only redated.
@@ -139,6 +140,8 @@ class Siblings:
         catches_up = _mixed(save.parts) and not _difference(part, newest)
         if same.key == part.key and (same.line.state == "torn" or catches_up):
             return others  # it was read too soon
+        if any(other is not save for other in self._saves_like(save.parts)):
+            return []
         # A tracker that starts in the middle of a save pairs its first file with the save before.
         return [
             other
@@ -147,18 +150,23 @@ class Siblings:
             and not _difference(part, other)
         ]
 
+    def _saves_like(self, parts: list[Part]) -> list[_Save]:
+        """The recent saves that had just these parts, oldest first."""
+        wanted = {part.parsed.part for part in parts}
+        return [save for save in self._recent if {p.parsed.part for p in save.parts} == wanted]
+
     def _is_unchanged(self, part: Part) -> bool:
         is_recorded = self._ledger.signature(part.key) == part.on_disk.signature
         return is_recorded and self._grouping.stat(part.key) == part.on_disk
 
     def record_leftovers(self) -> None:
-        """Record anew the weights that remain of a resume point, as when its optimizer is pruned.
+        """Record anew the weights that remain of an earlier resume point, once it is pruned.
 
         They get a new number, so that a stored copy of the whole stays a resume point.
         """
         for save in [s for s in self._recent if s.line.entry and s.line.role == "resume"]:
             left = [p for p in save.parts if self._ledger.number_at(p.key) == save.line.number]
-            if len(left) == len(save.parts):
+            if len(left) == len(save.parts) or not self._series.is_superseded(save.line):
                 continue
             self._recent.remove(save)
             weights = [p for p in left if not p.parsed.is_state and self._is_unchanged(p)]
@@ -200,11 +208,8 @@ class Siblings:
 
     def _mixture(self, parts: list[Part]) -> str | None:
         """As `_mixed`, unless the save before was too: networks may count their own steps."""
-        names = {part.parsed.part for part in parts}
-        earlier = (
-            s.parts for s in reversed(self._recent) if {p.parsed.part for p in s.parts} == names
-        )
-        is_usual = _mixed(next(earlier, [])) and not any(part.parsed.is_piece for part in parts)
+        is_usual = any(_mixed(save.parts) for save in self._saves_like(parts)[-1:])
+        is_usual &= not any(part.parsed.is_piece for part in parts)
         return None if is_usual else _mixed(parts)
 
     def _missing_pieces(self, parts: list[Part]) -> str | None:
@@ -214,9 +219,8 @@ class Siblings:
         world_size = (self._grouping.world_size or counted) if len(ranks) > 1 else None
         on_disk = DiskState({part.name: part.on_disk.files[""] for part in parts}, 0)
         folder = CheckpointKey(parts[0].key.save_folder)
-        return validate.missing_shards(on_disk.files) or missing_ranks(
-            folder, on_disk, 0, world_size
-        )
+        no_rank = missing_ranks(folder, on_disk, 0, world_size)
+        return no_rank or validate.missing_shards(on_disk.files)
 
 
 def _fits(part: Part, others: list[Part]) -> bool:
