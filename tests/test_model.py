@@ -139,8 +139,6 @@ class Sequence:
     def run_bare_program(self, run):
         """Without guard, save just what the run's script would, or write over its last save."""
         step = next(self.steps)
-        if run.trainer and not run.good:
-            return  # guard could only guess: the run might save through docker
         paths = self.random.choice([run.paths(step), *(save.paths for save in run.good[-1:])])
         print(step, paths)
         for part, path in enumerate(paths):
@@ -200,9 +198,12 @@ class Sequence:
             expected = [save.step for save in run.good[-1:]] or [None]
             if run.exposed:
                 expected = [None, *(save.step for save in run.good[:-1])]
+            shown = self.command("show", run.id).output
+            if not run.good and re.search("Last good .*guessed", shown):
+                continue  # with no save of its own, it might be saving through docker
             named = {
                 "checkout": self.step_checked_out(run),
-                "show": self.step_in(self.command("show", run.id).output, "Last good"),
+                "show": self.step_in(shown, "Last good"),
                 "status": self.step_in_status(run),
             }
             assert len(set(named.values())) == 1, (run.id, named)

@@ -73,10 +73,6 @@ class DiskState(NamedTuple):
         return "" in self.files
 
     @property
-    def inodes(self) -> list[int]:
-        return [file.inode for file in self.files.values()]
-
-    @property
     def size_bytes(self) -> int:
         return sum(file.size_bytes for file in self.files.values())
 

@@ -17,7 +17,6 @@ import math
 import os
 import time
 from array import array
-from collections.abc import Iterable
 
 from guard.checkpoints.grouping import CheckpointKey, DiskState
 from guard.checkpoints.names import is_checkpoint_folder
@@ -74,11 +73,6 @@ class CheckpointOwners:
             paths = checkpoints.loose_paths(checkpoint)
             self.places.series.update(series_of(str(self._run.resolve(path))) for path in paths)
 
-    def forget_writers(self, inodes: Iterable[int]) -> None:
-        """Call once a save is over, since anyone may write its files next."""
-        for inode in inodes:
-            self._writes.end_save(inode)
-
     def refresh(self) -> None:
         """Catch up with the other runs, the places that they name and the files they have open."""
         self._other_runs = [run for run in all_runs(self._run.runs_dir) if run.id != self._run.id]
@@ -105,14 +99,14 @@ class CheckpointOwners:
         least_bytes = max(file.size_bytes for file in new.values()) / 10
         large = (name for name, file in new.items() if file.size_bytes >= least_bytes)
         name = max(large, key=lambda name: new[name].modified_ns)
-        inode, size_bytes, modified_ns = new[name]
+        inode, _, modified_ns = new[name]
         if is_copy(key.file_path(name), modified_ns):
             return _OTHERS
         if self._writes.open_history.had_open(inode, modified_ns):
             return Attribution("run", "open")
         if self._open_elsewhere.had_open(inode, modified_ns):
             return _OTHERS
-        fit = self._writes.fit(inode, modified_ns, size_bytes)
+        fit = self._writes.fit(inode)
         if fit == "exact":
             return Attribution("run", "bytes")
         by_place = self._by_place(key.path, on_disk.saved_ns)

@@ -24,6 +24,7 @@ from guard.core import clock
 from guard.core.clock import epoch_ns, stamp_of_ns
 from guard.core.units import MIB
 from guard.formats import orbax
+from guard.runs.good import is_guess, is_own
 from guard.runs.messages import Message, WarningMessage
 from guard.runs.records import Checkpoint, CheckpointFile, CheckpointState
 from guard.runs.run import RunFolder
@@ -361,7 +362,6 @@ class PendingSaves:
     def _dismiss(self, key: CheckpointKey, on_disk: DiskState) -> None:
         del self.pending[key]
         self._dismissed.add(on_disk.signature)
-        self._owners.forget_writers(on_disk.inodes)
 
     def _handle_vanished(self, key: CheckpointKey, save: PendingSave) -> None:
         del self.pending[key]
@@ -443,9 +443,8 @@ class PendingSaves:
             self._ledger.record(key, line, on_disk.signature)
         else:
             self._record_save(result, line, previous)
-        self._owners.forget_writers(on_disk.inodes)
-        if line.owner == "run" and not (save.created or save.foreign or previous):
-            self._warn_of_overwriting(key, on_disk)
+        if is_own(line) and not (save.created or save.foreign or previous):
+            self._warn_of_overwriting(key, on_disk, is_guess=is_guess(line))
 
     def _record_save(self, result: ReadTask, line: Checkpoint, previous: Checkpoint | None) -> None:
         """Record one of the attempt's saves. `line` has the number 0 if it is a new version."""
@@ -500,14 +499,17 @@ class PendingSaves:
             files=result.files,
         )
 
-    def _warn_of_overwriting(self, key: CheckpointKey, on_disk: DiskState) -> None:
+    def _warn_of_overwriting(
+        self, key: CheckpointKey, on_disk: DiskState, *, is_guess: bool
+    ) -> None:
         if self._warned_of_overwriting:
             return
         paths = {key.file_path(name) for name in on_disk.files}
         if other := self._owners.overwritten_run(paths, on_disk.modified_ns):
             self._warned_of_overwriting = True
+            writer = "this run, or another program," if is_guess else "this run"
             message = (
-                f"this run overwrote {key.path}, a checkpoint of run {other}. "
+                f"{writer} overwrote {key.path}, a checkpoint of run {other}. "
                 "Save under {output_dir} to give each run a folder of its own."
             )
             self._notify(WarningMessage("checkpoint_overwritten", message))

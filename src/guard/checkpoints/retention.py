@@ -79,7 +79,11 @@ class Retention:
         checkpoints, holds = read_checkpoints(self._run), self._holds()
         known = [self._storable_version(checkpoint, holds) for checkpoint in checkpoints]
         held, attempts = _held_numbers(holds, known), self._manifest.attempts
-        return plan_holds(known, self._keep, held, attempts, ended=self._completed), known, holds
+        return (
+            plan_holds(known, self._keep, held, attempts, completed=self._completed),
+            known,
+            holds,
+        )
 
     def _storable_version(self, checkpoint: Checkpoint, holds: list[Hold]) -> Checkpoint:
         """The checkpoint, or its stored version if it has since changed and cannot be stored."""

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from guard.checkpoints.steps import Position, position_by_name
 from guard.runs.checkpoints import loose_paths
 from guard.runs.good import is_healthy, is_own, was_good
+from guard.runs.nan_weights import newest_if_nan
 from guard.runs.options import OPTIONS
 from guard.runs.pick import rank
 from guard.runs.records import Attempt, Checkpoint, Manifest, Role
@@ -45,13 +46,12 @@ def plan_holds(
     held: Collection[int],
     attempts: Sequence[Attempt] = (),
     *,
-    ended: bool = False,
+    completed: bool = False,
 ) -> "dict[int, HoldKind]":
     """The holds that the run should have, by checkpoint number, the most urgent first.
 
-    `checkpoints` are oldest first. `held` are the numbers of those already in the store. `ended`
-    means that the run has completed, and so, unless its last weights are NaN, needs copies only of
-    what may be overwritten.
+    `checkpoints` are oldest first. `held` are the numbers of those already in the store. A run
+    that has `completed` with healthy weights needs copies only of what may be overwritten.
     """
     available = [c for c in reversed(checkpoints) if c.present or c.number in held]
     safe = {c.number for c in available if worth_storing(c, "auto")}
@@ -61,8 +61,7 @@ def plan_holds(
     safety = resume + [
         c for c in weights if not resume or c is ranked[0] or _still_matters(c, checkpoints)
     ]
-    newest = next((c for c in reversed(checkpoints) if is_own(c) and c.role != "artifact"), None)
-    if ended and (newest is None or is_healthy(newest)):
+    if completed and not newest_if_nan(checkpoints):
         safety = [c for c in safety if not c.present or _gets_overwritten(c, checkpoints)]
     holds: dict[int, HoldKind] = {c.number: "safety" for c in safety}
     if keep == "auto":

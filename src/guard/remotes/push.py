@@ -326,7 +326,7 @@ class _Push:
         there = {number: known[number] for number in sorted(entries)}
         kept_numbers = set(_essential(there))
         if isinstance(self._keep, int):
-            kept_numbers.update(plan_holds([*there.values()], self._keep, there, ended=False))
+            kept_numbers.update(plan_holds([*there.values()], self._keep, there))
         else:
             kept_numbers.update(number for number in there if entries[number].kind == "kept")
         return [
@@ -398,7 +398,7 @@ def _essential(checkpoints: dict[int, Checkpoint]) -> list[int]:
 
     If there are none, the newest one whose format guard cannot check.
     """
-    numbers = [*plan_holds([*checkpoints.values()], "auto", checkpoints, ended=False)]
+    numbers = [*plan_holds([*checkpoints.values()], "auto", checkpoints)]
     unchecked = [n for n, c in checkpoints.items() if c.state == "unchecked" and is_healthy(c)]
     return numbers or unchecked[-1:]
 

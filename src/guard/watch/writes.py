@@ -23,12 +23,19 @@ Fit = Literal["exact", "enough", "short"]
 
 _MAX_POLLS = 1024
 _MAX_FILES = 4096
+_LEAST_APPENDED_BYTES = KIB  # a file that grew by less was more likely written anew
 _LOGS_BYTES = 64 * KIB  # the pages that logs and metadata may dirty beside a save
 
 
 class _Written(NamedTuple):
     by_calls: int  # `wchar`: also counts pipes and terminals, but not mapped files
     to_disk: int  # `write_bytes`: whole pages of files alone, but not on tmpfs
+
+
+class _File(NamedTuple):
+    modified_ns: int
+    size_bytes: int
+    least_bytes: int  # that its last change took to write: less than all, if it was appended to
 
 
 class _Poll(NamedTuple):
@@ -68,8 +75,7 @@ class TreeWrites:
     def __init__(self, pids: Callable[[], list[int]], keeper_pid: int | None) -> None:
         self._pids, self._keeper_pid = pids, keeper_pid
         self._polls = deque([_Poll(0, 0, _Written(0, 0), _Written(0, 0))], maxlen=_MAX_POLLS)
-        self._files: dict[int, tuple[int, int]] = {}  # modification time and size, by inode
-        self._began_ns: dict[int, int] = {}  # by inode, of the files that are still being saved
+        self._files: dict[int, _File] = {}  # by inode
         self.open_history = OpenHistory()
         self.ended_ns = math.inf  # when the tree was first seen to be gone
         self.has_new_file = False  # one has been noted since the last poll
@@ -92,38 +98,40 @@ class TreeWrites:
         return pids, list(files)
 
     def note_file(self, inode: int, modified_ns: int, size_bytes: int) -> None:
-        """Note a checkpoint's file, whoever wrote it. Call this each time that it has changed."""
-        self._began_ns.setdefault(inode, modified_ns)
-        self.has_new_file |= self._files.pop(inode, None) != (modified_ns, size_bytes)
-        self._files[inode] = modified_ns, size_bytes
+        """Note a checkpoint's file as it is now, whoever wrote it."""
+        before = self._files.pop(inode, _File(0, 0, 0))
+        if (before.modified_ns, before.size_bytes) == (modified_ns, size_bytes):
+            self._files[inode] = before
+            return
+        growth_bytes = size_bytes - before.size_bytes
+        least_bytes = growth_bytes if growth_bytes >= _LEAST_APPENDED_BYTES else size_bytes
+        self._files[inode] = _File(modified_ns, size_bytes, least_bytes)
+        self.has_new_file = True
         if len(self._files) > _MAX_FILES:
-            self.end_save(oldest := next(iter(self._files)))
-            del self._files[oldest]
+            del self._files[next(iter(self._files))]
 
-    def end_save(self, inode: int) -> None:
-        """The next write to this file begins another save."""
-        self._began_ns.pop(inode, None)
-
-    def fit(self, inode: int, modified_ns: int, size_bytes: int) -> Fit | None:
+    def fit(self, inode: int) -> Fit | None:
         """How the bytes that the tree wrote fit a noted file. None if they were not counted."""
-        first_ns = min(self._began_ns.get(inode, modified_ns), modified_ns)
-        first = bisect_left(self._polls, first_ns, key=lambda poll: poll.ended_ns) - 1
-        if first < 0:
+        if inode not in self._files:
             return None
-        start = self._polls[first]
+        modified_ns, _, least_bytes = self._files[inode]
         earliest = bisect_left(self._polls, modified_ns, key=lambda poll: poll.ended_ns)
+        if earliest == 0:
+            return None
+        start = self._polls[earliest - 1]
         for end in islice(self._polls, earliest, None):
             written = _Written(*(b - a for a, b in zip(start.before, end.after, strict=True)))
             if self._is_exact(written, start, end):
                 return "exact"
             if end.began_ns >= modified_ns + TICK_NS:  # only now must the write have been counted
-                return "short" if max(written) < size_bytes / 2 else "enough"
+                return "short" if max(written) < least_bytes / 2 else "enough"
         return None
 
     def _is_exact(self, written: _Written, start: _Poll, end: _Poll) -> bool:
         """Whether the count matches all the files of that time, which it cannot tell apart."""
         from_ns = start.began_ns - TICK_NS
-        total = sum(size for at_ns, size in self._files.values() if from_ns < at_ns <= end.ended_ns)
+        files = self._files.values()
+        total = sum(file.size_bytes for file in files if from_ns < file.modified_ns <= end.ended_ns)
         return 0 < total <= written.by_calls and (
             written.by_calls <= 1.1 * total or total <= written.to_disk <= 2 * total + _LOGS_BYTES
         )
