@@ -103,19 +103,18 @@ def test_a_script_that_joins_its_folder_to_an_absolute_path_cannot_harm_the_orig
 
 
 def test_what_was_not_recorded_is_named_and_a_failed_replay_keeps_its_checkout(project):
-    project.write(".gitignore", "extra\n")
     project.write("table.dat", "\0")
     script(project, 'save("m.pt", seed=open("table.dat").read() + open(sys.argv[1]).read())')
     commit_all(project)
     project.write("table.dat", "\0\0")
-    project.write("extra", "x")
-    project.guard("exec", "train.py", "extra")
+    project.write("../extra", "x")
+    project.guard("exec", "train.py", "../extra")
     said = project.guard("replay", expect=1).stderr
     for part in ("diff is incomplete", "table.dat", "extra was not recorded", "not verified"):
         assert part in said
     assert Path(project.manifest()["cwd"], "train.py").exists()
     project.latest.rename(project.path.parent / "removed")
-    project.guard("replay", "train", "--input", "extra")
+    project.guard("replay", "train", "--input", "../extra")
     assert sandboxes(project) == []
 
 

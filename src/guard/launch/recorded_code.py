@@ -6,11 +6,11 @@ That reads the objects of the user's repository and, unlike a worktree, writes n
 import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 from guard.core.errors import GuardError
 from guard.core.hashing import hash_file
+from guard.provenance.git import GitRepository
 from guard.runs.markers import REPLAYS_FOLDER
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
@@ -23,65 +23,40 @@ def as_original(text: str) -> str:
     return _SANDBOX_PREFIX.sub("", text) if f"/{REPLAYS_FOLDER}/" in text else text
 
 
-class ScratchRepository:
-    """A new git repository at `path` that can read the objects of those at `sources`."""
+class ScratchRepository(GitRepository):
+    """A new git repository at `root` that can read the objects of those at `sources`."""
 
-    def __init__(self, path: Path, *sources: Path) -> None:
-        self.path = path
-        path.mkdir(parents=True, exist_ok=True)
-        git_folders = [_git_folder(source) for source in sources]
-        object_format = _text(_git(sources[0], "rev-parse", "--show-object-format"))
-        self.git("init", "--quiet", "--template=", f"--object-format={object_format}")
-        lines = b"".join(os.fsencode(home / "objects") + b"\n" for home in git_folders)
-        (path / ".git/objects/info/alternates").write_bytes(lines)
-        if (git_folders[0] / "shallow").exists():
-            shutil.copy(git_folders[0] / "shallow", path / ".git")
-
-    def git(self, *arguments: str) -> bytes:
-        return _git(self.path, *arguments)
+    def __init__(self, root: Path, *sources: Path) -> None:
+        super().__init__(root, timeout_s=None)
+        for source in sources:
+            if not os.path.exists(source / ".git"):
+                raise GuardError(f"the repository at {source} is gone")
+        originals = [GitRepository(source) for source in sources]
+        root.mkdir(parents=True, exist_ok=True)
+        object_format = originals[0].line("rev-parse", "--show-object-format")
+        self.run("init", "--quiet", "--template=", f"--object-format={object_format}")
+        lines = b"".join(os.fsencode(one.path_of("objects")) + b"\n" for one in originals)
+        (root / ".git/objects/info/alternates").write_bytes(lines)
+        if (shallow := originals[0].path_of("shallow")).exists():
+            shutil.copy(shallow, root / ".git")
 
     def tree(self, run: RunFolder, manifest: Manifest) -> str:
         """The id of the git tree that is the run's commit with its diff applied."""
         if manifest.git_sha:
-            self._require(manifest.git_sha)
-        self.git("read-tree", manifest.git_sha or "--empty")
-        self._apply(run, manifest, "--cached")
-        return _text(self.git("write-tree"))
-
-    def check_out(self, run: RunFolder, manifest: Manifest) -> list[str]:
-        """Write the run's source files. Returns the submodules that could not be checked out."""
-        missing = self._check_out(manifest.git_sha, root_of(manifest)) if manifest.git_sha else []
-        self._apply(run, manifest)
-        return missing
-
-    def _check_out(self, commit: str, source: Path) -> list[str]:
-        self._require(commit)
-        self.git("checkout", "--quiet", "--detach", commit)
-        missing = []
-        for line in os.fsdecode(self.git("ls-tree", "-r", "-z", commit)).split("\0"):
-            if line.startswith("160000 "):
-                facts, _, name = line.partition("\t")
-                try:
-                    inner = ScratchRepository(self.path / name, source / name)
-                    missing += [
-                        f"{name}/{m}" for m in inner._check_out(facts.split()[2], source / name)
-                    ]
-                except GuardError:
-                    missing.append(name)
-        return missing
-
-    def _require(self, commit: str) -> None:
-        try:
-            self.git("cat-file", "-e", "--end-of-options", f"{commit}^{{commit}}")
-        except GuardError:
-            raise GuardError(f"commit {commit[:12]} is not in the repository; fetch it") from None
-
-    def _apply(self, run: RunFolder, manifest: Manifest, *flags: str) -> None:
+            self.require(manifest.git_sha)
+        self.run("read-tree", manifest.git_sha or "--empty")
         if manifest.git and manifest.git.diff:
             diff = run.resolve(manifest.git.diff)
             if not diff.is_file() or hash_file(diff) != manifest.git.diff_sha256:
                 raise GuardError(f"{diff} is gone, or has changed since it was recorded")
-            self.git("apply", "--whitespace=nowarn", *flags, str(diff))
+            self.run("apply", "--whitespace=nowarn", "--cached", str(diff))
+        return self.line("write-tree")
+
+    def require(self, commit: str) -> None:
+        try:
+            self.run("cat-file", "-e", "--end-of-options", f"{commit}^{{commit}}")
+        except GuardError:
+            raise GuardError(f"commit {commit[:12]} is not in the repository; fetch it") from None
 
 
 def root_of(manifest: Manifest) -> Path:
@@ -89,32 +64,3 @@ def root_of(manifest: Manifest) -> Path:
     if manifest.git is None:
         raise GuardError(f"{manifest.run_id} was not run in a git repository")
     return Path(as_original(manifest.git.root))  # a replay's checkout does not last
-
-
-def _git_folder(root: Path) -> Path:
-    if not os.path.exists(root / ".git"):
-        raise GuardError(f"the repository at {root} is gone")
-    return (root / _text(_git(root, "rev-parse", "--git-common-dir"))).resolve()
-
-
-def _git(cwd: Path, *arguments: str) -> bytes:
-    # From a git hook, guard inherits variables that would point git at the user's repository.
-    env = {k: v for k, v in os.environ.items() if k[:4] != "GIT_" or k[:10] == "GIT_CONFIG"}
-    command = ["git", "-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", *arguments]
-    try:
-        done = subprocess.run(
-            command,
-            cwd=cwd,
-            env=env | {"GIT_LFS_SKIP_SMUDGE": "1"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
-    except FileNotFoundError:
-        raise GuardError("git is not installed") from None
-    if done.returncode:
-        raise GuardError(f"git {arguments[0]} failed: {_text(done.stderr)}")
-    return done.stdout
-
-
-def _text(output: bytes) -> str:
-    return os.fsdecode(output).rstrip("\n")

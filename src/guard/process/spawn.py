@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from guard.core import procfs
 from guard.core.errors import StartError
+from guard.process import mounts
 from guard.process.terminal import Streams
 
 if TYPE_CHECKING:
@@ -170,6 +171,7 @@ def _become_child(child: Child, streams: Streams, errno_writer: int) -> NoReturn
                 with suppress(OSError), open(path, "wb", buffering=0) as file:
                     file.write(b"%d" % value)
         streams.install()
+        mounts.enter_listed(child.cwd)
         os.chdir(child.cwd)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores for itself
             signal.signal(number, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""Read-only git queries. None takes a lock or writes to the repository."""
+"""Running git. The queries here take no lock, and write nothing to the repository."""
 
 import io
 import os
@@ -6,10 +6,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from guard.provenance.programs import program_output
+from guard.provenance.programs import TIMEOUT_S, program_output
 
-# git sets these for its hooks. If guard runs in one, they would point git away from the project.
-_LOCATION_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 _FIELDS_BEFORE_PATH = {"1": 8, "u": 10}  # in `git status --porcelain=v2`
 
 
@@ -29,9 +27,12 @@ class GitEntry(Struct):
 
 
 class GitRepository:
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self._env = {k: v for k, v in os.environ.items() if k not in _LOCATION_VARIABLES} | {
+    def __init__(self, root: Path, *, timeout_s: float | None = TIMEOUT_S) -> None:
+        self.root, self._timeout_s = root, timeout_s
+        # From a git hook, guard inherits variables that would point git at another repository.
+        kept = (k for k in os.environ if not k.startswith("GIT_") or k.startswith("GIT_CONFIG"))
+        self._env = {name: os.environ[name] for name in kept} | {
+            "GIT_LFS_SKIP_SMUDGE": "1",
             "GIT_OPTIONAL_LOCKS": "0",
             "GIT_LITERAL_PATHSPECS": "1",
             "GIT_NO_LAZY_FETCH": "1",
@@ -40,7 +41,7 @@ class GitRepository:
 
     def status(self) -> GitStatus:
         status = GitStatus(None, None, [], [])
-        for line in self._list(
+        for line in self.listed(
             *("status", "--porcelain=v2", "-z", "--branch", "--no-ahead-behind", "--no-renames"),
             *("--untracked-files=normal", "--ignore-submodules=untracked"),
         ):
@@ -56,9 +57,18 @@ class GitRepository:
                 status.branch = value
         return status
 
+    def settings(self) -> dict[str, str]:
+        """The configuration in effect. A name that is given no value means true."""
+        entries = (line.partition("\n") for line in self.listed("config", "-z", "--list"))
+        return {name: value if has_value else "true" for name, has_value, value in entries}
+
+    def path_of(self, name: str) -> Path:
+        """Where a file of the .git folder is. A worktree or a submodule has it elsewhere."""
+        return (self.root / self.line("rev-parse", "--git-path", name)).resolve()
+
     def remote_url(self, branch: str | None) -> str | None:
         """The URL of the branch's remote (origin by default), or else of the first remote."""
-        settings = dict(line.partition("\n")[::2] for line in self._list("config", "-z", "--list"))
+        settings = self.settings()
         urls = {k: v for k, v in settings.items() if k.startswith("remote.") and k.endswith(".url")}
         remote = settings.get(f"branch.{branch}.remote", "origin")
         return urls.get(f"remote.{remote}.url") or next(iter(urls.values()), None)
@@ -68,14 +78,14 @@ class GitRepository:
         if not folders:
             return []
         excludes = [f"--exclude={pattern}" for pattern in skipping]
-        return self._list(
+        return self.listed(
             "ls-files", "-z", "--others", "--exclude-standard", *excludes, "--", *folders
         )
 
     def entries(self, commit: str, paths: list[str]) -> dict[str, GitEntry]:
         """The tree entries of `commit` at or under `paths`, by path."""
         found = {}
-        for line in self._list("ls-tree", "-r", "-l", "-z", commit, "--", *paths) if paths else []:
+        for line in self.listed("ls-tree", "-r", "-l", "-z", commit, "--", *paths) if paths else []:
             facts, _, path = line.partition("\t")
             mode, _, blob, size = facts.split()
             found[path] = GitEntry(mode, blob, int(size) if size.isdigit() else None)
@@ -85,12 +95,17 @@ class GitRepository:
         """The bytes of each blob, by id."""
         if not blobs:
             return {}
-        stream = io.BytesIO(self._git("cat-file", "--batch", stdin="\n".join(blobs).encode()))
+        stream = io.BytesIO(self.run("cat-file", "--batch", stdin="\n".join(blobs).encode()))
         return {blob: stream.read(int(stream.readline().split()[2]) + 1)[:-1] for blob in blobs}
 
-    def _list(self, *arguments: str) -> list[str]:
-        return os.fsdecode(self._git(*arguments)).split("\0")[:-1]
+    def line(self, *arguments: str) -> str:
+        return os.fsdecode(self.run(*arguments)).rstrip("\n")
 
-    def _git(self, *arguments: str, stdin: bytes = b"") -> bytes:
-        command = ["git", "-c", "core.fsmonitor=false", *arguments]
-        return program_output(command, self.root, env=self._env, stdin=stdin)
+    def listed(self, *arguments: str) -> list[str]:
+        return os.fsdecode(self.run(*arguments)).split("\0")[:-1]
+
+    def run(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        command = ["git", "-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false"]
+        return program_output(
+            [*command, *arguments], self.root, env=self._env, stdin=stdin, timeout_s=self._timeout_s
+        )

@@ -106,10 +106,10 @@ def _compare_code(
     with TemporaryDirectory(prefix="guard-diff-") as folder:
         scratch = ScratchRepository(Path(folder), root_of(a.manifest), root_of(b.manifest))
         trees = scratch.tree(a.run, a.manifest), scratch.tree(b.run, b.manifest)
-        listing = os.fsdecode(scratch.git("diff-tree", "-r", "-z", *trees))
-        diff = scratch.git("diff-tree", "-r", "--patch", *trees) if with_diff else b""
+        listing = scratch.listed("diff-tree", "-r", "-z", *trees)
+        diff = scratch.run("diff-tree", "-r", "--patch", *trees) if with_diff else b""
     text = redact_text(diff.decode(errors="surrogateescape"))
-    return list(_changed_files(listing.split("\0")[:-1], fields)), text or None
+    return list(_changed_files(listing, fields)), text or None
 
 
 def _changed_files(listing: list[str], fields: FieldFilter) -> Iterator[Difference]:

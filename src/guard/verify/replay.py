@@ -16,10 +16,12 @@ from msgspec.structs import replace
 from guard.core.errors import GuardError
 from guard.core.paths import shown
 from guard.core.progress import OnProgress
+from guard.core.text import first_few
 from guard.launch import restore, starting_copy
 from guard.launch.drift import drift
 from guard.launch.from_record import Secrets, recorded_job, saved_configs
 from guard.launch.overwrite_check import BusyError, OutputPlan, describe_backup, plan_output
+from guard.launch.recorded_code import root_of
 from guard.launch.resume_args import looks_in_output, with_resume_args
 from guard.launch.run_job import Steps, run_job
 from guard.launch.starting_copy import StartingPoint
@@ -33,17 +35,19 @@ from guard.runs.writer import amend_checkpoints
 from guard.supervisor.job import Job
 from guard.supervisor.recovery import read_or_recover
 from guard.supervisor.session import Session
+from guard.verify.checkout import Checkout
 from guard.verify.compare import check_fields
 from guard.verify.fields import FieldFilter
+from guard.verify.file_history import FileHistory
 from guard.verify.interrupt import Interruption, last_resume_step
-from guard.verify.sandbox import (
-    Relocation,
-    Sandbox,
-    link_data,
-    open_sandbox,
+from guard.verify.sandbox import Relocation, Sandbox, open_sandbox
+from guard.verify.sandbox_contents import (
     restore_code,
     restore_configs,
+    restore_inputs,
+    restore_the_rest,
 )
+from guard.verify.sandbox_data import SandboxData
 from guard.verify.sides import side_of_run
 
 if TYPE_CHECKING:
@@ -164,13 +168,16 @@ def _job_in_sandbox(
     options: ReplayOptions,
     on_progress: OnProgress,
 ) -> Job:
+    checkout = Checkout(sandbox.path_of(root_of(manifest)), root_of(manifest))
+    data = SandboxData(sandbox, FileHistory(original, manifest), checkout.tracked_now())
     warnings = [
-        *restore_code(original, manifest, sandbox, options.secrets),
-        *restore_configs(original, manifest, sandbox, options.secrets),
-        *_data_warnings(original, manifest, sandbox, options.fields, on_progress),
+        *restore_code(original, manifest, checkout, data, options.secrets),
+        *restore_configs(original, manifest, data, options.secrets),
+        *_data_warnings(original, manifest, data, options.fields, on_progress),
     ]
     for path in options.extra_inputs:
-        sandbox.link(Path(os.path.abspath(path)))
+        data.bring_input(Path(os.path.abspath(path)))
+    warnings += restore_the_rest(manifest, checkout, data)
     job = recorded_job(original, flags, options.secrets, cwd=sandbox.path_of(manifest.cwd))
     return Relocation(original, manifest, sandbox).relocate(
         replace(job, warnings=warnings + job.warnings)
@@ -180,12 +187,12 @@ def _job_in_sandbox(
 def _data_warnings(
     original: RunFolder,
     manifest: Manifest,
-    sandbox: Sandbox | None,
+    data: SandboxData | None,
     fields: FieldFilter,
     on_progress: OnProgress,
 ) -> Iterator[str]:
-    """Link the data into the sandbox. Changed data is an error, unless it is ignored."""
-    for entry, problem in link_data(original, manifest, sandbox, on_progress):
+    """Bring the data into the sandbox. Changed data is an error, unless it is ignored."""
+    for entry, problem in restore_inputs(original, manifest, data, on_progress):
         if entry.sha256 and fields.counts(f"data.{os.path.basename(entry.path)}"):
             raise GuardError(f"{problem}.\nTo replay it even so, add --ignore data.")
         yield f"{problem}."
@@ -216,6 +223,9 @@ def run_replay(
         _collect_checkpoints(outcome.run, sandbox, job.cwd)
         sandbox.release()
     elif sandbox:
+        if sandbox.left_out:
+            names = first_few([shown(path) for path in sandbox.left_out])
+            session.console.info(f"left out of the replay, as made by a run: {names}; see --input.")
         session.console.info(f"its checkout is kept, for guard resume: {shown(job.cwd)}")
     return outcome, unproven
 

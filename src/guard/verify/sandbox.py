@@ -1,19 +1,17 @@
 """The sandbox of a replay: a scratch folder with the original's code, configs and data.
 
 Each original path has a counterpart in it: that of /home/me/project is SANDBOX/home/me/project, so
-a relative path such as ../data leads to a counterpart too. `Sandbox` is the folder; `restore_code`,
-`restore_configs` and `link_data` fill it; and `Relocation` rewrites the recorded job to run in it.
+a relative path such as ../data leads to a counterpart too. `Sandbox` is the folder, which
+sandbox_contents.py fills, and `Relocation` rewrites the recorded job to run in it.
 """
 
 import ast
-import filecmp
 import os
 import re
 import shlex
 import shutil
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,28 +19,21 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from guard.core.atomic import write_atomic
-from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError
-from guard.core.hashing import Changed, hash_file
-from guard.core.paths import shown
-from guard.core.progress import OnProgress
-from guard.launch.from_record import Secrets, secrets_in
-from guard.launch.recorded_code import ScratchRepository, root_of
+from guard.core.paths import real_path, shown
+from guard.launch.recorded_code import root_of
 from guard.launch.restore import place_of
-from guard.provenance import datasets
+from guard.process import mounts
 from guard.provenance.interpreter import choose_python
 from guard.provenance.programs import program_output
-from guard.provenance.redaction import is_code
 from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.markers import REPLAY_LINK, REPLAYS_FOLDER
-from guard.runs.messages import Message, Progress
-from guard.runs.records import Input, Manifest
+from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
 from guard.runs.settings import RawValue, Settings
 from guard.supervisor.job import Job
 
 _MAX_PREPARATION_S = 7 * 86400  # a sandbox that has no run after this long is abandoned
-_MAX_NAMED = 5  # files in one warning
 
 # Run by the user's interpreter. It prints sys.path and the folder of each module named on stdin,
 # since an editable install may use an import hook and have no entry in sys.path. Finding a
@@ -95,7 +86,10 @@ class Sandbox:
     """A sandbox folder. Its methods take original paths, and never write outside the folder."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.runs_dir = path, path.parents[1]
+        self.left_out: list[Path] = []  # originals that runs have made
+        self.mounted: set[Path] = set()
+        self.current_inputs: set[Path] = set()  # originals that are taken as they are now
 
     def keep_for(self, run: RunFolder) -> None:
         """Keep the sandbox until `release` or the removal of `run`, which needs it to resume."""
@@ -119,30 +113,24 @@ class Sandbox:
             mode = target.stat().st_mode if target.is_file() else 0o666
             write_atomic(target, data, sync=False, mode=mode & 0o777)
 
-    def copy(self, original: Path) -> None:
-        if self._make_parent(original):
-            self.path_of(original).unlink(missing_ok=True)
-            shutil.copy(original, self.path_of(original), follow_symlinks=False)
-
     def link(self, original: Path) -> None:
-        """Link the counterpart to the original. One that exists is updated, file by file."""
-        target = self.path_of(original)
-        if not os.path.lexists(target):
-            if self._make_parent(original):
-                target.symlink_to(original)
-        elif target.is_symlink() and not target.exists():  # a relative link out of the repository
-            if self.contains(target):
-                self._link_as(Path(os.path.realpath(target)), original)
-        elif original.is_dir() and target.is_dir() and self.contains(target):
-            for entry in original.iterdir():
-                if entry.name != ".git" and not self.path.is_relative_to(entry):
-                    self.link(entry)
-        elif original.is_file() and target.is_file() and not filecmp.cmp(original, target):
-            self.copy(original)
+        """Link the counterpart, unless it exists, to the original. Writes go through."""
+        if not os.path.lexists(self.path_of(original)) and self._make_parent(original):
+            self.path_of(original).symlink_to(original)
 
-    def _link_as(self, target: Path, original: Path) -> None:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.symlink_to(os.path.realpath(original))
+    def add_mount(self, mount: mounts.Mount) -> None:
+        self.mounted.add(Path(mount.target))
+        mounts.add_to_list(str(self.path), mount)
+
+    def is_mounted(self, original: Path) -> bool:
+        """Whether the counterpart is in a mount, and so is there only for the replay itself."""
+        target = self.path_of(original)
+        target = real_path(target.parent) / target.name
+        return bool(self.mounted) and not self.mounted.isdisjoint([target, *target.parents])
+
+    def has(self, original: Path) -> bool:
+        """Whether the replay will find the counterpart."""
+        return self.path_of(original).exists() or (self.is_mounted(original) and original.exists())
 
     def _make_parent(self, original: Path) -> bool:
         """Make the counterpart's folder, or return False if a link leads it out of the sandbox."""
@@ -150,103 +138,6 @@ class Sandbox:
         if inside := self.contains(parent):
             Path(os.path.realpath(parent)).mkdir(parents=True, exist_ok=True)
         return inside
-
-
-def restore_code(
-    run: RunFolder, manifest: Manifest, sandbox: Sandbox, secrets: Secrets
-) -> Iterator[str]:
-    """Check out the recorded commit and diff. Yields a warning for what may not be as it was."""
-    root = root_of(manifest)
-    assert manifest.git
-    missing = ScratchRepository(sandbox.path_of(root), root).check_out(run, manifest)
-    for name, keys in _secret_keys(manifest, "git_diff").items():
-        _write_with_secrets(sandbox, root / name, sandbox.path_of(root / name), keys, secrets)
-    if unrecorded := list(dict.fromkeys([*manifest.git.left_out, *missing])):
-        for path in (root / name for name in unrecorded):
-            if path.is_dir():
-                sandbox.link(path)
-            elif os.path.lexists(path):
-                sandbox.copy(path)
-        names = ", ".join(unrecorded[:_MAX_NAMED])
-        if len(unrecorded) > _MAX_NAMED:
-            names += " and more"
-        yield f"the recorded diff is incomplete, so these are taken as they are now: {names}."
-    if manifest.git.changed:
-        yield "the code was edited while it was being recorded, so this may not be what ran."
-    sandbox.path_of(manifest.cwd).mkdir(parents=True, exist_ok=True)
-
-
-def restore_configs(
-    run: RunFolder, manifest: Manifest, sandbox: Sandbox, secrets: Secrets
-) -> Iterator[str]:
-    """Write each recorded config into the sandbox. Yields a warning for one that is lost."""
-    secret_keys = _secret_keys(manifest, "config")
-    for entry in manifest.inputs:
-        path = Path(entry.path)
-        if entry.kind != "config" or _has_hash(sandbox.path_of(path), entry):
-            continue
-        if _has_hash(path, entry):
-            sandbox.write(path, path.read_bytes())
-        elif entry.copy and (copy := run.resolve(entry.copy)).is_file():
-            _write_with_secrets(sandbox, path, copy, secret_keys.get(entry.path, []), secrets)
-        else:
-            sandbox.link(path)
-            yield f"the config {shown(path)} has changed, and the run has no copy of it."
-
-
-def link_data(
-    run: RunFolder, manifest: Manifest, sandbox: Sandbox | None, on_progress: OnProgress
-) -> Iterator[tuple[Input, str]]:
-    """Check each dataset and link it into the sandbox. Yields those in doubt, and why."""
-
-    def notify(message: Message) -> None:
-        if isinstance(message, Progress):
-            on_progress(message.label, message.done_bytes, message.total_bytes)
-
-    def found_at(path: Path) -> Input:
-        return datasets.record(str(path), run.runs_dir, epoch_ns(manifest.started_at), notify)
-
-    for entry in (entry for entry in manifest.inputs if entry.kind == "data"):
-        path = Path(entry.path)
-        committed = sandbox and entry.sha256 and sandbox.path_of(path).exists()
-        if sandbox and committed and found_at(sandbox.path_of(path)).sha256 == entry.sha256:
-            continue
-        if not path.exists():
-            raise GuardError(f"the data {shown(path)} is gone; put it back, or link to it there")
-        if not entry.sha256:
-            yield entry, f"the data {shown(path)} has no recorded hash to be checked against"
-        elif (now := found_at(path)).sha256 != entry.sha256:
-            why = f" ({now.problem})" if now.problem else ""
-            yield entry, f"the data {shown(path)} has changed since the run{why}"
-        if sandbox:
-            sandbox.link(path)
-
-
-def _secret_keys(manifest: Manifest, source: str) -> dict[str, list[str]]:
-    """The keys that were redacted from `source`, by file."""
-    keys = defaultdict(list)
-    for redaction in manifest.redactions:
-        if redaction.source == source and redaction.path:
-            keys[redaction.path].append(redaction.key)
-    return keys
-
-
-def _write_with_secrets(
-    sandbox: Sandbox, original: Path, redacted: Path, keys: list[str], secrets: Secrets
-) -> None:
-    """Write a redacted file to the original's counterpart, with its secrets filled back in."""
-    text, found = os.fsdecode(redacted.read_bytes()), {}
-    if keys:
-        with suppress(OSError):
-            found = secrets_in(os.fsdecode(original.read_bytes()), code=is_code(str(original)))
-        [text] = secrets.filled([text], keys, shown(original), found)
-    sandbox.write(original, os.fsencode(text))
-
-
-def _has_hash(path: Path, entry: Input) -> bool:
-    with suppress(OSError, Changed):
-        return hash_file(path) == entry.sha256
-    return False
 
 
 class Relocation:
@@ -304,8 +195,7 @@ class Relocation:
             return str(self._sandbox.path_of(path))
         if not path.is_relative_to(self._root) or path.is_relative_to(self._run.runs_dir):
             return typed
-        counterpart = self._sandbox.path_of(path)
-        if counterpart.exists() or not os.path.exists(path) or self._is_output(path):
+        if self._sandbox.has(path) or not os.path.exists(path) or self._is_output(path):
             return str(self._sandbox.path) + typed
         return typed
 
@@ -321,9 +211,10 @@ class Relocation:
     def _relocated_setting(self, name: str, typed: RawValue) -> RawValue:
         if name not in ("input", "config", "watch"):
             return typed
-        return [
-            self._relocated_path(os.path.normpath(self._cwd / os.path.expanduser(p))) for p in typed
-        ]
+        paths = [os.path.normpath(self._cwd / os.path.expanduser(p)) for p in typed]
+        # guard hashes inputs from outside the replay's mounts.
+        unseen = self._sandbox.current_inputs if self._sandbox.mounted else set()
+        return [p if Path(p) in unseen else self._relocated_path(p) for p in paths]
 
     def _unrecorded_warnings(self, command: list[str]) -> Iterator[str]:
         """Warn of each path in the command that the project has and the sandbox lacks."""
@@ -332,7 +223,7 @@ class Relocation:
             in_project = not os.path.isabs(part) or path.is_relative_to(self._root)
             if not in_project or not os.path.exists(path) or self._is_output(path):
                 continue
-            if not self._sandbox.path_of(path).exists():
+            if not self._sandbox.has(path):
                 fate = "is taken as it is now" if os.path.isabs(part) else "is not in the replay"
                 yield f"{shown(path)} was not recorded, and {fate}; see --input."
 

@@ -97,7 +97,7 @@ class Walk:
 
         None if the budget is spent, or the folder is a Python environment below a top.
         """
-        if (self._budget <= 0 and not is_free) or (folder.depth and _is_environment(folder.path)):
+        if (self._budget <= 0 and not is_free) or (folder.depth and is_environment(folder.path)):
             return None
         self._seen.add(folder.path)
         entries = list_folder(folder.path, limit)
@@ -145,5 +145,5 @@ def list_folder(folder: str, limit: int | None) -> Iterator[os.DirEntry[str]]:
         yield from islice(entries, limit)
 
 
-def _is_environment(folder: str) -> bool:
+def is_environment(folder: str) -> bool:
     return any(os.access(f"{folder}/{marker}", os.F_OK) for marker in _ENVIRONMENT_MARKERS)
