@@ -69,6 +69,7 @@ def test_nothing_is_suggested_that_could_only_be_refused(project):
     assert "--self-resuming" in refusal and "--resume-args" not in refusal
 
 
+@pytest.mark.slow
 def test_the_closing_command_runs_from_another_runs_folder_and_asks_for_the_secret(project):
     command = trainer(project, "crash-2"), "--hub-token", TOKEN, "--steps", 2
     said = project.guard("exec", "--runs-dir", "my runs", *command, expect=3).stderr
@@ -78,6 +79,7 @@ def test_the_closing_command_runs_from_another_runs_folder_and_asks_for_the_secr
     assert TOKEN in starts(project)[1]["argv"] and TOKEN not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "typed", "after"),
     [

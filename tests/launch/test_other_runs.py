@@ -56,6 +56,14 @@ def test_a_rerun_that_clears_its_folder_first_has_the_final_checkpoint_stored(pr
     assert not may_save_over_one(job_of(project, "sh go.sh"))
 
 
+def test_a_removed_run_delays_only_one_rerun(project):
+    earlier = finished(project, "true", "out/ckpt_100.pt")
+    assert may_save_over_one(job_of(project, "true"))
+    shutil.rmtree(earlier.path)
+    project.guard("exec", "true")
+    assert not may_save_over_one(job_of(project, "true"))
+
+
 def test_a_rerun_is_refused_if_that_cannot_be_stored_unless_it_keeps_nothing(project):
     project.write("go.sh", "touch ran")
     finished(project, "sh go.sh", "out/ckpt_100.pt")

@@ -75,6 +75,7 @@ def test_every_command_works_in_a_copy_and_leaves_the_original_alone(project, tm
     assert project.json("which", "out/last.pt")[0]["path"] == str(project.path / "out/last.pt")
     assert str(original) not in project.guard("show").stdout
     project.guard("resume")
+    assert [line["step"] for line in project.record("metrics.jsonl")] == [1, 2, 3]
     project.guard("branch", "train", "--", "--steps=4")
     assert started_from(project) == [0, 1, 3]
     project.guard("verify", "train")

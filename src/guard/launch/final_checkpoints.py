@@ -97,15 +97,18 @@ def final_checkpoints(run: RunFolder, manifest: Manifest) -> list[Checkpoint]:
 
 def may_save_over_one(job: Job) -> bool:
     """Whether a new run's command may save over a final checkpoint that the store lacks."""
-    runs_dir = job.settings.runs_dir
     try:
-        lines = _read_index(runs_dir)
+        return bool(runs_at_risk(job))
     except OSError:
         return True
-    if not any(line.calls for line in lines):
-        return False
+
+
+def runs_at_risk(job: Job) -> list[RunFolder]:
+    """The runs that are listed with such a checkpoint. Raises OSError."""
+    if not (lines := [line for line in _read_index(job.settings.runs_dir) if line.calls]):
+        return []
     call = call_of(job.command, str(job.cwd))
-    return any(call.saves_over(earlier) for line in lines for earlier in line.calls)
+    return [RunFolder(Path(line.run)) for line in lines if any(map(call.saves_over, line.calls))]
 
 
 def update_index(run: RunFolder, *, without: Collection[Checkpoint] = ()) -> None:

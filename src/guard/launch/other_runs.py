@@ -10,7 +10,13 @@ from guard.core.errors import GuardError
 from guard.core.progress import OnProgress
 from guard.core.text import first_few, plural
 from guard.launch.backup import has_pending_backup, least_free_disk_bytes
-from guard.launch.final_checkpoints import call_of, call_that_saved, final_checkpoints, update_index
+from guard.launch.final_checkpoints import (
+    call_of,
+    call_that_saved,
+    final_checkpoints,
+    runs_at_risk,
+    update_index,
+)
 from guard.launch.overwrite_check import is_in_place, parent_has_pending_backup
 from guard.launch.save_paths import SavePaths
 from guard.launch.selection import describe
@@ -33,6 +39,9 @@ def store_other_runs(session: Session, job: Job) -> None:
     runs_dir, places = job.settings.runs_dir, _Places(job)
     parent = job.run.read_manifest().parent if job.run else job.parent
     store = Store(runs_dir, min_free_bytes=least_free_disk_bytes(job))
+    with suppress(OSError):
+        for listed in runs_at_risk(job):
+            update_index(listed)  # it or its checkpoints may have been removed
     with session.progress() as on_progress:
         for other in all_runs(runs_dir):
             if other == job.run or (parent and other.id == parent.run_id):
@@ -93,16 +102,14 @@ def _store(
     checkpoints: list[Checkpoint],
     on_progress: OnProgress,
 ) -> None:
-    stored, changed = [], []
+    stored = []
     try:
         holds = (hold for hold in store.holds(other) if hold.kind != "branch")
         held = {(hold.checkpoint.number, hold.checkpoint.sha256) for hold in holds}
         for checkpoint in (c for c in checkpoints if (c.number, c.sha256) not in held):
-            try:
+            with suppress(ChangedError):
                 store.store_checkpoint(other, checkpoint, "kept", on_progress=on_progress)
                 stored.append(replace(checkpoint, stored=True))
-            except ChangedError:
-                changed.append(checkpoint)
     except (GuardError, OSError) as error:
         names = first_few([describe(other, c) for c in checkpoints])
         message = f"this may save over {names} of {other.id}, which cannot be stored: {error}."
@@ -118,4 +125,4 @@ def _store(
         session.console.warn(
             f"this may save where {other.id} did, so the store now keeps its {count}: {names}."
         )
-    update_index(other, without=changed)
+    update_index(other, without=checkpoints)

@@ -136,6 +136,9 @@ class Sources:
             path: Bookmark(*end, is_old=True, is_placed=True) for path, end in ends.items()
         }
         bookmarks[log] = saved.bookmarks.get(log, Bookmark())
+        with suppress(OSError), self._run.log_file.open("rb") as file:
+            if bookmarks[log].offset and bookmarks[log].is_valid_for(file):
+                bookmarks[log].update_checksum(file)  # a copy of the run's folder has new inodes
         if not (saved.final and saved.attempt == self._attempt - 1):
             # The previous attempt's output was not read to its end. Better to miss this attempt's
             # first lines than to take the previous one's NaN for divergence.
