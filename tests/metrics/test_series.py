@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import time
 
 import pytest
@@ -68,6 +69,15 @@ def test_a_printed_value_is_extra_only_if_rounding_cannot_explain_it(
     append(run.log_file, "".join(f"loss={text}\n" for text in ["0.712", *printed.split()]))
     collect(run)
     assert [value for _, value in series(run)] == [0.7121, logged, *extra]
+
+
+def test_batches_that_were_printed_before_their_epochs_mean_do_not_follow_it(project):
+    run = start_run(project)
+    append(run.log_file, "loss: 0.83\nloss: 0.95\n")  # the first equals the mean by chance
+    os.utime(run.log_file, (time.time() - 1,) * 2)
+    append(run.output_dir / "summary.csv", "epoch,train_loss\n0,0.828\n")
+    collect(run)
+    assert latest(run) == {"epoch": 0, "train_loss": 0.828}
 
 
 def test_a_collector_that_is_started_again_reads_nothing_twice(project):

@@ -165,7 +165,7 @@ def test_a_box_of_stable_baselines_is_one_point_even_if_it_is_read_in_parts(proj
         append(run.log_file, "|    ep_rew_mean  | 22  |\n| time/ |  |\n")
         wait_for(lambda: reported.last)
         append(run.log_file, "|    total_timesteps | 256 |\n| train/ |  |\n")
-        append(run.log_file, "|    clip_range | 0.2 |\n|    loss | 1.2e+03 |\n------\n")
+        append(run.log_file, "|    clip_range | 0.2 |\n|    loss | 1.2e+03 | \n------\n")
     assert latest(run) == {"step": 256, "acc": 0.5, "rollout/ep_rew_mean": 22, "train/loss": 1200}
 
 
@@ -180,3 +180,21 @@ def test_a_line_has_the_time_at_which_it_was_printed_however_late_it_is_read(pro
     collect(run)
     written = [bisect(between, point.time_s) for point in read_history(run)]
     assert (series(run), written) == ([(None, 0.5), (None, 0.4), (None, 0.3)], [0, 1, 3])
+
+
+def test_the_keeper_dates_a_line_and_not_the_output_after_it(project):
+    project.write(
+        "train.py",
+        """
+        import os, pathlib, time
+        print("loss=0.5", flush=True)
+        log = pathlib.Path(os.environ["GUARD_RUN_DIR"], "output.log")
+        while not (log.exists() and log.read_text()):
+            time.sleep(0.01)
+        time.sleep(0.1)
+        print("acc=0.5")
+        """,
+    )
+    project.guard("exec", "train.py")
+    first, second = project.record("metrics.jsonl")
+    assert first["time"] < second["time"]

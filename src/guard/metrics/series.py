@@ -9,7 +9,7 @@ After a resume, the points that were logged after its checkpoint are marked as *
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -185,8 +185,13 @@ class Series:
             values = {}
             for identity, value in rounded[index]:
                 best = recorded.get(identity, value)
-                by_order = identity in last_match and None in (value.step, best.step)
-                if index > last_match[identity] if by_order else _is_ahead(value, best):
+                if identity in last_match and None in (value.step, best.step):
+                    # A saved history's time is that of the save, and says nothing of its values.
+                    is_later = value.time_s >= best.time_s or best.source == "trainer_state"
+                    is_trailing = is_later and index > last_match[identity]
+                else:
+                    is_trailing = _is_ahead(value, best)
+                if is_trailing:
                     values[best.name] = value.value
                     self._recorded[identity] = value._replace(name=best.name)
             if values:
@@ -217,20 +222,25 @@ def _is_duplicate(value: _Value, best: _Value) -> bool:
 def _with_rounding(points: list[Point]) -> list[list[tuple[str, _Value]]]:
     """The values of each of one source's points, with what they were rounded to.
 
-    0.5 may have been printed as 0.500, which a metric's other values show: it has a fixed number
+    0.5 may have been printed as 0.500, which most of a metric's values show: it has a fixed number
     of either decimals or digits.
     """
     rows = [list(_values(point, "")) for point in points]
-    finest: dict[str, tuple[int, int]] = {}  # the lowest last place, and the most digits
+    places = defaultdict(list)
     for identity, value in (pair for row in rows for pair in row):
-        first, last = _places(value.value)
-        lowest, most = finest.get(identity, (last, 0))
-        finest[identity] = min(lowest, last), max(most, first - last)
+        places[identity].append(_places(value.value))
+    usual = {
+        identity: (
+            sorted(last for _, last in found)[(len(found) - 1) // 2],
+            sorted(first - last for first, last in found)[len(found) // 2],
+        )
+        for identity, found in places.items()
+    }
 
     def rounded(identity: str, value: _Value) -> tuple[str, _Value]:
-        lowest, most = finest[identity]
-        place = max(lowest, _places(value.value)[0] - most) if value.value else lowest
-        return identity, value._replace(rounding=10.0**place)
+        (usual_last, usual_length), (first, last) = usual[identity], _places(value.value)
+        place = max(usual_last, first - usual_length) if value.value else usual_last
+        return identity, value._replace(rounding=10.0 ** min(place, last))
 
     return [[rounded(*pair) for pair in row] for row in rows]
 

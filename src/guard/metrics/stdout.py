@@ -23,7 +23,7 @@ _MAX_REMEMBERED = 1000
 _NEIGHBOURS = 4  # lines on each side
 
 _BREAKS = re.compile(r"[\r\n\x08]+")
-_BOX_ROW = re.compile(r"\| ( *+)(\S++) *+\| (\S*+) *+\|")
+_BOX_ROW = re.compile(r"\| ( *+)(\S++) *+\| (\S*+) *+\|\s*")
 _TRAINING_SUMMARY = "***** train metrics *****"  # Hugging Face's, which repeats the run's means
 
 
