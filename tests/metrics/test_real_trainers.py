@@ -31,6 +31,9 @@ def test_hugging_faces_trainer_gives_one_series(project, logger, name):
     assert values(project, name) == logged
     losses = [key for key in project.record("metrics.json") if "loss" in key]
     assert len(losses) == 3  # of training, of evaluation, and the mean at the end
+    best = min((e for e in state["log_history"] if "eval_loss" in e), key=lambda e: e["eval_loss"])
+    said = project.guard("store", "checkout", "@best", "--to", "best").stderr
+    assert f"the best is out/checkpoint-{best['step']} " in said
 
 
 def test_lightning_with_two_loggers_and_a_bar_gives_one_series(project):

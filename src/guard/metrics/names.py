@@ -45,10 +45,12 @@ def words(name: str) -> tuple[str, ...]:
     return tuple(_WORD.findall(_CAMEL_HUMP.sub(" ", name).lower()))
 
 
+@lru_cache(maxsize=512)
 def is_step(name: str) -> bool:
     return _STEP.fullmatch(" ".join(words(name))) is not None
 
 
+@lru_cache(maxsize=512)
 def is_epoch(name: str) -> bool:
     return words(name) == ("epoch",)
 
@@ -79,6 +81,7 @@ def is_result(name: str) -> bool:
     return any(map(_is_result_word, words(name))) and not is_setting(name)
 
 
+@lru_cache(maxsize=512)
 def may_be_setting(name: str) -> bool:
     """Whether settings have this result's name too: `iou` may be a threshold."""
     return not (is_held_out(name) or is_whole_loss(name) or _NEVER_A_SETTING & set(words(name)))
@@ -110,6 +113,7 @@ def is_higher_better(name: str) -> bool:
     return rank is not None and _SCORES[rank] in _HIGHER_IS_BETTER.split("|")
 
 
+@lru_cache(maxsize=512)
 def is_whole_loss(name: str) -> bool:
     """Whether this is the total training loss, like `train/total_loss` and unlike `mask_loss`."""
     return set(words(name)) - {"train", "training", "total", "step"} == {"loss"}

@@ -42,7 +42,7 @@ _SETTINGS_HEADING = re.compile(
 _BEST = re.compile(r"""(?<![\w/.=-])best(?![\w/.-]|["']?\ ?[=:]\ ?[-\d])""")
 _COUNTER_FIRST = re.compile(r" (?:at|after|for|in) ((?:step|iter|iteration|epoch) \d+):( +\S+)")
 _REACHED = re.compile(r"' reached (\S+) \(best \S+\)")  # Lightning's ModelCheckpoint
-_WORD_VALUE = re.compile(r"""\w["']? ?[=:] ?(?:true|false|none|null)\b""")
+_WORD_VALUE = re.compile(r"[=:] ?(?:true|false|none|null)\b")
 _ONE_SETTING = re.compile(r"""[\s"'{-]*+([a-z_][\w./-]*+)["']?\s*+[=:]\s*+([^=:]*)""")
 
 _MEGATRON = re.compile(r"\biteration +\d+(?:/ *\d+| on \w+ set)? \| ")
@@ -75,7 +75,7 @@ def metrics_in(line: str, neighbours: Sequence[str], printed: set[str]) -> Field
     results = [pair for pair in pairs if _is_result(pair, has_counter)]
     if not results or _are_settings(line, pairs, results, neighbours):
         return []
-    best = _BEST.search(line)
+    best = _BEST.search(line) if "best" in line else None
     if best and best.start() <= matches[0].start("name"):  # "Best epoch: 3, val loss 0.2"
         return [(f"best_{_in_split(pair.name, split)}", pair.value) for pair in results]
     printed.update(_in_split(pair.name, split) for pair in results if not pair.summary)
@@ -90,7 +90,7 @@ def metrics_in(line: str, neighbours: Sequence[str], printed: set[str]) -> Field
 
 def _in_plain_form(line: str) -> tuple[str, str | None]:
     """The line with each value right after its name, and the set that its heading names, if any."""
-    if _MEGATRON.search(line):
+    if "iteration" in line and _MEGATRON.search(line):
         heading = _MEGATRON_HEADING.search(line)
         line = _MEGATRON_NAME.sub(lambda name: name[1].replace(" ", "_"), line)
         return line, heading and (heading[2] or heading[1])

@@ -6,6 +6,7 @@ and stops after a few folders. The tracker's search covers the rest.
 """
 
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -19,7 +20,7 @@ MARK_BYTES = 256  # at a table's end, by which to tell later whether it was only
 
 _MAX_FOLDERS = 32
 _MAX_ENTRIES_PER_FOLDER = 200
-_MAX_ENTRIES = 1000
+_MAX_CPU_S = 0.002
 _MAX_TABLES = 32
 _MAX_ARGUMENTS = 32
 _USUAL_WORDS = (
@@ -56,15 +57,15 @@ def look(run: RunFolder, cwd: str, command: list[str], watched: list[str]) -> En
 
 def _tables_in(tops: Iterable[str]) -> Iterator[str]:
     """Breadth first, with the folders that have a usual name for logs, and those in them, first."""
-    likely, others, entries_left = list(dict.fromkeys(tops)), list[str](), _MAX_ENTRIES
+    likely, others = list(dict.fromkeys(tops)), list[str]()
+    end_s = time.thread_time() + _MAX_CPU_S
     plain = set(likely[:1])  # the working directory, and its unlikely subfolders
     for _ in range(_MAX_FOLDERS):
-        if not (likely or others) or entries_left <= 0:
+        if not (likely or others) or time.thread_time() > end_s:
             return
         folder = (likely or others).pop(0)
         with suppress(OSError), os.scandir(folder) as entries:
             for entry in islice(entries, _MAX_ENTRIES_PER_FOLDER):
-                entries_left -= 1
                 name = entry.name.lower()
                 if name.endswith(SUFFIXES):
                     yield entry.path
