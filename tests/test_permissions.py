@@ -5,6 +5,7 @@ import os
 import pytest
 
 from guard.core import permissions
+from guard.launch.starting_copy import copy_into
 from guard.runs.checkpoints import read_checkpoints
 from guard.runs.writer import RunWriter
 from guard.store import Store
@@ -82,7 +83,8 @@ def test_every_copy_of_a_checkpoint_is_as_private_as_it(tmp_path, original, is_d
     store.restore(run, checkpoint, copies / "restored")
     store.checkout(checkpoint.sha256, to=copies / "by hash")
     Store(pulled.runs_dir).restore(pulled, read_checkpoints(pulled)[0], copies / "pulled")
-    assert [mode(path) for path in copies.iterdir()] == [original] * 3
+    copy_into(run, checkpoint, copies, lambda *_: None)
+    assert [mode(path) for path in copies.iterdir()] == [original] * 4
     blocks = [*block_files(store), *block_files(Store(pulled.runs_dir))]
     assert set(map(mode, [*blocks, *tmp_path.glob("remote/data/*/*.pack")])) == {original}
 

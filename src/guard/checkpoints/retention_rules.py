@@ -23,7 +23,10 @@ Keep = int | str  # a number of versions, "all", "auto" or "none"
 
 
 def keep_setting(manifest: Manifest) -> Keep:
-    keep: Keep = OPTIONS["keep"].parse(manifest.options.get("keep", "auto"))
+    try:
+        keep: Keep = OPTIONS["keep"].parse(str(manifest.options.get("keep", "auto")))
+    except ValueError:  # the record is damaged
+        return "auto"
     return keep
 
 

@@ -7,6 +7,7 @@ standard library writes, and reads whatever has them; msgspec reads the rest, se
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -43,7 +44,9 @@ def decode(data: bytes, kind: type[T]) -> T:
             return from_plain(json.loads(data), kind)
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise ValueError(str(error)) from None
+        # A pattern starts with a comment that says what is wrong with a value that fails it.
+        message = re.sub(r"Expected `str` matching .*?\(\?#(.*?)\).*'", r"a value \1", str(error))
+        raise ValueError(message) from None
 
 
 def from_plain(value: object, kind: type[T]) -> T:
@@ -60,8 +63,8 @@ def append_line(path: Path, *values: object) -> None:
 
 
 def read_lines(path: Path, kind: type[T]) -> Iterator[T]:
-    """The whole records of a JSON Lines file, which need not exist."""
-    if not path.exists():
+    """The whole records of a JSON Lines file, which has none if it is missing or unreadable."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return
     with path.open("rb") as file:
         for line in file:

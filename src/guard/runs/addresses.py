@@ -37,11 +37,11 @@ def parse_remote(typed: str) -> str | None:
         raise ValueError("a remote is a name from guard.toml, a URL or a folder")
     scheme, is_url, rest = text.partition("://")
     if not is_url:
-        if ":" in text.partition("/")[0] or re.search(r":.*@", text):
+        if ":" in text.partition("/")[0] or _has_password(text):
             raise ValueError(f"write a server as {_FORMS['sftp'][1]}")
         return text
     scheme = scheme.lower()
-    if re.search(r"\?|:.*@", rest) or (scheme != "sftp" and "@" in rest.partition("/")[0]):
+    if "?" in rest or _has_password(rest) or (scheme != "sftp" and "@" in rest.partition("/")[0]):
         raise ValueError(_CREDENTIALS)
     if scheme == "file" and rest.startswith("/"):
         return rest
@@ -58,3 +58,7 @@ def anchored(address: str, folder: Path) -> str:
     if not address or ":" in address.partition("/")[0]:
         return address
     return os.path.normpath(folder / os.path.expanduser(address))
+
+
+def _has_password(address: str) -> bool:
+    return "@" in address.partition(":")[2]

@@ -3,13 +3,25 @@
 These are a stored format: add fields with defaults, and never rename or retype one.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from guard.core import permissions
 
 SCHEMA_VERSION = 1
+
+# These are checked as a record is read, so that no later code meets a value that it cannot use.
+_DAY = (
+    r"[1-8]\d{3}-(?:(?:0[1-9]|1[0-2])-(?:0[1-9]|1\d|2[0-8])"
+    r"|(?:0[13-9]|1[0-2])-(?:29|30)|(?:0[13578]|1[02])-31)"
+    r"|(?:2000|[1-8]\d(?:0[48]|[2468][048]|[13579][26]))-02-29"
+)
+_TIME = r"(?:[01]\d|2[0-3]):[0-5]\d:[0-5]\d(?:\.\d+)?(?:Z|[+-](?:[01]\d|2[0-3]):[0-5]\d)?"
+Stamp = Annotated[str, Meta(pattern=rf"(?a)(?#is not a time)^(?:{_DAY})T{_TIME}\Z")]
+OsText = Annotated[str, Meta(pattern=r"(?#has a NUL character)^[^\0]*\Z")]  # a path or an argument
+Seconds = Annotated[float, Meta(ge=-1e12, le=1e12)]
+Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 State = Literal[
     "queued",
@@ -47,32 +59,32 @@ class Gpu(Struct, kw_only=True):
     name: str | None = None
     temperature_c: float | None = None
     slowdown_temperature_c: float | None = None
-    vram_bytes: int | None = None  # this run's own
-    vram_used_bytes: int | None = None
-    vram_total_bytes: int | None = None
+    vram_bytes: Int64 | None = None  # this run's own
+    vram_used_bytes: Int64 | None = None
+    vram_total_bytes: Int64 | None = None
     power_w: float | None = None
     utilization_percent: float | None = None
     lost: bool = False
 
 
 class CheckpointFile(Struct, kw_only=True):
-    path: str  # relative to the checkpoint's `path`
-    size_bytes: int
-    sha256: str
+    path: OsText  # relative to the checkpoint's `path`
+    size_bytes: Int64
+    sha256: OsText
 
 
 class Checkpoint(Struct, kw_only=True):
     """One version of a checkpoint. A later record with the same `number` replaces this one."""
 
     schema_version: int = SCHEMA_VERSION
-    number: int
-    attempt: int = 1
-    path: str
+    number: Int64
+    attempt: Int64 = 1
+    path: OsText
     step: int | None = None
     epoch: int | None = None
     role: Role = "artifact"
-    size_bytes: int | None = None
-    sha256: str | None = None
+    size_bytes: Int64 | None = None
+    sha256: OsText | None = None
     state: CheckpointState
     finite: bool | None = None  # false if its weights have turned NaN
     problem: str | None = None  # why it is torn, missed, unchecked or not finite
@@ -80,9 +92,9 @@ class Checkpoint(Struct, kw_only=True):
     stored: bool = False
     owner: Literal["run", "unknown"] = "run"
     evidence: Evidence | None = None  # None if the owner is unknown, or release 0.1 recorded it
-    written_at: str
+    written_at: Stamp
     files: list[CheckpointFile] | None = None
-    entry: str | None = None  # of files saved side by side, the one that a script is given
+    entry: OsText | None = None  # of files saved side by side, the one that a script is given
 
 
 class Limits(Struct, kw_only=True):
@@ -91,11 +103,11 @@ class Limits(Struct, kw_only=True):
     gpu_pause_temp_c: float | Literal["auto"] | None = None
     gpu_resume_temp_c: float | Literal["auto"] | None = None
     gpu_abort_temp_c: float | Literal["auto"] | None = None
-    max_vram_bytes: int | None = None
+    max_vram_bytes: Int64 | None = None
     max_vram_fraction: float | None = None
-    max_ram_bytes: int | None = None
+    max_ram_bytes: Int64 | None = None
     max_system_ram_fraction: float | None = None
-    min_disk_bytes: int | None = None
+    min_disk_bytes: Int64 | None = None
     min_disk_fraction: float | None = None
     timeout_s: float | None = None
     stall_timeout_s: float | None = None
@@ -105,11 +117,11 @@ class Limits(Struct, kw_only=True):
 
 
 class Peaks(Struct, kw_only=True):
-    ram_bytes: int | None = None
+    ram_bytes: Int64 | None = None
     system_ram_fraction: float | None = None
     cpu_percent: float | None = None
     temperature_c: float | None = None
-    vram_bytes: int | None = None
+    vram_bytes: Int64 | None = None
     power_w: float | None = None
 
     def merged(self, other: "Peaks") -> "Peaks":
@@ -125,15 +137,15 @@ def highest(*readings: float | None) -> Any:
 class Search(Struct, kw_only=True):
     """Where the user said to look for checkpoints. Folders are absolute."""
 
-    watch: list[str] = []
+    watch: list[OsText] = []
     watch_only: bool = False
-    ignore: list[str] = []
-    pattern: list[str] = []
-    group: list[str] = []
+    ignore: list[OsText] = []
+    pattern: list[OsText] = []
+    group: list[OsText] = []
 
 
 class Process(Struct, kw_only=True):
-    pid: int
+    pid: Int64
     start_ticks: int
 
 
@@ -147,21 +159,21 @@ class Supervisor(Struct, kw_only=True):
     machine_id: str | None = None
     boot_id: str
     process: Process
-    control: str | None = None  # the name of its abstract Unix socket
+    control: OsText | None = None  # the name of its abstract Unix socket
 
 
 class Attempt(Struct, kw_only=True):
-    number: int
-    started_at: str
-    stopping_at: str | None = None  # when guard began a stop
-    ended_at: str | None = None
-    duration_s: float | None = None
-    paused_s: float = 0.0
+    number: Int64
+    started_at: Stamp
+    stopping_at: Stamp | None = None  # when guard began a stop
+    ended_at: Stamp | None = None
+    duration_s: Seconds | None = None
+    paused_s: Seconds = 0.0
     state: State = "running"
     reason: Reason | None = None
     exit_code: int | None = None
     child_exit_code: int | None = None  # differs from guard's when a limit stopped it
-    command: list[str] = []
+    command: list[OsText] = []
     supervisor: Supervisor | None = None
     resumed_from: int | None = None  # a checkpoint's `number`
     ignored_checkpoint: int | None = None  # the one that it was given, if it started over instead
@@ -170,7 +182,7 @@ class Attempt(Struct, kw_only=True):
 class Node(Struct, kw_only=True):
     """The state of one of a run's nodes, in the last attempt."""
 
-    number: int
+    number: Int64
     host: str | None = None
     state: State | None = None  # None until it has joined
     reason: Reason | None = None
@@ -179,7 +191,7 @@ class Node(Struct, kw_only=True):
 
 
 class Parent(Struct, kw_only=True):
-    run_id: str
+    run_id: OsText
     kind: str
     step: int | None = None
     checkpoint_sha256: str | None = None
@@ -189,11 +201,11 @@ class Input(Struct, kw_only=True):
     """A config file or a dataset that the run read."""
 
     kind: Literal["config", "data"]
-    path: str
-    sha256: str | None = None
-    size_bytes: int | None = None
+    path: OsText
+    sha256: OsText | None = None
+    size_bytes: Int64 | None = None
     file_count: int | None = None  # for a folder
-    copy: str | None = None  # where its redacted copy lies, under inputs/
+    copy: OsText | None = None  # where its redacted copy lies, under inputs/
     mode: int | None = None  # a config's permissions, which its copy and the manifest keep to
     problem: str | None = None  # why it could not be read or parsed
     changed: bool = False  # between the start of the run and the end of its reading
@@ -205,14 +217,14 @@ class Redaction(Struct, kw_only=True):
     source: Literal["command", "config", "env", "git_url", "git_diff"]
     key: str
     index: int | None = None  # in `command`
-    path: str | None = None  # of the file
+    path: OsText | None = None  # of the file
 
 
 class Git(Struct, kw_only=True):
-    root: str
+    root: OsText
     branch: str | None = None
     remote_url: str | None = None
-    diff: str | None = None  # where the uncommitted changes lie, under inputs/
+    diff: OsText | None = None  # where the uncommitted changes lie, under inputs/
     diff_sha256: str | None = None
     left_out: list[str] = []  # changed files that the diff lacks, being too large or secret
     changed: bool = False  # between the start of the run and the taking of the diff
@@ -221,14 +233,14 @@ class Git(Struct, kw_only=True):
 class Environment(Struct, kw_only=True):
     """The software of the child's interpreter, which need not be guard's."""
 
-    python: str | None = None
+    python: OsText | None = None
     python_version: str | None = None
     torch_version: str | None = None
     cuda_version: str | None = None
     rocm_version: str | None = None
     driver_version: str | None = None
     platform: str | None = None
-    packages: str | None = None  # where the package list lies, under inputs/
+    packages: OsText | None = None  # where the package list lies, under inputs/
     packages_sha256: str | None = None
     variables: dict[str, str] = {}
     changed: bool = False  # packages, between the start of the run and their listing
@@ -238,14 +250,14 @@ class Hardware(Struct, kw_only=True):
     host: str | None = None
     cpu: str | None = None
     cpu_count: int | None = None
-    ram_total_bytes: int | None = None
+    ram_total_bytes: Int64 | None = None
     gpus: list[Gpu] = []
 
 
 class Move(Struct, kw_only=True):
     """The project was copied or moved. The paths in its earlier records are of the old place."""
 
-    runs_dir: str  # where that was before
+    runs_dir: OsText  # where that was before
     attempts: int  # how many the run had by then
     paths: dict[str, str]  # new folders for old
 
@@ -253,18 +265,18 @@ class Move(Struct, kw_only=True):
 class Manifest(Struct, kw_only=True):
     schema_version: int = SCHEMA_VERSION
     guard_version: str | None = None
-    run_id: str
+    run_id: OsText
     name: str
     state: State
     reason: Reason | None = None
     exit_code: int | None = None
-    command: list[str]  # as typed, with its placeholders; each attempt has the one that ran
-    cwd: str
-    runs_dir: str | None = None  # where the record was written; release 0.1 left it out
+    command: list[OsText]  # as typed, with its placeholders; each attempt has the one that ran
+    cwd: OsText
+    runs_dir: OsText | None = None  # where the record was written; release 0.1 left it out
     moves: list[Move] = []
-    started_at: str
-    ended_at: str | None = None
-    duration_s: float | None = None
+    started_at: Stamp
+    ended_at: Stamp | None = None
+    duration_s: Seconds | None = None
     git_sha: str | None = None
     git_dirty: bool | None = None
     git: Git | None = None
@@ -296,18 +308,18 @@ class Manifest(Struct, kw_only=True):
 
 class Status(Struct, kw_only=True):
     schema_version: int = SCHEMA_VERSION
-    run_id: str
-    attempt: int
+    run_id: OsText
+    attempt: Int64
     state: State
     reason: Reason | None = None
-    time: str
-    pid: int | None = None
-    elapsed_s: float = 0.0
-    paused_s: float = 0.0
-    ram_bytes: int | None = None
+    time: Stamp
+    pid: Int64 | None = None
+    elapsed_s: Seconds = 0.0
+    paused_s: Seconds = 0.0
+    ram_bytes: Int64 | None = None
     system_ram_fraction: float | None = None
     cpu_percent: float | None = None
-    disk_free_bytes: int | None = None
+    disk_free_bytes: Int64 | None = None
     gpus: list[Gpu] = []
     checkpoint: Checkpoint | None = None
     protected_checkpoint: Checkpoint | None = None
@@ -317,8 +329,8 @@ class Status(Struct, kw_only=True):
 
 class Event(Struct, kw_only=True):
     schema_version: int = SCHEMA_VERSION
-    time: str
-    attempt: int
+    time: Stamp
+    attempt: Int64
     event: str
     kind: str | None = None  # a reason's kind, or what a warning is about
     message: str

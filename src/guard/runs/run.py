@@ -179,9 +179,10 @@ class RunFolder:
             if head.may_have_moved(self.runs_dir):
                 from guard.runs.moves import followed
 
-                manifest = jsonio.decode(data, Manifest)
-                if (moved := followed(self.path, manifest)) is not manifest:
-                    data = jsonio.encode(moved)
+                with suppress(ValueError):  # damage matters only in the fields that are asked for
+                    manifest = jsonio.decode(data, Manifest)
+                    if (moved := followed(self.path, manifest)) is not manifest:
+                        data = jsonio.encode(moved)
             return jsonio.decode(data, view)
         except OSError as error:
             raise RecordError(f"cannot read {self.manifest_file}: {error.strerror}") from None

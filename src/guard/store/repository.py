@@ -282,6 +282,8 @@ def seal(record: object) -> bytes:
 
 def read_record(path: Path, kind: type[T]) -> T:
     """Decode a file that `seal` encoded. Raises DamagedError."""
+    if not path.is_file() and os.path.lexists(path):
+        raise DamagedError(f"{path} is damaged: it is not a file")
     checksum, _, body = path.read_bytes().partition(b"\n")
     try:
         if blake3(body).hexdigest().encode() != checksum:

@@ -17,7 +17,8 @@ from guard.runs.settings import Settings
 
 _PLACEHOLDER = r"(?<!\$)\{(output_dir|run_id|checkpoint)\}"  # ${...} is Hydra's
 _TAKES_A_CHECKPOINT = (
-    r"(?i)-r|-[\w.-]*(resum|ckpt|checkpoint|load|restor|init|from|weight|model|contin|snap)[\w.-]*"
+    r"(?i)-r|-(?=[\w.-]*\Z)"
+    r".*(resum|ckpt|checkpoint|load|restor|init|from|weight|model|contin|snap).*"
 )
 
 

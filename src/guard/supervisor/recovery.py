@@ -11,7 +11,7 @@ from guard.core.errors import GuardError
 from guard.runs.lookup import all_runs
 from guard.runs.nodes import on_node, other_nodes, record_guard_death
 from guard.runs.records import LIVE_STATES, Manifest, Metrics, Peaks, Reason, Status, Supervisor
-from guard.runs.run import RunFolder, liveness, take_lock, this_supervisor
+from guard.runs.run import RecordError, RunFolder, liveness, take_lock, this_supervisor
 from guard.runs.writer import AttemptResult, RunWriter, final_manifest, final_status
 
 STOPPED_BY_KEEPER = Reason("guard_died", "guard was killed, so the run was stopped")
@@ -37,6 +37,10 @@ def read_or_recover(run: RunFolder) -> Manifest:
         return manifest
     try:
         return finish_lost(run, by_keeper=False)
+    except GuardError:
+        raise
+    except Exception as error:  # damage to this run must not end a command about another
+        raise RecordError(f"the record of {run.id} cannot be finished: {error!r}") from None
     finally:
         os.close(lock)
 

@@ -14,10 +14,10 @@ from guard.core.jsonio import to_plain
 from guard.core.units import format_duration
 from guard.runs.lookup import all_runs, start_order
 from guard.runs.nan_weights import newest_if_nan
-from guard.runs.records import LIVE_STATES, Metrics, Parent, Reason, State
+from guard.runs.records import LIVE_STATES, Metrics, Parent, Reason, Seconds, Stamp, State
 from guard.runs.run import RecordError, RunFolder
 from guard.views import wording
-from guard.views.run_view import check_time, view_run
+from guard.views.run_view import view_run
 from guard.views.text import GAP, Cell, cells, clipped, columns, heading, table
 
 _MIN_ID_CELLS = 32  # enough for the start time, a short name and the commit
@@ -34,9 +34,9 @@ class RunSummary(Struct, kw_only=True):
     stale: bool = False
     reason: Reason | None = None
     exit_code: int | None = None
-    started_at: str
-    ended_at: str | None = None
-    duration_s: float | None = None
+    started_at: Stamp
+    ended_at: Stamp | None = None
+    duration_s: Seconds | None = None
     git_sha: str | None = None
     git_dirty: bool | None = None
     metrics: Metrics = {}
@@ -68,7 +68,6 @@ def summaries(runs_dir: Path) -> list[RunSummary | UnreadableRun]:
 def _summary(run: RunFolder) -> RunSummary | UnreadableRun:
     try:
         summary = run.read_manifest_as(RunSummary)
-        check_time(run, summary.started_at)
         summary.run_id = run.id  # a copied or renamed folder is listed under its new name
         summary.nan_weights = _ends_in_nan(run)
         if summary.state not in LIVE_STATES:

@@ -58,7 +58,6 @@ class RunView:
 def view_run(run: RunFolder) -> RunView:
     """Read a run's state, first closing its record if its supervisor has died."""
     manifest = read_or_recover(run)
-    check_time(run, manifest.started_at)
     supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
     other_host = None
     if manifest.state in LIVE_STATES and supervisor and liveness(run, supervisor) == "elsewhere":
@@ -111,7 +110,6 @@ def _current_status(run: RunFolder, manifest: Manifest) -> Status:
             reason=manifest.reason,
             time=manifest.ended_at or started_at,
         )
-    check_time(run, status.time)
     if manifest.moves:
         last, protected = (
             c and moved_checkpoint(c, manifest.moves)
@@ -127,14 +125,6 @@ def _current_status(run: RunFolder, manifest: Manifest) -> Status:
         elapsed_s=manifest.duration_s or status.elapsed_s,
         metrics=manifest.metrics or status.metrics,
     )
-
-
-def check_time(run: RunFolder, stamp: str) -> None:
-    """Raise RecordError if a timestamp in the run's record does not parse."""
-    try:
-        clock.epoch_s(stamp)
-    except ValueError:
-        raise RecordError(f"the record of {run.id} is damaged: {stamp!r} is not a time") from None
 
 
 class NodeView(Struct):

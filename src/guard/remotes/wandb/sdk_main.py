@@ -39,7 +39,7 @@ def _to_remote_error(error: Exception) -> RemoteError:
         return RemoteError("W&B denies access; check the entity, and that the key may write to it")
     if isinstance(error, TimeoutError) or re.search(_OUTAGE, text):
         return UnreachableError("W&B cannot be reached")
-    text = re.sub(r"\w+://\S+", "its address", text)  # a URL may carry a signature
+    text = re.sub(r"\b\w+://\S+", "its address", text)  # a URL may carry a signature
     detail = printable(" ".join(Redactor().text(text)[0].split()))
     return RemoteError(f"W&B failed: {detail[:_MAX_DETAIL_LENGTH] or type(error).__name__}")
 
