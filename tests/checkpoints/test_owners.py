@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import pytest
 
@@ -106,8 +107,9 @@ def test_what_is_written_after_a_run_died_does_not_displace_its_checkpoint(proje
     recorded(trainer, 1)
     kill_all_at_once(trainer.process.pid)
     obedient.write(project.path / "out/ckpt_2.safetensors", 2)
+    os.utime(project.write("out/log.csv", "step,loss\n2,0.5\n"), (time.time() + 2,) * 2)
     project.guard("show")
-    assert last_good_step(trainer.run) == 1
+    assert (last_good_step(trainer.run), project.manifest()["metrics"]) == (1, {})
 
 
 def test_a_save_that_a_shell_scripts_exited_child_made_is_counted(project):

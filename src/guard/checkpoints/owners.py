@@ -19,7 +19,7 @@ import time
 from array import array
 
 from guard.checkpoints.grouping import CheckpointKey, DiskState
-from guard.checkpoints.names import is_checkpoint_folder
+from guard.checkpoints.names import is_checkpoint_folder, is_part_of_a_save
 from guard.command.places import mentioned_paths, named_by_processes, named_places
 from guard.core import jsonio, procfs
 from guard.core.clock import epoch_ns
@@ -59,6 +59,7 @@ class CheckpointOwners:
         self.places = places
         self._run, self._writes = run, writes
         self._since_ns, self._alive_until_ns = since_ns, alive_until_ns
+        self._patterns = [*manifest.search.pattern, *manifest.search.group]
         self._mentioned = set(mentioned_paths(manifest.attempts[-1].command, places.cwd))
         self._ownership = Ownership(run, places, since_ns, named_by=_named_by, closeness=_closeness)
         self._open_elsewhere = OpenHistory()
@@ -81,7 +82,10 @@ class CheckpointOwners:
             if other.pids:  # the supervisor's children are guard's keeper and workers
                 tree = set(other.pids[1:]) - set(procfs.children(other.pids[0]))
                 other.places.named.update(named_by_processes(tree, is_checkpoint_folder))
-        self._open_elsewhere.update(self._ownership.open_elsewhere.values(), time.time_ns())
+        # Not all their files: a deleted one's inode may go to this run's next save.
+        open_files = self._ownership.open_elsewhere.items()
+        saves = (inode for path, inode in open_files if is_part_of_a_save(path, self._patterns))
+        self._open_elsewhere.update(saves, time.time_ns())
 
     def is_open_elsewhere(self, path: str) -> bool:
         return path in self._ownership.open_elsewhere
@@ -102,18 +106,20 @@ class CheckpointOwners:
         inode, _, modified_ns = new[name]
         if is_copy(key.file_path(name), modified_ns):
             return _OTHERS
-        if self._writes.open_history.had_open(inode, modified_ns):
-            return Attribution("run", "open")
+        was_open = self._writes.open_history.had_open(inode, modified_ns)
+        fit = None if was_open else self._writes.fit(inode)
+        if was_open or fit == "exact":
+            self._tree_saves = True
+            return Attribution("run", "open" if was_open else "bytes")
         if self._open_elsewhere.had_open(inode, modified_ns):
             return _OTHERS
-        fit = self._writes.fit(inode)
-        if fit == "exact":
-            return Attribution("run", "bytes")
         by_place = self._by_place(key.path, on_disk.saved_ns)
-        if fit == "short":
-            return self._written_outside_tree(key.path, by_place)
-        self._tree_saves |= fit == "enough" and by_place.owner == "run"
-        return by_place
+        if fit != "short":
+            self._tree_saves |= fit == "enough" and by_place.owner == "run"
+            return by_place
+        if not self._tree_saves:
+            return Attribution("run", "guess") if by_place.owner == "run" else _OTHERS
+        return _OTHERS if self._ownership.rivals(key.path, on_disk.saved_ns) else _UNKNOWN
 
     def _by_place(self, path: str, saved_ns: int) -> Attribution:
         if self._ownership.is_in_output(path):
@@ -126,13 +132,6 @@ class CheckpointOwners:
             return "folder"
         is_named = path in self._mentioned or series_of(path) in self.places.series
         return "name" if is_named else "guess"
-
-    def _written_outside_tree(self, path: str, by_place: Attribution) -> Attribution:
-        if by_place.owner != "run":
-            return _OTHERS
-        if self._tree_saves:
-            return _UNKNOWN
-        return by_place if self._ownership.is_in_output(path) else Attribution("run", "guess")
 
     def overwritten_run(self, paths: set[str], modified_ns: int) -> str | None:
         """The id of the newest other run that had a checkpoint at any of these paths."""

@@ -27,6 +27,7 @@ from guard.checkpoints.health import HealthCheck
 from guard.checkpoints.steps import Position
 from guard.command.frameworks import SAVE_LAYOUTS, SaveLayout, matching_names, save_layout_of
 from guard.core.hashing import Changed, hash_files
+from guard.core.threads import lower_priority
 from guard.core.units import MIB
 from guard.formats import orbax
 from guard.formats.base import find_epoch, find_step
@@ -272,6 +273,7 @@ class CheckpointReader:
         self._waiting.put(None)
 
     def _work(self) -> None:
+        lower_priority()
         while task := self._waiting.get():
             end_bytes = self.done_bytes + task.on_disk.size_bytes
             try:

@@ -1,8 +1,11 @@
-"""Starting threads that take no signals."""
+"""Starting threads that take no signals, and lowering a thread's priority."""
 
+import os
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+_NICE = 10
 
 
 @contextmanager
@@ -17,3 +20,12 @@ def signals_blocked() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def lower_priority(pid: int = 0) -> None:
+    """Make a new process, or else the calling thread, give way to the trainer.
+
+    Threads that it starts later inherit this.
+    """
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, pid, max(_NICE, os.nice(0)))

@@ -60,6 +60,7 @@ class Collector:
 
     `folders` lists where the run is known to save checkpoints. The callbacks are called only on the
     thread that calls `run`: `on_diverged` at most once, and `on_warning` once for each kind.
+    A log that was written after `until_s`, when a lost run died, is not read.
     """
 
     def __init__(
@@ -71,7 +72,9 @@ class Collector:
         on_metrics: Callable[[Metrics], None],
         on_diverged: Callable[[str], None],
         on_warning: Callable[[str, str], None],
+        until_s: float = math.inf,
     ) -> None:
+        self._until_s = until_s
         self._run, self._manifest, self._folders = run, manifest, folders
         self._on_metrics, self._on_diverged, self._on_warning = on_metrics, on_diverged, on_warning
         self._series = Series(run, manifest.attempts[-1].number)
@@ -90,7 +93,9 @@ class Collector:
         with self._catch_errors():
             self._chain = AttemptChain(self._run, self._manifest)
             start = self._chain.checkpoint or self._manifest.parent
-            self._sources = Sources(self._run, self._manifest, (start and start.step) or 0)
+            self._sources = Sources(
+                self._run, self._manifest, (start and start.step) or 0, self._until_s
+            )
             self._rewind()
             while not self._finished.is_set():
                 start_s = time.thread_time()

@@ -39,13 +39,15 @@ class _SavedBookmarks(Struct):
 
 
 class Sources:
-    def __init__(self, run: RunFolder, manifest: Manifest, resumed_step: int) -> None:
+    def __init__(
+        self, run: RunFolder, manifest: Manifest, resumed_step: int, until_s: float
+    ) -> None:
         attempt = manifest.attempts[-1]
         self._run, self._manifest, self._attempt = run, manifest, attempt.number
         self._cwd = os.path.realpath(manifest.cwd)
         self._since_s = clock.epoch_s(attempt.started_at) - _TICK_S
         self._named = [*mentioned_paths(attempt.command, self._cwd), *manifest.search.watch]
-        self._resumed_step = resumed_step
+        self._resumed_step, self._until_s = resumed_step, until_s
         self._followed: dict[str, Source] = {}
         self._old_tables_seen: set[str] = set()
         self._old_states = jsonl.OldStates(self._since_s)
@@ -71,7 +73,7 @@ class Sources:
         self.disputed = []
         newest_state = None
         for path in sorted(found, key=found.__getitem__):
-            if path in old or path in self._followed:
+            if path in old or path in self._followed or found[path] > self._until_s:
                 continue
             if not _is_readable(path):
                 if bookmark := self._bookmarks.get(self._run.recorded(path)):

@@ -20,6 +20,7 @@ _RECORDER_DIED = Reason("guard_died", "the process that was recording it ended w
 _MACHINE_WENT_DOWN = Reason("guard_died", "the machine went down while the run was live")
 # A save can be this much newer than the last status, which is periodic and not synced to disk.
 _UNRECORDED_S = 60.0
+_LOG_LATE_S = 1.0  # rows can be this much newer than the last status
 _UNSEEN_S = 0.1  # from a save to the moment that the tracker sees it
 
 
@@ -86,8 +87,9 @@ def finish_lost(run: RunFolder, *, by_keeper: bool) -> Manifest:
     if manifest.node:
         pass  # the checkpoints and the metrics are node 0's to record
     elif supervisor.control:  # a notebook's run has only the files that it recorded itself
-        _record_last_checkpoints(run, manifest, result, _alive_until_s(run, supervisor, result))
-        manifest = replace(manifest, metrics=_last_metrics(run, manifest))
+        alive_until_s = _alive_until_s(run, supervisor, result)
+        _record_last_checkpoints(run, manifest, result, alive_until_s)
+        manifest = replace(manifest, metrics=_last_metrics(run, manifest, alive_until_s))
     elif status := _last_status(run, manifest):
         manifest = replace(manifest, metrics=status.metrics or manifest.metrics)
     manifest = final_manifest(run, replace(manifest, peaks=_peaks(run, manifest)), result)
@@ -219,7 +221,7 @@ def _record_last_checkpoints(
             retention.mark_ledger()
 
 
-def _last_metrics(run: RunFolder, manifest: Manifest) -> Metrics:
+def _last_metrics(run: RunFolder, manifest: Manifest, alive_until_s: float) -> Metrics:
     from guard.metrics.collector import Collector
 
     updates = [manifest.metrics]
@@ -230,6 +232,7 @@ def _last_metrics(run: RunFolder, manifest: Manifest) -> Metrics:
         on_metrics=updates.append,
         on_diverged=lambda _: None,
         on_warning=lambda *_: None,
+        until_s=alive_until_s + _LOG_LATE_S,
     )
     collector.finish()
     collector.run()

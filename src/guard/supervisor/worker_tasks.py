@@ -16,6 +16,7 @@ from queue import SimpleQueue
 from typing import NoReturn, cast
 
 from guard.core import jsonio, procfs
+from guard.core.threads import lower_priority
 from guard.runs.messages import (
     MESSAGE_FD,
     Diverged,
@@ -73,6 +74,10 @@ def track_checkpoints_and_metrics(run: RunFolder, args: WorkerArgs) -> None:
             watcher.observe(message)
         _send(message)
 
+    def collect() -> None:
+        lower_priority()
+        collector.run()
+
     folders: list[str] = []
     watcher = None
     if args.manifest.attempts[-1].resumed_from is not None:
@@ -90,7 +95,7 @@ def track_checkpoints_and_metrics(run: RunFolder, args: WorkerArgs) -> None:
     )
     complete = partial(tracker.finish, completed=True)
     _obey({"hurry": tracker.hurry, "finish": tracker.finish, "complete": complete})
-    collecting = threading.Thread(target=collector.run, daemon=True)
+    collecting = threading.Thread(target=collect, daemon=True)
     collecting.start()
     tracker.run()
     collector.finish()  # last, when every folder that the run wrote to is known

@@ -16,6 +16,7 @@ from typing import Any
 
 from guard.checkpoints.retention_rules import worth_storing
 from guard.core import jsonio, procfs
+from guard.core.threads import lower_priority
 from guard.process.tree import Tree
 from guard.process.worker import WorkerName, worker_command
 from guard.runs.messages import MESSAGE_FD, Finished, Message, WorkerArgs, WorkerOrder
@@ -24,8 +25,8 @@ from guard.supervisor.messages import Post, WorkerEnded
 from guard.supervisor.recorder import LiveRecord
 from guard.supervisor.start import StartedAttempt
 
-_NICE = 10
 _MAX_RESTARTS = 5
+_SMALL_BYTES = 16 << 20
 _STORER_IDLE_S = 5.0  # it holds numpy and its buffers, so it does not stay between saves
 
 # These send the run elsewhere, and so finish after its record has. Each is named as its option.
@@ -55,8 +56,6 @@ class Worker:
             setpgroup=0,
         )
         self._stat = procfs.stat(self.pid)
-        with suppress(OSError):
-            os.setpriority(os.PRIO_PROCESS, self.pid, max(_NICE, os.nice(0)))
         os.close(their_input)
         os.close(their_output)
         self._unsent.put(args)
@@ -234,4 +233,15 @@ class Workers:
             self._record.warn(f"helper:{name}", message)
             return None
         started.keeper.excluded_pids.add(worker.pid)
+        if not self._is_urgent(name):
+            lower_priority(worker.pid)
         return worker
+
+    def _is_urgent(self, name: WorkerName) -> bool:
+        """Whether on a busy machine it would come too late, if it gave way to the trainer.
+
+        The tracker must see each save as it happens, and lowers only its reading threads. A small
+        checkpoint costs less to copy than the storer does to start.
+        """
+        sizes = (c.size_bytes or 0 for c in self._record.manifest.checkpoints)
+        return name == "checkpoints" or (name == "storing" and max(sizes, default=0) < _SMALL_BYTES)

@@ -10,7 +10,6 @@ import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Iterable
-from itertools import islice
 from typing import Literal, NamedTuple
 
 from guard.core import procfs
@@ -22,7 +21,7 @@ from guard.watch.window import TICK_NS
 Fit = Literal["exact", "enough", "short"]
 
 _MAX_POLLS = 1024
-_MAX_FILES = 4096
+_MAX_FILES = 512
 _LEAST_APPENDED_BYTES = KIB  # a file that grew by less was more likely written anew
 _LOGS_BYTES = 64 * KIB  # the pages that logs and metadata may dirty beside a save
 
@@ -115,25 +114,34 @@ class TreeWrites:
         if inode not in self._files:
             return None
         modified_ns, _, least_bytes = self._files[inode]
-        earliest = bisect_left(self._polls, modified_ns, key=lambda poll: poll.ended_ns)
-        if earliest == 0:
+        polls = list(self._polls)
+        split = bisect_left(polls, modified_ns, key=lambda poll: poll.ended_ns)
+        before, after = polls[:split], polls[split:]
+        if not before:
             return None
-        start = self._polls[earliest - 1]
-        for end in islice(self._polls, earliest, None):
-            written = _Written(*(b - a for a, b in zip(start.before, end.after, strict=True)))
-            if self._is_exact(written, start, end):
-                return "exact"
-            if end.began_ns >= modified_ns + TICK_NS:  # only now must the write have been counted
-                return "short" if max(written) < least_bytes / 2 else "enough"
-        return None
+        # A file's date can lag by a tick, so only a later poll must have counted its bytes.
+        later = next((poll for poll in after if poll.began_ns >= modified_ns + TICK_NS), None)
+        if later and max(_written(before[-1], later)) < least_bytes / 2:
+            return "short"
+        if start := next(filter(self._is_between_files, reversed(before)), None):
+            for end in after:
+                if self._is_exact(start, end):
+                    return "exact"
+                if self._is_between_files(end):
+                    break
+        return "enough" if later else None
 
-    def _is_exact(self, written: _Written, start: _Poll, end: _Poll) -> bool:
+    def _is_between_files(self, poll: _Poll) -> bool:
+        """Whether every noted file was written clearly before the poll, or after it."""
+        from_ns = poll.began_ns - TICK_NS
+        return not any(from_ns < file.modified_ns <= poll.ended_ns for file in self._files.values())
+
+    def _is_exact(self, start: _Poll, end: _Poll) -> bool:
         """Whether the count matches all the files of that time, which it cannot tell apart."""
-        from_ns = start.began_ns - TICK_NS
-        files = self._files.values()
-        total = sum(file.size_bytes for file in files if from_ns < file.modified_ns <= end.ended_ns)
-        return 0 < total <= written.by_calls and (
-            written.by_calls <= 1.1 * total or total <= written.to_disk <= 2 * total + _LOGS_BYTES
+        files, (by_calls, to_disk) = self._files.values(), _written(start, end)
+        total = sum(f.size_bytes for f in files if start.ended_ns < f.modified_ns <= end.ended_ns)
+        return 0 < total <= by_calls and (
+            by_calls <= 1.1 * total or total <= to_disk <= 2 * total + _LOGS_BYTES
         )
 
     def _count(self, pids: list[int]) -> _Written | None:
@@ -147,6 +155,10 @@ class TreeWrites:
         if not (whole and own and live) or whole != _read_counts([keeper]):
             return None
         return _Written(*(a + b - c for a, b, c in zip(live, whole, own, strict=True)))
+
+
+def _written(start: _Poll, end: _Poll) -> _Written:
+    return _Written(*(last - first for first, last in zip(start.before, end.after, strict=True)))
 
 
 def _read_counts(proc_folders: Iterable[str]) -> _Written | None:
