@@ -89,7 +89,10 @@ def test_a_script_that_finds_its_own_checkpoint_gets_it_only_when_the_user_says(
 ):
     script = trainer(project, "crash-3")
     project.guard("exec", "--self-resuming", "--push", remote, script, expect=3)
-    trainer(other)
+    script = other.path / trainer(other)
+    script.write_text(
+        script.read_text().replace('"--resume"', '"--resume", default="out/step-2.pt"')
+    )
     checkout, resume = other.guard("resume", "train", expect=125).stderr.splitlines()[-2:]
     assert not (other.path / "out").exists()
     for command in (checkout, resume):

@@ -25,7 +25,7 @@ from guard.supervisor.job import Job
 
 _INDEX = ".unstored/index.jsonl"
 # A folder that a trainer makes anew for each run: Lightning's version_3, or one named by the time.
-_NEW_EACH_TIME = r"/version_\d+/|\d{4}[-_]?\d\d[-_]?\d\d[-_/T]?\d\d[-_:]?\d\d.*/"
+_NEW_EACH_TIME = r"/version_\d+/|\d{4}[-_]?\d\d[-_]?\d\d[-_/T]?\d\d[-_:]?\d\d[^/]{0,255}/"
 
 
 class Call(Struct):

@@ -17,7 +17,10 @@ from guard.runs.markers import is_self_resuming
 from guard.runs.run import RunFolder
 from guard.supervisor.job import Job, mentions
 
-_RESUME_FLAG = r"--[\w.-]*(?:resume|restore|continue)[\w-]*|--(?:ckpt|checkpoint|load)(?:[-_]path)?"
+_RESUME_FLAG = (
+    r"--[\w.-]{0,80}(?:resume|restore|continue)[\w-]{0,80}"
+    r"|--(?:ckpt|checkpoint|load)(?:[-_]path)?"
+)
 _ASKS_GUARD = r"GUARD_CHECKPOINT|\bguard\.checkpoint\("
 
 

@@ -306,7 +306,9 @@ class Loop:
         self.started_over = Reason("started_over", text, advice)
         if self.state.ending:
             self._record.warn("started_over", f"{text}.")
-        self.state.begin_stop(StopCause("stopped", self.started_over))
+        else:
+            cause = StopCause("stopped", self.started_over)
+            self.state.kill(cause, "a save now would overwrite better work")
 
     def _join_nodes(self) -> "Nodes | None":
         if (node_info := self._started.job.node_info) is None:
