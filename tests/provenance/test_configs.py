@@ -165,3 +165,9 @@ def test_dots_and_digits_that_would_be_slow_to_parse_stay_text(tmp_path):
     write(tmp_path, {"c.yaml": f"n: {sixties}", "c.toml": toml})
     config = configured(tmp_path, f"t.py c.yaml c.toml {dots}=1").config
     assert config == {"n": sixties, "t": dots, "u": f'"{dots}', "v": [0.5] * 40, dots: 1}
+
+
+def test_a_configs_secret_adds_no_redaction_that_the_recorded_command_lacks(tmp_path):
+    write(tmp_path, {"c.yaml": "password: my-project-1\n"})
+    found = configured(tmp_path, "t.py c.yaml --name my-project-1")
+    assert [redaction.source for redaction in found.redactions] == ["config"]

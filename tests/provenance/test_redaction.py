@@ -101,9 +101,12 @@ def test_a_quoted_line_loses_the_secrets_of_the_command_that_printed_it():
         "wandb:\n  project: a\n\n  key: §\nsort:\n  key: len\nkey: x\n",
         '{"wandb": {"id": 1, "key": "§"}, "sort": {"key": "len"}}',
         '[wandb]\nkey = "§"\n[sort]\nkey = "len"\n',
+        'lr = 1\r[wandb]\rkey = "§"\r',
         "curl -sS \\\n  -u ada:§ https://example.com; ls -u a:b\n",
         "A=$(curl --user 'ada:§' x) B=`curl -uada:§`",
         'curl -u "$USER:§" x && curl -u "$USER:$PASSWORD" x && curl -u ada:"§" x',
+        "wandb login § # note1234\nprint wandb login failed\necho § | docker login -u ada",
+        "it's curl -u 'ada:§'",
         "sshpass -p § ssh -p 22 host",
         "setenv HF_TOKEN §\nENV WANDB_API_KEY §\naws configure set aws_secret_access_key §\n",
         "machine example.com login ada password §\n",
@@ -165,6 +168,7 @@ def test_redaction_keeps_the_lines_and_gives_each_marker_a_key(text, code):
         "env A=1 curl --user=ada:§ --proxy-user bob:§",
         "curl -u §: https://example.com",
         "docker login -u ada -p §",
+        't.py wandb={key:§,id:1} --comet {"key":"§"} sort={key:len}',
     ],
 )
 def test_a_program_that_takes_a_secret_with_no_name_is_known(line):

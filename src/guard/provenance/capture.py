@@ -11,6 +11,7 @@ from guard.core.errors import GuardError
 from guard.core.paths import repository_root
 from guard.provenance import code, configs, datasets, environment, fingerprints
 from guard.provenance.interpreter import python_of
+from guard.provenance.redaction import redact_command
 from guard.provenance.startup import CaptureRequest
 from guard.runs.messages import Message, WarningMessage
 from guard.runs.records import Input
@@ -48,8 +49,7 @@ class _Steps:
         self._run, self._request, self._notify = run, request, notify
         self._cwd = Path(request.cwd)
         self._redactor = request.redactor()
-        fingerprints.note(run, self._redactor.known_values)
-        _, from_command = self._redactor.command(request.command)
+        _, from_command = redact_command(request.command)  # as in the manifest's `command`
         self._env, from_variables = environment.describe(self._redactor)
         self._redactions = from_command + from_variables
         self._inputs: list[Input] = []
@@ -79,8 +79,11 @@ class _Steps:
         }
 
     def code(self) -> Iterator[ManifestFields]:
+        known = set(self._redactor.known_values)
+        fingerprints.note(self._run, known)
         if root := repository_root(self._cwd):
             found = code.record(self._run, self._request, root, self._redactor)
+            fingerprints.note(self._run, set(self._redactor.known_values) - known)
             self._redactions = self._redactions + found.redactions
             yield {
                 "git_sha": found.commit,

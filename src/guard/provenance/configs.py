@@ -26,7 +26,8 @@ from guard.core.toml import parse_toml
 from guard.core.units import format_size
 from guard.provenance import secret_commands
 from guard.provenance.redaction import Redactor, is_code
-from guard.provenance.secret_names import MARKER, is_group_of_secrets, is_secret, is_vague
+from guard.provenance.secret_clues import is_vague
+from guard.provenance.secret_names import MARKER, is_group_of_secrets, is_secret
 from guard.provenance.startup import MAX_CONFIG_BYTES, CaptureRequest, ConfigFile, decode
 from guard.runs.records import Input, Redaction
 from guard.runs.run import RunFolder

@@ -108,6 +108,11 @@ class Redactor:
             return self.value(previous.lstrip("-"), argument)
         name, equals, value = argument.partition("=")
         starts_a_shell_line = previous in ("-c", "-lc", "-ec") and name.isupper() and " " in value
+        if equals and _is_name(name) and value.startswith("{") and not is_secret(name, value):
+            return self.text(argument)  # with its name: `wandb={key: …}`
+        if argument.startswith("{") and previous.startswith("-") and _is_name(previous):
+            text, keys = self.text(f"{previous} {argument}")
+            return text.partition(" ")[2], keys
         if equals and _is_name(name) and not starts_a_shell_line:
             value, keys = self.value(name.lstrip("-+"), value)
             return f"{name}={value}", keys

@@ -6,7 +6,8 @@ This runs before the child starts, so it uses no regular expressions.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from guard.provenance.secret_names import is_reference, looks_like_a_key
+from guard.provenance.secret_clues import looks_like_a_key
+from guard.provenance.secret_names import is_reference
 
 # By program, the options whose value is a password, or `user:password`.
 _OPTIONS = {
@@ -28,29 +29,28 @@ class SecretInWord(NamedTuple):
     key: str
 
 
-def find(words: list[str]) -> Iterator[SecretInWord]:
-    """The secrets in a command line, which may run the program through others, such as `env`."""
+def find(words: list[str], *, may_be_prose: bool = False) -> Iterator[SecretInWord]:
+    """The secrets in a command line, which may run the program through others, such as `env`.
+
+    With `may_be_prose`, the words could also be a sentence, such as "wandb login failed".
+    """
     program = ""
     for index, (previous, word) in enumerate(zip(["", *words], words, strict=False)):
         named = f"{previous.rpartition('/')[2]} login" if word == "login" else word
         if (name := named.rpartition("/")[2]) in _OPTIONS and "://" not in word:
             program = name
         elif program == "wandb login":
-            if _is_wandb_key(word):
-                yield SecretInWord(index, 0, len(word), "WANDB_API_KEY")
+            is_plain = word.replace("-", "").replace("_", "").isalnum() and word[0] != "-"
+            if is_plain and previous not in ("--host", "--base-url"):
+                if not may_be_prose or len(word) >= 16 or looks_like_a_key(word):
+                    yield SecretInWord(index, 0, len(word), "WANDB_API_KEY")
+                program = ""
         elif program and (start := _value_start(program, previous, word)) is not None:
             start, end = _password_in(word, start) if program == "curl" else (start, len(word))
             if start < end and word[start] not in "{%" and not is_reference(word[start:end]):
                 yield SecretInWord(index, start, end, f"{program.split()[0]}_password")
             if program != "curl":  # in `sshpass -p PASSWORD ssh -p 22`, the second is a port
                 program = ""
-
-
-def _is_wandb_key(word: str) -> bool:
-    """Not an option, a host, a variable, or the next word of a sentence about logging in."""
-    is_plain = word.replace("-", "").replace("_", "").isalnum() and word[0] != "-"
-    is_no_word = len(word) >= 16 or (len(word) >= 8 and not word.islower())
-    return is_plain and (looks_like_a_key(word) or is_no_word)
 
 
 def _value_start(program: str, previous: str, word: str) -> int | None:

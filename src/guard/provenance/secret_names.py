@@ -6,6 +6,8 @@ This runs before the child starts, so it uses no regular expressions.
 from functools import lru_cache
 from itertools import pairwise
 
+from guard.provenance.secret_clues import is_vague, looks_like_a_key
+
 MARKER = "<redacted>"
 
 # Every secret's name contains one of these, so most text can be ruled out cheaply.
@@ -38,8 +40,6 @@ _ML_TOKEN_QUALIFIERS = _set(
     "first last new target source src tgt query patch by to"
 )
 _GROUP_WORDS = _set("secrets credentials keys passwords")
-# Alone, these say nothing: it depends on what they are part of, as in `wandb.key` and `sort.key`.
-_VAGUE_NAMES = _set("key keys pass pwd")
 _HARMLESS_VALUES = _set("true false yes no on off none null ~ ??? auto")
 
 
@@ -55,15 +55,6 @@ def words(name: str) -> list[str]:
 def has_hint(text: str) -> bool:
     lower = text.lower()
     return any(hint in lower for hint in HINTS)
-
-
-def is_vague(name: str) -> bool:
-    return name.lower() in _VAGUE_NAMES
-
-
-def looks_like_a_key(value: str) -> bool:
-    """Whether the value is more likely a key or a password than a word."""
-    return len(value) >= 8 and any(map(str.isdigit, value)) and any(map(str.isalpha, value))
 
 
 @lru_cache(maxsize=256)

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from guard.provenance import notebook_text, secret_commands
+from guard.provenance.secret_clues import is_vague, looks_like_a_key
 from guard.provenance.secret_names import (
     HINTS,
     is_group_of_secrets,
     is_reference,
     is_secret,
     is_secret_name,
-    is_vague,
-    looks_like_a_key,
     words,
 )
 
@@ -39,6 +38,7 @@ _SHAPES = re.compile(
     | Bearer\ (?P<bearer_token>[\w.~+/=-]{12,})
     | (?:hooks\.slack\.com/services|discord\.com/api/webhooks)/(?P<webhook>[\w/-]+)
     | (?:login|HTTPBasicAuth|auth\ ?=\ ?)\((?:["'][^"'\n]*["'],\ ?)?["'](?P<login>[^"'\n]{6,})["']\)
+    | echo\ ["']?(?P<piped_login>[^\s"'$|]++)["']?\ *+\|\ *+\w+\ login\b
     | -----BEGIN[A-Z\ ]{1,20}PRIVATE\ KEY[A-Z\ ]{0,20}-----
       \s*(?P<private_key>(?:[\w+/=\s\\:,]|-(?!-))+)
     )""",
@@ -64,10 +64,12 @@ _AFTER_OPTION = re.compile(
 _AFTER_VARIABLE = re.compile(r"""["'],[ ]?(?=["'])""")  # getenv("TOKEN", "...")
 _SETS_A_VARIABLE = ("env ", "ENV ", "set ", "set -x ", "set -gx ")  # as in `%env NAME value`
 _SPACES = re.compile(r" +")
+_APOSTROPHE = re.compile(r"(?<=\w\w)'(?=[a-z]{1,2} )")
 _ANCHOR = re.compile(r"&([^\s,\]}]+)")
 _COMMAND = re.compile(
     rf"""(?<![\w.-])({"|".join(secret_commands.PROGRAMS)})(?:(?P<listed>["'],)|(?=[ \t]))"""
 )
+_BEFORE_A_COMMAND = ("!", ";", "&", "|", "/", "-m", "RUN", 'system("', "system('")
 _SHELL_LINE = re.compile(r"(?:\\\r?\n|[^\n])*")
 _SHELL_WORD = re.compile(r"""(?:\\?"[^"\n]*"|'[^'\n]*'|[^\s"'`\\;|&])+|(?P<end>[;|&`]|\\n)""")
 _LISTED_WORD = re.compile(r""""[^"\n]*"|'[^'\n]*'|(?P<end>[\])])""")
@@ -84,11 +86,13 @@ _TO_SPACE = re.compile(r"""[^\s"']*""")
 _TO_END_OF_WORD = re.compile(r"""[^\s"'\\,;(){}\[\]]*+(?![({\[])""")
 _SECTION = re.compile(r"^\[([\w.-]+)\].*((?:\n(?!\[).*)*)", re.MULTILINE)
 _SETTING = re.compile(r"""^[ \t]*[\w."-]+[ \t]*=[ \t]*["']?(.*?)["']?\r?$""", re.MULTILINE)
+_LONE_RETURN = re.compile(r"\r(?!\n)")
 _LINE = re.compile(r"[^\n]*\n([ \t]*)([^\r\n]*)")
 
 
 def find(text: str, *, code: bool) -> Iterator[Span]:
     """The spans of secrets, which may overlap. In `code`, only string literals can be secrets."""
+    text = _LONE_RETURN.sub("\n", text)  # it ends a line too, and every offset stays
     yield from _in_plain_text(text, code)
     if code and notebook_text.is_notebook(text):
         for passage in notebook_text.passages(text):
@@ -130,7 +134,10 @@ def _in_commands(text: str) -> Iterator[Span]:
     limits = [*(command.start() for command in commands[1:]), len(text)]
     for command, limit in zip(commands, limits, strict=False):
         places = [command.span(1), *_word_places(text, command, limit)]
-        for word, start, end, key in secret_commands.find([text[a:b] for a, b in places]):
+        before = _line_before(text, command.start()).rstrip()
+        is_command = command["listed"] or not before or before.endswith(_BEFORE_A_COMMAND)
+        found = secret_commands.find([text[a:b] for a, b in places], may_be_prose=not is_command)
+        for word, start, end, key in found:
             yield places[word][0] + start, places[word][0] + end, key
 
 
@@ -144,7 +151,7 @@ def _word_places(text: str, command: re.Match[str], limit: int) -> Iterator[tupl
             limit = closing.start() if closing else limit
     pattern = _LISTED_WORD if command["listed"] else _SHELL_WORD
     for word in pattern.finditer(text, command.end(), limit):
-        if word["end"]:
+        if word["end"] or word[0].startswith("#"):
             return
         start = word.end() - len(word[0].lstrip("\\\"'"))
         yield start, max(start, word.start() + len(word[0].rstrip("\\\"'")))
@@ -156,6 +163,7 @@ def _line_before(text: str, position: int) -> str:
 
 def _open_quote(before: str) -> str:
     """The quote of the string that is open at the end of this text, if one is."""
+    before = _APOSTROPHE.sub("", before)
     return next((q for q in "\"'" if (before.count(q) - before.count(f"\\{q}")) % 2), "")
 
 
