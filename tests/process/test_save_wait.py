@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from guard.process.save_wait import FileState, Look, SaveWait
+from guard.process.save_wait import FileState, Look, SaveWait, before_signal
 
 STOP_AT_S = 100.0
 
@@ -21,7 +21,7 @@ def look_at(writes, now_s):
 
 
 def end_of_wait(writes, *, paused_s=0.0, cpu_share=1.0, is_unfinished=False, logs=None):
-    wait = SaveWait(STOP_AT_S, 3.0, 20.0, set() if logs is None else logs)
+    wait = SaveWait(STOP_AT_S, before_signal(20.0), set() if logs is None else logs)
     wait.look_back(look_at(writes, STOP_AT_S), paused_s, cpu_share)
     for tick in range(20_000):
         now_s = STOP_AT_S + tick / 20
@@ -47,7 +47,7 @@ def test_an_old_save_is_not_waited_for_unless_the_tree_could_not_run_since():
     "paths",
     [
         ["/o/model.pt", "/o/optimizer.pt", "/o/ema.pt"],
-        ["/o/last.pt.tmp", "/o/last.pt", "/o/best.pt"],
+        ["/o/model.pt.tmp", "/o/model.pt", "/o/best.pt"],
         [f"/o/model-0000{n}-of-00004.safetensors" for n in range(1, 5)],
         [f"/o/step5_rank{n}.pt" for n in range(4)],
         [f"/o/rank_{n}/state.pt" for n in range(4)],
@@ -58,6 +58,12 @@ def test_an_old_save_is_not_waited_for_unless_the_tree_could_not_run_since():
 def test_every_file_of_a_save_is_waited_for(paths, first_s):
     writes = in_turn(paths, first_s, gap_s=2.0)
     assert 0 < end_of_wait(writes) - writes[-1][2] < 3.2
+
+
+def test_the_gap_is_short_after_a_file_named_as_a_whole_checkpoint_unless_parts_lie_beside_it():
+    writes = [("/o/best.pt", 50, 51, 1e4), ("/o/ckpt_200.pt", 99, 99.5, 1e4)]
+    assert end_of_wait([*writes, ("/data/train.bin", 1, 2, 1e4)]) == 100.5
+    assert end_of_wait([*writes, ("/o/optimizer_100.pt", 50, 51, 1e4)]) == 102.5
 
 
 def test_a_longer_gap_is_waited_for_on_the_trackers_word_but_not_for_ever():

@@ -5,11 +5,11 @@ import os
 import re
 from typing import NamedTuple
 
-from guard.checkpoints.names import is_checkpoint_folder
+from guard.checkpoints.names import final_name, is_checkpoint_folder
 
 LONGEST_SAVE_S = 600.0  # the longest wait for a save, before the signal and again after the grace
-IDLE_S = 5.0  # an open file that has not changed for this long is not waited for
-SLOW_SAVE_S = 10.0
+_IDLE_S = 5.0  # an open file that has not changed for this long is not waited for
+_SLOW_SAVE_S = 10.0
 _UNFINISHED_GAP_S = 15.0  # for the next file of a save that the tracker knows to lack one
 _SLOWEST_BYTES_PER_S = 1 << 20
 _GAP_SHARE = 0.75
@@ -17,6 +17,27 @@ _GAP_SHARE = 0.75
 _NUMBER = re.compile(
     r"(?P<part>(?:rank|shard|part|layer|expert|chunk)[-_]?\d+|\d+-of-|__\d+_\d+\.distcp)|\d+"
 )
+
+
+_WHOLE_NAME = re.compile(
+    r"(?:(?:last|latest|best|ckpt|chkpt|checkpoint|snapshot|epoch|step|iter)[-_=.\d]*)+\.\w+"
+)
+
+
+class Patience(NamedTuple):
+    """How long a stop waits for a save."""
+
+    gap_s: float  # for its next file
+    short_gap_s: float  # the same, where all files are named as whole checkpoints, like `last.pt`
+    total_s: float  # to which a second is added for each MiB written
+
+
+BEFORE_KILL = Patience(gap_s=5.0, short_gap_s=5.0, total_s=LONGEST_SAVE_S)
+
+
+def before_signal(grace_s: float) -> Patience:
+    """Shorter than before a kill, since a run that is past a limit goes on meanwhile."""
+    return Patience(gap_s=3.0, short_gap_s=1.0, total_s=max(grace_s, _SLOW_SAVE_S))
 
 
 class FileState(NamedTuple):
@@ -35,16 +56,18 @@ class Look(NamedTuple):
 class SaveWait:
     """One wait for a save to end. Times are those of a `RunningClock`.
 
-    A save is under way while one of its files is open and changing, and for `gap_s` after that, as
+    A save is under way while one of its files is open and changing, and for a gap after that, as
     another file may follow. A trainer that saves more often than that shows itself by writing the
     same kind of file again. Its save is then taken to end at the longest of its gaps.
 
-    The wait lasts at most `patience_s` and a second for each MiB written. A file still open after
-    that is a log, such as `preds.h5`; it goes into `logs`, which the waits of one stop share.
+    A file still open when patience ends is a log, such as `preds.h5`. It goes into `logs`, which
+    the waits of one stop share.
     """
 
-    def __init__(self, now_s: float, gap_s: float, patience_s: float, logs: set[str]) -> None:
-        self.began_s, self._gap_s, self._patience_s, self._logs = now_s, gap_s, patience_s, logs
+    def __init__(self, now_s: float, patience: Patience, logs: set[str]) -> None:
+        self.began_s, self._patience, self._logs = now_s, patience, logs
+        self._gap_s = patience.gap_s
+        self._folders: set[str] = set()  # of the files of the present save
         self._files: dict[str, FileState] | None = None
         self._changed_s = -math.inf
         self._kinds: set[str] = set()  # of the files of the present save
@@ -64,6 +87,7 @@ class SaveWait:
             age_s = max(0.0, look.epoch_s - look.files[newest].modified_s - paused_s) * cpu_share
             if age_s < self._gap_s:
                 self._changed_s, self._kinds = self.began_s - age_s, {_kind(newest)}
+                self._folders.add(os.path.dirname(newest))
 
     def observe(self, look: Look, now_s: float) -> None:
         self._logs.intersection_update(look.writers)
@@ -71,10 +95,11 @@ class SaveWait:
         if self._files is None:
             self._files = dict(look.files)
             self._kinds.update(map(_kind, writers))
+            self._folders.update(map(os.path.dirname, writers))
         for path, state in sorted(look.files.items(), key=lambda item: item[1].modified_s):
             before, self._files[path] = self._files.get(path), state
             # A search has a budget, so it may come late upon a file that is old.
-            is_recent = before is not None or look.epoch_s - state.modified_s < IDLE_S
+            is_recent = before is not None or look.epoch_s - state.modified_s < _IDLE_S
             if state != before and is_recent and path not in self._logs:
                 self._on_change(path, before, state, now_s)
         if writers.keys() != self.writers.keys():
@@ -83,16 +108,26 @@ class SaveWait:
 
     def is_under_way(self, now_s: float, *, is_unfinished: bool = False) -> bool:
         """`is_unfinished` is the tracker's word that a save has begun and lacks a part."""
-        patience_s = min(self._patience_s, SLOW_SAVE_S) if self._repeats else self._patience_s
-        allowed_s = min(LONGEST_SAVE_S, patience_s + self._written_bytes / _SLOWEST_BYTES_PER_S)
+        total_s = _SLOW_SAVE_S if self._repeats else self._patience.total_s
+        allowed_s = min(LONGEST_SAVE_S, total_s + self._written_bytes / _SLOWEST_BYTES_PER_S)
         if now_s - self.began_s >= allowed_s:
             self._logs.update(() if self._repeats else self.writers)
             return False
         if self.writers:
-            return now_s - self._changed_s < IDLE_S
+            return now_s - self._changed_s < _IDLE_S
         if is_unfinished and not self._repeats and not self._logs:
             return now_s - max(self._changed_s, self.began_s) < _UNFINISHED_GAP_S
-        return now_s - self._changed_s < self._gap_s
+        quiet_s = now_s - self._changed_s
+        return quiet_s < self._gap_s and (quiet_s < self._patience.short_gap_s or self._has_parts())
+
+    def _has_parts(self) -> bool:
+        """Whether any file in the save's folders may be only a part of a checkpoint."""
+        return any(
+            is_checkpoint_folder(os.path.basename(folder))
+            or not _WHOLE_NAME.fullmatch(final_name(name).lower())
+            for folder, name in map(os.path.split, self._files or ())
+            if folder in self._folders
+        )
 
     def _on_change(self, path: str, old: FileState | None, new: FileState, now_s: float) -> None:
         is_begun = old is None or new.size_bytes < old.size_bytes or path not in self.writers
@@ -105,6 +140,7 @@ class SaveWait:
         if self._repeats < 2:
             self._written_bytes += new.size_bytes - (0 if is_begun or not old else old.size_bytes)
         self._kinds.add(_kind(path))
+        self._folders.add(os.path.dirname(path))
         self._changed_s, self.has_seen_writing = now_s, True
 
 

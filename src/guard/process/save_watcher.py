@@ -14,7 +14,7 @@ from pathlib import Path
 
 from guard.checkpoints.names import is_checkpoint_folder, is_part_of_a_save, matches
 from guard.process.running_clock import RunningClock, cpu_share
-from guard.process.save_wait import FileState, Look, SaveWait
+from guard.process.save_wait import FileState, Look, Patience, SaveWait
 from guard.process.tree import Tree
 from guard.watch.open_files import being_written
 
@@ -32,7 +32,9 @@ class SaveWatcher:
     between that look and a signal.
     """
 
-    def __init__(self, tree: Tree, clock: RunningClock, finder: "SaveFinder") -> None:
+    def __init__(
+        self, tree: Tree, clock: RunningClock, finder: "SaveFinder", patience: Patience
+    ) -> None:
         self._tree, self._clock, self._finder = tree, clock, finder
         self._looks: deque[tuple[float, Look]] = deque()  # each with its `_asked_at_s`
         self._logs: set[str] = set()
@@ -41,12 +43,12 @@ class SaveWatcher:
         self._paused_s: float | None = None
         self._thread: threading.Thread | None = None
         self._closing = threading.Event()
-        self.wait = SaveWait(clock.now_s, 0.0, 0.0, self._logs)
+        self.wait = SaveWait(clock.now_s, patience, self._logs)
         self.is_tree_paused = True  # as it may be, by a limit
 
-    def start_wait(self, gap_s: float, patience_s: float, *, paused_s: float | None = None) -> None:
+    def start_wait(self, patience: Patience, *, paused_s: float | None = None) -> None:
         """Begin a new wait. With `paused_s`, it may begin in a gap: see `SaveWait.look_back`."""
-        self.wait = SaveWait(self._clock.now_s, gap_s, patience_s, self._logs)
+        self.wait = SaveWait(self._clock.now_s, patience, self._logs)
         self._paused_s = paused_s
         self._ask()
 

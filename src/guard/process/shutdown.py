@@ -27,14 +27,13 @@ from guard.core import procfs
 from guard.process.pipes import SpareReader, fed_by_pipes
 from guard.process.roles import Roles, assign_roles, handles, program_name, subtree
 from guard.process.running_clock import RunningClock
-from guard.process.save_wait import IDLE_S, LONGEST_SAVE_S, SLOW_SAVE_S
+from guard.process.save_wait import BEFORE_KILL, LONGEST_SAVE_S, before_signal
 from guard.process.save_watcher import SaveFinder, SaveWatcher
 from guard.process.tree import Tree, open_pidfd, send
 
 if TYPE_CHECKING:
     from guard.runs.nodes import Phase
 
-_GAP_S = 3.0  # before a signal, the wait for a save's next file; before a kill it is IDLE_S
 _OWN_EXIT_S = 1.0  # for leftovers to exit by themselves, as readers and resource trackers will
 _LAUNCHER_PAUSE_S = 1.0  # by then, a rank with no handler has died
 _LEFTOVER_GRACE_S = 5.0
@@ -86,8 +85,8 @@ class Shutdown:
         self._paused_launchers: list[int] = []
         self._pidfds: list[int] = []
         self._spare_reader = SpareReader([], [])
-        self._saves = SaveWatcher(tree, self._clock, SaveFinder(run_path, patterns, ignore))
-        self._saves.start_wait(_GAP_S, max(grace_s, SLOW_SAVE_S))
+        finder = SaveFinder(run_path, patterns, ignore)
+        self._saves = SaveWatcher(tree, self._clock, finder, before_signal(grace_s))
         self._has_reported_wait = False
         self.folder_saving = False  # set by the caller: the tracker sees a save that lacks a part
         self.others = OtherNodes()
@@ -115,7 +114,7 @@ class Shutdown:
         self._spare_reader = SpareReader(writers, members)
         self._freeze(self._roles.shells)
         self._signalled = set(self._next_to_signal() if signalled else ())
-        self._saves.start_wait(_GAP_S, max(self._grace_s, SLOW_SAVE_S), paused_s=paused_s)
+        self._saves.start_wait(before_signal(self._grace_s), paused_s=paused_s)
         self.phase = "stopping"
         self._enter(self._let_save_finish)
 
@@ -216,14 +215,14 @@ class Shutdown:
             if self._is_overdue():
                 self.kill("the grace ran out")
         elif self._living(self.trainers):
-            self._saves.start_wait(_GAP_S, max(self._grace_s, SLOW_SAVE_S), paused_s=0.0)
+            self._saves.start_wait(before_signal(self._grace_s), paused_s=0.0)
             self._enter(self._signal_other_trainers)
         else:
             self.phase = "trained"
             # A launcher here may serve the store that other nodes' ranks use.
             if not self.others.training or self._is_overdue():
                 self._send(signal.SIGKILL, [*self._roles.launchers, *self._frozen])
-                self._saves.start_wait(_GAP_S, max(self._grace_s, SLOW_SAVE_S))
+                self._saves.start_wait(before_signal(self._grace_s))
                 self._enter(self._end_leftovers)
 
     def _signal_other_trainers(self) -> None:
@@ -282,7 +281,7 @@ class Shutdown:
         """Let the tree answer a signal, in what is left of the grace or in a few seconds."""
         least_s = min(self._grace_s, _LEFTOVER_GRACE_S)
         self._grace_ends_s = max(self._grace_ends_s, self._clock.now_s + least_s)
-        self._saves.start_wait(IDLE_S, LONGEST_SAVE_S)
+        self._saves.start_wait(BEFORE_KILL)
         self._unpause()
 
     def _is_overdue(self) -> bool:
@@ -291,7 +290,7 @@ class Shutdown:
         if late_s < 0:
             return False
         if self._saves.wait.began_s < self._grace_ends_s:
-            self._saves.start_wait(IDLE_S, LONGEST_SAVE_S, paused_s=0.0)
+            self._saves.start_wait(BEFORE_KILL, paused_s=0.0)
         if self.others.writing and late_s < LONGEST_SAVE_S:
             self._unpause()
             return False
