@@ -27,4 +27,4 @@ def test_it_falls_behind_for_a_tree_that_waits_for_a_core_and_not_for_one_that_s
                 clock.tick(Tree(lambda pid=process.pid: [pid]).members(), is_writing=False)
         free, capped, wall = (clock.now_s for _, clock in clocks)
         assert free < capped - 0.5 < wall
-        assert cpu_share([starved.pid]) < 0.5
+        assert cpu_share(Tree(lambda: [starved.pid]).members()) < 0.5

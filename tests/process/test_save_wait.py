@@ -61,9 +61,9 @@ def test_every_file_of_a_save_is_waited_for(paths, first_s):
 
 
 def test_the_gap_is_short_after_a_file_named_as_a_whole_checkpoint_unless_parts_lie_beside_it():
-    writes = [("/o/best.pt", 50, 51, 1e4), ("/o/ckpt_200.pt", 99, 99.5, 1e4)]
-    assert end_of_wait([*writes, ("/data/train.bin", 1, 2, 1e4)]) == 100.5
-    assert end_of_wait([*writes, ("/o/optimizer_100.pt", 50, 51, 1e4)]) == 102.5
+    writes = [("/o/best.pt", 50, 51, 1e4), ("/o/ckpt_200.pt", 99, 99.75, 1e4)]
+    assert end_of_wait([*writes, ("/data/train.bin", 1, 2, 1e4)]) == 100.25
+    assert end_of_wait([*writes, ("/o/optimizer_100.pt", 50, 51, 1e4)]) == 102.75
 
 
 def test_a_longer_gap_is_waited_for_on_the_trackers_word_but_not_for_ever():

@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 
@@ -298,3 +299,29 @@ def test_the_grace_does_not_run_out_between_two_files(project):
     guard = start(project, f"{TWO_FILES}\n{handler}\n{IDLE}", "--grace", "1s")
     guard.terminate()
     assert guard.wait() == 0
+
+
+@pytest.mark.slow
+def test_the_grace_does_not_count_the_time_that_a_trainer_waits_for_a_core(project):
+    core = min(os.sched_getaffinity(0))
+    body = f"""
+        def on_term(*_):
+            os.sched_setaffinity(0, [{core}])
+            os.nice(19)
+            end_s = time.monotonic() + 3
+            while time.monotonic() < end_s:
+                pass
+            os._exit(0)
+        signal.signal(signal.SIGTERM, on_term)
+        note("ready"); until("end")
+        """
+    guard = start(project, body, "--grace", "1s")
+    spin = ["taskset", "-c", str(core), "sh", "-c", "while :; do :; done"]
+    # Several, because niceness may count only within a session.
+    hogs = [subprocess.Popen(spin, env=project.env, start_new_session=True) for _ in range(5)]
+    guard.terminate()
+    status = guard.wait()
+    for hog in hogs:
+        hog.kill()
+        hog.wait()
+    assert status == 0

@@ -5,7 +5,6 @@ would look abandoned, and its grace would run out before it reached the end of a
 """
 
 import time
-from collections.abc import Iterable
 
 from guard.core import procfs
 
@@ -39,9 +38,10 @@ class RunningClock:
         self._ticked_at_s = wall_s
 
 
-def cpu_share(pids: Iterable[int]) -> float:
-    """The share of the CPU time they have asked for that the worst served of these has got."""
-    times = filter(None, map(_ran_and_waited_ns, pids))
+def cpu_share(members: dict[int, procfs.Stat]) -> float:
+    """Of those that want a core now, the least share that one has got of the time it asked for."""
+    runnable = (pid for pid, stat in members.items() if stat.state == "R")
+    times = filter(None, map(_ran_and_waited_ns, runnable))
     shares = (ran_ns / (ran_ns + waited_ns) for ran_ns, waited_ns in times)
     return max(_MIN_CPU_SHARE, min(shares, default=1.0))
 

@@ -37,7 +37,7 @@ BEFORE_KILL = Patience(gap_s=5.0, short_gap_s=5.0, total_s=LONGEST_SAVE_S)
 
 def before_signal(grace_s: float) -> Patience:
     """Shorter than before a kill, since a run that is past a limit goes on meanwhile."""
-    return Patience(gap_s=3.0, short_gap_s=1.0, total_s=max(grace_s, _SLOW_SAVE_S))
+    return Patience(gap_s=3.0, short_gap_s=0.5, total_s=max(grace_s, _SLOW_SAVE_S))
 
 
 class FileState(NamedTuple):
@@ -134,7 +134,8 @@ class SaveWait:
         if self._kinds and not self.writers:
             self._longest_gap_s = max(self._longest_gap_s, now_s - self._changed_s)
         if is_begun and _kind(path) in self._kinds:
-            self._gap_s = _GAP_SHARE * min(self._gap_s, self._longest_gap_s)
+            share = _GAP_SHARE if len(self._kinds) > 1 else 0.0  # a save of one file has no gap
+            self._gap_s = share * min(self._gap_s, self._longest_gap_s)
             self._kinds, self._longest_gap_s = set(), 0.0
             self._repeats += 1
         if self._repeats < 2:

@@ -41,6 +41,7 @@ class SaveWatcher:
         self._asked_at_s = time.monotonic()  # a verdict needs a search that began after this
         self._is_answered = False
         self._paused_s: float | None = None
+        self._cpu_share = 1.0
         self._thread: threading.Thread | None = None
         self._closing = threading.Event()
         self.wait = SaveWait(clock.now_s, patience, self._logs)
@@ -49,7 +50,7 @@ class SaveWatcher:
     def start_wait(self, patience: Patience, *, paused_s: float | None = None) -> None:
         """Begin a new wait. With `paused_s`, it may begin in a gap: see `SaveWait.look_back`."""
         self.wait = SaveWait(self._clock.now_s, patience, self._logs)
-        self._paused_s = paused_s
+        self._paused_s, self._cpu_share = paused_s, cpu_share(self._tree.members())
         self._ask()
 
     def pause_tree(self) -> None:
@@ -72,7 +73,7 @@ class SaveWatcher:
             if asked_at_s != self._asked_at_s:
                 continue
             if self._paused_s is not None:
-                self.wait.look_back(look, self._paused_s, cpu_share(self._tree.pids()))
+                self.wait.look_back(look, self._paused_s, self._cpu_share)
             self.wait.observe(look, self._clock.now_s)
             self._paused_s, self._is_answered = None, True
 

@@ -104,6 +104,7 @@ class Shutdown:
         They will get signal `number`, unless they have been `signalled` already. Without this
         call, a stop only ends the processes that an exited child left behind.
         """
+        self._saves.start_wait(before_signal(self._grace_s), paused_s=paused_s)
         self._saves.pause_tree()
         self._signal, members = number, self._tree.members()
         self._members, self._roles = members, assign_roles(members, child, number)
@@ -114,7 +115,6 @@ class Shutdown:
         self._spare_reader = SpareReader(writers, members)
         self._freeze(self._roles.shells)
         self._signalled = set(self._next_to_signal() if signalled else ())
-        self._saves.start_wait(before_signal(self._grace_s), paused_s=paused_s)
         self.phase = "stopping"
         self._enter(self._let_save_finish)
 
@@ -298,9 +298,10 @@ class Shutdown:
 
     def _save_has_ended(self) -> bool:
         """Whether no save is under way, with the tree paused. While one is, the tree runs."""
-        is_under_way = self._saves.is_under_way(is_unfinished=self.folder_saving)
+        is_unfinished = self.folder_saving and self.phase != "trained"  # or nobody will finish it
+        is_under_way = self._saves.is_under_way(is_unfinished=is_unfinished)
         if is_under_way:
-            is_sure = self._saves.wait.has_seen_writing or self.folder_saving
+            is_sure = self._saves.wait.has_seen_writing or is_unfinished
             if is_sure and not self._has_reported_wait:
                 self._has_reported_wait = True
                 self._report("waiting", "waiting for the checkpoint that is being written")
