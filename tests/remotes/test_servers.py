@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 
@@ -121,6 +122,16 @@ def test_a_revoked_host_key_is_refused_though_it_is_also_known(
     monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
     with pytest.raises(RemoteError, match="is revoked"):
         connect_sftp(f"sftp://{sshd.user}@127.0.0.1:{sshd.port}{tmp_path}/remote")
+
+
+def test_a_private_object_is_private_on_the_server(sshd, home, tmp_path, monkeypatch):
+    sshd.introduce(home, sshd.port)
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+    url = f"sftp://{sshd.user}@127.0.0.1:{sshd.port}{tmp_path}/remote"
+    with closing(connect_sftp(url)) as transport:
+        transport.write([("private", b"a")], 0o600)
+    assert (tmp_path / "remote/private").stat().st_mode & 0o777 == 0o600
 
 
 def test_a_wrong_key_is_refused_and_ssh_config_names_the_right_one(project, sshd, home, tmp_path):

@@ -15,7 +15,7 @@ from guard.cli.common import (
     say,
     with_run_help,
 )
-from guard.core import jsonio
+from guard.core import jsonio, permissions
 from guard.core.atomic import write_atomic
 from guard.core.errors import UsageError
 from guard.runs.lookup import find_run
@@ -80,7 +80,8 @@ def print_report(report: VerifyReport, output: Path | None, as_json: bool) -> No
     else:
         print_styled(verify_lines(report))
     if output:
-        write_atomic(output, jsonio.encode(report, pretty=True))
+        modes = (permissions.for_copy(run.manifest, output.parent) for run in report.runs)
+        write_atomic(output, jsonio.encode(report, pretty=True), mode=permissions.strictest(modes))
 
 
 @click.command()
