@@ -26,7 +26,17 @@ _PAIR = re.compile(
     """,
     re.VERBOSE,
 )
-_HEADING = re.compile(r"\W*(val|valid|validation|test|eval)(?:ing|uation|uating)?(?: set)?[:\]]")
+# Names the set that the values after it were measured on: `val:`, `[test]`, `Validation epoch 2`.
+_HEADING = re.compile(
+    r"""
+    (?<![\w/.=:-])(train|val|valid|validation|test|eval)(?:ing|uation|uating)?(?:\ set|\ results)?
+    (?: \]
+      | :(?!\ *[-\d.])                  # with a number, it is a value's own name
+      | \ [-|]\ (?!info|debug|warn)     # before a level, it is a logger's
+      | \ (?=(?:epoch|step|iter)\b))
+    """,
+    re.VERBOSE,
+)
 _NO_METRICS = re.compile(
     r"""
     (?:namespace|arguments|config|args)\(      # settings
@@ -52,6 +62,7 @@ _MEGATRON_NAME = re.compile(r"(?<=\| )(?:lm (?=loss))?([a-z][\w -]{0,80}?)(?: va
 
 class _Pair(NamedTuple):
     name: str
+    split: str  # the set that the last heading before it names, such as "val"
     value: str
     summary: str  # the word before the name, such as "best" or "average"
     has_sign: bool  # it has `=` or `:`, and not only a space
@@ -67,9 +78,9 @@ def metrics_in(line: str, neighbours: Sequence[str], printed: set[str]) -> Field
     """
     if _NO_METRICS.search(line):
         return []
-    line, split = _in_plain_form(line)
-    matches = list(_PAIR.finditer(line))
-    pairs = list(map(_pair, matches))
+    line = _in_plain_form(line)
+    matches, headings = list(_PAIR.finditer(line)), list(_HEADING.finditer(line))
+    pairs = [_pair(match, headings) for match in matches]
     has_epoch = any(names.is_epoch(pair.name) for pair in pairs)
     has_counter = has_epoch or any(names.is_step(pair.name) for pair in pairs)
     results = [pair for pair in pairs if _is_result(pair, has_counter)]
@@ -77,31 +88,34 @@ def metrics_in(line: str, neighbours: Sequence[str], printed: set[str]) -> Field
         return []
     best = _BEST.search(line) if "best" in line else None
     if best and best.start() <= matches[0].start("name"):  # "Best epoch: 3, val loss 0.2"
-        return [(f"best_{_in_split(pair.name, split)}", pair.value) for pair in results]
-    printed.update(_in_split(pair.name, split) for pair in results if not pair.summary)
+        return [(f"best_{_in_split(pair)}", pair.value) for pair in results]
+    printed.update(_in_split(pair) for pair in results if not pair.summary)
     fields = []
     for pair in pairs:
         if pair in results:
-            fields.append((_result_name(pair, split, printed), pair.value))
+            fields.append((_result_name(pair, printed), pair.value))
         elif _is_recorded_beside_a_result(pair, has_counter, has_epoch):
             fields.append((f"{pair.summary}_{pair.name}".removeprefix("_"), pair.value))
     return fields
 
 
-def _in_plain_form(line: str) -> tuple[str, str | None]:
-    """The line with each value right after its name, and the set that its heading names, if any."""
+def _in_plain_form(line: str) -> str:
+    """The line with each value right after its name."""
     if "iteration" in line and _MEGATRON.search(line):
         heading = _MEGATRON_HEADING.search(line)
         line = _MEGATRON_NAME.sub(lambda name: name[1].replace(" ", "_"), line)
-        return line, heading and (heading[2] or heading[1])
-    heading = _HEADING.match(line)
+        return f"[{heading[2] or heading[1]}] {line}" if heading else line
     line = _REACHED.sub(r"': \1", line)
-    return _COUNTER_FIRST.sub(r":\2 \1", line), heading and heading[1]
+    return _COUNTER_FIRST.sub(r":\2 \1", line)
 
 
-def _pair(match: re.Match[str]) -> _Pair:
+def _pair(match: re.Match[str], headings: list[re.Match[str]]) -> _Pair:
+    name = match["name"].rstrip(".-")
+    before = "" if names.is_epoch(name) else match["before"] or ""
+    splits = [heading[1] for heading in headings if heading.end() <= match.start("name")]
     return _Pair(
-        name=(match["before"] or "").replace(" ", "_") + match["name"].rstrip(".-"),
+        name=before.replace(" ", "_") + name,
+        split=splits[-1] if splits else "",
         value=match["value"].replace(",", ""),
         summary=(match["summary"] or "").strip(),
         has_sign=bool(match["sign"]),
@@ -155,14 +169,16 @@ def _is_a_setting(line: str) -> bool:
     return names.is_setting(found[1]) or names.is_companion(found[1]) or found[2][:1].isalpha()
 
 
-def _in_split(name: str, split: str | None) -> str:
-    needs_prefix = split and not names.is_held_out(name) and "train" not in name
-    return f"{split}_{name}" if needs_prefix else name
+def _in_split(pair: _Pair) -> str:
+    """Its name, which says so if it was measured on a validation or test set."""
+    has_split = names.is_held_out(pair.name) or "train" in pair.name
+    needs_prefix = names.is_held_out(pair.split) and not has_split
+    return f"{pair.split}_{pair.name}" if needs_prefix else pair.name
 
 
-def _result_name(pair: _Pair, split: str | None, printed: set[str]) -> str:
+def _result_name(pair: _Pair, printed: set[str]) -> str:
     """An average is the metric itself, unless the script prints that too."""
-    name = _in_split(pair.name, split)
+    name = _in_split(pair)
     if not pair.summary or (pair.summary in names.AVERAGES and name not in printed):
         return name
     return f"{pair.summary}_{name}"
