@@ -71,6 +71,21 @@ def test_which_names_are_parts_of_one_save(names, together):
     assert part_names.are_siblings(*map(part_names.parse, names.split())) == together
 
 
+@pytest.mark.parametrize(
+    ("names", "role"),
+    [
+        ("model.pt optimizer.pt", "resume"),
+        ("model.pt ema.pt", "weights"),
+        ("G.pt optimG.pt", "resume"),
+    ],
+)
+def test_a_save_goes_by_the_name_of_its_model(begin, cwd, names, role):
+    run = begin()
+    for name in names.split():
+        save(cwd, name)
+    assert [(found.entry, found.role) for found in run.finish()] == [(names.split()[0], role)]
+
+
 def test_a_late_scan_joins_each_saves_files_and_doubts_the_one_cut_off(begin, cwd):
     run = begin()
     for step in 100, 200:
@@ -84,7 +99,8 @@ def test_a_late_scan_joins_each_saves_files_and_doubts_the_one_cut_off(begin, cw
         ("best.pt", "intact"),
         ("model_300.pt", "torn"),
     ]
-    assert (named_path(first), first.step, first.role) == (f"{cwd}/optim_100.pt", 100, "resume")
+    assert (named_path(first), first.step, first.role) == (f"{cwd}/model_100.pt", 100, "resume")
+    assert cut.suspect
     assert "optim_200.pt" in cut.problem
     assert run.check_sums() == 6
     before = run.checkpoints()
@@ -216,7 +232,7 @@ def test_siblings_that_are_renamed_or_redated_stay_one_version(begin, cwd):
     wait_for(lambda: listed(run) == [("model_prev.pt optimizer_prev.pt", "intact")])
     os.rename(cwd / "out", cwd / "done")
     [found] = run.finish()
-    assert (named_path(found), found.present) == (f"{cwd}/done/optimizer_prev.pt", True)
+    assert (named_path(found), found.present) == (f"{cwd}/done/model_prev.pt", True)
     next_moment()
     (cwd / "done/model_prev.pt").touch()
     run.new_attempt()

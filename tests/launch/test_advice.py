@@ -40,6 +40,7 @@ def ended(project, *saves, state="failed", command=("train.py",), **options):
         ([{"owner": "unknown"}], "cannot tell whether this run wrote out/step-1.pt", False),
         ([{}, {"owner": "unknown"}], "step-1.pt, step 1. A newer one may be good", False),
         ([{}, {"evidence": "guess"}], "step-1.pt, step 1. A newer one may be good", False),
+        ([{}, {"state": "torn", "suspect": True}], "step-2.pt seems incomplete", False),
         ([{"evidence": "guess"}], "only guesses", True),
         ([{}, {"finite": False}], "Last good checkpoint: out/step-1.pt", True),
         ([{"finite": False}, {"state": "torn"}], "No good checkpoint is left", True),

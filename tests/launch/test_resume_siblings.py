@@ -33,5 +33,5 @@ def test_a_run_cut_off_between_two_files_resumes_with_both_of_the_save_before(pr
     run.wait()
     project.guard("store", "checkout", "model.pt", "--to", "copy")
     assert {path.name for path in (project.path / "copy").iterdir()} == {"model.pt", "optimizer.pt"}
-    assert project.guard("resume").stdout.strip() == str(project.path / "optimizer.pt")
+    assert project.guard("resume").stdout.strip() == str(project.path / "model.pt")
     assert (project.path / "model.pt").read_bytes() == torch_bytes(seed=1)

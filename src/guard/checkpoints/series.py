@@ -65,7 +65,8 @@ class Series:
             elif not was_whole:
                 save.lacks_a_rank = any(map(match_rank, lacking))
                 self._suspects |= dict.fromkeys(save.parts, save)
-                line = replace(line, state="torn", problem=self._problem(save, lacking[0]))
+                problem = self._problem(save, lacking[0])
+                line = replace(line, state="torn", suspect=True, problem=problem)
         self._ledger.record_at(signatures, line)
         if passed_over:
             self._record_unchecked(passed_over)
@@ -147,7 +148,7 @@ class Series:
             return f"its {lacking} is left from an earlier save"
         if _latest(self._whole, save.parts) is None:
             return f"it is the file of 1 of the {self._grouping.world_size} ranks"
-        return f"an earlier save had {lacking}, and this one has no such part"
+        return f"it has no part like {lacking}, which an earlier save had"
 
     def _record_unchecked(self, suspect: _Save) -> None:
         if all(self._ledger.signature(key) == known for key, known in suspect.signatures.items()):

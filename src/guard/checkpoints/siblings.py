@@ -187,19 +187,21 @@ class Siblings:
             CheckpointFile(path=p.name, size_bytes=p.on_disk.size_bytes, sha256=p.line.sha256 or "")
             for p in sorted(parts, key=lambda part: part.name)
         ]
-        line = replace(entry.line, number=number, entry=entry.name, files=files, stored=False)
+        line = replace(entry.line, number=number, entry=entry.name, files=files)
+        line.stored = line.suspect = False
         line.path = self._run.recorded(entry.key.save_folder)
         line.sha256 = validate.hash_of_files(files)
         line.size_bytes = sum(file.size_bytes for file in files)
         line.written_at = max(parts, key=lambda part: part.on_disk.modified_ns).line.written_at
         line.step, line.epoch = _position(parts)
-        if any(part.parsed.is_optimizer for part in parts):
-            line.role = "resume"
+        roles = ("resume" if part.parsed.is_optimizer else part.line.role for part in parts)
+        line.role = max(roles, key=_ROLES.index)
         evidence = {one.evidence for one in lines}
         line.evidence = next((best for best in get_args(Evidence) if best in evidence), None)
         line.finite = min((one.finite for one in lines if one.finite is not None), default=None)
         worst = max(parts, key=_badness)
-        line.problem = worst.line.problem and f"{worst.name}: {worst.line.problem}"
+        if worst.line.problem and worst is not entry:
+            line.problem = f"{worst.name}: {worst.line.problem}"
         if worst.line.state == "torn":
             line.state = "torn"
         elif problem := self._mixture(parts) or self._missing_pieces(parts):
@@ -276,7 +278,12 @@ def _badness(part: Part) -> tuple[bool, ...]:
 
 
 def _usefulness(part: Part) -> tuple[int, ...]:
-    """A script is given the file with the optimizer's state: rank 0's, or else the last written."""
+    """A sort key whose maximum is the file that names a save, and that a script is given.
+
+    That is the fullest one that is not named as the optimizer's: model.pt before optimizer.pt and
+    ema.pt, rank 0's before the others', and otherwise the last written.
+    """
+    name, role = part.parsed, _ROLES.index(part.line.role)
     rank = int(match[1]) if (match := match_rank(part.name)) else 0
-    role = _ROLES.index(part.line.role)
-    return role, part.parsed.is_optimizer, not part.parsed.is_state, -rank, part.on_disk.saved_ns
+    plainness = not name.is_state, -len(name.part), -rank
+    return not name.is_optimizer, role, *plainness, part.on_disk.saved_ns

@@ -28,10 +28,10 @@ from guard.launch.resume_args import (
     with_resume_args,
 )
 from guard.launch.run_job import Steps, run_job
-from guard.launch.selection import describe
 from guard.launch.starting_copy import StartingPoint
 from guard.provenance.redaction import redact_command
 from guard.provenance.secret_names import MARKER
+from guard.runs.checkpoints import describe
 from guard.runs.markers import inherit_self_resuming
 from guard.runs.records import Checkpoint, Manifest, Parent
 from guard.runs.run import RunFolder

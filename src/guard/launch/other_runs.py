@@ -19,8 +19,7 @@ from guard.launch.final_checkpoints import (
 )
 from guard.launch.overwrite_check import is_in_place, parent_has_pending_backup
 from guard.launch.save_paths import SavePaths
-from guard.launch.selection import describe
-from guard.runs.checkpoints import loose_paths, recorded_checkpoints
+from guard.runs.checkpoints import describe, loose_paths, recorded_checkpoints
 from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES, Checkpoint
 from guard.runs.run import RunFolder

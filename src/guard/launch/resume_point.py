@@ -18,11 +18,11 @@ from guard.launch.resume_args import (
     looks_in_output,
     with_resume_args,
 )
-from guard.launch.selection import candidates, describe, is_usable
+from guard.launch.selection import candidates, is_usable
 from guard.launch.set_aside import set_aside_newer
 from guard.launch.starting_copy import copy_into, starting_copy
 from guard.remotes.relocate import former_path, read_origin
-from guard.runs.checkpoints import differing_files, named_path, recorded_checkpoints
+from guard.runs.checkpoints import describe, differing_files, named_path, recorded_checkpoints
 from guard.runs.command_line import line_for
 from guard.runs.good import is_guess, is_healthy, is_own
 from guard.runs.markers import is_self_resuming
@@ -79,6 +79,8 @@ def _is_resume_point(checkpoint: Checkpoint) -> bool:
 
 
 def _shortcoming(checkpoint: Checkpoint) -> str:
+    if checkpoint.suspect:
+        return f"may be incomplete, since {checkpoint.problem}"
     if checkpoint.state == "unchecked":
         return "is in a format that guard cannot check"
     return "has no optimizer state that guard can see"

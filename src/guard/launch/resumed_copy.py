@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from guard.checkpoints.started_over import examine, mark_unread
 from guard.core.errors import GuardError
 from guard.launch.backup import least_free_disk_bytes
-from guard.launch.selection import describe
-from guard.runs.checkpoints import recorded_checkpoints
+from guard.runs.checkpoints import describe, recorded_checkpoints
 from guard.runs.run import RunFolder
 from guard.runs.writer import amend_checkpoints
 from guard.store import Hold, Store

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from guard.core.errors import GuardError
-from guard.core.paths import shown
 from guard.metrics.best import Best, find_best
 from guard.runs.checkpoints import (
+    describe,
     differing_files,
     file_hashes,
     is_untouched,
@@ -111,14 +111,6 @@ def is_stored(run: RunFolder, checkpoint: Checkpoint) -> bool:
     return all(store.version_file(sha256).exists() for sha256 in file_hashes(checkpoint).values())
 
 
-def describe(run: RunFolder, checkpoint: Checkpoint) -> str:
-    """A checkpoint as messages name it: `out/ckpt.pt (step 400)`."""
-    name = shown(run.resolve(named_path(checkpoint)))
-    if checkpoint.step is not None:
-        return f"{name} (step {checkpoint.step})"
-    return name if checkpoint.epoch is None else f"{name} (epoch {checkpoint.epoch})"
-
-
 def _why_unusable(run: RunFolder, checkpoint: Checkpoint) -> str:
     if checkpoint.state not in ("torn", "missed"):
         return str(UnavailableError(run, checkpoint))
@@ -142,7 +134,7 @@ def _why_none(run: RunFolder, recorded: list[Checkpoint]) -> str:
         if is_own(last):
             why, ask = f"the weights of {describe(run, last)} are NaN", "to have it even so"
         else:
-            why = f"another run may have written {describe(run, last)}"
+            why = f"another run or program may have written {describe(run, last)}"
             ask = "if it is this run's"
         number = pick_for(last, recorded)
         return (

@@ -49,7 +49,8 @@ def set_aside_newer(
     checkpoint, files beside it that are not the run's.
     """
     for bad in _bad_saves(run, chosen, changed):
-        yield restore.set_aside(run, bad, on_progress)
+        why = f" It is torn: {bad.problem}." if bad.state == "torn" and bad.problem else ""
+        yield restore.set_aside(run, bad, on_progress) + why
         amend_checkpoints(run, [replace(bad, present=False)])
     if chosen is None or not looks_in_output(job):
         return

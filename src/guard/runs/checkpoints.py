@@ -6,6 +6,7 @@ from pathlib import Path
 
 from guard.core import clock, jsonio
 from guard.core.atomic import write_atomic
+from guard.core.paths import shown
 from guard.core.progress import Meter, OnProgress, no_progress
 from guard.runs.good import was_good
 from guard.runs.records import Checkpoint, Manifest
@@ -41,6 +42,14 @@ def named_path(checkpoint: Checkpoint) -> str:
     For files that were saved side by side, `path` is their folder, and this is one of them.
     """
     return os.path.join(checkpoint.path, checkpoint.entry) if checkpoint.entry else checkpoint.path
+
+
+def describe(run: RunFolder, checkpoint: Checkpoint) -> str:
+    """A checkpoint as messages name it: `out/ckpt.pt (step 400)`."""
+    name = shown(run.resolve(named_path(checkpoint)))
+    if checkpoint.step is not None:
+        return f"{name} (step {checkpoint.step})"
+    return name if checkpoint.epoch is None else f"{name} (epoch {checkpoint.epoch})"
 
 
 def loose_paths(checkpoint: Checkpoint) -> list[str]:

@@ -88,6 +88,7 @@ class Checkpoint(Struct, kw_only=True):
     state: CheckpointState
     finite: bool | None = None  # false if its weights have turned NaN
     problem: str | None = None  # why it is torn, missed, unchecked or not finite
+    suspect: bool = False  # all that is wrong is that it lacks a part which an earlier save had
     present: bool = True
     stored: bool = False
     owner: Literal["run", "unknown"] = "run"

@@ -13,13 +13,12 @@ from typing import TYPE_CHECKING, assert_never
 
 from msgspec.structs import replace
 
-from guard.core.paths import shown
 from guard.policy.decide import policies
 from guard.policy.gpu import unenforceable
 from guard.policy.readings import Decision, Readings
 from guard.process import sd_notify
 from guard.runs import messages as from_worker
-from guard.runs.checkpoints import named_path
+from guard.runs.checkpoints import describe, named_path
 from guard.runs.good import is_guess, is_healthy, is_own, is_whole
 from guard.runs.records import Checkpoint, Reason
 from guard.sensors.tree_usage import TreeUsage
@@ -275,8 +274,7 @@ class Loop:
         is_new = checkpoint.present and checkpoint.attempt == self._record.attempt
         if not (is_new and is_own(checkpoint) and is_whole(checkpoint) and checkpoint.problem):
             return
-        name = shown(self._started.folder.resolve(checkpoint.path))
-        name += "" if checkpoint.step is None else f" (step {checkpoint.step})"
+        name = describe(self._started.folder, checkpoint)
         if is_healthy(checkpoint):
             self._record.warn("not_finite", f"{name}: {checkpoint.problem}.")
         elif is_guess(checkpoint):  # another program's file must not stop a healthy run

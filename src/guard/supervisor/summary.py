@@ -61,8 +61,11 @@ def _what_is_left(run: RunFolder, manifest: Manifest) -> str:
         return f"No good checkpoint is left, so {work} of work is lost."
     if not is_good(last):
         return f"No checkpoint is known to be good: {_doubt(run, last)}."
-    step = "" if last.step is None else f", step {last.step}"
-    found = f"Last good checkpoint: {_place(run, last)}{step}"
+    found = f"Last good checkpoint: {_place(run, last)}"
+    if last.step is not None:
+        found += f", step {last.step}"
+    elif last.epoch is not None:
+        found += f", epoch {last.epoch}"
     if is_guess(last):
         found += " (guard only guesses that this run wrote it)"
     if unknown:
@@ -76,12 +79,15 @@ def _what_is_left(run: RunFolder, manifest: Manifest) -> str:
 
 def _may_be_good(checkpoint: Checkpoint) -> bool:
     """Whether nothing is known against it, and yet guard cannot vouch for it."""
-    is_sound = is_whole(checkpoint) and is_healthy(checkpoint) and is_at_hand(checkpoint)
+    may_be_whole = is_whole(checkpoint) or checkpoint.suspect
+    is_sound = may_be_whole and is_healthy(checkpoint) and is_at_hand(checkpoint)
     is_unread = checkpoint.state == "missed" and checkpoint.present
     return is_unread or (is_sound and (not is_good(checkpoint) or is_guess(checkpoint)))
 
 
 def _doubt(run: RunFolder, checkpoint: Checkpoint) -> str:
+    if checkpoint.suspect:
+        return f"{_place(run, checkpoint)} seems incomplete, since {checkpoint.problem}"
     if is_own(checkpoint) and checkpoint.state != "intact":
         return f"guard could not check {_place(run, checkpoint)}"
     return f"guard cannot tell whether this run wrote {_place(run, checkpoint)}"

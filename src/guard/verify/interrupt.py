@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from guard.checkpoints.started_over import examine
 from guard.core.errors import GuardError
 from guard.launch.resume_point import resume_points
-from guard.launch.selection import describe
-from guard.runs.checkpoints import read_checkpoints, recorded_checkpoints
+from guard.runs.checkpoints import describe, read_checkpoints, recorded_checkpoints
 from guard.runs.good import was_good
 from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
