@@ -28,7 +28,7 @@ time.sleep(2 * rank)  # rank 0 fails meanwhile, at which a launcher would kill t
 for _ in range(5):
     next(batches)  # needs the worker
 assert len(asked) == 1
-torch.save({"step": rank, "optimizer": {}}, f"rank{rank}.pt")
+torch.save({"step": 1, "w": torch.ones(2), "optimizer": {}}, f"rank{rank}.pt")
 os._exit(1)
 """
 
@@ -57,6 +57,6 @@ def test_a_pause_reaches_every_rank_and_a_stop_lets_each_one_save(project, launc
     project.guard("stop")
     assert guard.wait() == 1
     assert outcome(project) == ("interrupted", "user")
-    assert sorted(good_steps(project)) == [0, 1]
+    assert good_steps(project) == [1]  # the two ranks' files are one checkpoint
     assert [file.read_text() for file in starts] == ["started\n"] * 2
     assert project.processes() == []
