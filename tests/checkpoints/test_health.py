@@ -90,6 +90,13 @@ def test_a_weight_is_known_again_under_a_wrapper_and_in_another_type(judge, save
     assert judge(save(exported, "final.safetensors")).finite is False
 
 
+@pytest.mark.parametrize(("name", "finite"), [("model.norm.var", False), ("confusion", True)])
+def test_what_lies_beside_the_model_is_no_weight(judge, save, name, finite):
+    model = {f"model.{key}": array for key, array in MODEL.items()}
+    judge(save(model | {name: FINE}))
+    assert judge(save(model | {name: ONE_NAN})).finite is finite
+
+
 @pytest.mark.parametrize(
     ("name", "before", "after"),
     [
@@ -97,6 +104,7 @@ def test_a_weight_is_known_again_under_a_wrapper_and_in_another_type(judge, save
         ("window", FINE, MASK),
         ("best", FINE[:1], INF[:1]),
         ("val_loss", FINE, ONE_NAN),
+        ("class_iou", FINE, ONE_NAN),
         ("optimizer_state_dict.state.0.exp_avg_sq", FINE, INF),
         ("grown", FINE[:4], ONE_NAN),
     ],

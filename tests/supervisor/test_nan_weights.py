@@ -35,7 +35,7 @@ def start_diverging(project, path, *options):
 
 
 def save_the_second_nan(project):
-    wait_warning(project, "NaN or infinity in 1 of its 1 weight tensors")
+    wait_warning(project, "NaN or infinity in its weights")
     project.write("after2")
     wait_for(lambda: project.status()["checkpoint"]["step"] == 3)
     project.write("after3")

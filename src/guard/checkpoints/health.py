@@ -20,6 +20,7 @@ from msgspec import Struct
 from guard.core import jsonio
 from guard.formats.base import names_optimizer
 from guard.formats.samples import FLOAT_BYTES, Sample, sample_floats
+from guard.metrics.names import is_result
 from guard.runs.run import RunFolder
 
 # A file does not say which tensors are weights, so their names must. An optimizer's are not,
@@ -94,7 +95,7 @@ class HealthCheck:
 
     def check(self, paths: Iterable[str], saved_ns: int) -> Health:
         """Judge the save that these files make up. Raises OSError."""
-        tensors = [_describe(s, path) for path in map(Path, paths) for s in sample_floats(path)]
+        tensors = [tensor for path in paths for tensor in _tensors_in(Path(path))]
         weights = [tensor for tensor in tensors if tensor.kind != "no weight"]
         finite_since_ns = self._remember(weights, saved_ns)
 
@@ -102,7 +103,8 @@ class HealthCheck:
         voters = [tensor for tensor in weights if tensor.kind == "parameter"] or weights
         lost = sum(tensor.is_plainly_damaged for tensor in voters)
         if 2 * lost > len(voters):
-            return Health(False, f"NaN or infinity in {lost} of its {len(voters)} weight tensors")
+            share = f"{lost} of its {len(voters)} weight tensors" if lost > 1 else "its weights"
+            return Health(False, f"NaN or infinity in {share}")
         for tensor in weights:
             if tensor.is_damaged and finite_since_ns.get(tensor.identity, saved_ns) < saved_ns:
                 return Health(False, f"NaN or infinity in {tensor.name}, which was finite before")
@@ -131,6 +133,19 @@ class HealthCheck:
         return known
 
 
+def _tensors_in(path: Path) -> list[_Tensor]:
+    """Where a file keeps its network under a key such as `model`, what lies beside is no weight."""
+    tensors = [_describe(sample, path) for sample in sample_floats(path)]
+    parameters = [tensor.name for tensor in tensors if tensor.kind == "parameter"]
+    if not any(map(_WRAPPERS.match, parameters)):
+        return tensors
+    networks = {name.partition(".")[0] for name in parameters}
+    return [
+        tensor if tensor.name.partition(".")[0] in networks else tensor._replace(kind="no weight")
+        for tensor in tensors
+    ]
+
+
 def _describe(sample: Sample, path: Path) -> _Tensor:
     name = sample.name[-_MAX_NAME_CHARACTERS:]
     label = f"{_WRAPPERS.sub('', name)}{sample.shape}".encode(errors="replace")
@@ -142,7 +157,7 @@ def _describe(sample: Sample, path: Path) -> _Tensor:
         kind = "no weight"
     elif _PARAMETER.search(name):
         kind = "parameter"
-    elif math.prod(sample.shape) == 1 or _NOT_A_WEIGHT.search(name):
+    elif math.prod(sample.shape) == 1 or _NOT_A_WEIGHT.search(name) or is_result(name):
         kind = "no weight"
     else:
         kind = "other weight"
