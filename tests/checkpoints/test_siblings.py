@@ -183,11 +183,19 @@ def test_a_whole_training_state_is_no_sibling_of_the_weights_beside_it(begin, cw
     assert run.table() == ["model.pt", "train_state.pt"]
 
 
-def test_networks_that_count_their_own_steps_are_doubted_only_once(begin, cwd):
+def test_networks_of_different_steps_are_separate_saves(begin, cwd):
+    run = begin()
+    save(cwd, "encoder.pt", step=500)
+    save(cwd, "classifier.pt", step=40)
+    run.finish()
+    assert listed(run) == [("encoder.pt", "intact"), ("classifier.pt", "intact")]
+
+
+def test_an_optimizer_that_counts_its_own_steps_is_doubted_only_once(begin, cwd):
     run = begin()
     for epoch in 1, 2, 3:
-        save(cwd, f"G_{epoch}.pth", step=epoch)
-        save(cwd, f"D_{epoch}.pth", step=5 * epoch)
+        save(cwd, f"model_{epoch}.pth", step=epoch)
+        save(cwd, f"optim_{epoch}.pth", step=5 * epoch)
     assert [found.state for found in run.finish()] == ["torn", "intact", "intact"]
 
 

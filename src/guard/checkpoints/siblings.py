@@ -209,7 +209,7 @@ class Siblings:
         return line
 
     def _mixture(self, parts: list[Part]) -> str | None:
-        """As `_mixed`, unless the save before was too: networks may count their own steps."""
+        """As `_mixed`, unless the save before was too: an optimizer may count its own steps."""
         is_usual = any(_mixed(save.parts) for save in self._saves_like(parts)[-1:])
         is_usual &= not any(part.parsed.is_piece for part in parts)
         return None if is_usual else _mixed(parts)
@@ -236,6 +236,9 @@ def _are_together(one: Part, other: Part) -> bool:
         return False
     if {one.line.state, other.line.state} == {"intact", "unchecked"}:
         return False  # or a stray file would make a good checkpoint unchecked
+    are_networks = not any(p.parsed.is_state or p.parsed.is_piece for p in (one, other))
+    if are_networks and _difference(one, other):
+        return False  # they were trained apart, as an encoder and then its classifier are
     return part_names.are_siblings(one.parsed, other.parsed)
 
 
