@@ -77,12 +77,12 @@ def fill(harness):
     """Copies of one submitted job, which spare starting Python a thousand times."""
     harness.submit("job-0", command=["sleep", "600"])
     [first] = harness.queue.entries()
-    launch, manifest = harness.queue.launch(first.run_id), first.run.read_manifest()
+    job, manifest = harness.queue.submission(first.run_id), first.run.read_manifest()
     for number in range(1, JOBS):
         name = f"job-{number}"
         run = create_run(first.run.runs_dir, name, None, ExitStack())
         RunWriter(run).write_manifest(replace(manifest, run_id=run.id, name=name), sync=False)
-        harness.queue.add(replace(first, run_id=run.id, name=name, position=number + 1), launch)
+        harness.queue.add(replace(first, run_id=run.id, name=name, position=number + 1), job)
 
 
 def long_queue():

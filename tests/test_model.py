@@ -197,7 +197,7 @@ class Sequence:
         for run in self.runs:
             expected = [save.step for save in run.good[-1:]] or [None]
             if run.exposed:
-                expected = [None, *(save.step for save in run.good[:-1])]
+                expected = [None, *(save.step for save in run.good)]
             shown = self.command("show", run.id).output
             if not run.good and re.search("Last good .*guessed", shown):
                 continue  # with no save of its own, it might be saving through docker

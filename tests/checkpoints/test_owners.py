@@ -15,6 +15,8 @@ from support.project import GUARD
 from support.settling import kill_all_at_once, wait_until_quiet
 from support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def script(project):
@@ -110,6 +112,17 @@ def test_what_is_written_after_a_run_died_does_not_displace_its_checkpoint(proje
     os.utime(project.write("out/log.csv", "step,loss\n2,0.5\n"), (time.time() + 2,) * 2)
     project.guard("show")
     assert (last_good_step(trainer.run), project.manifest()["metrics"]) == (1, {})
+
+
+def test_a_lost_runs_recovery_does_not_claim_what_its_tracker_knew_to_be_anothers(project):
+    lost, other = start(project, "--out", "out"), start(project)
+    for step, trainer in enumerate([lost, other], 1):
+        trainer.save([f"out/ckpt_{step}.safetensors"], step)
+        recorded(trainer, 1)
+    wait_for((lost.run.path / ".not-own").exists)
+    lost.process.kill()
+    wait_for(lambda: lost.run.read_manifest().state == "lost")
+    assert [c.step for c in read_checkpoints(lost.run)] == [1]
 
 
 def test_a_save_that_a_shell_scripts_exited_child_made_is_counted(project):

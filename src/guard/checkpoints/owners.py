@@ -17,6 +17,8 @@ import math
 import os
 import time
 from array import array
+from contextlib import suppress
+from functools import cached_property
 
 from guard.checkpoints.grouping import CheckpointKey, DiskState
 from guard.checkpoints.names import is_checkpoint_folder, is_part_of_a_save
@@ -74,6 +76,18 @@ class CheckpointOwners:
             paths = checkpoints.loose_paths(checkpoint)
             self.places.series.update(series_of(str(self._run.resolve(path))) for path in paths)
 
+    def disown(self, on_disk: DiskState) -> None:
+        """Remember a file that is not the run's, for a later tracker that lacks the evidence."""
+        with suppress(OSError), open(self._run.path / markers.DISOWNED, "a") as file:
+            print(_identity(on_disk), file=file)
+
+    @cached_property
+    def _disowned_earlier(self) -> set[str]:
+        try:
+            return set((self._run.path / markers.DISOWNED).read_text(errors="replace").split())
+        except OSError:
+            return set()
+
     def refresh(self) -> None:
         """Catch up with the other runs, the places that they name and the files they have open."""
         self._other_runs = [run for run in all_runs(self._run.runs_dir) if run.id != self._run.id]
@@ -92,6 +106,8 @@ class CheckpointOwners:
 
     def attribute(self, key: CheckpointKey, on_disk: DiskState) -> Attribution:
         """Whose checkpoint this is. The answer may improve after another poll of the tree."""
+        if _identity(on_disk) in self._disowned_earlier:
+            return _OTHERS
         if on_disk.saved_ns > min(self._alive_until_ns, self._writes.ended_ns):
             return _UNKNOWN
         new = {n: f for n, f in on_disk.files.items() if f.modified_ns >= self._since_ns}
@@ -162,6 +178,11 @@ class CheckpointOwners:
                 hashes = set()  # another user's run
             self._path_hashes[run.id] = version, array("q", hashes)
         return self._path_hashes[run.id][1]
+
+
+def _identity(on_disk: DiskState) -> str:
+    inode = min((file.inode for file in on_disk.files.values()), default=0)
+    return f"{inode}-{on_disk.saved_ns}"
 
 
 def _named_by(run: RunFolder, outline: ManifestOutline) -> list[str]:

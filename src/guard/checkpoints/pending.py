@@ -360,7 +360,8 @@ class PendingSaves:
         )
 
     def _dismiss(self, key: CheckpointKey, on_disk: DiskState) -> None:
-        del self.pending[key]
+        if self.pending.pop(key).foreign:
+            self._owners.disown(on_disk)
         self._dismissed.add(on_disk.signature)
 
     def _handle_vanished(self, key: CheckpointKey, save: PendingSave) -> None:

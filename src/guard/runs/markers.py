@@ -10,6 +10,7 @@ REPLAYS_FOLDER = ".replays"  # in the runs folder: the scratch checkouts of repl
 REPLAY_LINK = ".run"  # in one of those: a link to the run that uses it
 
 ORIGIN_FILE = ".pulled.json"  # says which remote the run came from
+DISOWNED = ".not-own"  # lists the files that were seen to be written by others
 PENDING_BACKUP = ".put-back.json"  # lists checkpoints that are stored, and yet to be put back
 SELF_RESUMING = ".self-resuming"  # the script has called guard.checkpoint()
 _SEED = ".seed"
