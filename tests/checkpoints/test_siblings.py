@@ -163,6 +163,37 @@ def test_a_first_save_needs_every_rank_that_is_known_of(begin, cwd, world_size, 
     assert [found.state for found in run.finish()] == [state]
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "ckpt_1.pt ckpt_0.pt ckpt_2.pt",
+        "ckpt_r0.pt ckpt_r1.pt",
+        "ckpt_0.pt rng_0.pt ckpt_1.pt rng_1.pt",
+        "ckpt_0.pt ckpt_1.pt rng_1.pt rng_0.pt",
+    ],
+)
+def test_states_of_one_step_that_a_bare_number_tells_apart_are_ranks(begin, cwd, names):
+    run, names = begin().track(), names.split()
+    for number in 1, 2:
+        save(cwd, *names, step=100 * number)
+        wait_last(run, number, files=len(names))
+    save(cwd, names[0], step=300)
+    _, whole, cut = run.finish()
+    assert (whole.entry, whole.step, cut.state) == (min(names), 200, "torn")
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [("ckpt_{}.pt", (5, 6)), ("ckpt_{}.pt", (None, None)), ("ckpt_seed{}.pt", (5, 5))],
+)
+def test_other_numbered_states_are_separate_saves(begin, cwd, names, steps):
+    run = begin()
+    for number, step in enumerate(steps):
+        save(cwd, names.format(number), step=step)
+    run.finish()
+    assert listed(run) == [(names.format(number), "intact") for number in (0, 1)]
+
+
 def test_files_of_different_steps_are_torn_until_they_agree(begin, cwd):
     run = begin()
     save(cwd, "optimizer.pt", step=1)

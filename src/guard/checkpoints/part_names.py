@@ -15,6 +15,11 @@ _PIECE = re.compile(
 )
 # As _PIECE, but data is named so too.
 _DEVICE = re.compile(r"(?<![a-z])(?:shard|part|gpu|worker|proc|process|node)[-_=]?\d+")
+# The number in ckpt_1.pt, ckpt_r1.pt or ckpt_400_1.pt may be a rank, or may count the saves.
+_PERHAPS_RANK = re.compile(
+    r"((?:.*(?:(?<![a-z])r|ckpt|checkpoint|state|model|shard|part|\d[-_]))[-_.]?)"
+    r"(\d{1,4})(\.[a-z.]+)"
+)
 _OF_TRAINING = re.compile(r"model|ckpt|checkpoint|optim|state|weights")
 _OPTIMIZER = re.compile(r"(?<![a-z])(?:optimi[sz]er|optim|opt(?!-\d)|adamw?)[sgd]?(?![a-z])")
 # Any of these is the model, so model.pt and weights.pt are two saves, and not two parts.
@@ -70,6 +75,12 @@ def are_siblings(one: PartName, other: PartName) -> bool:
         state.is_state and state.label < model.label and "best" not in model.label - state.label
         for state, model in ((one, other), (other, one))
     )
+
+
+def possible_rank(name: str) -> tuple[str, int] | None:
+    """The name without a number that may be a rank though nothing says so, and that number."""
+    match = _PERHAPS_RANK.fullmatch(name.lower())
+    return (match[1] + match[3], int(match[2])) if match else None
 
 
 def shape(name: str) -> str:

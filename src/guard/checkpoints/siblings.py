@@ -6,9 +6,10 @@ belongs to, whose ledger line is then replaced. A file that is written again sta
 
 import os
 from collections import deque
-from functools import reduce
-from itertools import pairwise
-from typing import NamedTuple, get_args
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from itertools import combinations, pairwise
+from typing import get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,7 +21,7 @@ from guard.checkpoints.part_names import PartName
 from guard.checkpoints.series import Series
 from guard.checkpoints.steps import Position
 from guard.core.units import MIB
-from guard.runs.records import Checkpoint, CheckpointFile, Evidence
+from guard.runs.records import ROLES, Checkpoint, CheckpointFile, Evidence
 from guard.runs.run import RunFolder
 
 _MAX_RECENT = 64
@@ -30,22 +31,27 @@ _SLOWEST_BYTES_S = 10 * MIB
 # A file leaves one save for the next only if it was written this much nearer to the next.
 _NEARER_FACTOR = 4
 _SAME_MOMENT_S = 0.1
-_ROLES = ("artifact", "weights", "resume")
+_USUAL_MAX_RANKS = 8  # where their number is not known
 
 
-class Part(NamedTuple):
-    """One file that has been read."""
+@dataclass(frozen=True)
+class Part:
+    """One file that has been read. It is compared with every recent one, hence the caching."""
 
     key: CheckpointKey
     on_disk: DiskState
     line: Checkpoint  # as it would be recorded alone, but for its number
     stated: Position  # by its contents
 
-    @property
+    @cached_property
+    def folder(self) -> str:
+        return self.key.save_folder
+
+    @cached_property
     def name(self) -> str:
         return os.path.basename(self.key.path)
 
-    @property
+    @cached_property
     def parsed(self) -> PartName:
         return part_names.parse(self.name)
 
@@ -115,7 +121,7 @@ class Siblings:
 
     def _save_for(self, part: Part) -> tuple[_Save, list[Part]] | None:
         """The save that `part` belongs with, and which of that save's files it joins."""
-        nearby = (s for s in self._recent if s.parts[0].key.save_folder == part.key.save_folder)
+        nearby = (s for s in self._recent if s.parts[0].folder == part.folder)
         found = [(save, mates) for save in nearby if (mates := self._mates(part, save))]
 
         def distance(option: tuple[_Save, list[Part]]) -> tuple[bool, float]:
@@ -126,9 +132,12 @@ class Siblings:
         return min(found, key=distance, default=None)
 
     def _mates(self, part: Part, save: _Save) -> list[Part]:
-        same = next((old for old in save.parts if old.parsed.part == part.parsed.part), None)
+        """The files of `save` that `part` would make one checkpoint with, if any."""
+        is_of_ranks = self._fits_numbered_ranks(part, save.parts)
+        alike = (old for old in save.parts if old.parsed.part == part.parsed.part)
+        same = None if is_of_ranks else next(alike, None)
         others = [other for other in save.parts if other is not same]
-        if not _fits(part, others) or not all(map(self._is_unchanged, others)):
+        if not (is_of_ranks or _fits(part, others)) or not all(map(self._is_unchanged, others)):
             return []
         if same is None:
             longest_s = _MAX_GAP_S + part.on_disk.size_bytes / _SLOWEST_BYTES_S
@@ -149,6 +158,26 @@ class Siblings:
             if _NEARER_FACTOR * part.seconds_from(other) + _SAME_MOMENT_S < same.seconds_from(other)
             and not _difference(part, other)
         ]
+
+    def _fits_numbered_ranks(self, part: Part, parts: list[Part]) -> bool:
+        """Whether a new file belongs with those of ranks that a bare number tells apart."""
+        if any(other.name == part.name for other in parts):
+            return False
+        if any(self._are_numbered_ranks(part, other) for other in parts):
+            return True
+        has_ranks = any(self._are_numbered_ranks(*pair) for pair in combinations(parts, 2))
+        return has_ranks and any(_are_together(part, other) for other in parts)
+
+    def _are_numbered_ranks(self, one: Part, other: Part) -> bool:
+        """Whether files like ckpt_0.pt and ckpt_1.pt are training states of the same moment."""
+        if one.stated != other.stated or one.stated == Position():
+            return False
+        if one.line.owner != other.line.owner or {one.line.role, other.line.role} != {"resume"}:
+            return False
+        first, second = part_names.possible_rank(one.name), part_names.possible_rank(other.name)
+        # One epoch may have several saves, so that alone is no sign of ranks.
+        ranks = self._grouping.world_size or (0 if one.stated.step is None else _USUAL_MAX_RANKS)
+        return bool(first and second and first[0] == second[0] and max(first, second)[1] < ranks)
 
     def _saves_like(self, parts: list[Part]) -> list[_Save]:
         """The recent saves that had just these parts, oldest first."""
@@ -189,13 +218,13 @@ class Siblings:
         ]
         line = replace(entry.line, number=number, entry=entry.name, files=files)
         line.stored = line.suspect = False
-        line.path = self._run.recorded(entry.key.save_folder)
+        line.path = self._run.recorded(entry.folder)
         line.sha256 = validate.hash_of_files(files)
         line.size_bytes = sum(file.size_bytes for file in files)
         line.written_at = max(parts, key=lambda part: part.on_disk.modified_ns).line.written_at
         line.step, line.epoch = _position(parts)
         roles = ("resume" if part.parsed.is_optimizer else part.line.role for part in parts)
-        line.role = max(roles, key=_ROLES.index)
+        line.role = max(roles, key=ROLES.index)
         evidence = {one.evidence for one in lines}
         line.evidence = next((best for best in get_args(Evidence) if best in evidence), None)
         line.finite = min((one.finite for one in lines if one.finite is not None), default=None)
@@ -220,7 +249,7 @@ class Siblings:
         counted = max(ranks) + 1 if 0 in ranks else None
         world_size = (self._grouping.world_size or counted) if len(ranks) > 1 else None
         on_disk = DiskState({part.name: part.on_disk.files[""] for part in parts}, 0)
-        folder = CheckpointKey(parts[0].key.save_folder)
+        folder = CheckpointKey(parts[0].folder)
         no_rank = missing_ranks(folder, on_disk, 0, world_size)
         return no_rank or validate.missing_shards(on_disk.files)
 
@@ -286,7 +315,9 @@ def _usefulness(part: Part) -> tuple[int, ...]:
     That is the fullest one that is not named as the optimizer's: model.pt before optimizer.pt and
     ema.pt, rank 0's before the others', and otherwise the last written.
     """
-    name, role = part.parsed, _ROLES.index(part.line.role)
-    rank = int(match[1]) if (match := match_rank(part.name)) else 0
+    name, role = part.parsed, ROLES.index(part.line.role)
+    _, rank = part_names.possible_rank(part.name) or ("", 0)
+    if match := match_rank(part.name):
+        rank = int(match[1])
     plainness = not name.is_state, -len(name.part), -rank
     return not name.is_optimizer, role, *plainness, part.on_disk.saved_ns

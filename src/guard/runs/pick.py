@@ -16,12 +16,11 @@ from guard.core.errors import GuardError, UsageError
 from guard.runs.checkpoints import named_path
 from guard.runs.good import is_at_hand, is_good, is_guess, is_healthy, is_own, is_whole
 from guard.runs.lookup import find_run
-from guard.runs.records import Attempt, Checkpoint, Role
+from guard.runs.records import ROLES, Attempt, Checkpoint
 from guard.runs.run import RunFolder
 
 Pick = Literal["last", "best"] | int  # what follows the @; a number is a step or an epoch
 
-_ROLES: tuple[Role, ...] = ("artifact", "weights", "resume")  # the least useful first
 _MAX_NUMBERS_LISTED = 10
 _SUFFIX = re.compile(r"\.[a-z]\w*$")
 _NUMBER = re.compile(r"[0-9]{1,18}(?:\.[0-9]+)?")
@@ -72,7 +71,7 @@ def rank(
 
     def merit(c: Checkpoint) -> tuple[int, ...]:
         trust = is_own(c), is_healthy(c), not is_guess(c), c.state == "intact"
-        return *trust, _ROLES.index(c.role), c.number not in left_behind, c.number
+        return *trust, ROLES.index(c.role), c.number not in left_behind, c.number
 
     if isinstance(pick, int):
         wanted = numbered(checkpoints, pick)

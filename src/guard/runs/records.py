@@ -38,6 +38,7 @@ State = Literal[
 LIVE_STATES = frozenset({"queued", "running", "paused", "parked", "stopping"})
 
 Role = Literal["resume", "weights", "artifact"]
+ROLES: tuple[Role, ...] = ("artifact", "weights", "resume")  # the least useful first
 CheckpointState = Literal["intact", "torn", "unchecked", "missed"]
 # Why a checkpoint is taken for the run's, strongest first. watch/ownership.py explains each.
 Evidence = Literal["api", "open", "bytes", "folder", "name", "guess"]
