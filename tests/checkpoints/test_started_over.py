@@ -12,20 +12,25 @@ from support.trainers import script
 FALLING = [(step, 1 / step) for step in range(1, 21)]
 FLAT = [(step, 0.5) for step in range(1, 21)]
 EACH_EPOCH = [(step % 10, 1 / (step + 1)) for step in range(20)]
+NEXT_FOLD = [(step, 1.1 / step) for step in range(1, 11)]
 LOW_FROM_1 = [(step, 0.05) for step in range(1, 6)]
 
 
 @pytest.mark.parametrize(
     ("before", "after", "saved", "is_unread", "verdict"),
     [
-        (FALLING, FALLING[:4], None, False, "proven"),
-        (EACH_EPOCH, EACH_EPOCH[:4], None, False, "proven"),
-        (FLAT, FLAT[:4], None, True, "proven"),
+        (FALLING, FALLING[:10], None, True, "proven"),
+        (FALLING, FALLING[:10], 10, False, "proven"),
+        (EACH_EPOCH, EACH_EPOCH[:10], None, True, "proven"),
+        (FLAT, FLAT[:10], None, True, "proven"),
         ([], [], 10, True, "proven"),
-        ([(None, loss) for _, loss in FALLING], [(None, 1), (None, 0.5)] * 2, None, True, "proven"),
+        ([(None, loss) for _, loss in FALLING], [(None, 1), (None, 0.5)] * 5, None, True, "proven"),
+        (FALLING, NEXT_FOLD, 10, False, "likely"),
+        (FALLING, FALLING, None, False, "likely"),  # it prints its history, and has yet to go on
+        (FALLING * 2, FALLING[:10], 10, False, "likely"),  # every stage logs the same
+        (FALLING, FALLING[:5], None, True, "unknown"),  # trial steps, before it loads
         (FLAT, FLAT[:4], None, False, "unknown"),
         ([], [], 10, False, "unknown"),
-        (FALLING, FALLING[:1], None, True, "unknown"),  # a trial step, before it loads
         (FALLING, [*FALLING, (21, 0.04)], None, False, "unknown"),  # it prints its history
         (FALLING, LOW_FROM_1, 5, True, "resumed"),  # each attempt counts from 1
         (EACH_EPOCH, LOW_FROM_1, None, False, "resumed"),
@@ -34,7 +39,7 @@ LOW_FROM_1 = [(step, 0.05) for step in range(1, 6)]
         ([], [], 30, False, "resumed"),
     ],
 )
-def test_it_takes_two_signs(project, before, after, saved, is_unread, verdict):
+def test_what_the_signs_show(project, before, after, saved, is_unread, verdict):
     run = make_run(project)
     start = add_checkpoint(run, project.path / "a.pt", step=20)
     if saved:
@@ -46,7 +51,36 @@ def test_it_takes_two_signs(project, before, after, saved, is_unread, verdict):
     manifest = run.read_manifest()
     second = replace(manifest.attempts[0], number=2, started_at="2100-01-01T00:00:00.000Z")
     finding = examine(run, replace(manifest, attempts=[second]), start, is_unread)
-    assert verdict == ("proven" if finding.is_proven else "unknown" if finding.signs else "resumed")
+    verdicts = {"proven": finding.is_proven, "likely": finding.is_likely, "unknown": finding.signs}
+    assert verdict == next(filter(verdicts.get, verdicts), "resumed")
+
+
+def test_a_copy_of_an_early_save_is_no_proof(project):
+    run = make_run(project)
+    add_checkpoint(run, project.path / "best.pt", b"best", step=10)
+    start = add_checkpoint(run, project.path / "last.pt", step=20)
+    add_checkpoint(run, project.path / "final.pt", b"best", step=10, attempt=2)
+    manifest = run.read_manifest()
+    second = replace(manifest.attempts[0], number=2, started_at="2100-01-01T00:00:00.000Z")
+    assert not examine(run, replace(manifest, attempts=[second]), start, False).is_likely
+
+
+LOADS_ANOTHER = """
+if is_resumed := len(sys.argv) > 1:
+    Path("step-4.pt").read_bytes()
+for step in range(1, 9):
+    print(f"step={step} loss=0.5")
+    if step % 4 == 0 and not is_resumed:
+        save(f"step-{step}.pt", step=step)
+sys.exit(not is_resumed)
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_loads_another_of_its_saves_and_counts_from_1_is_left_alone(project):
+    project.guard("exec", *RESUME_ARGS, script(project, LOADS_ANOTHER), expect=1)
+    project.guard("resume")
+    assert project.manifest()["state"] == "completed"
 
 
 DEAF = """

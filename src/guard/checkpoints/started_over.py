@@ -1,8 +1,8 @@
 """Finding out whether a resumed script ignored its checkpoint, and began to train again.
 
 Steps that begin anew prove nothing by themselves, as some scripts count from 1 in each epoch or
-attempt. So it takes a second sign: the loss is back where it began, the checkpoint was never read,
-or an early save has come again with the same bytes.
+attempt. Nor does a loss that is back where it began, as in a second stage or fold. The two together
+make it likely. For proof, no checkpoint was read, or the run's beginning has been repeated exactly.
 """
 
 import os
@@ -21,12 +21,13 @@ from guard.metrics import names
 from guard.metrics.history import Point, read_all
 from guard.runs import messages
 from guard.runs.checkpoints import files_of, recorded_checkpoints
-from guard.runs.good import was_good
+from guard.runs.good import is_own, was_good
 from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
 
 _FIRST_VALUES, _LAST_VALUES = 3, 10  # how many of a metric's are compared
 _MAX_VALUES = 1000  # after which a live attempt is no longer examined
+_RECENT_SAVES = 10
 _MIN_FALL = 0.2  # of the first loss, for the loss to tell a trained model from a new one
 _BACK_AT = 0.75  # of that fall: a loss that has risen this far is back where it began
 _UNREAD_NS = 123_456_700  # within its second: an access time that no read is likely to leave
@@ -36,13 +37,14 @@ _MAX_SHARE = 0.05  # of a core
 
 class Finding(NamedTuple):
     signs: str | None = None  # that it started over, in words
+    is_likely: bool = False
     is_proven: bool = False
     is_final: bool = False  # what the attempt goes on to log and save will not change it
 
 
-def mark_unread(run: RunFolder, checkpoint: Checkpoint) -> None:
-    """Give its files an access time that a read will replace, where the filesystem does that."""
-    for path in files_of(run, checkpoint):
+def mark_unread(run: RunFolder, start: Checkpoint) -> None:
+    """Give the files an access time that a read will replace, where the filesystem does that."""
+    for path in _loadable_files(run, start):
         with suppress(OSError):
             times_ns = (int(time.time()) - 1) * 10**9 + _UNREAD_NS, path.stat().st_mtime_ns
             os.utime(path, ns=times_ns)
@@ -50,6 +52,12 @@ def mark_unread(run: RunFolder, checkpoint: Checkpoint) -> None:
                 file.read(1)
             is_updated = not _is_unread(path)
             os.utime(path, ns=times_ns if is_updated else (time.time_ns(), times_ns[1]))
+
+
+def _loadable_files(run: RunFolder, start: Checkpoint) -> set[Path]:
+    """The files of `start`, and of recent saves that a script may load in its place."""
+    recent = [c for c in recorded_checkpoints(run) if c.present and is_own(c)][-_RECENT_SAVES:]
+    return {path for c in (start, *recent) for path in files_of(run, c) if os.path.exists(path)}
 
 
 def _is_unread(path: Path) -> bool:
@@ -63,30 +71,36 @@ def examine(run: RunFolder, manifest: Manifest, start: Checkpoint, is_unread: bo
     attempt = manifest.attempts[-1]
     recorded = [c for c in recorded_checkpoints(run, manifest) if was_good(c)]
     series = [c for c in recorded if c.role == start.role]
+    earlier = [c for c in series if c.number < start.number]
     saves = [c for c in series if c.attempt == attempt.number]
     before, after = _logged(run, start, attempt.number)
     again = [c for c in series if c in saves or _was_rewritten(run, c, attempt.started_at)]
     early_step = _early_save(start, series, again)
     # If it is not, its first values may be the old ones, printed again.
     is_behind = early_step is not None or after.is_behind(before)
-    has_enough = bool(saves) or after.count >= _FIRST_VALUES  # fewer may be a trial step
+    # Trial steps may come before the load. So wait until it is half way to a save.
+    half_way = min(before.count // (len(earlier) + 1), _MAX_VALUES) // 2
+    has_enough = bool(saves) or after.count >= max(_FIRST_VALUES, half_way)
     is_anew, is_back = after.begins_as(before), _loss_is_back(before, after)
     if is_back is False or (is_anew is False and not is_back):
         return Finding(is_final=has_enough)
 
-    earlier = {c.sha256 for c in series if c.number < start.number} - {start.sha256}
+    first = next((c for c in earlier[:1] if c.sha256 != start.sha256), None)
+    is_saved_again = any(first and (c.path, c.sha256) == (first.path, first.sha256) for c in saves)
     signs = {
         f"it logged step {after.first_step}": is_anew and (before.only_rises or is_back),
         f"it saved step {early_step}": early_step is not None and not is_anew,
         "its loss is back where it began": is_back and (is_behind or is_unread),
-        "a save of its first steps came again": any(c.sha256 in earlier for c in saves),
+        "its first save came again": is_saved_again,
     }
     found = [sign for sign, is_found in signs.items() if is_found]
     if found and is_unread:
         found.append("it never read the checkpoint")
-    is_proven = len(found) > 1 and has_enough
+    is_likely = len(found) > 1 and has_enough
+    is_logged_again = bool(again and is_back and is_behind) and after.repeats(before)
+    is_proven = is_likely and (is_unread or is_saved_again or is_logged_again)
     is_final = is_proven or len(saves) >= _FIRST_VALUES or after.count > _MAX_VALUES
-    return Finding(", and ".join(found) or None, is_proven, is_final)
+    return Finding(", and ".join(found) or None, is_likely, is_proven, is_final)
 
 
 class _Metric:
@@ -99,12 +113,15 @@ class _Metric:
         self.first_step: int | None = None
         self.last_step: int | None = None
         self.only_rises = True  # its step never fell, as it does if each epoch counts from 1
+        self.has_come_round = False  # its last values have been its first ones again
 
     def add(self, step: int | None, value: float) -> None:
         self.count += 1
         if self.count <= _FIRST_VALUES:
             self.first.append(value)
         self.last.append(value)
+        if self.count > _FIRST_VALUES and value == self.first[-1]:
+            self.has_come_round |= list(self.last)[-_FIRST_VALUES:] == self.first
         if step is not None:
             self.only_rises &= self.last_step is None or step >= self.last_step
             self.first_step = step if self.first_step is None else self.first_step
@@ -117,6 +134,10 @@ class _Metric:
         if before.only_rises and before.last_step <= before.first_step + 1:
             return None  # a resume that repeats a step would look the same
         return self.first_step <= before.first_step
+
+    def repeats(self, before: "_Metric") -> bool:
+        """Whether it has the same first values as `before`, in which they came only once."""
+        return self.first == before.first and not before.has_come_round
 
     def is_behind(self, before: "_Metric") -> bool:
         if self.last_step is None or before.last_step is None or not before.only_rises:
@@ -190,6 +211,7 @@ class ResumeWatcher:
         self._run, self._manifest, self._notify = run, manifest, notify
         number = manifest.attempts[-1].resumed_from
         self._start = next(c for c in recorded_checkpoints(run, manifest) if c.number == number)
+        self._files = _loadable_files(run, self._start)
         self._saved_unread = False
         self._has_news, self._finished = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -209,7 +231,7 @@ class ResumeWatcher:
         self._thread.join()
 
     def _is_unread(self) -> bool:
-        return self._saved_unread or all(map(_is_unread, files_of(self._run, self._start)))
+        return self._saved_unread or (bool(self._files) and all(map(_is_unread, self._files)))
 
     def _watch(self) -> None:
         while self._has_news.wait():
@@ -218,6 +240,9 @@ class ResumeWatcher:
             finding = examine(self._run, self._manifest, self._start, self._is_unread())
             if finding.signs and finding.is_proven:
                 self._notify(messages.StartedOver(finding.signs))
+            elif finding.is_likely:
+                text = f"the script may have started again instead of resuming: {finding.signs}."
+                self._notify(messages.WarningMessage("may_have_started_over", text))
             if is_last or finding.is_final:
                 return
             self._finished.wait(max(_CHECK_EVERY_S, (time.thread_time() - start_s) / _MAX_SHARE))
