@@ -98,6 +98,11 @@ def test_large_data_is_mounted_and_is_never_changed(project):
         large(project, name)
     os.truncate(project.write("input/d.dat"), 65 << 20)
     small = project.write("odd,set:1/small.dat", "small")
+    links = {"absolute": project.write("../far/e.dat", "e"), "relative": "../f.dat", "own": small}
+    project.write("f.dat", "f")
+    for name, target in links.items():
+        (small.parent / name).symlink_to(target)
+        names.append(f"odd,set:1/{name}")
     run_reader(project, [*names, str(small.relative_to(project.path))], "--input", "input")
     assert_replays(project)
 

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from guard.core.paths import real_path, shown
+from guard.core.paths import real_path, shown, within
 from guard.core.text import first_few
 from guard.core.units import GIB, MIB
 from guard.process import mounts
@@ -46,6 +46,10 @@ _TOO_LARGE = (
 _LINKED = (
     "these are too large to copy and cannot be mounted here, so they are linked in, and a write "
     "to them changes the original: {}."
+)
+_MANY_LINKS = (
+    "these hold too many links for guard to redirect them all, and a write through one may change "
+    "the original: {}."
 )
 
 
@@ -199,6 +203,7 @@ class SandboxData:
         target = self.sandbox.path_of(original)
         has_content = target.exists()
         if self._mount(source, target):
+            self._bring_links_out_of(source, is_input=is_input)
             return True
         size = _measure(source, self._room) if source.is_dir() else size
         if has_content or (size.fits(self._room) and self._has_disk_for(size)):
@@ -207,6 +212,16 @@ class SandboxData:
             target.symlink_to(source)
         self._warned[_LINKED if is_input else _TOO_LARGE].append(original)
         return True
+
+    def _bring_links_out_of(self, folder: Path, *, is_input: bool) -> None:
+        """Cover each link that leads out of an overlaid folder with one to the counterpart."""
+        links = (Path(entry.path) for entry in _entries(folder) if entry.is_symlink())
+        for count, link in enumerate(link for link in links if _leads_out(link, folder)):
+            if count == _SMALL.files:
+                self._warned[_MANY_LINKS].append(folder)
+                return
+            if link not in self._seen and self.sandbox.contains(self.sandbox.path_of(link.parent)):
+                self._bring_link(link, is_input=is_input)
 
     def _mount(self, source: Path, target: Path) -> bool:
         is_folder, existed = source.is_dir(), target.exists()
@@ -227,13 +242,27 @@ class SandboxData:
 
 def _measure(folder: Path, limit: _Size) -> _Size:
     """The folder's size, counted only until it passes `limit`."""
-    size, pending = _Size(0, 0), [str(folder)]
+    size = _Size(0, 0)
+    for entry in _entries(folder):
+        with suppress(OSError):
+            size = _Size(size.bytes + entry.stat(follow_symlinks=False).st_size, size.files + 1)
+        if not size.fits(limit):
+            break
+    return size
+
+
+def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
+    """All that is below the folder and can be listed. Links are not followed."""
+    pending = [str(folder)]
     while pending:
         with suppress(OSError), os.scandir(pending.pop()) as entries:
             for entry in entries:
                 if entry.is_dir(follow_symlinks=False):
                     pending.append(entry.path)
-                size = _Size(size.bytes + entry.stat(follow_symlinks=False).st_size, size.files + 1)
-                if not size.fits(limit):
-                    return size
-    return size
+                yield entry
+
+
+def _leads_out(link: Path, folder: Path) -> bool:
+    """Whether the link, if seen in a mount of `folder`, leads out of that mount."""
+    text = os.readlink(link)
+    return os.path.isabs(text) or not within(os.path.normpath(link.parent / text), str(folder))
