@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from guard.core.birth import birth_s
+from guard.core.birth import birth_ns
 from guard.runs import old_tables
 
 from support.collecting import append, collect, collecting, latest, resume, series, start_run
@@ -88,10 +88,9 @@ def test_an_old_table_that_is_written_again(project, texts, expected):
 
 def test_an_old_table_that_is_found_late_is_read_from_its_last_start_with_a_warning(project):
     path = write_old(project.path / "log.csv")
-    with path.open() as file:
-        if (born_s := birth_s(file.fileno())) is None:
-            pytest.skip("this filesystem does not date a file's creation")
-    wait_for(lambda: time.time() > born_s + 0.05)
+    if (born_ns := birth_ns(path)) is None:
+        pytest.skip("this filesystem does not date a file's creation")
+    wait_for(lambda: time.time() > born_ns / 1e9 + 0.05)
     run = start_run(project)
     append(path, "0,0.7\n1,0.6\n")
     reported = collect(run)

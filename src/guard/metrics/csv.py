@@ -10,7 +10,7 @@ from contextlib import suppress
 from io import BufferedReader
 from itertools import islice, takewhile
 
-from guard.core.birth import birth_s
+from guard.core.birth import birth_ns
 from guard.core.units import KIB
 from guard.metrics import names
 from guard.metrics.csv_rows import Header, first_header, header_in, row_in
@@ -96,7 +96,8 @@ class CsvLog(Source):
                     if index:
                         return index
                     break
-        if self.bookmark.is_placed or (birth_s(file.fileno()) or self._since_s) >= self._since_s:
+        made_ns = birth_ns(file.fileno())
+        if self.bookmark.is_placed or made_ns is None or made_ns / 1e9 >= self._since_s:
             return 0
         self.may_begin_earlier = True
         self.problem = (

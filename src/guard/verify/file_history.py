@@ -1,13 +1,12 @@
 """Telling, by its times, whether a file in the project was there for a run or was made by one."""
 
-import ctypes
 import math
-import os
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
 from guard.checkpoints.names import is_part_of_a_save
+from guard.core.birth import birth_ns
 from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError
 from guard.launch.restore import place_of
@@ -22,8 +21,6 @@ Origin = Literal[
     "output",  # this run or a later one made it
     "later",  # something else has made it since, as when data is fetched again
 ]
-
-_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
 
 
 class FileHistory:
@@ -51,7 +48,7 @@ class FileHistory:
             return "unchanged"
         if path.parent in self._save_folders and is_part_of_a_save(str(path), []):
             return "output"
-        if (made_ns := _birth_ns(path) or modified_ns) < self.began_ns:
+        if (made_ns := birth_ns(path) or modified_ns) < self.began_ns:
             return "changed"
         is_output = any(start_ns <= made_ns <= end_ns for start_ns, end_ns in self._attempts)
         return "output" if is_output else "later"
@@ -72,14 +69,3 @@ def _attempt_times(manifest: Manifest) -> list[tuple[int, float]]:
         (epoch_ns(a.started_at), epoch_ns(a.ended_at) if a.ended_at else math.inf)
         for a in manifest.attempts
     ]
-
-
-def _birth_ns(path: Path) -> int | None:
-    """When the file was created, if the filesystem keeps that. Python has no call for it."""
-    statx = getattr(ctypes.CDLL(None), "statx", None)
-    found = (ctypes.c_uint32 * 64)()  # a struct statx
-    if not statx or statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, found):
-        return None
-    seconds = ctypes.c_int64.from_buffer(found, 80).value
-    nanoseconds = ctypes.c_uint32.from_buffer(found, 88).value
-    return seconds * 10**9 + nanoseconds if found[0] & _STATX_BTIME else None
