@@ -99,7 +99,9 @@ class Sequence:
             wait_until_quiet(*(run.trainer.process.pid for run in self.live))
 
     def shares_files(self, run):
-        return any((o.folder, o.layout) == (run.folder, run.layout) for o in self.live)
+        """Whether a live run saves there too, or may be guessed to, so that guard would refuse."""
+        places = [(other.folder, other.layout) for other in self.live]
+        return (run.folder, run.layout) in places or not all(other.good for other in self.live)
 
     def start(self, _):
         """Start a script, which is often one that has been run before."""

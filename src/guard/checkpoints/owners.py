@@ -123,7 +123,8 @@ class CheckpointOwners:
         if is_copy(key.file_path(name), modified_ns):
             return _OTHERS
         was_open = self._writes.open_history.had_open(inode, modified_ns)
-        fit = None if was_open else self._writes.fit(inode)
+        has_rival = bool(self._ownership.rivals(key.path, on_disk.saved_ns))
+        fit = None if was_open else self._writes.fit(inode, has_rival=has_rival)
         if was_open or fit == "exact":
             self._tree_saves = True
             return Attribution("run", "open" if was_open else "bytes")
@@ -135,7 +136,7 @@ class CheckpointOwners:
             return by_place
         if not self._tree_saves:
             return Attribution("run", "guess") if by_place.owner == "run" else _OTHERS
-        return _OTHERS if self._ownership.rivals(key.path, on_disk.saved_ns) else _UNKNOWN
+        return _OTHERS if has_rival else _UNKNOWN
 
     def _by_place(self, path: str, saved_ns: int) -> Attribution:
         if self._ownership.is_in_output(path):

@@ -30,7 +30,7 @@ from guard.launch.resumed_copy import held_for_attempt
 from guard.launch.selection import candidates
 from guard.runs.checkpoints import files_of, recorded_checkpoints
 from guard.runs.command_line import CommandLine, line_for
-from guard.runs.good import is_guess, is_own
+from guard.runs.good import is_own
 from guard.runs.lookup import all_runs
 from guard.runs.pick import Pick
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
@@ -210,8 +210,7 @@ def _refuse_if_shared(run: RunFolder) -> None:
         with suppress(RecordError):
             if read_or_recover(other).state not in LIVE_STATES:
                 continue
-            own = filter(is_own, recorded_checkpoints(other))
-            theirs = (c for c in own if c.present and not is_guess(c))
+            theirs = (c for c in recorded_checkpoints(other) if c.present and is_own(c))
             if shared := next((c for c in theirs if ours & files_of(other, c)), None):
                 path = shown(other.resolve(shared.path))
                 raise GuardError(

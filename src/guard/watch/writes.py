@@ -6,6 +6,7 @@ its size is compared with what /proc/PID/io counted between them. Times are of t
 """
 
 import math
+import os
 import time
 from bisect import bisect_left
 from collections import deque
@@ -23,7 +24,8 @@ Fit = Literal["exact", "enough", "short"]
 _MAX_POLLS = 1024
 _MAX_FILES = 512
 _LEAST_APPENDED_BYTES = KIB  # a file that grew by less was more likely written anew
-_LOGS_BYTES = 64 * KIB  # the pages that logs and metadata may dirty beside a save
+_ROUNDING_BYTES = 16 * KIB  # whole pages are counted, a new file's metadata among them
+_LOGS_BYTES = 64 * KIB  # the pages that logs which are opened for each line may dirty
 
 
 class _Written(NamedTuple):
@@ -42,6 +44,7 @@ class _Poll(NamedTuple):
     ended_ns: int
     before: _Written
     after: _Written
+    logged_bytes: int  # so far, to files that the tree keeps open and that are no checkpoints
 
 
 class OpenHistory:
@@ -73,8 +76,10 @@ class TreeWrites:
 
     def __init__(self, pids: Callable[[], list[int]], keeper_pid: int | None) -> None:
         self._pids, self._keeper_pid = pids, keeper_pid
-        self._polls = deque([_Poll(0, 0, _Written(0, 0), _Written(0, 0))], maxlen=_MAX_POLLS)
+        self._polls = deque([_Poll(0, 0, _Written(0, 0), _Written(0, 0), 0)], maxlen=_MAX_POLLS)
         self._files: dict[int, _File] = {}  # by inode
+        self._log_sizes: dict[int, int] = {}  # by inode
+        self._logged_bytes = 0
         self.open_history = OpenHistory()
         self.ended_ns = math.inf  # when the tree was first seen to be gone
         self.has_new_file = False  # one has been noted since the last poll
@@ -90,10 +95,11 @@ class TreeWrites:
         is_counted = before and after and self._pids() == pids
         ended_ns = time.time_ns()
         self.open_history.update((file.st_ino for file in files.values()), ended_ns)
+        self._count_logged(files.values())
         if before and after and is_counted:
             if not pids:  # nothing more can be written, so no tick need be waited out
                 self.ended_ns, began_ns = min(self.ended_ns, ended_ns), began_ns + TICK_NS
-            self._polls.append(_Poll(began_ns, ended_ns, before, after))
+            self._polls.append(_Poll(began_ns, ended_ns, before, after, self._logged_bytes))
         return pids, list(files)
 
     def note_file(self, inode: int, modified_ns: int, size_bytes: int) -> None:
@@ -109,8 +115,11 @@ class TreeWrites:
         if len(self._files) > _MAX_FILES:
             del self._files[next(iter(self._files))]
 
-    def fit(self, inode: int) -> Fit | None:
-        """How the bytes that the tree wrote fit a noted file. None if they were not counted."""
+    def fit(self, inode: int, *, has_rival: bool) -> Fit | None:
+        """How the bytes that the tree wrote fit a noted file. None if they were not counted.
+
+        They must fit more closely if another run may have written it.
+        """
         if inode not in self._files:
             return None
         modified_ns, _, least_bytes = self._files[inode]
@@ -125,7 +134,7 @@ class TreeWrites:
             return "short"
         if start := next(filter(self._is_between_files, reversed(before)), None):
             for end in after:
-                if self._is_exact(start, end):
+                if self._is_exact(start, end, has_rival):
                     return "exact"
                 if self._is_between_files(end):
                     break
@@ -136,13 +145,22 @@ class TreeWrites:
         from_ns = poll.began_ns - TICK_NS
         return not any(from_ns < file.modified_ns <= poll.ended_ns for file in self._files.values())
 
-    def _is_exact(self, start: _Poll, end: _Poll) -> bool:
+    def _is_exact(self, start: _Poll, end: _Poll, has_rival: bool) -> bool:
         """Whether the count matches all the files of that time, which it cannot tell apart."""
-        files, (by_calls, to_disk) = self._files.values(), _written(start, end)
-        total = sum(f.size_bytes for f in files if start.ended_ns < f.modified_ns <= end.ended_ns)
+        files, logged_bytes = self._files.values(), end.logged_bytes - start.logged_bytes
+        sizes = [f.size_bytes for f in files if start.ended_ns < f.modified_ns <= end.ended_ns]
+        by_calls, to_disk = _written(start, end)
+        total, by_calls = sum(sizes), by_calls - logged_bytes
+        spare_bytes = len(sizes) * _ROUNDING_BYTES if has_rival else total + _LOGS_BYTES
         return 0 < total <= by_calls and (
-            by_calls <= 1.1 * total or total <= to_disk <= 2 * total + _LOGS_BYTES
+            by_calls <= 1.1 * total or total <= to_disk <= total + logged_bytes + spare_bytes
         )
+
+    def _count_logged(self, open_files: Iterable[os.stat_result]) -> None:
+        sizes = {f.st_ino: f.st_size for f in open_files if f.st_ino not in self._files}
+        for inode in sizes.keys() & self._log_sizes.keys():
+            self._logged_bytes += max(0, sizes[inode] - self._log_sizes[inode])
+        self._log_sizes = sizes
 
     def _count(self, pids: list[int]) -> _Written | None:
         """All that the tree has ever written, or None if some of it cannot be read."""
