@@ -1,5 +1,6 @@
 """A project that was copied or moved works where it now is."""
 
+import os
 import shutil
 
 import pytest
@@ -91,3 +92,16 @@ def test_a_copy_whose_script_names_the_originals_folder_is_not_resumed(project, 
     project.guard("exec", *RESUME_ARGS, script.name, expect=3)
     copy = shutil.copytree(project.path, tmp_path / "copy", symlinks=True)
     assert f"names {project.path}/out" in project.guard("resume", cwd=copy, expect=125).stderr
+
+
+@pytest.mark.slow
+def test_a_copy_whose_output_is_a_link_into_the_original_is_not_resumed(project, tmp_path):
+    (project.path / "saves").mkdir()
+    (project.path / "out").symlink_to(project.path / "saves")
+    project.guard("exec", *RESUME_ARGS, trainer(project, "crash-2"), expect=3)
+    copy = shutil.copytree(project.path, tmp_path / "copy", symlinks=True)
+    assert "the link out names" in project.guard("resume", cwd=copy, expect=125).stderr
+    (copy / "out").unlink()
+    (copy / "out").symlink_to("saves")
+    project.guard("resume", cwd=copy)
+    assert os.listdir(project.path / "saves") == ["step-1.pt"]

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 
 from guard.command.parse import script_file
@@ -28,35 +29,49 @@ def record_moved_checkpoints(run: RunFolder) -> None:
 
 
 def check_for_former_paths(session: Session, run: RunFolder, job: Job) -> None:
-    """Look in the script and the files that its command names for the checkpoints' old folder.
+    """Look for the checkpoints' old folder where guard cannot change it: in files and links.
 
-    guard cannot change it there. Raises GuardError if the original run is still in that place.
+    Raises GuardError if the original run is still in that place.
     """
     if not (moves := run.read_moves()):
         return
     saved = [c.path for c in recorded_checkpoints(run) if os.path.isabs(c.path)]
+    for file, path in _named_paths(job):
+        now = moved_path(path, moves)
+        if now == path or not any(within(checkpoint, now) for checkpoint in saved):
+            continue
+        message = f"{file} names {path}, where the project was before it came here"
+        if any(os.path.isdir(os.path.join(move.runs_dir, run.id)) for move in moves):
+            raise GuardError(
+                f"{message}, so this could overwrite the original's checkpoints.\n"
+                "Change that path. If it is in a config, also add --config with that file."
+            )
+        session.console.warn(f"warning: {message}; the script may save there.")
+        return
+
+
+def _named_paths(job: Job) -> Iterator[tuple[str, str]]:
+    """Each absolute path in the script, the command's files and the links that any of them uses."""
     script = script_file(job.command, job.cwd)
     files = [*([str(script)] if script else []), *mentioned_paths(job.command, str(job.cwd))]
-    for file in filter(os.path.isfile, files):
-        for path in _absolute_paths_in(file):
-            now = moved_path(path, moves)
-            if now == path or not any(within(checkpoint, now) for checkpoint in saved):
-                continue
-            message = f"{shown(file)} names {path}, where the project was before it came here"
-            if any(os.path.isdir(os.path.join(move.runs_dir, run.id)) for move in moves):
-                raise GuardError(
-                    f"{message}, so this could overwrite the original's checkpoints.\n"
-                    "Change that path. If it is in a config, also add --config with that file."
-                )
-            session.console.warn(f"warning: {message}; the script may save there.")
-            return
+    texts = {file: _text_of(file) for file in filter(os.path.isfile, files)}
+    for file, text in texts.items():
+        yield from ((shown(file), path) for path in _absolute_paths_in(text))
+    words = set(re.findall(r"[\w.-]+", " ".join([*job.command, *texts.values()])))
+    with suppress(OSError):
+        for name in sorted(words.intersection(os.listdir(job.cwd))):
+            if (job.cwd / name).is_symlink():
+                yield f"the link {name}", os.path.realpath(job.cwd / name)
 
 
-def _absolute_paths_in(file: str) -> list[str]:
+def _text_of(file: str) -> str:
     with suppress(OSError), open(file, "rb") as opened:
         if os.path.getsize(file) <= MIB:
-            text = os.fsdecode(opened.read())
-            quoted = re.findall(r"""["'](/[^"'\n{%]*)""", text)
-            bare = re.findall(r"(?<=[\s=])/[^\s\"'{%$]*", text)
-            return [os.path.normpath(path) for path in (*quoted, *bare) if "\0" not in path]
-    return []
+            return os.fsdecode(opened.read())
+    return ""
+
+
+def _absolute_paths_in(text: str) -> list[str]:
+    quoted = re.findall(r"""["'](/[^"'\n{%]*)""", text)
+    bare = re.findall(r"(?<=[\s=])/[^\s\"'{%$]*", text)
+    return [os.path.normpath(path) for path in (*quoted, *bare) if "\0" not in path]
