@@ -163,3 +163,14 @@ def test_git_applies_the_patch_between_any_two_texts(pairs):
         git(folder, "apply", "--allow-empty", "diff")
         results = [(folder / f"f{n}").read_bytes().decode() for n in range(len(pairs))]
     assert results == [new for _, new in pairs]
+
+
+def test_a_text_that_would_take_difflib_minutes_gets_a_patch_that_applies(tmp_path):
+    old = "".join(f"{n % 101}\n" for n in range(5000))
+    new = "".join(f"{n % 101}\n" if n % 2 else f"new {n}\n" for n in range(5000))
+    versions = (patch.FileVersion("100644", text.encode()) for text in (old, new))
+    diff = patch.make("f", *versions, Redactor())[0]
+    assert b"\n-0\n-1\n-2\n" in diff  # where it gave up
+    write(tmp_path, {"f": old, "diff": diff})
+    git(tmp_path, "apply", "diff")
+    assert (tmp_path / "f").read_text() == new

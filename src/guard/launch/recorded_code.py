@@ -15,7 +15,7 @@ from guard.runs.markers import REPLAYS_FOLDER
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
 
-_SANDBOX_PREFIX = re.compile(rf"/[^:=,]*?/{re.escape(REPLAYS_FOLDER)}/[^/]+(?=/)")
+_SANDBOX_PREFIX = re.compile(rf"/[^:=,]{{0,4096}}?/{re.escape(REPLAYS_FOLDER)}/[^/]+(?=/)")
 
 
 def as_original(text: str) -> str:

@@ -8,16 +8,17 @@ import base64
 import hashlib
 import os
 import zlib
+from collections import Counter
 from collections.abc import Iterator
-from difflib import SequenceMatcher
+from difflib import Match, SequenceMatcher
+from itertools import accumulate
 
 from msgspec import Struct
 
 from guard.provenance.redaction import Redactor, is_code
 from guard.provenance.secret_names import MARKER
 
-# Matching takes quadratic time at worst. Past this many lines, only the common ends are matched.
-_MAX_MATCHED_LINES = 5000
+_MAX_MATCHING_STEPS = 2_000_000  # under a second; lines left unmatched then count as replaced
 
 Opcode = tuple[str, int, int, int, int]  # as difflib's: a tag, the old lines, the new lines
 
@@ -87,13 +88,29 @@ def _lines(text: str) -> list[bytes]:
     return [line + b"\n" for line in whole] + ([last] if last else [])
 
 
+class _BoundedMatcher(SequenceMatcher[bytes]):
+    """Gives up after `_MAX_MATCHING_STEPS`, since difflib takes cubic time at worst."""
+
+    def __init__(self, old: list[bytes], new: list[bytes]) -> None:
+        super().__init__(None, old, new)
+        counts, self._steps = Counter(new), 0
+        most = len(new) // 100 + 1  # difflib skips a line that is more common, in a long text
+        self._steps_to = [0, *accumulate(1 + counts[line] * (counts[line] <= most) for line in old)]
+
+    def find_longest_match(
+        self, alo: int = 0, ahi: int | None = None, blo: int = 0, bhi: int | None = None
+    ) -> Match:
+        self._steps += self._steps_to[-1 if ahi is None else ahi] - self._steps_to[alo]
+        if self._steps > _MAX_MATCHING_STEPS:
+            return Match(alo, blo, 0)
+        return super().find_longest_match(alo, ahi, blo, bhi)
+
+
 def _opcodes(old: list[bytes], new: list[bytes]) -> list[Opcode]:
     head = _common_start(old, new)
     tail = _common_start(old[head:][::-1], new[head:][::-1])
     old_end, new_end = len(old) - tail, len(new) - tail
-    middle: list[Opcode] = [("replace", 0, old_end - head, 0, new_end - head)]
-    if max(old_end, new_end) - head <= _MAX_MATCHED_LINES:
-        middle = list(SequenceMatcher(None, old[head:old_end], new[head:new_end]).get_opcodes())
+    middle = _BoundedMatcher(old[head:old_end], new[head:new_end]).get_opcodes()
     return [
         ("equal", 0, head, 0, head),
         *((tag, a + head, b + head, c + head, d + head) for tag, a, b, c, d in middle),
