@@ -11,10 +11,12 @@ from msgspec.structs import replace
 
 from guard.daemon.queue import JobStart
 from guard.process.worker import worker_command
+from guard.runs.checkpoints import read_checkpoints
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder, this_supervisor
 from guard.runs.writer import RunWriter
 
+from support.records import add_checkpoint, make_run
 from support.trainers import script
 from support.waiting import wait_for
 
@@ -104,8 +106,11 @@ def test_after_a_power_cut_what_can_resume_does_and_the_rest_says_why_not(projec
     harness.lose_power()
     assert {job["state"] for job in project.json("queue")} == {"ended"}
 
+    other = make_run(project, command=harness.manifest("able")["command"])
+    add_checkpoint(other, project.path / "theirs.pt")
     harness.start_daemon()
     harness.wait_empty()
+    assert read_checkpoints(other)[0].stored  # as the same command may save there
     assert [a["state"] for a in harness.manifest("able")["attempts"]] == ["lost", "completed"]
     checkpoint = harness.folder("able") / "output/last.pt"
     assert harness.starts("able")[1:] == [f"--token s3cr3t-argument --resume {checkpoint}"]

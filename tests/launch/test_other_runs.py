@@ -6,9 +6,11 @@ import subprocess
 
 import pytest
 
+from guard.launch import final_checkpoints
 from guard.launch.final_checkpoints import may_save_over_one
 from guard.launch.set_aside import set_aside_newer
 from guard.runs.settings import Settings
+from guard.store import Store
 from guard.supervisor.job import Job
 
 from support.records import add_checkpoint, make_run
@@ -116,3 +118,37 @@ def test_rm_asks_on_a_terminal_which_run_of_a_name_is_meant(project, answer, lef
     assert [number for number, run in enumerate(runs) if run.path.exists()] == left
     os.close(master)
     os.close(terminal)
+
+
+def test_a_run_that_ends_while_the_runs_are_being_listed_stays_listed(project, monkeypatch):
+    finished(project, "a.py", "a/ckpt_100.pt")
+
+    def list_slowly(runs_dir):
+        monkeypatch.undo()
+        listed = final_checkpoints.all_runs(runs_dir)
+        final_checkpoints.update_index(finished(project, "b.py", "b/ckpt_100.pt"))
+        return listed
+
+    monkeypatch.setattr(final_checkpoints, "all_runs", list_slowly)
+    assert may_save_over_one(job_of(project, "a.py"))
+    assert may_save_over_one(job_of(project, "b.py"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["resume", "restart"])
+def test_a_later_attempt_stores_another_runs_final_checkpoint_despite_its_damaged_hold(
+    project, how
+):
+    earlier = finished(project, "other.py", "out/step-3.pt")
+    project.write("elsewhere.pt")
+    Store(project.runs_dir).add(project.path / "elsewhere.pt")
+    project.write(f"guard-runs/.store/holds/{earlier.id}/damaged", "{")
+    command = "--name=r", *RESUME_ARGS, trainer(project, "crash-2")
+    if how == "restart":
+        project.guard("exec", "--restart=1", *command)
+    else:
+        project.guard("exec", *command, expect=3)
+        project.guard("resume", "r")
+    project.guard("store", "checkout", earlier.id, "--to", "back.pt")
+    assert (project.path / "back.pt").read_bytes() == b"out/step-3.pt"
+    assert (project.path / "out/step-3.pt").read_bytes() != b"out/step-3.pt"

@@ -1,8 +1,9 @@
 """The last checkpoints that ended runs left outside their folders, and which commands save there.
 
 Reading every run's record would delay each `guard exec`. So those checkpoints that the store lacks
-are listed in one file of the runs folder. It is a cache, and is made again if it is missing or was
-made in another place. Any guard may append a line, which replaces earlier ones for the same run.
+are listed in one file of the runs folder. It is a cache, filled again if it is missing or was
+made in another place. A line replaces earlier ones for the same run. Guards share the file without
+a lock, because they only ever append to it.
 """
 
 import os
@@ -14,7 +15,6 @@ from pathlib import Path
 from msgspec import Struct
 
 from guard.core import jsonio
-from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError
 from guard.core.paths import within
 from guard.runs.checkpoints import named_path, recorded_checkpoints
@@ -42,7 +42,7 @@ class Call(Struct):
 
 
 class _Line(Struct):
-    run: str  # its folder; in the first line, the runs folder
+    run: str  # its folder; or the runs folder, to say that all its runs have been listed
     calls: list[Call] = []  # for each of its final checkpoints that the store lacks
 
 
@@ -121,17 +121,19 @@ def update_index(run: RunFolder, *, without: Collection[Checkpoint] = ()) -> Non
 
 
 def _read_index(runs_dir: Path) -> list[_Line]:
-    """The last line for each run. The file is made first, if need be."""
+    """The last line for each run. The runs are listed first, if they have not been."""
     file = runs_dir / _INDEX
     lines = list(jsonio.read_lines(file, _Line))
-    if not lines or lines[0].run != str(runs_dir):
+    if _Line(str(runs_dir)) not in lines:
         if not (runs := all_runs(runs_dir)):
             return []
-        lines = [_Line(str(runs_dir)), *(line for line in map(_line, runs) if line.calls)]
+        listed = [*(line for line in map(_line, runs) if line.calls), _Line(str(runs_dir))]
         file.parent.mkdir(exist_ok=True)
         (file.parent / ".gitignore").write_text("*\n")
-        write_atomic(file, b"".join(map(jsonio.encode, lines)), sync=False)
-    return list({line.run: line for line in lines}.values())
+        jsonio.append_line(file, *listed)
+        lines += listed
+    last = {line.run: line for line in lines}
+    return [line for line in last.values() if os.path.dirname(line.run) == str(runs_dir)]
 
 
 def _line(run: RunFolder, without: Collection[Checkpoint] = ()) -> _Line:

@@ -68,7 +68,7 @@ def reclaim_space(removed: RunFolder, on_progress: OnProgress) -> Freed:
 def _is_partly_removed(run: RunFolder) -> bool:
     """Whether its folder was deleted by hand, or an earlier rm was interrupted."""
     return not run.path.exists() and bool(
-        _removing_path(run).exists() or Store(run.runs_dir).holds(run)
+        _removing_path(run).exists() or Repository(run.runs_dir).hold_files(run.id)
     )
 
 

@@ -199,7 +199,7 @@ def store_checkpoint(
         staging(repository, min_free_bytes, modes) as transaction,
     ):
         bases = _DeltaBases[str]()
-        for earlier in repository.read_holds(hold.run_id) if delta else ():
+        for earlier in repository.sound_holds(hold.run_id) if delta else ():
             for file in earlier.files:
                 bases.add(str(repository.original_path(earlier, file)), file.sha256)
         wanted = {

@@ -192,8 +192,8 @@ class Store:
         return hold
 
     def holds(self, run: RunFolder) -> list[Hold]:
-        """The run's holds, in order of checkpoint number."""
-        return self._repository.read_holds(run.id)
+        """The run's holds, in order of checkpoint number. A damaged one holds nothing."""
+        return self._repository.sound_holds(run.id)
 
     def release(self, hold: Hold) -> None:
         """Release a hold without waiting for a lock. `reclaim` or `gc` then frees the space."""

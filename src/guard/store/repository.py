@@ -247,8 +247,10 @@ class Repository:
         hashes = {file.sha256 for owner in owners for file in owner.files}
         return hashes | {entry.file.sha256 for entry in added}
 
-    def sound_holds(self) -> list[Hold]:
-        return sound_records(self.hold_files(), Hold)
+    def sound_holds(self, run_id: str | None = None) -> list[Hold]:
+        """As `read_holds`, without those that are damaged."""
+        holds = sound_records(self.hold_files(run_id), Hold)
+        return sorted(holds, key=lambda hold: hold.checkpoint.number)
 
     def sound_commits(self) -> list[Commit]:
         return sound_records(listing(self.commits_dir), Commit)
