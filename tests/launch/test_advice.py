@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from guard.launch.advice import how_to_carry_on
-from guard.runs.records import Reason
+from guard.runs.records import Node, Reason
 from guard.supervisor.summary import closing_message
 
 from support.checkpoint_files import torch_bytes
@@ -131,3 +131,26 @@ def test_commands_suggested_for_a_live_run_reach_it_among_others(project):
     refusal = project.guard("resume", "b", "--grace=1", expect=1).stderr
     project.guard(*suggested(refusal, "first:"))
     runs[1].wait()
+
+
+@pytest.mark.slow
+def test_the_line_for_node_0_resumes_the_run(project):
+    run = ended(
+        project, {}, command=["train.py", "--steps", "1"], **{"resume-args": RESUME_ARGS[1]}
+    )
+    manifest = replace(run.read_manifest(), nodes=[Node(number=0, host="a")])
+    project.guard(*suggested(str(how_to_carry_on(run, manifest).command), ""))
+    assert started_from(project) == [1]
+
+
+@pytest.mark.slow
+def test_the_stores_hints_are_commands_that_run(project):
+    def follow(hint, *typed):
+        said = project.guard("store", *typed, expect=None)
+        assert f"guard {hint}" in said.stdout + said.stderr
+        project.guard(*hint.replace("PATH", "m.pt").split())
+
+    project.write("m.pt", "first")
+    follow("store add PATH", "commit", "-m", "first")
+    follow("store commit -m MESSAGE", "log")
+    follow("store log", "checkout", "--step", "9")

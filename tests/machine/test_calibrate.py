@@ -2,11 +2,15 @@ import json
 import os
 import signal
 import subprocess
+import sys
+
+import pytest
 
 from guard.core.units import GIB
 
 from support.nvml import Cards
 from support.records import add_checkpoint, make_run
+from support.suggestions import suggested
 from support.waiting import wait_for
 
 BATCH = ("--batch-size", "{batch_size}")
@@ -107,6 +111,14 @@ signal.pause()
 def test_a_command_without_the_placeholder_is_refused(project):
     done = project.guard("calibrate", "train.py", "size=${batch_size}", expect=2)
     assert "--batch-size {batch_size}" in done.stderr
+
+
+@pytest.mark.slow
+def test_the_command_that_is_suggested_for_that_runs(project):
+    script(project, "if size > 1: raise RuntimeError('CUDA out of memory')")
+    refusal = project.guard("calibrate", sys.executable, "train.py", expect=2).stderr
+    verb, *command = suggested(refusal, "Write it like")
+    assert json.loads(project.guard(verb, "--json", *command).stdout)["largest_batch_size"] == 1
 
 
 def test_the_next_trial_waits_until_the_card_has_drained(project, tmp_path):

@@ -195,12 +195,13 @@ def test_copies_that_diverged_replace_each_other_only_by_force(here, there, remo
         ("push", False, "get it with:", 2),
         ("push", True, "To replace that:", 3),
         ("pull", True, "To replace this one:", 2),
+        ("pull", True, "To have both:", 3),
     ],
 )
 def test_the_command_that_is_suggested_for_two_copies_runs(
     project, there, remote, command, goes_on_here, after, seed
 ):
-    run = make_run(project.runs_dir)
+    run = make_run(project.path / "my runs")
     save(run, model_bytes(1))
     push(run, remote)
     copy = pulled_run(remote, there)
@@ -210,8 +211,11 @@ def test_the_command_that_is_suggested_for_two_copies_runs(
     if goes_on_here:
         add_attempt(run, "2030-01-02T00:00:00.000Z")
         save(run, model_bytes(3))
-    project.guard(*suggested(project.guard(command, run.id, remote, expect=1).stderr, after))
+    refusal = project.guard(command, run.id, remote, "--runs-dir", "my runs", expect=1).stderr
+    project.guard(*suggested(refusal, after))
     assert read_checkpoints(run)[-1].sha256 == stores.sha256(model_bytes(seed))
+    if after == "To have both:":
+        run = RunFolder(project.path / "DIR" / run.id)
     push(run, remote)  # the two agree now
 
 

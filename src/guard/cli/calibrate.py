@@ -111,7 +111,7 @@ def calibrate(
     if not any(map(PLACEHOLDER.search, command)):
         raise UsageError(
             "every trial would be the same: the command names no {batch_size}. Write it like\n"
-            f"guard calibrate {shlex.quote(command[0])} --batch-size {{batch_size}}"
+            f"guard calibrate {shlex.join(command)} --batch-size {{batch_size}}"
         )
     request, job = _request(parameters), typed_job(command, parameters)
     with Session(quiet=True, progress=progress_bar) as session:

@@ -180,7 +180,7 @@ def log(path: Path | None, as_json: bool, runs_dir: Path) -> None:
     elif commits:
         print_lines(output.commit_lines(commits))
     else:
-        say("no commits; make one with guard store add, then guard store commit")
+        say("no commits; run guard store add PATH, then guard store commit -m MESSAGE")
 
 
 @store.command()

@@ -1,7 +1,6 @@
 """Pulling a run from a remote when a command names it, and taking over a pulled live run."""
 
 import os
-import shlex
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +19,7 @@ from guard.remotes.pull import close_as_lost, pull_run
 from guard.remotes.remote import NoSuchRunError, Remote, is_dated
 from guard.remotes.transport import TIMEOUT_S
 from guard.runs.checkpoints import recorded_checkpoints
+from guard.runs.command_line import line_for
 from guard.runs.lookup import find_run
 from guard.runs.moves import with_moved_paths
 from guard.runs.pick import Pick, rank, split_pick
@@ -79,7 +79,7 @@ def refuse_if_on_remote(settings: Settings, run: RunFolder) -> None:
     if run.id in ids and not os.path.lexists(run.path):  # or another node has just begun it
         raise GuardError(
             f"{name} has a run {run.id} already, and this would start it from the beginning.\n"
-            f"To carry it on, first: guard pull {shlex.join([run.id, name])}\n"
+            f"To carry it on, first: {line_for('pull', run).adding(name)}\n"
             "For a new run, choose another --run-id."
         )
 
@@ -110,10 +110,8 @@ def take_over_run(run: RunFolder, warn: Callable[[str], None], *, at_once: bool 
     heard = f"{run.id} was last heard of on {supervisor.host}, {format_duration(silence_s)} ago"
     if silence_s < _SILENCE_S and not at_once:
         origin = relocate.read_origin(run)
-        both = shlex.join([run.id, origin.remote] if origin else [run.id])
-        raise GuardError(
-            f"{heard}, and may still be running.\nIf it is not: guard pull --take-over {both}"
-        )
+        line = line_for("pull --take-over", run).adding(*([origin.remote] if origin else []))
+        raise GuardError(f"{heard}, and may still be running.\nIf it is not: {line}")
     RunWriter(run).write_manifest(close_as_lost(run, manifest))
     warn(f"{heard}, and is taken for lost.")
 

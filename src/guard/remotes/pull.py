@@ -24,6 +24,7 @@ from guard.remotes.history import DivergedError, are_different_runs, compare, hi
 from guard.remotes.remote import Head, Remote
 from guard.remotes.transport import RemoteError
 from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints, write_sums
+from guard.runs.command_line import line_for
 from guard.runs.lookup import all_runs, is_run
 from guard.runs.markers import ORIGIN_FILE
 from guard.runs.moves import with_moved_paths
@@ -173,7 +174,7 @@ class _Pull:
             raise DivergedError(
                 f"{run.id} went on both here and elsewhere, and {self.remote.name} has the other "
                 f"copy.\nTo have both: guard pull --runs-dir DIR {arguments}\n"
-                f"To replace this one: guard pull --force {arguments}"
+                f"To replace this one: {line_for('pull --force', run).adding(self.remote.name)}"
             )
         return self.force or relation == "behind"
 

@@ -4,7 +4,6 @@ import fcntl
 import io
 import os
 import re
-import shlex
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -39,6 +38,7 @@ from guard.remotes.history import DivergedError, are_different_runs, compare, co
 from guard.remotes.remote import Head, RaceError, Remote
 from guard.remotes.transport import DeniedError, RemoteError
 from guard.runs.checkpoints import file_hashes, recorded_checkpoints
+from guard.runs.command_line import line_for
 from guard.runs.good import is_healthy
 from guard.runs.records import LIVE_STATES, Checkpoint
 from guard.runs.run import RunFolder
@@ -233,15 +233,14 @@ class _Push:
                 f"{self.remote.name} has a different run that is also called {self.run.id}; "
                 "push this one to another remote"
             )
-        arguments = shlex.join([self.run.id, self.remote.name])
         if relation == "behind":
             raise DivergedError(
                 f"{self.remote.name} has a later copy of {self.run.id}; "
-                f"get it with: guard pull {arguments}"
+                f"get it with: {line_for('pull', self.run).adding(self.remote.name)}"
             )
         raise DivergedError(
             f"{self.run.id} went on both here and elsewhere, and {self.remote.name} has the other "
-            f"copy. To replace that: guard push --force {arguments}"
+            f"copy. To replace that: {line_for('push --force', self.run).adding(self.remote.name)}"
         )
 
     def _other_revisions(self, revisions: dict[str, tuple[str, ...]]) -> list[str]:
