@@ -16,8 +16,9 @@ from pathlib import Path
 sys.path.insert(0, {str(Path(__file__).parents[1])!r})
 
 def note(name, text=""):
-    Path(name + ".part").write_text(str(text))
-    os.replace(name + ".part", name)
+    draft = name + ".part" + str(os.getpid())  # two runs may note the same
+    Path(draft).write_text(str(text))
+    os.replace(draft, name)
 
 def until(name):
     while not os.path.exists(name):
