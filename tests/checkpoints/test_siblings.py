@@ -10,7 +10,7 @@ import pytest
 from guard.checkpoints import part_names
 from guard.runs.checkpoints import named_path
 
-from support.checkpoint_files import write_torch
+from support.checkpoint_files import pack_safetensors, write_torch
 from support.tracking import next_moment
 from support.waiting import wait_for
 
@@ -180,6 +180,16 @@ def test_states_of_one_step_that_a_bare_number_tells_apart_are_ranks(begin, cwd,
     save(cwd, names[0], step=300)
     _, whole, cut = run.finish()
     assert (whole.entry, whole.step, cut.state) == (min(names), 200, "torn")
+
+
+def test_ranks_that_state_only_an_epoch_have_no_step(begin, cwd):
+    run = begin()
+    run.manifest.world_size = 4
+    tensors = {"optimizer.state.0.exp_avg": ("F32", (1,), bytes(4))}
+    data = pack_safetensors(tensors, step=10).replace(b'"step": "10"', b'"epoch": "0"')
+    for rank in range(4):
+        (cwd / f"ckpt_{rank}.safetensors").write_bytes(data)
+    assert [(len(found.files), found.step, found.epoch) for found in run.finish()] == [(4, None, 0)]
 
 
 @pytest.mark.parametrize(

@@ -49,11 +49,12 @@ def test_what_a_name_alone_says(path, step, epoch):
         ("checkpoint-3.pth.tar", Position(epoch=3), (None, 3)),  # timm
         ("checkpoint4.pt", Position(epoch=3), (None, 3)),
         ("checkpoint4.pt", Position(900, 4), (900, 4)),
+        ("checkpoint_0.pt", Position(epoch=6), (None, 6)),  # a rank's
         ("ckpt_4000.pt", Position(epoch=3), (4000, 3)),
         ("epoch_4.pth", Position(900, 3), (900, 4)),
     ],
 )
-def test_a_bare_number_that_is_the_epoch_is_no_step(name, contents, expected):
+def test_a_bare_number_that_is_too_low_for_the_epoch_is_no_step(name, contents, expected):
     assert position_by_name(name, contents) == expected
 
 

@@ -5,7 +5,6 @@ A name is split into its *part*, which says what it holds (`optimizer`, `G`, `ra
 """
 
 import re
-from functools import lru_cache
 from typing import NamedTuple
 
 # The number in each of these counts ranks or shards, and so is the same in every save.
@@ -45,7 +44,6 @@ class PartName(NamedTuple):
     is_piece: bool  # it is one rank's, or one numbered shard
 
 
-@lru_cache(maxsize=1024)
 def parse(name: str) -> PartName:
     rest = name.lower().removesuffix(".tar").rpartition(".")[0]
     found: dict[re.Pattern[str], list[str]] = {}

@@ -301,7 +301,9 @@ def _position(parts: list[Part]) -> Position:
     """The step and epoch, by the name and contents of the model before those of other files."""
     ordered = sorted(parts, key=lambda part: part.parsed.is_state)
     stated = reduce(Position.completed_by, (part.stated for part in ordered))
-    by_name = (steps.position_by_name(part.key.path, stated) for part in ordered)
+    by_name = [steps.position_by_name(part.key.path, stated) for part in ordered]
+    if len({found.step for found in by_name} - {None, stated.step}) > 1:
+        return stated  # the numbers in their names are ranks
     return reduce(Position.completed_by, by_name)
 
 

@@ -68,7 +68,7 @@ def position_of(
 ) -> Position:
     """The position of the checkpoint at `path`, whose name has the bare `number`.
 
-    That is taken for the step unless it is the epoch, or the contents state a step. With
+    That is taken for the step unless it is too low for the epoch, or the contents state one. With
     `number_first` it wins over the contents, as a folder's files may count other things.
     """
     folder, name = os.path.split(path)
@@ -76,9 +76,9 @@ def position_of(
     found = label.completed_by(contents)
     if _LABEL_ALONE.fullmatch(parent := os.path.basename(folder).lower()):
         found = found.completed_by(labelled(parent))
-    # Trainers often count epochs from 1 in names, and from 0 inside.
-    is_epoch = number is not None and found.epoch is not None and abs(number - found.epoch) <= 1
-    if number is None or is_epoch or label.step is not None:
+    # Trainers often count epochs from 1 in names, and from 0 inside. A lower number is no step.
+    is_too_low = number is not None and found.epoch is not None and number <= found.epoch + 1
+    if number is None or is_too_low or label.step is not None:
         return found
     return found._replace(step=number) if number_first or found.step is None else found
 
