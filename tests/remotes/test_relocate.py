@@ -43,9 +43,12 @@ def from_another_host(snapshot, manifest):
 
 def test_a_mirrored_run_outlives_its_disk_and_is_resumed_elsewhere(project, other, remote):
     project.write("conf.yaml", "lr: 1")
-    script = trainer(project, "hold-3")
+    script = trainer(project, "hold-1", "hold-3")
     arguments = ("--out", project.path / "out", "--config", "conf.yaml", "--steps", 4)
     process = project.start("exec", "--push", remote, *RESUME_ARGS, script, *arguments)
+    project.wait_file("guard-runs/latest/manifest.json")
+    wait_for(lambda: project.manifest()["inputs"])  # on a busy machine, later than the saves
+    (project.path / "hold-1").unlink()
     wait_for(lambda: steps_on(remote) == [2])
     for doomed in project.processes():
         doomed.send_signal(signal.SIGSTOP)  # so that none can tidy up after another
