@@ -149,12 +149,15 @@ class TreeWrites:
         """Whether the count matches all the files of that time, which it cannot tell apart."""
         files, logged_bytes = self._files.values(), end.logged_bytes - start.logged_bytes
         sizes = [f.size_bytes for f in files if start.ended_ns < f.modified_ns <= end.ended_ns]
-        by_calls, to_disk = _written(start, end)
-        total, by_calls = sum(sizes), by_calls - logged_bytes
-        spare_bytes = len(sizes) * _ROUNDING_BYTES if has_rival else total + _LOGS_BYTES
-        return 0 < total <= by_calls and (
-            by_calls <= 1.1 * total or total <= to_disk <= total + logged_bytes + spare_bytes
-        )
+        by_calls, to_disk = (count - logged_bytes for count in _written(start, end))
+        if not 0 < (total := sum(sizes)) <= by_calls:
+            return False
+        if by_calls <= 1.05 * total:
+            return True
+        # The rest may have gone to pipes. The count of pages leaves those out, but is rougher.
+        if has_rival:
+            return len(sizes) == 1 and total <= to_disk <= total + _ROUNDING_BYTES
+        return total <= to_disk <= 2 * total + _LOGS_BYTES
 
     def _count_logged(self, open_files: Iterable[os.stat_result]) -> None:
         sizes = {f.st_ino: f.st_size for f in open_files if f.st_ino not in self._files}
