@@ -29,7 +29,7 @@ def all_runs(runs_dir: Path) -> list[RunFolder]:
     try:
         with os.scandir(runs_dir) as entries:
             folders = [e.name for e in entries if e.is_dir(follow_symlinks=False)]
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return []
     names = [name for name in folders if "__" in name or is_run(runs_dir / name)]
     return [RunFolder(runs_dir / name) for name in sorted(names) if not name.startswith(".")]
