@@ -60,6 +60,7 @@ def steps(project):
     return [checkpoint["step"] for checkpoint in project.manifest()["checkpoints"]]
 
 
+@pytest.mark.slow
 def test_a_live_run_goes_on_storing_checkpoints_and_can_be_stopped(project, upgrade):
     supervisor = start_and_upgrade(project, upgrade, "--keep", "all", stderr=subprocess.PIPE)
     wait_for(lambda: project.status()["protected_checkpoint"])
@@ -86,6 +87,7 @@ def test_a_live_run_outlives_its_keeper(project, upgrade):
     trainers.finish(project, supervisor)
 
 
+@pytest.mark.slow
 def test_a_live_daemon_starts_queued_jobs_and_records_a_killed_one(project, upgrade):
     harness = QueueHarness(project)
     for name in ("first", "second"):
@@ -103,6 +105,7 @@ def test_a_live_daemon_starts_queued_jobs_and_records_a_killed_one(project, upgr
     assert "Not resumed" in str(harness.manifest("first")["reason"])
 
 
+@pytest.mark.slow
 def test_a_live_run_is_still_diagnosed_and_restarted(project, upgrade):
     body = """
     if "--resume" not in sys.argv:

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from support.nvml import Cards
 
 PRELUDE = """
@@ -22,6 +24,7 @@ def run(project, text):
     return done.stdout.splitlines()
 
 
+@pytest.mark.slow
 def test_a_script_sees_the_profile_and_is_refused_a_hot_or_full_machine(project, tmp_path):
     Cards(project, tmp_path).set(0, temperature=70)
     project.write("guard.toml", "gpu-pause-temp = 60\ngpu-abort-temp = 65")
@@ -52,6 +55,7 @@ def test_under_guard_the_check_is_against_the_runs_own_limits(project, tmp_path)
     )
 
 
+@pytest.mark.slow
 def test_calibrating_in_process_counts_only_memory_as_too_large(project):
     project.write("guard.toml", 'max-ram = "200M"')
     lines = run(

@@ -35,6 +35,7 @@ def prefixed(prefix, built):
     return {prefix + name: tensor for name, tensor in built.state_dict().items()}
 
 
+@pytest.mark.slow
 def test_parts_come_from_the_runs_and_steps_that_are_named(inside):
     saved_run(inside, "a", model(1).state_dict(), model(2).state_dict())
     saved_run(inside, "b", model(3).state_dict(), model(4).state_dict())

@@ -12,6 +12,7 @@ import guard
 from support.waiting import wait_for
 
 
+@pytest.mark.slow
 def test_a_notebooks_run_is_listed_shown_and_verified_like_any_other(inside):
     data = inside.write("data.txt", "rows")
     config = argparse.Namespace(seed=3, out=Path("a"), optim={"lr": 0.1}, api_key="hunter2hunter2")

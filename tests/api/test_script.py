@@ -160,6 +160,7 @@ def test_ranks_stop_at_one_step_though_one_is_signalled_and_only_the_first_write
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.booleans()), max_size=40), st.integers(0, 40))
+@pytest.mark.slow
 def test_in_any_order_of_calls_each_ranks_nth_answer_is_the_same(calls, signalled_at):
     from torch.distributed import HashStore
 
@@ -207,6 +208,7 @@ def test_one_seed_repeats_python_numpy_and_torch():
         guard.seed_everything(-1)
 
 
+@pytest.mark.slow
 def test_a_value_with_no_name_costs_a_warning_and_the_first_seed_counts_in_a_comparison(project):
     project.write("torch.py", "def manual_seed(seed): pass")
     body = """

@@ -134,6 +134,7 @@ def test_without_inotify_scans_find_checkpoints(begin, namespaces, allowance):
     assert outcome == {"warnings": ["inotify"], "recorded": ["a.pt"]}
 
 
+@pytest.mark.slow
 def test_a_checkpoint_whose_events_overflowed_is_found(begin, cwd):
     run = begin()
     tracker = run.spawn(

@@ -319,6 +319,7 @@ def test_a_folder_that_lacks_a_part_is_suspect_but_not_for_results(begin, cwd):
     assert "custom_checkpoint_1.pkl" in found[2].problem
 
 
+@pytest.mark.slow
 def test_a_folder_overwritten_in_place_is_suspect_until_each_part_is_new(begin, cwd):
     run, folder = begin(), cwd / "checkpoint-last"
     save(folder, "model.pt", "optimizer.pt")

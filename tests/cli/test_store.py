@@ -8,6 +8,7 @@ from guard.store import Store
 from support.stores import flip_bit, make_run, model_bytes, record, save, sha256
 
 
+@pytest.mark.slow
 def test_a_version_is_added_committed_listed_and_brought_back(project):
     path = save(project.path / "out/ckpt.safetensors", model_bytes(5))
     short = sha256(model_bytes(5))[:12]

@@ -1,9 +1,12 @@
+import pytest
+
 from guard.sensors.gpu import VISIBILITY_VARIABLES
 
 from support.job_queue import QueueHarness, UniqueCards
 from support.waiting import wait_for
 
 
+@pytest.mark.slow
 def test_two_users_queues_do_not_both_start_on_a_card_that_shows_neither_yet(
     project, harness, tmp_path
 ):

@@ -70,6 +70,7 @@ def test_jobs_submitted_together_from_two_projects_have_ids_of_their_own(project
     assert [entry.position for entry in harness.queue.entries()] == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_jobs_are_reordered_and_cancelled(project, harness):
     harness.submit("a")
     harness.submit("b")

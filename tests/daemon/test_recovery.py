@@ -7,6 +7,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import pytest
 from msgspec.structs import replace
 
 from guard.daemon.queue import JobStart
@@ -45,6 +46,7 @@ def supervisor(harness, name):
     return harness.manifest(name)["attempts"][-1]["supervisor"]["process"]["pid"]
 
 
+@pytest.mark.slow
 def test_no_job_starts_twice_or_is_lost_whenever_the_daemon_is_killed(harness):
     harness.submit("long")
     for name in "abc":
@@ -78,6 +80,7 @@ def test_a_start_that_a_dead_daemon_gave_is_withdrawn_and_its_late_process_does_
     assert (harness.queue.entries(), len(harness.starts("a"))) == (confirmed, 1)
 
 
+@pytest.mark.slow
 def test_a_broken_guard_costs_no_job_and_a_job_that_breaks_guard_costs_only_itself(
     project, harness
 ):
@@ -94,6 +97,7 @@ def test_a_broken_guard_costs_no_job_and_a_job_that_breaks_guard_costs_only_itse
     harness.wait_start("sound")
 
 
+@pytest.mark.slow
 def test_after_a_power_cut_what_can_resume_does_and_the_rest_says_why_not(project, harness):
     submit_resumer(harness, "able")
     submit_resumer(harness, "untold", resumes=False)
@@ -121,6 +125,7 @@ def test_after_a_power_cut_what_can_resume_does_and_the_rest_says_why_not(projec
     assert "s3cr3t" not in harness.log
 
 
+@pytest.mark.slow
 def test_a_run_that_a_shutdown_stopped_resumes_and_those_that_a_person_ended_do_not(
     project, harness
 ):

@@ -2,6 +2,7 @@ import os
 import shutil
 
 import psutil
+import pytest
 
 from guard.core.units import GIB
 
@@ -32,6 +33,7 @@ def test_a_job_runs_as_from_its_submitters_shell_and_is_recorded_as_any_run(proj
     assert (harness.daemon.wait(), harness.status()) == (0, None)
 
 
+@pytest.mark.slow
 def test_a_job_waits_for_a_free_cool_card_and_says_what_for(project, harness, tmp_path):
     cards = UniqueCards(project, tmp_path, 2)
     cards.set(0, processes={os.getpid(): GIB})
@@ -70,6 +72,7 @@ def test_the_card_of_a_plain_run_is_not_free_even_before_the_driver_lists_it(
     assert harness.wait_start("a") == "0"
 
 
+@pytest.mark.slow
 def test_a_hung_driver_holds_only_the_jobs_that_need_it(project, harness, tmp_path):
     cards = UniqueCards(project, tmp_path)
     harness.submit("gpu")
@@ -85,6 +88,7 @@ def test_a_hung_driver_holds_only_the_jobs_that_need_it(project, harness, tmp_pa
     assert harness.wait_start("gpu") == "0"
 
 
+@pytest.mark.slow
 def test_a_job_after_a_run_that_failed_is_held_says_why_and_blocks_nobody(project, harness):
     harness.submit("first")
     harness.submit("held", "--after", harness.ids["first"])
@@ -123,6 +127,7 @@ def test_a_job_that_can_no_longer_start_says_why_and_the_queue_goes_on(project, 
     harness.wait_start("unmounted")
 
 
+@pytest.mark.slow
 def test_an_urgent_job_borrows_the_card_of_a_preemptible_one_across_a_killed_daemon(
     project, harness, tmp_path
 ):

@@ -108,6 +108,7 @@ def test_a_valid_zip_that_lacks_a_storage_is_torn(inspect):
     name=st.sampled_from(list(WHOLE)),
     damage=st.lists(st.tuples(st.integers(0, 9999), st.binary(min_size=1, max_size=8)), max_size=4),
 )
+@pytest.mark.slow
 def test_random_damage_raises_nothing_and_costs_little_memory(inspect, name, damage):
     data = bytearray(WHOLE[name])
     for place, junk in damage:

@@ -4,12 +4,15 @@ import shutil
 import signal
 import subprocess
 
+import pytest
+
 from support.checkpoint_files import torch_bytes
 from support.resumable import RESUME_ARGS, contents, started_from, starts, trainer
 from support.trainers import good_steps, script
 from support.waiting import wait_for
 
 
+@pytest.mark.slow
 def test_a_live_parent_is_refused_unless_the_branch_is_sent_elsewhere(project):
     project.start("exec", "--name", "base", *RESUME_ARGS, trainer(project, "hold-3"))
     wait_for(lambda: project.status() and good_steps(project) == [1, 2])
@@ -37,6 +40,7 @@ def test_a_live_parent_is_refused_unless_the_branch_is_sent_elsewhere(project):
     assert contents(project.path / "out") == before
 
 
+@pytest.mark.slow
 def test_what_a_branch_overwrites_or_prunes_is_put_back_even_if_guard_is_killed(project):
     project.guard("exec", "--name", "base", *RESUME_ARGS, trainer(project))
     parent, before = project.latest, contents(project.path / "out")
@@ -68,6 +72,7 @@ def test_what_a_branch_overwrites_or_prunes_is_put_back_even_if_guard_is_killed(
     project.guard("verify", "base-branch")
 
 
+@pytest.mark.slow
 def test_a_redirect_that_may_miss_the_checkpoints_is_not_relied_on(project):
     project.guard("exec", "--name", "base", *RESUME_ARGS, trainer(project), "--out", "out")
     before = contents(project.path / "out")
@@ -79,6 +84,7 @@ def test_a_redirect_that_may_miss_the_checkpoints_is_not_relied_on(project):
         assert ("stored first" in project.guard("branch", *asked).stdout) == is_stored
 
 
+@pytest.mark.slow
 def test_a_later_run_in_the_same_folder_loses_nothing_to_a_branch_or_a_resume(project):
     project.guard("exec", "--name", "old", *RESUME_ARGS, trainer(project, "crash-2"), expect=3)
     later = "--resume", "out/step-1.pt", "--seed", 50
@@ -93,6 +99,7 @@ def test_a_later_run_in_the_same_folder_loses_nothing_to_a_branch_or_a_resume(pr
     assert (project.path / "back.pt").read_bytes() == before["step-2.pt"]
 
 
+@pytest.mark.slow
 def test_a_branch_that_crashes_before_saving_restarts_from_its_copy_by_a_recipe(project):
     body = """
         # exec(open('configurator.py').read())
@@ -115,6 +122,7 @@ def test_a_branch_that_crashes_before_saving_restarts_from_its_copy_by_a_recipe(
     assert good_steps(project) == [2]
 
 
+@pytest.mark.slow
 def test_eval_gets_a_copy_and_the_config_and_cannot_harm_the_original(project):
     project.guard("exec", "--name", "base", trainer(project), "--seed", 4, "--api-key", "k3y" * 5)
     parent, before = project.latest, contents(project.path / "out")
@@ -137,6 +145,7 @@ def test_eval_gets_a_copy_and_the_config_and_cannot_harm_the_original(project):
     assert not (project.latest / "inputs/checkpoint").exists()
 
 
+@pytest.mark.slow
 def test_putting_back_that_fails_after_ctrl_c_says_how_to_finish_it(project):
     project.guard("exec", "--name", "base", *RESUME_ARGS, trainer(project), "--steps", 2)
     out, before = project.path / "out", contents(project.path / "out")

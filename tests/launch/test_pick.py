@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from support.resumable import RESUME_ARGS, started_from, trainer
 from support.trainers import script
 
@@ -21,6 +23,7 @@ def evaluated_step(project, reference):
     return project.guard("eval", reference, reader, "{checkpoint}").stdout.strip()
 
 
+@pytest.mark.slow
 def test_after_going_back_every_command_takes_that_step_for_the_last(project, tmp_path):
     crashed_after_three_saves(project, "--keep=all")
     project.write("crash-3")

@@ -21,6 +21,7 @@ def hear(guard, words):
     assert any(words in line for line in guard.stderr)
 
 
+@pytest.mark.slow
 def test_a_restart_waits_for_the_card_to_drain_and_cool(project, tmp_path):
     cards = Cards(project, tmp_path)
     guard = project.start("exec", "--restart", 1, *RESUME_ARGS, trainer(project, "hold-3"), **PIPE)
@@ -39,6 +40,7 @@ def test_a_restart_waits_for_the_card_to_drain_and_cool(project, tmp_path):
     assert [a["state"] for a in project.manifest()["attempts"]] == ["stopped", "completed"]
 
 
+@pytest.mark.slow
 def test_a_save_torn_in_place_gives_way_to_the_safety_copy(project):
     command = trainer(project, "hold-2", "tear-2"), "--file", "ckpt.pt"
     guard = project.start("exec", "--restart", 1, *RESUME_ARGS, *command)
@@ -49,6 +51,7 @@ def test_a_save_torn_in_place_gives_way_to_the_safety_copy(project):
     assert (project.latest / "set-aside/ckpt.pt").stat().st_size == 500
 
 
+@pytest.mark.slow
 def test_it_gives_up_on_attempts_that_make_no_progress(project):
     done = project.guard("exec", "--restart", 9, "sh", "-c", "exit 7", expect=7)
     assert "knows no way to tell this script its checkpoint" in done.stderr

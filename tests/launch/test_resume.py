@@ -39,6 +39,7 @@ def test_a_script_that_cannot_be_told_is_refused_with_a_command_that_works(proje
     assert "has completed" in project.guard("resume", expect=125).stderr
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_another_run_overwrote_comes_back_and_neither_run_loses(project):
     command = trainer(project, "crash-2"), "--file", "ckpt.pt", "--resume", "{checkpoint}"
     project.guard("exec", "--name", "first", "--keep", "1", *command, "--steps", 2, expect=3)
@@ -64,6 +65,7 @@ def test_a_checkpoint_that_another_run_overwrote_comes_back_and_neither_run_lose
     assert (project.path / "theirs.pt").read_bytes() == theirs
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_falls_back_to_an_older_one_and_only_one_guard_resumes(project):
     command = trainer(project, "crash-3")
     project.guard("exec", "--keep", "none", *RESUME_ARGS, command, expect=3)
@@ -83,6 +85,7 @@ def test_a_flipped_bit_falls_back_to_an_older_one_and_only_one_guard_resumes(pro
     assert outcome(project) == ("completed", None)
 
 
+@pytest.mark.slow
 def test_it_runs_as_recorded_with_secrets_supplied_and_warns_of_what_changed(project):
     config = f"lr: 0.1\nwandb_api_key: {'f0' * 20}\n"
     project.write("config.yaml", config)
@@ -117,6 +120,7 @@ def test_it_runs_as_recorded_with_secrets_supplied_and_warns_of_what_changed(pro
     assert b"e1" * 20 not in recorded
 
 
+@pytest.mark.slow
 def test_weights_alone_are_resumed_from_only_when_asked_and_by_a_script_using_the_api(project):
     body = """
         import guard

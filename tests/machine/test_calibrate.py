@@ -37,6 +37,7 @@ def calibrate(project, *options, arguments=(), **expectations):
     return project.guard("calibrate", *options, "train.py", *BATCH, *arguments, **expectations)
 
 
+@pytest.mark.slow
 def test_the_largest_batch_is_found_and_no_run_is_left(project):
     earlier = make_run(project)
     os.symlink(earlier.id, project.runs_dir / "latest")
@@ -56,6 +57,7 @@ def test_the_largest_batch_is_found_and_no_run_is_left(project):
     assert project.latest == earlier.path and not (project.path / "hooked").exists()
 
 
+@pytest.mark.slow
 def test_a_trial_is_timed_from_its_first_metric_and_gets_no_chance_to_save(project):
     script(
         project,
@@ -137,6 +139,7 @@ def test_the_next_trial_waits_until_the_card_has_drained(project, tmp_path):
     assert len(notes(project)) == 3
 
 
+@pytest.mark.slow
 def test_a_silent_script_is_judged_by_the_whole_card_where_its_share_is_unknown(project, tmp_path):
     cards = Cards(project, tmp_path)
     cards.set(0, processes=None, used=GIB, utilization=95)
@@ -203,6 +206,7 @@ def test_ctrl_c_ends_the_calibration_and_puts_checkpoints_back(project):
     assert file.read_text() == "mine" and notes(project) == ["1"]
 
 
+@pytest.mark.slow
 def test_after_a_killed_calibration_the_next_says_how_to_get_the_checkpoints_back(project):
     file = project.write("ckpt.pt", "mine")
     script(project, 'open("ckpt.pt", "w")\nnote(1)\ntime.sleep(99)')

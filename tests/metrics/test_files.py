@@ -67,6 +67,7 @@ def test_countless_names_are_bounded_and_the_loss_is_still_shown(project):
     assert "first 1000" in reported.warnings[0]
 
 
+@pytest.mark.slow
 def test_tensorboard_scalars_are_read_and_its_other_events_are_not(project):
     import torch
 
@@ -120,6 +121,7 @@ def test_ranks_that_each_write_an_event_file_are_not_doubled(project):
     assert series(run) == [(1, 1.0), (2, 0.5)]
 
 
+@pytest.mark.slow
 def test_lightnings_rewrite_for_a_new_column_repeats_no_row(project):
     from lightning.fabric.loggers import CSVLogger
 

@@ -1,6 +1,8 @@
 import random
 import subprocess
 
+import pytest
+
 from guard.core.units import MIB
 
 from support.trainers import good_steps, outcome, script, start, wait_warning
@@ -40,6 +42,7 @@ def test_a_reader_that_leaves_costs_neither_the_run_nor_its_log(project):
     assert (project.latest / "output.log").read_text() == "a\nb\n"
 
 
+@pytest.mark.slow
 def test_a_reader_that_stops_reading_blocks_neither_a_limit_nor_the_save(project):
     script(
         project,

@@ -53,6 +53,7 @@ def test_ready_comes_first_and_the_watchdog_is_fed_in_every_state(project, manag
     assert guard.wait() == 0
 
 
+@pytest.mark.slow
 def test_the_child_inherits_none_of_systemd_s_variables(project, manager):
     as_systemd_does = ["sh", "-c", 'WATCHDOG_PID=$$ exec "$@"', "-", GUARD, "exec", "env"]
     printed = subprocess.check_output(as_systemd_does, cwd=project.path, env=project.env)

@@ -49,6 +49,7 @@ def test_pause_and_resume_by_hand_reach_every_process(project):
     finish(project, guard)
 
 
+@pytest.mark.slow
 def test_a_paused_trainer_is_woken_to_save_and_is_not_completed_for_exiting_0(project):
     guard = start(project, SAVER)
     project.guard("pause")
@@ -84,6 +85,7 @@ def test_the_stop_signal_can_be_chosen(project):
     assert guard.wait() == 42
 
 
+@pytest.mark.slow
 def test_a_save_under_way_finishes_before_the_signal(project):
     guard = start(
         project, f"{SLOW_SAVE}\nnote('ready'); until('go'); slow_save('c.pt', 3, 2)\n{IDLE}"
@@ -96,6 +98,7 @@ def test_a_save_under_way_finishes_before_the_signal(project):
     assert "waiting" in events(project)
 
 
+@pytest.mark.slow
 def test_the_grace_stretches_while_a_save_grows(project):
     handler = "signal.signal(signal.SIGTERM, lambda *_: (slow_save('c.pt', 3, 3), os._exit(0)))"
     guard = start(project, f"{SLOW_SAVE}\n{handler}\n{IDLE}", "--grace", "1.5s")
@@ -104,6 +107,7 @@ def test_the_grace_stretches_while_a_save_grows(project):
     assert good_steps(project) == [3]
 
 
+@pytest.mark.slow
 def test_stop_after_checkpoint_waits_for_the_next_one(project):
     guard = start(
         project, f"save('a.pt', step=1); note('ready'); until('go'); save('b.pt', step=2)\n{IDLE}"
@@ -116,6 +120,7 @@ def test_stop_after_checkpoint_waits_for_the_next_one(project):
     assert good_steps(project) == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_shell_does_not_go_on_and_its_pipeline_lets_the_trainer_save(project):
     script(project, SAVER)
     project.write("train.sh", "trap 'echo caught' TERM\npython train.py | tee log\ntouch next\n")
@@ -157,6 +162,7 @@ def test_daemons_are_swept_when_the_script_ends_even_if_they_resist(project):
     assert project.processes() == []
 
 
+@pytest.mark.slow
 def test_a_trainer_under_a_python_wrapper_is_the_one_asked(project):
     script(project, SAVER, "inner.py")
     guard = start(project, "subprocess.run([sys.executable, 'inner.py']); note('next')")
@@ -166,6 +172,7 @@ def test_a_trainer_under_a_python_wrapper_is_the_one_asked(project):
     assert not (project.path / "next").exists()
 
 
+@pytest.mark.slow
 def test_a_save_that_outlives_its_script_is_not_torn_and_what_is_left_is_named(project):
     script(project, f"{SLOW_SAVE}\nspawn(lambda: slow_save('c.pt', 3, 4)); until('saving')")
     assert "left python" in project.guard("exec", "train.py").stderr
@@ -190,6 +197,7 @@ def test_stop_after_checkpoint_holds_out_for_a_resume_point(project):
 
 
 @pytest.mark.parametrize("options", [[], ["--ignore", "*.h5"]])
+@pytest.mark.slow
 def test_a_log_with_a_checkpoints_name_does_not_put_off_the_stop(project, options):
     body = """
         with open("preds.h5", "wb", buffering=0) as file:

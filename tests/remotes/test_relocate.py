@@ -41,6 +41,7 @@ def from_another_host(snapshot, manifest):
         attempt["command"][0] = "/opt/gone/bin/python"
 
 
+@pytest.mark.slow
 def test_a_mirrored_run_outlives_its_disk_and_is_resumed_elsewhere(project, other, remote):
     project.write("conf.yaml", "lr: 1")
     script = trainer(project, "hold-1", "hold-3")
@@ -72,6 +73,7 @@ def test_a_mirrored_run_outlives_its_disk_and_is_resumed_elsewhere(project, othe
     assert '"completed"' in snapshot(remote)["manifest"]
 
 
+@pytest.mark.slow
 def test_branch_and_eval_fetch_only_the_checkpoint_that_they_need(project, other, remote):
     project.guard("exec", "--keep", "all", *RESUME_ARGS, trainer(project), "--out", "{output_dir}")
     project.guard("push", remote)
@@ -87,6 +89,7 @@ def test_branch_and_eval_fetch_only_the_checkpoint_that_they_need(project, other
     assert "nor on lab" in other.guard("branch", "absent", expect=125).stderr
 
 
+@pytest.mark.slow
 def test_a_script_that_finds_its_own_checkpoint_gets_it_only_when_the_user_says(
     project, other, remote
 ):
@@ -105,6 +108,7 @@ def test_a_script_that_finds_its_own_checkpoint_gets_it_only_when_the_user_says(
     assert other.manifest()["state"] == "completed"
 
 
+@pytest.mark.slow
 def test_the_mirror_rides_out_an_outage_and_at_exit_says_how_to_finish(project, tmp_path):
     disk = tmp_path / "disk"
     script = trainer(project, "hold-2")
@@ -132,6 +136,7 @@ def test_a_server_that_never_answers_does_not_keep_guard_from_exiting(project, t
     silent.close()
 
 
+@pytest.mark.slow
 def test_load_modules_fetches_a_run_that_is_not_here(project, other, remote):
     transfers.save(run := transfers.make_run(project.runs_dir), model_bytes(1, 8))
     transfers.push(run, remote)
@@ -145,6 +150,7 @@ assert model["head"].all()
     assert RunFolder(other.runs_dir / run.id).read_manifest().name == "train"
 
 
+@pytest.mark.slow
 def test_a_fetched_run_has_its_config_from_outside_the_project(project, other, remote):
     project.write("../configs/a.yaml", "lr: 1")
     arguments = (*RESUME_ARGS, trainer(project, "crash-2"), "--config", "../configs/a.yaml")
@@ -154,6 +160,7 @@ def test_a_fetched_run_has_its_config_from_outside_the_project(project, other, r
     assert [(start["from"], start["config"]) for start in starts(other)] == [(1, "lr: 1")]
 
 
+@pytest.mark.slow
 def test_an_id_that_the_remote_has_is_not_started_from_step_0(project, other, remote):
     transfers.push(transfers.make_run(project.runs_dir, run_id="big-1"), remote)
     refused = other.guard("exec", "--run-id", "big-1", "--push", "lab", "true", expect=125)

@@ -65,6 +65,7 @@ def one_line(project, *words):
 
 
 @pytest.mark.parametrize("kind", ["sftp", "s3"])
+@pytest.mark.slow
 def test_a_transfer_that_is_cut_carries_on_where_it_broke_off(project, tmp_path, request, kind):
     relay, url = request.getfixturevalue(kind)
     run, data = make_run(project.runs_dir), os.urandom(PACK_BYTES + 4 * MIB)
@@ -86,6 +87,7 @@ def test_a_transfer_that_is_cut_carries_on_where_it_broke_off(project, tmp_path,
     assert held_bytes(RunFolder(elsewhere / run.id)) == [data]
 
 
+@pytest.mark.slow
 def test_a_run_is_mirrored_to_s3_and_its_record_has_no_key(project, s3):
     _, url = s3
     assert "warning" not in project.guard("exec", "--push", url, trainer(project)).stderr
@@ -209,6 +211,7 @@ def test_a_missing_extra_says_what_to_install(project, tmp_path):
     assert one_line(project, "pull", "sftp://127.0.0.1:1/runs").endswith('pip install ".[sftp]"')
 
 
+@pytest.mark.slow
 def test_a_fetch_leaves_no_thread_through_which_sigterm_would_kill_guard(project, s3):
     _, url = s3
     save(run := make_run(project.runs_dir), os.urandom(100))

@@ -119,6 +119,7 @@ def test_a_run_does_not_send_the_blocks_that_another_left(here, there, remote):
     assert held_bytes(pulled_run(remote, there, "second")) == [model_bytes(2, LARGE)]
 
 
+@pytest.mark.slow
 def test_a_log_that_grows_is_not_sent_again_from_its_start(here, there, remote):
     run = make_run(here)
     log = os.urandom(PART_BYTES + 100)
@@ -151,6 +152,7 @@ def test_the_remote_keeps_its_resume_point_when_the_next_cannot_be_sent(here, re
     assert steps_on(remote) == [10]
 
 
+@pytest.mark.slow
 def test_chains_that_differ_between_two_stores_still_decode(here, there, remote):
     """On the remote, step 5 is four deltas deep. Here it is a base, with four deltas on it."""
     theirs, run = make_run(there, "theirs"), make_run(here)

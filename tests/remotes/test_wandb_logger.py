@@ -66,6 +66,7 @@ def assert_each_row_came_once(run):
     assert run.column("guard_run/row") == list(range(1, count + 1))
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_one_wandb_run_with_each_record_once(project, server):
     project.write("c.yaml", "lr: 0.1\nhf_token: hunter2hunter2\nbase: wandb-artifact://a/b/c:v0\n")
     trainer = resumable.trainer(project, "tear-3")
@@ -96,6 +97,7 @@ def test_a_resumed_run_is_one_wandb_run_with_each_record_once(project, server):
     assert leftovers(project) == files_with(project.runs_dir, KEY) == []
 
 
+@pytest.mark.slow
 def test_a_script_that_uses_wandb_itself_shares_the_run(project, server):
     guard, run = start_and_join(project, server, script(project, OWN_WANDB))
     project.write("joined")
@@ -116,6 +118,7 @@ def test_a_script_that_uses_wandb_itself_shares_the_run(project, server):
 
 
 @pytest.mark.parametrize("fault", ["loses_replies", pytest.param("down", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_an_outage_gets_one_warning_and_loses_or_repeats_nothing(project, server, fault):
     setattr(server, fault, True)
     guard = project.start(*EXEC, script(project, WAITER), stderr=subprocess.PIPE, text=True)
@@ -177,6 +180,7 @@ def test_a_backlog_of_several_deliveries_arrives_whole(project, server):
         pytest.param("no server", "W&B cannot be reached", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_refusal_is_one_clear_line_and_the_run_completes(project, server, fault, cause):
     key = {"wrong key": "wrong" * 8, "short key": "tooshort"}.get(fault, KEY)
     project.env["WANDB_API_KEY"] = key
@@ -207,6 +211,7 @@ def test_killing_guard_leaves_nothing_of_the_sdk(project, server):
     wait_for(lambda: not leftovers(project))
 
 
+@pytest.mark.slow
 def test_offline_the_whole_run_is_written_for_wandb_sync(project, server):
     project.env["WANDB_MODE"] = "offline"
     project.guard(*EXEC, script(project, 'print("step=1 loss=0.5")'))

@@ -36,6 +36,7 @@ def server(project):
         yield server
 
 
+@pytest.mark.slow
 def test_objects_are_listed_sliced_and_deleted_and_no_copy_stays(project, server):
     printed = subprocess.check_output([sys.executable, "-c", CONTRACT], env=project.env)
     assert json.loads(printed) == [{}, {"a_b/x": 5}, "23", [], "missing"]

@@ -68,6 +68,7 @@ def test_the_stop_leaves_room_for_the_grace_but_not_more_than_half_of_the_job():
     assert 40 < due_in_s(job_info(120, limit_s=120), grace_s=300) <= 60
 
 
+@pytest.mark.slow
 def test_a_submitted_job_keeps_text_as_text_and_secrets_off_the_disk(project, slurm):
     words = ["a\n#SBATCH --hold\n#PBS -h\r\n", "$(touch x) 'q' {}", "", os.fsdecode(b"\xff")]
     words += ["--token", "hunter2-hunter2"]
@@ -102,6 +103,7 @@ def test_what_cannot_be_submitted_gets_one_line(project, slurm):
     assert "sbatch is not on PATH" in line
 
 
+@pytest.mark.slow
 def test_a_requeued_script_skips_what_has_ended_and_resumes_the_rest(project, inside):
     train = (*RESUME_ARGS, trainer(project, "hold-3"))
     run_two_identical_lines(project)
@@ -155,6 +157,7 @@ def test_guard_stop_during_the_last_save_calls_off_the_requeue(project, inside):
     assert inside.requeues == []
 
 
+@pytest.mark.slow
 def test_a_job_that_makes_no_progress_is_not_requeued_for_ever(project, inside):
     train = (*RESUME_ARGS, trainer(project, "hold-1"))
     for _ in range(3):
@@ -218,6 +221,7 @@ def test_the_memory_of_a_job_is_that_of_its_cgroup(tmp_path):
 
 
 @pytest.mark.parametrize("command", ["resume", "branch", "eval", "replay", "calibrate"])
+@pytest.mark.slow
 def test_every_way_to_start_a_run_stops_by_slurms_clock(project, slurm, command):
     train = trainer(project, "crash-2")
     project.guard("exec", "--name=r", *RESUME_ARGS, train, expect=3)
@@ -237,6 +241,7 @@ def test_every_way_to_start_a_run_stops_by_slurms_clock(project, slurm, command)
 
 
 @pytest.mark.parametrize("command", [("resume", "r@1"), ("branch", "r@1")])
+@pytest.mark.slow
 def test_a_requeued_resume_or_branch_carries_on_and_does_not_go_back(project, slurm, command):
     train = trainer(project, "crash-2")
     project.guard("exec", "--name=r", *RESUME_ARGS, train, "--out={output_dir}", expect=3)

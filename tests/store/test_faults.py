@@ -72,6 +72,7 @@ def assert_undamaged(store, first):
     assert stored_bytes(store, first) == model_bytes(0)
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_write_loses_nothing(store, home, first):
     run = make_run(home / "guard-runs")
     store.store_checkpoint(run, record(run, save(home / "c.pt", model_bytes(7, 2000)), 1), "safety")

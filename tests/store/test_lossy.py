@@ -83,6 +83,7 @@ def test_the_original_of_a_lossy_version_does_not_count_as_saved(store, home):
     assert store.add("m.pt")[0].file.sha256 == sha256(model_bytes(0))
 
 
+@pytest.mark.slow
 def test_torch_opens_a_lossy_version_in_which_only_the_chosen_floats_changed(store, home):
     import torch
 

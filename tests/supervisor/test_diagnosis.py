@@ -87,6 +87,7 @@ def test_a_ranks_exception_is_seen_through_the_real_torchrun(tmp_path):
     assert not suggests_kill(*ending)
 
 
+@pytest.mark.slow
 def test_a_real_loader_workers_bus_error_is_put_down_to_shared_memory(tmp_path):
     source = """
         import os, signal
@@ -218,6 +219,7 @@ PIECES = [traceback(OOM), traceback("E: " + "x" * 900), torchrun_report(-9), CAU
 
 
 @given(st.integers(-64, 255), st.lists(st.sampled_from(PIECES) | st.text()), st.integers(0, 99))
+@pytest.mark.slow
 def test_any_output_gives_one_short_line(returncode, pieces, cut):
     message = why(returncode, "".join(pieces)[cut:]).message
     assert len(message.splitlines()) == 1

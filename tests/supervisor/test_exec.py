@@ -50,6 +50,7 @@ def test_death_by_a_signal_passes_through(project, name, status, expected):
     assert outcome(project) == expected
 
 
+@pytest.mark.slow
 def test_the_child_starts_with_the_signals_and_descriptors_that_guard_was_given(project):
     look = "grep -E '^Sig(Blk|Ign)' /proc/self/status; ls /proc/self/fd"
     bare, guarded = (

@@ -31,6 +31,7 @@ def put_on_card(project, cards, card, vram_bytes=GIB):
     wait_for(lambda: [gpu["uuid"] for gpu in project.status()["gpus"]] == [cards.uuids[card]])
 
 
+@pytest.mark.slow
 def test_heat_freezes_the_whole_tree_and_cooling_wakes_it_and_more_heat_ends_it(project, cards):
     guard = start(project, FAMILY)
     put_on_card(project, cards, 1)
@@ -55,6 +56,7 @@ def test_heat_freezes_the_whole_tree_and_cooling_wakes_it_and_more_heat_ends_it(
     assert job(project) == []
 
 
+@pytest.mark.slow
 def test_the_abort_temperature_cuts_a_long_grace_short(project, cards):
     guard = start(project, STUBBORN, "--grace", "1h")
     cards.set(0, temperature=90)
@@ -99,6 +101,7 @@ def test_a_gpu_limit_with_no_gpu_says_so_even_in_the_shortest_run(project):
     assert "--max-vram cannot be enforced: guard sees no GPU" in said
 
 
+@pytest.mark.slow
 def test_a_hung_driver_never_ends_a_pause_nor_disables_the_rest(project, cards):
     guard = start(project, IDLE)
     cards.set(0, temperature=83)
@@ -111,6 +114,7 @@ def test_a_hung_driver_never_ends_a_pause_nor_disables_the_rest(project, cards):
     assert guard.wait() == 143
 
 
+@pytest.mark.slow
 def test_a_driver_hung_from_the_start_does_not_keep_the_run_from_its_limits(project, cards):
     cards.hang(True)
     project.guard("exec", "--timeout", "0.5", "sleep", "100", expect=124)

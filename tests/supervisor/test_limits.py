@@ -49,6 +49,7 @@ def leak(mib):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_leak_is_stopped(project, body):
     script(project, f"{LEAK}\n{body}\nuntil('end')")
     result = project.guard("exec", "--max-ram", "200M", "train.py", expect=124)
@@ -76,6 +77,7 @@ def test_a_leak_is_stopped(project, body):
         ),
     ],
 )
+@pytest.mark.slow
 def test_shared_and_droppable_pages_are_not_held_against_a_run(project, body):
     guard = start(project, f"{body}\n{IDLE}", "--max-ram", "250M")
     wait_statuses(project, 3)
@@ -83,6 +85,7 @@ def test_shared_and_droppable_pages_are_not_held_against_a_run(project, body):
     assert "paused" not in events(project)
 
 
+@pytest.mark.slow
 def test_a_save_may_pass_the_ram_limit_by_half_and_no_more(project):
     script(
         project,
@@ -107,6 +110,7 @@ def test_the_timeout_asks_first_and_says_what_was_lost(project):
     assert "Last good checkpoint: last.pt, step 7" in result.stderr
 
 
+@pytest.mark.slow
 def test_time_spent_paused_is_neither_a_timeout_nor_a_stall(project):
     guard = project.start("exec", "--timeout", "4s", "--stall-timeout", "4s", "sleep", "100")
     project.wait_state("running")
@@ -119,6 +123,7 @@ def test_time_spent_paused_is_neither_a_timeout_nor_a_stall(project):
     assert attempt["duration_s"] - attempt["paused_s"] >= 4
 
 
+@pytest.mark.slow
 def test_silence_is_a_stall_but_output_is_not(project):
     script(project, "[(print(i), time.sleep(0.1)) for i in range(30)]; note('quiet'); until('end')")
     project.guard("exec", "--stall-timeout", "2s", "train.py", expect=124)

@@ -70,6 +70,7 @@ def test_two_nodes_are_one_run_which_completes_only_when_both_have(project):
     assert project.processes() == []
 
 
+@pytest.mark.slow
 def test_a_stop_on_one_node_lets_all_save_and_the_same_command_resumes_them(project):
     body = 'note(f"from{rank}", os.environ.get("GUARD_CHECKPOINT"))' + WAITER
     guards = start_nodes(project, body, "--self-resuming", count=3)
@@ -92,6 +93,7 @@ def test_a_stop_on_one_node_lets_all_save_and_the_same_command_resumes_them(proj
     assert start_node(project, 1, count=3).wait(60) == 125
 
 
+@pytest.mark.slow
 def test_no_rank_is_signalled_until_a_save_on_another_node_is_done(project):
     body = """
 def on_term(*_):
@@ -135,6 +137,7 @@ note("saw")
     assert not (project.path / "saw").exists()
 
 
+@pytest.mark.slow
 def test_a_stop_after_the_checkpoint_waits_for_every_ranks_part(project):
     body = (
         'note(f"ready{rank}")\nuntil(f"go{rank}")\nsave_part(3)\nnote(f"did{rank}")\nuntil("end")'
@@ -208,6 +211,7 @@ until("end")
 
 
 @pytest.mark.parametrize("killed", [0, 1])
+@pytest.mark.slow
 def test_when_a_guard_is_killed_every_node_still_saves(project, killed):
     guards = start_nodes(project)
     guards[killed].kill()
@@ -218,6 +222,7 @@ def test_when_a_guard_is_killed_every_node_still_saves(project, killed):
     assert states(project)[killed] == "lost"
 
 
+@pytest.mark.slow
 def test_a_restart_brings_every_node_back(project):
     body = """
 start = os.environ.get("GUARD_CHECKPOINT")
@@ -261,6 +266,7 @@ def two_hosts(project):
             project.close()
 
 
+@pytest.mark.slow
 def test_the_whole_run_is_controlled_from_any_nodes_host(project, two_hosts):
     def run_on(host, action):
         command = [*on_host(host), GUARD, action]
@@ -276,6 +282,7 @@ def test_the_whole_run_is_controlled_from_any_nodes_host(project, two_hosts):
     assert good_steps(project) == [7]
 
 
+@pytest.mark.slow
 def test_a_node_that_goes_silent_is_stale_and_keeps_the_run_from_completing(project, two_hosts):
     processes = [psutil.Process(two_hosts[1].pid)]
     processes += processes[0].children(recursive=True)

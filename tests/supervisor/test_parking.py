@@ -45,6 +45,7 @@ def train(project, driver, *options, vram_bytes=GIB):
     return guard, pid
 
 
+@pytest.mark.slow
 def test_a_parked_run_leaves_the_card_and_is_restored_only_once_its_vram_is_free(
     project, cards, driver
 ):
@@ -82,6 +83,7 @@ def test_the_ram_that_holds_its_vram_is_not_held_against_it(project, driver):
     assert events(project).count("parked") == 1  # and its VRAM was never said to be taken
 
 
+@pytest.mark.slow
 def test_the_queues_hold_and_the_users_are_separate(project, driver):
     guard, pid = train(project, driver)
     supervisor = RunFolder(project.latest).read_manifest().attempts[-1].supervisor
@@ -161,6 +163,7 @@ def test_a_stop_just_after_parking_is_not_misled_by_the_runs_own_last_reading(
     assert good_steps(project) == [7]
 
 
+@pytest.mark.slow
 def test_a_move_that_fails_short_of_the_restore_call_does_not_cost_the_run(project, driver):
     guard, pid = train(project, driver)
     driver.may_checkpoint.clear()

@@ -81,6 +81,7 @@ def test_what_stays_in_the_store_after_the_run(project, path, keep, expected):
         assert (project.path / f"back/{step}").read_bytes() == saved
 
 
+@pytest.mark.slow
 def test_tomorrows_run_cannot_cost_todays_only_checkpoint(project):
     script(project, "save('gpt2.pt', step=int(sys.argv[1]))")
     project.guard("exec", "--name", "today", "train.py", "1")
@@ -148,6 +149,7 @@ def test_without_stop_on_nan_a_divergence_is_only_warned_of(project):
     finish(project, guard)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_does_not_call_its_earlier_checkpoints_skipped(project):
     body = """
     step = 2 if "--resume" in sys.argv else 1

@@ -62,6 +62,7 @@ def test_a_run_on_a_full_disk_carries_on_and_ends_with_a_whole_manifest(project,
     assert any("No space left" in warning for warning in manifest["warnings"])
 
 
+@pytest.mark.slow
 def test_a_full_dev_shm_is_named(project):
     project.write(
         "train.py",
@@ -121,6 +122,7 @@ int clock_gettime(clockid_t id, struct timespec *now) {
 """
 
 
+@pytest.mark.slow
 def test_neither_a_suspend_nor_a_clock_set_back_counts_against_the_run(project, tmp_path):
     """A suspend moves the wall and boot clocks, and leaves the monotonic one."""
     source, library = project.write("shim.c", CLOCK_SHIM), tmp_path / "shim.so"

@@ -1,3 +1,5 @@
+import pytest
+
 from support.checkpoint_files import pack_safetensors, weights, write_torch
 from support.comparing import commit_all, git, run_with
 
@@ -15,6 +17,7 @@ def test_any_two_of_runs_steps_files_and_folders_can_be_compared(project):
     assert "no run 'nope'" in project.guard("diff", "a", "nope", expect=1).stderr
 
 
+@pytest.mark.slow
 def test_code_is_compared_by_what_the_files_held_and_the_repository_is_untouched(project):
     project.write("train.py", TRAIN)
     commit_all(project)

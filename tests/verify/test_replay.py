@@ -31,6 +31,7 @@ def sandboxes(project):
     return [path for path in (project.runs_dir / ".replays").iterdir() if path.is_dir()]
 
 
+@pytest.mark.slow
 def test_it_runs_the_recorded_code_config_and_data_and_leaves_the_project_as_it_is(project):
     environment = project.path / ".venv"
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
@@ -83,6 +84,7 @@ def test_it_runs_the_recorded_code_config_and_data_and_leaves_the_project_as_it_
     assert "data has changed" in project.guard("replay", "train", expect=125).stderr
 
 
+@pytest.mark.slow
 def test_without_git_it_says_so_and_puts_back_what_it_overwrote(project):
     project.guard("exec", script(project, 'save("out/step-1.pt", step=1, seed=os.getpid())'))
     before = file_contents(project.path)
@@ -92,6 +94,7 @@ def test_without_git_it_says_so_and_puts_back_what_it_overwrote(project):
     assert file_contents(project.path) == before
 
 
+@pytest.mark.slow
 def test_a_script_that_joins_its_folder_to_an_absolute_path_cannot_harm_the_original(project):
     body = f'save(Path({str(project.path)!r}, sys.argv[2], "step-1.pt"), step=1, seed=os.getpid())'
     script(project, body)
@@ -102,6 +105,7 @@ def test_a_script_that_joins_its_folder_to_an_absolute_path_cannot_harm_the_orig
     assert file_contents(project.path) == before
 
 
+@pytest.mark.slow
 def test_what_was_not_recorded_is_named_and_a_failed_replay_keeps_its_checkout(project):
     project.write("table.dat", "\0")
     script(project, 'save("m.pt", seed=open("table.dat").read() + open(sys.argv[1]).read())')
@@ -122,6 +126,7 @@ def test_what_was_not_recorded_is_named_and_a_failed_replay_keeps_its_checkout(p
     ("arguments", "code", "words"),
     [([], 0, "from step 1: the script resumes exactly"), (["--deaf"], 1, "have started over")],
 )
+@pytest.mark.slow
 def test_an_interrupted_replay_passes_only_if_it_carried_on(project, arguments, code, words):
     script(project, STEPPER)
     commit_all(project)
@@ -130,6 +135,7 @@ def test_an_interrupted_replay_passes_only_if_it_carried_on(project, arguments, 
     assert [a["state"] for a in project.manifest()["attempts"]] == ["interrupted", "completed"]
 
 
+@pytest.mark.slow
 def test_a_replay_that_ends_before_it_is_interrupted_is_not_a_pass(project):
     body = """
         save("out/step-2.pt", step=2)

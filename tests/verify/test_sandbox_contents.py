@@ -69,6 +69,7 @@ def can_mount():
     return subprocess.run(["unshare", "-Urm", "true"], capture_output=True).returncode == 0
 
 
+@pytest.mark.slow
 def test_data_that_git_does_not_hold_is_seen_wherever_it_lies_and_is_never_changed(project):
     project.write("inner/.gitignore", "*.dat\n")
     commit_all(project, "inner")
@@ -90,6 +91,7 @@ def test_data_that_git_does_not_hold_is_seen_wherever_it_lies_and_is_never_chang
 
 
 @pytest.mark.skipif(not can_mount(), reason="needs user namespaces")
+@pytest.mark.slow
 def test_large_data_is_mounted_and_is_never_changed(project):
     project.write("data/prepare.py")
     commit_reader(project, "*.dat\n")
@@ -128,6 +130,7 @@ def test_where_mounts_are_forbidden_large_data_is_left_out_or_linked_with_a_warn
     assert "a write to them changes the original: set." in linked.stderr
 
 
+@pytest.mark.slow
 def test_the_repositorys_settings_shape_files_that_have_changed_since(project):
     for name in ("crlf.txt", "edited.txt", "a.up", "b.up", "away/file"):
         project.write(name, "one\ntwo\n")
@@ -156,6 +159,7 @@ def test_the_repositorys_settings_shape_files_that_have_changed_since(project):
     assert_replays(project)
 
 
+@pytest.mark.slow
 def test_a_tracked_file_is_taken_as_the_run_found_it_even_if_git_would_not_write_it_so(project):
     project.write("secret.txt", "stored")
     project.write(".gitattributes", "secret.txt filter=locked\n")

@@ -2,6 +2,8 @@
 
 import subprocess
 
+import pytest
+
 from support.nvml import Cards
 from support.waiting import wait_for
 
@@ -16,6 +18,7 @@ TRAINER = """
 """
 
 
+@pytest.mark.slow
 def test_a_run_is_followed_through_a_pause_to_its_failure(project, tmp_path):
     Cards(project, tmp_path).set(0, temperature=61)
     project.write("train.py", TRAINER)
