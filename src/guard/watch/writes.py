@@ -8,9 +8,10 @@ its size is compared with what /proc/PID/io counted between them. Times are of t
 import math
 import os
 import time
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from guard.core import procfs
@@ -78,6 +79,7 @@ class TreeWrites:
         self._pids, self._keeper_pid = pids, keeper_pid
         self._polls = deque([_Poll(0, 0, _Written(0, 0), _Written(0, 0), 0)], maxlen=_MAX_POLLS)
         self._files: dict[int, _File] = {}  # by inode
+        self._files_by_date: list[_File] = []
         self._log_sizes: dict[int, int] = {}  # by inode
         self._logged_bytes = 0
         self.open_history = OpenHistory()
@@ -104,16 +106,20 @@ class TreeWrites:
 
     def note_file(self, inode: int, modified_ns: int, size_bytes: int) -> None:
         """Note a checkpoint's file as it is now, whoever wrote it."""
+        was_noted = inode in self._files
         before = self._files.pop(inode, _File(0, 0, 0))
-        if (before.modified_ns, before.size_bytes) == (modified_ns, size_bytes):
+        if was_noted and (before.modified_ns, before.size_bytes) == (modified_ns, size_bytes):
             self._files[inode] = before
             return
+        if was_noted:
+            self._forget(before)
         growth_bytes = size_bytes - before.size_bytes
         least_bytes = growth_bytes if growth_bytes >= _LEAST_APPENDED_BYTES else size_bytes
         self._files[inode] = _File(modified_ns, size_bytes, least_bytes)
+        insort(self._files_by_date, self._files[inode])
         self.has_new_file = True
         if len(self._files) > _MAX_FILES:
-            del self._files[next(iter(self._files))]
+            self._forget(self._files.pop(next(iter(self._files))))
 
     def fit(self, inode: int, *, has_rival: bool) -> Fit | None:
         """How the bytes that the tree wrote fit a noted file. None if they were not counted.
@@ -123,16 +129,17 @@ class TreeWrites:
         if inode not in self._files:
             return None
         modified_ns, _, least_bytes = self._files[inode]
-        polls = list(self._polls)
-        split = bisect_left(polls, modified_ns, key=lambda poll: poll.ended_ns)
-        before, after = polls[:split], polls[split:]
-        if not before:
+        polls = self._polls
+        split = bisect_left(polls, modified_ns, key=attrgetter("ended_ns"))
+        if not split:
             return None
+        before = (polls[index] for index in reversed(range(split)))
+        after = [polls[index] for index in range(split, len(polls))]
         # A file's date can lag by a tick, so only a later poll must have counted its bytes.
         later = next((poll for poll in after if poll.began_ns >= modified_ns + TICK_NS), None)
-        if later and max(_written(before[-1], later)) < least_bytes / 2:
+        if later and max(_written(polls[split - 1], later)) < least_bytes / 2:
             return "short"
-        if start := next(filter(self._is_between_files, reversed(before)), None):
+        if start := next(filter(self._is_between_files, before), None):
             for end in after:
                 if self._is_exact(start, end, has_rival):
                     return "exact"
@@ -142,13 +149,20 @@ class TreeWrites:
 
     def _is_between_files(self, poll: _Poll) -> bool:
         """Whether every noted file was written clearly before the poll, or after it."""
-        from_ns = poll.began_ns - TICK_NS
-        return not any(from_ns < file.modified_ns <= poll.ended_ns for file in self._files.values())
+        return not self._files_between(poll.began_ns - TICK_NS, poll.ended_ns)
+
+    def _files_between(self, after_ns: int, until_ns: int) -> list[_File]:
+        files, date = self._files_by_date, attrgetter("modified_ns")
+        first, end = (bisect_right(files, at_ns, key=date) for at_ns in (after_ns, until_ns))
+        return files[first:end]
+
+    def _forget(self, file: _File) -> None:
+        del self._files_by_date[bisect_left(self._files_by_date, file)]
 
     def _is_exact(self, start: _Poll, end: _Poll, has_rival: bool) -> bool:
         """Whether the count matches all the files of that time, which it cannot tell apart."""
-        files, logged_bytes = self._files.values(), end.logged_bytes - start.logged_bytes
-        sizes = [f.size_bytes for f in files if start.ended_ns < f.modified_ns <= end.ended_ns]
+        logged_bytes = end.logged_bytes - start.logged_bytes
+        sizes = [file.size_bytes for file in self._files_between(start.ended_ns, end.ended_ns)]
         by_calls, to_disk = (count - logged_bytes for count in _written(start, end))
         if not 0 < (total := sum(sizes)) <= by_calls:
             return False
