@@ -200,16 +200,18 @@ class Sequence:
             expected = [save.step for save in run.good[-1:]] or [None]
             if run.exposed:
                 expected = [None, *(save.step for save in run.good)]
-            shown = self.command("show", run.id).output
-            if not run.good and re.search("Last good .*guessed", shown):
-                continue  # with no save of its own, it might be saving through docker
             named = {
                 "checkout": self.step_checked_out(run),
-                "show": self.step_in(shown, "Last good"),
+                "show": self.step_in(self.shown(run), "Last good"),
                 "status": self.step_in_status(run),
             }
+            if not run.good and re.search("Last good .*guessed", self.shown(run)):
+                continue  # with no save of its own, it might be saving through docker
             assert len(set(named.values())) == 1, (run.id, named)
             assert named["checkout"] in expected, (run.id, named)
+
+    def shown(self, run):
+        return self.command("show", run.id).output
 
     def step_checked_out(self, run):
         shutil.rmtree(self.scratch, ignore_errors=True)

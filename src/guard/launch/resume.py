@@ -30,7 +30,7 @@ from guard.launch.resumed_copy import held_for_attempt
 from guard.launch.selection import candidates
 from guard.runs.checkpoints import files_of, recorded_checkpoints
 from guard.runs.command_line import CommandLine, line_for
-from guard.runs.good import is_own
+from guard.runs.good import most_surely_own
 from guard.runs.lookup import all_runs
 from guard.runs.pick import Pick
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
@@ -203,14 +203,14 @@ def _refuse_if_none_seen(run: RunFolder, manifest: Manifest, job: Job, retry: Co
 
 def _refuse_if_shared(run: RunFolder) -> None:
     """Two live runs that save to one path would overwrite each other."""
-    ours = {path for c in recorded_checkpoints(run) if is_own(c) for path in files_of(run, c)}
+    ours = {path for c in most_surely_own(recorded_checkpoints(run)) for path in files_of(run, c)}
     for other in all_runs(run.runs_dir):
         if other == run or not os.path.exists(other.lock_file):
             continue
         with suppress(RecordError):
             if read_or_recover(other).state not in LIVE_STATES:
                 continue
-            theirs = (c for c in recorded_checkpoints(other) if c.present and is_own(c))
+            theirs = (c for c in most_surely_own(recorded_checkpoints(other)) if c.present)
             if shared := next((c for c in theirs if ours & files_of(other, c)), None):
                 path = shown(other.resolve(shared.path))
                 raise GuardError(

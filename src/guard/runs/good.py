@@ -3,6 +3,8 @@
 Every command and message asks here, so that they all agree. pick.py chooses among the good ones.
 """
 
+from collections.abc import Iterable
+
 from guard.runs.records import Checkpoint
 
 
@@ -34,6 +36,12 @@ def is_own(checkpoint: Checkpoint) -> bool:
 def is_guess(checkpoint: Checkpoint) -> bool:
     """Whether guard takes it for the run's only because it was new and nearby."""
     return checkpoint.evidence == "guess"
+
+
+def most_surely_own(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
+    """The run's own among them. Guesses count only if there is nothing else."""
+    own = list(filter(is_own, checkpoints))
+    return [checkpoint for checkpoint in own if not is_guess(checkpoint)] or own
 
 
 def is_at_hand(checkpoint: Checkpoint) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from guard.runs.good import is_guess, is_healthy, is_own
+from guard.runs.good import is_healthy, most_surely_own
 from guard.runs.records import Checkpoint
 
 
@@ -11,8 +11,7 @@ def newest_if_nan(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
 
     `checkpoints` are oldest first. Guesses count only if there is nothing else.
     """
-    judged = [c for c in checkpoints if is_own(c) and c.finite is not None]
-    judged = [c for c in judged if not is_guess(c)] or judged
+    judged = most_surely_own(c for c in checkpoints if c.finite is not None)
     last = next((c for c in reversed(judged) if not is_healthy(c)), None)
     if last is None:
         return None
