@@ -182,6 +182,52 @@ def test_states_of_one_step_that_a_bare_number_tells_apart_are_ranks(begin, cwd,
     assert (whole.entry, whole.step, cut.state) == (min(names), 200, "torn")
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "rank{rank}/ckpt.pt",
+        "rank_{rank}/step_{step}.pt",
+        "rank{rank}/saves/ckpt.pt",
+        "rank{rank}/model.pt rank{rank}/optimizer.pt",
+    ],
+)
+def test_ranks_with_a_folder_each_save_one_checkpoint(begin, cwd, names):
+    def files(step, *ranks):
+        return [name for rank in ranks for name in names.format(rank=rank, step=step).split()]
+
+    run = begin().track()
+    for number in 1, 2:
+        save(cwd / "out", *files(number, 1, 0), step=number)
+        wait_last(run, number, files=len(files(number, 0, 1)))
+    save(cwd / "out", *files(3, 0), step=3)
+    _, whole, cut = run.finish()
+    assert (whole.path, whole.entry, whole.step) == (f"{cwd}/out", files(2, 0)[0], 2)
+    assert [file.path for file in whole.files] == files(2, 0, 1)
+    assert (whole.state, cut.state) == ("intact", "torn")
+    before = run.checkpoints()
+    run.new_attempt()
+    assert run.finish() == before
+
+
+def test_ranks_folders_stay_one_version_when_moved(begin, cwd):
+    run = begin().track()
+    save(cwd / "out", "rank0/ckpt.pt", "rank1/ckpt.pt")
+    wait_last(run, 1)
+    os.rename(cwd / "out", cwd / "done")
+    [found] = run.finish()
+    assert (named_path(found), found.present) == (f"{cwd}/done/rank0/ckpt.pt", True)
+    assert run.check_sums() == 2
+
+
+def test_a_sweep_over_ranks_is_separate_saves(begin, cwd, monkeypatch):
+    monkeypatch.setattr("guard.checkpoints.siblings._RANKS_APART_S", 0.0)
+    run = begin()
+    for rank in 4, 8:
+        save(cwd / f"rank{rank}", "model.pt", "optimizer.pt")
+    run.finish()
+    assert run.table("entry", "state") == [(f"rank{n}", "model.pt", "intact") for n in (4, 8)]
+
+
 def test_ranks_that_state_only_an_epoch_have_no_step(begin, cwd):
     run = begin()
     run.manifest.world_size = 4

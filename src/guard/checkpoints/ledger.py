@@ -191,7 +191,8 @@ class LedgerWriter:
     def _sum_lines(self) -> Iterator[bytes]:
         for key in self._present:
             checkpoint = self.get(key)
-            if checkpoint.present and checkpoint.entry in (None, os.path.basename(key.path)):
+            is_entry = not checkpoint.entry or key.path.endswith(f"/{checkpoint.entry}")
+            if checkpoint.present and is_entry:
                 for path, sha256 in checkpoints.file_hashes(checkpoint).items():
                     yield checkpoints.sum_line(path, sha256)
 

@@ -1,9 +1,11 @@
 """Whether two files' names are those of parts of one save, as model.pt and optimizer.pt are.
 
 A name is split into its *part*, which says what it holds (`optimizer`, `G`, `rank1`), and its
-*label*, which is all else and says which save it is (`100`, `best`, `resnet`).
+*label*, which is all else and says which save it is (`100`, `best`, `resnet`). The name of a file
+in a rank's own folder begins with that folder: `rank1/ckpt.pt`.
 """
 
+import os
 import re
 from typing import NamedTuple
 
@@ -11,6 +13,9 @@ from typing import NamedTuple
 _PIECE = re.compile(
     r"(?<![a-z])(?<!lora[-_])(?:(?:mp|tp|pp|dp|local|global)[-_]?)?rank[-_=]?\d+"
     r"|(?:rng_state|random_states)[-_]\d+|\d+-of-\d+"
+)
+_IN_RANK_FOLDER = re.compile(
+    r"(.*)/((?!lora)(?:[a-z]+[-_])?rank[-_=]?\d+/(?:[^/]+/)?[^/]+)", re.IGNORECASE
 )
 # As _PIECE, but data is named so too.
 _DEVICE = re.compile(r"(?<![a-z])(?:shard|part|gpu|worker|proc|process|node)[-_=]?\d+")
@@ -42,6 +47,12 @@ class PartName(NamedTuple):
     is_state: bool  # it holds what only a resume needs, such as the optimizer
     is_optimizer: bool
     is_piece: bool  # it is one rank's, or one numbered shard
+
+
+def split(path: str) -> tuple[str, str]:
+    """The folder that all the files of a save are under, and this one's name from there."""
+    match = _IN_RANK_FOLDER.fullmatch(path)
+    return (match[1], match[2]) if match else os.path.split(path)
 
 
 def parse(name: str) -> PartName:

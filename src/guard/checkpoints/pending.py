@@ -407,7 +407,8 @@ class PendingSaves:
     ) -> None:
         self.pending.pop(key, None)
         if moved.entry:
-            self._siblings.find_again(moved, os.path.basename(old_key.path), key, on_disk.signature)
+            name = os.path.relpath(old_key.path, self._run.resolve(moved.path))
+            self._siblings.find_again(moved, name, key, on_disk.signature)
             return
         step, epoch = steps.position_by_name(key.path, Position(moved.step, moved.epoch))
         line = replace(moved, path=self._run.recorded(key.path), step=step, epoch=epoch)
@@ -523,7 +524,8 @@ def _size_and_time(on_disk: DiskState) -> SizeAndTime:
 def _sibling_file(line: Checkpoint, key: CheckpointKey) -> CheckpointFile | None:
     """The record of the file at `key`, if `line` is of files that were saved side by side."""
     files = line.files if line.entry and line.files else []
-    return next((file for file in files if file.path == os.path.basename(key.path)), None)
+    fitting = (file for file in files if key.path.endswith(f"/{file.path}"))
+    return max(fitting, key=lambda file: len(file.path), default=None)
 
 
 def _was_rewritten(on_disk: DiskState | None, save: PendingSave) -> bool:

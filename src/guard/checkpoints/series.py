@@ -17,6 +17,7 @@ from guard.checkpoints import names, part_names, steps
 from guard.checkpoints.grouping import CheckpointKey, Grouping, match_rank
 from guard.checkpoints.ledger import LedgerWriter
 from guard.core import jsonio
+from guard.runs.checkpoints import loose_paths
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 
@@ -100,12 +101,15 @@ class Series:
 
     def _parts(self, line: Checkpoint, stale: Collection[str] = ()) -> Parts:
         path = str(self._run.resolve(line.path))
-        folder = path if line.files else os.path.dirname(path)
+        folder, files = path, [file.path for file in line.files or ()]
+        if line.entry or not files:
+            places = [part_names.split(str(self._run.resolve(p))) for p in loose_paths(line)]
+            folder, files = places[0][0], [name for _, name in places]
         above, name = os.path.split(folder)
         if names.is_checkpoint_folder(name) or steps.position_by_name(name) != steps.Position():
             folder = f"{above}/{part_names.shape(name)}"
         parts: Parts = {}
-        for file in [file.path for file in line.files or ()] or [os.path.basename(path)]:
+        for file in files:
             is_part = self._grouping.is_checkpoint_file(f"/{file}") or _STATE_FILE.search(file)
             if is_part and file not in stale:
                 parts.setdefault(f"{folder}/{part_names.shape(file)}", set()).add(file)
@@ -177,6 +181,6 @@ def _is_beyond(name: str, world_size: int | None) -> bool:
 
 def _other_ranks(save: _Save, world_size: int | None) -> Parts:
     """What a first save should have besides, if it is a single rank's file."""
-    name = os.path.basename(save.line.path)
+    name = part_names.split(save.line.path)[1]
     is_ranks = not save.line.files and match_rank(name) and not _is_beyond(name, world_size)
     return {"": {name}} if is_ranks and (world_size or 1) > 1 else {}

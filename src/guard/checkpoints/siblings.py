@@ -5,7 +5,9 @@ belongs to, whose ledger line is then replaced. A file that is written again sta
 """
 
 import os
+import re
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import combinations, pairwise
@@ -31,6 +33,7 @@ _SLOWEST_BYTES_S = 10 * MIB
 # A file leaves one save for the next only if it was written this much nearer to the next.
 _NEARER_FACTOR = 4
 _SAME_MOMENT_S = 0.1
+_RANKS_APART_S = 2.0  # at most, where nothing else shows that folders are ranks'
 _USUAL_MAX_RANKS = 8  # where their number is not known
 
 
@@ -45,11 +48,11 @@ class Part:
 
     @cached_property
     def folder(self) -> str:
-        return self.key.save_folder
+        return part_names.split(self.key.path)[0]
 
     @cached_property
     def name(self) -> str:
-        return os.path.basename(self.key.path)
+        return part_names.split(self.key.path)[1]
 
     @cached_property
     def parsed(self) -> PartName:
@@ -109,13 +112,14 @@ class Siblings:
         now = before | renamed
         is_all_here = all(self._ledger.number_at(key) == line.number for key in now.values())
         is_moved = {now[name] != before[name] for name in now}
-        folders = {key.save_folder for key in now.values()}
+        folders = {part_names.split(key.path)[0] for key in now.values()}
         if not is_all_here or len(is_moved) > 1 or len(folders) > 1:
             self._found_again[line.number] = renamed
             return
-        new_names = {name: os.path.basename(key.path) for name, key in now.items()}
+        folder = _common_folder(now.values())
+        new_names = {name: os.path.relpath(key.path, folder) for name, key in now.items()}
         files = [replace(file, path=new_names[file.path]) for file in line.files or ()]
-        line = replace(line, path=self._run.recorded(key.save_folder), files=files, present=True)
+        line = replace(line, path=self._run.recorded(folder), files=files, present=True)
         line.entry, line.sha256 = new_names[line.entry or ""], validate.hash_of_files(files)
         self._ledger.record_at({k: self._ledger.signature(k) or 0 for k in now.values()}, line)
 
@@ -133,6 +137,8 @@ class Siblings:
 
     def _mates(self, part: Part, save: _Save) -> list[Part]:
         """The files of `save` that `part` would make one checkpoint with, if any."""
+        if not self._may_share_folders(part, save.parts[0]):
+            return []
         is_of_ranks = self._fits_numbered_ranks(part, save.parts)
         alike = (old for old in save.parts if old.parsed.part == part.parsed.part)
         same = None if is_of_ranks else next(alike, None)
@@ -158,6 +164,15 @@ class Siblings:
             if _NEARER_FACTOR * part.seconds_from(other) + _SAME_MOMENT_S < same.seconds_from(other)
             and not _difference(part, other)
         ]
+
+    def _may_share_folders(self, one: Part, other: Part) -> bool:
+        """False for folders like rank4/ and rank8/ that seem to be the trials of a sweep."""
+        if one.key.save_folder == other.key.save_folder or self._grouping.world_size:
+            return True
+        top = max(one.name, other.name, key=lambda name: "/" in name).partition("/")[0]
+        firsts = {re.sub(r"\d+", "0", top), re.sub(r"\d", "0", top)}
+        has_first = any(os.path.isdir(f"{one.folder}/{first}") for first in firsts)
+        return has_first or one.seconds_from(other) < _RANKS_APART_S
 
     def _fits_numbered_ranks(self, part: Part, parts: list[Part]) -> bool:
         """Whether a new file belongs with those of ranks that a bare number tells apart."""
@@ -212,13 +227,16 @@ class Siblings:
             return replace(line, state="torn", problem=problem) if problem else line
         lines = [part.line for part in parts]
         entry = max(parts, key=_usefulness)
+        folder = _common_folder(part.key for part in parts)
+        by_name = {os.path.relpath(part.key.path, folder): part for part in parts}
         files = [
-            CheckpointFile(path=p.name, size_bytes=p.on_disk.size_bytes, sha256=p.line.sha256 or "")
-            for p in sorted(parts, key=lambda part: part.name)
+            CheckpointFile(path=name, size_bytes=p.on_disk.size_bytes, sha256=p.line.sha256 or "")
+            for name, p in sorted(by_name.items())
         ]
-        line = replace(entry.line, number=number, entry=entry.name, files=files)
+        line = replace(entry.line, number=number, files=files)
+        line.entry = os.path.relpath(entry.key.path, folder)
         line.stored = line.suspect = False
-        line.path = self._run.recorded(entry.folder)
+        line.path = self._run.recorded(folder)
         line.sha256 = validate.hash_of_files(files)
         line.size_bytes = sum(file.size_bytes for file in files)
         line.written_at = max(parts, key=lambda part: part.on_disk.modified_ns).line.written_at
@@ -252,6 +270,10 @@ class Siblings:
         folder = CheckpointKey(parts[0].folder)
         no_rank = missing_ranks(folder, on_disk, 0, world_size)
         return no_rank or validate.missing_shards(on_disk.files)
+
+
+def _common_folder(keys: Iterable[CheckpointKey]) -> str:
+    return os.path.commonpath([key.save_folder for key in keys])
 
 
 def _fits(part: Part, others: list[Part]) -> bool:

@@ -214,7 +214,7 @@ def _without_resume_point(
     if differing_files(run, copy, on_progress):
         raise GuardError(f"{describe(run, copy)} is gone or has changed; branch the parent again")
     job = with_resume_args(run, job)
-    in_output = run.output_dir / os.path.basename(named_path(copy))
+    in_output = run.output_dir / (copy.entry or os.path.basename(copy.path))
     if looks_in_output(job) and not os.path.lexists(in_output):
         copy_into(run, copy, run.output_dir, on_progress)
     session.console.warn("the branch has no good checkpoint yet, so it starts from its parent's.")

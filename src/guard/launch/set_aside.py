@@ -119,7 +119,9 @@ def _similar_paths(path: Path) -> set[Path]:
 
 
 def _numbers(path: Path) -> list[int]:
-    return [int(digits) for digits in re.findall("[0-9]+", str(path))]
+    """The numbers in a path that may count its saves, which a rank does not."""
+    without_ranks = re.sub(r"(?i)rank[-_=]?[0-9]+", "", str(path))
+    return [int(digits) for digits in re.findall("[0-9]+", without_ranks)]
 
 
 def _is_at(run: RunFolder, checkpoint: Checkpoint, path: Path) -> bool:
