@@ -138,6 +138,41 @@ def test_being_cut_off_twice_is_no_change_of_layout_but_going_on_is(begin, cwd):
     assert states == ["intact", "torn", "unchecked", "intact", "intact"]
 
 
+@pytest.mark.parametrize(
+    ("saves", "last_state"),
+    [
+        ("model, ema model, model", "intact"),
+        ("model optim, model optim meta, model optim", "intact"),
+        ("model optim ema, model optim, model optim, model optim ema, model optim", "intact"),
+        ("model optim, model optim ema, model", "torn"),
+        ("model optim, model optim ema, ema model", "torn"),
+        ("G D, G D optimG optimD, G D, G D optimG", "torn"),
+        ("G D, G, G D, G", "torn"),
+        ("model_rank0, model_rank0 model_rank1, model_rank0", "torn"),
+    ],
+)
+def test_a_part_that_an_intact_save_did_without_is_not_required(begin, cwd, saves, last_state):
+    run = begin()
+    for step, parts in enumerate(saves.split(", "), 1):
+        for part in parts.split():
+            save(cwd, f"{part}_{step}00.pt")
+    assert run.finish()[-1].state == last_state
+
+
+def test_a_later_attempt_knows_which_parts_are_occasional(begin, cwd):
+    run = begin()
+    save(cwd, "model_1.pt")  # cut off, which shows nothing
+    run.finish()
+    run.new_attempt()
+    save(cwd, "model_2.pt", "optim_2.pt")
+    save(cwd, "model_3.pt", "optim_3.pt", "ema_3.pt")
+    run.finish()
+    run.new_attempt()
+    save(cwd, "model_4.pt", "optim_4.pt")
+    save(cwd, "model_5.pt")
+    assert [found.state for found in run.finish()[-2:]] == ["intact", "torn"]
+
+
 def test_a_rank_that_stops_saving_is_missed_for_the_rest_of_the_attempt(begin, cwd):
     run = begin()
     save(cwd, "ckpt_1_rank1.pt", "ckpt_1_rank0.pt")
@@ -363,6 +398,14 @@ def test_a_folder_that_lacks_a_part_is_suspect_but_not_for_results(begin, cwd):
     found = run.finish()
     assert [one.state for one in found] == ["intact", "intact", "torn", "intact"]
     assert "custom_checkpoint_1.pkl" in found[2].problem
+
+
+def test_an_occasional_part_that_is_left_in_a_folder_makes_it_suspect(begin, cwd):
+    run, folder = begin(), cwd / "checkpoint-last"
+    for names in ["model.pt"], ["model.pt", "optimizer.pt"], ["model.pt"]:
+        save(folder, *names)
+        found = run.finish()
+    assert [one.state for one in found] == ["intact", "intact", "torn"]
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from guard.launch.advice import how_to_carry_on
+from guard.launch.selection import select
 from guard.runs.records import Node, Reason
 from guard.supervisor.summary import closing_message
 
@@ -52,6 +53,30 @@ def test_work_is_called_lost_only_if_guard_knows(project, monkeypatch, saves, sa
     line = closing_message(run, run.read_manifest())[-1]
     assert said in line
     assert ("is lost" in line) == is_lost
+
+
+def test_a_suspect_is_had_only_by_its_step_and_with_a_warning(project):
+    run = ended(project, {}, {"state": "torn", "suspect": True, "problem": "it has no ema.pt"})
+    assert f"ask for it as {run.id}@2" in closing_message(run, run.read_manifest())[-1]
+    said = []
+    assert select(run.runs_dir, run.id, said.append)[1].step == 1 and not said
+    assert select(run.runs_dir, f"{run.id}@2", said.append)[1].step == 2
+    assert "may be incomplete, since it has no ema.pt" in said[0]
+    checkout = project.guard("store", "checkout", f"{run.id}@2", "--to", "copy.pt")
+    assert "may be incomplete" in checkout.stderr
+
+
+@pytest.mark.parametrize(
+    ("rival", "step"),
+    [
+        ({"role": "artifact"}, 1),
+        ({"role": "weights"}, 2),
+        ({"role": "artifact", "state": "unchecked"}, 2),
+    ],
+)
+def test_only_what_may_be_a_model_outranks_a_guess(project, rival, step):
+    run = ended(project, {"evidence": "guess"}, {"evidence": "open", **rival})
+    assert select(run.runs_dir, run.id)[1].step == step
 
 
 def test_a_completed_runs_last_checkpoint_is_not_its_nan_one(project):

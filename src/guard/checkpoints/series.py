@@ -3,6 +3,8 @@
 A save that lacks a part which its predecessor had is *suspect*. It is recorded as torn, and again
 under the same number when the part comes. If the trainer begins its next save instead, it was not
 cut off: the suspect becomes unchecked, and its parts are what later saves must have.
+
+A part that an earlier intact save did without is not required, unless it is a rank's.
 """
 
 import os
@@ -24,6 +26,8 @@ from guard.runs.run import RunFolder
 # Besides tensor files, these are parts. Results and pictures come and go.
 _STATE_FILE = re.compile(r"(?:\.pkl|\.metadata|(?:state|meta|config)[^/]*\.json)$")
 
+_MAX_LONE = 64
+
 Parts = dict[str, set[str]]  # file names, by the shape of their paths
 
 
@@ -32,6 +36,7 @@ class _Save(Struct):
     parts: Parts
     signatures: dict[CheckpointKey, int] = {}
     lacks_a_rank: bool = False
+    is_mixed: bool = False  # some of its files are left from an earlier save
 
 
 class Series:
@@ -44,6 +49,8 @@ class Series:
         self._is_loaded = False
         self._whole: dict[str, _Save] = {}
         self._suspects: dict[str, _Save] = {}
+        self._lone: dict[str, _Save] = {}  # the latest single files that are in no other series
+        self._always_with: dict[str, set[str]] = {}  # the shapes that each one never went without
 
     def record(
         self,
@@ -58,7 +65,7 @@ class Series:
         A version that `was_whole`, and has only gained or lost files since, is not suspect.
         """
         self._load()
-        save = _Save(line, self._parts(line, stale), signatures)
+        save = _Save(line, self._parts(line, stale), signatures, is_mixed=bool(stale))
         passed_over = self._take_suspect(save)
         if line.state != "torn" and line.owner == "run":
             if not (lacking := _lacking(save.parts, self._expected(save))):
@@ -126,26 +133,47 @@ class Series:
         before = _latest(self._whole, suspect.parts)
         if before and before.line.attempt == save.line.attempt and suspect.lacks_a_rank:
             return None  # a rank has failed, or is behind; ranks change only between attempts
+        suspect.line = replace(suspect.line, state="unchecked")
         self._whole |= dict.fromkeys(suspect.parts, suspect)
         return suspect
 
     def _expected(self, save: _Save) -> Parts:
-        """The predecessor's parts, less those of ranks that the run no longer has."""
+        """The predecessor's parts, less occasional ones and those of ranks that are no more."""
         world_size = self._grouping.world_size
-        if (before := _latest(self._whole, save.parts)) is None:
+        # A save may have seemed whole before an occasional part came, which needs others with it.
+        earlier = (s for s in save.parts if _number_in(self._whole, s) != save.line.number)
+        if (before := _latest(self._whole, earlier) or _latest(self._whole, save.parts)) is None:
             return _other_ranks(save, world_size)
+        shared = (before if save.is_mixed else save).parts.keys() & before.parts.keys()
+        required = shared.union(*(self._always_with.get(s, before.parts) for s in shared))
         return {
             shape: kept
             for shape, files in before.parts.items()
+            if shape in required or any(part_names.parse(name).is_piece for name in files)
             if (kept := {name for name in files if not _is_beyond(name, world_size)})
         }
 
     def _note_whole(self, save: _Save) -> None:
+        for shape in save.parts:
+            if earlier := self._whole.get(shape) or self._lone.get(shape):
+                self._learn_from(earlier, save)
         before = _latest(self._whole, save.parts)
         if before is None and not save.line.files:
-            return  # a lone file, as most are, has no part that its successor could lack
-        if before is None or before.line.written_at <= save.line.written_at:
+            # A lone file, as most are, has no part that its successor could lack.
+            self._lone |= dict.fromkeys(save.parts, save)
+            if len(self._lone) > _MAX_LONE:
+                del self._lone[next(iter(self._lone))]
+        elif before is None or before.line.written_at <= save.line.written_at:
             self._whole |= dict.fromkeys(save.parts, save)
+
+    def _learn_from(self, earlier: _Save, later: _Save) -> None:
+        """Note what `earlier` went without, if `later` shows that it was not cut off."""
+        first, second = earlier.line, later.line
+        is_followed = first.number < second.number and first.written_at <= second.written_at
+        if is_followed and first.attempt == second.attempt and first.state == "intact":
+            for shape in earlier.parts:
+                known = self._always_with.setdefault(shape, set(earlier.parts))
+                known.intersection_update(earlier.parts)
 
     def _problem(self, save: _Save, lacking: str) -> str:
         if any(file.path == lacking for file in save.line.files or ()):
@@ -163,6 +191,10 @@ class Series:
 def _latest(saves: dict[str, _Save], shapes: Iterable[str]) -> _Save | None:
     found = (saves[shape] for shape in shapes if shape in saves)
     return max(found, key=lambda save: save.line.number, default=None)
+
+
+def _number_in(saves: dict[str, _Save], shape: str) -> int | None:
+    return saves[shape].line.number if shape in saves else None
 
 
 def _lacking(parts: Parts, expected: Parts) -> list[str]:

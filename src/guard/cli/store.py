@@ -221,6 +221,8 @@ def checkout(
             files = source.checkout(
                 reference, to=to, step=step, force=force, on_progress=on_progress
             )
+    for doubt in {file.doubt for file in files if file.doubt}:
+        say(f"this checkpoint may be incomplete, since {doubt}.")
     if as_json:
         print_json(files)
     else:

@@ -19,7 +19,7 @@ from guard.runs.checkpoints import (
     named_path,
     recorded_checkpoints,
 )
-from guard.runs.good import is_healthy, is_own, is_whole
+from guard.runs.good import is_healthy, is_own, may_be_whole
 from guard.runs.pick import (
     Pick,
     find_run_and_pick,
@@ -72,7 +72,7 @@ def candidates(run: RunFolder, pick: Pick | None, say: Say | None = None) -> lis
     """The checkpoints to try for `pick`, in order. Raises GuardError, saying why, if there is none.
 
     It reads no checkpoint, so one of these may yet turn out to have changed. `say` is told why
-    a best one is best.
+    a best one is best, or a suspect is doubted.
     """
     manifest = run.read_manifest()
     recorded = recorded_checkpoints(run, manifest)
@@ -80,6 +80,8 @@ def candidates(run: RunFolder, pick: Pick | None, say: Say | None = None) -> lis
     if isinstance(pick, int):
         if not (found := ranked(pick)):
             raise GuardError(_why_no_number(run, pick, recorded))
+        if say and found[0].suspect:
+            say(f"{_doubt(run, found[0])}.")
         return found[:1]  # the others of that step are other things, such as its weights alone
     if not (found := ranked("last")):
         raise GuardError(_why_none(run, recorded))
@@ -100,9 +102,9 @@ def _copies_of(run: RunFolder, best: Best, say: Say | None) -> list[Checkpoint]:
 
 
 def is_usable(run: RunFolder, checkpoint: Checkpoint) -> bool:
-    """Whether it was whole, as far as guard could tell, and is at its path or in the store."""
+    """Whether none of its files was found to be torn, and it is at its path or in the store."""
     is_there = checkpoint.present and os.path.exists(run.resolve(named_path(checkpoint)))
-    return is_whole(checkpoint) and (is_there or is_stored(run, checkpoint))
+    return may_be_whole(checkpoint) and (is_there or is_stored(run, checkpoint))
 
 
 def is_stored(run: RunFolder, checkpoint: Checkpoint) -> bool:
@@ -111,8 +113,12 @@ def is_stored(run: RunFolder, checkpoint: Checkpoint) -> bool:
     return all(store.version_file(sha256).exists() for sha256 in file_hashes(checkpoint).values())
 
 
+def _doubt(run: RunFolder, suspect: Checkpoint) -> str:
+    return f"{describe(run, suspect)} may be incomplete, since {suspect.problem}"
+
+
 def _why_unusable(run: RunFolder, checkpoint: Checkpoint) -> str:
-    if checkpoint.state not in ("torn", "missed"):
+    if checkpoint.suspect or checkpoint.state not in ("torn", "missed"):
         return str(UnavailableError(run, checkpoint))
     problem = f": {checkpoint.problem}" if checkpoint.problem else ""
     return f"{describe(run, checkpoint)} was {checkpoint.state}{problem}"
@@ -131,7 +137,9 @@ def _why_no_number(run: RunFolder, number: int, recorded: list[Checkpoint]) -> s
 def _why_none(run: RunFolder, recorded: list[Checkpoint]) -> str:
     if usable := [c for c in recorded if is_usable(run, c)]:
         last = max(usable, key=lambda c: (is_healthy(c), c.number))
-        if is_own(last):
+        if last.suspect and is_healthy(last):
+            why, ask = _doubt(run, last), "to have it even so"
+        elif is_own(last):
             why, ask = f"the weights of {describe(run, last)} are NaN", "to have it even so"
         else:
             why = f"another run or program may have written {describe(run, last)}"

@@ -23,6 +23,11 @@ def is_whole(checkpoint: Checkpoint) -> bool:
     return checkpoint.state in ("intact", "unchecked") and checkpoint.sha256 is not None
 
 
+def may_be_whole(checkpoint: Checkpoint) -> bool:
+    """Whether it is whole, or is only suspected of lacking a part. None of its files is torn."""
+    return is_whole(checkpoint) or (checkpoint.suspect and checkpoint.sha256 is not None)
+
+
 def is_healthy(checkpoint: Checkpoint) -> bool:
     """Whether its weights are not known to have turned NaN."""
     return checkpoint.finite is not False

@@ -14,7 +14,15 @@ from typing import Literal
 
 from guard.core.errors import GuardError, UsageError
 from guard.runs.checkpoints import named_path
-from guard.runs.good import is_at_hand, is_good, is_guess, is_healthy, is_own, is_whole
+from guard.runs.good import (
+    is_at_hand,
+    is_good,
+    is_guess,
+    is_healthy,
+    is_own,
+    is_whole,
+    may_be_whole,
+)
 from guard.runs.lookup import find_run
 from guard.runs.records import ROLES, Attempt, Checkpoint
 from guard.runs.run import RunFolder
@@ -63,21 +71,26 @@ def rank(
 
     `checkpoints` are all of the run's, and `available` says whether the caller can get one's bytes.
 
-    A torn one is never picked. One with NaN weights or of unknown owner is picked only by number.
-    Among the rest, one with evidence of its owner comes before a guess; then one that guard could
-    check; then a resume point; then one that is not abandoned; then the newest.
+    One that is suspect, has NaN weights or is of unknown owner is picked only by number, and any
+    other torn one never. Among the rest, a guess comes last if what may be a model has evidence of
+    its owner. Then comes one that guard could check; then a resume point; then one that is not
+    abandoned; then the newest.
     """
+    if isinstance(pick, int):
+        wanted = [c for c in numbered(checkpoints, pick) if may_be_whole(c)]
+    else:
+        wanted = [c for c in checkpoints if is_whole(c) and is_own(c) and is_healthy(c)]
+    wanted = list(filter(available, wanted))
     left_behind = abandoned(checkpoints, attempts)
+    models = (c for c in wanted if c.role != "artifact" or c.state == "unchecked")
+    has_evidence = any(is_own(c) and not is_guess(c) for c in models)
 
     def merit(c: Checkpoint) -> tuple[int, ...]:
-        trust = is_own(c), is_healthy(c), not is_guess(c), c.state == "intact"
-        return *trust, ROLES.index(c.role), c.number not in left_behind, c.number
+        trust = is_own(c), is_healthy(c), not (has_evidence and is_guess(c))
+        kind = c.state == "intact", is_whole(c), ROLES.index(c.role), not is_guess(c)
+        return *trust, *kind, c.number not in left_behind, c.number
 
-    if isinstance(pick, int):
-        wanted = numbered(checkpoints, pick)
-    else:
-        wanted = [c for c in checkpoints if is_own(c) and is_healthy(c)]
-    return sorted((c for c in wanted if is_whole(c) and available(c)), key=merit, reverse=True)
+    return sorted(wanted, key=merit, reverse=True)
 
 
 def numbered(checkpoints: Sequence[Checkpoint], number: int) -> list[Checkpoint]:

@@ -74,6 +74,7 @@ class Checkout:
                 lossy=target.file.lossy_of is not None,
                 written=not target.is_done,
                 nan_weights=self.selection.nan_weights,
+                doubt=self.selection.doubt,
             )
             for target in targets
         ]

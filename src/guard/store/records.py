@@ -148,6 +148,7 @@ class Restored(Struct, kw_only=True):
     lossy: bool = False
     written: bool = True  # False if those bytes were there already
     nan_weights: bool = False
+    doubt: str | None = None  # why its checkpoint may be incomplete
 
 
 class Sizes(Struct, kw_only=True):

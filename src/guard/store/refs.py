@@ -33,6 +33,7 @@ class Selection:
     run: RunFolder | None = None
     in_store: bool = True  # otherwise they are unchanged at `origin`, and are copied from there
     nan_weights: bool = False
+    doubt: str | None = None  # why it may be incomplete
     # The run's other checkpoints that were left torn, such as a model.pt beside its optimizer.pt.
     companions: list["Selection"] = field(default_factory=list)
 
@@ -67,7 +68,10 @@ def resolve(
 def _from_checkpoint(run: RunFolder, checkpoint: Checkpoint) -> Selection:
     origin = run.resolve(checkpoint.path)
     files = Repository(run.runs_dir).files_with_modes(run, checkpoint)
-    return Selection(origin, files, checkpoint.step, run, nan_weights=not is_healthy(checkpoint))
+    doubt = checkpoint.problem if checkpoint.suspect else None
+    return Selection(
+        origin, files, checkpoint.step, run, nan_weights=not is_healthy(checkpoint), doubt=doubt
+    )
 
 
 def locate(

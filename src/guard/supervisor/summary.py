@@ -5,8 +5,8 @@ from guard.core.paths import shown
 from guard.core.text import plural
 from guard.core.units import format_duration
 from guard.runs.checkpoints import named_path
-from guard.runs.good import is_at_hand, is_good, is_guess, is_healthy, is_own, is_whole
-from guard.runs.pick import rank
+from guard.runs.good import is_at_hand, is_good, is_guess, is_healthy, is_own, may_be_whole
+from guard.runs.pick import pick_for, quoted_reference, rank
 from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
 
@@ -56,11 +56,11 @@ def _what_is_left(run: RunFolder, manifest: Manifest) -> str:
     unknown = next((c for c in reversed(later) if _may_be_good(c)), None)
     if last is None:
         if unknown:
-            return f"No checkpoint is known to be good: {_doubt(run, unknown)}."
+            return f"No checkpoint is known to be good: {_doubt(run, manifest, unknown)}."
         work = format_duration(manifest.duration_s or 0)
         return f"No good checkpoint is left, so {work} of work is lost."
     if not is_good(last):
-        return f"No checkpoint is known to be good: {_doubt(run, last)}."
+        return f"No checkpoint is known to be good: {_doubt(run, manifest, last)}."
     found = f"Last good checkpoint: {_place(run, last)}"
     if last.step is not None:
         found += f", step {last.step}"
@@ -69,7 +69,7 @@ def _what_is_left(run: RunFolder, manifest: Manifest) -> str:
     if is_guess(last):
         found += " (guard only guesses that this run wrote it)"
     if unknown:
-        return f"{found}. A newer one may be good too: {_doubt(run, unknown)}."
+        return f"{found}. A newer one may be good too: {_doubt(run, manifest, unknown)}."
     attempt = manifest.attempts[-1]
     ended_s = clock.epoch_s(attempt.stopping_at or attempt.ended_at or attempt.started_at)
     lost_s = min(max(0.0, ended_s - clock.epoch_s(last.written_at)), attempt.duration_s or 0)
@@ -79,15 +79,17 @@ def _what_is_left(run: RunFolder, manifest: Manifest) -> str:
 
 def _may_be_good(checkpoint: Checkpoint) -> bool:
     """Whether nothing is known against it, and yet guard cannot vouch for it."""
-    may_be_whole = is_whole(checkpoint) or checkpoint.suspect
-    is_sound = may_be_whole and is_healthy(checkpoint) and is_at_hand(checkpoint)
+    is_sound = may_be_whole(checkpoint) and is_healthy(checkpoint) and is_at_hand(checkpoint)
     is_unread = checkpoint.state == "missed" and checkpoint.present
     return is_unread or (is_sound and (not is_good(checkpoint) or is_guess(checkpoint)))
 
 
-def _doubt(run: RunFolder, checkpoint: Checkpoint) -> str:
+def _doubt(run: RunFolder, manifest: Manifest, checkpoint: Checkpoint) -> str:
     if checkpoint.suspect:
-        return f"{_place(run, checkpoint)} seems incomplete, since {checkpoint.problem}"
+        doubt = f"{_place(run, checkpoint)} seems incomplete, since {checkpoint.problem}"
+        if (number := pick_for(checkpoint, manifest.checkpoints)) is None:
+            return doubt
+        return f"{doubt}; to have it even so, ask for it as {quoted_reference(run, number)}"
     if is_own(checkpoint) and checkpoint.state != "intact":
         return f"guard could not check {_place(run, checkpoint)}"
     return f"guard cannot tell whether this run wrote {_place(run, checkpoint)}"
