@@ -137,7 +137,11 @@ class Siblings:
 
     def _mates(self, part: Part, save: _Save) -> list[Part]:
         """The files of `save` that `part` would make one checkpoint with, if any."""
-        if not self._may_share_folders(part, save.parts[0]):
+        first = save.parts[0]
+        is_same_part = len(save.parts) == 1 and first.parsed.part == part.parsed.part
+        if is_same_part and not self._are_numbered_ranks(part, first):
+            return []  # the usual case, so it is settled cheaply
+        if not self._may_share_folders(part, first):
             return []
         is_of_ranks = self._fits_numbered_ranks(part, save.parts)
         alike = (old for old in save.parts if old.parsed.part == part.parsed.part)
