@@ -1,5 +1,6 @@
 """When a wait for a save ends, for made-up timelines of writes."""
 
+import hashlib
 import math
 
 import pytest
@@ -50,13 +51,18 @@ def test_an_old_save_is_not_waited_for_unless_the_tree_could_not_run_since():
         ["/o/model.pt.tmp", "/o/model.pt", "/o/best.pt"],
         [f"/o/model-0000{n}-of-00004.safetensors" for n in range(1, 5)],
         [f"/o/step5_rank{n}.pt" for n in range(4)],
+        [f"/o/shard_{n}.pt" for n in range(8)],
+        [f"/o/shard_{n}.pt{draft}" for n in range(5) for draft in (".tmp", "")],
+        [f"/o/rank{n}.pt" for n in range(12)],
+        [f"/o/model_shard_{n}.pt" for n in range(12)],
+        [f"/o/checkpoints/shard_{n}.pt" for n in range(12)],
         [f"/o/rank_{n}/state.pt" for n in range(4)],
         [f"/o/checkpoint_3/model_{n}.safetensors" for n in range(4)],
     ],
 )
 @pytest.mark.parametrize("first_s", [99.3, 99.9], ids=["in a gap", "in a file"])
 def test_every_file_of_a_save_is_waited_for(paths, first_s):
-    writes = in_turn(paths, first_s, gap_s=2.0)
+    writes = in_turn(paths, first_s, gap_s=2.0 if len(paths) < 10 else 1.0)
     assert 0 < end_of_wait(writes) - writes[-1][2] < 3.2
 
 
@@ -82,6 +88,32 @@ def test_a_trainer_that_saves_all_the_time_is_stopped_soon_and_between_two_saves
     end_s = end_of_wait([write for save in saves for write in save])
     assert end_s < STOP_AT_S + 6
     assert not any(save[0][1] <= end_s < save[-1][2] for save in saves)
+
+
+def stream(name, first_s, gap_s):
+    hashes = (hashlib.sha256(bytes([n])).hexdigest() for n in range(200))
+    paths = [name.format(n=n, hash=digest) for n, digest in enumerate(hashes)]
+    return in_turn(paths, first_s, gap_s=gap_s)
+
+
+@pytest.mark.parametrize(
+    "name", ["/d/shard_{n}.pt", "/d/{hash}.npz", "/d/{hash}/x.npz", "/d/rank0_{hash}.pt"]
+)
+@pytest.mark.parametrize(
+    ("first_s", "gap_s", "latest_s"), [(90, 0, 101.3), (90, 0.3, 100.3), (99, 0.3, 103.3)]
+)
+def test_a_stream_of_independent_files_is_no_save(name, first_s, gap_s, latest_s):
+    writes = stream(name, first_s, gap_s)
+    end_s = end_of_wait(writes, is_unfinished=True)
+    assert end_s < latest_s
+    assert not gap_s or not look_at(writes, end_s).writers
+
+
+def test_a_save_beside_a_stream_is_waited_for_and_so_is_the_streams_open_file():
+    shards = stream("/o/shard_{n}.pt", 90, 0.3)
+    save = in_turn(["/o/model.pt", "/o/optimizer.pt"], 99.3, gap_s=2.0)
+    assert 0 < end_of_wait([*shards, *save]) - save[-1][2] < 3.2
+    assert end_of_wait([*shards, ("/o/large.pt", 99, 110, 5e6)]) == pytest.approx(110, abs=0.3)
 
 
 def test_a_file_that_is_rewritten_without_a_break_is_given_up_on_and_is_no_log():

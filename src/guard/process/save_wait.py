@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from guard.checkpoints.names import final_name, is_checkpoint_folder
+from guard.process.streams import Streams, kind_of
 
 LONGEST_SAVE_S = 600.0  # the longest wait for a save, before the signal and again after the grace
 _IDLE_S = 5.0  # an open file that has not changed for this long is not waited for
@@ -13,11 +14,7 @@ _SLOW_SAVE_S = 10.0
 _UNFINISHED_GAP_S = 15.0  # for the next file of a save that the tracker knows to lack one
 _SLOWEST_BYTES_PER_S = 1 << 20
 _GAP_SHARE = 0.75
-
-_NUMBER = re.compile(
-    r"(?P<part>(?:rank|shard|part|layer|expert|chunk)[-_]?\d+|\d+-of-|__\d+_\d+\.distcp)|\d+"
-)
-
+_STREAM_S = 1.0  # the files that a stream opens later than this into a wait are not waited for
 
 _WHOLE_NAME = re.compile(
     r"(?:(?:last|latest|best|ckpt|chkpt|checkpoint|snapshot|epoch|step|iter)[-_=.\d]*)+\.\w+"
@@ -61,7 +58,8 @@ class SaveWait:
     same kind of file again. Its save is then taken to end at the longest of its gaps.
 
     A file still open when patience ends is a log, such as `preds.h5`. It goes into `logs`, which
-    the waits of one stop share.
+    the waits of one stop share. The files of a stream are no save: see `Streams`. No gap follows
+    them, and only those that are open at first are waited for.
     """
 
     def __init__(self, now_s: float, patience: Patience, logs: set[str]) -> None:
@@ -76,25 +74,39 @@ class SaveWait:
         self._written_bytes = 0
         self.writers: dict[str, int] = {}
         self.has_seen_writing = False
+        self._streams = Streams()
+        self._stream_found_s = now_s
+        self._open_in_streams: dict[str, tuple[FileState | None, float]] = {}  # and since when
 
     def look_back(self, look: Look, paused_s: float, cpu_share: float) -> None:
         """Take the newest file for the start of a gap. Call it before the first `observe`.
 
         The tree has lately been paused for `paused_s`, and gets `cpu_share` of what it asks for.
         """
+        self._begin_gap(self._without_streams(look), self.began_s, paused_s, cpu_share)
+
+    def _begin_gap(self, look: Look, now_s: float, paused_s: float, cpu_share: float) -> None:
         if closed := look.files.keys() - look.writers.keys():
             newest = max(closed, key=lambda path: look.files[path].modified_s)
             age_s = max(0.0, look.epoch_s - look.files[newest].modified_s - paused_s) * cpu_share
             if age_s < self._gap_s:
-                self._changed_s, self._kinds = self.began_s - age_s, {_kind(newest)}
+                self._changed_s, self._kinds = now_s - age_s, {kind_of(newest)}
                 self._folders.add(os.path.dirname(newest))
 
     def observe(self, look: Look, now_s: float) -> None:
         self._logs.intersection_update(look.writers)
+        known_streams, whole_look = self._streams.count, look
+        look = self._without_streams(look)
+        if self._streams.count > known_streams and self._files is not None:
+            # What was taken for a save may have been the stream's first files.
+            self._stream_found_s, self._changed_s = now_s, -math.inf
+            self._files, self._kinds, self._folders, self.writers = None, set(), set(), {}
+            self._begin_gap(look, now_s, paused_s=0.0, cpu_share=1.0)
+        self._follow_streams(whole_look, now_s)
         writers = {path: pid for path, pid in look.writers.items() if path not in self._logs}
         if self._files is None:
             self._files = dict(look.files)
-            self._kinds.update(map(_kind, writers))
+            self._kinds.update(map(kind_of, writers))
             self._folders.update(map(os.path.dirname, writers))
         for path, state in sorted(look.files.items(), key=lambda item: item[1].modified_s):
             before, self._files[path] = self._files.get(path), state
@@ -113,12 +125,31 @@ class SaveWait:
         if now_s - self.began_s >= allowed_s:
             self._logs.update(() if self._repeats else self.writers)
             return False
+        if any(now_s - since_s < _IDLE_S for _, since_s in self._open_in_streams.values()):
+            return True
         if self.writers:
             return now_s - self._changed_s < _IDLE_S
-        if is_unfinished and not self._repeats and not self._logs:
+        if is_unfinished and not (self._repeats or self._logs or self._streams.count):
             return now_s - max(self._changed_s, self.began_s) < _UNFINISHED_GAP_S
         quiet_s = now_s - self._changed_s
         return quiet_s < self._gap_s and (quiet_s < self._patience.short_gap_s or self._has_parts())
+
+    def _without_streams(self, look: Look) -> Look:
+        for path, state in look.files.items():
+            if look.epoch_s - state.modified_s < LONGEST_SAVE_S:
+                self._streams.add(path)
+        writers = {path: pid for path, pid in look.writers.items() if path not in self._streams}
+        files = {path: state for path, state in look.files.items() if path not in self._streams}
+        return Look(writers, files, look.epoch_s)
+
+    def _follow_streams(self, look: Look, now_s: float) -> None:
+        is_early = self._files is None or now_s - self._stream_found_s < _STREAM_S
+        earlier, self._open_in_streams = self._open_in_streams, {}
+        for path in look.writers:
+            if path in earlier or (is_early and path in self._streams):
+                state = look.files.get(path)
+                is_idle = path in earlier and earlier[path][0] == state
+                self._open_in_streams[path] = earlier[path] if is_idle else (state, now_s)
 
     def _has_parts(self) -> bool:
         """Whether any file in the save's folders may be only a part of a checkpoint."""
@@ -133,21 +164,13 @@ class SaveWait:
         is_begun = old is None or new.size_bytes < old.size_bytes or path not in self.writers
         if self._kinds and not self.writers:
             self._longest_gap_s = max(self._longest_gap_s, now_s - self._changed_s)
-        if is_begun and _kind(path) in self._kinds:
+        if is_begun and kind_of(path) in self._kinds:
             share = _GAP_SHARE if len(self._kinds) > 1 else 0.0  # a save of one file has no gap
             self._gap_s = share * min(self._gap_s, self._longest_gap_s)
             self._kinds, self._longest_gap_s = set(), 0.0
             self._repeats += 1
         if self._repeats < 2:
             self._written_bytes += new.size_bytes - (0 if is_begun or not old else old.size_bytes)
-        self._kinds.add(_kind(path))
+        self._kinds.add(kind_of(path))
         self._folders.add(os.path.dirname(path))
         self._changed_s, self.has_seen_writing = now_s, True
-
-
-def _kind(path: str) -> str:
-    """What the file shares with its like in the next save: its path, less all but part numbers."""
-    folder, name = os.path.split(path)
-    in_checkpoint = any(map(is_checkpoint_folder, folder.split("/")[-2:]))
-    numbered, kept = (folder, name) if in_checkpoint else (path, "")
-    return _NUMBER.sub(lambda number: number["part"] or "", numbered) + kept
