@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -6,6 +7,7 @@ from guard.metrics.history import Point, rewrite
 from guard.store import Store
 
 from support.stores import flip_bit, make_run, model_bytes, record, save, sha256
+from support.suggestions import suggested
 
 
 @pytest.mark.slow
@@ -31,6 +33,29 @@ def test_a_version_is_added_committed_listed_and_brought_back(project):
     flip_bit(next(project.runs_dir.glob(".store/blocks/*/*")), -1)
     found = project.guard("store", "fsck", expect=1).stdout
     assert f"affects out/ckpt.safetensors in commit {commit['id'][:12]}" in found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("damaged", "typed"),
+    [
+        ("blocks/*/*", ["verify"]),
+        ("blocks/*/*", ["store", "checkout", "--step", "10"]),
+        ("versions/*", ["store", "gc"]),
+    ],
+)
+def test_the_check_that_is_suggested_for_damage_finds_it(project, damaged, typed):
+    runs_dir = project.path / "my runs"
+    run, path = make_run(runs_dir), project.path / "step-10"
+    save(path / "m.safetensors", model_bytes(1))
+    save(path / "ema.safetensors", model_bytes(2))
+    Store(runs_dir).store_checkpoint(run, record(run, path, 1), "kept")
+    shutil.rmtree(path)
+    flip_bit(next(runs_dir.glob(f".store/{damaged}")), -1)
+    said = project.guard(*typed, "--runs-dir", runs_dir, expect=1)
+    line = next(line for line in (said.stdout + said.stderr).splitlines() if "fsck" in line)
+    hint = line.removesuffix(")")  # verify's is in brackets
+    assert ".safetensors" in project.guard(*suggested(hint, "see"), expect=1).stdout
 
 
 def test_add_says_what_is_lossy_and_what_is_torn(project):

@@ -159,6 +159,19 @@ def test_commands_suggested_for_a_live_run_reach_it_among_others(project):
 
 
 @pytest.mark.slow
+def test_the_command_that_a_pause_prints_names_the_runs_folder(project):
+    elsewhere = "--runs-dir", "my runs"
+    run = project.start("exec", *elsewhere, "--run-id", "a", "sleep", 300)
+    project.wait_file("my runs/a/status.json")
+    project.guard("pause", *elsewhere)
+    advice = project.json("status", *elsewhere)["reason"]["advice"]
+    project.guard(*suggested(advice, "Carry on with:"))
+    assert project.json("status", *elsewhere)["state"] == "running"
+    project.guard("stop", *elsewhere)
+    run.wait()
+
+
+@pytest.mark.slow
 def test_the_line_for_node_0_resumes_the_run(project):
     run = ended(
         project, {}, command=["train.py", "--steps", "1"], **{"resume-args": RESUME_ARGS[1]}

@@ -29,8 +29,13 @@ class CommandLine(NamedTuple):
 def line_for(verb: str, run: RunFolder, pick: Pick | None = None) -> CommandLine:
     """`guard VERB RUN@PICK`, with --runs-dir if the run would not be found from here."""
     reference = run.id if pick is None else f"{run.id}@{pick}"
-    line = CommandLine([*verb.split(), reference])
+    return line_in(run.runs_dir, *verb.split(), reference)
+
+
+def line_in(runs_dir: Path, *words: str) -> CommandLine:
+    """`guard WORDS`, with --runs-dir if that is not the runs folder of the working directory."""
+    line = CommandLine(words)
     with suppress(GuardError, OSError):
-        if run.runs_dir == Settings({}, Path.cwd()).runs_dir:
+        if runs_dir == Settings({}, Path.cwd()).runs_dir:
             return line
-    return line.adding("--runs-dir", shown(run.runs_dir))
+    return line.adding("--runs-dir", shown(runs_dir))

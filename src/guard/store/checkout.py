@@ -18,6 +18,7 @@ from guard.core.progress import Meter, OnProgress
 from guard.core.units import format_size
 from guard.formats.inspect import inspect_file
 from guard.runs.checkpoints import file_hashes, read_checkpoints
+from guard.runs.command_line import line_in
 from guard.runs.copies import mark_as_copy
 from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES
@@ -155,7 +156,7 @@ class Checkout:
             if not self.repository.has_intact(target.file.sha256):
                 raise DamagedError(
                     f"the store's copy of {target.path} is damaged, so nothing was written; "
-                    "see guard store fsck"
+                    f"see {line_in(self.repository.runs_dir, 'store', 'fsck')}"
                 )
 
     def _require_room(self, target: _Target) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from guard.core.atomic import sync_folder
 from guard.core.progress import OnProgress
+from guard.runs.command_line import line_in
 from guard.store.blocks import chain
 from guard.store.errors import DamagedError
 from guard.store.records import Freed, Hold, Version
@@ -80,7 +81,8 @@ def _sweep(
         for path in listing(repository.versions_dir):
             ids.difference_update(needs(repository.read_version(path.name)))
     except DamagedError as error:
-        raise DamagedError(f"{error}. No block was deleted; see guard store fsck") from None
+        fsck = line_in(repository.runs_dir, "store", "fsck")
+        raise DamagedError(f"{error}. No block was deleted; see {fsck}") from None
     freed.size_bytes += _delete(Path(repository.block_file(id)) for id in ids)
     for folder in listing(repository.staging_dir):  # left by writers that were killed
         freed.size_bytes += _delete(listing(folder))

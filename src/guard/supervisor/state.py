@@ -12,7 +12,9 @@ from guard.policy.readings import URGENT_STOP_S, Decision, Readings
 from guard.process.shutdown import OtherNodes, Shutdown
 from guard.process.terminal import Terminal
 from guard.process.tree import Tree, has_several_ranks
+from guard.runs.command_line import line_for
 from guard.runs.records import Reason, State
+from guard.runs.run import RunFolder
 from guard.supervisor.isolation import ErrorBoundary
 from guard.supervisor.messages import Post, Recheck
 from guard.supervisor.parking import Parking
@@ -34,8 +36,8 @@ class Pause:
     that a measurement of RAM takes, and a paused run's tree may run briefly to answer a Ctrl-C.
     """
 
-    def __init__(self, tree: Tree, terminal: Terminal, record: LiveRecord) -> None:
-        self._tree, self._terminal, self._record = tree, terminal, record
+    def __init__(self, tree: Tree, terminal: Terminal, run: RunFolder, record: LiveRecord) -> None:
+        self._tree, self._terminal, self._run, self._record = tree, terminal, run, record
         self._sigstop_at_s: float | None = None
         self._began_s = self._counted_to_s = self._brief_run_until_s = 0.0
         self.reason: Reason | None = None  # as recorded
@@ -98,7 +100,7 @@ class Pause:
         if not was_paused:
             self._began_s = time.monotonic()
         if reason.kind == "user" and reason != PAUSED_BY_TERMINAL:
-            reason = replace(reason, advice=f"Carry on with: guard resume {record.manifest.run_id}")
+            reason = replace(reason, advice=f"Carry on with: {line_for('resume', self._run)}")
         record.change_state(state, reason)
         record.event(state, reason.message, reason.kind)
         if reason.advice:
@@ -126,7 +128,7 @@ class RunState:
         self.child = started.keeper.child_pid
         self.tree = Tree(started.keeper.roots)
         self.terminal = Terminal(started.streams, self.child)
-        self.pause = Pause(self.tree, self.terminal, record)
+        self.pause = Pause(self.tree, self.terminal, started.folder, record)
         self.parking = Parking(started, post)
         self.paused_by_hand = False
         self.awaiting_foreground = False  # the child needs the terminal, which guard lacks

@@ -10,6 +10,7 @@ from msgspec import Struct
 from guard.core.hashing import Changed, hash_files
 from guard.core.progress import Meter, OnProgress
 from guard.runs.checkpoints import file_hashes
+from guard.runs.command_line import line_in
 from guard.runs.good import is_healthy
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
@@ -64,7 +65,8 @@ def _check_stored(
         check = FileCheck(path=path, outcome="matches", expected_sha256=sha256, sha256=sha256)
         if outcome := _stored_copy_problem(repository, sha256, advance):
             check.outcome, check.sha256 = outcome, None
-            check.problem = f"the store's copy of {name}; see guard store fsck"
+            fsck = line_in(run.runs_dir, "store", "fsck")
+            check.problem = f"the store's copy of {name}; see {fsck}"
         yield check
 
 
