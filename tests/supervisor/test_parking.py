@@ -75,7 +75,7 @@ def test_the_ram_that_holds_its_vram_is_not_held_against_it(project, driver):
     parker = project.start("pause", "--release-gpu")
     wait_for(lambda: "Checkpoint" in driver.calls)
     project.write(f"checkpointed{project.status()['pid']}")
-    wait_for(lambda: project.status()["ram_bytes"] > 300 * MIB)
+    wait_for(lambda: (project.status()["ram_bytes"] or 0) > 300 * MIB)
     driver.may_checkpoint.set()
     assert parker.wait() == 0
     project.guard("resume")
