@@ -25,11 +25,14 @@ def history_of(
     """How far each attempt got in this copy of the run."""
     last = {c.attempt: c.number for c in checkpoints}
     status = run.read_status()
+    # An attempt is closed before the rest of its record is, and the last push must still differ.
+    is_recording = manifest.state in LIVE_STATES - {"queued"}
+    unfinished = manifest.attempts[-1] if is_recording and manifest.attempts else None
     return [
         AttemptProgress(
             attempt.started_at,
             last.get(attempt.number, 0),
-            _stage(attempt),
+            0 if attempt is unfinished else _stage(attempt),
             attempt.ended_at or max(attempt.started_at, status.time if status else ""),
         )
         for attempt in manifest.attempts
