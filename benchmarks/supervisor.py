@@ -120,7 +120,7 @@ import mmap, threading
 if sys.argv[2] == "hashing":
     os.rename(sys.argv[3], "big.safetensors")
     os.utime("big.safetensors")
-    time.sleep(1)
+    time.sleep(3)  # sooner after a save, a stop would wait for its next file
 held = os.open("held", os.O_WRONLY | os.O_CREAT)
 statm = os.open("/proc/self/statm", os.O_RDONLY)
 def allocate():
@@ -129,6 +129,7 @@ def allocate():
     for start in range(0, 3 << 30, 4 << 20):
         memory[start : start + (4 << 20) : 4096] = bytes(1024)
         os.pwrite(held, os.pread(statm, 99, 0), 0)
+    time.sleep(60)
 threading.Thread(target=allocate).start()
 """
 

@@ -15,8 +15,9 @@ _NOISE_BYTES = 32 * MIB
 _RECENT_S = 2.0
 _HISTORY_STEP_S = 600.0
 
-# One thread with huge pages grew 11.7 GiB/s. Sampling sleeps no longer than that would take.
-_FASTEST_GROWTH_BYTES_PER_S = 12 * GIB
+# Sampling sleeps no longer than this growth would take to pass a limit. It needs a margin, since
+# faster growth overshoots by a share of all the room: one thread with huge pages grew 17.8 GiB/s.
+_FASTEST_GROWTH_BYTES_PER_S = 24 * GIB
 _ALLOWED_OVERSHOOT_BYTES = 48 * MIB
 
 
