@@ -224,6 +224,7 @@ def test_states_of_one_step_that_a_bare_number_tells_apart_are_ranks(begin, cwd,
         "rank_{rank}/step_{step}.pt",
         "rank{rank}/saves/ckpt.pt",
         "rank{rank}/model.pt rank{rank}/optimizer.pt",
+        "rank{rank}/step_{step}/model.pt rank{rank}/step_{step}/optimizer.pt",
     ],
 )
 def test_ranks_with_a_folder_each_save_one_checkpoint(begin, cwd, names):
@@ -242,6 +243,31 @@ def test_ranks_with_a_folder_each_save_one_checkpoint(begin, cwd, names):
     before = run.checkpoints()
     run.new_attempt()
     assert run.finish() == before
+
+
+def test_a_ranks_own_save_folder_brings_its_state_files_and_its_number(begin, cwd):
+    run = begin()
+    for rank in 0, 1:
+        save(cwd / f"rank{rank}/ckpt_50", "model.pt", "optimizer.pt")
+        (cwd / f"rank{rank}/ckpt_50/state.json").write_text('{"seen": 7}')
+    [found] = run.finish()
+    assert (named_path(found), found.step) == (f"{cwd}/rank0/ckpt_50/model.pt", 50)
+    assert (found.state, len(found.files)) == ("intact", 6)
+
+
+@pytest.mark.parametrize(("world_size", "sizes"), [(2, [2]), (None, [1, 1])])
+def test_a_folder_for_each_gpu_is_one_save_only_in_a_job_of_ranks(begin, cwd, world_size, sizes):
+    run = begin()
+    run.manifest.world_size = world_size
+    save(cwd, "gpu0/last.pt", "gpu1/last.pt")
+    assert [len(c.files or [c]) for c in run.finish()] == sizes
+
+
+def test_a_sweep_over_ranks_keeps_its_save_folders(begin, cwd):
+    run = begin()
+    for rank in 4, 8:
+        save(cwd / f"rank{rank}/step_5", "model.pt", "optimizer.pt")
+    assert [c.path for c in run.finish()] == [f"{cwd}/rank{n}/step_5" for n in (4, 8)]
 
 
 def test_ranks_folders_stay_one_version_when_moved(begin, cwd):

@@ -114,3 +114,4 @@ def test_a_script_that_starts_over_is_stopped_and_its_checkpoint_stays_the_last(
     if is_quick:
         said = project.guard("resume").stderr  # asked twice, guard only warns
         assert "started again" in said or "cannot tell whether the script used" in said
+        assert project.manifest()["checkpoints"][0]["stored"]

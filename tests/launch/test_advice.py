@@ -66,6 +66,11 @@ def test_a_suspect_is_had_only_by_its_step_and_with_a_warning(project):
     assert "may be incomplete" in checkout.stderr
 
 
+def test_a_suspect_is_backed_up_before_a_branch_can_save_over_it(project):
+    run = ended(project, {}, {"state": "torn", "suspect": True}, **{"self-resuming": "true"})
+    assert "the original's 2 checkpoints" in project.guard("branch", "--dry-run", run.id).stdout
+
+
 @pytest.mark.parametrize(
     ("rival", "step"),
     [
@@ -182,13 +187,18 @@ def test_the_line_for_node_0_resumes_the_run(project):
 
 
 @pytest.mark.slow
-def test_the_stores_hints_are_commands_that_run(project):
-    def follow(hint, *typed):
-        said = project.guard("store", *typed, expect=None)
-        assert f"guard {hint}" in said.stdout + said.stderr
-        project.guard(*hint.replace("PATH", "m.pt").split())
+def test_the_stores_hints_are_commands_that_run_on_the_same_store(project):
+    def follow(after, *typed):
+        said = project.guard("store", *typed, "--runs-dir", "my runs", expect=None)
+        hint = suggested((said.stdout + said.stderr).replace(" and guard ls", ""), after)
+        return project.guard(*(word.replace("PATH", "m.pt") for word in hint)).stdout
 
     project.write("m.pt", "first")
-    follow("store add PATH", "commit", "-m", "first")
-    follow("store commit -m MESSAGE", "log")
-    follow("store log", "checkout", "--step", "9")
+    follow("first:", "commit", "-m", "first")
+    follow("make one with:", "log")
+    assert "m.pt" in follow("see", "checkout", "--step", "9")
+    project.write("m.pt", "second")
+    follow("first keep them:", "checkout", "m.pt")
+    project.guard("store", "checkout", "m.pt", "--runs-dir", "my runs")
+    assert (project.path / "m.pt").read_text() == "first"
+    assert not (project.path / "guard-runs").exists()

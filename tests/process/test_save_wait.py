@@ -21,8 +21,8 @@ def look_at(writes, now_s):
     return Look(writers, files, now_s)
 
 
-def end_of_wait(writes, *, paused_s=0.0, cpu_share=1.0, is_unfinished=False, logs=None):
-    wait = SaveWait(STOP_AT_S, before_signal(20.0), set() if logs is None else logs)
+def end_of_wait(writes, *, paused_s=0.0, cpu_share=1.0, is_unfinished=False, logs=None, globs=()):
+    wait = SaveWait(STOP_AT_S, before_signal(20.0), set() if logs is None else logs, globs)
     wait.look_back(look_at(writes, STOP_AT_S), paused_s, cpu_share)
     for tick in range(20_000):
         now_s = STOP_AT_S + tick / 20
@@ -107,6 +107,11 @@ def test_a_stream_of_independent_files_is_no_save(name, first_s, gap_s, latest_s
     end_s = end_of_wait(writes, is_unfinished=True)
     assert end_s < latest_s
     assert not gap_s or not look_at(writes, end_s).writers
+
+
+def test_many_shards_are_a_save_if_the_user_has_named_them():
+    writes = in_turn([f"/d/shard_{n}.pt" for n in range(24)], 94, gap_s=0.3)
+    assert end_of_wait(writes) < writes[-1][2] < end_of_wait(writes, globs=["shard_*.pt"])
 
 
 def test_a_save_beside_a_stream_is_waited_for_and_so_is_the_streams_open_file():

@@ -5,10 +5,11 @@ import re
 import stat
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from guard.checkpoints import names, steps
-from guard.command.frameworks import SAVE_LAYOUTS, matching_names
+from guard.checkpoints import names, part_names, steps
+from guard.command.frameworks import HUGGING_FACE, SAVE_LAYOUTS, matching_names
 from guard.command.nodes import node_layout
 from guard.core import procfs
 from guard.formats import orbax
@@ -90,7 +91,7 @@ class Grouping:
     """Maps paths to checkpoints, by built-in rules and by --pattern, --group and --ignore."""
 
     def __init__(self, search: Search) -> None:
-        self._patterns = [*search.pattern, *search.group]
+        self._patterns = search.globs
         self._groups = search.group
         self._ignore = search.ignore
         self.world_size: int | None = None  # as far as the tracker knows
@@ -100,7 +101,9 @@ class Grouping:
         return bool(self._ignore) and names.matches(path, self._ignore)
 
     def is_checkpoint_file(self, path: str) -> bool:
-        return names.is_checkpoint_file(path, self._patterns)
+        return names.is_checkpoint_file(path, self._patterns) or bool(
+            names.STATE_FILE.search(path) and self._is_one_ranks_save(os.path.dirname(path))
+        )
 
     def is_file_or_draft(self, path: str) -> bool:
         folder, name = os.path.split(path)
@@ -109,11 +112,20 @@ class Grouping:
     def is_checkpoint_folder(self, path: str) -> bool:
         name = names.final_name(os.path.basename(path))
         return (
-            names.is_checkpoint_folder(name)
+            (names.is_checkpoint_folder(name) and not self._is_one_ranks_save(path))
             or path in self.renamed_folders
             or ".orbax-checkpoint-tmp" in os.path.basename(path)
             or os.path.exists(f"{path}/{orbax.MARKER}")
         )
+
+    def _is_one_ranks_save(self, folder: str) -> bool:
+        """Whether a folder is like rank1/step_5/, whose files make one save with other ranks'.
+
+        Hugging Face's Trainer resumes from its folder, so that stays a checkpoint by itself.
+        """
+        above, name = os.path.split(folder)
+        is_plain = names.is_checkpoint_folder(name) and not fnmatchcase(name, HUGGING_FACE.folder)
+        return is_plain and part_names.is_one_ranks(above, self.world_size)
 
     def is_draft(self, key: CheckpointKey, on_disk: DiskState) -> bool:
         """Whether the checkpoint has a temporary name, which it loses once it is complete."""
@@ -151,7 +163,7 @@ class Grouping:
                     key.path
                 )
                 return _disk_state({"": found}, [found]) if is_checkpoint else None
-            if not stat.S_ISDIR(found.st_mode):
+            if not stat.S_ISDIR(found.st_mode) or self._is_taken_apart(key):
                 return None
             files = dict(self._members(key))
         except (FileNotFoundError, NotADirectoryError):
@@ -165,6 +177,12 @@ class Grouping:
         if not tensors and not is_certain:
             return None
         return _disk_state(files, tensors or list(files.values()) or [found])
+
+    def _is_taken_apart(self, key: CheckpointKey) -> bool:
+        """Whether a folder has turned out to be one rank's, since it was found."""
+        return not (key.is_group or self.is_checkpoint_folder(key.path)) and (
+            self._is_one_ranks_save(key.path)
+        )
 
     def _group(
         self, folder: str, name: str, siblings: Collection[str] = ()

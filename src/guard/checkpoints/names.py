@@ -28,6 +28,11 @@ _FOLDER = re.compile(
     r"|checkpoint[-_](?:best|last|final)|.+\.ckpt"
 )
 
+# A rank in a name in lower case: rank1, mp_rank_00. A LoRA's rank is a size, and so is none.
+RANK = re.compile(r"(?<![a-z])(?<!lora[-_])(?:(?:mp|tp|pp|dp|local|global)[-_]?)?rank[-_=]?\d+")
+# Besides tensor files, these are parts of a save. Results and pictures come and go.
+STATE_FILE = re.compile(r"(?:\.pkl|\.metadata|(?:state|meta|config)[^/]*\.json)$")
+
 SETTINGS_FILE = "training_args.bin"  # Hugging Face's pickled arguments, which hold no state
 # A zip's first entry has its name at byte 30, after that name's length at 26.
 _STABLE_BASELINES_HEAD = re.compile(rb"PK\x03\x04.{22}\x04\x00..data", re.DOTALL)

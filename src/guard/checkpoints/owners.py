@@ -61,7 +61,7 @@ class CheckpointOwners:
         self.places = places
         self._run, self._writes = run, writes
         self._since_ns, self._alive_until_ns = since_ns, alive_until_ns
-        self._patterns = [*manifest.search.pattern, *manifest.search.group]
+        self._patterns = manifest.search.globs
         self._mentioned = set(mentioned_paths(manifest.attempts[-1].command, places.cwd))
         self._ownership = Ownership(run, places, since_ns, named_by=_named_by, closeness=_closeness)
         self._open_elsewhere = OpenHistory()
@@ -110,9 +110,10 @@ class CheckpointOwners:
             return _OTHERS
         if on_disk.saved_ns > min(self._alive_until_ns, self._writes.ended_ns):
             return _UNKNOWN
+        rivals = self._ownership.rivals(key.path, on_disk.saved_ns)
         new = {n: f for n, f in on_disk.files.items() if f.modified_ns >= self._since_ns}
         if not any(file.size_bytes for file in new.values()):
-            return self._by_place(key.path, on_disk.saved_ns)
+            return self._by_place(key.path, rivals)
         for file in new.values():
             self._writes.note_file(file.inode, file.modified_ns, file.size_bytes)
         # Whoever wrote the last of its large files made this version.
@@ -123,25 +124,24 @@ class CheckpointOwners:
         if is_copy(key.file_path(name), modified_ns):
             return _OTHERS
         was_open = self._writes.open_history.had_open(inode, modified_ns)
-        has_rival = bool(self._ownership.rivals(key.path, on_disk.saved_ns))
-        fit = None if was_open else self._writes.fit(inode, has_rival=has_rival)
+        fit = None if was_open else self._writes.fit(inode, has_rival=bool(rivals))
         if was_open or fit == "exact":
             self._tree_saves = True
             return Attribution("run", "open" if was_open else "bytes")
         if self._open_elsewhere.had_open(inode, modified_ns):
             return _OTHERS
-        by_place = self._by_place(key.path, on_disk.saved_ns)
+        by_place = self._by_place(key.path, rivals)
         if fit != "short":
             self._tree_saves |= fit == "enough" and by_place.owner == "run"
             return by_place
         if not self._tree_saves:
             return Attribution("run", "guess") if by_place.owner == "run" else _OTHERS
-        return _OTHERS if has_rival else _UNKNOWN
+        return _OTHERS if rivals else _UNKNOWN
 
-    def _by_place(self, path: str, saved_ns: int) -> Attribution:
+    def _by_place(self, path: str, rivals: list[RunPlaces]) -> Attribution:
         if self._ownership.is_in_output(path):
             return Attribution("run", "folder")
-        owner = self._ownership.owner_by_place(path, self._ownership.rivals(path, saved_ns))
+        owner = self._ownership.owner_by_place(path, rivals)
         return Attribution(owner, self._evidence_in(path) if owner == "run" else None)
 
     def _evidence_in(self, path: str) -> Evidence:

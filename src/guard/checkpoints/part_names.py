@@ -9,16 +9,17 @@ import os
 import re
 from typing import NamedTuple
 
+from guard.checkpoints.names import RANK
+from guard.core.paths import without_numbers
+
 # The number in each of these counts ranks or shards, and so is the same in every save.
-_PIECE = re.compile(
-    r"(?<![a-z])(?<!lora[-_])(?:(?:mp|tp|pp|dp|local|global)[-_]?)?rank[-_=]?\d+"
-    r"|(?:rng_state|random_states)[-_]\d+|\d+-of-\d+"
-)
-_IN_RANK_FOLDER = re.compile(
-    r"(.*)/((?!lora)(?:[a-z]+[-_])?rank[-_=]?\d+/(?:[^/]+/)?[^/]+)", re.IGNORECASE
-)
+_PIECE = re.compile(rf"{RANK.pattern}|(?:rng_state|random_states)[-_]\d+|\d+-of-\d+")
 # As _PIECE, but data is named so too.
 _DEVICE = re.compile(r"(?<![a-z])(?:shard|part|gpu|worker|proc|process|node)[-_=]?\d+")
+_RANK_FOLDER = re.compile(
+    rf"(?!lora)(?:[a-z]+[-_])?(?:rank[-_=]?\d+|{_DEVICE.pattern})", re.IGNORECASE
+)
+_IN_RANK_FOLDER = re.compile(rf"(.*)/({_RANK_FOLDER.pattern}/(?:[^/]+/)?[^/]+)", re.IGNORECASE)
 # The number in ckpt_1.pt, ckpt_r1.pt or ckpt_400_1.pt may be a rank, or may count the saves.
 _PERHAPS_RANK = re.compile(
     r"((?:.*(?:(?<![a-z])r|ckpt|checkpoint|state|model|shard|part|\d[-_]))[-_.]?)"
@@ -55,10 +56,23 @@ def split(path: str) -> tuple[str, str]:
     return (match[1], match[2]) if match else os.path.split(path)
 
 
+def is_one_ranks(folder: str, world_size: int | None) -> bool:
+    """Whether a folder like rank1/ or gpu1/ is a rank's, and not a trial of a sweep.
+
+    In a job of several ranks it is. Otherwise it must be named as a rank, with a rank 0 beside it.
+    """
+    above, name = os.path.split(folder)
+    if not _RANK_FOLDER.fullmatch(name):
+        return False
+    firsts = (f"{above}/{first}" for first in (without_numbers(name), re.sub(r"\d", "0", name)))
+    is_named = RANK.search(name.lower()) is not None
+    return (world_size or 1) > 1 or (is_named and any(map(os.path.isdir, firsts)))
+
+
 def parse(name: str) -> PartName:
     rest = name.lower().removesuffix(".tar").rpartition(".")[0]
     found: dict[re.Pattern[str], list[str]] = {}
-    devices = [_DEVICE] if _OF_TRAINING.search(rest) else []
+    devices = [_DEVICE] if "/" in rest or _OF_TRAINING.search(rest) else []
     for pattern in (_PIECE, *devices, _OPTIMIZER, _MODEL, _STATE, _NETWORK):
         found[pattern] = pattern.findall(rest)
         rest = pattern.sub(" ", rest)

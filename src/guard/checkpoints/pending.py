@@ -1,7 +1,7 @@
-"""Following each save from its first event to its line in the ledger.
+"""Following each save from its first event until it is ready for the ledger.
 
 `examine` opens a pending save. `advance` waits until its files have settled, and hands it to the
-reader. `finish_read` records the outcome. Times in seconds are monotonic.
+reader. `finish_read` has the outcome recorded. Times in seconds are monotonic.
 """
 
 import os
@@ -11,23 +11,17 @@ from collections.abc import Callable, Collection
 from msgspec import Struct
 from msgspec.structs import replace
 
-from guard.checkpoints import names, steps, validate
+from guard.checkpoints import validate
 from guard.checkpoints.grouping import CheckpointKey, DiskState, FileStamp, Grouping
-from guard.checkpoints.health import HealthCheck
-from guard.checkpoints.ledger import NO_SIGNATURE, LedgerWriter, SizeAndTime
+from guard.checkpoints.ledger import LedgerWriter
 from guard.checkpoints.owners import CheckpointOwners
-from guard.checkpoints.series import Series
-from guard.checkpoints.siblings import Part, Siblings
-from guard.checkpoints.steps import Position
+from guard.checkpoints.recorder import SaveRecorder
 from guard.checkpoints.validate import CheckpointReader, ReadTask
-from guard.core import clock
-from guard.core.clock import epoch_ns, stamp_of_ns
+from guard.core.clock import epoch_ns
 from guard.core.units import MIB
 from guard.formats import orbax
-from guard.runs.good import is_guess, is_own
 from guard.runs.messages import Message, WarningMessage
-from guard.runs.records import Checkpoint, CheckpointFile, CheckpointState
-from guard.runs.run import RunFolder
+from guard.runs.records import Checkpoint, CheckpointState
 from guard.watch.inotify import EventKind
 from guard.watch.window import AttemptWindow
 
@@ -91,32 +85,26 @@ class PendingSaves:
 
     def __init__(
         self,
-        run: RunFolder,
-        attempt: int,
         *,
         grouping: Grouping,
         window: AttemptWindow,
         ledger: LedgerWriter,
         owners: CheckpointOwners,
         reader: CheckpointReader,
+        recorder: SaveRecorder,
         notify: Callable[[Message], None],
         on_own_save: Callable[[CheckpointKey, DiskState], None],
     ) -> None:
-        self._run = run
-        self._attempt = attempt
         self._grouping = grouping
         self._window = window
         self._ledger = ledger
         self._owners = owners
         self._reader = reader
-        self._health = HealthCheck(run)
+        self._recorder = recorder
         self._notify = notify
         self._on_own_save = on_own_save
-        self._series = Series(run, grouping, ledger)
-        self._siblings = Siblings(run, grouping, ledger, self._series)
         self._part_expected_until_s = 0.0
         self._dismissed: set[int] = set()  # signatures
-        self._warned_of_overwriting = False
         self._delayed_since_s = self._delayed_until_s = self._checked_at_s = 0.0
         self.pending: dict[CheckpointKey, PendingSave] = {}
 
@@ -132,7 +120,7 @@ class PendingSaves:
             return  # unreadable, or on a failing disk
         save = self.pending.get(key)
         if save is None:
-            if on_disk and self._is_recorded(key, on_disk):
+            if on_disk and self._recorder.is_recorded(key, on_disk):
                 return
             previous = self._ledger.mark_missing(key)
             if not self._is_new_save(key, on_disk, previous, events):
@@ -163,7 +151,8 @@ class PendingSaves:
         moved = on_disk and self._ledger.take_missing(on_disk.signature)
         if on_disk and moved:
             self._grouping.renamed_folders.add(folder)
-            self._record_move(key, *moved, on_disk)
+            self.pending.pop(key, None)
+            self._recorder.record_move(key, *moved, on_disk)
 
     def due(self, now_s: float) -> list[CheckpointKey]:
         """The saves to check now, oldest first."""
@@ -191,7 +180,8 @@ class PendingSaves:
         save.schedule_check(now_s)
         is_draft = self._grouping.is_draft(key, on_disk)
         if not is_draft and (moved := self._ledger.take_missing(on_disk.signature)):
-            self._record_move(key, *moved, on_disk)
+            del self.pending[key]
+            self._recorder.record_move(key, *moved, on_disk)
             return
         inside = self._window.contains(on_disk.saved_ns, on_disk.modified_ns)
         save.foreign = not inside or self._owners.attribute(key, on_disk).owner == "other"
@@ -228,12 +218,6 @@ class PendingSaves:
         under_way = (save.is_under_way(now_s) for save in self.pending.values())
         return now_s < self._part_expected_until_s or any(under_way)
 
-    def conclude(self, *, completed: bool) -> None:
-        """Call once every save is recorded. A run that `completed` had none cut off."""
-        self._siblings.record_leftovers()
-        if completed:
-            self._series.accept_suspects()
-
     def drop_all(self) -> None:
         """Drop what is still pending, as nothing more will be written."""
         self.pending.clear()
@@ -254,26 +238,6 @@ class PendingSaves:
         latest_s = self._delayed_since_s + _MAX_DELAY_S
         self._delayed_until_s = min(now_s + FINISHED_S, latest_s)
 
-    def _is_recorded(self, key: CheckpointKey, on_disk: DiskState) -> bool:
-        known = self._ledger.signature(key)
-        if known != NO_SIGNATURE:
-            return known == on_disk.signature
-        line = self._ledger.get(key)
-        if file := _sibling_file(line, key):
-            is_same = file.size_bytes == on_disk.size_bytes
-            is_same &= stamp_of_ns(on_disk.modified_ns) <= line.written_at
-        else:
-            is_same = (line.size_bytes, line.written_at) == _size_and_time(on_disk)
-        if is_same and on_disk.is_file and line.attempt == self._attempt and line.present:
-            # The tracker that recorded it died, and its siblings may have come since.
-            if line.state == "torn":
-                return False
-            if not line.entry:
-                self._siblings.remember(key, on_disk, line)
-        if is_same:
-            self._ledger.confirm(key, on_disk.signature)
-        return is_same
-
     def _is_new_save(
         self,
         key: CheckpointKey,
@@ -291,12 +255,7 @@ class PendingSaves:
         if self._window.may_contain_later(on_disk.saved_ns):
             self._dismissed.add(on_disk.signature)
         # Not written by this attempt, but it may be a recorded version, moved or touched.
-        return self._may_be_recorded(on_disk, previous)
-
-    def _may_be_recorded(self, on_disk: DiskState, previous: Checkpoint | None) -> bool:
-        return bool(previous) or self._ledger.matches_missing(
-            on_disk.signature, _size_and_time(on_disk)
-        )
+        return self._recorder.may_be_recorded(on_disk, previous)
 
     def _has_settled(
         self, key: CheckpointKey, save: PendingSave, on_disk: DiskState, now_s: float
@@ -333,7 +292,7 @@ class PendingSaves:
         is_draft: bool,
         final: bool,
     ) -> None:
-        unwanted = save.foreign and not self._may_be_recorded(on_disk, save.previous)
+        unwanted = save.foreign and not self._recorder.may_be_recorded(on_disk, save.previous)
         if unwanted or (is_draft and on_disk.is_file):
             if final or not is_draft:
                 self._dismiss(key, on_disk)
@@ -348,7 +307,6 @@ class PendingSaves:
                     on_disk=on_disk,
                     began_ns=began_ns,
                     even_if_torn=accept_torn,
-                    health=self._health,
                 )
             )
             save.reading = True
@@ -380,152 +338,23 @@ class PendingSaves:
             self._record_missed(key, save, "it was deleted before it could be read")
 
     def _record_missed(self, key: CheckpointKey, save: PendingSave, problem: str) -> None:
-        """Record a version that was gone before it could be read."""
-        name = os.path.basename(key.path)
-        on_disk = save.on_disk or DiskState({}, time.time_ns())
-        owner, evidence = self._owners.attribute(key, on_disk)
-        if save.foreign or owner == "other" or names.final_name(name) != name:
-            return
-        step, epoch = steps.position_by_name(key.path)
-        checkpoint = Checkpoint(
-            number=self._ledger.next_number(),
-            attempt=self._attempt,
-            path=self._run.recorded(key.path),
-            step=step,
-            epoch=epoch,
-            state="missed",
-            problem=problem,
-            present=False,
-            owner=owner,
-            evidence=evidence,
-            written_at=stamp_of_ns(on_disk.modified_ns) if save.on_disk else clock.stamp(),
-        )
-        self._ledger.record(key, checkpoint, NO_SIGNATURE)
-
-    def _record_move(
-        self, key: CheckpointKey, moved: Checkpoint, old_key: CheckpointKey, on_disk: DiskState
-    ) -> None:
-        self.pending.pop(key, None)
-        if moved.entry:
-            name = os.path.relpath(old_key.path, self._run.resolve(moved.path))
-            self._siblings.find_again(moved, name, key, on_disk.signature)
-            return
-        step, epoch = steps.position_by_name(key.path, Position(moved.step, moved.epoch))
-        line = replace(moved, path=self._run.recorded(key.path), step=step, epoch=epoch)
-        self._ledger.record(key, line, on_disk.signature)
+        if not save.foreign:
+            self._recorder.record_missed(key, save.on_disk, problem)
 
     def _record_unread(self, result: ReadTask, state: CheckpointState, problem: str) -> None:
-        save = self.pending.pop(result.key)
-        if not save.foreign:
-            line = replace(self._make_line(result, self._ledger.next_number()), state=state)
-            line.problem, line.sha256, line.files = problem, None, None
-            self._ledger.record(result.key, line, result.on_disk.signature)
+        if not self.pending.pop(result.key).foreign:
+            self._recorder.record_unread(result, state, problem)
 
     def _record_read(self, result: ReadTask, save: PendingSave) -> None:
-        key, on_disk = result.key, result.on_disk
-        previous = (
-            self._ledger.take_missing_by_hash(_size_and_time(on_disk), result.sha256)
-            or save.previous
-        )
-        self._ledger.record_missing()
-        same = previous if previous and _is_same_version(previous, result) else None
-        if save.foreign and not same:
-            self._dismiss(key, on_disk)
-            file = _sibling_file(previous, key) if previous else None
-            if previous and file and file.sha256 == result.sha256:  # only its date has changed
-                self._siblings.find_again(previous, file.path, key, on_disk.signature)
+        if save.foreign:
+            if self._recorder.record_if_known(result, save.previous):
+                del self.pending[result.key]
+            else:
+                self._dismiss(result.key, result.on_disk)
             return
-        line = self._make_line(result, same.number if same else 0)
-        if same:
-            line.attempt, line.owner, line.evidence = same.attempt, same.owner, same.evidence
-            line.stored = same.stored and same.sha256 == result.sha256
-        del self.pending[key]
-        if same and save.foreign:
-            line = replace(same, path=line.path) if same.sha256 == result.sha256 else line
-            self._ledger.record(key, line, on_disk.signature)
-        else:
-            self._record_save(result, line, previous)
-        if is_own(line) and not (save.created or save.foreign or previous):
-            self._warn_of_overwriting(key, on_disk, is_guess=is_guess(line))
-
-    def _record_save(self, result: ReadTask, line: Checkpoint, previous: Checkpoint | None) -> None:
-        """Record one of the attempt's saves. `line` has the number 0 if it is a new version."""
-        if result.on_disk.is_file:
-            stated = result.validation.stated if result.validation else Position()
-            part = Part(result.key, result.on_disk, line, stated)
-            recorded = self._siblings.add(part, line.number)
-        else:
-            recorded = self._record_folder(result, line, previous)
-        lacks_a_part = recorded.state == "torn" and line.state != "torn"
+        del self.pending[result.key]
+        lacks_a_part = self._recorder.record(result, save.previous, is_created=save.created)
         self._part_expected_until_s = time.monotonic() + _IDLE_FOLDER_S if lacks_a_part else 0.0
-
-    def _record_folder(
-        self, result: ReadTask, line: Checkpoint, previous: Checkpoint | None
-    ) -> Checkpoint:
-        """Record a folder or group, which may have been overwritten only in part."""
-        files, stale = result.on_disk.files, set()
-        was_whole = bool(line.number and previous and previous.state != "torn")
-        if previous and not line.number:
-            is_tensors = self._grouping.is_checkpoint_file
-            tensors = {name for name in files if is_tensors(f"/{name}") or name.endswith(".pkl")}
-            new = {name for name in tensors if files[name].modified_ns >= result.began_ns}
-            so_far = self._series.written_so_far(previous)
-            if so_far and not so_far & new:
-                line.number, new = previous.number, new | so_far
-            if new and (so_far or previous.state != "torn"):
-                stale = tensors - new
-        line.number = line.number or self._ledger.next_number()
-        signatures = {result.key: result.on_disk.signature}
-        return self._series.record(line, signatures, stale=stale, was_whole=was_whole)
-
-    def _make_line(self, result: ReadTask, number: int) -> Checkpoint:
-        validation = result.validation or validate.Validation(state="unchecked")
-        if self._grouping.is_draft(result.key, result.on_disk):
-            validation = replace(validation, state="torn", problem="it never got its final name")
-        owner, evidence = self._owners.attribute(result.key, result.on_disk)
-        return Checkpoint(
-            number=number,
-            attempt=self._attempt,
-            path=self._run.recorded(result.key.path),
-            step=validation.step,
-            epoch=validation.epoch,
-            role=validation.role,
-            size_bytes=result.on_disk.size_bytes,
-            sha256=result.sha256,
-            state=validation.state,
-            finite=validation.finite,
-            problem=validation.problem,
-            owner="run" if owner == "run" else "unknown",
-            evidence=evidence,
-            written_at=stamp_of_ns(result.on_disk.modified_ns),
-            files=result.files,
-        )
-
-    def _warn_of_overwriting(
-        self, key: CheckpointKey, on_disk: DiskState, *, is_guess: bool
-    ) -> None:
-        if self._warned_of_overwriting:
-            return
-        paths = {key.file_path(name) for name in on_disk.files}
-        if other := self._owners.overwritten_run(paths, on_disk.modified_ns):
-            self._warned_of_overwriting = True
-            writer = "this run, or another program," if is_guess else "this run"
-            message = (
-                f"{writer} overwrote {key.path}, a checkpoint of run {other}. "
-                "Save under {output_dir} to give each run a folder of its own."
-            )
-            self._notify(WarningMessage("checkpoint_overwritten", message))
-
-
-def _size_and_time(on_disk: DiskState) -> SizeAndTime:
-    return on_disk.size_bytes, stamp_of_ns(on_disk.modified_ns)
-
-
-def _sibling_file(line: Checkpoint, key: CheckpointKey) -> CheckpointFile | None:
-    """The record of the file at `key`, if `line` is of files that were saved side by side."""
-    files = line.files if line.entry and line.files else []
-    fitting = (file for file in files if key.path.endswith(f"/{file.path}"))
-    return max(fitting, key=lambda file: len(file.path), default=None)
 
 
 def _was_rewritten(on_disk: DiskState | None, save: PendingSave) -> bool:
@@ -533,11 +362,3 @@ def _was_rewritten(on_disk: DiskState | None, save: PendingSave) -> bool:
     if not (on_disk and save.on_disk and on_disk.is_file) or save.torn:
         return False
     return on_disk != save.on_disk and on_disk.size_bytes <= save.on_disk.size_bytes
-
-
-def _is_same_version(previous: Checkpoint, result: ReadTask) -> bool:
-    """Whether the bytes are the same, apart from files that a folder has gained or lost."""
-    if not previous.files or not result.files:
-        return previous.sha256 == result.sha256
-    before, after = ({(f.path, f.sha256) for f in side} for side in (previous.files, result.files))
-    return before <= after or after <= before

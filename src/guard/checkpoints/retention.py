@@ -12,6 +12,7 @@ from guard.core import jsonio
 from guard.core.errors import GuardError
 from guard.policy.limits import least_free_bytes
 from guard.runs.checkpoints import read_checkpoints
+from guard.runs.command_line import line_in
 from guard.runs.messages import CheckpointsStored, Message, Progress, WarningMessage
 from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
@@ -176,7 +177,8 @@ class Retention:
         except NoRoomError:
             message = (
                 f"there is no room to store a copy of {self._run.resolve(checkpoint.path)}. Older "
-                "copies stay, and the run carries on; see guard store size, and --keep."
+                "copies stay, and the run carries on. See --keep, and: "
+                f"{line_in(self._run.runs_dir, 'store size')}"
             )
             self._notify(WarningMessage("store_full", message))
 

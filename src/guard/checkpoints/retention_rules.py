@@ -4,11 +4,11 @@ They are apart from retention.py so that the supervisor can use them without imp
 """
 
 import os
-import re
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from guard.checkpoints.steps import Position, position_by_name
+from guard.core.paths import without_numbers
 from guard.runs.checkpoints import loose_paths
 from guard.runs.good import is_healthy, is_own, was_good
 from guard.runs.nan_weights import newest_if_nan
@@ -91,10 +91,10 @@ def _still_matters(weights: Checkpoint, checkpoints: Sequence[Checkpoint]) -> bo
 def _gets_overwritten(checkpoint: Checkpoint, checkpoints: Sequence[Checkpoint]) -> bool:
     """Whether the run reused its path, or it is a fixed name that the next run will also write."""
     others = {path for c in checkpoints if c is not checkpoint for path in loose_paths(c)}
-    shapes = {re.sub(r"\d+", "0", other) for other in others}
+    shapes = set(map(without_numbers, others))
 
     def is_numbered(path: str) -> bool:
-        return re.sub(r"\d+", "0", path) in shapes or position_by_name(path) != Position()
+        return without_numbers(path) in shapes or position_by_name(path) != Position()
 
     paths = loose_paths(checkpoint)
     return any(path in others or (os.path.isabs(path) and not is_numbered(path)) for path in paths)

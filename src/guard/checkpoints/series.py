@@ -8,9 +8,7 @@ A part that an earlier intact save did without is not required, unless it is a r
 """
 
 import os
-import re
 from collections.abc import Collection, Iterable
-from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,13 +16,10 @@ from msgspec.structs import replace
 from guard.checkpoints import names, part_names, steps
 from guard.checkpoints.grouping import CheckpointKey, Grouping, match_rank
 from guard.checkpoints.ledger import LedgerWriter
-from guard.core import jsonio
 from guard.runs.checkpoints import loose_paths
+from guard.runs.good import is_own
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
-
-# Besides tensor files, these are parts. Results and pictures come and go.
-_STATE_FILE = re.compile(r"(?:\.pkl|\.metadata|(?:state|meta|config)[^/]*\.json)$")
 
 _MAX_LONE = 64
 
@@ -46,11 +41,15 @@ class Series:
         self._run = run
         self._grouping = grouping
         self._ledger = ledger
-        self._is_loaded = False
         self._whole: dict[str, _Save] = {}
         self._suspects: dict[str, _Save] = {}
         self._lone: dict[str, _Save] = {}  # the latest single files that are in no other series
         self._always_with: dict[str, set[str]] = {}  # the shapes that each one never went without
+
+    def learn(self, line: Checkpoint) -> None:
+        """Take note of a line that an earlier tracker of the run recorded."""
+        if line.state == "intact" and is_own(line):
+            self._note_whole(_Save(line, self._parts(line)))
 
     def record(
         self,
@@ -64,10 +63,9 @@ class Series:
 
         A version that `was_whole`, and has only gained or lost files since, is not suspect.
         """
-        self._load()
         save = _Save(line, self._parts(line, stale), signatures, is_mixed=bool(stale))
         passed_over = self._take_suspect(save)
-        if line.state != "torn" and line.owner == "run":
+        if line.state != "torn" and is_own(line):
             if not (lacking := _lacking(save.parts, self._expected(save))):
                 self._note_whole(save)
             elif not was_whole:
@@ -87,7 +85,6 @@ class Series:
 
     def is_superseded(self, line: Checkpoint) -> bool:
         """Whether a whole save with any of the same parts was written after this one."""
-        self._load()
         latest = _latest(self._whole, self._parts(line))
         return latest is not None and latest.line.written_at > line.written_at
 
@@ -97,14 +94,6 @@ class Series:
             if not save.lacks_a_rank:
                 self._record_unchecked(save)
         self._suspects.clear()
-
-    def _load(self) -> None:
-        if not self._is_loaded:
-            self._is_loaded = True
-            with suppress(OSError):
-                for line in jsonio.read_lines(self._run.checkpoints_file, Checkpoint):
-                    if line.state == "intact" and line.owner == "run":
-                        self._note_whole(_Save(line, self._parts(line)))
 
     def _parts(self, line: Checkpoint, stale: Collection[str] = ()) -> Parts:
         path = str(self._run.resolve(line.path))
@@ -117,7 +106,7 @@ class Series:
             folder = f"{above}/{part_names.shape(name)}"
         parts: Parts = {}
         for file in files:
-            is_part = self._grouping.is_checkpoint_file(f"/{file}") or _STATE_FILE.search(file)
+            is_part = self._grouping.is_checkpoint_file(f"/{file}") or names.STATE_FILE.search(file)
             if is_part and file not in stale:
                 parts.setdefault(f"{folder}/{part_names.shape(file)}", set()).add(file)
         return parts

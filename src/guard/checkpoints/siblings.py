@@ -5,7 +5,6 @@ belongs to, whose ledger line is then replaced. A file that is written again sta
 """
 
 import os
-import re
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -171,12 +170,12 @@ class Siblings:
 
     def _may_share_folders(self, one: Part, other: Part) -> bool:
         """False for folders like rank4/ and rank8/ that seem to be the trials of a sweep."""
-        if one.key.save_folder == other.key.save_folder or self._grouping.world_size:
+        if one.key.save_folder == other.key.save_folder:
             return True
         top = max(one.name, other.name, key=lambda name: "/" in name).partition("/")[0]
-        firsts = {re.sub(r"\d+", "0", top), re.sub(r"\d", "0", top)}
-        has_first = any(os.path.isdir(f"{one.folder}/{first}") for first in firsts)
-        return has_first or one.seconds_from(other) < _RANKS_APART_S
+        if part_names.is_one_ranks(f"{one.folder}/{top}", self._grouping.world_size):
+            return True
+        return bool(match_rank(top)) and one.seconds_from(other) < _RANKS_APART_S
 
     def _fits_numbered_ranks(self, part: Part, parts: list[Part]) -> bool:
         """Whether a new file belongs with those of ranks that a bare number tells apart."""

@@ -7,6 +7,8 @@ import os
 import re
 from typing import NamedTuple
 
+from guard.checkpoints import names
+
 # A number after one of these words is a setting, as in max_steps=1000.
 _SETTING = re.compile(r"(?<![a-z])(?:max|total|num|n|warmup|accum)[-_]?(?:step|iter|epoch)s?.?\d+")
 _STEP_WORD = r"(?:global_?|time)?step|iter|iteration|update"
@@ -18,7 +20,7 @@ _LABELS = (
 )
 _LABEL_ALONE = re.compile(r"(?:(?:global_?)?step|iter|epoch)[-_=]?\d+")
 _COUNTED = re.compile(r"(?:checkpoint|ckpt|chkpt|model)[-_]?(\d{1,18})(?:[-_.](?!of-)[a-z].*)?")
-_RANK = re.compile(r"[-_.]?(?<![a-z])rank[-_=]?\d+")
+_RANK = re.compile(rf"[-_.]?{names.RANK.pattern}")
 _DATE_OR_TIME = re.compile(r"20\d\d[01]\d[0-3]\d(?:\d{4}|\d{6})?|1[5-9]\d{8}")
 _FAIRSEQ = re.compile(r"checkpoint_(\d{1,4})_(\d{1,18})\.pt")
 # Keras's ModelCheckpoint puts the epoch in a name, and perhaps a loss: weights.03-0.45.h5.
@@ -76,6 +78,8 @@ def position_of(
     found = label.completed_by(contents)
     if _LABEL_ALONE.fullmatch(parent := os.path.basename(folder).lower()):
         found = found.completed_by(labelled(parent))
+    elif number is None and names.is_checkpoint_folder(parent):
+        number = bare_number(parent)
     # Trainers often count epochs from 1 in names, and from 0 inside. A lower number is no step.
     is_too_low = number is not None and found.epoch is not None and number <= found.epoch + 1
     if number is None or is_too_low or label.step is not None:

@@ -13,10 +13,12 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from guard.checkpoints.grouping import CheckpointKey, DiskState, Grouping, RankCount
+from guard.checkpoints.health import HealthCheck
 from guard.checkpoints.ledger import LedgerWriter
 from guard.checkpoints.names import is_checkpoint_folder
 from guard.checkpoints.owners import CheckpointOwners
 from guard.checkpoints.pending import CLOSED_S, PendingSaves
+from guard.checkpoints.recorder import SaveRecorder
 from guard.checkpoints.scanner import Scan, Scanner
 from guard.checkpoints.validate import CheckpointReader
 from guard.command.places import named_by_processes, named_places
@@ -136,15 +138,22 @@ class Tracker:
             self._window.since_ns,
             epoch_ns(alive_until) if alive_until else math.inf,
         )
-        self._reader = CheckpointReader(self._grouping, self._wakeup.wake)
-        self._saves = PendingSaves(
+        self._reader = CheckpointReader(self._grouping, HealthCheck(run), self._wakeup.wake)
+        self._recorder = SaveRecorder(
             run,
             attempt.number,
+            grouping=self._grouping,
+            ledger=self._ledger,
+            owners=self._owners,
+            notify=self._notifier.send,
+        )
+        self._saves = PendingSaves(
             grouping=self._grouping,
             window=self._window,
             ledger=self._ledger,
             owners=self._owners,
             reader=self._reader,
+            recorder=self._recorder,
             notify=self._notifier.send,
             on_own_save=self._watch_save,
         )
@@ -157,7 +166,7 @@ class Tracker:
             for key in self._ledger.present_keys():
                 self._scanner.add_save_folder(key.save_folder)
             for checkpoint in jsonio.read_lines(self._run.checkpoints_file, Checkpoint):
-                self._owners.learn(checkpoint)
+                self._recorder.learn(checkpoint)
         while not self._finished:
             with self._notifier.catch_errors(lambda: self._wakeup.wait(1.0)):
                 self._step()
@@ -375,7 +384,7 @@ class Tracker:
                         self._report_progress(start_bytes)
                         self._wakeup.wait(0.1 if self._reader.outstanding else 0.0)
         with self._notifier.catch_errors():
-            self._saves.conclude(completed=self._completed)
+            self._recorder.conclude(completed=self._completed)
             self._ledger.record_missing()
             self._ledger.save()
         self._saves.drop_all()

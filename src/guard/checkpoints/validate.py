@@ -229,7 +229,6 @@ class ReadTask(Struct, kw_only=True):
     on_disk: DiskState
     began_ns: int  # files older than this are left from an earlier save
     even_if_torn: bool  # otherwise a torn one is not hashed, since its writer may go on
-    health: HealthCheck
     # The outcome:
     validation: Validation | None = None
     sha256: str | None = None
@@ -241,8 +240,11 @@ class ReadTask(Struct, kw_only=True):
 class CheckpointReader:
     """Checks and hashes checkpoints on its own thread, so that the tracker keeps watching."""
 
-    def __init__(self, grouping: Grouping, on_done: Callable[[], None]) -> None:
+    def __init__(
+        self, grouping: Grouping, health: HealthCheck, on_done: Callable[[], None]
+    ) -> None:
         self._grouping = grouping
+        self._health = health
         self._on_done = on_done
         self._waiting: SimpleQueue[ReadTask | None] = SimpleQueue()
         self._done: SimpleQueue[ReadTask] = SimpleQueue()
@@ -289,7 +291,7 @@ class CheckpointReader:
     def _read(self, task: ReadTask) -> None:
         key, on_disk = task.key, task.on_disk
         try:
-            validation = check(key, on_disk, task.began_ns, task.health, self._grouping.world_size)
+            validation = check(key, on_disk, task.began_ns, self._health, self._grouping.world_size)
             self._raise_if_changed(task)
             task.validation = validation
             if validation.state != "torn" or task.even_if_torn:

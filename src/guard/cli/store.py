@@ -15,6 +15,7 @@ from guard.cli.common import (
     say,
 )
 from guard.core.errors import UsageError
+from guard.runs.command_line import line_in
 from guard.runs.pick import split_pick
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
@@ -165,7 +166,7 @@ def status(as_json: bool, runs_dir: Path) -> None:
     elif files:
         print_lines(output.status_lines(files))
     else:
-        say("nothing has been added; start with guard store add PATH")
+        say(f"nothing has been added; first: {line_in(runs_dir, 'store add', 'PATH')}")
 
 
 @store.command()
@@ -180,7 +181,7 @@ def log(path: Path | None, as_json: bool, runs_dir: Path) -> None:
     elif commits:
         print_lines(output.commit_lines(commits))
     else:
-        say("no commits; run guard store add PATH, then guard store commit -m MESSAGE")
+        say(f"no commits; make one with: {line_in(runs_dir, 'store commit', '-m', 'MESSAGE')}")
 
 
 @store.command()

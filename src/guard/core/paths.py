@@ -1,12 +1,18 @@
 """Comparing and showing paths, and finding the git repository around a folder."""
 
 import os
+import re
 from pathlib import Path
 
 
 def within(path: str, folder: str) -> bool:
     """Whether `path` is `folder` or lies under it."""
     return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def without_numbers(path: str) -> str:
+    """What the paths of a numbered series have in common: `ckpt_0.pt`, for `ckpt_400.pt`."""
+    return re.sub("[0-9]+", "0", path)
 
 
 def shown(path: Path | str) -> str:

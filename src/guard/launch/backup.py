@@ -25,7 +25,8 @@ from guard.launch.lock import locked_run
 from guard.launch.overwrite_check import REDIRECTION_ADVICE, Risk, describe_backup, places_of
 from guard.launch.selection import is_stored
 from guard.policy.limits import least_free_bytes, limits_from
-from guard.runs.checkpoints import differing_files, named_path, recorded_checkpoints
+from guard.runs.checkpoints import differing_files, is_on_disk, recorded_checkpoints
+from guard.runs.command_line import line_in
 from guard.runs.good import is_own
 from guard.runs.markers import PENDING_BACKUP
 from guard.runs.moves import moved_path
@@ -151,8 +152,7 @@ def _move_out(
     places = {restore.place_of(run, checkpoint) for checkpoint in backup.checkpoints}
     moved = []
     for checkpoint in recorded_checkpoints(writer):
-        is_there = checkpoint.present and os.path.exists(writer.resolve(named_path(checkpoint)))
-        if not (is_there and restore.place_of(writer, checkpoint) in places):
+        if not (is_on_disk(writer, checkpoint) and restore.place_of(writer, checkpoint) in places):
             continue
         if is_own(checkpoint) and not differing_files(writer, checkpoint, on_progress):
             moved.append(restore.move(writer, checkpoint, writer.output_dir))
@@ -176,9 +176,10 @@ def _read_backup(run: RunFolder) -> _Backup:
     try:
         backup = jsonio.decode((run.path / PENDING_BACKUP).read_bytes(), _Backup)
     except ValueError as error:
+        checkout = line_in(run.runs_dir, "store checkout", f"{run.id}@STEP")
         raise GuardError(
-            f"{run.path / PENDING_BACKUP} is damaged: {error}. Bring each checkpoint back with "
-            f"guard store checkout {run.id}@STEP, and then delete that file"
+            f"{run.path / PENDING_BACKUP} is damaged: {error}. Delete it, once you have brought "
+            f"each checkpoint back with: {checkout}"
         ) from None
     writers = [moved_path(writer, run.read_moves()) for writer in backup.writers]
     return _Backup(run.located(backup.checkpoints), writers)

@@ -16,8 +16,8 @@ from msgspec import Struct
 
 from guard.core import jsonio
 from guard.core.errors import GuardError
-from guard.core.paths import within
-from guard.runs.checkpoints import named_path, recorded_checkpoints
+from guard.core.paths import within, without_numbers
+from guard.runs.checkpoints import is_on_disk, named_path, recorded_checkpoints
 from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
 from guard.runs.run import RunFolder
@@ -82,12 +82,10 @@ def call_that_saved(run: RunFolder, manifest: Manifest, checkpoint: Checkpoint) 
 
 def final_checkpoints(run: RunFolder, manifest: Manifest) -> list[Checkpoint]:
     """Of each series of the run's saves, the one that RUN@last prefers, if it is on disk."""
-    from guard.launch.save_paths import without_numbers
-    from guard.runs.good import is_at_hand
     from guard.runs.pick import rank
 
     def is_available(c: Checkpoint) -> bool:
-        return is_at_hand(c) and (c.stored or os.path.exists(run.resolve(named_path(c))))
+        return c.stored or is_on_disk(run, c)
 
     ranked = rank(recorded_checkpoints(run, manifest), manifest.attempts, "last", is_available)
     models = [c for c in ranked if c.role != "artifact"] or ranked

@@ -24,7 +24,7 @@ from guard.command.parse import parse_command, script_text
 from guard.command.places import named_places
 from guard.core import jsonio
 from guard.core.errors import GuardError
-from guard.core.paths import shown, within
+from guard.core.paths import shown, within, without_numbers
 from guard.core.text import plural, printable
 from guard.core.units import format_size
 from guard.launch.lock import busy_with, lock_holder
@@ -32,7 +32,7 @@ from guard.launch.restore import place_of
 from guard.provenance.redaction import redact_command
 from guard.runs import checkpoints, markers
 from guard.runs.checkpoints import is_untouched, named_path, recorded_checkpoints
-from guard.runs.good import is_whole
+from guard.runs.good import may_be_whole
 from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES, Checkpoint
 from guard.runs.run import RunFolder
@@ -66,12 +66,12 @@ def _runs_with_same_paths(run: RunFolder) -> Iterator[tuple[RunFolder, list[Chec
 
 def _path_pattern(checkpoint: Checkpoint) -> tuple[str, str]:
     folder, name = os.path.split(named_path(checkpoint))
-    return folder, re.sub(r"\d+", "0", name)
+    return folder, without_numbers(name)
 
 
 def is_in_place(run: RunFolder, checkpoint: Checkpoint) -> bool:
     """Whether it is still on disk, judged by its date: many runs may have saved to one path."""
-    return checkpoint.present and is_whole(checkpoint) and is_untouched(run, checkpoint)
+    return checkpoint.present and may_be_whole(checkpoint) and is_untouched(run, checkpoint)
 
 
 def parent_has_pending_backup(run: RunFolder) -> bool:
@@ -193,7 +193,7 @@ def _risk(run: RunFolder, reuses_folder: bool) -> Risk:
     exposed = (c for c in whole if reuses_folder or os.path.isabs(c.path))
     if is_busy:  # a save that is torn or gone now will soon have a successor
         return Risk(run, list(exposed) or saved_outside(run)[-1:])
-    return Risk(run, [c for c in exposed if is_whole(c)])
+    return Risk(run, [c for c in exposed if may_be_whole(c)])
 
 
 def _why_busy(run: RunFolder) -> str | None:

@@ -99,7 +99,7 @@ def refuse_if_unwatched_save(run: RunFolder) -> None:
             continue
         if names.matches(entry.path, search.ignore):
             continue
-        if names.is_part_of_a_save(entry.path, search.pattern):
+        if names.is_part_of_a_save(entry.path, search.globs):
             continue  # it was watched, and is torn or another run's
         with suppress(OSError):
             time_ns = entry.stat().st_mtime_ns

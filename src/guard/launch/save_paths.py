@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+from guard.core.paths import without_numbers
 from guard.runs.checkpoints import loose_paths
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
@@ -27,11 +28,6 @@ class SavePaths:
 
     def __contains__(self, path: str) -> bool:
         return any(pattern.fullmatch(path) for pattern in self._patterns)
-
-
-def without_numbers(path: str) -> str:
-    """What the paths of a series of saves have in common."""
-    return re.sub(_NUMBER, "0", path)
 
 
 def _pattern(series: list[tuple[str, Checkpoint]]) -> str:

@@ -14,11 +14,12 @@ from guard.metrics.best import Best, find_best
 from guard.runs.checkpoints import (
     describe,
     differing_files,
-    file_hashes,
+    is_on_disk,
     is_untouched,
     named_path,
     recorded_checkpoints,
 )
+from guard.runs.command_line import line_for
 from guard.runs.good import is_healthy, is_own, may_be_whole
 from guard.runs.pick import (
     Pick,
@@ -103,14 +104,11 @@ def _copies_of(run: RunFolder, best: Best, say: Say | None) -> list[Checkpoint]:
 
 def is_usable(run: RunFolder, checkpoint: Checkpoint) -> bool:
     """Whether none of its files was found to be torn, and it is at its path or in the store."""
-    is_there = checkpoint.present and os.path.exists(run.resolve(named_path(checkpoint)))
-    return may_be_whole(checkpoint) and (is_there or is_stored(run, checkpoint))
+    return may_be_whole(checkpoint) and (is_on_disk(run, checkpoint) or is_stored(run, checkpoint))
 
 
 def is_stored(run: RunFolder, checkpoint: Checkpoint) -> bool:
-    """Whether the store has all of its files. The record may not know, after `guard store add`."""
-    store = Repository(run.runs_dir)
-    return all(store.version_file(sha256).exists() for sha256 in file_hashes(checkpoint).values())
+    return Repository(run.runs_dir).has_checkpoint(checkpoint)
 
 
 def _doubt(run: RunFolder, suspect: Checkpoint) -> str:
@@ -151,5 +149,6 @@ def _why_none(run: RunFolder, recorded: list[Checkpoint]) -> str:
             else f"{why}; {ask}, ask for it as {quoted_reference(run, number)}"
         )
     if recorded:
-        return f"no good checkpoint of {run.id} is left, on disk or in the store; see guard show"
+        show = line_for("show", run)
+        return f"no good checkpoint of {run.id} is left, on disk or in the store; see {show}"
     return f"{run.id} has no checkpoint"

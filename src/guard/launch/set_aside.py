@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from guard.checkpoints.names import is_checkpoint_file
+from guard.checkpoints.names import RANK, is_checkpoint_file
 from guard.command.parse import script_text
 from guard.command.places import mentioned_paths
 from guard.core.clock import epoch_ns, stamp
@@ -120,7 +120,7 @@ def _similar_paths(path: Path) -> set[Path]:
 
 def _numbers(path: Path) -> list[int]:
     """The numbers in a path that may count its saves, which a rank does not."""
-    without_ranks = re.sub(r"(?i)rank[-_=]?[0-9]+", "", str(path))
+    without_ranks = RANK.sub("", str(path).lower())
     return [int(digits) for digits in re.findall("[0-9]+", without_ranks)]
 
 

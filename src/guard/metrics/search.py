@@ -11,6 +11,7 @@ from guard.core import procfs
 from guard.core.clock import epoch_ns
 from guard.core.paths import within
 from guard.runs.lookup import all_runs
+from guard.runs.old_tables import USUAL_LOG_FOLDER
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
 from guard.watch.open_files import open_for_writing
@@ -30,10 +31,6 @@ _MAX_ENTRIES_PER_FOLDER = 1000
 _STAT_COST = 3
 
 _MAX_DEPTH = 6
-_USUAL_LOG_FOLDER = re.compile(
-    r"log|^tb|tensorboard|run|out|result|exp|work_?dir|summar|metric|checkpoint|ckpt|save|train",
-    re.IGNORECASE,
-)
 _EVENT_FILE_PID = re.compile(r"\.tfevents\.\d+\..*?\.(\d+)\.\d+(?:\.v2)?$")
 
 
@@ -76,7 +73,7 @@ class LogSearch:
                         walk.charge(_STAT_COST)
                         changed_s = entry.stat().st_mtime
                         is_wanted = is_named or folder.depth > 0 or changed_s >= self._since_s
-                        if _USUAL_LOG_FOLDER.search(entry.name):
+                        if USUAL_LOG_FOLDER.search(entry.name):
                             walk.enter(folder, path, priority=-max(changed_s, self._since_s))
                         elif is_wanted and not entry.is_symlink():
                             walk.enter(folder, path, priority=-changed_s)

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from guard.checkpoints.names import final_name, is_checkpoint_folder
@@ -62,7 +63,9 @@ class SaveWait:
     them, and only those that are open at first are waited for.
     """
 
-    def __init__(self, now_s: float, patience: Patience, logs: set[str]) -> None:
+    def __init__(
+        self, now_s: float, patience: Patience, logs: set[str], patterns: Sequence[str] = ()
+    ) -> None:
         self.began_s, self._patience, self._logs = now_s, patience, logs
         self._gap_s = patience.gap_s
         self._folders: set[str] = set()  # of the files of the present save
@@ -74,7 +77,7 @@ class SaveWait:
         self._written_bytes = 0
         self.writers: dict[str, int] = {}
         self.has_seen_writing = False
-        self._streams = Streams()
+        self._streams = Streams(patterns)
         self._stream_found_s = now_s
         self._open_in_streams: dict[str, tuple[FileState | None, float]] = {}  # and since when
 

@@ -44,12 +44,12 @@ class SaveWatcher:
         self._cpu_share = 1.0
         self._thread: threading.Thread | None = None
         self._closing = threading.Event()
-        self.wait = SaveWait(clock.now_s, patience, self._logs)
+        self.wait = SaveWait(clock.now_s, patience, self._logs, finder.patterns)
         self.is_tree_paused = True  # as it may be, by a limit
 
     def start_wait(self, patience: Patience, *, paused_s: float | None = None) -> None:
         """Begin a new wait. With `paused_s`, it may begin in a gap: see `SaveWait.look_back`."""
-        self.wait = SaveWait(self._clock.now_s, patience, self._logs)
+        self.wait = SaveWait(self._clock.now_s, patience, self._logs, self._finder.patterns)
         self._paused_s, self._cpu_share = paused_s, cpu_share(self._tree.members())
         self._ask()
 
@@ -106,7 +106,7 @@ class SaveFinder:
     """Finds a tree's open saves and, as often as is cheap, the closed ones where it may save."""
 
     def __init__(self, run_path: Path, patterns: Sequence[str], ignore: Sequence[str]) -> None:
-        self._run_path, self._patterns, self._ignore = run_path, patterns, ignore
+        self._run_path, self.patterns, self._ignore = run_path, patterns, ignore
         self._folders: dict[str, None] | None = None  # where the run is known to save
         self._searched_at_s = self._search_due_s = -math.inf
 
@@ -129,7 +129,7 @@ class SaveFinder:
         return Look(writers, files, time.time())
 
     def _is_save(self, path: str) -> bool:
-        return is_part_of_a_save(path, self._patterns) and not matches(path, self._ignore)
+        return is_part_of_a_save(path, self.patterns) and not matches(path, self._ignore)
 
     def _recorded_folders(self) -> Iterator[str]:
         from guard.core.errors import GuardError

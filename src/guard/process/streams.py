@@ -7,15 +7,15 @@ type in one folder, with no such word in their names or the folder's, are a *str
 import os
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 
-from guard.checkpoints.names import final_name, is_checkpoint_folder
+from guard.checkpoints.names import RANK, final_name, is_checkpoint_folder, matches
 
 _MOST_UNNAMED_PARTS = 8
 
 _NUMBER = re.compile(
     r"(?P<part>(?:rank|shard|part|layer|expert|chunk)[-_]?\d+|\d+-of-|__\d+_\d+\.distcp)|\d+"
 )
-_RANK = re.compile(r"rank[-_]?\d+")
 _OF_A_MODEL = re.compile(
     r"model|weights|ckpt|chkpt|checkpoint|snapshot|optim|sched|layer|expert|\.distcp"
     r"|(?<![a-z])(?:last|latest|best|ema|step|epoch|iter)(?![a-z])"
@@ -26,9 +26,10 @@ _Place = tuple[str, str]  # a folder, less its hashes and numbers, and a suffix
 
 
 class Streams:
-    """The streams among the files that it has been told of."""
+    """The streams among the files that it has been told of. Those that fit `patterns` are none."""
 
-    def __init__(self) -> None:
+    def __init__(self, patterns: Sequence[str]) -> None:
+        self._patterns = patterns
         self._places: dict[str, _Place | None] = {}  # by path
         self._kinds: defaultdict[_Place, set[str]] = defaultdict(set)
         self.count = 0
@@ -37,10 +38,10 @@ class Streams:
         """Note a file that was written lately. Those of several ranks or steps count as one."""
         if path in self._places:
             return
-        place = self._places[path] = _place_of(path)
+        place = self._places[path] = None if matches(path, self._patterns) else _place_of(path)
         if place and path not in self:
             folder, name = os.path.split(path)
-            self._kinds[place].add(_RANK.sub("", kind_of(f"{folder}/{final_name(name)}")))
+            self._kinds[place].add(RANK.sub("", kind_of(f"{folder}/{final_name(name)}")))
             self.count += path in self
 
     def __contains__(self, path: str) -> bool:

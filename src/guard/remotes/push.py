@@ -37,7 +37,7 @@ from guard.remotes.format import (
 from guard.remotes.history import DivergedError, are_different_runs, compare, covers, history_of
 from guard.remotes.remote import Head, RaceError, Remote
 from guard.remotes.transport import DeniedError, RemoteError
-from guard.runs.checkpoints import file_hashes, recorded_checkpoints
+from guard.runs.checkpoints import file_hashes, is_on_disk, recorded_checkpoints
 from guard.runs.command_line import line_for
 from guard.runs.good import is_healthy
 from guard.runs.records import LIVE_STATES, Checkpoint
@@ -285,20 +285,14 @@ class _Push:
         """The checkpoints that should be on the remote, the most important first."""
         repository = Repository(self.run.runs_dir)
 
-        def is_stored(checkpoint: Checkpoint) -> bool:
-            return all(
-                repository.version_file(sha).exists() for sha in file_hashes(checkpoint).values()
-            )
-
         def can_send(checkpoint: Checkpoint) -> bool:
-            if checkpoint.number in entries or is_stored(checkpoint):
+            if checkpoint.number in entries or repository.has_checkpoint(checkpoint):
                 return True
             # Wait for the run to store it, rather than doing the same work twice.
             will_be_stored = (
                 self.mirroring and self._is_live and worth_storing(checkpoint, self._keep)
             )
-            exists = checkpoint.present and os.path.exists(self.run.resolve(checkpoint.path))
-            return exists and not will_be_stored
+            return is_on_disk(self.run, checkpoint) and not will_be_stored
 
         whole = [c for c in self._checkpoints if worth_storing(c, "all") and c.sha256]
         sendable = {c.number: c for c in whole if can_send(c)}

@@ -102,6 +102,11 @@ def idle_attempts(manifest: Manifest, first: int) -> int:
     return idle
 
 
+def is_on_disk(run: RunFolder, checkpoint: Checkpoint) -> bool:
+    """Whether it is recorded as present, and its path exists. The bytes there may have changed."""
+    return checkpoint.present and os.path.exists(run.resolve(named_path(checkpoint)))
+
+
 def is_untouched(run: RunFolder, checkpoint: Checkpoint) -> bool:
     """Whether its files are all there, with the date and the size that were recorded."""
     try:

@@ -29,12 +29,12 @@ class CommandLine(NamedTuple):
 def line_for(verb: str, run: RunFolder, pick: Pick | None = None) -> CommandLine:
     """`guard VERB RUN@PICK`, with --runs-dir if the run would not be found from here."""
     reference = run.id if pick is None else f"{run.id}@{pick}"
-    return line_in(run.runs_dir, *verb.split(), reference)
+    return line_in(run.runs_dir, verb, reference)
 
 
-def line_in(runs_dir: Path, *words: str) -> CommandLine:
-    """`guard WORDS`, with --runs-dir if that is not the runs folder of the working directory."""
-    line = CommandLine(words)
+def line_in(runs_dir: Path, verb: str, *arguments: str) -> CommandLine:
+    """`guard VERB ARGUMENTS`, with --runs-dir unless that is the working directory's own."""
+    line = CommandLine([*verb.split(), *arguments])
     with suppress(GuardError, OSError):
         if runs_dir == Settings({}, Path.cwd()).runs_dir:
             return line

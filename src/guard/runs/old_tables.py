@@ -6,6 +6,7 @@ and stops after a few folders. The tracker's search covers the rest.
 """
 
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -16,6 +17,10 @@ from guard.core import jsonio
 from guard.runs.run import RUNS_DIR_NAME, RunFolder
 
 SUFFIXES = (".csv", ".tsv")
+USUAL_LOG_FOLDER = re.compile(
+    r"(?i)log|^tb|tensorboard|run|out|result|exp|work_?dir|summar|metric|hist|checkpoint|ckpt|save"
+    r"|train"
+)
 MARK_BYTES = 256  # at a table's end, by which to tell later whether it was only appended to
 
 _MAX_FOLDERS = 32
@@ -23,18 +28,6 @@ _MAX_ENTRIES_PER_FOLDER = 200
 _MAX_CPU_S = 0.002
 _MAX_TABLES = 32
 _MAX_ARGUMENTS = 32
-_USUAL_WORDS = (
-    "log",
-    "run",
-    "out",
-    "result",
-    "exp",
-    "metric",
-    "hist",
-    "checkpoint",
-    "ckpt",
-    "save",
-)
 
 Ends = dict[str, tuple[int, bytes]]  # by path: the size, and the last bytes
 
@@ -71,7 +64,7 @@ def _tables_in(tops: Iterable[str]) -> Iterator[str]:
                     yield entry.path
                 elif name.startswith((".", "data", RUNS_DIR_NAME)) or not entry.is_dir():
                     continue
-                elif folder not in plain or any(word in name for word in _USUAL_WORDS):
+                elif folder not in plain or USUAL_LOG_FOLDER.search(name):
                     likely.append(entry.path)
                 else:
                     others.append(entry.path)

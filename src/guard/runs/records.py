@@ -40,7 +40,7 @@ LIVE_STATES = frozenset({"queued", "running", "paused", "parked", "stopping"})
 Role = Literal["resume", "weights", "artifact"]
 ROLES: tuple[Role, ...] = ("artifact", "weights", "resume")  # the least useful first
 CheckpointState = Literal["intact", "torn", "unchecked", "missed"]
-# Why a checkpoint is taken for the run's, strongest first. watch/ownership.py explains each.
+# Why a checkpoint is taken for the run's, strongest first. checkpoints/owners.py explains each.
 Evidence = Literal["api", "open", "bytes", "folder", "name", "guess"]
 
 # A number, or "NaN", "Infinity" or "-Infinity".
@@ -144,6 +144,11 @@ class Search(Struct, kw_only=True):
     ignore: list[OsText] = []
     pattern: list[OsText] = []
     group: list[OsText] = []
+
+    @property
+    def globs(self) -> list[str]:
+        """All that name the files of checkpoints."""
+        return [*self.pattern, *self.group]
 
 
 class Process(Struct, kw_only=True):

@@ -13,7 +13,7 @@ from pathlib import Path
 from guard.core import clock, permissions, procfs
 from guard.core.atomic import replacing
 from guard.core.errors import UsageError
-from guard.core.paths import real_path
+from guard.core.paths import real_path, shown
 from guard.core.progress import Meter, OnProgress
 from guard.core.units import format_size
 from guard.formats.inspect import inspect_file
@@ -115,9 +115,10 @@ class Checkout:
             return _Target(file, path, found, is_done=False)
         sha256 = sha256_of(path, self.on_progress)
         if not (sha256 == file.sha256 or self.force or self._may_overwrite(path, sha256)):
+            add = line_in(self.repository.runs_dir, "store add", shown(path))
             raise UnsavedError(
-                f"{path} has contents that are not in the store. Keep them with guard store add, "
-                "write elsewhere with --to, or overwrite them with --force"
+                f"{path} has contents that are not in the store. Write elsewhere with --to, "
+                f"overwrite them with --force, or first keep them: {add}"
             )
         return _Target(file, path, found, is_done=sha256 == file.sha256)
 
@@ -156,7 +157,7 @@ class Checkout:
             if not self.repository.has_intact(target.file.sha256):
                 raise DamagedError(
                     f"the store's copy of {target.path} is damaged, so nothing was written; "
-                    f"see {line_in(self.repository.runs_dir, 'store', 'fsck')}"
+                    f"see {line_in(self.repository.runs_dir, 'store fsck')}"
                 )
 
     def _require_room(self, target: _Target) -> None:

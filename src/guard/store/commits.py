@@ -9,6 +9,7 @@ from typing import Literal
 from guard.core import clock, jsonio
 from guard.core.atomic import write_atomic
 from guard.core.progress import OnProgress
+from guard.runs.command_line import line_in
 from guard.runs.records import Metrics
 from guard.store.blocks import block_sizes
 from guard.store.errors import NotStoredError, StoreError
@@ -18,7 +19,8 @@ from guard.store.repository import Repository, seal
 
 
 def commit(repository: Repository, message: str, step: int | None, metrics: Metrics) -> Commit:
-    nothing = StoreError("nothing new to commit; first: guard store add PATH")
+    add = line_in(repository.runs_dir, "store add", "PATH")
+    nothing = StoreError(f"nothing new to commit; first: {add}")
     if not repository.exists():
         raise nothing
     with repository.write_lock(), repository.update_lock():

@@ -81,7 +81,7 @@ def _sweep(
         for path in listing(repository.versions_dir):
             ids.difference_update(needs(repository.read_version(path.name)))
     except DamagedError as error:
-        fsck = line_in(repository.runs_dir, "store", "fsck")
+        fsck = line_in(repository.runs_dir, "store fsck")
         raise DamagedError(f"{error}. No block was deleted; see {fsck}") from None
     freed.size_bytes += _delete(Path(repository.block_file(id)) for id in ids)
     for folder in listing(repository.staging_dir):  # left by writers that were killed

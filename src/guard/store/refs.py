@@ -13,6 +13,7 @@ from guard.core.errors import GuardError, UsageError
 from guard.core.progress import OnProgress
 from guard.formats.inspect import inspect_file
 from guard.runs import checkpoints
+from guard.runs.command_line import line_in
 from guard.runs.good import is_healthy
 from guard.runs.lookup import find_run
 from guard.runs.pick import list_numbers, rank, split_pick, why_no_number
@@ -20,7 +21,7 @@ from guard.runs.records import Checkpoint
 from guard.runs.run import RecordError, RunFolder
 from guard.store.errors import NotStoredError
 from guard.store.records import StoredFile
-from guard.store.repository import Repository, files_of, listing
+from guard.store.repository import Repository, listing
 
 
 @dataclass
@@ -79,7 +80,7 @@ def locate(
 ) -> Selection | None:
     """Find the checkpoint in the store, or else unchanged where the run wrote it."""
     selection = _from_checkpoint(run, checkpoint)
-    selection.in_store = _is_stored(repository, checkpoint)
+    selection.in_store = repository.has_checkpoint(checkpoint)
     if selection.in_store or (
         checkpoint.present and not checkpoints.differing_files(run, checkpoint, on_progress)
     ):
@@ -95,7 +96,8 @@ def _find_run(repository: Repository, reference: str | None, step: int | None) -
     except GuardError:
         what = "commit or run" if reference is None else f"commit, stored file or run {reference!r}"
         at = "" if step is None else f" at step {step}"
-        raise NotStoredError(f"no {what}{at}; see guard store log and guard ls") from None
+        log, ls = (line_in(repository.runs_dir, verb) for verb in ("store log", "ls"))
+        raise NotStoredError(f"no {what}{at}; see {log} and {ls}") from None
 
 
 def _by_hash(repository: Repository, reference: str) -> Selection | None:
@@ -206,13 +208,8 @@ def _by_run(
     raise NotStoredError(f"{run.id} has {what}, on disk or in the store{has}")
 
 
-def _is_stored(repository: Repository, checkpoint: Checkpoint) -> bool:
-    return all(repository.version_file(file.sha256).exists() for file in files_of(checkpoint))
-
-
 def _is_somewhere(repository: Repository, run: RunFolder, checkpoint: Checkpoint) -> bool:
-    is_on_disk = checkpoint.present and run.resolve(checkpoints.named_path(checkpoint)).exists()
-    return is_on_disk or _is_stored(repository, checkpoint)
+    return checkpoints.is_on_disk(run, checkpoint) or repository.has_checkpoint(checkpoint)
 
 
 def _torn_companions(run: RunFolder, chosen: Checkpoint, held: list[Checkpoint]) -> list[Selection]:

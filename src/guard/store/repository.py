@@ -17,6 +17,7 @@ from guard.core.atomic import sync_folder, write_atomic
 from guard.core.errors import UsageError
 from guard.core.paths import real_path
 from guard.core.progress import OnProgress, no_progress
+from guard.runs.checkpoints import file_hashes
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder, make_runs_dir
 from guard.store.blocks import is_intact
@@ -84,6 +85,11 @@ class Repository:
 
     def version_file(self, sha256: str) -> Path:
         return self.versions_dir / sha256
+
+    def has_checkpoint(self, checkpoint: Checkpoint) -> bool:
+        """Whether it has all the files. A run's record may not know, after `guard store add`."""
+        hashes = file_hashes(checkpoint).values()
+        return bool(hashes) and all(self.version_file(sha256).exists() for sha256 in hashes)
 
     def recorded(self, path: Path) -> str:
         """`path` as commits record it: relative to the project if inside it, else absolute."""

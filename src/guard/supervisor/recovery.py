@@ -174,7 +174,7 @@ def _stop_survivors(run: RunFolder, manifest: Manifest, supervisor: Supervisor) 
         child=None,
         signal_name=manifest.limits.stop_signal,
         grace_s=manifest.limits.grace_s,
-        patterns=manifest.search.pattern,
+        patterns=manifest.search.globs,
         ignore=manifest.search.ignore,
     )
     return True

@@ -4,7 +4,7 @@ from typing import assert_never
 
 from guard.core import clock
 from guard.process.tree import has_several_ranks
-from guard.runs.good import is_guess, is_healthy, is_own
+from guard.runs.good import is_healthy, is_own, most_surely_own
 from guard.runs.records import Checkpoint, Reason
 from guard.supervisor.messages import STOPPING, Action, ControlRequest, Reply
 from guard.supervisor.parking import PARKED_BY_HAND, PARKED_BY_QUEUE
@@ -35,8 +35,8 @@ class RequestHandler:
             message = "the save that guard stop --after-checkpoint waited for has NaN weights."
             self._record.warn("stop_waits", f"{message} It waits on for a good one.")
             return
-        own = [c for c in self._record.manifest.checkpoints if is_own(c)]
-        if is_guess(checkpoint) and not all(map(is_guess, own)):
+        own = most_surely_own([*self._record.manifest.checkpoints, checkpoint])
+        if checkpoint not in own:
             return
         # Weights alone, such as best.pt, do not save a run that has resume points.
         resumable = any(c.role == "resume" for c in own)

@@ -262,7 +262,7 @@ def _keeper_config(job: Job, folder: RunFolder, limits: Limits) -> "KeeperConfig
         "heartbeat": limits.stall_timeout_s is not None,
         "stop_signal": limits.stop_signal,
         "grace_s": limits.grace_s,
-        "patterns": job.settings.pattern,
+        "patterns": job.search.globs,
         "ignore": job.settings.ignore,
         "hooks": job.hooks,
         "systemd": sd_notify.own_variables(),

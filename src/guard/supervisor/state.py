@@ -215,11 +215,13 @@ class RunState:
 
     def _begin_shutdown(self, cause: StopCause | None) -> Shutdown:
         """With no cause, the child has ended by itself, and only what it left running is ended."""
+        if cause:  # before all else: a tree can gain 18 MiB in each millisecond that this takes
+            self.pause.set_tree_paused(True)
         shutdown = self.shutdown = Shutdown(
             self.tree,
             self._started.folder.path,
             grace_s=self._limits.grace_s,
-            patterns=self._started.manifest.search.pattern,
+            patterns=self._started.manifest.search.globs,
             ignore=self._started.manifest.search.ignore,
             wake=lambda: self._post(Recheck()),
             report=self._on_shutdown_step,

@@ -65,7 +65,7 @@ def _check_stored(
         check = FileCheck(path=path, outcome="matches", expected_sha256=sha256, sha256=sha256)
         if outcome := _stored_copy_problem(repository, sha256, advance):
             check.outcome, check.sha256 = outcome, None
-            fsck = line_in(run.runs_dir, "store", "fsck")
+            fsck = line_in(run.runs_dir, "store fsck")
             check.problem = f"the store's copy of {name}; see {fsck}"
         yield check
 

@@ -35,7 +35,6 @@ from guard.runs.writer import amend_checkpoints
 from guard.supervisor.job import Job
 from guard.supervisor.recovery import read_or_recover
 from guard.supervisor.session import Session
-from guard.verify.checkout import Checkout
 from guard.verify.compare import check_fields
 from guard.verify.fields import FieldFilter
 from guard.verify.file_history import FileHistory
@@ -49,6 +48,7 @@ from guard.verify.sandbox_contents import (
 )
 from guard.verify.sandbox_data import SandboxData
 from guard.verify.sides import side_of_run
+from guard.verify.work_tree import WorkTree
 
 if TYPE_CHECKING:
     from guard.supervisor.attempt import Outcome
@@ -168,7 +168,7 @@ def _job_in_sandbox(
     options: ReplayOptions,
     on_progress: OnProgress,
 ) -> Job:
-    checkout = Checkout(sandbox.path_of(root_of(manifest)), root_of(manifest))
+    checkout = WorkTree(sandbox.path_of(root_of(manifest)), root_of(manifest))
     data = SandboxData(sandbox, FileHistory(original, manifest), checkout.tracked_now())
     warnings = [
         *restore_code(original, manifest, checkout, data, options.secrets),

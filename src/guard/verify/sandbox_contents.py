@@ -19,13 +19,13 @@ from guard.provenance.redaction import is_code
 from guard.runs.messages import Message, Progress
 from guard.runs.records import Input, Manifest
 from guard.runs.run import RunFolder
-from guard.verify.checkout import Checkout
 from guard.verify.sandbox import Sandbox
 from guard.verify.sandbox_data import SandboxData
+from guard.verify.work_tree import WorkTree
 
 
 def restore_code(
-    run: RunFolder, manifest: Manifest, checkout: Checkout, data: SandboxData, secrets: Secrets
+    run: RunFolder, manifest: Manifest, checkout: WorkTree, data: SandboxData, secrets: Secrets
 ) -> Iterator[str]:
     """Check out the recorded commit and diff. Yields a warning for what may not be as it was."""
     root, sandbox = root_of(manifest), data.sandbox
@@ -44,7 +44,7 @@ def restore_code(
     sandbox.path_of(manifest.cwd).mkdir(parents=True, exist_ok=True)
 
 
-def restore_the_rest(manifest: Manifest, checkout: Checkout, data: SandboxData) -> Iterator[str]:
+def restore_the_rest(manifest: Manifest, checkout: WorkTree, data: SandboxData) -> Iterator[str]:
     """Bring all else that the run found in the project. Yields warnings."""
     root, lacking = root_of(manifest), []
     data.bring(root)

@@ -1,6 +1,5 @@
 """Reads the current state of a run, and of its nodes, from outside its supervisor."""
 
-import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,7 +11,7 @@ from msgspec.structs import replace
 
 from guard.core import clock, jsonio
 from guard.launch.selection import is_stored
-from guard.runs.checkpoints import differing_files, is_untouched, named_path, recorded_checkpoints
+from guard.runs.checkpoints import differing_files, is_on_disk, is_untouched, recorded_checkpoints
 from guard.runs.good import is_at_hand, is_whole
 from guard.runs.moves import moved_checkpoint
 from guard.runs.nodes import node_folder
@@ -83,7 +82,7 @@ def current_checkpoints(view: RunView) -> list[Checkpoint]:
     found = [
         replace(
             c,
-            present=c.present and (view.live or os.path.exists(run.resolve(named_path(c)))),
+            present=c.present if view.live else is_on_disk(run, c),
             stored=is_whole(c) and is_stored(run, c),
         )
         for c in recorded_checkpoints(run, view.manifest)

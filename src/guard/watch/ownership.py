@@ -5,7 +5,6 @@ What the kernel showed (writes.py) is better evidence, so callers try that first
 
 import math
 import os
-import re
 from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple
 
@@ -13,7 +12,7 @@ from msgspec import Struct, field
 
 from guard.core import procfs
 from guard.core.clock import epoch_ns
-from guard.core.paths import within
+from guard.core.paths import within, without_numbers
 from guard.runs.records import Attempt, Evidence, Search
 from guard.runs.run import RecordError, RunFolder, liveness
 from guard.watch.open_files import open_for_writing
@@ -175,7 +174,7 @@ def series_of(path: str) -> str:
     Only the last two parts lose their numbers, as in step_100/model.pt.
     """
     above, *last = path.rsplit("/", 2)
-    return "/".join([above, *(re.sub(r"[0-9]+", "0", part) for part in last)])
+    return "/".join([above, *map(without_numbers, last)])
 
 
 def shows_series(owner: str, evidence: str | None) -> bool:

@@ -24,13 +24,13 @@ _LFS_POINTER = re.compile(rb"version https://git-lfs\S+\n(?:.*\n)*?oid sha256:([
 _MAX_POINTER_BYTES = 1024
 
 
-class Checkout:
+class WorkTree:
     """A scratch repository at `path` with the settings of the one at `source`."""
 
     def __init__(self, path: Path, source: Path) -> None:
         self._scratch, self._source = ScratchRepository(path, source), GitRepository(source)
         self._settings = self._source.settings()
-        self._submodules: dict[str, Checkout] = {}
+        self._submodules: dict[str, WorkTree] = {}
         self.missing_submodules: list[str] = []
         self.warnings: list[str] = []
 
@@ -105,7 +105,7 @@ class Checkout:
 
     def _check_out_submodule(self, name: str, commit: str) -> None:
         try:
-            inner = Checkout(self._scratch.root / name, self._source.root / name)
+            inner = WorkTree(self._scratch.root / name, self._source.root / name)
             inner._take_settings()
             inner._check_out(commit)
         except GuardError:
