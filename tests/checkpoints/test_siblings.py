@@ -263,11 +263,34 @@ def test_a_folder_for_each_gpu_is_one_save_only_in_a_job_of_ranks(begin, cwd, wo
     assert [len(c.files or [c]) for c in run.finish()] == sizes
 
 
-def test_a_sweep_over_ranks_keeps_its_save_folders(begin, cwd):
+@pytest.mark.parametrize("world_size", [None, 2])
+@pytest.mark.parametrize("places", ["rank4 rank8", "rank1 rank2", "llama_rank8", "gpu1", "node0"])
+def test_a_sweep_over_ranks_or_a_mere_place_keeps_its_save_folders(begin, cwd, places, world_size):
     run = begin()
-    for rank in 4, 8:
-        save(cwd / f"rank{rank}/step_5", "model.pt", "optimizer.pt")
-    assert [c.path for c in run.finish()] == [f"{cwd}/rank{n}/step_5" for n in (4, 8)]
+    run.manifest.world_size = world_size
+    for place in places.split():
+        save(cwd / place / "step_5", "model.pt", "optimizer.pt")
+    assert [c.path for c in run.finish()] == [f"{cwd}/{place}/step_5" for place in places.split()]
+
+
+def test_the_name_of_a_project_under_a_disks_folder_says_nothing_of_its_files(begin, cwd):
+    run = begin()
+    save(cwd / "gpu1/adam", "model.pt")
+    assert [c.role for c in run.finish()] == ["weights"]
+
+
+@pytest.mark.parametrize("word", ["rank", "gpu"])
+@pytest.mark.parametrize("names", ["model.pt extra.pt optimizer.pt", "a/model.pt b/optimizer.pt"])
+def test_all_in_the_ranks_save_folders_is_one_save_however_late_a_rank_is(begin, cwd, word, names):
+    run, names = begin(), names.split()
+    run.manifest.world_size = 2
+    run.track()
+    save(cwd / f"{word}1/step_5", *names)
+    wait_for(run.checkpoints)
+    save(cwd / f"{word}0/step_5", *names)
+    [found] = [c for c in run.finish() if c.present]
+    assert (named_path(found), found.step) == (f"{cwd}/{word}0/step_5/{names[0]}", 5)
+    assert (found.state, len(found.files)) == ("intact", 2 * len(names))
 
 
 def test_ranks_folders_stay_one_version_when_moved(begin, cwd):

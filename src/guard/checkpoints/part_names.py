@@ -9,17 +9,15 @@ import os
 import re
 from typing import NamedTuple
 
-from guard.checkpoints.names import RANK
-from guard.core.paths import without_numbers
+from guard.checkpoints.names import RANK, is_checkpoint_folder
 
 # The number in each of these counts ranks or shards, and so is the same in every save.
 _PIECE = re.compile(rf"{RANK.pattern}|(?:rng_state|random_states)[-_]\d+|\d+-of-\d+")
 # As _PIECE, but data is named so too.
 _DEVICE = re.compile(r"(?<![a-z])(?:shard|part|gpu|worker|proc|process|node)[-_=]?\d+")
 _RANK_FOLDER = re.compile(
-    rf"(?!lora)(?:[a-z]+[-_])?(?:rank[-_=]?\d+|{_DEVICE.pattern})", re.IGNORECASE
+    rf"(?!lora)(?:[a-z]+[-_])?(?:(rank)[-_=]?\d+|{_DEVICE.pattern})", re.IGNORECASE
 )
-_IN_RANK_FOLDER = re.compile(rf"(.*)/({_RANK_FOLDER.pattern}/(?:[^/]+/)?[^/]+)", re.IGNORECASE)
 # The number in ckpt_1.pt, ckpt_r1.pt or ckpt_400_1.pt may be a rank, or may count the saves.
 _PERHAPS_RANK = re.compile(
     r"((?:.*(?:(?<![a-z])r|ckpt|checkpoint|state|model|shard|part|\d[-_]))[-_.]?)"
@@ -51,22 +49,50 @@ class PartName(NamedTuple):
 
 
 def split(path: str) -> tuple[str, str]:
-    """The folder that all the files of a save are under, and this one's name from there."""
-    match = _IN_RANK_FOLDER.fullmatch(path)
-    return (match[1], match[2]) if match else os.path.split(path)
+    """The folder that all the files of a save are under, and this one's name from there.
+
+    A rank's folder holds the file, or a save folder. One that is named as a rank may also hold the
+    file's folder, whatever its name; /mnt/gpu1/project/ is just a place.
+    """
+    parts = path.split("/")
+    for index in reversed(range(1, len(parts) - 1)):
+        depth = len(parts) - 1 - index
+        if (match := _RANK_FOLDER.fullmatch(parts[index])) and (
+            depth <= (2 if match[1] else 1) or is_checkpoint_folder(parts[index + 1])
+        ):
+            return "/".join(parts[:index]), "/".join(parts[index:])
+    return os.path.split(path)
+
+
+def folder_number(name: str) -> int | None:
+    """The number of the folder like rank1/ or gpu1/ that a name begins with, if it does."""
+    top = name.partition("/")[0]
+    return int(re.findall(r"\d+", top)[0]) if _RANK_FOLDER.fullmatch(top) else None
 
 
 def is_one_ranks(folder: str, world_size: int | None) -> bool:
-    """Whether a folder like rank1/ or gpu1/ is a rank's, and not a trial of a sweep.
+    """Whether a folder like rank1/ or gpu1/ is a rank's, and not a sweep's trial or just a place.
 
-    In a job of several ranks it is. Otherwise it must be named as a rank, with a rank 0 beside it.
+    Its number must be a rank's, and those numbered 0 and 1 must be there; rank0/ may be alone.
+    Unless it is named as a rank, the job must be known to have several.
     """
     above, name = os.path.split(folder)
-    if not _RANK_FOLDER.fullmatch(name):
+    if (number := folder_number(name)) is None:
         return False
-    firsts = (f"{above}/{first}" for first in (without_numbers(name), re.sub(r"\d", "0", name)))
     is_named = RANK.search(name.lower()) is not None
-    return (world_size or 1) > 1 or (is_named and any(map(os.path.isdir, firsts)))
+    if not (number < world_size if world_size else is_named):
+        return False
+    stem = name.rstrip("0123456789")
+    return all(
+        any(os.path.isdir(f"{above}/{stem}{first:0{w}}") for w in (1, len(name) - len(stem)))
+        for first in ((0,) if is_named and number == 0 else (0, 1))
+    )
+
+
+def save_folder(name: str) -> str | None:
+    """The `step_5` of a name like rank1/step_5/model.pt."""
+    parts = name.split("/")
+    return parts[1] if len(parts) > 2 and is_checkpoint_folder(parts[1]) else None
 
 
 def parse(name: str) -> PartName:
@@ -77,13 +103,20 @@ def parse(name: str) -> PartName:
         found[pattern] = pattern.findall(rest)
         rest = pattern.sub(" ", rest)
     del found[_MODEL]
+    part, label = frozenset(word for words in found.values() for word in words), _words(rest)
+    if folder := save_folder(name):  # which alone says what save it is: every file in it is a part
+        part, label = part | (label - _words(folder)) | {shape(name)}, _words(folder)
     return PartName(
-        part=frozenset(word for words in found.values() for word in words),
-        label=frozenset(word.lstrip("0") or "0" for word in re.findall(r"[^\W\d_]+|\d+", rest)),
+        part=part,
+        label=label,
         is_state=bool(found[_OPTIMIZER] or found[_STATE]),
         is_optimizer=bool(found[_OPTIMIZER]),
         is_piece=bool(found[_PIECE] or found.get(_DEVICE)),
     )
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(word.lstrip("0") or "0" for word in re.findall(r"[^\W\d_]+|\d+", text))
 
 
 def are_siblings(one: PartName, other: PartName) -> bool:

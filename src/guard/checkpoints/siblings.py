@@ -329,7 +329,8 @@ def _position(parts: list[Part]) -> Position:
     by_name = [steps.position_by_name(part.key.path, stated) for part in ordered]
     if len({found.step for found in by_name} - {None, stated.step}) > 1:
         return stated  # the numbers in their names are ranks
-    return reduce(Position.completed_by, by_name)
+    by_folder = steps.position_by_name(part_names.save_folder(ordered[0].name) or "")
+    return reduce(Position.completed_by, [*by_name, by_folder])
 
 
 def _badness(part: Part) -> tuple[bool, ...]:
@@ -346,5 +347,6 @@ def _usefulness(part: Part) -> tuple[int, ...]:
     _, rank = part_names.possible_rank(part.name) or ("", 0)
     if match := match_rank(part.name):
         rank = int(match[1])
+    rank = part_names.folder_number(part.name) or rank
     plainness = not name.is_state, -len(name.part), -rank
     return not name.is_optimizer, role, *plainness, part.on_disk.saved_ns
