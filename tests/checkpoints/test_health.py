@@ -64,6 +64,7 @@ def save(tmp_path):
         ({"fc.weight": FINE, "0.attn.bias": MASK, "1.attn.bias": MASK}, True, True),
         ({"a": FINE, "best": INF[:1], "worst": INF[:1].reshape(())}, True, True),
         ({"a": FINE, "optimizer.a.weight": NAN, "state.0.square_avg": NAN}, True, True),
+        (MODEL | {"callbacks.ModelCheckpoint.kth_value": INF[:1].reshape(())}, True, False),
         ({"features": ONE_NAN}, True, True),
         ({"val_losses": NAN}, None, True),
         ({"state.0.exp_avg": FINE}, None, False),

@@ -71,6 +71,7 @@ def test_a_first_run_goes_without_its_checkpoint_option(project, command, first_
         ("t.py fit", "LightningCLI(Model)", "--ckpt_path"),
         ("t.py", "LightningCLI(Model, run=False)", None),
         ("t.py", "import lightning; add('--ckpt-path'); fit(ckpt_path=a.ckpt_path)", "--ckpt-path"),
+        ("t.py", "import os, lightning; '--ckpt_path'; f(ckpt_path=a.ckpt_path)", "--ckpt_path"),
         ("t.py", "import lightning; add('--ckpt_path'); load_weights(a.ckpt_path)", None),
         ("yolo train", "", "resume=True"),
     ],

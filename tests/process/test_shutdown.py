@@ -53,7 +53,8 @@ def test_pause_and_resume_by_hand_reach_every_process(project):
 def test_a_paused_trainer_is_woken_to_save_and_is_not_completed_for_exiting_0(project):
     guard = start(project, SAVER)
     project.guard("pause")
-    assert "checkpoint: last.pt, step 7; no work is lost" in project.guard("stop").stderr
+    said = project.guard("stop").stderr
+    assert "checkpoint: last.pt, step 7; no work is lost from before the stop." in said
     assert guard.wait() == 0
     assert outcome(project) == ("interrupted", "user")
     assert "has ended (interrupted)" in project.guard("pause", expect=1).stderr

@@ -109,7 +109,9 @@ class HealthCheck:
             if tensor.is_damaged and finite_since_ns.get(tensor.identity, saved_ns) < saved_ns:
                 return Health(False, f"NaN or infinity in {tensor.name}, which was finite before")
 
-        others = [tensor.name for tensor in tensors if tensor.values.nan_or_infinite]
+        # Lightning's callbacks keep an infinite best score in every healthy save.
+        odd = (tensor.name for tensor in tensors if tensor.values.nan_or_infinite)
+        others = [name for name in odd if not name.startswith("callbacks.")]
         more = f" and {len(others) - 1} more" if len(others) > 1 else ""
         problem = f"NaN or infinity in {others[0]}{more}, which may be harmless" if others else None
         return Health(True if weights else None, problem)

@@ -19,7 +19,7 @@ from msgspec import Struct
 from guard.command.parse import parse_command, script_text
 
 _OUTPUT_DIR = ("--output_dir", "{output_dir}")
-_LIGHTNING = r"\b(import|from) (pytorch_)?lightning\b"
+_LIGHTNING = r"\b(import (\w+, *)*|from )(pytorch_)?lightning\b"
 # Lightning saves anywhere else only if a callback or a logger chose the folder.
 _LIGHTNING_DEFAULT_PATH = "*/lightning_logs/version_*/checkpoints/*"
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "adapter_model.*")

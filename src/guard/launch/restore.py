@@ -23,7 +23,6 @@ from guard.launch.selection import UnavailableError, is_stored
 from guard.runs.checkpoints import (
     differing_files,
     files_of,
-    named_path,
     read_checkpoints,
     recorded_checkpoints,
 )
@@ -106,9 +105,13 @@ def restore(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> 
 def set_aside(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> str:
     """Move whatever is in the checkpoint's place out of the way, and say where to."""
     _store_displaced_checkpoint(run, checkpoint, on_progress)
-    place = move(run, checkpoint, run.path / SET_ASIDE)
-    path = run.resolve(named_path(checkpoint))
-    return f"what was at {shown(path)} is kept as {shown(place / (checkpoint.entry or ''))}."
+    place, path = move(run, checkpoint, run.path / SET_ASIDE), run.resolve(checkpoint.path)
+    parts = (
+        [checkpoint.entry, *(f.path for f in checkpoint.files or ())] if checkpoint.entry else []
+    )
+    moved = [name for name in dict.fromkeys(parts) if os.path.lexists(place / name)] or [""]
+    rest = ", with the other files of its save" if len(moved) > 1 else ""
+    return f"what was at {shown(path / moved[0])} is kept as {shown(place / moved[0])}{rest}."
 
 
 def move(run: RunFolder, checkpoint: Checkpoint, folder: Path) -> Path:

@@ -73,8 +73,10 @@ def _what_is_left(run: RunFolder, manifest: Manifest) -> str:
     attempt = manifest.attempts[-1]
     ended_s = clock.epoch_s(attempt.stopping_at or attempt.ended_at or attempt.started_at)
     lost_s = min(max(0.0, ended_s - clock.epoch_s(last.written_at)), attempt.duration_s or 0)
-    loss = f"the {format_duration(lost_s)} since is lost" if lost_s else "no work is lost"
-    return f"{found}; {loss}."
+    if lost_s:
+        return f"{found}; the {format_duration(lost_s)} since is lost."
+    # A script trains on while a stop waits to be sure that its save is over.
+    return f"{found}; no work is lost{' from before the stop' if attempt.stopping_at else ''}."
 
 
 def _may_be_good(checkpoint: Checkpoint) -> bool:

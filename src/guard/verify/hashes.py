@@ -38,11 +38,11 @@ def check_run_files(run: RunFolder, manifest: Manifest, on_progress: OnProgress)
     """Hash every recorded file again, on disk or in the store."""
     label = f"Verifying {run.id}"
     checks = check_files(run.path, _recorded_hashes(manifest), label, on_progress)
-    torn = {p for c in manifest.checkpoints if c.state == "torn" for p in file_hashes(c).items()}
-    nan = {p for c in manifest.checkpoints if not is_healthy(c) for p in file_hashes(c).items()}
+    # A resumed run may write the same bytes again, as part of a better save.
+    latest = {file: c for c in manifest.checkpoints for file in file_hashes(c).items()}
     for check in checks:
-        check.nan_weights = (check.path, check.expected_sha256) in nan
-        check.torn = (check.path, check.expected_sha256) in torn
+        if save := latest.get((check.path, check.expected_sha256)):
+            check.nan_weights, check.torn = not is_healthy(save), save.state == "torn"
         check.artifact = check.path in manifest.artifact_hashes
     return [*checks, *_check_stored(run, manifest, label, on_progress)]
 
