@@ -21,6 +21,7 @@ RELEASE = "17130bc"
 
 SAVES_TWICE = """
 signal.signal(signal.SIGTERM, lambda *_: (save("last.pt", step=9), os._exit(0)))
+print("step=1 loss=2.0", flush=True)
 note("ready", os.getpid())
 until("go")
 save("last.pt", step=7)
@@ -36,14 +37,15 @@ def upgrade(project, tmp_path):
         pytest.skip(f"this checkout's history lacks {RELEASE}")
     site = tmp_path / "site"
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-        tar.extractall(site, filter="data")
+        tar.extractall(tmp_path / "old", filter="data")
+    site.symlink_to("old")
     project.env["PYTHONPATH"] = str(site)
 
     def replace_files():
         assert list((site / "guard/cli/__pycache__").iterdir()), "the old release did not run"
-        shutil.copytree(Path(guard.__file__).parent, site / "new")
-        (site / "guard").rename(site / "old")
-        (site / "new").rename(site / "guard")
+        shutil.copytree(Path(guard.__file__).parent, tmp_path / "new/guard")
+        (tmp_path / "link").symlink_to("new")
+        (tmp_path / "link").replace(site)
 
     return replace_files
 
@@ -51,6 +53,7 @@ def upgrade(project, tmp_path):
 def start_and_upgrade(project, upgrade, *options, **popen):
     supervisor = trainers.start(project, SAVES_TWICE, *options, **popen)
     wait_for(lambda: project.manifest()["env"]["python_version"])  # its workers have started
+    wait_for(lambda: project.status()["metrics"])
     upgrade()
     project.write("go")
     return supervisor
