@@ -1,0 +1,123 @@
+"""What rewritten code calls, as `__guard__`, while it goes back to the place where it was.
+
+Each function here acts only for a frame that is on its way. For any other it does nothing.
+"""
+
+from __future__ import annotations
+
+import builtins
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, Optional
+
+from .rewrite import GUARD
+
+Afresh = Optional[Callable[[], Any]]  # evaluates a loop's range again
+
+
+class Reentry:
+    """A loop's iterator that first gives `placeholder`, for the turn that was under way."""
+
+    def __init__(self, placeholder: Any, on_lost: Callable[[], None]) -> None:
+        self._first = [placeholder]
+        self._on_lost = on_lost
+        self.rest: Iterator[Any] | None = None  # set on arrival
+
+    def __iter__(self) -> Reentry:
+        return self
+
+    def __next__(self) -> Any:
+        if self._first:
+            return self._first.pop()
+        if self.rest is None:
+            self._on_lost()
+            raise StopIteration
+        return next(self.rest)
+
+    def send(self, value: Any) -> Any:
+        return self.rest.send(value)  # type: ignore[union-attr]
+
+
+class Way:
+    """One frame's way back. A generator's and a script's differ in how state is restored."""
+
+    def __init__(self) -> None:
+        self.reentries: list[Reentry] = []
+        self.afresh: list[Afresh] = []
+
+    def restore(self) -> None:
+        """Put back the variables that the next statement may use."""
+
+    def lacks(self, names: list[str]) -> bool:
+        """Whether any of these holds something that only its own assignment can make."""
+        return False
+
+    def call(self) -> None:
+        """The next statement calls the next level."""
+
+    def on_lost(self) -> None:
+        """A loop has turned without coming to the place."""
+
+    def arrive(self) -> list[Any]:
+        """Put back all state. Returns the iterator of each of this frame's loops."""
+        raise NotImplementedError
+
+
+ways: dict[FrameType, Way] = {}
+on_enter: Callable[[int, FrameType], None] | None = None
+
+
+def install() -> None:
+    setattr(builtins, GUARD, sys.modules[__name__])
+
+
+def here() -> bool:
+    return bool(ways) and sys._getframe(1) in ways
+
+
+def enter(depth: int) -> None:
+    if on_enter:
+        on_enter(depth, sys._getframe(1))
+
+
+def restore() -> None:
+    if ways and (way := ways.get(sys._getframe(1))):
+        way.restore()
+
+
+def lacks(names: list[str]) -> bool:
+    return ways[sys._getframe(1)].lacks(names)
+
+
+def call(is_past_set_up: bool) -> None:
+    if ways and (way := ways.get(sys._getframe(1))):
+        if is_past_set_up:
+            way.restore()
+        way.call()
+
+
+def loop(afresh: Afresh, placeholder: Any) -> Reentry:
+    way = ways[sys._getframe(1)]
+    way.reentries.append(Reentry(placeholder, way.on_lost))
+    way.afresh.append(afresh)
+    return way.reentries[-1]
+
+
+def turn(afresh: Afresh) -> Any:
+    way = ways[sys._getframe(1)]
+    way.afresh.append(afresh)
+    return way.arrive()[-1]
+
+
+def arrive() -> None:
+    if ways and (way := ways.get(sys._getframe(1))):
+        way.arrive()
+
+
+def delegate() -> Reentry:
+    """For a `yield from`, which must yield once to be suspended as it was."""
+    way = ways[sys._getframe(1)]
+    way.reentries.append(Reentry(None, way.on_lost))
+    way.arrive()
+    return way.reentries[-1]

@@ -1,0 +1,203 @@
+"""Where a running script is, and which of the code before that place a resume must run again.
+
+A *level* is one function on the way from the script's top to that place. A resume runs the set-up:
+all that came before the first loop or training statement, and the start of any block that makes an
+optimizer, such as a fold's. It skips everything else, so no code runs with state that it never had.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Iterable
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from .. import project
+from ..trainer import Unsavable
+from . import frames, source
+from .source import Link
+
+# The project's frames from which something was called, outermost first, each with its line.
+Site = tuple[tuple[str, str, int], ...]
+
+_SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_NEVER_REWRITTEN = ("-packages/torch/", "-packages/accelerate/", "-packages/tqdm/")
+
+
+class Level(NamedTuple):
+    frame: FrameType
+    way: list[Link]
+    end: str  # what it is about to do at the last statement: start, turn, call or yield
+
+    @property
+    def code(self) -> CodeType:
+        return self.frame.f_code
+
+    @property
+    def loops(self) -> list[Any]:
+        """The loops that are under way, outermost first."""
+        around = self.way if self.end == "turn" else self.way[:-1]
+        return [link.statement for link in around if isinstance(link.statement, source.LOOPS)]
+
+    def iterators(self) -> list[Any]:
+        """That of each `for` that is under way, and last that of a `yield from`."""
+        last = {"turn": "f", "yield from": "y"}.get(self.end, "")
+        return frames.stack_values(self.frame, f"{source.blocks_around(self.way)}{last}")
+
+
+def site_of(calls: Iterable[tuple[CodeType, int]]) -> Site:
+    """`calls` are the code and line of each frame, outermost first."""
+    return tuple((c.co_filename, c.co_name, line) for c, line in calls if _is_level(c, line))
+
+
+@cache
+def _is_level_cached(code: CodeType, file: str, line: int) -> bool:
+    if project.is_project_file(file):
+        return True
+    if project.is_standard_file(file) or any(part in file for part in _NEVER_REWRITTEN):
+        return False
+    # A library's frame only passes the call on, unless it has a loop, as Optuna's trials are.
+    try:
+        ways = source.ways_to(source.scope_of(code, file), line)
+    except (Unsavable, OSError):
+        return False
+    return any(isinstance(link.statement, source.LOOPS) for way in ways for link in way[:-1])
+
+
+def _is_level(code: CodeType, line: int) -> bool:
+    return _is_level_cached(code, code.co_filename, line)
+
+
+def calling_levels(frame: FrameType) -> tuple[list[Level], str | None]:
+    """The levels from the top that lead to `frame`, and why the next one is no level, if it is not."""
+    stack = list(project.stack(frame))[::-1]
+    levels: list[Level] = []
+    for number, caller in enumerate(stack[:-1]):
+        if caller.f_code.co_name == "_call_impl" or caller.f_code.co_flags & _SUSPENDABLE:
+            return levels, f"it trains inside {source.where(caller.f_code)}"
+        if _is_level(caller.f_code, caller.f_lineno):
+            try:
+                way = _way_to_call(caller, [below.f_code.co_name for below in stack[number + 1 :]])
+            except Unsavable as error:
+                return levels, str(error)
+            levels.append(Level(caller, way, "call"))
+    return levels, None
+
+
+def _way_to_call(frame: FrameType, callees: list[str]) -> list[Link]:
+    """Raises Unsavable unless running the statement again would make that call before any other."""
+    code, line = frame.f_code, frame.f_lineno
+    ways = source.ways_to(source.scope_of(code, code.co_filename), line)
+    calls = [(way, n) for way in ways for n in source.own_nodes(way[-1].statement) if _is_call(n)]
+    named = [(way, call) for way, call in calls if _name_of(call) in callees]
+    outermost = [(w, c) for w, c in calls if not any(c in _below(other) for _, other in calls)]
+    if len(found := named or outermost) == 1:
+        way, call = found[0]
+        statement = way[-1].statement
+        others = (c for w, c in calls if w is way and c not in ast.walk(call))
+        is_first = not any(_end(other) < _end(call) for other in others)
+        is_plain = not (isinstance(statement, source.LOOPS) or hasattr(statement, "items"))
+        if is_first and is_plain and not source.is_in_inner_scope(statement, call):
+            if source.blocks_around(way) is not None:
+                return way
+    raise Unsavable(f"guard cannot come back into the statement at {source.where(code, line)}")
+
+
+def _is_call(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call)
+
+
+def _name_of(call: Any) -> str | None:
+    return getattr(call.func, "id", None) or getattr(call.func, "attr", None)
+
+
+def _below(call: ast.AST) -> list[ast.AST]:
+    return list(ast.walk(call))[1:]
+
+
+def _end(node: Any) -> tuple[int, int]:
+    return node.end_lineno, node.end_col_offset
+
+
+def level_at_line(frame: FrameType) -> Level | None:
+    """In a trace function: the frame's level, if a resume could come back to this very moment."""
+    code, line = frame.f_code, frame.f_lineno
+    if code.co_flags & _SUSPENDABLE or code.co_name.startswith("<") and code.co_name != "<module>":
+        return None
+    ways = source.ways_to(source.scope_of(code, code.co_filename), line)
+    if not ways or source.blocks_around(way := ways[0]) is None:
+        return None
+    statement = way[-1].statement
+    if isinstance(statement, ast.For) and source.is_at_turn(code, frame.f_lasti, statement):
+        return Level(frame, way, "turn")
+    is_start = first_on_its_line(way) and source.is_at_start(code, frame.f_lasti, statement)
+    return Level(frame, way, "start") if is_start else None
+
+
+def first_on_its_line(way: list[Link]) -> bool:
+    _, block, place = way[-1]
+    return place == 0 or block[place - 1].end_lineno != block[place].lineno
+
+
+def level_at_yield(frame: FrameType) -> Level:
+    """Of a suspended generator. Raises Unsavable unless its statement is the yield and no more."""
+    code = frame.f_code
+    ways = source.ways_to(source.scope_of(code, code.co_filename), frame.f_lineno)
+    kinds = (ast.Yield, ast.YieldFrom)
+    found = [w for w in ways if isinstance(getattr(w[-1].statement, "value", None), kinds)]
+    if len(found) != 1 or source.blocks_around(found[0]) is None:
+        raise Unsavable(f"guard cannot come back to {source.where(code, frame.f_lineno)}")
+    is_from = isinstance(found[0][-1].statement.value, ast.YieldFrom)
+    return Level(frame, found[0], "yield from" if is_from else "yield")
+
+
+def describe(level: Level, blocks: list[dict[str, Any]] | None = None) -> dict[str, Any]:
+    """A level as JSON, for rewrite.py. By default, nothing before its statement runs again."""
+    code = level.code
+    return {
+        "file": project.portable(code.co_filename),
+        "module": level.frame.f_globals["__name__"],
+        "name": code.co_name,
+        "line": code.co_firstlineno,
+        "end": level.end,
+        "way": [
+            {"field": field, "key": source.key_of(block, place), "line": block[place].lineno}
+            | (blocks[number] if blocks else {"is_late": True, "makes": False, "trained": []})
+            for number, (field, block, place) in enumerate(level.way)
+        ],
+    }
+
+
+def plan(levels: list[Level], steps: set[Site], optimizers: set[Site]) -> list[dict[str, Any]]:
+    """Describe each level, given the sites at which steps were taken and optimizers were made.
+
+    For each block on the way, `trained` has the earlier statements that took steps. What comes
+    before them is set-up if it `makes` an optimizer, or unless it `is_late`: in or after a loop.
+    """
+    described, is_past_set_up = [], False
+    for depth, level in enumerate(levels):
+        stepped, made = (lines_at(levels, depth, sites) for sites in (steps, optimizers))
+        blocks = []
+        for _, block, place in level.way:
+            trained = [n for n in range(place) if _has_line(block[n], stepped)]
+            makers = [*block[: min(trained, default=place)], *([] if trained else [block[place]])]
+            makes = any(_has_line(statement, made) for statement in makers)
+            keys = [source.key_of(block, n) for n in trained]
+            blocks.append({"is_late": is_past_set_up, "makes": makes, "trained": keys})
+            is_past_set_up |= bool(trained) or isinstance(block[place], source.LOOPS)
+        described.append(describe(level, blocks))
+    return described
+
+
+def lines_at(levels: list[Level], depth: int, sites: set[Site]) -> set[int]:
+    """The lines of one level in those sites that were reached by the same calls as it was."""
+    above = site_of((level.code, level.frame.f_lineno) for level in levels[:depth])
+    function = levels[depth].code.co_filename, levels[depth].code.co_name
+    alike = (site for site in sites if len(site) > depth and site[:depth] == above)
+    return {site[depth][2] for site in alike if site[depth][:2] == function}
+
+
+def _has_line(statement: ast.stmt, lines: set[int]) -> bool:
+    return any(source.spans(statement, line) for line in lines)

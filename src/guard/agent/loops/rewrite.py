@@ -1,0 +1,150 @@
+"""Rewriting a function so that one call of it can go straight to the place where it was.
+
+The new code asks `__guard__`, which is entering.py, whether it is that call. Any other call runs
+as written, and so does this one once it has arrived. Every line keeps its number. For example:
+
+    for epoch in range(9):            for epoch in GUARD.loop(None) if GUARD.here() else range(9):
+        model.train()                     if not GUARD.here(): model.train()
+        for x in loader:                  for x in GUARD.turn() if GUARD.here() else loader:
+"""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from . import source
+
+GUARD = "__guard__"
+_DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Global, ast.Nonlocal)
+
+
+class CodeChanged(Exception):
+    """A statement on the way is no longer in the file as it was."""
+
+
+def find(scope: Any, level: dict[str, Any]) -> list[source.Link]:
+    """The way in a function that `position.describe` gave. Raises CodeChanged."""
+    parent, way = scope, []
+    for step in level["way"]:
+        block = getattr(parent, step["field"], [])
+        place = source.place_of(block, step["key"])
+        if place is None or None in [source.place_of(block, key) for key in step["trained"]]:
+            raise CodeChanged(f"the code at {level['file']}:{step['line']} has changed")
+        way.append(source.Link(step["field"], block, place))
+        parent = block[place]
+    return way
+
+
+def rewrite(way: list[source.Link], level: dict[str, Any]) -> None:
+    """Change the tree in place."""
+    changes = []
+    for link, step in zip(way, level["way"]):
+        _, block, place = link
+        trained: list[Any] = [source.place_of(block, key) for key in step["trained"]]
+        is_set_up = step["makes"] or not step["is_late"]
+        first_skipped = min(trained, default=place) if is_set_up else 0
+        before: list[ast.stmt] = block[:first_skipped]
+        if step["is_late"] and before:
+            before.insert(_first_code(block), _statement("restore()", block[0]))
+        before += _skipped(block[first_skipped:place], [block[n] for n in trained])
+        end = level["end"] if link is way[-1] else None
+        before += _enter(link.statement, end, step["is_late"] or bool(trained), way)
+        changes.append((block, place, before))
+    for block, place, before in changes:
+        block[:place] = before
+
+
+def announce_entry(scope: Any, depth: int) -> None:
+    """Have the function say when it is called, so that the right call can be picked."""
+    place = _first_code(scope.body)
+    scope.body.insert(place, _statement(f"enter({depth})", scope.body[place]))
+
+
+def _first_code(block: list[ast.stmt]) -> int:
+    """The place after any docstring and `from __future__` import, which must come first."""
+    return next(
+        place
+        for place, statement in enumerate(block)
+        if not (_is_constant(statement) or getattr(statement, "module", None) == "__future__")
+    )
+
+
+def _is_constant(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def _skipped(statements: list[ast.stmt], trained: list[ast.stmt]) -> list[ast.stmt]:
+    """Definitions still run. So does an assignment of what a snapshot cannot hold, like a writer."""
+    found: list[ast.stmt] = []
+    for statement in statements:
+        if isinstance(statement, _DEFINITIONS) or _is_constant(statement):
+            found.append(statement)
+            continue
+        test = f"not {GUARD}.here()"
+        targets = getattr(statement, "targets", None) or [getattr(statement, "target", None)]
+        if isinstance(statement, (ast.Assign, ast.AnnAssign)) and statement not in trained:
+            names = [ast.unparse(one) for t in targets if t for one in getattr(t, "elts", [t])]
+            test += f" or {GUARD}.lacks({names!r})"
+        wrapper = _located(ast.parse(f"if {test}: pass").body[0], statement)
+        wrapper.body = [statement]
+        found.append(wrapper)
+    return found
+
+
+def _enter(
+    statement: Any, end: str | None, is_past_set_up: bool, way: list[source.Link]
+) -> list[ast.stmt]:
+    """Make the statement lead on to the next on the way. Returns what to run before it."""
+    if end == "start":
+        return [_statement("arrive()", statement)]
+    if end == "call":
+        return [_statement(f"call({is_past_set_up})", statement)]
+    if end in ("yield", "yield from"):
+        first = "delegate()" if end == "yield from" else "arrive()"
+        statement.value.value = _if_here(f"{GUARD}.{first}", statement.value.value, statement)
+    elif isinstance(statement, ast.For):
+        afresh = f"lambda: {ast.unparse(statement.iter)}" if _is_count(statement.iter) else "None"
+        call = f"turn({afresh})" if end else f"loop({afresh}, {_placeholder(statement.target)})"
+        statement.iter = _if_here(f"{GUARD}.{call}", statement.iter, statement.iter)
+    elif isinstance(statement, ast.While):
+        statement.test = _if_here("True", statement.test, statement.test)
+    elif isinstance(statement, ast.If) and is_past_set_up:
+        is_body = any(link.block is statement.body for link in way)
+        statement.test = _if_here(str(is_body), statement.test, statement.test)
+    elif isinstance(statement, ast.With) and is_past_set_up:
+        return [_statement("restore()", statement)]
+    return []
+
+
+def _is_count(iterable: ast.expr) -> bool:
+    """Whether it is a range, in a progress bar or not, which new arguments may lengthen."""
+    calls = [node for node in ast.walk(iterable) if isinstance(node, ast.Call)]
+    names = {ast.unparse(call.func).rpartition(".")[2] for call in calls}
+    is_simple = not any(isinstance(n, (ast.NamedExpr, ast.Yield)) for n in ast.walk(iterable))
+    return is_simple and bool(names & {"range", "trange"}) and not names & {"zip", "enumerate"}
+
+
+def _placeholder(target: ast.expr) -> str:
+    """A value that the loop's target can be assigned, until the variables are restored."""
+    if isinstance(target, (ast.Tuple, ast.List)):
+        return f"[{', '.join(map(_placeholder, target.elts))}]"
+    return "None"
+
+
+def _statement(call: str, beside: Any) -> ast.stmt:
+    found: ast.stmt = _located(ast.parse(f"{GUARD}.{call}").body[0], beside)
+    return found
+
+
+def _if_here(value: str, otherwise: ast.expr | None, beside: Any) -> ast.expr:
+    choice = _located(ast.parse(f"{value} if {GUARD}.here() else None", mode="eval").body, beside)
+    choice.orelse = otherwise or choice.orelse
+    return choice  # type: ignore[no-any-return]
+
+
+def _located(new: Any, beside: Any) -> Any:
+    for node in ast.walk(new):
+        node.lineno = node.end_lineno = source.first_line(beside)  # type: ignore[attr-defined]
+        node.col_offset = node.end_col_offset = beside.col_offset  # type: ignore[attr-defined]
+    return new

@@ -1,0 +1,78 @@
+"""Telling the user's own code from that of libraries, and this process from the run's others."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from types import FrameType, ModuleType
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
+_GUARD = os.path.dirname(os.path.dirname(__file__)) + "/"
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
+_FIRST_FOLDER = os.getcwd() if os.path.exists(".") else "/"
+
+
+def is_standard_file(file: str) -> bool:
+    """Whether it is Python's own, guard's, or no source file at all."""
+    is_installed = "-packages/" in file
+    is_python = file.startswith(_STANDARD_LIBRARY) and not is_installed
+    return is_python or file.startswith(_GUARD) or not file.endswith(".py")
+
+
+def is_project_file(file: str) -> bool:
+    if is_standard_file(file):
+        return False
+    if "-packages/" not in file:
+        return True
+    # A package that was installed, and is run with -m. A launcher is run so too.
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    package = spec.name.partition(".")[0] if spec else "torch"
+    return package not in ("torch", "accelerate") and f"-packages/{package}/" in file
+
+
+def is_project_module(module: object) -> bool:
+    file = vars(module).get("__file__") if type(module) is type(sys) else None
+    return isinstance(file, str) and is_project_file(file)
+
+
+def project_modules() -> dict[str, ModuleType]:
+    found = {name: m for name, m in list(sys.modules.items()) if is_project_module(m)}
+    found.pop("__mp_main__", None)  # multiprocessing's second name for __main__
+    return found
+
+
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frame and its callers, innermost first."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_called_by_project() -> bool:
+    return any(is_project_file(frame.f_code.co_filename) for frame in stack(sys._getframe()))
+
+
+def portable(file: str) -> str:
+    """A path that stays the same if the project is moved, or its packages are installed anew."""
+    file = os.path.normpath(os.path.join(_FIRST_FOLDER, file))
+    return file.rpartition("-packages/")[2].removeprefix(f"{_FIRST_FOLDER}/")
+
+
+def process_name() -> str:
+    """What tells this process from others with the same command: its rank, however it began."""
+    process = sys.modules.get("multiprocessing.process")
+    name = process.current_process().name if process else "MainProcess"
+    if name != "MainProcess":  # mp.spawn's ranks set their variables themselves, later
+        return str(name)
+    return next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), "0")
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    group = sys.modules.get("torch.distributed")
+    if group and group.is_available() and group.is_initialized():
+        return group.get_rank(), group.get_world_size()
+    return 0, 1

@@ -1,0 +1,155 @@
+"""Resuming this process: whether a part of the snapshot is its own, and saying how that went.
+
+A part belongs to the process with the same command and rank. If a shell script runs one command
+several times, it belongs to the same run of it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import sys
+from contextlib import suppress
+from functools import cache
+from itertools import count
+from typing import Any, NoReturn
+
+from . import kept_files, project, protocol, reports, seeds
+
+_RESUMED = "resumed"  # a file that says that the snapshot has been used
+_CLAIM_SUFFIX = ".trainer"
+
+plan: dict[str, Any] = {}
+parts: list[dict[str, Any]] = []
+_pending_in: int | None = None  # the process that has taken its part, and not yet restored it
+
+
+def prepare() -> None:
+    """Called before the script's first line."""
+    with open(protocol.path(protocol.PLAN)) as file:
+        plan.update(json.load(file))
+    folder = plan.get("snapshot")
+    if folder is None:
+        return
+    for name in sorted(name for name in os.listdir(folder) if name.endswith(".json")):
+        with open(f"{folder}/{name}") as file:
+            parts.append(json.load(file) | {"folder": f"{folder}/{name[:-5]}"})
+        seeds.earlier_states.update(parts[-1]["first_states"])
+    if is_awaited():
+        kept_files.watch(plan["kept"], plan["since_ns"])
+    if any(part["framework"] is None for part in parts):
+        from .loops import loading
+
+        loading.rewrite_on_import(parts)
+
+
+def identity() -> dict[str, Any]:
+    """This process's script, arguments and name, and how many like it have trained before."""
+    return _identity(os.getpid())
+
+
+@cache
+def _identity(pid: int) -> dict[str, Any]:
+    command = {
+        "script": project.portable(sys.argv[0]),
+        "arguments": arguments_digest(),
+        "name": project.process_name(),
+    }
+    for earlier in count():
+        claim = protocol.path(f"{_digest(command)}-{earlier}{_CLAIM_SUFFIX}")
+        with suppress(FileExistsError), open(claim, "x") as file:
+            json.dump([pid, command | {"earlier": earlier}], file)
+            break
+    return command | {"earlier": earlier}
+
+
+def arguments_digest() -> str:
+    """The arguments themselves may hold a secret."""
+    return _digest(sys.argv[1:])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def other_trainers() -> dict[int, dict[str, Any]]:
+    """By pid, the identities of the attempt's other trainers so far, ended or not."""
+    found = {}
+    for name in os.listdir(protocol.path("")):
+        if name.endswith(_CLAIM_SUFFIX):
+            with suppress(ValueError), open(protocol.path(name)) as file:
+                pid, one = json.load(file)
+                found[pid] = one
+    return {pid: one for pid, one in found.items() if pid != os.getpid()}
+
+
+def take_part() -> dict[str, Any] | None:
+    """This process's part, if it has one. It must then call `finish` before it takes a step."""
+    global _pending_in
+    own = identity()
+    found = [part for part in parts if part["identity"] == own]
+    if not found and parts and own not in parts[0]["other_trainers"] and not _has_like_trained():
+        found = list(filter(_is_like, parts))
+        others = (one for one in parts[0]["other_trainers"] if _is_like({"identity": one}))
+        if len(found) > 1 or (found and any(others)):
+            refuse(f"{own['script']} trained more than once, and now has other arguments")
+    if not found:
+        return None
+    if found[0]["format"] > protocol.SNAPSHOT_FORMAT:
+        refuse("a newer guard saved it")
+    _pending_in = os.getpid()
+    return found[0] | {"has_new_arguments": found[0]["identity"] != own}
+
+
+def _is_like(part: dict[str, Any]) -> bool:
+    return all(part["identity"][key] == identity()[key] for key in ("script", "name"))
+
+
+def _has_like_trained() -> bool:
+    """Whether the part may have gone to an earlier process, so that this is a later stage."""
+    return any(_is_like({"identity": one}) for one in other_trainers().values()) and not is_awaited()
+
+
+def is_pending() -> bool:
+    return _pending_in == os.getpid()
+
+
+def is_awaited() -> bool:
+    """Whether the snapshot has yet to be used, by this process or a later one."""
+    return bool(parts) and not os.path.exists(protocol.path(_RESUMED))
+
+
+def finish(part: dict[str, Any] | None, step: int, inexact_because: list[str]) -> None:
+    """The state is back. With no `part`, a framework has loaded the script's own checkpoint."""
+    global _pending_in
+    reasons = [*inexact_because]
+    if part is not None:
+        reasons += part["inexact_because"]
+        if part["has_new_arguments"]:
+            reasons.insert(0, "its arguments have changed")
+        world_size = project.rank_and_world_size()[1]
+        if world_size > 1 and world_size != len(parts):
+            refuse(f"it has {world_size} ranks now, and had {len(parts)}")
+    if reasons and plan["exact"]:
+        refuse(f"--exact was given, and {reasons[0]}")
+    kept_files.put_back(other_trainers(), unless_changed=bool(part and part["has_new_arguments"]))
+    with open(protocol.path(_RESUMED), "w"):
+        _pending_in = None
+    reports.send("resumed", step=step, inexact_because=list(dict.fromkeys(reasons)))
+
+
+def note_inexact(because: str) -> None:
+    """For a difference that shows only after the script has carried on."""
+    if plan["exact"]:
+        refuse(f"--exact was given, and {because}")
+    reports.send("inexact", because=because)
+
+
+def refuse(why: str) -> NoReturn:
+    """End the process at once, so that no `finally` of the script's saves untrained weights."""
+    reports.send("refused", why=why)
+    with suppress(Exception):
+        kept_files.put_back(other_trainers(), unless_changed=False)
+        sys.stdout.flush()
+    os._exit(protocol.REFUSED_STATUS)
