@@ -108,7 +108,9 @@ def _is_like(part: dict[str, Any]) -> bool:
 
 def _has_like_trained() -> bool:
     """Whether the part may have gone to an earlier process, so that this is a later stage."""
-    return any(_is_like({"identity": one}) for one in other_trainers().values()) and not is_awaited()
+    return (
+        any(_is_like({"identity": one}) for one in other_trainers().values()) and not is_awaited()
+    )
 
 
 def is_pending() -> bool:

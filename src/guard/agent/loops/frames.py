@@ -80,7 +80,9 @@ def stack_values(frame: FrameType, blocks: str) -> list[Any]:
 
 def _slot_names(code: CodeType) -> list[str]:
     """Before 3.11, an argument that is shared has a second slot, and its first is empty."""
-    cells = [n for n in code.co_cellvars if sys.hexversion < 0x030B0000 or n not in code.co_varnames]
+    cells = [
+        n for n in code.co_cellvars if sys.hexversion < 0x030B0000 or n not in code.co_varnames
+    ]
     return [*code.co_varnames, *cells, *code.co_freevars]
 
 

@@ -184,7 +184,10 @@ def digest_of(nodes: Any) -> str:
     """Unlike `ast.dump`, the same in each version of Python."""
     fields = ("id", "attr", "arg", "name", "value")
     words = (
-        [type(node).__name__, *(v for f in fields if not isinstance(v := getattr(node, f, 0), (ast.AST, list)))]
+        [
+            type(node).__name__,
+            *(v for f in fields if not isinstance(v := getattr(node, f, 0), (ast.AST, list))),
+        ]
         for node in nodes
     )
     return hashlib.sha256(repr(list(words)).encode()).hexdigest()[:12]
@@ -208,7 +211,9 @@ def is_at_start(code: CodeType, offset: int, statement: Any) -> bool:
 def is_at_turn(code: CodeType, offset: int, loop: ast.For) -> bool:
     """Whether the instruction at `offset` takes the loop's next item."""
     instructions = _instructions(code)
-    here = next(one for one, _ in instructions if one.offset >= offset and one.opname != "EXTENDED_ARG")
+    here = next(
+        one for one, _ in instructions if one.offset >= offset and one.opname != "EXTENDED_ARG"
+    )
     in_header = (one for one, line in instructions if loop.lineno <= line <= header_end(loop))
     turns = (one for one in in_header if one.opname == "FOR_ITER")  # a comprehension has its own
     return here is max(turns, key=lambda one: one.argval, default=None)
