@@ -31,6 +31,7 @@ class Unsavable(Exception):
 class Trainer:
     def __init__(self) -> None:
         self.step = 0
+        self.substep = 0  # the chances to save since that step, as in an evaluation
         self.wait_s = 0.0  # spent waiting for data
         self.framework: str | None = None  # set while one of them trains
         self.done_fraction: Callable[[], float | None] = lambda: None
@@ -67,6 +68,7 @@ class Trainer:
     def count_step(self, step: int | None = None) -> None:
         """`step` is the framework's own count, if it has one."""
         self.step = self.step + 1 if step is None else step
+        self.substep = 0
         now_s = time.monotonic()
         if self.stepped_s:
             gap_s = now_s - self.stepped_s
@@ -99,11 +101,12 @@ class Trainer:
         if world_size == 1:
             return True
         with self._agreement() as state:
-            passed = state["passed"]
+            passed, here = state["passed"], [self.step, self.substep]
             if state["step"] is None and len(passed) == world_size:
-                state["step"] = max(self.step, max(passed.values()) + 1)
-            passed[str(os.getpid())] = self.step
-            return state["step"] is not None and self.step >= state["step"]
+                step, substep = max(passed.values())
+                state["step"] = max(here, [step, substep + 1])
+            passed[str(os.getpid())] = here
+            return state["step"] is not None and here >= state["step"]
 
     def is_request_open(self) -> bool:
         """Whether guard still waits for the snapshot. If not, the request is forgotten."""
@@ -187,7 +190,7 @@ class Trainer:
             self.request, self.requested_s = request, time.monotonic()
             if project.rank_and_world_size()[1] > 1:
                 with self._agreement() as state:
-                    state["passed"][str(os.getpid())] = self.step
+                    state["passed"][str(os.getpid())] = [self.step, self.substep]
 
     @contextmanager
     def _agreement(self) -> Iterator[dict[str, Any]]:
