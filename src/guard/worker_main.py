@@ -11,7 +11,9 @@ from guard.process.worker import WorkerName
 
 def main(name: WorkerName, *arguments: str) -> None:
     match name:
-        case "checkpoints" | "storing" | "provenance" | "neighbours" | "push" | "wandb":
+        case (
+            "checkpoints" | "storing" | "snapshots" | "provenance" | "neighbours" | "push" | "wandb"
+        ):
             _serve_supervisor(name)
         case "wandb-sdk":
             from guard.remotes.wandb import sdk_main
@@ -49,6 +51,8 @@ def _serve_supervisor(name: WorkerName) -> None:
             tasks.serve(name, tasks.track_checkpoints_and_metrics)
         case "storing":
             tasks.serve(name, tasks.store_checkpoints)
+        case "snapshots":
+            tasks.serve(name, tasks.check_snapshots)
         case "provenance":
             tasks.serve(name, tasks.capture_provenance)
         case "neighbours":

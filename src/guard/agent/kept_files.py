@@ -123,6 +123,13 @@ def put_back(other_pids: Iterable[int], *, unless_changed: bool) -> None:
             os.rmdir(above)
 
 
+def move_back(folder: str) -> None:
+    """For guard itself: return what a process kept, which ended before it could do so."""
+    global _folder
+    _folder = folder
+    put_back((), unless_changed=False)
+
+
 def _open_files(pid: str) -> dict[str, list[int]]:
     found: dict[str, list[int]] = {}
     with suppress(OSError):

@@ -11,7 +11,8 @@ from . import project, reports
 
 def attach(module: Any) -> None:
     real = module.CheckpointManager.latest_step
-    real_save, has_saved = module.CheckpointManager.save, []
+    real_save = module.CheckpointManager.save
+    has_saved: list[bool] = []
 
     @wraps(real)
     def latest_step(*arguments: Any, **named: Any) -> Any:

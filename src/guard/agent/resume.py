@@ -30,7 +30,7 @@ def prepare() -> None:
     with open(protocol.path(protocol.PLAN)) as file:
         plan.update(json.load(file))
     folder = plan.get("snapshot")
-    if folder is None:
+    if folder is None or not os.path.isdir(folder):  # guard deletes it once there is a newer one
         return
     for name in sorted(name for name in os.listdir(folder) if name.endswith(".json")):
         with open(f"{folder}/{name}") as file:

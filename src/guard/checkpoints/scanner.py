@@ -7,6 +7,7 @@ from pathlib import Path
 
 from guard.checkpoints.grouping import CheckpointKey, Grouping
 from guard.core.paths import within
+from guard.runs.run import is_agents_file
 from guard.watch.inotify import FileEvents
 from guard.watch.walk import SkipList, Walk, list_folder
 from guard.watch.window import AttemptWindow
@@ -74,6 +75,8 @@ class Scanner:
         self, path: str, *, is_folder: bool = False, anywhere: bool = False
     ) -> CheckpointKey | None:
         """The checkpoint that `path` is, or is part of. With `anywhere`, even outside the roots."""
+        if is_agents_file(path):
+            return None
         root = self._root_of(path)
         steps = _paths_down(root or "/", path)
         folders = steps if is_folder else steps[:-1]

@@ -1,4 +1,4 @@
-"""guard pause, resume and stop."""
+"""guard pause, resume, stop and snapshot."""
 
 from pathlib import Path
 from typing import Any
@@ -37,21 +37,27 @@ def pause(reference: str | None, release_gpu: bool, runs_dir: Path) -> None:
 
 @click.command(cls=RunCommand, without=("name", "input"))
 @click.argument("reference", metavar="[RUN[@STEP]]", required=False)
+@click.argument("arguments", nargs=-1, metavar="[-- ARGS...]")
 @secret_option
 @in_place_option
 def resume(
-    reference: str | None, secrets: tuple[str, ...], in_place: bool, **parameters: Any
+    reference: str | None,
+    arguments: tuple[str, ...],
+    secrets: tuple[str, ...],
+    in_place: bool,
+    **parameters: Any,
 ) -> None:
-    """Carry on an ended run from its checkpoint, or wake a paused one.
+    """Carry on an ended run where it stopped, or wake a paused one.
 
-    An ended run gets a new attempt, from its newest intact checkpoint, with its recorded command,
-    directory, config and limits. Options given now win. --config FILE takes that file as it is
-    now, where the run's saved copy would be used.
+    An ended run gets a new attempt, from its newest good snapshot or checkpoint, with its recorded
+    command, directory, config and limits. Options given now win, and ARGS change the script's own
+    from now on. --config FILE takes that file as it is now, where the run's saved copy would be
+    used.
 
     \b
     Examples:
       guard resume
-      guard resume baseline --max-ram 16G --resume-args '--resume {checkpoint}'
+      guard resume baseline --max-ram 16G -- --batch-size 16
     """
     # Imported here, so that they do not delay a pause or a stop.
     from guard.launch.fetch import take_over_run
@@ -62,6 +68,9 @@ def resume(
     from guard.runs.pick import find_run_and_pick
 
     flags, secret_values = given_flags(parameters), Secrets(secrets)
+    if reference and reference.startswith("-"):  # `guard resume -- --lr 1e-4`
+        arguments = (reference, *arguments)
+        reference = None
     runs_dir = runs_dir_of(flags)
     with as_start_errors():
         fetch(flags, reference)
@@ -73,7 +82,7 @@ def resume(
     with as_start_errors():
         take_over_run(run, say)
     if read_or_recover(run).state in LIVE_STATES:
-        if pick is not None or flags.keys() - {"runs-dir", "quiet"}:
+        if pick is not None or arguments or flags.keys() - {"runs-dir", "quiet"}:
             first = line_for("stop", run)
             raise GuardError(f"{run.id} is live, so it keeps its settings; first: {first}")
         _request(run, "resume")
@@ -83,7 +92,7 @@ def resume(
     with as_start_errors():
         if pick == "best":
             candidates(run, pick, say)
-        job = job_to_resume(run, flags, secret_values)
+        job = job_to_resume(run, flags, secret_values, arguments)
         with open_session(flags) as session:
             outcome = run_job(session, job, Steps(resume=request, secrets=secret_values))
     session.exit_as(outcome)
@@ -118,6 +127,14 @@ def stop(
         from guard.launch.run_job import closing_lines
 
         say(*closing_lines(run, wait_until_ended(run)))
+
+
+@click.command()
+@run_argument
+@runs_dir_option
+def snapshot(reference: str | None, runs_dir: Path) -> None:
+    """Save a live run's state at its next step, and let it go on."""
+    _request(run_to_control(runs_dir, reference), "snapshot")
 
 
 def _request(run: RunFolder, action: Action) -> None:

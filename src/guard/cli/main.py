@@ -16,7 +16,7 @@ from guard.core.text import guard_message
 
 # The commands, in the order and under the headings of `guard --help`.
 _SECTIONS = {
-    "Run": ("exec", "pause", "resume", "stop", "branch", "eval"),
+    "Run": ("exec", "pause", "resume", "stop", "snapshot", "branch", "eval"),
     "Look": ("status", "ls", "show", "logs", "top", "report", "diff", "which"),
     "Prove": ("verify", "replay"),
     "Keep": ("store", "push", "pull", "rm"),
@@ -36,6 +36,8 @@ def _load(name: str) -> click.Command:
             from guard.cli.control import resume as command
         case "stop":
             from guard.cli.control import stop as command
+        case "snapshot":
+            from guard.cli.control import snapshot as command
         case "branch":
             from guard.cli.branch import branch as command
         case "eval":

@@ -18,8 +18,8 @@ from guard.daemon.records import (
     record_not_resumed,
     record_requeued,
 )
-from guard.launch.resume_args import resume_arguments
 from guard.launch.resume_point import resume_points
+from guard.launch.resume_snapshot import can_pass_checkpoint, snapshot_to_resume
 from guard.provenance.redaction import redact_text
 from guard.runs.checkpoints import MAX_IDLE_ATTEMPTS, idle_attempts
 from guard.runs.records import LIVE_STATES, Event, Manifest
@@ -78,9 +78,11 @@ def _check_cause(
 
 def _check_resumable(queue: Queue, entry: QueueEntry, manifest: Manifest) -> None:
     """Raise GuardError if the run cannot be resumed, or keeps ending without progress."""
-    if not resume_points(entry.run):
+    job = build_job(entry, queue.submission(entry.run_id))
+    has_snapshot = snapshot_to_resume(entry.run, job) is not None
+    if not (has_snapshot or resume_points(entry.run)):
         raise GuardError("it has no checkpoint to resume from")
-    if resume_arguments(build_job(entry, queue.submission(entry.run_id)), entry.run) is None:
+    if not (has_snapshot or can_pass_checkpoint(entry.run, job)):
         raise GuardError("guard knows no way to tell this script its checkpoint; see --resume-args")
     if idle_attempts(manifest, 1) >= MAX_IDLE_ATTEMPTS:  # it may be what brings the machine down
         raise GuardError(f"{MAX_IDLE_ATTEMPTS} attempts in a row made no progress")

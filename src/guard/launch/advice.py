@@ -10,9 +10,10 @@ from typing import NamedTuple
 from guard.core.errors import GuardError
 from guard.launch.command_lines import exec_line
 from guard.launch.from_record import missing_secrets, recorded_python
-from guard.launch.resume import check_resumable
+from guard.launch.resume import check_checkpoints
 from guard.launch.resume_args import resume_arguments, with_likely_arguments
 from guard.launch.resume_point import NoResumePointError, resume_points
+from guard.launch.resume_snapshot import can_pass_checkpoint, snapshot_to_resume
 from guard.remotes.relocate import ran_elsewhere
 from guard.runs.command_line import CommandLine, line_for
 from guard.runs.options import OPTIONS
@@ -48,18 +49,24 @@ def _advice(run: RunFolder, manifest: Manifest) -> Advice | None:
     if manifest.command[0].lower().endswith(".py") and not ran_elsewhere(run, manifest):
         recorded_python(manifest)
     pick: Pick | None = None
+    kind = manifest.reason.kind if manifest.reason else None
+    has_snapshot = kind not in ("refused", "diverged") and bool(snapshot_to_resume(run, job))
     try:
-        has_checkpoint = bool(resume_points(run))
+        has_checkpoint = has_snapshot or bool(resume_points(run))
     except NoResumePointError:
         has_checkpoint, pick = True, "last"
-    kind = manifest.reason.kind if manifest.reason else None
+    if kind == "refused":
+        pick = "last"
     if kind == "started_over":  # as it would again
         return None
-    is_told = resume_arguments(job, run) is not None
+    if kind == "diverged":  # a branch is told by arguments alone
+        is_told = resume_arguments(job, run) is not None
+    else:
+        is_told = has_snapshot or can_pass_checkpoint(run, job)
     if not has_checkpoint and (not is_told or kind == "diverged"):
         return None
-    if is_told:
-        check_resumable(run, job, pick)
+    if is_told and not has_snapshot:
+        check_checkpoints(run, job, pick)
 
     if kind == "diverged":  # a resume would only diverge again
         introduction, line = "Go back to it, with other arguments", line_for("branch", run)

@@ -90,6 +90,8 @@ def checkpoint_to_pull(
     """The one of a remote's checkpoints that `pick` means, or none. `run` has the run's records."""
     numbers = {c.number for c in offered}
     others = [c for c in recorded_checkpoints(run, manifest) if c.number not in numbers]
+    if pick == "snapshot":
+        return []
     if pick == "best":
         copies = find_best(run, offered + others, manifest.attempts).copies if offered else []
         return [c for c in copies if c.number in numbers][:1]

@@ -135,7 +135,13 @@ def recorded_job(
             raise GuardError(f"--{name} had a secret, which guard did not record; give it again")
     environment, warnings = _environment(manifest, command, cwd, secrets)
     settings = Settings(options | {"runs-dir": str(run.runs_dir)}, cwd)
-    return Job(command=command, settings=settings, environment=environment, warnings=warnings)
+    return Job(
+        command=command,
+        settings=settings,
+        environment=environment,
+        hash_seed=manifest.hash_seed,
+        warnings=warnings,
+    )
 
 
 def recorded_python(manifest: Manifest) -> str:

@@ -24,8 +24,8 @@ GAVE_UP_PREFIX = "not restarting: "  # of the "gave_up" event, from which other 
 _FIRST_BACK_OFF_S = 1.0
 _MAX_BACK_OFF_S = 300.0
 _STEADY_S = 600.0  # after an attempt this long, the back-off starts again from its shortest
-# A restart would defeat the first, repeat the next two, and wait in vain for the last.
-_NOT_RESTARTED = ("timeout", "diverged", "started_over", "node_lost")
+# A restart would defeat the first, repeat the next three, and wait in vain for the last.
+_NOT_RESTARTED = ("timeout", "diverged", "started_over", "refused", "node_lost")
 
 
 class Restarts:
@@ -40,7 +40,7 @@ class Restarts:
         secrets: Secrets | None,
     ) -> None:
         self._session, self._job, self._secrets = session, job, secrets
-        self._resume = Resume(run=first.run, configs_as_now=resume.configs_as_now if resume else ())
+        self.resume = Resume(run=first.run, configs_as_now=resume.configs_as_now if resume else ())
         self._first_attempt = first.manifest.attempts[-1].number
         self._count = 0
         self._has_given_up = False
@@ -60,7 +60,7 @@ class Restarts:
         """As `prepared_resume`, but it first backs off, and waits until the machine is fit."""
         self._count += 1
         wait = partial(self._wait, outcome)
-        return prepared_resume(self._session, self._job, self._resume, self._secrets, wait)
+        return prepared_resume(self._session, self._job, self.resume, self._secrets, wait)
 
     @contextmanager
     def giving_up_on_error(self, outcome: "Outcome") -> Iterator[None]:

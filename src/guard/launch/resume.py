@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from guard.command.edit import with_options
 from guard.core.errors import GuardError
 from guard.core.paths import shown
 from guard.launch.backup import restore_backup
@@ -26,9 +28,16 @@ from guard.launch.resume_point import (
     restore_resume_point,
     resume_points,
 )
+from guard.launch.resume_snapshot import (
+    agent_loads_checkpoint,
+    can_pass_checkpoint,
+    from_snapshot,
+    snapshot_to_resume,
+)
 from guard.launch.resumed_copy import held_for_attempt
 from guard.launch.selection import candidates
-from guard.runs.checkpoints import files_of, recorded_checkpoints
+from guard.provenance.secret_names import MARKER
+from guard.runs.checkpoints import describe, differing_files, files_of, recorded_checkpoints
 from guard.runs.command_line import CommandLine, line_for
 from guard.runs.good import most_surely_own
 from guard.runs.lookup import all_runs
@@ -49,17 +58,30 @@ class Resume(Struct, kw_only=True):
     configs_as_now: Sequence[str] = ()  # config files to use as they are now, not as saved
     in_place: bool = False  # a branch may write over its parent's checkpoints
     by_user: bool = False  # typed as `guard resume`, which refuses what would start from step 0
+    # After a refusal by the agent: what else may be tried.
+    only: Literal["checkpoint", "arguments"] | None = None
 
 
-def job_to_resume(run: RunFolder, flags: Mapping[str, RawValue], secrets: Secrets) -> Job:
-    """The run's recorded job, under any flags given now. Raises GuardError."""
+def job_to_resume(
+    run: RunFolder, flags: Mapping[str, RawValue], secrets: Secrets, arguments: Sequence[str] = ()
+) -> Job:
+    """The run's recorded job, under any flags and arguments given now. Raises GuardError."""
     manifest = run.read_manifest()
     _refuse_if_evaluation(run, manifest)
     if manifest.nodes and manifest.state != "completed":
         raise GuardError(_one_node_only(manifest))
     # --config says which to take as they are now. The run's record of its configs stays.
-    job = recorded_job(run, {name: v for name, v in flags.items() if name != "config"}, secrets)
-    return replace(job, run=run)
+    flags = {name: raw for name, raw in flags.items() if name != "config"}
+    job = recorded_job(run, flags, secrets, without=["exact"])
+    command = job.command
+    earlier = [a.added_arguments for a in manifest.attempts if not a.was_refused]
+    for added in filter(None, [*earlier, list(arguments)]):
+        command = with_options(command, job.cwd, added)
+    if any(MARKER in word for word in command):
+        raise GuardError(
+            "an argument that was added to the run had a secret; give it again after --"
+        )
+    return replace(job, run=run, command=command, added_arguments=list(arguments))
 
 
 def plan_resume(job: Job, resume: Resume) -> tuple[Job, list[Risk]]:
@@ -99,7 +121,12 @@ def prepared_resume(
         lock.enter_context(locked_run(run, "resume"))
         record_moved_checkpoints(run)
         restore_backup(session, run)
-        job, points = check_resumable(run, job, pick)
+        snapshot = None if resume.only else _unchanged_snapshot(session, run, job, pick)
+        points: list[Checkpoint] = []
+        if snapshot:
+            job = from_snapshot(run, job, snapshot)
+        else:
+            job, points = check_checkpoints(run, job, pick, by_agent=resume.only != "arguments")
         if wait:
             wait()
         else:
@@ -111,7 +138,10 @@ def prepared_resume(
         store_other_runs(session, replace(job, run=run))
         with session.progress() as on_progress:
             job = replace(job, warnings=[*job.warnings, *drift(run, job, on_progress)])
-            job = restore_resume_point(session, run, job, points, on_progress)
+            if snapshot:
+                session.console.info(f"resuming from the snapshot of step {snapshot.step}.")
+            else:
+                job = restore_resume_point(session, run, job, points, on_progress)
         if job.resumed_from is not None:
             stack.enter_context(held_for_attempt(session, run, job))
         # The attempt's own lock then keeps others out. This one would outlast the attempt.
@@ -119,7 +149,40 @@ def prepared_resume(
         yield replace(job, run=run)
 
 
-def check_resumable(run: RunFolder, job: Job, pick: Pick | None) -> tuple[Job, list[Checkpoint]]:
+def after_refusal(run: RunFolder, job: Job, resume: Resume) -> Resume | None:
+    """What to try next, if the agent refused the last attempt and the script has its own save."""
+    attempt = run.read_manifest().attempts[-1]
+    if not attempt.was_refused or job.settings.exact or resume.pick == "snapshot":
+        return None
+    with suppress(GuardError):
+        if not resume_points(run, resume.pick):
+            return None
+        if attempt.from_snapshot and can_pass_checkpoint(run, job):
+            return replace(resume, only="checkpoint")
+        if resume.only != "arguments" and resume_arguments(job, run) is not None:
+            return replace(resume, only="arguments")
+    return None
+
+
+def _unchanged_snapshot(
+    session: Session, run: RunFolder, job: Job, pick: Pick | None
+) -> Checkpoint | None:
+    """The snapshot to start from. If that is damaged, only a checkpoint may take its place."""
+    if (snapshot := snapshot_to_resume(run, job, pick)) is None:
+        return None
+    with session.progress() as on_progress:
+        if not differing_files(run, snapshot, on_progress):
+            return snapshot
+    message = f"the snapshot, {describe(run, snapshot)}, has changed since it was recorded"
+    if pick is not None or not resume_points(run):
+        raise GuardError(message)
+    session.console.warn(f"{message}.")
+    return None
+
+
+def check_checkpoints(
+    run: RunFolder, job: Job, pick: Pick | None, *, by_agent: bool = True
+) -> tuple[Job, list[Checkpoint]]:
     """The job with its resume arguments, and the checkpoints to try. Raises GuardError."""
     try:
         points = resume_points(run, pick)
@@ -128,6 +191,12 @@ def check_resumable(run: RunFolder, job: Job, pick: Pick | None) -> tuple[Job, l
             raise
         line = _complete_line("resume", run, job, "last")
         raise GuardError(f"{error}\nTo resume from it even so: {line}") from None
+    if points and by_agent and agent_loads_checkpoint(run, job):
+        return replace(job, agent_loads_checkpoint=True), points
+    if points and job.settings.exact:
+        raise GuardError(
+            "not resuming: --exact was given, and guard cannot vouch for a script's own resume"
+        )
     if points:
         told = with_resume_args(run, job, retry=retry_line("resume", run, job, pick))
         refuse_if_unfindable(run, told, points[0], pick)
@@ -144,19 +213,23 @@ def refuse_unless_resumable_by_id(run: RunFolder, job: Job) -> None:
         raise GuardError(f"{run.id} has completed; for a new run, choose another --run-id")
     _refuse_if_evaluation(run, manifest)
     _refuse_if_none_seen(run, manifest, job, retry)
-    if resume_arguments(job, run) is None and resume_points(run):
+    if not (snapshot_to_resume(run, job) or can_pass_checkpoint(run, job)) and resume_points(run):
         with_resume_args(run, job, retry=retry)
 
 
 def refuse_unless_requeue_resumes(run: RunFolder, job: Job) -> None:
     """Raises GuardError if running the job's command again would not carry the run on."""
-    resume_points(run)
-    with_resume_args(run, job)
+    if snapshot_to_resume(run, job) is None:
+        resume_points(run)
+        if not agent_loads_checkpoint(run, job):
+            with_resume_args(run, job)
 
 
 def _complete_line(verb: str, run: RunFolder, job: Job, pick: Pick | None) -> CommandLine:
     """A command that starts from one of the run's checkpoints, and can tell the script so."""
     line = retry_line(verb, run, job, pick)
+    if verb == "resume" and agent_loads_checkpoint(run, job):
+        return line
     return line if resume_arguments(job, run) is not None else with_likely_arguments(line, job)
 
 
@@ -192,6 +265,8 @@ def _refuse_if_completed(run: RunFolder, manifest: Manifest, job: Job, pick: Pic
 
 def _refuse_if_none_seen(run: RunFolder, manifest: Manifest, job: Job, retry: CommandLine) -> None:
     """A script may have saved in a way that guard does not see, and would overwrite that save."""
+    if snapshot_to_resume(run, job):
+        return
     if not recorded_checkpoints(run, manifest) and resume_arguments(job, run) is None:
         afresh = from_folder(exec_line(manifest.command, manifest.options), manifest.cwd)
         raise GuardError(

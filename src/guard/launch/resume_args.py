@@ -21,6 +21,7 @@ _RESUME_FLAG = (
     r"--[\w.-]{0,80}(?:resume|restore|continue)[\w-]{0,80}"
     r"|--(?:ckpt|checkpoint|load)(?:[-_]path)?"
 )
+_AGENTS_LIBRARIES = r"torch|transformers|\btrl\b|lightning|keras|ultralytics|orbax"
 _ASKS_GUARD = r"GUARD_CHECKPOINT|\bguard\.checkpoint\("
 
 
@@ -54,14 +55,20 @@ def resume_arguments(job: Job, run: RunFolder | None) -> list[str] | None:
 def unresumable_warnings(job: Job, feature: str, action: str) -> list[str]:
     """A warning, if guard knows no way to resume the script: better now than after a crash.
 
-    It says that `feature`, such as --restart, will not do `action`.
+    It says that `feature`, such as --restart, will not do `action`. A script that the agent may
+    know how to resume gets its warning from that, at its first steps.
     """
-    if resume_arguments(job, None) is not None or asks_guard(job):
+    if resume_arguments(job, None) is not None or asks_guard(job) or _may_suit_agent(job):
         return []
     return [
         f"{feature} knows no way to tell this script its checkpoint, so it will not {action}. "
         f"Add --resume-args '{_likely_arguments(job)}', or --self-resuming."
     ]
+
+
+def _may_suit_agent(job: Job) -> bool:
+    text = script_text(job.command, job.cwd)
+    return not job.settings.no_agent and re.search(_AGENTS_LIBRARIES, text) is not None
 
 
 def asks_guard(job: Job) -> bool:

@@ -6,8 +6,8 @@
 2. With --run-id, find out whether that run is new, is to be resumed, or is to be joined as a node.
 3. Copy the checkpoint that a new run starts from.
 4. Back up or store the checkpoints of other runs that this one may write over.
-5. For a resume: lock the run, wait for the machine, and restore its checkpoint.
-6. Run an attempt. With --restart, go back to step 5.
+5. For a resume: lock the run, wait for the machine, and restore its snapshot or checkpoint.
+6. Run an attempt. With --restart, or if the agent refuses to resume, go back to step 5.
 7. Put back what was backed up.
 8. Requeue the Slurm job, if Slurm is what ended the run.
 
@@ -96,7 +96,9 @@ def _run_attempts(session: Session, job: Job, steps: Steps) -> Outcome:
         at_risk = steps.back_up
         if steps.resume:
             from guard.launch.resume import plan_resume
+            from guard.launch.resume_snapshot import record_unchecked_snapshot
 
+            record_unchecked_snapshot(steps.resume.run)
             job, at_risk = plan_resume(job, steps.resume)
         if steps.start_from:
             from guard.launch.starting_copy import copied
@@ -118,6 +120,8 @@ def _run_attempts(session: Session, job: Job, steps: Steps) -> Outcome:
 
         outcome = _attempt(session, _first_attempt(session, job, steps))
         job = replace(job, warnings=[])  # they are in the record now
+        if steps.resume:
+            outcome = _fall_back(session, job, steps.resume, steps.secrets, outcome)
         if steps.resume_if and steps.resume_if(outcome):
             from guard.launch.resume import Resume, prepared_resume
 
@@ -130,6 +134,7 @@ def _run_attempts(session: Session, job: Job, steps: Steps) -> Outcome:
             while restarts.is_due(outcome):
                 with restarts.giving_up_on_error(outcome):
                     outcome = _attempt(session, restarts.prepared(outcome))
+                    outcome = _fall_back(session, job, restarts.resume, steps.secrets, outcome)
         return outcome
 
 
@@ -144,6 +149,19 @@ def _first_attempt(session: Session, job: Job, steps: Steps) -> AbstractContextM
         found = unresumable_warnings(job, "--restart", "restart once there is one")
         job = replace(job, warnings=[*job.warnings, *found])
     return nullcontext(job)
+
+
+def _fall_back(
+    session: Session, job: Job, resume: Resume, secrets: Secrets | None, outcome: Outcome
+) -> Outcome:
+    """If the agent refused to resume, start from the script's own checkpoint instead."""
+    from guard.launch.resume import after_refusal, prepared_resume
+
+    while not session.asked_to_end and (other := after_refusal(outcome.run, job, resume)):
+        session.announce(outcome, "falling_back", "trying the script's own checkpoint instead")
+        resume = other
+        outcome = _attempt(session, prepared_resume(session, job, resume, secrets))
+    return outcome
 
 
 def _join_attempts(session: Session, run: RunFolder, job: Job, layout: NodeLayout) -> Outcome:
@@ -191,7 +209,7 @@ def closing_lines(run: RunFolder, manifest: Manifest) -> list[str]:
     if manifest.attempts[-1].ignored_checkpoint:  # it was stored after the manifest was written
         manifest = replace(manifest, checkpoints=recorded_checkpoints(run, manifest))
     lines = closing_message(run, manifest)
-    if manifest.reason and manifest.checkpoints and not manifest.node:
+    if manifest.reason and (manifest.checkpoints or manifest.snapshot) and not manifest.node:
         with suppress(Exception):  # as when guard was upgraded under the run
             from guard.launch.advice import how_to_carry_on
 

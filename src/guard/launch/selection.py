@@ -33,6 +33,7 @@ from guard.runs.pick import (
 )
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
+from guard.runs.snapshots import why_no_snapshot
 from guard.store.repository import Repository
 from guard.supervisor.recovery import read_or_recover
 
@@ -76,6 +77,12 @@ def candidates(run: RunFolder, pick: Pick | None, say: Say | None = None) -> lis
     a best one is best, or a suspect is doubted.
     """
     manifest = run.read_manifest()
+    if pick == "snapshot":
+        if manifest.snapshot is None:
+            raise GuardError(why_no_snapshot(manifest))
+        if not is_usable(run, manifest.snapshot):
+            raise UnavailableError(run, manifest.snapshot)
+        return [manifest.snapshot]
     recorded = recorded_checkpoints(run, manifest)
     ranked = partial(rank, recorded, manifest.attempts, available=partial(is_usable, run))
     if isinstance(pick, int):

@@ -282,7 +282,7 @@ class AttemptChain:
         self._first_steps: dict[tuple[int, str], int] = {}  # by attempt and name
         self.undecided: set[str] = set()  # names whose next value may change the marks
         self.checkpoint: Checkpoint | None = None  # that the newest attempt resumed from
-        if manifest.attempts[-1].resumed_from is not None:
+        if manifest.attempts[-1].resumed_from is not None or manifest.attempts[-1].from_snapshot:
             self._trace(manifest)
 
     def mark_superseded(self) -> None:
@@ -303,9 +303,9 @@ class AttemptChain:
         checkpoints = {c.number: c for c in recorded_checkpoints(self._run, manifest)}
         attempts = {attempt.number: attempt for attempt in manifest.attempts}
         attempt = manifest.attempts[-1]
-        self.checkpoint = checkpoints.get(attempt.resumed_from or 0)
-        while attempt.resumed_from is not None:
-            checkpoint = checkpoints.get(attempt.resumed_from)
+        self.checkpoint = attempt.from_snapshot or checkpoints.get(attempt.resumed_from or 0)
+        while attempt.resumed_from is not None or attempt.from_snapshot:
+            checkpoint = attempt.from_snapshot or checkpoints.get(attempt.resumed_from or 0)
             if checkpoint is None or not 0 < checkpoint.attempt < attempt.number:
                 self._kept_whole.update(range(attempt.number))  # nothing says where to cut
                 return

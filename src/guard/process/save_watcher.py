@@ -129,7 +129,9 @@ class SaveFinder:
         return Look(writers, files, time.time())
 
     def _is_save(self, path: str) -> bool:
-        return is_part_of_a_save(path, self.patterns) and not matches(path, self._ignore)
+        is_snapshot = path.startswith(f"{self._run_path}/snapshots/")  # its request waits for it
+        is_save = is_part_of_a_save(path, self.patterns) and not matches(path, self._ignore)
+        return is_save and not is_snapshot
 
     def _recorded_folders(self) -> Iterator[str]:
         from guard.core.errors import GuardError

@@ -4,10 +4,11 @@ SIGTERM to a whole group kills the data loader's workers first, and the trainer'
 lost with them. So a stop goes in steps:
 
 1. Freeze the shells, so that no next command starts.
-2. Wait until the run's other nodes are ready.
-3. Signal only the trainers, those with a handler first, and wait out the grace.
-4. Send SIGTERM to what is left.
-5. Kill what outlives that.
+2. Wait for the agent's snapshot, if one is asked for. The trainers then take no further step.
+3. Wait until the run's other nodes are ready.
+4. Signal only the trainers, those with a handler first, and wait out the grace.
+5. Send SIGTERM to what is left.
+6. Kill what outlives that.
 
 Each signal waits for a save that is under way, and all that the save may need runs meanwhile.
 """
@@ -32,11 +33,15 @@ from guard.process.save_watcher import SaveFinder, SaveWatcher
 from guard.process.tree import Tree, open_pidfd, send
 
 if TYPE_CHECKING:
+    from guard.process.snapshot_request import SnapshotRequest
     from guard.runs.nodes import Phase
 
 _OWN_EXIT_S = 1.0  # for leftovers to exit by themselves, as readers and resource trackers will
 _LAUNCHER_PAUSE_S = 1.0  # by then, a rank with no handler has died
 _LEFTOVER_GRACE_S = 5.0
+HOLD_S = 2.0  # a trainer that outlives its signal by this long no longer waits after its snapshot
+_URGENT_STEP_WAIT_S = 1.0  # for a step to end, in a stop that has a deadline
+_SILENT_WAIT_S = 2.0
 _UNKILLABLE_S = 30.0
 _POLL_S = 0.05
 _MAX_NAMED = 5
@@ -87,7 +92,9 @@ class Shutdown:
         self._spare_reader = SpareReader([], [])
         finder = SaveFinder(run_path, patterns, ignore)
         self._saves = SaveWatcher(tree, self._clock, finder, before_signal(grace_s))
-        self._has_reported_wait = False
+        self._snapshot: SnapshotRequest | None = None
+        self._snapshot_wait_s = 0.0  # it is part of the grace
+        self._has_reported_wait = self._has_reported_snapshot = False
         self.folder_saving = False  # set by the caller: the tracker sees a save that lacks a part
         self.others = OtherNodes()
         self.phase: Phase = "trained"  # for the other nodes of the run
@@ -117,6 +124,12 @@ class Shutdown:
         self._signalled = set(self._next_to_signal() if signalled else ())
         self.phase = "stopping"
         self._enter(self._let_save_finish)
+
+    def await_snapshot(self, request: "SnapshotRequest | None") -> None:
+        """Call just after `begin`, to put the signal off until the request has been answered."""
+        if request:
+            self._snapshot = request
+            self._enter(self._await_snapshot)
 
     @property
     def trainers(self) -> list[int]:
@@ -168,6 +181,28 @@ class Shutdown:
         """Waiting takes at most half of the time to the deadline: the rest is the trainers'."""
         return self._in_step_s < min(LONGEST_SAVE_S, self._deadline_s - time.monotonic())
 
+    def _await_snapshot(self) -> None:
+        """The tree stays paused unless there turns out to be a trainer to ask."""
+        request = self._snapshot
+        assert request
+        is_urgent = self._deadline_s < math.inf
+        longest_s = _URGENT_STEP_WAIT_S if is_urgent else request.patience_s + 1
+        is_in_time = self._has_time_to_wait and (request.is_saving or self._in_step_s < longest_s)
+        if not request.is_done and is_in_time:
+            if request.number is not None:
+                self._unpause()
+                if self._in_step_s > _SILENT_WAIT_S and not self._has_reported_snapshot:
+                    self._has_reported_snapshot = True
+                    self._report("waiting", "waiting for a snapshot, at the end of this step")
+            return
+        if not request.is_saved:
+            request.withdraw()
+        if request.number is not None:
+            self._snapshot_wait_s = self._in_step_s
+            self._saves.start_wait(before_signal(self._grace_s), paused_s=0.0)
+        self._enter(self._let_save_finish)
+        self._let_save_finish()
+
     def _let_save_finish(self) -> None:
         """Before the first signal. A wrapper runs too, unless a trainer is the one that saves."""
         if any(pid in self.trainers for pid in self._saves.wait.writers.values()):
@@ -184,7 +219,7 @@ class Shutdown:
         A save that another node has under way may need this node's ranks, so they run during it.
         """
         if not (self._has_time_to_wait and (self.others.unready or self.others.saving)):
-            self._grace_ends_s = self._clock.now_s + self._grace_s
+            self._grace_ends_s = self._clock.now_s + self._grace_s - self._snapshot_wait_s
             self._signal_trainers()
         elif self.others.saving:
             self._unpause()
@@ -212,6 +247,8 @@ class Shutdown:
     def _await_trainers(self) -> None:
         self._pause_launchers(self._in_step_s < _LAUNCHER_PAUSE_S)
         if self._living(self._signalled):
+            if self._snapshot and self._in_step_s > HOLD_S:
+                self._snapshot.withdraw()
             if self._is_overdue():
                 self.kill("the grace ran out")
         elif self._living(self.trainers):
@@ -359,6 +396,7 @@ def stop_tree(
     patterns: Sequence[str],
     ignore: Sequence[str],
     on_begun: Callable[[], None] = lambda: None,
+    ask_for_snapshot: Callable[[], "SnapshotRequest | None"] = lambda: None,
 ) -> None:
     """Carry out a whole `Shutdown`, for a tree that has no supervisor. Blocks until it is done.
 
@@ -380,6 +418,7 @@ def stop_tree(
     paused_s = math.inf if any(stat.state == "T" for stat in tree.members().values()) else 0.0
     number = signal.Signals[f"SIG{signal_name}"]
     shutdown.begin(child, number, paused_s=paused_s, signalled=signalled)
+    shutdown.await_snapshot(None if signalled else ask_for_snapshot())
     callback = threading.Thread(target=on_begun, daemon=True)
     callback.start()
     while not shutdown.done:

@@ -8,6 +8,7 @@ from typing import Literal
 WorkerName = Literal[
     "checkpoints",
     "storing",
+    "snapshots",
     "provenance",
     "neighbours",
     "push",

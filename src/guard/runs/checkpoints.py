@@ -93,7 +93,9 @@ def idle_attempts(manifest: Manifest, first: int) -> int:
     by_number = {c.number: c for c in manifest.checkpoints}
     idle = 0
     for attempt in reversed(manifest.attempts[first - 1 :]):
-        start = by_number.get(attempt.resumed_from or 0)
+        if manifest.snapshot and manifest.snapshot.attempt == attempt.number:
+            return idle
+        start = attempt.from_snapshot or by_number.get(attempt.resumed_from or 0)
         saves = (c for c in manifest.checkpoints if c.attempt == attempt.number)
         for save in (c for c in saves if was_good(c) and c.role == "resume"):
             if start is None or save.step is None or start.step is None or save.step > start.step:

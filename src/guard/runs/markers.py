@@ -12,7 +12,7 @@ REPLAY_LINK = ".run"  # in one of those: a link to the run that uses it
 ORIGIN_FILE = ".pulled.json"  # says which remote the run came from
 DISOWNED = ".not-own"  # lists the files that were seen to be written by others
 PENDING_BACKUP = ".put-back.json"  # lists checkpoints that are stored, and yet to be put back
-SELF_RESUMING = ".self-resuming"  # the script has called guard.checkpoint()
+SELF_RESUMING = ".self-resuming"  # the script has asked guard or Orbax for its checkpoint
 _SEED = ".seed"
 
 
@@ -30,7 +30,7 @@ def recorded_seed(run_path: Path) -> int | None:
 
 
 def is_self_resuming(run_path: Path) -> bool:
-    """Whether the run's script has asked guard for its checkpoint, so needs no resume arguments."""
+    """Whether the run's script has asked for its checkpoint, so needs no resume arguments."""
     return (run_path / SELF_RESUMING).exists()
 
 

@@ -76,6 +76,13 @@ class CheckpointsStored(Struct, tag="Held"):
     skipped: list[int]
 
 
+class SnapshotsChecked(Struct, tag=True):
+    """The one snapshot that is kept, and why a newer one was not."""
+
+    snapshot: Checkpoint | None
+    problem: str | None = None
+
+
 class ManifestPatch(Struct, tag="Patch"):
     """New values for fields of the manifest."""
 
@@ -109,6 +116,7 @@ class Finished(Struct, tag=True):
 Message = (
     CheckpointRecorded
     | CheckpointsStored
+    | SnapshotsChecked
     | SaveActivity
     | OutputFolders
     | WorldSize

@@ -184,6 +184,10 @@ class Options:
         "GLOB", "Checkpoints", "These sibling files are one checkpoint.", many=True)
     restart: int = _option("N", "Resuming",
         "Resume by itself, up to N times, after a crash or a limit.", _count, "0")
+    snapshot_every: float | None = _option("TIME", "Resuming",
+        "Save a snapshot this often, unless the script saves its own state.", _DURATION, "30m")
+    exact: bool = _switch("Resuming", "Refuse to resume where it would not be exact.")
+    no_agent: bool = _switch("Resuming", "Load nothing into Python: no snapshots, steps or stacks.")
     resume_args: list[str] | None = _option("ARGS", "Resuming",
         "Added when there is a checkpoint: '--resume {checkpoint}'.", _words)
     self_resuming: bool = _switch("Resuming", "The script finds its own checkpoint.")

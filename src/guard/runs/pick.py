@@ -10,7 +10,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 from guard.core.errors import GuardError, UsageError
 from guard.runs.checkpoints import named_path
@@ -27,7 +27,9 @@ from guard.runs.lookup import find_run
 from guard.runs.records import ROLES, Attempt, Checkpoint
 from guard.runs.run import RunFolder
 
-Pick = Literal["last", "best"] | int  # what follows the @; a number is a step or an epoch
+Pick = (
+    Literal["last", "best", "snapshot"] | int
+)  # what follows the @; a number is a step or an epoch
 
 _MAX_NUMBERS_LISTED = 10
 _SUFFIX = re.compile(r"\.[a-z]\w*$")
@@ -36,13 +38,13 @@ _NUMBER = re.compile(r"[0-9]{1,18}(?:\.[0-9]+)?")
 
 def split_pick(reference: str | None) -> tuple[str | None, Pick | None]:
     """`RUN@PICK` as its two parts. Either may be left out, and is then None."""
-    match = re.fullmatch(r"(?is)(.*)@\s*(last|best|[0-9]{1,18})\s*", reference or "")
+    match = re.fullmatch(r"(?is)(.*)@\s*(last|best|snapshot|[0-9]{1,18})\s*", reference or "")
     if match is None:
         return reference, None
     name, word = match[1] or None, match[2].lower()
     if word.isdecimal():
         return name, int(word)
-    return name, "best" if word == "best" else "last"
+    return name, cast(Pick, word)
 
 
 def find_run_and_pick(runs_dir: Path, reference: str | None) -> tuple[RunFolder, Pick | None]:
@@ -52,7 +54,9 @@ def find_run_and_pick(runs_dir: Path, reference: str | None) -> tuple[RunFolder,
         return find_run(runs_dir, name), pick
     except GuardError:
         if pick is None and name and "@" in name:  # tried whole first: a name may hold an @ too
-            raise UsageError(f"{reference}: after the @, write a step, last or best") from None
+            raise UsageError(
+                f"{reference}: after the @, write a step, last, best or snapshot"
+            ) from None
         raise
 
 
@@ -178,13 +182,16 @@ def abandoned(checkpoints: Sequence[Checkpoint], attempts: Sequence[Attempt]) ->
     """The numbers of the checkpoints that the run left behind, by resuming from an earlier one."""
     if not attempts:
         return set()
-    attempt_of = {c.number: c.attempt for c in checkpoints}
-    began_at = {attempt.number: attempt.resumed_from for attempt in attempts}
+    by_number = {c.number: c for c in checkpoints}
+    began_at = {a.number: a.from_snapshot or by_number.get(a.resumed_from or 0) for a in attempts}
     attempt = max(began_at)
     kept_up_to = {attempt: math.inf}
     if ignored := _ignored_and_not_passed(checkpoints, attempts[-1]):
-        began_at[attempt], kept_up_to[attempt] = ignored, 0
-    while (number := began_at.get(attempt)) and attempt_of.get(number, attempt) < attempt:
-        attempt = attempt_of[number]
-        kept_up_to[attempt] = number
+        began_at[attempt], kept_up_to[attempt] = by_number[ignored], 0
+    while (start := began_at.get(attempt)) and start.attempt < attempt:
+        attempt = start.attempt
+        kept_up_to[attempt] = start.number
+        if start is not by_number.get(start.number):  # a snapshot, which is numbered apart
+            before = (c.number for c in checkpoints if c.written_at <= start.written_at)
+            kept_up_to[attempt] = max(before, default=0)
     return {c.number for c in checkpoints if c.number > kept_up_to.get(c.attempt, 0)}

@@ -41,7 +41,7 @@ Role = Literal["resume", "weights", "artifact"]
 ROLES: tuple[Role, ...] = ("artifact", "weights", "resume")  # the least useful first
 CheckpointState = Literal["intact", "torn", "unchecked", "missed"]
 # Why a checkpoint is taken for the run's, strongest first. checkpoints/owners.py explains each.
-Evidence = Literal["api", "open", "bytes", "folder", "name", "guess"]
+Evidence = Literal["api", "agent", "open", "bytes", "folder", "name", "guess"]
 
 # A number, or "NaN", "Infinity" or "-Infinity".
 Metrics = dict[str, int | float | str]
@@ -184,6 +184,17 @@ class Attempt(Struct, kw_only=True):
     supervisor: Supervisor | None = None
     resumed_from: int | None = None  # a checkpoint's `number`
     ignored_checkpoint: int | None = None  # the one that it was given, if it started over instead
+    from_snapshot: Checkpoint | None = None  # the one that it was given, without its files
+    added_arguments: list[OsText] = []  # by `guard resume RUN -- ARGS`; later attempts keep them
+    resumed_step: int | None = None  # at which the agent put the state back
+    exact: bool | None = None  # None if it did not resume, or did so by the script's own means
+    inexact_because: list[str] = []
+    last_step: int | None = None  # as the agent counts them
+
+    @property
+    def was_refused(self) -> bool:
+        """Whether the agent would not resume it, so that it changed nothing."""
+        return self.reason is not None and self.reason.kind == "refused"
 
 
 class Node(Struct, kw_only=True):
@@ -289,6 +300,7 @@ class Manifest(Struct, kw_only=True):
     git: Git | None = None
     config: dict[str, Any] = {}
     seed: int | None = None
+    hash_seed: int | None = None  # each attempt's PYTHONHASHSEED, unless the user sets that
     env: Environment = field(default_factory=Environment)
     hardware: Hardware = field(default_factory=Hardware)
     options: dict[str, Any] = {}  # guard's settings that were given, as typed
@@ -301,6 +313,9 @@ class Manifest(Struct, kw_only=True):
     warnings: list[str] = []
     checkpoints: list[Checkpoint] = []
     artifact_hashes: dict[str, str] = {}
+    snapshot: Checkpoint | None = None  # numbered apart from the checkpoints, and not in the ledger
+    framework: str | None = None  # the one that the agent saw train; None for a plain loop
+    unresumable_because: str | None = None  # why the agent can save no snapshot
     parent: Parent | None = None
     attempts: list[Attempt] = []
     world_size: int | None = None
@@ -330,6 +345,11 @@ class Status(Struct, kw_only=True):
     gpus: list[Gpu] = []
     checkpoint: Checkpoint | None = None
     protected_checkpoint: Checkpoint | None = None
+    snapshot: Checkpoint | None = None
+    step: int | None = None
+    steps_per_s: float | None = None
+    eta_s: Seconds | None = None
+    data_wait_fraction: float | None = None
     metrics: Metrics = {}
     peaks: Peaks = field(default_factory=Peaks)  # since the previous line of status.jsonl
 

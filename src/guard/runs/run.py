@@ -152,6 +152,18 @@ class RunFolder:
     def output_dir(self) -> Path:
         return self.path / "output"
 
+    @property
+    def snapshots_dir(self) -> Path:
+        return self.path / "snapshots"
+
+    def agent_dir(self, attempt: int) -> Path:
+        """Where guard and the agent talk, while that attempt lasts."""
+        return self.path / ".agent" / str(attempt)
+
+    def kept_dir(self, attempt: int) -> Path:
+        """Where the agent keeps the files that a resumed set-up would empty or delete."""
+        return self.path / "kept" / str(attempt)
+
     def recorded(self, path: Path | str) -> str:
         """An absolute path as records store it: relative to this folder if it is inside."""
         return os.fspath(path).removeprefix(f"{self.path}/")
@@ -215,6 +227,12 @@ class RunFolder:
 
 class IdTakenError(GuardError):
     """The folder that --run-id names exists: another guard just made it, or it is no run."""
+
+
+def is_agents_file(path: str) -> bool:
+    """Whether it is in a snapshot of any run's, or in another folder of the agent's."""
+    match = re.match(r"(.*)/(?:snapshots|kept|\.agent)/\d+(?:\.deleted)?/", path)
+    return match is not None and os.path.isdir(f"{match[1]}/.agent")
 
 
 def create_run(runs_dir: Path, name: str, commit: str | None, undo: ExitStack) -> RunFolder:

@@ -176,16 +176,22 @@ def final_status(manifest: Manifest, result: AttemptResult) -> Status:
         paused_s=result.paused_s,
         checkpoint=newest_checkpoint(manifest),
         protected_checkpoint=protected_checkpoint(manifest),
+        snapshot=without_files(manifest.snapshot),
+        step=manifest.attempts[-1].last_step,
         metrics=manifest.metrics,
     )
 
 
+def without_files(checkpoint: Checkpoint | None) -> Checkpoint | None:
+    return replace(checkpoint, files=None) if checkpoint else None
+
+
 def newest_checkpoint(manifest: Manifest) -> Checkpoint | None:
     """The status's `checkpoint`, which need not be good."""
-    return replace(manifest.checkpoints[-1], files=None) if manifest.checkpoints else None
+    return without_files(manifest.checkpoints[-1]) if manifest.checkpoints else None
 
 
 def protected_checkpoint(manifest: Manifest) -> Checkpoint | None:
     """The status's `protected_checkpoint`: what RUN@last would be if only the store were left."""
     ranked = rank(manifest.checkpoints, manifest.attempts, "last", lambda c: c.stored)
-    return replace(ranked[0], files=None) if ranked else None
+    return without_files(ranked[0]) if ranked else None

@@ -19,6 +19,7 @@ from guard.runs.lookup import find_run
 from guard.runs.pick import list_numbers, rank, split_pick, why_no_number
 from guard.runs.records import Checkpoint
 from guard.runs.run import RecordError, RunFolder
+from guard.runs.snapshots import why_no_snapshot
 from guard.store.errors import NotStoredError
 from guard.store.records import StoredFile
 from guard.store.repository import Repository, listing
@@ -53,6 +54,8 @@ def resolve(
     if pick is not None and pick != "best":  # the store has no metrics to rank by
         if step is not None:
             raise UsageError(f"{reference} already picks a checkpoint, so leave out --step")
+        if pick == "snapshot":
+            return _by_snapshot(repository, find_run(repository.runs_dir, name), on_progress)
         step = None if pick == "last" else pick
         return _by_run(repository, find_run(repository.runs_dir, name), step, on_progress)
     if step is None and (by_hash := _by_hash(repository, reference)):
@@ -86,6 +89,15 @@ def locate(
     ):
         return selection
     return None
+
+
+def _by_snapshot(repository: Repository, run: RunFolder, on_progress: OnProgress) -> Selection:
+    manifest = run.read_manifest()
+    if manifest.snapshot is None:
+        raise NotStoredError(why_no_snapshot(manifest))
+    if selection := locate(repository, run, manifest.snapshot, on_progress):
+        return selection
+    raise NotStoredError(f"the snapshot of {run.id} is gone or has changed")
 
 
 def _find_run(repository: Repository, reference: str | None, step: int | None) -> RunFolder:

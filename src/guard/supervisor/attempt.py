@@ -8,6 +8,7 @@ from contextlib import suppress
 from queue import Empty
 from typing import NamedTuple
 
+from guard.agent.protocol import REFUSED_STATUS
 from guard.command.nodes import node_layout
 from guard.core import clock
 from guard.core.progress import OnProgress, ShowProgress
@@ -16,6 +17,7 @@ from guard.runs.records import Manifest, Reason, State
 from guard.runs.run import RunFolder
 from guard.runs.writer import AttemptResult, closed_attempts
 from guard.sensors.oom import OomEvidence
+from guard.supervisor import agent_folder
 from guard.supervisor.console import Console
 from guard.supervisor.control import ControlServer
 from guard.supervisor.diagnosis import diagnose, lost_a_peer, suggests_kill
@@ -68,13 +70,16 @@ def supervise(
     loop.state.parking.close()
     forwarded = loop.signals.recently_forwarded()
     waits.for_log()
-    returncode = _returncode(loop.state)
+    returncode = REFUSED_STATUS if loop.agent.refusal else _returncode(loop.state)
     state, reason = _final_state(started, loop, returncode, waits.output_tail, oom, forwarded)
     result = AttemptResult(state, reason, returncode, ended_at, duration_s, record.paused_s)
     result = waits.for_other_nodes(result)
     # Hashing can take long. If guard is killed meanwhile, this says how the run really ended.
     record.update(attempts=closed_attempts(record.manifest, result))
+    with errors.around("the agent"):
+        loop.agent.finish(completed=result.state == "completed")
     waits.for_recording(result, progress)
+    agent_folder.remove(started.folder, record.manifest)
     if loop.started_over and result.state in ("completed", "failed"):  # it ended before it was seen
         result = result._replace(state="stopped", reason=loop.started_over)
     manifest = record.finish(result)
@@ -114,7 +119,13 @@ class _FinalWaits:
         self._nodes = loop.nodes  # until they have ended
 
     def for_log(self) -> None:
-        self._until(lambda: self._drained or time.monotonic() - self._began_s > _DRAIN_TIMEOUT_S)
+        """Also for the agent's last reports."""
+        self._until(
+            lambda: (
+                (self._drained and self._loop.agent.has_read_all)
+                or time.monotonic() - self._began_s > _DRAIN_TIMEOUT_S
+            )
+        )
 
     def for_other_nodes(self, own: AttemptResult) -> AttemptResult:
         """Returns the whole run's result. The last scan follows every node's last save."""
@@ -199,6 +210,8 @@ def _final_state(
     forwarded: int | None,
 ) -> tuple[State, Reason | None]:
     """How the attempt ended. `forwarded` is a signal that guard lately passed to the child."""
+    if loop.agent.refusal:
+        return "failed", loop.agent.refusal
     if loop.state.stop_cause:
         return loop.state.stop_cause
     if returncode is None:

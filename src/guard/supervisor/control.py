@@ -22,7 +22,7 @@ from guard.runs.records import Supervisor
 from guard.supervisor.messages import Action, ControlRequest, Reply
 
 _TIMEOUT_S = 30.0
-_VRAM_MOVE_TIMEOUT_S = 1300.0  # a move that is under way, and then the one asked for
+_LONG_TIMEOUT_S = 1300.0  # for two moves of VRAM, or for a step and then a snapshot
 _MAX_LINE_BYTES = 1 << 16
 
 
@@ -89,7 +89,8 @@ def ask(supervisor: Supervisor, action: Action) -> str:
 
 
 def _timeout_s(action: Action) -> float:
-    return _VRAM_MOVE_TIMEOUT_S if action in ("release-gpu", "park", "resume") else _TIMEOUT_S
+    is_slow = action in ("release-gpu", "park", "resume", "snapshot")
+    return _LONG_TIMEOUT_S if is_slow else _TIMEOUT_S
 
 
 class _Credentials(NamedTuple):

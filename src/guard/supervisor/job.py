@@ -11,7 +11,7 @@ from msgspec import Struct
 from guard.core.errors import StartError, UsageError
 from guard.process import sd_notify
 from guard.provenance.interpreter import choose_python
-from guard.runs.records import Parent, Search
+from guard.runs.records import Checkpoint, Parent, Search
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
 
@@ -77,6 +77,10 @@ class Job(Struct, kw_only=True):
     run: RunFolder | None = None  # an ended or a queued run, to add an attempt to
     checkpoint: Path | None = None  # to start from; if relative, to the run's folder
     resumed_from: int | None = None  # its number, if it is the run's own
+    snapshot: Checkpoint | None = None  # the run's, to start from in place of a checkpoint
+    agent_loads_checkpoint: bool = False  # or else the script is told of `checkpoint`
+    added_arguments: list[str] = []  # those in `command` that `guard resume` was given
+    hash_seed: int | None = None  # that of the run which this one repeats or branches from
     parent: Parent | None = None
     node_info: NodeInfo | None = None
     warnings: list[str] = []  # to print and record once it has started
@@ -110,6 +114,11 @@ class Job(Struct, kw_only=True):
             pattern=settings.pattern,
             group=settings.group,
         )
+
+    def says_how_to_resume(self, typed_command: list[str]) -> bool:
+        """Whether the user has said how the script resumes, so that the agent is not to."""
+        is_given = bool(self.settings.resume_args) or self.settings.self_resuming
+        return is_given or mentions(typed_command, "checkpoint")
 
     def python(self) -> str | None:
         """The interpreter, if the command is a Python script. Raises StartError."""

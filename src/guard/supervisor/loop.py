@@ -23,6 +23,7 @@ from guard.runs.good import is_guess, is_healthy, is_own, is_whole
 from guard.runs.records import Checkpoint, Reason
 from guard.sensors.tree_usage import TreeUsage
 from guard.supervisor import messages
+from guard.supervisor.agent_link import AgentLink
 from guard.supervisor.inbox import Inbox
 from guard.supervisor.isolation import ErrorBoundary
 from guard.supervisor.recorder import LiveRecord
@@ -67,7 +68,8 @@ class Loop:
         started.keeper.listen(lambda report: post(messages.from_keeper(report)))
         self.systemd = sd_notify.Notifier(sd_notify.own_variables())
         self.workers = Workers(started, record, post)
-        self.state = RunState(started, record, self.workers, post)
+        self.agent = AgentLink(started, record, self.workers, post)
+        self.state = RunState(started, record, self.workers, self.agent.snapshots, post)
         self.signals = SignalHandler(self.state, record)
         self._requests = RequestHandler(self.state, record, self.workers)
         self.nodes = self._join_nodes()
@@ -86,7 +88,7 @@ class Loop:
             self._record.observe(self.readings)
             if self._record.publish_if_due():
                 self._each_second()
-        for sampler in (self._memory, self._disks, self._started.gpus):
+        for sampler in (self._memory, self._disks, self._started.gpus, self.agent):
             sampler.close()
 
     def _receive(self) -> None:
@@ -119,6 +121,12 @@ class Loop:
                 self.signals.on_child_suspended(number)
             case messages.OutputSeen():
                 self._note_activity()
+            case messages.AgentReported(pid, report):
+                self.agent.on_report(pid, report)
+            case messages.Stepped():
+                self.agent.on_step(message)
+            case messages.ReportsRead():
+                self.agent.has_read_all = True
             case messages.Signalled(number):
                 self.signals.on_signal(number)
             case messages.ControlRequest(action):
@@ -148,6 +156,8 @@ class Loop:
                 self._check_health(checkpoint)
             case from_worker.CheckpointsStored(numbers, skipped):
                 record.set_stored(numbers, skipped)
+            case from_worker.SnapshotsChecked():
+                self.agent.snapshots.on_checked(message)
             case from_worker.MetricsLogged(metrics):
                 record.set_metrics(metrics)
                 self._note_activity()
@@ -180,6 +190,11 @@ class Loop:
         for name, policy in self._policies.items():
             with self._errors.around(name):
                 policy.decide(readings, now_s, decision)
+        with self._errors.around("snapshots"):
+            self.agent.snapshots.advance()
+            self.signals.advance()
+            if self.agent.refusal and self.agent.has_refused and not self.state.shutdown:
+                self.state.kill(StopCause("failed", self.agent.refusal), "it cannot resume")
         with self._errors.around("pausing and stopping"):
             self.state.apply(decision, self.readings)
 
@@ -223,9 +238,14 @@ class Loop:
             ("the management of its workers", self.workers.each_second),
             ("the management of the terminal", self.signals.each_second),
             ("the GPU warnings", self._check_gpu_driver),
+            ("the agent", self._follow_training),
         ):
             with self._errors.around(part):
                 step()
+
+    def _follow_training(self) -> None:
+        if not (self.state.ending or self.state.pause.reason):
+            self.agent.each_second(self.readings)
 
     def _notify_systemd(self) -> None:
         notify = self.systemd.stopping if self.state.ending else self.systemd.alive
@@ -267,6 +287,7 @@ class Loop:
             path = str(self._started.folder.resolve(named_path(checkpoint)))
             self.readings.last_save = path, checkpoint.size_bytes or 0
             self._requests.on_whole_checkpoint(checkpoint)
+            self.agent.snapshots.on_checkpoint(checkpoint)
             if is_healthy(checkpoint):
                 self._record.fire_hooks("checkpoint", path)
 

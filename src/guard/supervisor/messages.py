@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from msgspec import Struct
 
 from guard.policy.readings import Disk, MachineRam, Ram
+from guard.runs.agent_reports import Report, TrainerProgress
 from guard.runs.messages import Message, WarningMessage
 from guard.runs.records import Gpu
 
@@ -72,6 +73,26 @@ class OutputFlushed(Struct):
     """All of the ended tree's output has also gone to guard's stdout and stderr."""
 
 
+# From the agent.
+
+
+class AgentReported(Struct):
+    pid: int
+    report: Report
+
+
+class Stepped(Struct):
+    """A trainer has taken more steps, or has ended."""
+
+    pid: int
+    progress: TrainerProgress
+    is_live: bool
+
+
+class ReportsRead(Struct):
+    """The ended tree's last report has been put on the queue."""
+
+
 # From users and the daemon.
 
 
@@ -88,6 +109,7 @@ Action = Literal[
     "stop",
     "stop-after-checkpoint",
     "kill",
+    "snapshot",
     "park",  # the queue's own release-gpu, which only "unpark" undoes
     "unpark",
 ]
@@ -150,6 +172,9 @@ LoopMessage = (
     | OutputSeen
     | OutputDrained
     | OutputFlushed
+    | AgentReported
+    | Stepped
+    | ReportsRead
     | Signalled
     | ControlRequest
     | VramMoveBegan

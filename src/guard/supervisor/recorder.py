@@ -39,6 +39,7 @@ from guard.runs.writer import (
     new_event,
     newest_checkpoint,
     protected_checkpoint,
+    without_files,
 )
 from guard.supervisor.console import Console
 from guard.supervisor.isolation import ErrorBoundary
@@ -267,6 +268,12 @@ class LiveRecord:
         self.writer.put_manifest(self.manifest)
 
     @_isolated
+    def update_attempt(self, /, **fields: Any) -> None:
+        """Give fields of the attempt under way new values."""
+        *earlier, attempt = self.manifest.attempts
+        self.update(attempts=[*earlier, replace(attempt, **fields)])
+
+    @_isolated
     def patch(self, fields: dict[str, Any]) -> None:
         """As `update`, for values that a worker sent as JSON."""
         self.manifest = jsonio.from_plain(jsonio.to_plain(self.manifest) | fields, Manifest)
@@ -338,6 +345,13 @@ class LiveRecord:
         """Too frequent to sync a manifest for: the status has them, as will the next manifest."""
         self.manifest = replace(self.manifest, metrics=metrics)
 
+    def set_last_step(self, step: int) -> None:
+        """As `set_metrics`."""
+        *earlier, attempt = self.manifest.attempts
+        self.manifest = replace(
+            self.manifest, attempts=[*earlier, replace(attempt, last_step=step)]
+        )
+
     @_isolated
     def observe(self, readings: Readings) -> None:
         """Take readings for the next status, and for the peaks."""
@@ -406,6 +420,8 @@ class LiveRecord:
             gpus=readings.gpus,
             checkpoint=newest_checkpoint(manifest),
             protected_checkpoint=self._protected,
+            snapshot=without_files(manifest.snapshot),
+            step=manifest.attempts[-1].last_step,
             metrics=manifest.metrics,
             peaks=self._recent_peaks,
         )

@@ -13,6 +13,7 @@ from guard.runs.nodes import on_node, other_nodes, record_guard_death
 from guard.runs.records import LIVE_STATES, Manifest, Metrics, Peaks, Reason, Status, Supervisor
 from guard.runs.run import RecordError, RunFolder, liveness, take_lock, this_supervisor
 from guard.runs.writer import AttemptResult, RunWriter, final_manifest, final_status
+from guard.supervisor import agent_folder
 
 STOPPED_BY_KEEPER = Reason("guard_died", "guard was killed, so the run was stopped")
 _ALL_KILLED = Reason("guard_died", "guard and its keeper were killed")
@@ -90,9 +91,11 @@ def finish_lost(run: RunFolder, *, by_keeper: bool) -> Manifest:
         alive_until_s = _alive_until_s(run, supervisor, result)
         _record_last_checkpoints(run, manifest, result, alive_until_s)
         manifest = replace(manifest, metrics=_last_metrics(run, manifest, alive_until_s))
+        manifest = _with_agents_last_work(run, manifest, result, supervisor)
     elif status := _last_status(run, manifest):
         manifest = replace(manifest, metrics=status.metrics or manifest.metrics)
     manifest = final_manifest(run, replace(manifest, peaks=_peaks(run, manifest)), result)
+    agent_folder.remove(run, manifest)
     RunWriter(run).finish(manifest, final_status(manifest, result))
     return manifest
 
@@ -219,6 +222,23 @@ def _record_last_checkpoints(
             retention.attempt_ended(completed=result.state == "completed")
             retention.catch_up()
             retention.mark_ledger()
+
+
+def _with_agents_last_work(
+    run: RunFolder, manifest: Manifest, result: AttemptResult, supervisor: Supervisor
+) -> Manifest:
+    """With the last step that was seen, and a snapshot that was whole but not yet recorded."""
+    from guard.checkpoints import snapshots
+
+    *earlier, attempt = manifest.attempts
+    if (status := _last_status(run, manifest)) and status.step is not None:
+        manifest = replace(manifest, attempts=[*earlier, replace(attempt, last_step=status.step)])
+    if result.state == "completed" and attempt.exact is not False:
+        snapshots.delete_all(run)
+        return replace(manifest, snapshot=None)
+    went_down = _cause_of_death(supervisor) is _MACHINE_WENT_DOWN
+    kept = snapshots.keep_newest_good(run, manifest, after_power_loss=went_down)
+    return replace(manifest, snapshot=kept)
 
 
 def _last_metrics(run: RunFolder, manifest: Manifest, alive_until_s: float) -> Metrics:

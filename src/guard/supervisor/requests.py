@@ -23,6 +23,8 @@ class RequestHandler:
     def on_request(self, request: ControlRequest) -> None:
         if reply := self._act(request.action):
             request.answer(reply)
+        elif request.action == "snapshot":
+            self._state.snapshots.on_user_request(request.answer)
         else:
             self._state.parking.answer_when_settled(request.answer)
 
@@ -45,7 +47,7 @@ class RequestHandler:
             self._state.begin_stop(StopCause("interrupted", reason))
 
     def _act(self, action: Action) -> Reply | None:
-        """Returns None if the reply has to wait for VRAM to move."""
+        """Returns None if the reply has to wait for a snapshot, or for VRAM to move."""
         state = self._state
         if state.ending and action not in ("stop", "kill"):
             return Reply("the run is ending already", ok=action == "stop-after-checkpoint")
@@ -58,6 +60,11 @@ class RequestHandler:
                 return STOPPING
             case "stop-after-checkpoint":
                 return self._stop_after_checkpoint()
+            case "snapshot":
+                is_paused = state.pause.reason is not None
+                return (
+                    Reply("it is paused, and so can save nothing", ok=False) if is_paused else None
+                )
             case "pause":
                 return self._pause()
             case "resume":

@@ -1,7 +1,8 @@
 """What each signal to guard does, and what guard does when the terminal stops the child.
 
 TERM             a graceful stop
-INT, QUIT, HUP   passed to the child's group; during a stop, INT and QUIT cut the grace short
+INT, QUIT        passed to the child's group; during a stop, they cut the grace short
+HUP              passed to the child's group, after a snapshot
 TSTP             passed on; if the child stops, the whole tree and guard stop with it
 WINCH            passed on, once the child's pty has the new size
 USR1, USR2, ALRM passed to the child
@@ -11,11 +12,13 @@ import signal
 import time
 
 from guard.core import procfs
+from guard.process.shutdown import HOLD_S
+from guard.process.snapshot_request import SnapshotRequest
 from guard.process.tree import send
 from guard.runs.records import Reason
 from guard.supervisor.parking import PARKED_BY_HAND
 from guard.supervisor.recorder import LiveRecord
-from guard.supervisor.state import PAUSED_BY_TERMINAL, RunState, StopCause
+from guard.supervisor.state import BRIEF_RUN_S, PAUSED_BY_TERMINAL, RunState, StopCause
 
 _RESPONSE_S = 60.0  # an exit this soon after a forwarded signal, or within the grace, is due to it
 
@@ -25,6 +28,8 @@ class SignalHandler:
         self._state, self._record, self._terminal = state, record, state.terminal
         self._response_s = max(_RESPONSE_S, record.manifest.limits.grace_s)
         self._forwarded: tuple[float, signal.Signals] | None = None  # when, and which
+        self._hang_up: SnapshotRequest | None = None  # that a HUP waits for, or has waited for
+        self._hung_up_s: float | None = None
 
     def on_signal(self, number: signal.Signals) -> None:
         state = self._state
@@ -43,13 +48,14 @@ class SignalHandler:
                 self._suspend(number)
             else:
                 self._terminal.forward(number)
-        elif number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
-            self._terminal.forward(number)
-            self._forwarded = time.monotonic(), number
-            state.pause.begin_brief_run()
-            if number != signal.SIGHUP:
-                state.paused_by_hand = False
-                state.parking.requests.discard(PARKED_BY_HAND)
+        elif number == signal.SIGHUP:
+            self._on_hang_up()
+        elif number in (signal.SIGINT, signal.SIGQUIT):
+            if self._hang_up:
+                self._hang_up.withdraw()
+            self._forward(number)
+            state.paused_by_hand = False
+            state.parking.requests.discard(PARKED_BY_HAND)
         elif stat := procfs.stat(state.child):
             send(number, [(state.child, stat)])
 
@@ -66,6 +72,21 @@ class SignalHandler:
             self._terminal.lend()
             self._terminal.forward(signal.SIGCONT)
 
+    def advance(self) -> None:
+        """Pass on a HUP once its snapshot is done. A script that outlives that then trains on."""
+        if (request := self._hang_up) is None:
+            return
+        if self._state.ending:
+            self._hang_up = None
+        elif not request.is_done:
+            self._state.pause.begin_brief_run()
+        elif self._hung_up_s is None:
+            self._hung_up_s = time.monotonic()
+            self._forward(signal.SIGHUP)
+        elif time.monotonic() - self._hung_up_s > HOLD_S:
+            request.withdraw()
+            self._hang_up = None
+
     def each_second(self) -> None:
         state = self._state
         if self._forwarded and state.folder_saving and self.recently_forwarded():
@@ -80,6 +101,20 @@ class SignalHandler:
         if self._forwarded and time.monotonic() - self._forwarded[0] < self._response_s:
             return self._forwarded[1]
         return None
+
+    def _on_hang_up(self) -> None:
+        """A closed terminal sends two: its shell's and the kernel's."""
+        state, grace_s = self._state, self._record.manifest.limits.grace_s
+        if self._hang_up is None and not state.parking.active:
+            patience_s = min(grace_s, BRIEF_RUN_S) if state.pause.reason else grace_s
+            self._hang_up, self._hung_up_s = state.snapshots.before_signal("HUP", patience_s), None
+        if self._hang_up is None or self._hung_up_s is not None:
+            self._forward(signal.SIGHUP)
+
+    def _forward(self, number: signal.Signals) -> None:
+        self._terminal.forward(number)
+        self._forwarded = time.monotonic(), number
+        self._state.pause.begin_brief_run()
 
     def _suspend(self, number: signal.Signals) -> None:
         """No limit holds while guard is stopped, so the whole tree stops with it."""

@@ -32,8 +32,9 @@ from guard.runs.run import (
     take_lock,
     this_supervisor,
 )
-from guard.runs.writer import RunWriter
+from guard.runs.writer import RunWriter, without_files
 from guard.sensors.memory import SystemMemory
+from guard.supervisor import agent_folder
 from guard.supervisor.console import Console
 from guard.supervisor.inbox import Inbox
 from guard.supervisor.job import Job
@@ -92,17 +93,22 @@ def start_child(
                 prepare(folder)
             argv = ([python] if python else []) + job.arguments(job.run or folder)
             manifest = _record_attempt(job, folder, startup, limits, argv, token, undo)
+            agent_dir = None
+            if not settings.no_agent:
+                undo.callback(agent_folder.remove, folder, manifest)
+                agent_dir = agent_folder.create(job, folder, manifest)
         except OSError as error:
             raise RunsDirError(job.run.path if job.run else settings.runs_dir, error) from None
 
         job_cgroup = (
             None if settings.no_cgroup else cgroup.create_job_cgroup(limits, memory.total_bytes)
         )
+        environment = job.child_environment(job.run or folder, manifest.attempts[-1].number, token)
         child = Child(
             executable,
             argv,
             str(job.cwd),
-            job.child_environment(job.run or folder, manifest.attempts[-1].number, token),
+            agent_folder.with_agent(environment, agent_dir, manifest.hash_seed),
             inbox.original_mask,
             job_cgroup.procs_file if job_cgroup else None,
         )
@@ -223,6 +229,8 @@ def _record_attempt(
         command=redact_command(argv)[0],
         supervisor=this_supervisor(control=token),
         resumed_from=job.resumed_from,
+        from_snapshot=without_files(job.snapshot),
+        added_arguments=redact_command(["", *job.added_arguments])[0][1:],
     )
     manifest = replace(
         manifest,
@@ -233,6 +241,7 @@ def _record_attempt(
         exit_code=None,
         ended_at=None,
         options=_recorded_options(job),
+        hash_seed=manifest.hash_seed or job.hash_seed or int.from_bytes(os.urandom(3)) + 1,
         limits=limits,
         search=job.search,
         attempts=[*manifest.attempts, attempt],

@@ -19,10 +19,11 @@ from guard.supervisor.isolation import ErrorBoundary
 from guard.supervisor.messages import Post, Recheck
 from guard.supervisor.parking import Parking
 from guard.supervisor.recorder import LiveRecord
+from guard.supervisor.snapshots import Snapshots
 from guard.supervisor.start import StartedAttempt
 from guard.supervisor.workers import Workers
 
-_BRIEF_RUN_S = 5.0
+BRIEF_RUN_S = 5.0
 _REPEAT_SIGSTOP_S = 1.0  # in case someone else continues a process
 
 _PAUSED_BY_HAND = Reason("user", "guard pause was run")
@@ -63,7 +64,7 @@ class Pause:
 
     def begin_brief_run(self) -> None:
         """Let the tree run for a few seconds despite a pause, so that it can answer a Ctrl-C."""
-        self._brief_run_until_s = time.monotonic() + _BRIEF_RUN_S
+        self._brief_run_until_s = time.monotonic() + BRIEF_RUN_S
 
     def end_brief_run(self) -> None:
         self._brief_run_until_s = 0.0
@@ -118,8 +119,14 @@ class RunState:
     """Carries out decisions and requests on a run's tree. Only the loop's thread calls it."""
 
     def __init__(
-        self, started: StartedAttempt, record: LiveRecord, workers: Workers, post: Post
+        self,
+        started: StartedAttempt,
+        record: LiveRecord,
+        workers: Workers,
+        snapshots: Snapshots,
+        post: Post,
     ) -> None:
+        self.snapshots = snapshots
         self._started, self._record, self._workers, self._post = started, record, workers, post
         self._limits = started.manifest.limits
         self._errors = ErrorBoundary(post)
@@ -193,7 +200,8 @@ class RunState:
 
     def kill(self, cause: StopCause, why: str) -> None:
         """Kill the tree now. `cause` counts only if no stop had begun."""
-        (self.shutdown or self._begin_shutdown(self._stop_once_restored or cause)).kill(why)
+        cause = self._stop_once_restored or cause
+        (self.shutdown or self._begin_shutdown(cause, may_save=False)).kill(why)
 
     def on_exit(self, pid: int, returncode: int) -> None:
         if pid == self.child or (self.shutdown and pid in self.shutdown.trainers):
@@ -213,7 +221,7 @@ class RunState:
         elif cause and not parking.active:
             self._begin_shutdown(cause)
 
-    def _begin_shutdown(self, cause: StopCause | None) -> Shutdown:
+    def _begin_shutdown(self, cause: StopCause | None, *, may_save: bool = True) -> Shutdown:
         """With no cause, the child has ended by itself, and only what it left running is ended."""
         if cause:  # before all else: a tree can gain 18 MiB in each millisecond that this takes
             self.pause.set_tree_paused(True)
@@ -231,6 +239,11 @@ class RunState:
             self.stop_cause = cause
             number = signal.Signals[f"SIG{self._limits.stop_signal}"]
             shutdown.begin(self.child, number, paused_s=paused_s)
+            if may_save and cause.reason.kind != "diverged" and not self._decision.no_room:
+                with self._errors.around("the request for a snapshot"):
+                    limits = self._limits
+                    request = self.snapshots.before_signal(limits.stop_signal, limits.grace_s)
+                    shutdown.await_snapshot(request)
             self._started.keeper.tell("hurry")
             self._workers.hurry()
             self._record.change_state("stopping", cause.reason)

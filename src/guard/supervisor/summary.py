@@ -9,6 +9,7 @@ from guard.runs.good import is_at_hand, is_good, is_guess, is_healthy, is_own, m
 from guard.runs.pick import pick_for, quoted_reference, rank
 from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
+from guard.runs.snapshots import current_snapshot, is_ahead_of
 
 _NONE_SEEN = "No checkpoint was seen; if it saved any, see --watch and --pattern."
 
@@ -49,9 +50,11 @@ def _checkpoint_count(run: RunFolder, manifest: Manifest) -> str:
 
 def _what_is_left(run: RunFolder, manifest: Manifest) -> str:
     """Work is called lost only if no file that may hold it is left."""
+    last = _last(manifest)
+    if (snapshot := current_snapshot(manifest)) and not (last and is_ahead_of(last, snapshot)):
+        return f"Snapshot at step {snapshot.step}; {_loss_since(manifest, snapshot)}."
     if not manifest.checkpoints:
         return _NONE_SEEN
-    last = _last(manifest)
     later = [c for c in manifest.checkpoints if last is None or c.number > last.number]
     unknown = next((c for c in reversed(later) if _may_be_good(c)), None)
     if last is None:
@@ -70,13 +73,21 @@ def _what_is_left(run: RunFolder, manifest: Manifest) -> str:
         found += " (guard only guesses that this run wrote it)"
     if unknown:
         return f"{found}. A newer one may be good too: {_doubt(run, manifest, unknown)}."
+    return f"{found}; {_loss_since(manifest, last)}."
+
+
+def _loss_since(manifest: Manifest, last: Checkpoint) -> str:
     attempt = manifest.attempts[-1]
+    is_snapshot = last is manifest.snapshot
+    if attempt.was_refused or (is_snapshot and attempt.from_snapshot and not attempt.last_step):
+        return "no work is lost"
     ended_s = clock.epoch_s(attempt.stopping_at or attempt.ended_at or attempt.started_at)
     lost_s = min(max(0.0, ended_s - clock.epoch_s(last.written_at)), attempt.duration_s or 0)
     if lost_s:
-        return f"{found}; the {format_duration(lost_s)} since is lost."
+        return f"the {format_duration(lost_s)} since is lost"
     # A script trains on while a stop waits to be sure that its save is over.
-    return f"{found}; no work is lost{' from before the stop' if attempt.stopping_at else ''}."
+    trained_on = attempt.stopping_at and not is_snapshot
+    return f"no work is lost{' from before the stop' if trained_on else ''}"
 
 
 def _may_be_good(checkpoint: Checkpoint) -> bool:

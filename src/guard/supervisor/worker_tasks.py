@@ -26,6 +26,7 @@ from guard.runs.messages import (
     Message,
     MetricsLogged,
     OutputFolders,
+    SnapshotsChecked,
     WarningMessage,
     WorkerArgs,
     WorkerOrder,
@@ -130,6 +131,22 @@ def store_checkpoints(run: RunFolder, args: WorkerArgs) -> None:
         retention.catch_up()
     if order != "leave":
         retention.mark_ledger()
+
+
+def check_snapshots(run: RunFolder, args: WorkerArgs) -> None:
+    """`details` is the last number to check, None for all, or "delete" once the run completes."""
+    from guard.checkpoints import snapshots
+
+    _obey({})
+    if args.details == "delete":
+        snapshots.delete_all(run)
+        _send(SnapshotsChecked(None))
+        return
+    problems: list[str] = []
+    kept = snapshots.keep_newest_good(
+        run, args.manifest, up_to=args.details, on_bad=problems.append
+    )
+    _send(SnapshotsChecked(kept, next(iter(problems), None)))
 
 
 def finish_lost_runs(run: RunFolder, args: WorkerArgs) -> None:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Literal
 
 from guard.checkpoints.retention_rules import worth_storing
 from guard.core import jsonio, procfs
@@ -93,8 +93,8 @@ class Workers:
     """All of an attempt's workers. Only the loop's thread calls this.
 
     The tracker ("checkpoints") and the uploaders last as long as the attempt. The storer
-    ("storing") runs while there is something to store. "provenance" and "neighbours", which
-    finishes the records of lost runs nearby, work once at the start.
+    ("storing") and "snapshots" run while there is work for them. "provenance" and "neighbours",
+    which finishes the records of lost runs nearby, work once at the start.
     """
 
     def __init__(self, started: StartedAttempt, record: LiveRecord, post: Post) -> None:
@@ -102,6 +102,7 @@ class Workers:
         self._keep = started.job.settings.keep
         self._running: dict[WorkerName, Worker] = {}
         self._tracker_orders: list[WorkerOrder] = []  # to repeat to a replacement
+        self._snapshot_tasks: list[int | Literal["delete"] | None] = []  # one worker for each
         self._restarts_left = _MAX_RESTARTS
         self._storer_idle_since_s: float | None = None
         self._unstored = False  # there are checkpoints that the storer has not been told of
@@ -134,6 +135,15 @@ class Workers:
     def hurry(self) -> None:
         """A stop is near, so have new checkpoints recorded without the usual delay."""
         self._tell_tracker("hurry")
+
+    def check_snapshots(self, up_to: int | None) -> None:
+        """Have the newest good one recorded, and the others deleted. None means all numbers."""
+        self._snapshot_tasks.append(up_to)
+        self._start_snapshot_task()
+
+    def delete_snapshots(self) -> None:
+        self._snapshot_tasks = ["delete"]
+        self._start_snapshot_task()
 
     def finish_recording(self, *, completed: bool) -> None:
         """The tree has ended: scan for checkpoints once more, and then store them."""
@@ -177,6 +187,11 @@ class Workers:
         if not finished:
             self._replace(name)
         self._instruct_storer()
+        self._start_snapshot_task()
+
+    def _start_snapshot_task(self) -> None:
+        if self._snapshot_tasks and "snapshots" not in self._running:
+            self._start("snapshots", self._snapshot_tasks.pop(0))
 
     def _replace(self, name: WorkerName) -> None:
         again = name in ("checkpoints", "storing") and self._restarts_left > 0

@@ -124,7 +124,9 @@ def _end(node: Any) -> tuple[int, int]:
 def level_at_line(frame: FrameType) -> Level | None:
     """In a trace function: the frame's level, if a resume could come back to this very moment."""
     code, line = frame.f_code, frame.f_lineno
-    if code.co_flags & _SUSPENDABLE or (code.co_name.startswith("<") and code.co_name != "<module>"):
+    if code.co_flags & _SUSPENDABLE or (
+        code.co_name.startswith("<") and code.co_name != "<module>"
+    ):
         return None
     ways = source.ways_to(source.scope_of(code, code.co_filename), line)
     if not ways or source.blocks_around(way := ways[0]) is None:

@@ -30,8 +30,8 @@ def _run_the_hidden_one() -> None:
 _here = os.path.dirname(__file__)
 sys.path[:] = [_folder for _folder in sys.path if _folder != _here]
 try:
-    if os.environ.get("GUARD_AGENT") and "_guard_agent" not in sys.modules:
-        if sys.hexversion >= 0x03090000:
-            _start_agent(os.path.dirname(_here))
+    _is_wanted = os.environ.get("GUARD_AGENT") and "_guard_agent" not in sys.modules
+    if _is_wanted and sys.hexversion >= 0x03090000:
+        _start_agent(os.path.dirname(_here))
 finally:
     _run_the_hidden_one()

@@ -1,0 +1,89 @@
+"""Resuming through the agent: from a snapshot, or from a checkpoint that a framework loads."""
+
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from guard.checkpoints.snapshots import keep_newest_good
+from guard.core.errors import GuardError
+from guard.launch.command_lines import retry_line
+from guard.launch.resume_args import resume_arguments, with_likely_arguments
+from guard.launch.resume_point import resume_points
+from guard.launch.selection import candidates
+from guard.runs.checkpoints import describe, is_on_disk
+from guard.runs.markers import is_self_resuming
+from guard.runs.pick import Pick
+from guard.runs.records import Checkpoint
+from guard.runs.run import RunFolder
+from guard.runs.snapshots import (
+    current_snapshot,
+    is_ahead_of,
+    snapshot_folder,
+    snapshot_numbers,
+    whole_parts,
+)
+from guard.runs.writer import amending
+from guard.supervisor.job import Job
+
+
+def record_unchecked_snapshot(run: RunFolder) -> None:
+    """Record the snapshot of an attempt that was not given the time to check it."""
+    manifest = run.read_manifest()
+    if max(snapshot_numbers(run), default=0) > (
+        manifest.snapshot.number if manifest.snapshot else 0
+    ):
+        with amending(run) as writer:
+            manifest = run.read_manifest()
+            writer.write_manifest(replace(manifest, snapshot=keep_newest_good(run, manifest)))
+
+
+def snapshot_to_resume(run: RunFolder, job: Job, pick: Pick | None = None) -> Checkpoint | None:
+    """The run's snapshot, if the job is to start from it. Raises GuardError only for a `pick`."""
+    if pick == "snapshot":
+        if job.settings.no_agent:
+            raise GuardError("only the agent can resume from a snapshot; leave out --no-agent")
+        return candidates(run, pick)[0]
+    snapshot = current_snapshot(run.read_manifest())
+    if pick is not None or job.settings.no_agent or not (snapshot and is_on_disk(run, snapshot)):
+        return None
+    if (own := _newest_resume_point(run)) is None or job.settings.exact:
+        return snapshot
+    is_better = is_ahead_of(own, snapshot) and can_pass_checkpoint(run, job)
+    return None if is_better or _is_told(run, job) else snapshot
+
+
+def agent_loads_checkpoint(run: RunFolder, job: Job) -> bool:
+    """Whether the agent will give the script's own checkpoint to its framework."""
+    manifest = run.read_manifest()
+    has_agent = not (job.settings.no_agent or manifest.nodes)
+    return manifest.framework is not None and has_agent and not _is_told(run, job)
+
+
+def can_pass_checkpoint(run: RunFolder, job: Job) -> bool:
+    """Whether guard has any way to make the script start from a checkpoint of its own."""
+    return agent_loads_checkpoint(run, job) or resume_arguments(job, run) is not None
+
+
+def from_snapshot(run: RunFolder, job: Job, snapshot: Checkpoint) -> Job:
+    """`job`, as starting from the snapshot. Raises GuardError if --exact cannot be met."""
+    parts = whole_parts(snapshot_folder(run, snapshot.number)).values()
+    if job.settings.exact and (reasons := [r for part in parts for r in part.inexact_because]):
+        raise GuardError(f"not resuming: --exact was given, and {reasons[0]}")
+    warnings = list(job.warnings)
+    if (own := _newest_resume_point(run)) and is_ahead_of(own, snapshot):
+        warnings.append(f"{describe(run, own)} is newer than the snapshot.")
+        if not can_pass_checkpoint(run, job):
+            with suppress(GuardError):
+                line = with_likely_arguments(retry_line("resume", run, job), job)
+                warnings[-1] += f" To start there, say how the script takes it, as in: {line}"
+    return replace(job, snapshot=snapshot, warnings=warnings)
+
+
+def _is_told(run: RunFolder, job: Job) -> bool:
+    return job.says_how_to_resume(job.command) or is_self_resuming(run.path)
+
+
+def _newest_resume_point(run: RunFolder) -> Checkpoint | None:
+    with suppress(GuardError):
+        return next(iter(resume_points(run)), None)
+    return None

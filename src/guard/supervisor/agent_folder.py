@@ -1,0 +1,67 @@
+"""The folder through which guard and the agent talk, from before an attempt's child to its end."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from guard.agent import protocol
+from guard.core import clock, jsonio
+from guard.runs.records import Manifest
+from guard.runs.run import RunFolder
+from guard.supervisor.job import Job
+
+_SITE = os.path.join(os.path.dirname(protocol.__file__), "site")
+
+
+def create(job: Job, run: RunFolder, manifest: Manifest) -> Path:
+    """Make the last attempt's folder, with what it is to resume from. Raises OSError."""
+    attempt = manifest.attempts[-1].number
+    folder = run.agent_dir(attempt)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # reports may hold secrets
+    (folder / protocol.STACKS).touch(0o600)
+    if job.snapshot or job.agent_loads_checkpoint:
+        plan = {
+            "snapshot": run.resolve(job.snapshot.path) if job.snapshot else None,
+            "checkpoint": job.checkpoint if job.agent_loads_checkpoint else None,
+            "exact": job.settings.exact,
+            "kept": run.kept_dir(attempt),
+            "since_ns": clock.epoch_ns(manifest.started_at),
+        }
+        (folder / protocol.PLAN).write_bytes(jsonio.encode(plan))
+    return folder
+
+
+def with_agent(
+    environment: Mapping[str, str], folder: Path | None, hash_seed: int | None
+) -> dict[str, str]:
+    """The environment in which each Python loads the agent or, with no `folder`, none does."""
+    variables = {k: v for k, v in environment.items() if k != protocol.FOLDER_VARIABLE}
+    if folder is None:
+        return variables
+    given = variables["PYTHONPATH"].split(os.pathsep) if variables.get("PYTHONPATH") else []
+    variables["PYTHONPATH"] = os.pathsep.join([_SITE, *(path for path in given if path != _SITE)])
+    variables[protocol.FOLDER_VARIABLE] = str(folder)
+    if not variables.get("PYTHONHASHSEED"):  # so that a set has the same order in each attempt
+        variables["PYTHONHASHSEED"] = str(hash_seed)
+    return variables
+
+
+def remove(run: RunFolder, manifest: Manifest) -> None:
+    """Call once the last attempt's tree has ended, and its reports have been read."""
+    import shutil
+
+    attempt = manifest.attempts[-1]
+    if attempt.resumed_step is None and attempt.last_step is None and attempt.state != "completed":
+        _put_back(run.kept_dir(attempt.number))
+    shutil.rmtree(run.agent_dir(attempt.number).parent, ignore_errors=True)
+
+
+def _put_back(kept_dir: Path) -> None:
+    """Return the files of earlier attempts that a set-up emptied, if it was then cut short."""
+    if kept_dir.exists():
+        from guard.agent import kept_files
+
+        kept_files.move_back(str(kept_dir))
+    with suppress(OSError):
+        kept_dir.parent.rmdir()
