@@ -1,5 +1,6 @@
 """Snapshots at a stop, on request and by the clock, of a script that needs no torch."""
 
+import json
 import os
 import signal
 
@@ -69,3 +70,109 @@ def test_sigkill_of_everything_loses_only_the_work_since_the_last_snapshot(proje
     assert project.json("show")["snapshot"]["step"] == step
     assert snapshot_folders(project) == ["1"]
     assert f"resumed exactly, at step {step}" in finish(project).stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "why"),
+    [("no-space", "No space left"), ("tear", "is torn"), ("nan", "NaN or infinity")],
+)
+def test_a_snapshot_that_fails_leaves_the_one_before_and_the_run_going(project, fault, why):
+    guard = train(project, "exec", stepper(project))
+    project.guard("snapshot")
+    good = wait_for(lambda: project.manifest()["snapshot"])
+    project.write(fault)
+    assert why in project.guard("snapshot", expect=1).stderr
+    wait_for(lambda: snapshot_folders(project) == ["1"])
+    assert why in stop(project, guard)
+    assert (project.manifest()["snapshot"], snapshot_folders(project)) == (good, ["1"])
+
+
+def test_a_whole_snapshot_that_was_never_recorded_is_found(project):
+    stop(project, train(project, "exec", stepper(project)))
+    manifest = project.manifest()
+    snapshot, [attempt] = manifest["snapshot"], manifest["attempts"]
+    cut_short = manifest | {"snapshot": None}
+    lost = cut_short | {"state": "running", "attempts": [attempt | {"ended_at": None}]}
+
+    (project.latest / "manifest.json").write_text(json.dumps(lost))
+    assert project.json("show")["snapshot"] == snapshot
+    (project.latest / "manifest.json").write_text(json.dumps(cut_short))
+    assert f"resumed exactly, at step {snapshot['step']}" in finish(project).stderr
+
+
+def test_the_keeper_asks_for_a_snapshot_when_guard_is_killed(project):
+    train(project, "exec", stepper(project)).kill()
+    project.wait_state("lost")
+    assert project.manifest()["snapshot"]["step"] == steps(project)[-1]
+
+
+def test_a_limit_and_a_restart_lose_no_step(project):
+    set_up = """
+def after_step(step):
+    global ballast
+    if step == 5:
+        ballast = b"x" * (160 << 20)
+    if len(resume.parts):
+        note("end")
+"""
+    project.guard("exec", "--max-ram", "150M", "--restart", 1, stepper(project, set_up))
+    first, second = project.manifest()["attempts"]
+    assert (first["reason"]["kind"], second["exact"]) == ("ram", True)
+    assert counted_once(project)
+
+
+def test_a_paused_run_is_woken_for_the_snapshot_of_a_stop_and_for_no_other(project):
+    guard = train(project, "exec", stepper(project))
+    project.guard("pause")
+    before = len(steps(project))
+    assert "paused" in project.guard("snapshot", expect=1).stderr
+    assert "paused" in project.guard("stack", expect=1).stderr
+    stop(project, guard)
+    assert before <= project.manifest()["snapshot"]["step"] == steps(project)[-1] <= before + 1
+
+
+def test_a_step_that_never_ends_is_waited_for_only_within_the_grace(project):
+    guard = train(project, "exec", "--grace", "1s", stepper(project, "", "wait-5"))
+    project.wait_file("waiting")
+    assert "no snapshot was saved, because no step ended within 1 s" in stop(project, guard)
+    assert (project.manifest()["exit_code"], snapshot_folders(project)) == (143, [])
+
+
+def test_periodic_snapshots_replace_each_other(project):
+    train(project, "exec", "--snapshot-every", "1s", stepper(project))
+    wait_for(lambda: (project.status()["snapshot"] or {}).get("number", 0) >= 2)
+    assert "1" not in snapshot_folders(project)
+
+
+def test_periodic_snapshots_are_skipped_near_a_limit(project):
+    ballast = 'ballast = b"x" * (270 << 20)'
+    train(project, "exec", "--snapshot-every=1s", "--max-ram=305M", stepper(project, ballast))
+    [warning] = wait_for(lambda: project.manifest()["warnings"])
+    assert warning == "periodic snapshots are skipped while the run is too near --max-ram."
+    assert snapshot_folders(project) == []
+
+
+HANDLES_TERM = "signal.signal(signal.SIGTERM, lambda *_: (save('own.pt', step=9), os._exit(0)))"
+
+
+@pytest.mark.parametrize(
+    ("options", "set_up"),
+    [
+        (["--self-resuming"], ""),
+        (["--resume-args", "--resume {checkpoint}"], ""),
+        ([], "import guard; guard.checkpoint()"),
+        ([], HANDLES_TERM),
+    ],
+)
+def test_a_script_that_resumes_or_stops_by_its_own_means_is_left_to(project, options, set_up):
+    stop(project, train(project, "exec", *options, stepper(project, set_up)))
+    manifest = project.manifest()
+    assert (manifest["snapshot"], manifest["warnings"], snapshot_folders(project)) == (None, [], [])
+    assert (project.path / "own.pt").exists() == (set_up == HANDLES_TERM)
+
+
+def test_a_run_that_cannot_be_saved_says_so_once_and_stops_at_once(project):
+    guard = train(project, "exec", stepper(project), "--problem", "it uses FSDP")
+    assert "because it uses FSDP" in project.guard("snapshot", expect=1).stderr
+    assert stop(project, guard).count("it uses FSDP") == 1
+    assert "none can be saved, because it uses FSDP" in project.guard("show").stdout

@@ -6,6 +6,7 @@ A framework's module, or loops/ for a plain loop, calls `begin` before or at the
 
 from __future__ import annotations
 
+import atexit
 import fcntl
 import json
 import os
@@ -54,6 +55,8 @@ class Trainer:
         elif not self._has_begun and signal.getsignal(protocol.REQUEST_SIGNAL) == signal.SIG_DFL:
             signal.signal(protocol.REQUEST_SIGNAL, faults.guarded(self._on_signal))
             signal.siginterrupt(protocol.REQUEST_SIGNAL, False)
+        if not self._has_begun:  # so that the record has the very last step
+            atexit.register(lambda: self.stepped_s and self.send_progress())
         self._has_begun = True
         resume.identity()
         reports.send(

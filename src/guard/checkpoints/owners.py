@@ -2,13 +2,14 @@
 
 The evidence, strongest first:
 
+- "agent": the agent saw one of the run's trainers save it.
 - "open": the run's tree had the file open for writing.
 - "bytes": the tree wrote about the file's size while the file was written.
 - "folder": it lies in a folder that this run names more closely than any other live run.
 - "name": the command names it, or it continues a series of this run's saves.
 - "guess": it is new and nearby, and no other run was live there.
 
-Against all but the first stands a tree that wrote far too little. Yet some runs save through
+Against all but the first two stands a tree that wrote far too little. Yet some runs save through
 processes outside their trees, as with docker or srun, so such a file is still guessed to be the
 run's until the tree is seen to save by itself.
 """
@@ -22,6 +23,7 @@ from functools import cached_property
 
 from guard.checkpoints.grouping import CheckpointKey, DiskState
 from guard.checkpoints.names import is_checkpoint_folder, is_part_of_a_save
+from guard.checkpoints.reported_saves import ReportedSaves
 from guard.command.places import mentioned_paths, named_by_processes, named_places
 from guard.core import jsonio, procfs
 from guard.core.clock import epoch_ns
@@ -59,6 +61,7 @@ class CheckpointOwners:
         alive_until_ns: float = math.inf,
     ) -> None:
         self.places = places
+        self.reported = ReportedSaves(run, manifest)
         self._run, self._writes = run, writes
         self._since_ns, self._alive_until_ns = since_ns, alive_until_ns
         self._patterns = manifest.search.globs
@@ -71,7 +74,7 @@ class CheckpointOwners:
 
     def learn(self, checkpoint: Checkpoint) -> None:
         """Take note of one of this run's recorded checkpoints, of any attempt."""
-        self._tree_saves |= checkpoint.evidence in ("open", "bytes")
+        self._tree_saves |= checkpoint.evidence in ("agent", "open", "bytes")
         if shows_series(checkpoint.owner, checkpoint.evidence):
             paths = checkpoints.loose_paths(checkpoint)
             self.places.series.update(series_of(str(self._run.resolve(path))) for path in paths)
@@ -108,14 +111,17 @@ class CheckpointOwners:
         """Whose checkpoint this is. The answer may improve after another poll of the tree."""
         if _identity(on_disk) in self._disowned_earlier:
             return _OTHERS
+        if self.reported.find(key, on_disk):
+            self._tree_saves = True
+            self._note_new_files(on_disk)
+            return Attribution("run", "agent")
         if on_disk.saved_ns > min(self._alive_until_ns, self._writes.ended_ns):
             return _UNKNOWN
         rivals = self._ownership.rivals(key.path, on_disk.saved_ns)
         new = {n: f for n, f in on_disk.files.items() if f.modified_ns >= self._since_ns}
         if not any(file.size_bytes for file in new.values()):
             return self._by_place(key.path, rivals)
-        for file in new.values():
-            self._writes.note_file(file.inode, file.modified_ns, file.size_bytes)
+        self._note_new_files(on_disk)
         # Whoever wrote the last of its large files made this version.
         least_bytes = max(file.size_bytes for file in new.values()) / 10
         large = (name for name, file in new.items() if file.size_bytes >= least_bytes)
@@ -137,6 +143,11 @@ class CheckpointOwners:
         if not self._tree_saves:
             return Attribution("run", "guess") if by_place.owner == "run" else _OTHERS
         return _OTHERS if rivals else _UNKNOWN
+
+    def _note_new_files(self, on_disk: DiskState) -> None:
+        for file in on_disk.files.values():
+            if file.modified_ns >= self._since_ns:
+                self._writes.note_file(file.inode, file.modified_ns, file.size_bytes)
 
     def _by_place(self, path: str, rivals: list[RunPlaces]) -> Attribution:
         if self._ownership.is_in_output(path):

@@ -192,11 +192,14 @@ class SaveRecorder:
         if self._grouping.is_draft(result.key, result.on_disk):
             validation = replace(validation, state="torn", problem="it never got its final name")
         owner, evidence = self._owners.attribute(result.key, result.on_disk)
+        step = validation.step
+        if step is None and evidence == "agent":
+            step = self._owners.reported.step_of(result.key, result.on_disk)
         return Checkpoint(
             number=number,
             attempt=self._attempt,
             path=self._run.recorded(result.key.path),
-            step=validation.step,
+            step=step,
             epoch=validation.epoch,
             role=validation.role,
             size_bytes=result.on_disk.size_bytes,

@@ -244,6 +244,8 @@ class Siblings:
         line.size_bytes = sum(file.size_bytes for file in files)
         line.written_at = max(parts, key=lambda part: part.on_disk.modified_ns).line.written_at
         line.step, line.epoch = _position(parts)
+        if line.step is None and entry.line.evidence == "agent":
+            line.step = entry.line.step
         roles = ("resume" if part.parsed.is_optimizer else part.line.role for part in parts)
         line.role = max(roles, key=ROLES.index)
         evidence = {one.evidence for one in lines}

@@ -17,7 +17,7 @@ from guard.core.text import guard_message
 # The commands, in the order and under the headings of `guard --help`.
 _SECTIONS = {
     "Run": ("exec", "pause", "resume", "stop", "snapshot", "branch", "eval"),
-    "Look": ("status", "ls", "show", "logs", "top", "report", "diff", "which"),
+    "Look": ("status", "ls", "show", "logs", "stack", "top", "report", "diff", "which"),
     "Prove": ("verify", "replay"),
     "Keep": ("store", "push", "pull", "rm"),
     "Machine": ("profile", "calibrate", "daemon", "submit", "queue", "service"),
@@ -50,6 +50,8 @@ def _load(name: str) -> click.Command:
             from guard.cli.show import show as command
         case "logs":
             from guard.cli.logs import logs as command
+        case "stack":
+            from guard.cli.stack import stack as command
         case "top":
             from guard.cli.top import top as command
         case "report":

@@ -40,9 +40,9 @@ def push(
 ) -> None:
     """Copy runs and their checkpoints to a remote.
 
-    It sends the record, the resume point, recent weights and all that the store holds for the run,
-    less what the remote has. REMOTE is a name under [remotes] in guard.toml, a folder,
-    s3://BUCKET/FOLDER, sftp://USER@HOST/FOLDER or wandb://ENTITY/PROJECT.
+    It sends the record, the snapshot, the resume point, recent weights and all that the store holds
+    for the run, less what the remote has. REMOTE is a name under [remotes] in guard.toml, a
+    folder, s3://BUCKET/FOLDER, sftp://USER@HOST/FOLDER or wandb://ENTITY/PROJECT.
 
     \b
     Example:
@@ -59,7 +59,8 @@ def push(
                     run, remote, everything=everything, force=force, on_progress=on_progress
                 )
             results.append(pushed)
-            sent = f"{format_size(pushed.sent_bytes)} sent; it has {_count(pushed.checkpoints)}"
+            held = _count(pushed.checkpoints, pushed.snapshot)
+            sent = f"{format_size(pushed.sent_bytes)} sent; it has {held}"
             done = f"pushed {run.id} to {remote.name}: {sent}."
             say(done if pushed.changed else f"{remote.name} already has {run.id}.")
     if as_json:
@@ -79,8 +80,8 @@ def pull(
 ) -> None:
     """Fetch a run and its checkpoints from a remote.
 
-    Everything is checked, goes into the runs folder only, and is not run. With @STEP, @last or
-    @best, only that checkpoint comes. The project that you pull in stands in for the run's own.
+    Everything is checked, goes into the runs folder only, and is not run. With @STEP, @last, @best
+    or @snapshot, only that one comes. The project that you pull in stands in for the run's own.
 
     \b
     Example:
@@ -93,16 +94,25 @@ def pull(
     choose = all_checkpoints if pick is None else partial(checkpoint_to_pull, pick)
     with remote, progress_bar() as on_progress:
         pulled = pull_run(
-            name, remote, runs_dir, Path.cwd(), choose=choose, force=force, on_progress=on_progress
+            name,
+            remote,
+            runs_dir,
+            Path.cwd(),
+            choose=choose,
+            with_snapshot=pick in (None, "snapshot"),
+            force=force,
+            on_progress=on_progress,
         )
-    received = f"{format_size(pulled.received_bytes)}, with {_count(pulled.checkpoints)}"
+    received = (
+        f"{format_size(pulled.received_bytes)}, with {_count(pulled.checkpoints, pulled.snapshot)}"
+    )
     done = f"pulled {pulled.run_id} from {remote.name}: {received}."
     say(done if pulled.changed else f"{remote.name} has nothing new of {pulled.run_id}.")
     if take_over:
         take_over_run(RunFolder(Path(pulled.path)), say, at_once=True)
     if as_json:
         print_json(pulled)
-    if pick is not None and not pulled.checkpoints:
+    if pick is not None and not (pulled.checkpoints or pulled.snapshot):
         raise GuardError(f"{remote.name} has no checkpoint {pulled.run_id}@{pick}")
 
 
@@ -141,5 +151,8 @@ def _ends_with_unknown_name(words: tuple[str, ...], runs_dir: Path) -> bool:
     return False
 
 
-def _count(checkpoints: list[Checkpoint]) -> str:
-    return plural(len(checkpoints), "checkpoint") if checkpoints else "no checkpoint"
+def _count(checkpoints: list[Checkpoint], snapshot: Checkpoint | None) -> str:
+    counted = plural(len(checkpoints), "checkpoint") if checkpoints else "no checkpoint"
+    if snapshot is None:
+        return counted
+    return f"{counted} and a snapshot" if checkpoints else "a snapshot"

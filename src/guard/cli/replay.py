@@ -32,9 +32,7 @@ from guard.verify.replay import ReplayOptions, prepare_replay, run_replay
 
 @click.command(cls=RunCommand, without=("input", "config", "restart", "ignore"))
 @run_argument
-@click.option(
-    "--interrupt", is_flag=True, help="Kill it after a checkpoint and resume it, to test resuming."
-)
+@click.option("--interrupt", is_flag=True, help="End it midway and resume it, to test resuming.")
 @click.option(
     "--input",
     "extra_inputs",
@@ -69,7 +67,7 @@ def replay(
     \b
     Examples:
       guard replay baseline
-      guard replay baseline --interrupt --resume-args '--resume {checkpoint}'
+      guard replay baseline --interrupt
     """
     options = ReplayOptions(
         flags=given_flags(parameters),

@@ -139,7 +139,13 @@ def _pull(
     with remote:
         choose = partial(checkpoint_to_pull, pick)
         pulled = pull_run(
-            name, remote, runs_dir, settings.cwd, choose=choose, on_progress=on_progress
+            name,
+            remote,
+            runs_dir,
+            settings.cwd,
+            choose=choose,
+            with_snapshot=pick in (None, "snapshot"),
+            on_progress=on_progress,
         )
     if pulled.changed:
         warn(f"fetched {pulled.run_id} from {remote.name} ({format_size(pulled.received_bytes)}).")

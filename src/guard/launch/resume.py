@@ -37,7 +37,13 @@ from guard.launch.resume_snapshot import (
 from guard.launch.resumed_copy import held_for_attempt
 from guard.launch.selection import candidates
 from guard.provenance.secret_names import MARKER
-from guard.runs.checkpoints import describe, differing_files, files_of, recorded_checkpoints
+from guard.runs.checkpoints import (
+    describe,
+    differing_files,
+    files_of,
+    is_on_disk,
+    recorded_checkpoints,
+)
 from guard.runs.command_line import CommandLine, line_for
 from guard.runs.good import most_surely_own
 from guard.runs.lookup import all_runs
@@ -45,6 +51,7 @@ from guard.runs.pick import Pick
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
 from guard.runs.run import RecordError, RunFolder
 from guard.runs.settings import RawValue
+from guard.runs.snapshots import current_snapshot
 from guard.supervisor.job import Job
 from guard.supervisor.recovery import read_or_recover
 from guard.supervisor.session import Session
@@ -168,12 +175,16 @@ def _unchanged_snapshot(
     session: Session, run: RunFolder, job: Job, pick: Pick | None
 ) -> Checkpoint | None:
     """The snapshot to start from. If that is damaged, only a checkpoint may take its place."""
-    if (snapshot := snapshot_to_resume(run, job, pick)) is None:
-        return None
-    with session.progress() as on_progress:
-        if not differing_files(run, snapshot, on_progress):
-            return snapshot
-    message = f"the snapshot, {describe(run, snapshot)}, has changed since it was recorded"
+    if snapshot := snapshot_to_resume(run, job, pick):
+        with session.progress() as on_progress:
+            if not differing_files(run, snapshot, on_progress):
+                return snapshot
+        fate = "has changed since it was recorded"
+    else:
+        snapshot, fate = current_snapshot(run.read_manifest()), "is gone"
+        if snapshot is None or pick is not None or is_on_disk(run, snapshot):
+            return None
+    message = f"the snapshot, {describe(run, snapshot)}, {fate}"
     if pick is not None or not resume_points(run):
         raise GuardError(message)
     session.console.warn(f"{message}.")
@@ -265,7 +276,9 @@ def _refuse_if_completed(run: RunFolder, manifest: Manifest, job: Job, pick: Pic
 
 def _refuse_if_none_seen(run: RunFolder, manifest: Manifest, job: Job, retry: CommandLine) -> None:
     """A script may have saved in a way that guard does not see, and would overwrite that save."""
-    if snapshot_to_resume(run, job):
+    if current_snapshot(manifest):
+        if job.settings.no_agent and not recorded_checkpoints(run, manifest):
+            raise GuardError(f"{run.id} has only a snapshot, and that needs the agent")
         return
     if not recorded_checkpoints(run, manifest) and resume_arguments(job, run) is None:
         afresh = from_folder(exec_line(manifest.command, manifest.options), manifest.cwd)

@@ -8,9 +8,12 @@ from pathlib import Path
 
 from guard.core.errors import GuardError, UsageError
 from guard.launch.lock import lock_holder
+from guard.process.stacks import read_stacks
+from guard.process.tree import Tree
+from guard.runs.agent_reports import ReportReader
 from guard.runs.lookup import all_runs, find_run
 from guard.runs.nodes import other_nodes
-from guard.runs.records import LIVE_STATES, Manifest, Supervisor
+from guard.runs.records import LIVE_STATES, Manifest, Stack, Supervisor
 from guard.runs.run import RecordError, RunFolder, liveness
 from guard.supervisor.control import ask
 from guard.supervisor.messages import Action
@@ -36,6 +39,25 @@ def run_to_control(runs_dir: Path, reference: str | None) -> RunFolder:
 
 def send_request(run: RunFolder, action: Action) -> str:
     """Ask the run's supervisor to pause, resume or stop it, and return the reply."""
+    return ask(_supervisor_here(run)[1], action)
+
+
+def stacks_of(run: RunFolder) -> list[Stack]:
+    """The stacks of the run's trainers on this machine. Raises GuardError."""
+    folder, supervisor = _supervisor_here(run)
+    manifest = folder.read_manifest()
+    if manifest.state in ("paused", "parked"):
+        raise GuardError(f"{run.id} is {manifest.state}, and cannot answer until it runs")
+    reports = ReportReader(folder, manifest.attempts[-1].number)
+    if not reports.folder.exists():
+        raise GuardError(f"{run.id} runs without guard's agent, which is what gives the stacks")
+    if stacks := read_stacks(reports, Tree(lambda: [supervisor.process.pid])):
+        return stacks
+    raise GuardError(f"no process of {run.id} is a Python that has loaded guard's agent")
+
+
+def _supervisor_here(run: RunFolder) -> tuple[RunFolder, Supervisor]:
+    """A live run's supervisor on this machine, and the folder that it records in."""
     manifest = read_or_recover(run)
     if manifest.state not in LIVE_STATES:
         raise GuardError(f"{run.id} has ended ({manifest.state})")
@@ -44,9 +66,10 @@ def send_request(run: RunFolder, action: Action) -> str:
         raise GuardError(f"{run.id} has no guard process to ask")
     if liveness(run, supervisor) == "elsewhere":
         hosts = dict.fromkeys([supervisor.host, *(n.host for n in manifest.nodes if n.host)])
-        if (supervisor := _local_supervisor(run)) is None:
+        if (local := _local_supervisor(run)) is None:
             raise GuardError(f"{run.id} runs on {', '.join(hosts)}; control it from there")
-    return ask(supervisor, action)
+        return local
+    return run, supervisor
 
 
 def wait_until_ended(run: RunFolder) -> Manifest:
@@ -72,11 +95,11 @@ def _restarting_pid(run: RunFolder) -> int | None:
     return holder.by.process.pid if holder and holder.purpose == "resume" else None
 
 
-def _local_supervisor(run: RunFolder) -> Supervisor | None:
+def _local_supervisor(run: RunFolder) -> tuple[RunFolder, Supervisor] | None:
     """The supervisor of one of the run's nodes on this host. It forwards requests to the others."""
     for node in other_nodes(run).values():
         manifest = read_or_recover(node)
         supervisor = manifest.attempts[-1].supervisor
         if manifest.state in LIVE_STATES and supervisor and liveness(node, supervisor) == "alive":
-            return supervisor
+            return node, supervisor
     return None

@@ -13,9 +13,10 @@ from guard.metrics import names
 from guard.runs.records import SCHEMA_VERSION
 from guard.runs.run import RunFolder
 
-# Best first. What the script logs is exact and named by the user; CSV and TensorBoard are exact;
-# trainer_state.json is written only at saves; printed output is rounded.
-SOURCES = ("logged", "csv", "tensorboard", "trainer_state", "output")
+# Best first. What the script logs is exact and named by the user; CSV and TensorBoard are exact,
+# as is what the agent sees a framework log; trainer_state.json is written only at saves; printed
+# output is rounded.
+SOURCES = ("logged", "csv", "tensorboard", "agent", "trainer_state", "output")
 
 _RESERVED_FIELDS = ("schema_version", "time", "attempt", "source", "step", "superseded")
 _MAX_INTEGER = 2**63 - 1

@@ -1,4 +1,4 @@
-"""The two JSON sources of metrics: $GUARD_METRICS_FILE, and Hugging Face's trainer_state.json."""
+"""The JSON sources of metrics: $GUARD_METRICS_FILE, the agent, and Hugging Face's saved state."""
 
 import heapq
 import json
@@ -38,6 +38,20 @@ class JsonLines(Source):
                     f"the line that ends at byte {self.bookmark.offset} is not a JSON object like "
                     '{"step": 1, "loss": 0.5}. Such lines are skipped'
                 )
+
+
+class AgentReports(Source):
+    """What a framework logs, among the reports of one process's agent."""
+
+    def _read(self, file: BufferedReader, final: bool) -> Iterator[Point]:
+        written_s = modified_s(file)
+        for line in lines(file, self.bookmark, final=final):
+            if line.startswith('{"kind": "metrics"'):
+                with suppress(ValueError):  # cut short by a full disk
+                    report = json.loads(line)
+                    point = make_point(report["values"].items(), "agent", written_s)
+                    point.step = report["step"]
+                    yield point
 
 
 def logged_point(fields: dict[str, object], written_s: float) -> Point:

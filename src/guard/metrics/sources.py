@@ -21,11 +21,13 @@ from guard.metrics.stdout import Stdout
 from guard.metrics.tail import Bookmark, Source, size_bytes
 from guard.metrics.tensorboard import EventFile
 from guard.runs import old_tables
+from guard.runs.agent_reports import report_files
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
 from guard.watch.ownership import RunPlaces
 
 _MAX_FOLLOWED = 64
+_MAX_REPORTING = 1000
 _MAX_OLD_CSV_FILES = 32
 _TICK_S = 0.01  # the kernel dates files by a clock that lags by up to one tick
 
@@ -49,6 +51,7 @@ class Sources:
         self._named = [*mentioned_paths(attempt.command, self._cwd), *manifest.search.watch]
         self._resumed_step, self._until_s = resumed_step, until_s
         self._followed: dict[str, Source] = {}
+        self._reported: dict[str, Source] = {}
         self._old_tables_seen: set[str] = set()
         self._old_states = jsonl.OldStates(self._since_s)
         self._bookmarks = self._load_bookmarks()
@@ -57,7 +60,10 @@ class Sources:
         self.disputed: list[str] = []  # logs that may be another run's, at the last search
 
     def best_first(self) -> list[Source]:
-        return [self._logged, *self._followed.values(), self._stdout]
+        for path in report_files(self._run.agent_dir(self._attempt)).values():
+            if path not in self._reported and len(self._reported) < _MAX_REPORTING:
+                self._reported[path] = jsonl.AgentReports(*self._with_bookmark(path))
+        return [self._logged, *self._followed.values(), *self._reported.values(), self._stdout]
 
     def search(self, folders: list[str]) -> None:
         """Look for new logs, also around the checkpoint `folders`, and follow those of this run."""

@@ -34,6 +34,7 @@ class KeeperConfig(TypedDict):
     grace_s: float
     patterns: list[str]
     ignore: list[str]
+    snapshot_attempt: int | None  # the attempt's number, if its stop is to wait for a snapshot
     hooks: list[tuple[str, str]]
     systemd: dict[str, str]  # sd_notify's environment variables
 

@@ -24,10 +24,8 @@ from guard.core.atomic import write_atomic
 from guard.core.hashing import Changed, hash_file
 from guard.core.toml import parse_toml
 from guard.core.units import format_size
-from guard.provenance import secret_commands
+from guard.provenance import settings
 from guard.provenance.redaction import Redactor, is_code
-from guard.provenance.secret_clues import is_vague
-from guard.provenance.secret_names import MARKER, is_group_of_secrets, is_secret
 from guard.provenance.startup import MAX_CONFIG_BYTES, CaptureRequest, ConfigFile, decode
 from guard.runs.records import Input, Redaction
 from guard.runs.run import RunFolder
@@ -35,7 +33,6 @@ from guard.runs.run import RunFolder
 # YAML's aliases let a file of a few lines stand for billions of values, or contain itself.
 _MAX_VALUES = 20_000
 _MAX_DEPTH = 32
-_MAX_NAME_LENGTH = 100
 _MAX_CHARACTERS = 2 * MAX_CONFIG_BYTES
 _MAX_NUMBER_LENGTH = 400  # YAML's numbers in base 60 take quadratic time
 _TOO_DEEP = f"it is nested too deeply (over {_MAX_DEPTH} levels)"
@@ -45,8 +42,6 @@ _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,18}|[1-9][0-9]{0,2}(?:_[0-9]{3}){
 _FLOAT = re.compile(r"[-+]?(?:(?:[0-9]+\.[0-9]*|\.[0-9]+)|[0-9]+(?=[eE]))(?:[eE][-+]?[0-9]{1,2})?")
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 _TAKES_PAIRS = ("opts", "options", "cfg_options", "set", "override", "overrides", "multirun", "m")
-
-_SEED_NAMES = ("seed", "random_seed", "manual_seed", "seed_everything", "global_seed", "rng_seed")
 
 
 class _TooLargeError(ValueError):
@@ -217,24 +212,24 @@ def record(run: RunFolder, request: CaptureRequest, redactor: Redactor) -> Recor
     parsed = [_read(file, request.started_ns) for file in request.configs]
     # A first pass teaches the redactor every secret: one may appear earlier under a harmless name.
     for _, documents in parsed:
-        _redact("", documents, redactor)
+        settings.redact("", documents, redactor)
     for file, (entry, documents) in zip(request.configs, parsed, strict=True):
         found.inputs.append(entry)
         if file.data is not None:
             entry.mode = permissions.for_copy(file.path, run.path)
         for document in documents:
-            redacted = _redact("", document, redactor)
+            redacted = settings.redact("", document, redactor)
             if isinstance(redacted, dict) and not file.for_launcher:
-                _merge(found.config, redacted)
+                settings.merge(found.config, redacted)
         if file.data is not None:
             found.redactions += _copy(run, file.data, entry, redactor)
 
     command, _ = redactor.command(request.command)
     given = list(argument_settings(parse_command(command).arguments))
-    found.seed = _find_seed(_apply_settings({}, given))
+    found.seed = settings.find_seed(_apply_settings({}, given))
     _apply_settings(found.config, given)
     if found.seed is None:
-        found.seed = _find_seed(found.config)
+        found.seed = settings.find_seed(found.config)
     return found
 
 
@@ -283,40 +278,8 @@ def _unused_path(folder: Path, name: str) -> Path:
     return path
 
 
-def _redact(name: str, value: Any, redactor: Redactor) -> Any:
-    name = name[-_MAX_NAME_LENGTH:]  # it is examined again for each value under it
-    if isinstance(value, dict):
-        return {
-            redactor.text(key)[0]: _redact(_name_within(name, key), item, redactor)
-            for key, item in value.items()
-        }
-    if isinstance(value, list):
-        is_text = all(isinstance(item, str) for item in value)
-        if is_text and (any(v[:2] == "--" for v in value) or any(secret_commands.find(value))):
-            return redactor.command(value)[0]
-        return [_redact(name, item, redactor) for item in value]
-    if isinstance(value, str):
-        return redactor.value(name, value)[0]
-    return MARKER if is_secret(name, str(value)) else value
-
-
-def _name_within(section: str, key: str) -> str:
-    """The name that says whether the value of `key` in that mapping is a secret."""
-    if is_group_of_secrets(section):
-        return section
-    return f"{section}.{key}" if section and is_vague(key) else key
-
-
-def _merge(base: dict[str, Any], later: dict[str, Any]) -> None:
-    for key, value in later.items():
-        if isinstance(value, dict) and isinstance(base.get(key), dict):
-            _merge(base[key], value)
-        else:
-            base[key] = value
-
-
-def _apply_settings(config: dict[str, Any], settings: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    for name, value in settings:
+def _apply_settings(config: dict[str, Any], given: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    for name, value in given:
         _assign(config, name, value)
     return config
 
@@ -324,26 +287,9 @@ def _apply_settings(config: dict[str, Any], settings: Iterable[tuple[str, Any]])
 def _assign(config: dict[str, Any], name: str, value: Any) -> None:
     """Set `optim.lr` within `optim`, and `batch_size` over a file's `batch-size`."""
     first, _, rest = name.partition(".")
-    if rest and _spelling(config, name) not in config and name.count(".") < _MAX_DEPTH:
-        section = config.setdefault(_spelling(config, first), {})
+    if rest and settings.spelling(config, name) not in config and name.count(".") < _MAX_DEPTH:
+        section = config.setdefault(settings.spelling(config, first), {})
         if isinstance(section, dict):
             _assign(section, rest, value)
             return
-    config[_spelling(config, name)] = value
-
-
-def _spelling(config: dict[str, Any], name: str) -> str:
-    dashed = name.replace("_", "-")
-    return dashed if dashed in config and name not in config else name
-
-
-def _find_seed(config: dict[str, Any]) -> int | None:
-    """The least deeply nested integer that has one of the usual names of a seed."""
-    sections = [config]
-    for section in sections:
-        plain = {key.lower().replace("-", "_"): value for key, value in section.items()}
-        for name in _SEED_NAMES:
-            if type(seed := plain.get(name)) is int:
-                return seed
-        sections += [value for value in section.values() if isinstance(value, dict)]
-    return None
+    config[settings.spelling(config, name)] = value

@@ -90,6 +90,7 @@ class Revision(Struct, kw_only=True):
     manifest: str  # the text of manifest.json
     files: dict[str, list[ObjectName]]
     checkpoints: list[CheckpointEntry]
+    snapshot: CheckpointEntry | None = None  # the manifest's, if it could be sent. Never sealed
     sealed: list[ObjectName] = []  # never deleted, so other runs may use them
     modes: dict[str, Mode] = {}  # the permissions of `files`
 

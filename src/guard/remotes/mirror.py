@@ -112,9 +112,11 @@ class _Mirror:
         return True
 
     def _change_marker(self) -> list[list[int]]:
-        """A value that changes when a checkpoint is recorded or stored."""
+        """A value that changes when a checkpoint is recorded or stored, or a snapshot recorded."""
         holds = Repository(self._run.runs_dir).holds_dir / self._run.id
-        return [signature(self._run.checkpoints_file), signature(holds)]
+        status = self._run.read_status()
+        snapshot = [status.snapshot.number] if status and status.snapshot else []
+        return [signature(self._run.checkpoints_file), signature(holds), snapshot]
 
     def _push(self, remote: Remote) -> None:
         pushed = push_run(self._run, remote, mirroring=True, on_progress=self._on_progress)

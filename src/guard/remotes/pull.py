@@ -23,7 +23,13 @@ from guard.remotes.format import CheckpointEntry, Revision, is_record_file, pars
 from guard.remotes.history import DivergedError, are_different_runs, compare, history_of
 from guard.remotes.remote import Head, Remote
 from guard.remotes.transport import RemoteError
-from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints, write_sums
+from guard.runs.checkpoints import (
+    artifact_hashes,
+    differing_files,
+    is_on_disk,
+    recorded_checkpoints,
+    write_sums,
+)
 from guard.runs.command_line import line_for
 from guard.runs.lookup import all_runs, is_run
 from guard.runs.markers import ORIGIN_FILE
@@ -38,6 +44,7 @@ from guard.runs.run import (
     mark_latest,
     take_lock,
 )
+from guard.runs.snapshots import snapshot_folder, snapshot_numbers
 from guard.runs.writer import AttemptResult, RunWriter, final_manifest
 from guard.store import Hold, Store
 from guard.store.repository import Repository, new_hold
@@ -54,6 +61,7 @@ class PullResult(Struct, kw_only=True):
     changed: bool
     received_bytes: int
     checkpoints: list[Checkpoint]  # the remote's checkpoints that the store now has
+    snapshot: Checkpoint | None = None  # the remote's, if that is now in the run's folder
 
 
 def all_checkpoints(
@@ -69,6 +77,7 @@ def pull_run(
     cwd: Path,
     *,
     choose: _Choose = all_checkpoints,
+    with_snapshot: bool = True,
     force: bool = False,
     on_progress: OnProgress = no_progress,
 ) -> PullResult:
@@ -84,7 +93,7 @@ def pull_run(
         is_taken = os.path.lexists(run.path) and "__" not in run.id and not is_run(run.path)
         if is_taken or run.id == "latest" or run.path.is_symlink():
             raise GuardError(f"{run.path} is in the way; pull with another --runs-dir")
-        return _Pull(run, remote, head, cwd, choose, force, on_progress).execute()
+        return _Pull(run, remote, head, cwd, choose, with_snapshot, force, on_progress).execute()
 
     before_bytes = remote.received_bytes
     pulled = remote.with_retries(attempt)
@@ -111,6 +120,7 @@ class _Pull:
     head: Head
     cwd: Path
     choose: _Choose
+    with_snapshot: bool
     force: bool
     on_progress: OnProgress
 
@@ -137,12 +147,15 @@ class _Pull:
             holds = self._fetch_checkpoints(source, manifest, checkpoints)
             if replaces:
                 self._install(draft, checkpoints, holds)
+        has_fetched = self.with_snapshot and self._fetch_snapshot()
+        snapshot = self.run.read_manifest().snapshot if self.with_snapshot else None
         return PullResult(
             run_id=self.run.id,
             path=str(self.run.path),
-            changed=replaces or any(hold not in before for hold in holds),
+            changed=replaces or has_fetched or any(hold not in before for hold in holds),
             received_bytes=0,
             checkpoints=[hold.checkpoint for hold in holds],
+            snapshot=snapshot if snapshot and is_on_disk(self.run, snapshot) else None,
         )
 
     def _read_ours(self) -> Manifest | None:
@@ -247,6 +260,31 @@ class _Pull:
             holds.append(hold)
         return holds
 
+    def _fetch_snapshot(self) -> bool:
+        """Put the remote's in the run's folder, if that is the run's and is not there yet."""
+        entry, snapshot = self._revision.snapshot, self.run.read_manifest().snapshot
+        if not (entry and snapshot and entry.checkpoint.sha256 == snapshot.sha256):
+            return False
+        if not differing_files(self.run, snapshot, self.on_progress):
+            return False
+        with signals_blocked():
+            from guard.remotes.receive import receive
+
+        holder = RunFolder(
+            self.run.runs_dir / f"pull-{self.run.id}"
+        )  # only while it passes through
+        hold = new_hold(holder, snapshot, "safety", self.run)
+        hold.files = [replace(f, mode=entry.modes.get(f.path, f.mode)) for f in hold.files]
+        repository = Repository(self.run.runs_dir)
+        try:
+            receive(self.remote, entry, repository, hold, _MIN_FREE_BYTES, self.on_progress)
+            self.run.resolve(snapshot.path).mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._store.restore(self.run, snapshot, force=True, on_progress=self.on_progress)
+        finally:
+            self._store.release_run(holder)
+            self._store.reclaim()
+        return True
+
     def _install(self, draft: RunFolder, checkpoints: list[Checkpoint], new: list[Hold]) -> None:
         self._release_replaced(checkpoints, new)
         held = {(h.checkpoint.number, h.checkpoint.sha256) for h in self._store.holds(self.run)}
@@ -260,6 +298,7 @@ class _Pull:
             moves=[],
             checkpoints=checkpoints,
             artifact_hashes=hashes,
+            snapshot=self._revision.snapshot.checkpoint if self._revision.snapshot else None,
         )
         supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
         if manifest.state in LIVE_STATES and supervisor and liveness(draft, supervisor) == "dead":
@@ -272,6 +311,9 @@ class _Pull:
         else:
             draft.path.rename(self.run.path)
         make_subfolders(self.run)
+        for number in snapshot_numbers(self.run):
+            if manifest.snapshot is None or number != manifest.snapshot.number:
+                shutil.rmtree(snapshot_folder(self.run, number), ignore_errors=True)
         if all(not other.lock_file.exists() for other in all_runs(self.run.runs_dir)):
             mark_latest(self.run)
 
@@ -322,4 +364,6 @@ def _manifest_of(head: Head) -> Manifest:
         raise RemoteError(f"{head.run_id} was written by a newer guard; upgrade guard to pull it")
     manifest = parse(what, text, Manifest)
     relocate.check_manifest(manifest, head.run_id)
+    if head.revision.snapshot:
+        relocate.check_snapshot(head.revision.snapshot.checkpoint)
     return manifest

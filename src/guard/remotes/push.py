@@ -141,6 +141,7 @@ class PushResult(Struct, kw_only=True):
     changed: bool
     sent_bytes: int
     checkpoints: list[Checkpoint]  # all that the remote now has
+    snapshot: Checkpoint | None = None
     problems: list[str]  # one for each checkpoint that could not be sent
 
 
@@ -153,7 +154,7 @@ def push_run(
     mirroring: bool = False,
     on_progress: OnProgress = no_progress,
 ) -> PushResult:
-    """Send the run's resume point, its newest weights and all that the store holds for it.
+    """Send the run's snapshot, resume point and newest weights, and all that the store holds.
 
     `everything` adds every other whole checkpoint that is on disk. Checkpoints are sealed, and so
     never deleted from the remote, if the run has ended and is pushed by hand, or has completed. The
@@ -206,15 +207,18 @@ class _Push:
         other_revisions = self._other_revisions(revisions)
         sender = _Sender(self.remote, self.run, other_revisions, floor_bytes, self.on_progress)
         entries = self._send_checkpoints(sender, head.revision.checkpoints if head else [])
+        snapshot = self._send_snapshot(sender, head.revision.snapshot if head else None)
         history = self._history()
         changed = self.force or not head or not _is_current(head.revision, history, entries, sender)
-        if changed:
-            self._commit(self._send_record(sender, head, history, entries), sender, head, older)
+        if changed := changed or bool(head and snapshot != head.revision.snapshot):
+            revision = self._send_record(sender, head, history, entries)
+            self._commit(replace(revision, snapshot=snapshot), sender, head, older)
         return PushResult(
             run_id=self.run.id,
             changed=changed,
             sent_bytes=0,
             checkpoints=[entry.checkpoint for entry in entries],
+            snapshot=snapshot.checkpoint if snapshot else None,
             problems=self._problems,
         )
 
@@ -275,6 +279,20 @@ class _Push:
                     modes=modes,
                 )
         return self._retained(entries, known)
+
+    def _send_snapshot(
+        self, sender: _Sender, old: CheckpointEntry | None
+    ) -> CheckpointEntry | None:
+        """The remote keeps the one that it has until a newer one is there, or the run completes."""
+        snapshot = self._manifest.snapshot
+        if snapshot is None:
+            return None
+        old = old if old and all(map(sender.has, old.objects)) else None
+        if (old and old.checkpoint.sha256 == snapshot.sha256) or not is_on_disk(self.run, snapshot):
+            return old
+        modes = self._modes_of(snapshot)
+        objects = self._send(sender, snapshot, modes)
+        return CheckpointEntry(snapshot, "safety", objects, modes=modes) if objects else old
 
     def _matches_local(self, checkpoint: Checkpoint, known: dict[int, Checkpoint]) -> bool:
         """After a divergence, the same number can stand for a different checkpoint."""
@@ -379,6 +397,7 @@ class _Push:
             *revision.sealed,
             *(name for names in revision.files.values() for name in names),
             *(name for entry in revision.checkpoints for name in entry.objects),
+            *(revision.snapshot.objects if revision.snapshot else ()),
         }
         unused = [n for n in sender.present.keys() - needed if n.startswith(f"data/{self.run.id}/")]
         self.remote.forget_catalogs(unused)

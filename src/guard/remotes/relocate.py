@@ -96,3 +96,11 @@ def _parent_relative_moves(manifest: Manifest, cwd: Path) -> dict[str, str]:
     upward = [piece for piece in pieces if os.path.normpath(piece).startswith("../")]
     places = {os.path.normpath(f"{manifest.cwd}/{p}"): os.path.normpath(cwd / p) for p in upward}
     return {entry.path: places[entry.path] for entry in manifest.inputs if entry.path in places}
+
+
+def check_snapshot(snapshot: Checkpoint) -> None:
+    """Raise RemoteError unless all of it lies in its own folder under snapshots/."""
+    confined(replace(snapshot, entry=None))  # which may be a folder
+    is_in_place = snapshot.path == f"snapshots/{snapshot.number}" and snapshot.files
+    if not (is_in_place and is_safe_path(snapshot.entry or "")):
+        raise RemoteError(f"snapshot {snapshot.number} has a path that is not safe to write")

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -117,6 +118,14 @@ class TrainerProgress(Struct):
     done_fraction: float | None = None
 
 
+def report_files(folder: Path) -> dict[int, str]:
+    """By pid, the path of each file of reports in an attempt's agent folder."""
+    with suppress(OSError):
+        stems = {name.removesuffix(protocol.REPORTS_SUFFIX): name for name in os.listdir(folder)}
+        return {int(stem): f"{folder}/{name}" for stem, name in stems.items() if stem.isdecimal()}
+    return {}
+
+
 class ReportReader:
     """Follows the reports in an attempt's agent folder. Any thread may call it."""
 
@@ -139,11 +148,10 @@ class ReportReader:
         """Give each new report to `on_report`, with its sender's pid."""
         with self._lock:
             self.is_self_resuming |= markers.is_self_resuming(self.run.path)
-            for entry in self._report_files():
-                pid = int(entry.name.removesuffix(protocol.REPORTS_SUFFIX))
+            for pid, path in report_files(self.folder).items():
                 with suppress(OSError):
-                    if entry.stat().st_size > self._read_bytes.get(pid, 0):
-                        self._read_file(pid, entry.path)
+                    if os.path.getsize(path) > self._read_bytes.get(pid, 0):
+                        self._read_file(pid, path)
 
     def live_trainers(self) -> dict[int, TrainerReport]:
         """By pid, lowest rank first, the trainers that have not exited."""
@@ -162,11 +170,6 @@ class ReportReader:
             data = procfs.read(f"{self.folder}/{pid}{protocol.PROGRESS_SUFFIX}")
             return jsonio.decode(data, TrainerProgress)
         return None
-
-    def _report_files(self) -> list[os.DirEntry[str]]:
-        with suppress(OSError), os.scandir(self.folder) as entries:
-            return [e for e in entries if e.name.removesuffix(protocol.REPORTS_SUFFIX).isdecimal()]
-        return []
 
     def _read_file(self, pid: int, path: str) -> None:
         any_report: Any = Report

@@ -169,6 +169,28 @@ class Supervisor(Struct, kw_only=True):
     control: OsText | None = None  # the name of its abstract Unix socket
 
 
+class Frame(Struct):
+    file: str
+    line: int
+    function: str
+
+
+class Stack(Struct, kw_only=True):
+    """Where a trainer's main thread is, outermost call first. No frames means no answer."""
+
+    pid: Int64
+    rank: int | None = None
+    frames: list[Frame] = []
+
+
+class Hang(Struct, kw_only=True):
+    """Where the trainers were when they seemed to hang."""
+
+    time: Stamp
+    why: str
+    stacks: list[Stack] = []
+
+
 class Attempt(Struct, kw_only=True):
     number: Int64
     started_at: Stamp
@@ -190,6 +212,7 @@ class Attempt(Struct, kw_only=True):
     exact: bool | None = None  # None if it did not resume, or did so by the script's own means
     inexact_because: list[str] = []
     last_step: int | None = None  # as the agent counts them
+    hang: Hang | None = None  # dropped if steps go on
 
     @property
     def was_refused(self) -> bool:
@@ -300,6 +323,7 @@ class Manifest(Struct, kw_only=True):
     git: Git | None = None
     config: dict[str, Any] = {}
     seed: int | None = None
+    reported_fields: list[str] = []  # such as config.lr and seed: those that only the agent saw
     hash_seed: int | None = None  # each attempt's PYTHONHASHSEED, unless the user sets that
     env: Environment = field(default_factory=Environment)
     hardware: Hardware = field(default_factory=Hardware)

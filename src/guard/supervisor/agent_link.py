@@ -5,11 +5,14 @@ from typing import assert_never
 
 from guard.core import procfs
 from guard.policy.readings import Readings
+from guard.process.tree import Tree
 from guard.runs import agent_reports as reports
 from guard.runs.records import Reason
+from guard.supervisor.hangs import Hangs
 from guard.supervisor.isolation import ErrorBoundary
 from guard.supervisor.messages import AgentReported, Post, ReportsRead, Stepped
 from guard.supervisor.recorder import LiveRecord
+from guard.supervisor.reported_settings import ReportedSettings
 from guard.supervisor.snapshots import Snapshots
 from guard.supervisor.start import StartedAttempt
 from guard.supervisor.workers import Workers
@@ -26,9 +29,9 @@ class AgentLink:
     ) -> None:
         self._started, self._record, self._post = started, record, post
         self._errors = ErrorBoundary(post)
-        self._reader = reports.ReportReader(
-            started.folder, record.attempt, lambda pid, report: post(AgentReported(pid, report))
-        )
+        self._reader = reports.ReportReader(started.folder, record.attempt, self._forward)
+        self.settings = ReportedSettings(started, record)
+        self.hangs = Hangs(self._reader, Tree(started.keeper.roots), record, post)
         self.snapshots = Snapshots(started, self._reader, record, workers, post)
         self._is_resuming = bool(started.job.snapshot or started.job.agent_loads_checkpoint)
         self._is_training = False
@@ -49,8 +52,9 @@ class AgentLink:
         match report:
             case reports.TrainerReport():
                 self._on_trainer(report)
+                self.settings.on_trainer(pid, report.rank)
             case reports.SettingsReport() | reports.SeedReport():
-                pass
+                self.settings.add(pid, report)
             case reports.ResumedReport(step, reasons):
                 self._is_resuming = False
                 self._on_resumed(step, reasons)
@@ -72,12 +76,24 @@ class AgentLink:
                 assert_never(report)
 
     def on_step(self, stepped: Stepped) -> None:
+        record = self._record
         self._is_training = stepped.is_live
-        self._record.set_last_step(stepped.progress.step)
+        if stepped.progress.step != record.manifest.attempts[-1].last_step:
+            self.hangs.on_step()
+        record.set_last_step(stepped.progress.step)
+        record.pace.add(stepped.pid, stepped.progress, record.active_s, record.paused_s)
+        if record.pace.mostly_waits_for_data:
+            text = f"the run waits for data {record.pace.data_wait_fraction:.0%} of the time."
+            record.warn("data_wait", f"{text} More loader workers, or a faster disk, may help.")
 
     def each_second(self, readings: Readings) -> None:
         """Call while the run is neither paused nor ending."""
-        if self._is_training and self._record.manifest.unresumable_because is None:
+        record = self._record
+        if self._is_training and record.pace.has_ceased(record.active_s):
+            self.hangs.record(
+                f"its steps ceased after step {record.manifest.attempts[-1].last_step}"
+            )
+        elif self._is_training and record.manifest.unresumable_because is None:
             self.snapshots.ask_if_due(readings)
 
     def close(self) -> None:
@@ -116,6 +132,11 @@ class AgentLink:
             message = f"resumed exactly, at step {step}"
             record.console.info(f"{message}.")
         record.event("restored", message)
+
+    def _forward(self, pid: int, report: reports.Report) -> None:
+        if isinstance(report, reports.SettingsReport):
+            report = self.settings.redacted(report)
+        self._post(AgentReported(pid, report))
 
     def _read_until_closed(self) -> None:
         is_last = False

@@ -120,6 +120,11 @@ class Job(Struct, kw_only=True):
         is_given = bool(self.settings.resume_args) or self.settings.self_resuming
         return is_given or mentions(typed_command, "checkpoint")
 
+    def wants_snapshots(self, typed_command: list[str]) -> bool:
+        """Whether they are taken unasked."""
+        has_agent = not (self.settings.no_agent or self.node_info)
+        return has_agent and not self.says_how_to_resume(typed_command)
+
     def python(self) -> str | None:
         """The interpreter, if the command is a Python script. Raises StartError."""
         if not self.command[0].lower().endswith(".py"):

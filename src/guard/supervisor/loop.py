@@ -125,6 +125,8 @@ class Loop:
                 self.agent.on_report(pid, report)
             case messages.Stepped():
                 self.agent.on_step(message)
+            case messages.StacksRead(stacks):
+                self.agent.hangs.on_stacks(stacks)
             case messages.ReportsRead():
                 self.agent.has_read_all = True
             case messages.Signalled(number):
@@ -169,6 +171,7 @@ class Loop:
                 self._on_started_over(signs)
             case from_worker.ManifestPatch(fields):
                 record.patch(fields)
+                self.agent.settings.on_patch(fields)
             case from_worker.WorldSize(world_size):
                 record.update(world_size=world_size)
             case from_worker.WarningMessage(kind, text, traceback):
@@ -195,6 +198,8 @@ class Loop:
             self.signals.advance()
             if self.agent.refusal and self.agent.has_refused and not self.state.shutdown:
                 self.state.kill(StopCause("failed", self.agent.refusal), "it cannot resume")
+        with self._errors.around("the reading of stacks"):
+            self._hold_stall_stop(decision)
         with self._errors.around("pausing and stopping"):
             self.state.apply(decision, self.readings)
 
@@ -207,6 +212,13 @@ class Loop:
         self._was_short_of_ram = short_of_ram
         for kind, text in decision.warnings.items():
             self._record.warn(kind, text)
+
+    def _hold_stall_stop(self, decision: Decision) -> None:
+        """A stop for a stall waits until it is known where the run hangs."""
+        stop = decision.stop
+        is_stall = stop and stop.kind == "stall" and not (decision.urgent or self.state.ending)
+        if stop and is_stall and not self.agent.hangs.record(stop.message):
+            decision.stop = None
 
     def _update_times(self) -> None:
         self.state.pause.count_time()

@@ -12,7 +12,7 @@ from msgspec import Struct
 from guard.policy.readings import Disk, MachineRam, Ram
 from guard.runs.agent_reports import Report, TrainerProgress
 from guard.runs.messages import Message, WarningMessage
-from guard.runs.records import Gpu
+from guard.runs.records import Gpu, Stack
 
 if TYPE_CHECKING:
     from guard.supervisor.peers import Peer
@@ -87,6 +87,10 @@ class Stepped(Struct):
     pid: int
     progress: TrainerProgress
     is_live: bool
+
+
+class StacksRead(Struct):
+    stacks: list[Stack]
 
 
 class ReportsRead(Struct):
@@ -174,6 +178,7 @@ LoopMessage = (
     | OutputFlushed
     | AgentReported
     | Stepped
+    | StacksRead
     | ReportsRead
     | Signalled
     | ControlRequest

@@ -6,12 +6,17 @@ The stop signal must go out within a tenth of a second, so the record's modules 
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from guard.agent.protocol import PROGRESS_SUFFIX
 from guard.core import procfs
 from guard.process.reaper import Reaper, ReaperConfig
 from guard.process.sd_notify import Notifier
 from guard.process.shutdown import stop_tree
 from guard.process.tree import Tree
+
+if TYPE_CHECKING:
+    from guard.process.snapshot_request import SnapshotRequest
 
 
 def take_over(config: ReaperConfig, reaper: Reaper) -> None:
@@ -21,8 +26,9 @@ def take_over(config: ReaperConfig, reaper: Reaper) -> None:
     """
     reaper.relay.hurry()
     Notifier(config["systemd"]).stay_alive("guard died; stopping the run")
+    tree = Tree(lambda: procfs.children(os.getpid()))
     stop_tree(
-        Tree(lambda: procfs.children(os.getpid())),
+        tree,
         Path(config["run"]),
         child=config["child"],
         signal_name=config["stop_signal"],
@@ -31,12 +37,32 @@ def take_over(config: ReaperConfig, reaper: Reaper) -> None:
         patterns=config["patterns"],
         ignore=config["ignore"],
         on_begun=lambda: _record_stopping(config),
+        ask_for_snapshot=lambda: _ask_for_snapshot(config, tree),
     )
     reaper.reap()
     reaper.relay.drain()
     with suppress(Exception):  # there is nobody to tell, and the next guard command tries again
         _finish_record(config)
     reaper.relay.flush()
+
+
+def _ask_for_snapshot(config: ReaperConfig, tree: Tree) -> "SnapshotRequest | None":
+    """The tree is paused by now. Nothing more is imported unless a trainer has taken a step."""
+    attempt = config.get("snapshot_attempt")  # a keeper of an earlier release has none
+    if attempt is None:
+        return None
+    with suppress(Exception):  # the stop must go on
+        names = os.listdir(f"{config['run']}/.agent/{attempt}")
+        if any(name.endswith(PROGRESS_SUFFIX) for name in names):
+            from guard.process.snapshot_request import SnapshotRequest
+            from guard.runs.agent_reports import ReportReader
+            from guard.runs.run import RunFolder
+
+            reports = ReportReader(RunFolder(Path(config["run"])), attempt)
+            return SnapshotRequest(
+                reports, tree, patience_s=config["grace_s"], stop_signal=config["stop_signal"]
+            )
+    return None
 
 
 def _record_stopping(config: ReaperConfig) -> None:

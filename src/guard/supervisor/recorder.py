@@ -44,6 +44,7 @@ from guard.runs.writer import (
 from guard.supervisor.console import Console
 from guard.supervisor.isolation import ErrorBoundary
 from guard.supervisor.messages import Post
+from guard.supervisor.pace import Pace
 
 _RESERVED_BYTES = MIB  # in the lock file, so that a full disk has room for the final manifest
 _MANIFEST_EVERY_S = 0.5
@@ -240,6 +241,7 @@ class LiveRecord:
         self.manifest, self.writer, self.console, self.errors = manifest, writer, console, errors
         self.attempt = manifest.attempts[-1].number
         self.paused_s = 0.0
+        self.pace = Pace()
         self._child_pid, self._on_event = child_pid, on_event
         self._began_s = time.monotonic()
         self._status_at_s = self._history_at_s = float("-inf")
@@ -377,6 +379,7 @@ class LiveRecord:
                 elapsed_s=round(result.duration_s, 1),
                 ram_bytes=None,
                 cpu_percent=None,
+                eta_s=None,
             )
         try:
             self.writer.finish(self.manifest, status or final_status(self.manifest, result))
@@ -422,6 +425,9 @@ class LiveRecord:
             protected_checkpoint=self._protected,
             snapshot=without_files(manifest.snapshot),
             step=manifest.attempts[-1].last_step,
+            steps_per_s=self.pace.steps_per_s,
+            eta_s=self.pace.eta_s,
+            data_wait_fraction=self.pace.data_wait_fraction,
             metrics=manifest.metrics,
             peaks=self._recent_peaks,
         )

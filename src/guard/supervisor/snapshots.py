@@ -13,13 +13,14 @@ from guard.process.tree import Tree
 from guard.runs.agent_reports import ReportReader
 from guard.runs.good import is_good, is_guess
 from guard.runs.messages import SnapshotsChecked
-from guard.runs.records import Checkpoint
+from guard.runs.records import Checkpoint, Reason
 from guard.supervisor.messages import Post, Recheck, Reply
 from guard.supervisor.recorder import LiveRecord
 from guard.supervisor.start import StartedAttempt
 from guard.supervisor.workers import Workers
 
 _MAX_TIME_SHARE = 0.01  # of the run's time, for periodic snapshots
+_STALLED_PATIENCE_S = 2.0
 
 
 class Snapshots:
@@ -46,10 +47,20 @@ class Snapshots:
     @property
     def are_wanted(self) -> bool:
         """Whether they are taken unasked: not if the user has said how the script resumes."""
-        job = self._started.job
-        is_told = job.says_how_to_resume(self._record.manifest.command)
-        is_told |= self._reports.is_self_resuming
-        return not (is_told or job.settings.no_agent or job.node_info)
+        is_wanted = self._started.job.wants_snapshots(self._record.manifest.command)
+        return is_wanted and not self._reports.is_self_resuming
+
+    def before_stop(self, reason: Reason) -> SnapshotRequest | None:
+        """As `before_signal`. A diverged run's would replace a better one."""
+        limits = self._record.manifest.limits
+        patience_s = limits.grace_s
+        if reason.kind == "stall":  # it has had its time to take a step
+            patience_s = min(patience_s, _STALLED_PATIENCE_S)
+        return (
+            None
+            if reason.kind == "diverged"
+            else self.before_signal(limits.stop_signal, patience_s)
+        )
 
     def before_signal(self, name: str, patience_s: float) -> SnapshotRequest | None:
         """Ask for one, if they are wanted. The trainers then wait for the signal."""

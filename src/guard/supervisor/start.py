@@ -114,7 +114,7 @@ def start_child(
         )
         held_bytes, streams = system.read().held_bytes, Streams()
         tables = {} if job.joins else old_tables.look(folder, str(job.cwd), argv, job.search.watch)
-        keeper = Keeper(child, streams, lock, _keeper_config(job, folder, limits))
+        keeper = Keeper(child, streams, lock, _keeper_config(job, folder, manifest))
         undo.pop_all()
     _note_secrets(folder, job.command)
     old_tables.write(folder, manifest.attempts[-1].number, tables)
@@ -263,7 +263,8 @@ def _recorded_options(job: Job) -> dict[str, object]:
     }
 
 
-def _keeper_config(job: Job, folder: RunFolder, limits: Limits) -> "KeeperConfig":
+def _keeper_config(job: Job, folder: RunFolder, manifest: Manifest) -> "KeeperConfig":
+    limits, attempt = manifest.limits, manifest.attempts[-1].number
     return {
         "run": str(folder.path),
         "log": str(folder.log_file),
@@ -273,6 +274,7 @@ def _keeper_config(job: Job, folder: RunFolder, limits: Limits) -> "KeeperConfig
         "grace_s": limits.grace_s,
         "patterns": job.search.globs,
         "ignore": job.settings.ignore,
+        "snapshot_attempt": attempt if job.wants_snapshots(manifest.command) else None,
         "hooks": job.hooks,
         "systemd": sd_notify.own_variables(),
     }

@@ -239,11 +239,9 @@ class RunState:
             self.stop_cause = cause
             number = signal.Signals[f"SIG{self._limits.stop_signal}"]
             shutdown.begin(self.child, number, paused_s=paused_s)
-            if may_save and cause.reason.kind != "diverged" and not self._decision.no_room:
+            if may_save and not self._decision.no_room:
                 with self._errors.around("the request for a snapshot"):
-                    limits = self._limits
-                    request = self.snapshots.before_signal(limits.stop_signal, limits.grace_s)
-                    shutdown.await_snapshot(request)
+                    shutdown.await_snapshot(self.snapshots.before_stop(cause.reason))
             self._started.keeper.tell("hurry")
             self._workers.hurry()
             self._record.change_state("stopping", cause.reason)

@@ -62,7 +62,7 @@ def pair_checkpoints(
     a: list[CheckpointFiles], b: list[CheckpointFiles]
 ) -> tuple[list[tuple[CheckpointFiles, CheckpointFiles]], list[UnpairedCheckpoint]]:
     """Pair by step, and within a step by name. Checkpoints with no step come last."""
-    a, b = _latest_by_step(a), _latest_by_step(b)
+    a, b = _latest_by_step(_as_known_to(a, b)), _latest_by_step(_as_known_to(b, a))
     pairs, only_a, only_b = _pair_by_keys(
         a,
         b,
@@ -77,6 +77,14 @@ def pair_checkpoints(
     return pairs, [
         *_unpaired("a", only_a, a, paired_steps, left_a & left_b),
         *_unpaired("b", only_b, b, paired_steps, left_a & left_b),
+    ]
+
+
+def _as_known_to(own: list[CheckpointFiles], other: list[CheckpointFiles]) -> list[CheckpointFiles]:
+    """`own`, without the steps that only the agent gave, if the other run had no agent to."""
+    stepless = {checkpoint.path.name for checkpoint in other if checkpoint.step is None}
+    return [
+        replace(c, step=None) if c.seen_by_agent and c.path.name in stepless else c for c in own
     ]
 
 

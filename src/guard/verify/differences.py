@@ -52,7 +52,9 @@ def compare_inputs(a: Side, b: Side, fields: FieldFilter, *, with_diff: bool) ->
 
     def by_default(name: str) -> bool:
         is_output = name.startswith("config.") and all(_is_output_setting(s, name) for s in (a, b))
-        return counted[name.partition(".")[0]] and not is_output
+        is_reported = any(_is_reported(side, name) for side in (a, b))
+        is_given = any(name in s.inputs and not _is_reported(s, name) for s in (a, b))
+        return counted[name.partition(".")[0]] and not is_output and (is_given or not is_reported)
 
     differences = fields.differences(a.inputs, b.inputs, by_default)
     found = InputFindings([d for d in differences if not _is_redundant(d, a, b)], [])
@@ -65,6 +67,12 @@ def compare_inputs(a: Side, b: Side, fields: FieldFilter, *, with_diff: bool) ->
         except GuardError as error:
             found.notes.append(f"the code could not be compared file by file: {error}")
     return found
+
+
+def _is_reported(side: Side, name: str) -> bool:
+    """Whether only the agent saw it. Such a setting follows from the code, or from the clock."""
+    fields = side.manifest.reported_fields if side.manifest else []
+    return any(f"{name}.".startswith(f"{field}.") for field in fields)
 
 
 def _is_output_setting(side: Side, name: str) -> bool:

@@ -12,7 +12,7 @@ from guard.core.progress import Meter, OnProgress
 from guard.runs.checkpoints import file_hashes
 from guard.runs.command_line import line_in
 from guard.runs.good import is_healthy
-from guard.runs.records import Manifest
+from guard.runs.records import LIVE_STATES, Manifest
 from guard.runs.run import RunFolder
 from guard.store import DamagedError, NotStoredError
 from guard.store.parallel import default_threads
@@ -102,7 +102,13 @@ def _recorded_hashes(manifest: Manifest) -> dict[str, str]:
     inputs = [(manifest.env.packages, manifest.env.packages_sha256)]
     if manifest.git:
         inputs.append((manifest.git.diff, manifest.git.diff_sha256))
-    return manifest.artifact_hashes | {path: sha256 for path, sha256 in inputs if path and sha256}
+    of_snapshot = file_hashes(manifest.snapshot) if manifest.snapshot else {}
+    is_kept = manifest.snapshot and manifest.snapshot.present and manifest.state not in LIVE_STATES
+    return (
+        manifest.artifact_hashes
+        | (of_snapshot if is_kept else {})
+        | {path: sha256 for path, sha256 in inputs if path and sha256}
+    )
 
 
 def _check(path: str, expected: str, found: str | Changed | OSError) -> FileCheck:

@@ -1,6 +1,7 @@
-"""`guard replay --interrupt`: kills a replay midway, and checks that it then really resumed."""
+"""`guard replay --interrupt`: ends a replay midway, and checks that it then really resumed."""
 
 import threading
+import time
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -8,10 +9,13 @@ from msgspec.structs import replace
 from guard.checkpoints.started_over import examine
 from guard.core.errors import GuardError
 from guard.launch.resume_point import resume_points
+from guard.runs.agent_reports import ReportReader, TrainerProgress
 from guard.runs.checkpoints import describe, read_checkpoints, recorded_checkpoints
 from guard.runs.good import was_good
+from guard.runs.markers import is_self_resuming
 from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
+from guard.supervisor.job import Job
 from guard.supervisor.messages import STOPPING, Reply
 from guard.supervisor.session import Session
 from guard.verify.findings import ResumeCheck, VerifyReport
@@ -101,6 +105,55 @@ class Interruption:
             self._killed.set()
 
 
+def can_use_agent(original: RunFolder, job: Job) -> bool:
+    """Whether the agent saw the run train, and would take a snapshot of this replay of it."""
+    manifest = original.read_manifest()
+    has_trained = manifest.attempts[-1].last_step is not None and not manifest.unresumable_because
+    return has_trained and job.wants_snapshots(job.command) and not is_self_resuming(original.path)
+
+
+class AgentInterruption(Interruption):
+    """Stops the replay's first attempt a third of the way through its steps, for a snapshot."""
+
+    def __init__(self, session: Session, original: RunFolder) -> None:
+        super().__init__(session, original.read_manifest().attempts[-1].last_step)
+        status = original.read_status()
+        self._steps_per_s = status.steps_per_s if status else None
+
+    def should_resume(self, outcome: "Outcome") -> bool:
+        self.close()
+        self._is_resumed = self._killed.is_set() and outcome.manifest.snapshot is not None
+        return self._is_resumed
+
+    def unproven(self, last: "Outcome") -> str | None:
+        attempt = last.manifest.attempts[-1]
+        if not self._is_resumed:
+            is_late = last.manifest.state == "completed" or self._killed.is_set()
+            return "it could not be stopped with a snapshot before its end" if is_late else None
+        if attempt.reason and attempt.was_refused:
+            return attempt.reason.message
+        if last.manifest.state == "completed" and attempt.resumed_step is None:
+            return "no process took its snapshot"
+        return None
+
+    def _kill_midway(self, run: RunFolder) -> None:
+        reports = ReportReader(run, 1)
+        while not self._ended.wait(_POLL_S):
+            reports.read()
+            progress = reports.progress_of(reports.newest_trainer or 0)
+            if progress and self._is_far_enough(progress):
+                self._session.console.info("interrupting the replay, as guard stop would.")
+                self._session.request("stop", self._on_reply)
+                return
+
+    def _is_far_enough(self, progress: TrainerProgress) -> bool:
+        """Steps are reported only twice a second. A run too short to time is stopped at once."""
+        if self._steps_per_s is None:
+            return True
+        step = progress.step + (time.monotonic() - progress.at_s) * self._steps_per_s
+        return step >= (self._last_step or 0) / 3
+
+
 def _why_unproven(replay: RunFolder, manifest: Manifest, start: Checkpoint) -> str | None:
     """Why agreement with the original would not show an exact resume from `start`, or None.
 
@@ -118,5 +171,7 @@ def add_resume_check(report: VerifyReport, replay: RunFolder, unproven: str | No
     attempt = replay.read_manifest().attempts[-1]
     number = attempt.resumed_from or attempt.ignored_checkpoint
     step = next((c.step for c in recorded_checkpoints(replay) if c.number == number), None)
-    resume = ResumeCheck(from_step=step, unproven=unproven)
+    resume = ResumeCheck(
+        from_step=attempt.from_snapshot.step if attempt.from_snapshot else step, unproven=unproven
+    )
     return replace(report, ok=report.ok and not unproven, resume=resume)

@@ -38,7 +38,7 @@ from guard.supervisor.session import Session
 from guard.verify.compare import check_fields
 from guard.verify.fields import FieldFilter
 from guard.verify.file_history import FileHistory
-from guard.verify.interrupt import Interruption, last_resume_step
+from guard.verify.interrupt import AgentInterruption, Interruption, can_use_agent, last_resume_step
 from guard.verify.sandbox import Relocation, Sandbox, open_sandbox
 from guard.verify.sandbox_contents import (
     restore_code,
@@ -73,6 +73,7 @@ class PreparedReplay(Struct, kw_only=True):
     sandbox: Sandbox | None  # None without git: the replay then runs where the original did
     start: tuple[RunFolder, Checkpoint] | None  # what a branch or an evaluation started from
     last_step: int | None  # with --interrupt: the step of the original's last resume point
+    uses_agent: bool  # with --interrupt: it resumes from a snapshot, and not from a resume point
 
 
 @contextmanager
@@ -82,7 +83,6 @@ def prepare_replay(
     """Check and prepare everything. It raises GuardError early, since a replay may take days."""
     manifest = read_or_recover(original)
     _check_replayable(original, manifest, options.fields)
-    last = last_resume_step(original) if options.interrupt else None
     start = _starting_checkpoint(original, manifest)
     # The original's name must go on meaning the original, and a timeout would cut the replay short.
     flags = {"name": f"{manifest.name}-replay", "timeout": "none", **options.flags}
@@ -99,10 +99,15 @@ def prepare_replay(
                 *_data_warnings(original, manifest, None, options.fields, on_progress),
                 *drift(original, job, on_progress),
             ]
-        if options.interrupt:
-            with_resume_args(
-                original, job, retry=line_for("replay", original).adding("--interrupt")
-            )
+        last, uses_agent = None, False
+        try:
+            if options.interrupt:
+                last = last_resume_step(original)
+                retry = line_for("replay", original).adding("--interrupt")
+                with_resume_args(original, job, retry=retry)
+        except GuardError:  # the script's own saves cannot be used
+            if not (uses_agent := can_use_agent(original, job)):
+                raise
         job = replace(
             job,
             parent=Parent(run_id=original.id, kind="replay"),
@@ -113,7 +118,12 @@ def prepare_replay(
         else:
             plan = plan_output(original, job, in_place=options.in_place)
         yield PreparedReplay(
-            original=original, plan=plan, sandbox=sandbox, start=start, last_step=last
+            original=original,
+            plan=plan,
+            sandbox=sandbox,
+            start=start,
+            last_step=last,
+            uses_agent=uses_agent,
         )
 
 
@@ -212,7 +222,11 @@ def run_replay(
         steps = steps._replace(start_from=StartingPoint(*replay.start, to_output))
     with session.before_each_child(lambda run: _attach_to_run(replay, run)):
         if options.interrupt:
-            interruption = Interruption(session, replay.last_step)
+            interruption = (
+                AgentInterruption(session, original)
+                if replay.uses_agent
+                else Interruption(session, replay.last_step)
+            )
             steps = steps._replace(resume_if=interruption.should_resume)
             with closing(interruption), session.before_each_child(interruption.watch):
                 outcome = run_job(session, job, steps)

@@ -45,6 +45,7 @@ class CheckpointFiles:
     step: int | None
     files: dict[str, HashedFile]  # by name within it; "" if it is a single file
     auxiliary: bool = False  # it has no tensors while others do, like training_args.bin
+    seen_by_agent: bool = False  # so its step may be known only from that
 
 
 @dataclass
@@ -83,7 +84,12 @@ def _checkpoint_files(run: RunFolder, checkpoint: Checkpoint) -> CheckpointFiles
     files = {"": HashedFile(path, checkpoint.sha256 or "")}
     if checkpoint.files is not None:
         files = {file.path: HashedFile(path / file.path, file.sha256) for file in checkpoint.files}
-    return CheckpointFiles(run.resolve(named_path(checkpoint)), checkpoint.step, files)
+    return CheckpointFiles(
+        run.resolve(named_path(checkpoint)),
+        checkpoint.step,
+        files,
+        seen_by_agent=checkpoint.evidence == "agent",
+    )
 
 
 def _files_under(path: Path) -> dict[str, Path]:

@@ -63,13 +63,14 @@ def _mentions(run: RunFolder, hashes: set[str]) -> bool:
 def _origins_in(run: RunFolder, hashes: set[str], *, is_folder: bool) -> Iterator[FileOrigin]:
     """The run's matches. A folder must hold all of a checkpoint's files; a file may be any one."""
     listed: set[str] = set()
-    for checkpoint in recorded_checkpoints(run, read_or_recover(run)):
+    manifest = read_or_recover(run)
+    for checkpoint in filter(None, [*recorded_checkpoints(run, manifest), manifest.snapshot]):
         files = file_hashes(checkpoint)
         listed.update(files)
         matching = [path for path, sha256 in files.items() if sha256 in hashes]
         if matching and (not is_folder or len(matching) == len(files)):
             yield _origin(run, checkpoint, checkpoint.path if is_folder else matching[0])
-    for path, sha256 in run.read_manifest().artifact_hashes.items():
+    for path, sha256 in manifest.artifact_hashes.items():
         if sha256 in hashes and path not in listed:
             yield FileOrigin(run_id=run.id, path=os.fspath(run.resolve(path)))
 

@@ -49,6 +49,7 @@ def show_lines(view: RunView) -> list[str]:
     warnings = (line for text in (*view.manifest.warnings, *of_nodes) for line in bullet(text))
     return [
         *wording.headline(view),
+        *wording.hang_field(view),
         *_facts(view),
         *wording.nodes_section(nodes),
         *section("Checkpoints", _checkpoints(view)),
@@ -71,13 +72,17 @@ def _facts(view: RunView) -> list[str]:
         env.torch_version and f"torch {env.torch_version}",
         *wording.toolkits(env.cuda_version, env.rocm_version),
     )
+    added = [word for a in manifest.attempts if not a.was_refused for word in a.added_arguments]
     paused_s = view.status.paused_s if view.live else sum(a.paused_s for a in manifest.attempts)
     return [
         *field("Exit status", str(manifest.exit_code or "")),
         *field("Command", [shlex.quote(argument) for argument in manifest.command]),
+        *field("Then with", [shlex.quote(argument) for argument in added]),
         *field("Directory", [manifest.cwd]),
         *field("Record", [shown(view.run.path)]),
         *field("Started", started),
+        *field("Resumed", _resumed(manifest)),
+        *wording.snapshot_field(view),
         *wording.paused_field(paused_s),
         *field("Code", _code(manifest)),
         *field("Software", software),
@@ -85,6 +90,16 @@ def _facts(view: RunView) -> list[str]:
         *wording.peaks_field(manifest.peaks),
         *field("Metrics", wording.metric_pairs(view.status.metrics)),
     ]
+
+
+def _resumed(manifest: Manifest) -> str:
+    """Whether the run is where it would have been, had it never stopped."""
+    resumed = [a for a in manifest.attempts if a.exact is not None or a.resumed_from is not None]
+    if reasons := dict.fromkeys(reason for a in resumed for reason in a.inexact_because):
+        return f"not exactly: {'; '.join(reasons)}"
+    if not all(attempt.exact for attempt in resumed):
+        return "by the script's own means"
+    return f"exactly, at step {', '.join(str(a.resumed_step) for a in resumed)}" if resumed else ""
 
 
 def _local_time(stamp: str) -> datetime:
@@ -166,7 +181,9 @@ def _next_commands(view: RunView) -> list[str]:
         if by_hand and not view.other_host:
             return [f"guard resume {run}"]
         return [f"guard status --follow {run}", f"guard logs -f {run}"]
-    verify = [f"guard verify {run}"] if view.manifest.artifact_hashes else []
+    verify = (
+        [f"guard verify {run}"] if view.manifest.artifact_hashes or view.manifest.snapshot else []
+    )
     node = f" --node {status.reason.node}" if status.reason and status.reason.node else ""
     logs = [] if verify and status.state == "completed" else [f"guard logs {run}{node}"]
     return [*_resume_commands(view.run, view.manifest, run), *logs, *verify]

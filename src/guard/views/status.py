@@ -30,20 +30,29 @@ def status_line(view: RunView) -> str:
             amount(gpu_label(gpu.index) + " {} °C", gpu.temperature_c) for gpu in status.gpus
         )
         parts += filter(None, [size("RAM {}", status.ram_bytes), *temperatures])
+        parts += filter(None, [wording.step_label(status.step), *wording.pace_phrases(status)])
     parts += wording.node_phrases(view_nodes(view))
     parts += wording.metric_pairs(status.metrics)
     return styled(GAP.join([*parts, status.reason.message] if status.reason else parts))
 
 
 def status_panel(view: RunView) -> list[str]:
-    lines = wording.headline(view)
+    lines = wording.headline(view) + _progress(view) + wording.hang_field(view)
     if view.live:
         lines += _readings(view)
     else:
         lines += field("Ended", wording.ended_ago(view))
         lines += wording.peaks_field(view.manifest.peaks)
-    lines += _checkpoints(view) + field("Metrics", wording.metric_pairs(view.status.metrics))
+    lines += _checkpoints(view) + wording.snapshot_field(view)
+    lines += field("Metrics", wording.metric_pairs(view.status.metrics))
     return lines + wording.nodes_section(view_nodes(view))
+
+
+def _progress(view: RunView) -> list[str]:
+    status, waits = view.status, view.status.data_wait_fraction
+    pace = wording.pace_phrases(status) if view.live else []
+    waiting = f"{waits:.0%} of the time waiting for data" if waits and view.live else None
+    return field("Progress", phrases(wording.step_label(status.step), *pace, waiting))
 
 
 def _readings(view: RunView) -> list[str]:

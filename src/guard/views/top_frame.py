@@ -239,8 +239,8 @@ def _section(title: str, lines: list[_Line], count: int, room: int) -> list[_Lin
 def _progress(view: RunView) -> str:
     status = view.status
     parts = [f"on {view.other_host}"] if view.other_host else []
-    if "step" in status.metrics:
-        parts.append(f"step {status.metrics['step']}")
+    if (step := status.metrics.get("step") if status.step is None else status.step) is not None:
+        parts += [f"step {step}", *wording.pace_phrases(status)]
     if checkpoint := status.checkpoint:
         verb = "saved" if is_healthy(checkpoint) else f"saved {wording.NAN_WEIGHTS}"
         if checkpoint.state in ("torn", "missed"):

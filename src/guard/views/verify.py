@@ -90,7 +90,7 @@ def _resume_lines(report: VerifyReport) -> list[str]:
     if report.resume.unproven:
         return [styled(f"Resuming is not proven: {report.resume.unproven}.", "red")]
     step = report.resume.from_step
-    what = "Killed and resumed" + ("" if step is None else f" from step {step}")
+    what = "Interrupted and resumed" + ("" if step is None else f" from step {step}")
     if report.ok:
         return [styled(f"{what}: the script resumes exactly.", "green")]
     first = report.comparisons[0].first_difference

@@ -2,15 +2,18 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from guard.core import clock
 from guard.core.paths import shown
 from guard.core.units import format_duration, format_size
 from guard.metrics.names import is_held_out, is_loss, is_result
-from guard.runs.checkpoints import named_path
+from guard.runs.checkpoints import is_on_disk, named_path
 from guard.runs.command_line import line_for
 from guard.runs.good import is_guess, is_healthy, is_own
 from guard.runs.records import LIVE_STATES, Checkpoint, Gpu, Metrics, Peaks, Status, highest
 from guard.runs.run import RunFolder
+from guard.runs.stacks import where
 from guard.views.run_view import NodeView, RunView
 from guard.views.text import (
     GAP,
@@ -88,6 +91,34 @@ def step_label(step: int | None) -> str:
 
 def epoch_label(epoch: int | None) -> str:
     return "" if epoch is None else f"epoch {epoch}"
+
+
+def pace_phrases(status: Status) -> list[str]:
+    """A live run's speed and time left, as far as they are known."""
+    found = []
+    if speed := status.steps_per_s:
+        found.append(
+            f"{speed:,.1f} steps/s" if speed >= 1 else f"{format_duration(1 / speed)} a step"
+        )
+    if status.eta_s is not None:
+        found.append(f"{format_duration(round(status.eta_s))} left")
+    return found
+
+
+def snapshot_field(view: RunView) -> list[str]:
+    snapshot, because = view.manifest.snapshot, view.manifest.unresumable_because
+    if snapshot is None:
+        return field("Snapshot", f"none can be saved, because {because}" if because else "")
+    present = is_on_disk(view.run, snapshot)
+    return field("Snapshot", checkpoint_phrases(view.run, replace(snapshot, present=present)))
+
+
+def hang_field(view: RunView) -> list[str]:
+    """Where the last attempt's trainers were, if it seemed to hang and did not complete."""
+    hang = view.manifest.attempts[-1].hang if view.manifest.attempts else None
+    if hang is None or view.manifest.state == "completed":
+        return []
+    return field("Stuck", f"{ago(hang.time)}, {hang.why}: {'; '.join(where(hang.stacks))}")
 
 
 def no_checkpoint(view: RunView) -> str:

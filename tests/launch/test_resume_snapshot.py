@@ -1,0 +1,174 @@
+"""What a resume starts from when a run has a snapshot, and what it says of that."""
+
+import shutil
+
+import pytest
+
+from support.project import Project
+from support.stepper import finish, snapshot_folders, stepper, steps, stop, train
+from support.waiting import wait_for
+
+SAVES_ON_REQUEST = """
+def after_step(step):
+    if os.path.exists("save-now"):
+        os.remove("save-now")
+        save(f"out/step-{step}.pt", step=step)
+"""
+
+
+def stopped(project, *arguments, set_up=""):
+    """Returns the step of the snapshot."""
+    stop(project, train(project, "exec", stepper(project, set_up), *arguments))
+    return project.manifest()["snapshot"]["step"]
+
+
+def save_own(project):
+    project.write("save-now")
+    return wait_for(lambda: project.manifest()["checkpoints"])[-1]["step"]
+
+
+def last_attempt(project):
+    return project.manifest()["attempts"][-1]
+
+
+def test_an_inexact_resume_says_why_and_exact_refuses_it(project):
+    step = stopped(project)
+    project.write("inexact")
+    refused = finish(project, "--exact", expect=125).stderr
+    assert "it cannot resume, because --exact was given, and a generator was not saved" in refused
+    assert (last_attempt(project)["reason"]["kind"], snapshot_folders(project)) == (
+        "refused",
+        ["1"],
+    )
+
+    assert f"at step {step}, but not exactly: a generator was not saved" in finish(project).stderr
+    attempt = last_attempt(project)
+    assert (attempt["exact"], attempt["inexact_because"]) == (False, ["a generator was not saved"])
+    assert "not exactly: a generator was not saved" in project.guard("show").stdout
+
+
+def test_a_refusal_ends_a_shell_script_and_puts_back_what_the_set_up_emptied(project):
+    stepper(project, "with open('log.txt', 'w') as log: log.write(str(os.getpid()))")
+    project.write("all.sh", "python train.py\nsleep 60\ntouch uploaded\n")
+    stop(project, train(project, "exec", "bash", "all.sh"))
+    log = (project.path / "log.txt").read_text()
+    project.write("refuse")
+    assert "because its loop has changed" in finish(project, expect=125).stderr
+    assert (project.path / "log.txt").read_text() == log
+    assert not (project.path / "uploaded").exists()
+
+
+def test_a_set_up_that_is_cut_short_costs_neither_the_log_nor_the_snapshot(project):
+    set_up = """
+with open("log.txt", "w") as log:
+    log.write(str(os.getpid()))
+if resume.parts:
+    os._exit(3)
+"""
+    step = stopped(project, set_up=set_up)
+    log = (project.path / "log.txt").read_text()
+    said = project.guard("resume", expect=3).stderr
+    assert "before it had used the snapshot" in said
+    assert f"Snapshot at step {step}; no work is lost" in said
+    assert (project.path / "log.txt").read_text() == log
+
+
+def test_a_snapshot_that_no_process_takes_is_said_to_be_unused_and_is_kept(project):
+    stopped(project)
+    project.write("train.py", "print('another script now')")
+    assert "no process took the snapshot" in project.guard("resume").stderr
+    assert (last_attempt(project)["exact"], snapshot_folders(project)) == (False, ["1"])
+
+
+def test_after_a_refusal_a_framework_is_given_its_own_checkpoint(project):
+    guard = train(project, "exec", stepper(project, SAVES_ON_REQUEST), "--framework", "some")
+    own = save_own(project)
+    stop(project, guard)
+    project.write("refuse")
+    said = finish(project).stderr
+    assert "trying the script's own checkpoint instead" in said
+    assert f"resumed at step {own}, but not exactly" in said
+    assert [a["state"] for a in project.manifest()["attempts"][1:]] == ["failed", "completed"]
+
+
+@pytest.mark.parametrize("way", ["framework", "arguments", "none"])
+def test_a_newer_checkpoint_is_taken_if_guard_can_pass_it(project, way):
+    arguments = ["--framework", "some"] if way == "framework" else []
+    train(project, "exec", stepper(project, SAVES_ON_REQUEST), *arguments)
+    project.guard("snapshot")
+    own = save_own(project)
+    project.guard("stop", "--now")
+    snapshot = project.manifest()["snapshot"]["step"]
+
+    options = ["--resume-args", "--resume {checkpoint}"] if way == "arguments" else []
+    said, attempt = finish(project, *options).stderr, last_attempt(project)
+    expected = {"framework": (1, own), "arguments": (1, None), "none": (None, snapshot)}[way]
+    assert (attempt["resumed_from"], attempt["resumed_step"]) == expected
+    assert ("is newer than the snapshot" in said) == (way == "none")
+    assert (attempt["exact"] is None) == (way == "arguments")
+
+
+def test_new_arguments_are_recorded_and_kept_by_later_resumes(project):
+    stopped(project, "--steps", 10**6)
+    stop(project, train(project, "resume", "--", "--steps", 999999, "--api-key", "hunter2hunter2"))
+    attempt = last_attempt(project)
+    assert attempt["added_arguments"] == ["--steps", "999999", "--api-key", "<redacted>"]
+    assert attempt["inexact_because"] == ["its arguments have changed"]
+
+    assert "had a secret; give it again" in finish(project, expect=125).stderr
+    finish(project, "--", "--api-key", "hunter2hunter2")
+    attempt = last_attempt(project)
+    assert (attempt["command"][2:4], attempt["exact"]) == (["--steps", "999999"], True)
+    assert "hunter2" not in (project.latest / "manifest.json").read_text()
+
+
+def test_a_snapshot_is_picked_checked_and_never_resumed_from_once_it_has_changed(project):
+    step = stopped(project)
+    file = project.latest / "snapshots/1/rank0/snapshot.pt"
+    assert project.json("which", file)[0]["step"] == step
+    project.guard("verify", "latest")
+    project.guard("diff", "latest@snapshot", "latest@snapshot")
+    project.guard("store", "checkout", "latest@snapshot", "--to", "copy")
+    assert (project.path / "copy/rank0/snapshot.pt").read_bytes() == file.read_bytes()
+    assert "has no checkpoint" in project.guard("resume", "@last", expect=125).stderr
+    run = project.latest.name
+    project.guard("eval", "@snapshot", "cmp", file, "{checkpoint}")
+
+    file.write_bytes(file.read_bytes()[:-1] + b"x")
+    assert "snapshot.pt" in project.guard("verify", run, expect=1).stdout
+    assert "has changed since it was recorded" in finish(project, run, expect=125).stderr
+    shutil.rmtree(file.parents[1])
+    assert "is gone" in finish(project, run, expect=125).stderr
+
+
+def test_a_run_is_pushed_with_its_snapshot_and_resumed_elsewhere(project, tmp_path):
+    step = stopped(project)
+    assert "it has a snapshot" in project.guard("push", tmp_path / "remote").stderr
+    assert "already has" in project.guard("push", tmp_path / "remote").stderr
+    (tmp_path / "elsewhere").mkdir()
+    other = Project(tmp_path / "elsewhere")
+    try:
+        stepper(other)
+        assert "with a snapshot" in other.guard("pull", "@snapshot", tmp_path / "remote").stderr
+        other.guard("verify", "latest")
+        stop(other, train(other, "resume"))
+        assert (steps(other)[0], last_attempt(other)["exact"]) == (step + 1, True)
+        other.guard("push", tmp_path / "remote")
+    finally:
+        other.close()
+    project.guard("pull", tmp_path / "remote")
+    assert snapshot_folders(project) == ["2"]
+    assert f"resumed exactly, at step {steps(other)[-1]}" in finish(project).stderr
+
+
+def test_replay_proves_a_resume_through_the_agent(project):
+    set_up = """
+def after_step(step):
+    if step == args.steps:
+        save("final.pt", step=step)
+"""
+    project.guard("exec", stepper(project, set_up), "--steps", 100)
+    assert project.status()["step"] == 100
+    report = project.json("replay", "--interrupt")
+    assert report["ok"]
+    assert 0 < report["resume"]["from_step"] == last_attempt(project)["resumed_step"] < 100
