@@ -1,0 +1,99 @@
+"""What a snapshot does with the objects of particular libraries. Most need no entry here."""
+
+from __future__ import annotations
+
+import sys
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from .. import project
+
+# Each table has packages, modules or classes.
+
+# They take the script's output. One that the set-up does not make again gets a stand-in.
+OUTPUT = (
+    *("logging", "loguru", "rich", "_csv.writer", "matplotlib", "mpl_toolkits", "visdom"),
+    *("tensorboard", "tensorboardX", "torch.utils.tensorboard", "accelerate.tracking"),
+    *("wandb", "mlflow", "comet_ml", "neptune", "clearml", "aim", "guard", "_guard_agent"),
+    *("torch.profiler", "torch.autograd.profiler", "subprocess", "tempfile"),
+)
+# They hold nothing that training changes, so the one that the set-up makes again will do.
+UNCHANGING = (
+    *("typing", "typing_extensions", "types.GenericAlias", "types.UnionType", "abc", "_abc"),
+    *("builtins.code", "builtins.frame", "builtins.traceback", "builtins.mappingproxy"),
+    *("builtins.property", "builtins.staticmethod", "builtins.classmethod", "re.Match"),
+    *("_thread.lock", "_thread.RLock", "threading.Event", "threading.Condition", "contextlib"),
+    *("argparse.ArgumentParser", "argparse._ActionsContainer", "_hashlib", "ctypes.CDLL"),
+    *("torch._dynamo", "torch._inductor", "torch._ops", "torch.finfo", "torch.iinfo"),
+    *("torch._C._distributed_c10d", "torch.distributed.distributed_c10d", "torch.cuda.streams"),
+    *("torch.distributed.device_mesh", "torch.jit.ScriptFunction", "numpy.finfo", "triton"),
+    *("pyarrow.lib.Table", "pyarrow.lib.Schema", "datasets.table", "datasets.arrow_dataset"),
+    *("tokenizers", "tiktoken", "sentencepiece", "transformers.tokenization_utils_base"),
+    *("h5py", "lmdb", "os.DirEntry", "posix.DirEntry"),
+)
+# Their state is in another thread or process.
+OUT_OF_REACH = (
+    *("threading.Thread", "queue", "multiprocessing.process", "multiprocessing.queues"),
+    *("multiprocessing.pool", "concurrent.futures", "torch.jit._script"),
+)
+# They are values, which their own way of pickling makes again.
+VALUES = ("enum", "pathlib", "fractions", "uuid", "pandas", "PIL.Image")
+# They spread the weights over ranks.
+SHARDED = ("torch.distributed.fsdp", "torch.distributed.tensor", "deepspeed")
+
+DDP = "torch.nn.parallel.distributed.DistributedDataParallel"
+COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
+PROGRESS_BAR = "tqdm.std.tqdm"
+# Of these, only some attributes are state. The others belong to the process.
+ATTRIBUTES = {
+    DDP: ("_modules", "training", "require_forward_param_sync", "require_backward_grad_sync"),
+    COMPILED: ("_modules",),
+    PROGRESS_BAR: ("iterable", "n", "total", "desc", "disable", "leave", "unit"),
+}
+
+
+def name_of(kind: Any) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def is_in(table: tuple[str, ...], name: str) -> bool:
+    return any(name == entry or name.startswith(f"{entry}.") for entry in table)
+
+
+@cache
+def entry_for(kind: type, table: tuple[str, ...]) -> str | None:
+    """The name of the class, or of its nearest base, that the table has."""
+    bases = (base for base in kind.__mro__ if not is_projects(base))
+    names = (name for name in map(name_of, bases) if name not in ("abc.ABC", "typing.Generic"))
+    mixins = ("typing.", "contextlib.Abstract", "contextlib.ContextDecorator")
+    own = (name for name in names if name == name_of(kind) or not name.startswith(mixins))
+    return next((name for name in own if is_in(table, name)), None)
+
+
+def is_projects(kind: Any) -> bool:
+    """Whether the user's own code defines this class or function."""
+    return project.is_project_module(sys.modules.get(kind.__module__))
+
+
+def global_names() -> dict[int, tuple[str, str]]:
+    """By id, a module and name for each global of a library. Those are not the script's state."""
+    found: dict[int, tuple[str, str]] = {}
+    for name, module in reversed(list(sys.modules.items())):  # so that the first imported wins
+        if issubclass(type(module), ModuleType) and not project.is_project_module(module):
+            variables = object.__getattribute__(module, "__dict__")
+            if not name.startswith(("__main__", "__mp_main__", "_guard_agent")):
+                found.update({id(value): (name, key) for key, value in list(variables.items())})
+    return found
+
+
+def look_up(module: str, name: str, *, imports: bool = True) -> Any:
+    """What a dotted name in a module stands for, or None."""
+    try:
+        found = import_module(module) if imports else sys.modules[module]
+        for word in name.split("."):
+            found = getattr(found, word)
+    except Exception:
+        return None
+    return found

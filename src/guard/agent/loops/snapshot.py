@@ -1,0 +1,154 @@
+"""The state of a script at one place in its loops: capturing it, and writing it to a file."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import json
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from .. import kept_files, project, seeds
+from ..trainer import Unsavable
+from . import frames, libraries, source, workers
+from .baseline import Baseline
+from .capture import Rules, capture
+from .graph import Graph, shown
+from .memory import torch
+from .position import Level
+
+FILE = "snapshot.pt"
+
+
+def scope_label(depth: int, frame: Any) -> str:
+    """What the labels of a frame's variables begin with."""
+    is_function = frames.is_function(frame)
+    return f"{frame.f_code.co_name}({depth})" if is_function else str(frame.f_globals["__name__"])
+
+
+def variables_of(levels: list[Any]) -> dict[str, Any]:
+    """By label: the variables of these frames, and the globals of the project's modules."""
+    scopes = {scope_label(n, f): frames.variables(f) for n, f in enumerate(levels)}
+    scopes |= project.namespaces()
+    return {
+        f"{scope}:{name}": value
+        for scope, variables in scopes.items()
+        for name, value in variables.items()
+        if not (name.startswith("__") and name.endswith("__"))
+    }
+
+
+def loop_label(depth: int, number: int) -> str:
+    return f"<loop {depth} {number}>:the loop's iterator"
+
+
+def _capture(levels: list[Level], baseline: Baseline, *rules: Callable[..., Any]) -> Graph:
+    """Raises Unsavable if the position of a loop cannot be read."""
+    loops = {
+        loop_label(depth, number): iterator
+        for depth, level in enumerate(levels)
+        for number, iterator in enumerate(level.iterators())
+    }
+    variables = variables_of([level.frame for level in levels]) | loops
+    graph = capture(variables, Rules(baseline.set_up_variables, baseline.assigned, *rules))
+    waiting = [graph.nodes[0].parts[label][0] for label in loops]
+    for number in waiting:
+        node = graph.nodes[number]
+        if node.kind == "opaque" and hasattr(type(graph.objects[number]), "__next__"):
+            raise Unsavable(f"guard cannot read the position of its loop's {node.facts}")
+        if node.kind in ("reduced", "generator") or type(graph.objects[number]) is tuple:
+            waiting += set(node.references()) - set(waiting)
+    return graph
+
+
+def take_baseline(levels: list[Level]) -> tuple[Baseline, list[str]]:
+    """At the first step. With why a resume would not be exact. Raises Unsavable."""
+    assigned, first_late = set[str](), len(levels)
+    for depth, level in enumerate(levels):
+        tree = source.tree_of(level.code.co_filename)
+        assigned.update(*(one.names for one in ast.walk(tree) if isinstance(one, ast.Global)))
+        if depth >= first_late:
+            assigned |= source.assigned_names(source.scope_of(level.code, level.code.co_filename))
+        elif level.loops:
+            assigned |= source.assigned_names(level.loops[0])
+            first_late = depth + 1
+    early = variables_of([level.frame for level in levels[:first_late]])
+    baseline = Baseline({one for one in early if one.partition(":")[2] not in assigned}, assigned)
+    graph = _capture(levels, baseline, baseline.note_container, workers.describe)
+    baseline.note(graph)
+    code_digests()  # the files may be edited while it trains
+    return baseline, _out_of_reach(graph)
+
+
+def code_digests() -> dict[str, str]:
+    files = (variables.get("__file__", "") for variables in project.namespaces().values())
+    return {
+        project.portable(file): hashlib.sha256(source.text_of(file)).hexdigest()[:16]
+        for file in files
+        if project.is_project_file(file)
+    }
+
+
+def _out_of_reach(graph: Graph) -> list[str]:
+    reasons = [
+        f"{shown(place.label)} is a {node.facts}, whose state guard cannot save"
+        for node, place in zip(graph.nodes, graph.places)
+        if node.kind == "opaque"
+    ]
+    for thread, frame in sys._current_frames().items():
+        files = (caller.f_code.co_filename for caller in project.stack(frame))
+        if thread != threading.get_ident() and any(map(project.is_project_file, files)):
+            reasons.append("the script has another thread, whose state guard cannot save")
+    has_ddp = any(node.kind == "partial" and node.facts == libraries.DDP for node in graph.nodes)
+    if has_ddp and project.rank_and_world_size()[1] > 2:
+        reasons.append("DDP adds its first gradients in another order, which rounds differently")
+    return reasons
+
+
+def write(levels: list[Level], baseline: Baseline, folder: str) -> dict[str, Any]:
+    """Returns what `Trainer.save` wants to know. Raises Unsavable."""
+    kept_files.flush_open_files()
+    known, reasons = [str(digest) for _, digest in baseline.data.values()], list[str]()
+    save_workers = partial(workers.save, known=known, reasons=reasons)
+    graph = _capture(levels, baseline, baseline.if_unchanged, save_workers)
+    baseline.mark_unchanged_blocks(graph)
+    notes = {
+        "baseline": baseline.as_json(),
+        "clocks": [time.time(), time.monotonic()],
+        "is_grad_enabled": torch.is_grad_enabled(),
+    }
+    rest = {"notes": json.dumps(notes), "settings": baseline.unchanged_settings(graph)}
+    state = graph.as_tensors() | rest | {"random": seeds.current_state()}
+    torch.save({"state_dicts": _state_dicts(graph), "loop_state": state}, f"{folder}/{FILE}")
+    return {"entry": FILE, "inexact_because": _out_of_reach(graph) + reasons}
+
+
+def recapture(levels: list[Any], loops: dict[str, Any], baseline: Baseline) -> Graph:
+    """In a resumed process, given its frames, what they hold now."""
+    rules = Rules(baseline.set_up_variables, baseline.assigned, baseline.if_known, workers.describe)
+    return capture(variables_of(levels) | loops, rules)
+
+
+def _state_dicts(graph: Graph) -> dict[str, dict[str, Any]]:
+    """For people: each model's weights, by its variable. They take no more room in the file."""
+    numbers = [n for n, one in enumerate(graph.objects) if issubclass(type(one), torch.nn.Module)]
+    inner = {id(child) for n in numbers for child in graph.objects[n]._modules.values()}
+    typed = {block.data.data_ptr(): block.data.dtype for block in graph.blocks}
+    found = {}
+    for number in (n for n in numbers if id(graph.objects[n]) not in inner):
+        model = graph.objects[number]
+        while libraries.entry_for(type(model), (libraries.DDP, libraries.COMPILED)):
+            model = next(model.children())
+        weights = {
+            name: tensor
+            for name, tensor in model.state_dict().items()
+            if type(tensor) is torch.Tensor and tensor.layout == torch.strided
+            if typed.get(tensor.untyped_storage().data_ptr(), tensor.dtype) == tensor.dtype
+        }
+        if weights:
+            found[shown(graph.places[number].label).strip("`")] = weights
+    return found

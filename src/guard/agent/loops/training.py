@@ -1,0 +1,234 @@
+"""A plain loop as it trains: counting its steps, and finding the moment for a snapshot.
+
+That is when the loop next turns after a step, so that the scheduler and counters have moved on
+too. Only from a request until then are the script's frames traced.
+"""
+
+from __future__ import annotations
+
+import ast
+import os
+import sys
+import time
+from types import FrameType
+from typing import Any
+
+from .. import faults, project, reports, resume, settings, trainer
+from ..trainer import Unsavable
+from . import frames, position, progress, snapshot, source
+from .baseline import Baseline
+from .memory import torch
+from .position import Level, Site
+
+_OPTIMIZER_CALLS = {"step", "zero_grad", "update", "unscale_"}
+_LEAST_WAIT_S = 1.0
+_MAX_SITES = 1000
+
+
+class Training:
+    def __init__(self) -> None:
+        self._steps: set[Site] = set()
+        self._optimizers: set[Site] = set()
+        self._stacks: set[tuple[int, ...]] = set()  # of the steps, in a form that is quick to make
+        self._stepped: set[int] = set()  # the optimizers that have, in this step
+        self._baseline: Baseline | None = None
+        self._totals: dict[str, int] = {}
+        self._has_begun = False
+        self._is_tracing = False
+        self._other_tracer: Any = None
+        self._traced: dict[FrameType, Any] = {}  # each with its earlier trace function
+        self._loop: tuple[FrameType, Any] | None = None  # whose turn is awaited
+
+    def carry_on(self, part: dict[str, Any], baseline: Baseline) -> None:
+        """The script is back where this part of a snapshot was saved."""
+        self._steps = {tuple(map(tuple, site)) for site in part["steps"]}
+        self._optimizers |= {tuple(map(tuple, site)) for site in part["optimizers"]}
+        self._baseline, self._totals = baseline, part["totals"]
+        trainer.this.step = part["step"]
+        self._begin(None)
+
+    def on_new_optimizer(self) -> None:
+        if not self._optimizers and self._has_begun and not resume.parts:
+            vars(self).update(vars(Training()))  # the backward passes so far were set-up
+            trainer.this.step = 0
+        self._optimizers.add(position.site_of(sys._getframe()))
+        self._stepped.clear()
+
+    def on_step(self, optimizer_id: int) -> None:
+        """A step ends when an optimizer comes round again, so a GAN's two make one."""
+        if resume.is_pending():
+            if optimizer_id != id(None):
+                resume.refuse("the script trained again before it came to where it had stopped")
+            return
+        frame, this = sys._getframe(), trainer.this
+        self._note_site(frame)
+        if not self._has_begun:
+            self._take_first_step(frame)
+        is_new = not self._stepped or optimizer_id in self._stepped
+        if is_new:
+            self._stepped.clear()
+        self._stepped.add(optimizer_id)
+        if is_new:
+            this.count_step()
+            if this.request and not self._loop and this.is_snapshot_due():
+                self._await_turn(frame)
+
+    def _note_site(self, frame: FrameType) -> None:
+        stack, caller = [], frame.f_back
+        while caller is not None:
+            stack += (id(caller.f_code), caller.f_lasti)
+            caller = caller.f_back
+        if (key := tuple(stack)) not in self._stacks and len(self._stacks) < _MAX_SITES:
+            self._stacks.add(key)
+            self._steps.add(position.site_of(frame))
+
+    def _take_first_step(self, frame: FrameType) -> None:
+        if resume.parts and resume.take_part():
+            resume.refuse("the script did not come back to the loop where it had stopped")
+        levels, problem = position.levels_of(frame)
+        if not settings.has_reported:
+            _report_constants(levels)
+        try:
+            if _training_loop(levels) is None:
+                raise Unsavable(problem or "guard finds no loop around its steps")
+            self._baseline, reasons = snapshot.take_baseline(levels)
+        except Unsavable as error:
+            # A lone step may be a trial, before the loop.
+            self._has_begun = problem is not None or trainer.this.step > 2 or self._is_in(levels)
+            if self._has_begun:
+                self._begin(str(error))
+            return
+        self._begin(None)
+        if reasons:
+            reports.warn("inexact", f"a resume of this run will not be exact: {reasons[0]}")
+
+    @staticmethod
+    def _is_in(levels: list[Level]) -> bool:
+        return _training_loop(levels) is not None
+
+    def _begin(self, problem: str | None) -> None:
+        self._has_begun = True
+        trainer.this.begin(None, problem)
+        trainer.this.on_request, trainer.this.done_fraction = self._on_request, self._done_fraction
+
+    def _done_fraction(self) -> float | None:
+        return progress.done_fraction(position.levels_of(sys._getframe())[0], self._totals)
+
+    def _await_turn(self, frame: FrameType) -> None:
+        levels, _ = position.levels_of(frame)
+        self._loop = _training_loop(levels)
+        self._trace(levels)
+
+    def _on_request(self) -> None:
+        """When no step comes, as in a long evaluation, another moment will have to do."""
+        is_alone = project.rank_and_world_size()[1] == 1
+        if is_alone and trainer.this.framework is None and self._lateness():
+            self._trace(position.levels_of(sys._getframe())[0])
+
+    def _lateness(self) -> int:
+        """0 while a step is to be expected; 1 after that; 2 once half of guard's wait is over."""
+        this = trainer.this
+        waited_s, patience_s = time.monotonic() - this.requested_s, (this.request or {})["patience"]
+        expected_s = min(max(2 * this.usual_gap_s, _LEAST_WAIT_S), patience_s / 3)
+        return (waited_s > expected_s) + (waited_s > patience_s / 2)
+
+    def _trace(self, levels: list[Level]) -> None:
+        for level in levels:
+            self._traced.setdefault(level.frame, level.frame.f_trace)
+            level.frame.f_trace = self._on_event
+        if not self._is_tracing:
+            self._is_tracing, self._other_tracer = True, sys.gettrace()
+            sys.settrace(self._other_tracer or _ignore)
+
+    def _stop_tracing(self) -> None:
+        for frame, tracer in self._traced.items():
+            frame.f_trace = tracer
+        self._traced, self._loop, self._is_tracing = {}, None, False
+        sys.settrace(self._other_tracer)
+
+    def _on_event(self, frame: FrameType, event: str, _: object) -> None:
+        if event == "line":
+            with faults.contained():
+                self._on_line(frame)
+        if self._is_tracing and (faults.is_off or trainer.this.request is None):
+            self._stop_tracing()
+
+    def _on_line(self, frame: FrameType) -> None:
+        level = position.level_at_line(frame) if trainer.this.request else None
+        if level is None or not self._is_moment(level):
+            return
+        callers, problem = position.calling_levels(frame)
+        if problem is None:
+            self._stop_tracing()
+            if trainer.this.is_request_open():
+                trainer.this.save(lambda folder: self._write([*callers, level], folder))
+
+    def _is_moment(self, level: Level) -> bool:
+        """In the middle of a step, a gradient may be due through what has been computed."""
+        is_alone = project.rank_and_world_size()[1] == 1
+        turning = _turning_loop(level)
+        if self._loop:
+            frame, loop = self._loop
+            is_inside = any(link.statement is loop for link in level.way)
+            has_left = not is_inside if level.frame is frame else frame not in project.stack(sys._getframe())
+            if has_left or (level.frame is frame and turning is loop):
+                return True
+        lateness = self._lateness() if is_alone else 0
+        is_between = turning is not None and not torch.is_grad_enabled()
+        return lateness > 1 or (lateness == 1 and is_between)
+
+    def _write(self, levels: list[Level], folder: str) -> dict[str, Any]:
+        if self._baseline is None:
+            raise Unsavable("its loop could not be read at the first step")
+        return snapshot.write(levels, self._baseline, folder) | {
+            "levels": position.plan(levels, self._steps, self._optimizers),
+            "steps": sorted(self._steps),
+            "optimizers": sorted(self._optimizers),
+            "totals": self._totals,
+            "code": snapshot.code_digests(),
+        }
+
+
+def _ignore(*_: object) -> None:
+    """As the global trace function, it lets Python call those of single frames."""
+
+
+def _training_loop(levels: list[Level]) -> tuple[FrameType, Any] | None:
+    """The innermost loop that does more than step each of several optimizers."""
+    for level in reversed(levels):
+        for loop in reversed(level.loops):
+            calls = (n.func for s in loop.body for n in ast.walk(s) if isinstance(n, ast.Call))
+            if not all(getattr(call, "attr", None) in _OPTIMIZER_CALLS for call in calls):
+                return level.frame, loop
+    loops = [(level.frame, loop) for level in levels for loop in level.loops]
+    return loops[0] if loops else None
+
+
+def _turning_loop(level: Level) -> Any:
+    """The loop that is about to begin a turn, if one is."""
+    if level.end == "turn":
+        return level.way[-1].statement
+    above = level.way[-2].statement if len(level.way) > 1 else None
+    return above if isinstance(above, ast.While) and level.way[-1].place == 0 else None
+
+
+def _report_constants(levels: list[Level]) -> None:
+    """Those that are set before the loop, and not in it."""
+    variables: dict[str, Any] = {}
+    for level in levels:
+        own = frames.variables(level.frame) if frames.is_function(level.frame) else {}
+        if project.is_project_file(level.code.co_filename):
+            variables |= level.frame.f_globals | {k: frames.contents(v) for k, v in own.items()}
+        if level.loops:
+            assigned = source.assigned_names(level.loops[0])
+            settings.report_constants({k: v for k, v in variables.items() if k not in assigned})
+            return
+
+
+_by_pid: dict[int, Training] = {}  # a forked process may train too
+
+
+def of_this_process() -> Training:
+    if (pid := os.getpid()) not in _by_pid:
+        _by_pid[pid] = Training()
+    return _by_pid[pid]
