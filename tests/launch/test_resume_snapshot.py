@@ -122,6 +122,52 @@ def test_new_arguments_are_recorded_and_kept_by_later_resumes(project):
     assert "hunter2" not in (project.latest / "manifest.json").read_text()
 
 
+@pytest.mark.parametrize("option", ["--config", "--input"])
+def test_a_resume_is_inexact_if_an_input_has_changed_since_its_snapshot(project, option):
+    project.write("extra.yaml", "lr: 1")
+    guard = train(project, "exec", option, "extra.yaml", stepper(project))
+    wait_for(lambda: any(one["sha256"] for one in project.manifest()["inputs"]))
+    stop(project, guard)
+    project.write("extra.yaml", "lr: 2")
+    assert "not exactly: extra.yaml has changed" in stop(project, train(project, "resume"))
+    assert "resumed exactly" in stop(project, train(project, "resume"))
+    project.write("extra.yaml", "lr: 1")
+    assert "and extra.yaml has changed" in finish(project, "--exact", expect=125).stderr
+
+
+def test_a_branch_keeps_added_arguments_and_is_given_a_snapshot_only_if_it_can_read_it(project):
+    step = stopped(project, "--steps", 10**6)
+    stop(project, train(project, "resume", "--", "--steps", 999999))
+    run, last = project.latest.name, steps(project)[-1]
+    assert f"It has a snapshot: {run}@snapshot" in project.guard("branch", expect=125).stderr
+    assert "plain loop's snapshot" in project.guard("branch", "@snapshot", expect=125).stderr
+
+    stop(project, train(project, "branch", "@snapshot", "--", "--resume", "{checkpoint}"))
+    assert project.manifest()["command"][1:] == ["--steps", "999999", "--resume", "{checkpoint}"]
+    assert project.manifest()["parent"]["step"] == last > step
+
+
+def test_a_snapshot_is_private_and_is_not_pushed_unasked_with_a_secret_in_it(project, tmp_path):
+    project.env["SOME_API_KEY"] = "hunter2-hunter2"
+    set_up = """
+plain_write = write
+def write(folder):
+    Path(folder, "variables").write_text(os.environ["SOME_API_KEY"])
+    return plain_write(folder)
+"""
+    stopped(project, set_up=set_up)
+    assert (project.latest / "snapshots/1").stat().st_mode & 0o077 == 0
+    del project.env["SOME_API_KEY"]
+    remote = tmp_path / "remote"
+    assert "holds a secret" in project.guard("push", remote, expect=1).stderr
+    assert list(remote.rglob("*.pack")) == []
+
+    assert "it has a snapshot" in project.guard("push", "--all", remote).stderr
+    project.guard("store", "checkout", "@snapshot", "--to", "copy")
+    copies = [*remote.rglob("*.pack"), project.path / "copy/rank0/variables"]
+    assert {path.stat().st_mode & 0o077 for path in copies} == {0}
+
+
 def test_a_snapshot_is_picked_checked_and_never_resumed_from_once_it_has_changed(project):
     step = stopped(project)
     file = project.latest / "snapshots/1/rank0/snapshot.pt"
@@ -172,3 +218,10 @@ def after_step(step):
     report = project.json("replay", "--interrupt")
     assert report["ok"]
     assert 0 < report["resume"]["from_step"] == last_attempt(project)["resumed_step"] < 100
+
+
+@pytest.mark.slow
+def test_replay_proves_nothing_by_a_checkpoint_from_before_the_resume(project):
+    project.guard("exec", stepper(project, "resume.parts or save('first.pt')"), "--steps", 100)
+    report = project.json("replay", "--interrupt", expect=1)
+    assert report["resume"]["unproven"] == "it saved no checkpoint after the resume"

@@ -3,6 +3,7 @@
 import pexpect
 import pytest
 
+from support.stepper import stepper, steps
 from support.trainers import (
     FAMILY,
     STUBBORN,
@@ -170,6 +171,14 @@ def test_a_suspended_run_can_be_stopped_from_another_terminal(shell, project):
     shell.expect_exact("Stopped")
     project.guard("stop")
     assert outcome(project) == ("interrupted", "user")
+
+
+def test_closing_the_terminal_loses_no_step(shell, project):
+    shell.sendline(f"guard exec {stepper(project, 'after_step = print')}")
+    shell.expect_exact("3\r\n")
+    shell.close()
+    project.wait_state("interrupted")
+    assert wait_for(lambda: project.manifest()["snapshot"])["step"] == steps(project)[-1]
 
 
 def test_closing_the_terminal_hangs_up_the_script_as_usual(shell, project):

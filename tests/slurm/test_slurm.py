@@ -12,6 +12,8 @@ from guard.slurm.client import JobInfo, cause_of_stop, due_in_s
 from support.nvml import Cards
 from support.resumable import RESUME_ARGS, contents, started_from, starts, trainer
 from support.slurm import Slurm
+from support.stepper import stepper, steps
+from support.stepper import train as stepping
 from support.sysfs import mount_cgroups, write_tree
 from support.trainers import STUBBORN, events, outcome, script, start
 from support.waiting import wait_for
@@ -137,6 +139,19 @@ def test_guard_stops_by_its_own_clock_and_leaves_an_interactive_job_alone(projec
     assert "slurm" in events(project)
     assert "slurm" not in project.latest.name
     assert inside.requeues == []
+
+
+@pytest.mark.slow
+def test_a_script_with_no_checkpoint_code_is_requeued_and_loses_no_step(project, inside):
+    for _ in range(4):  # more than a job gets that makes no progress
+        inside.set(left_s=35)
+        guard = stepping(project, "exec", "--grace=3", stepper(project))
+        inside.set(left_s=20)
+        guard.communicate()
+        inside.next_round()
+    assert len(inside.requeues) == 4
+    assert [a["exact"] for a in project.manifest()["attempts"]] == [None, True, True, True]
+    assert steps(project) == list(range(1, len(steps(project)) + 1))
 
 
 def test_scancel_never_requeues(project, inside):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -40,9 +41,32 @@ def test_where_the_agent_loads(project, command, expected):
     assert "warning" not in result.stderr
 
 
-@pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["python=3.9", "python"], ids=["oldest", "newest"])
+def test_the_agent_works_on_each_python_without_guard(project, tmp_path, version):
+    conda = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
+    if conda is None:
+        pytest.skip("needs micromamba, mamba or conda")
+    channel = ["--override-channels", "--channel", "conda-forge"]
+    subprocess.run([conda, "create", "-qy", "-p", tmp_path / "env", *channel, version], check=True)
+    set_up = "import random; random.seed(5)"
+    guard = train(project, "exec", "--python", tmp_path / "env", stepper(project, set_up))
+    assert "train.py" in project.guard("stack").stdout
+    stop(project, guard)
+    assert "resumed exactly" in finish(project).stderr
+    manifest = project.manifest()
+    assert (manifest["config"]["steps"], manifest["seed"], manifest["warnings"]) == (10**6, 5, [])
+
+
 def test_a_script_under_uv_run_is_stopped_and_resumed(project):
-    command = ["uv", "run", "--no-project", "--offline", "--python", sys.executable]
+    command = [
+        pytest.importorskip("uv").find_uv_bin(),
+        "run",
+        "--no-project",
+        "--offline",
+        "--python",
+        sys.executable,
+    ]
     stop(project, train(project, "exec", *command, stepper(project)))
     assert "resumed exactly" in finish(project).stderr
 
@@ -124,6 +148,42 @@ def test_defaults_and_the_seed_are_recorded_without_secrets_and_do_not_fail_a_re
     }
     assert manifest["seed"] == 1234
     project.guard("replay")
+
+
+def test_a_hydra_app_has_its_composed_config_and_its_seed(project):
+    pytest.importorskip("hydra")
+    project.write("conf/config.yaml", "{defaults: [_self_, optim: adam], seed: 3, out: '${seed}x'}")
+    project.write("conf/optim/adam.yaml", "{lr: 0.1, betas: [0.9, 0.99]}")
+    body = """
+    import hydra
+    hydra.main("conf", "config", version_base=None)(lambda config: print(config.out))()
+    """
+    assert project.guard("exec", script(project, body), "optim.lr=0.5").stdout == "3x\n"
+    manifest = project.manifest()
+    optim = {"lr": 0.5, "betas": [0.9, 0.99]}
+    assert manifest["config"] == {"optim": optim, "seed": 3, "out": "${seed}x"}
+    assert (manifest["seed"], manifest["warnings"]) == (3, [])
+
+
+ORBAX = """
+import numpy, orbax.checkpoint as ocp
+manager = ocp.CheckpointManager(os.path.abspath("out"))
+done = ocp.CheckpointManager(os.path.abspath(sys.argv[1])).latest_step() or 0
+print("after", done)
+manager.save(done + 1, args=ocp.args.StandardSave({"w": numpy.ones(4), "opt_state": numpy.ones(4)}))
+manager.wait_until_finished()
+sys.exit(3)
+"""
+
+
+@pytest.mark.soak
+def test_an_orbax_script_needs_no_flag_if_it_looks_where_it_saves(project):
+    pytest.importorskip("orbax.checkpoint")
+    project.guard("exec", script(project, ORBAX), "out", expect=3)
+    assert project.guard("resume", expect=3).stdout == "after 1\n"
+    shutil.rmtree(project.path / "out")
+    project.guard("exec", "train.py", "pretrained", expect=3)
+    assert "--self-resuming" in project.guard("resume", expect=125).stderr
 
 
 def test_a_reported_save_is_the_runs_and_has_its_step(project):

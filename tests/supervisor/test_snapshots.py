@@ -6,6 +6,9 @@ import signal
 
 import pytest
 
+from guard.process.cgroup import SCOPE_STOP_SIGNAL
+
+from support.nvml import Cards
 from support.stepper import (
     finish,
     kill_everything,
@@ -15,6 +18,7 @@ from support.stepper import (
     stop,
     train,
 )
+from support.trainers import outcome
 from support.waiting import wait_for
 
 
@@ -45,6 +49,15 @@ def test_a_run_that_is_stopped_twice_does_each_step_once_and_ends_with_no_snapsh
     assert [attempt["exact"] for attempt in manifest["attempts"]] == [None, True, True]
     assert (manifest["snapshot"], manifest["checkpoints"], manifest["warnings"]) == (None, [], [])
     assert not {"snapshots", ".agent", "kept"} & set(os.listdir(project.latest))
+
+
+def test_a_shutdown_that_signals_all_of_guards_scope_loses_no_step(project):
+    guard = train(project, "exec", stepper(project, "spawn()"))
+    for process in project.processes():
+        process.send_signal(SCOPE_STOP_SIGNAL)
+    guard.communicate()
+    assert outcome(project) == ("interrupted", "signal")
+    assert project.manifest()["snapshot"]["step"] == steps(project)[-1]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT])
@@ -136,6 +149,29 @@ def test_a_step_that_never_ends_is_waited_for_only_within_the_grace(project):
     project.wait_file("waiting")
     assert "no snapshot was saved, because no step ended within 1 s" in stop(project, guard)
     assert (project.manifest()["exit_code"], snapshot_folders(project)) == (143, [])
+
+
+def test_an_abort_for_heat_does_not_wait_out_the_grace_for_a_step(project, tmp_path):
+    cards = Cards(project, tmp_path)
+    guard = train(project, "exec", "--grace", "1h", stepper(project, "", "wait-5"))
+    project.wait_file("waiting")
+    cards.set(0, temperature=90)
+    assert guard.wait() == 124
+    assert project.manifest()["attempts"][0]["child_exit_code"] == 128 + signal.SIGTERM
+
+
+@pytest.mark.slow
+def test_a_run_that_keeps_saving_its_own_state_gets_no_periodic_snapshot(project):
+    set_up = """
+def after_step(step):
+    if step % 15 == 1 and not os.path.exists("enough"):
+        save(f"out/step-{step}.pt", step=step)
+"""
+    train(project, "exec", "--snapshot-every", "4s", stepper(project, set_up))
+    wait_for(lambda: project.status()["elapsed_s"] > 5)
+    assert snapshot_folders(project) == []
+    project.write("enough")
+    wait_for(lambda: project.manifest()["snapshot"])
 
 
 def test_periodic_snapshots_replace_each_other(project):

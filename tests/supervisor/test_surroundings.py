@@ -7,6 +7,7 @@ import pytest
 
 from support.project import GUARD
 from support.small_disk import small_disk
+from support.stepper import stepper, steps
 from support.trainers import (
     IDLE,
     finish,
@@ -33,6 +34,30 @@ def start_on(disk, project, *arguments):
     guard = subprocess.Popen(command, env=project.env, stdin=subprocess.DEVNULL)
     project.wait_file("ready")
     return guard
+
+
+def test_a_disk_that_fills_during_a_snapshot_leaves_the_one_before(project, disk):
+    set_up = """
+note("ready")
+small_save = save
+def save(path, **options):
+    small_save(path, size_bytes=20 << 20 if os.path.exists("large") else 4096, **options)
+"""
+    options = ["--runs-dir", "disk/runs", "--min-disk", "none"]
+    guard = start_on(disk, project, *options, stepper(project, set_up))
+    wait_for(lambda: steps(project))
+
+    def command(*words):
+        line = [*disk.enter(project.path), GUARD, *words, *options[:2]]
+        return subprocess.run(line, env=project.env, capture_output=True, text=True).stderr
+
+    step = command("snapshot").split()[-1]
+    project.write("large")
+    assert "No space left" in command("snapshot")
+    assert f"Snapshot at step {step};" in command("stop")
+    guard.wait()
+    project.write("end")
+    assert f"resumed exactly, at step {step}" in command("resume")
 
 
 def test_a_filling_checkpoint_disk_warns_then_pauses_until_there_is_room(project, disk):

@@ -20,6 +20,8 @@ from support.guest import (
     output,
     user_systemctl,
 )
+from support.project import GUARD
+from support.stepper import stepper, steps
 
 SYSTEM_SERVICE = ("systemd-run", "--quiet", "--wait")
 USER_SERVICE = ("as-dev", "systemd-run", "--user", "--quiet", "--wait")
@@ -154,6 +156,14 @@ def test_only_the_job_is_in_its_cgroup_and_nothing_is_left_behind(project):
     trainers.finish(project, guard)
     eventually(lambda: not job.parent.exists())
     assert user_systemctl("list-units", "--all", "--no-legend", job.parent.name) == ""
+
+
+def test_the_end_of_guard_s_own_scope_is_a_graceful_stop_with_a_snapshot(project):
+    project.command(TERMINAL, GUARD, "exec", stepper(project))
+    eventually(lambda: project.status().get("step"))
+    user_systemctl("stop", cgroup_of(project.status()["pid"]).parent.name)
+    assert trainers.outcome(project) == ("interrupted", "signal")
+    assert project.manifest()["snapshot"]["step"] == steps(project)[-1]
 
 
 def test_shared_pages_count_once_and_a_dataset_beyond_the_limit_stays_cached(project):

@@ -1,4 +1,4 @@
-"""Orbax: a script that asks a CheckpointManager for its latest step resumes by itself."""
+"""Orbax: a script resumes by itself if it looks for a checkpoint where it goes on to save."""
 
 from __future__ import annotations
 
@@ -6,23 +6,34 @@ import sys
 from functools import wraps
 from typing import Any
 
-from . import project, reports
+from . import faults, project, reports
+
+_looked_in: dict[str, bool] = {}  # by folder: whether it looked there before it first saved
 
 
 def attach(module: Any) -> None:
-    real = module.CheckpointManager.latest_step
-    real_save = module.CheckpointManager.save
-    has_saved: list[bool] = []
+    manager = getattr(module, "CheckpointManager", None)
+    for name in ("latest_step", "all_steps", "restore", "save"):
+        if hasattr(manager, name):
+            setattr(manager, name, _watched(getattr(manager, name), name == "save"))
 
+
+def _watched(real: Any, is_save: bool) -> Any:
     @wraps(real)
-    def latest_step(*arguments: Any, **named: Any) -> Any:
-        if not has_saved and project.is_project_file(sys._getframe(1).f_code.co_filename):
+    def method(self: Any, *arguments: Any, **named: Any) -> Any:
+        _note(self, is_save, sys._getframe(1))
+        return real(self, *arguments, **named)
+
+    return method
+
+
+@faults.guarded
+def _note(manager: Any, is_save: bool, caller: Any) -> None:
+    """Orbax asks itself for the latest step too, and after a save a script may ask to evaluate."""
+    if is_save:
+        folder = str(manager.directory)
+        if _looked_in.get(folder):
             reports.send("self_resuming")
-        return real(*arguments, **named)
-
-    @wraps(real_save)
-    def save(*arguments: Any, **named: Any) -> Any:
-        has_saved[:] = [True]  # after that, it may ask only to evaluate what it has trained
-        return real_save(*arguments, **named)
-
-    module.CheckpointManager.latest_step, module.CheckpointManager.save = latest_step, save
+        _looked_in[folder] = False
+    elif project.is_project_file(caller.f_code.co_filename):
+        _looked_in.setdefault(str(manager.directory), True)

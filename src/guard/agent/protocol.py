@@ -22,6 +22,7 @@ REQUEST_SIGNAL = 23  # SIGURG, which a process without the agent ignores
 STACK_SIGNAL = 61  # SIGRTMAX-3, which would kill one: guard first checks that it is handled
 
 SNAPSHOT_FORMAT = 1
+WEIGHTS_KEY = "state_dicts"  # in the file of a plain loop; its other key is "loop_state"
 REFUSED_STATUS = 125
 
 _FOLDER = os.environ.get(FOLDER_VARIABLE, "")  # read once: a script may clear its environment

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from guard.agent.protocol import WEIGHTS_KEY
 from guard.api import context
 from guard.core.errors import GuardError, UsageError
 from guard.core.text import first_few, guard_message
@@ -132,7 +133,15 @@ def _read_weights(path: Path, checkpoint: Checkpoint) -> Tensors:
         files = safe or [path / name for name in members if name.endswith(_TORCH_SUFFIXES)]
     if not files:
         raise GuardError(f"{checkpoint.path} has no weights in a torch.save or safetensors file")
-    return {name: tensor for file in files for name, tensor in _flatten(_load(file), "")}
+    return {name: tensor for file in files for name, tensor in _flatten(_models(_load(file)), "")}
+
+
+def _models(saved: Any) -> Any:
+    """Of a plain loop's snapshot, its one model, or else all of them by their variables' names."""
+    if not (isinstance(saved, dict) and saved.keys() == {WEIGHTS_KEY, "loop_state"}):
+        return saved
+    models = saved[WEIGHTS_KEY]
+    return next(iter(models.values())) if len(models) == 1 else models
 
 
 def _load(file: Path) -> object:

@@ -93,9 +93,9 @@ class HealthCheck:
         self._file = run.finite_tensors_file
         self._finite_since_ns: dict[str, int] | None = None  # by identity
 
-    def check(self, paths: Iterable[str], saved_ns: int) -> Health:
-        """Judge the save that these files make up. Raises OSError."""
-        tensors = [tensor for path in paths for tensor in _tensors_in(Path(path))]
+    def check(self, paths: Iterable[str], saved_ns: int, under: str = "") -> Health:
+        """Judge the save that these files make up, by its tensors `under` a key. Raises OSError."""
+        tensors = [tensor for path in paths for tensor in _tensors_in(Path(path), under)]
         weights = [tensor for tensor in tensors if tensor.kind != "no weight"]
         finite_since_ns = self._remember(weights, saved_ns)
 
@@ -135,9 +135,9 @@ class HealthCheck:
         return known
 
 
-def _tensors_in(path: Path) -> list[_Tensor]:
+def _tensors_in(path: Path, under: str) -> list[_Tensor]:
     """Where a file keeps its network under a key such as `model`, what lies beside is no weight."""
-    tensors = [_describe(sample, path) for sample in sample_floats(path)]
+    tensors = [_describe(s, path) for s in sample_floats(path) if s.name.startswith(under)]
     parameters = [tensor.name for tensor in tensors if tensor.kind == "parameter"]
     if not any(map(_WRAPPERS.match, parameters)):
         return tensors

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from guard.agent.protocol import WEIGHTS_KEY
 from guard.checkpoints import names, validate
 from guard.checkpoints.grouping import CheckpointKey, DiskState, FileStamp
 from guard.checkpoints.health import HealthCheck
@@ -64,12 +65,13 @@ def _checked(run: RunFolder, manifest: Manifest, number: int, parts: dict[str, P
     for path in paths:
         if (found := inspect_file(Path(path))).state == "torn":
             raise GuardError(f"{os.path.basename(path)} is torn: {found.problem}")
-    health = HealthCheck(run).check(paths, on_disk.saved_ns)
+    name, first = next(iter(parts.items()))
+    under = "" if first.framework else f"{WEIGHTS_KEY}."  # a loop's variables may well hold NaN
+    health = HealthCheck(run).check(paths, on_disk.saved_ns, under)
     if health.finite is False:
         raise GuardError(f"it has {health.problem}")
     sha256, files = validate.digest(CheckpointKey(str(folder)), on_disk, lambda _: None)
     begun = (a.number for a in manifest.attempts if epoch_ns(a.started_at) <= on_disk.saved_ns)
-    name, first = next(iter(parts.items()))
     return Checkpoint(
         number=number,
         attempt=max(begun, default=manifest.attempts[-1].number),

@@ -15,10 +15,11 @@ from msgspec.structs import replace
 from guard.command.edit import with_arguments, with_options
 from guard.core import jsonio
 from guard.core.atomic import write_atomic
+from guard.core.errors import GuardError
 from guard.launch import starting_copy
 from guard.launch.command_lines import retry_line
-from guard.launch.drift import drift
-from guard.launch.from_record import Secrets, recorded_job, saved_configs
+from guard.launch.drift import with_drift
+from guard.launch.from_record import Secrets, recorded_job, saved_configs, with_added_arguments
 from guard.launch.moved_project import check_for_former_paths
 from guard.launch.overwrite_check import OutputPlan, plan_output
 from guard.launch.restore import scratch_folder
@@ -32,7 +33,9 @@ from guard.launch.starting_copy import StartingPoint
 from guard.provenance.redaction import redact_command
 from guard.provenance.secret_names import MARKER
 from guard.runs.checkpoints import describe
+from guard.runs.command_line import line_for
 from guard.runs.markers import inherit_self_resuming
+from guard.runs.pick import Pick
 from guard.runs.records import Checkpoint, Manifest, Parent
 from guard.runs.run import RunFolder
 from guard.runs.settings import RawValue, Settings
@@ -51,6 +54,12 @@ class BranchPoint(Struct):
 
     run: RunFolder
     checkpoint: Checkpoint
+
+    @property
+    def pick(self) -> Pick:
+        if self.checkpoint == self.run.read_manifest().snapshot:
+            return "snapshot"
+        return "last" if self.checkpoint.step is None else self.checkpoint.step
 
     def start(self, job: Job, kind: str) -> Job:
         """`job`, as a child of this kind that starts from a copy of the checkpoint."""
@@ -71,17 +80,28 @@ def branch_plan(
     """Plan a branch: the parent's command and settings, with `arguments` and `flags` added."""
     run, manifest = origin.run, origin.run.read_manifest()
     flags = {"name": f"{manifest.name}-branch", **flags}  # or the parent's name would mean this run
-    job = recorded_job(run, flags, secrets, without=["config"])
+    job = recorded_job(run, flags, secrets, without=["config", "exact"])
+    if added := manifest.added_arguments:  # `arguments` may give one of their secrets again
+        job = with_added_arguments(job, [*added, arguments])
     with saved_configs(run, job, secrets, as_now=flags.get("config", ())) as job:
         if not mentions(arguments, "checkpoint"):
-            step = origin.checkpoint.step
-            retry = retry_line("branch", run, job, "last" if step is None else step)
+            _refuse_if_of_a_loop(origin)
+            retry = retry_line("branch", run, job, origin.pick)
             tail = ["--", *redact_command(["", *arguments])[0][1:]] if arguments else []
             job = with_resume_args(run, job, retry=retry._replace(tail=tail))
-        job = origin.start(
-            replace(job, command=with_arguments(job.command, job.cwd, arguments)), "branch"
-        )
+        command = job.command if added else with_arguments(job.command, job.cwd, arguments)
+        job = origin.start(replace(job, command=command), "branch")
         yield plan_output(run, job, in_place=in_place)
+
+
+def _refuse_if_of_a_loop(origin: BranchPoint) -> None:
+    """A plain loop's snapshot is in guard's format, which the script's own resume cannot load."""
+    if origin.pick == "snapshot" and origin.run.read_manifest().framework is None:
+        raise GuardError(
+            "a branch can start from a plain loop's snapshot only if an argument after -- has "
+            "{checkpoint}, for the script to take its weights. To change the run's own arguments "
+            f"instead: {line_for('resume', origin.run)} -- ARGS"
+        )
 
 
 def run_branch(
@@ -92,7 +112,7 @@ def run_branch(
     if plan.at_risk:
         check_for_former_paths(session, run, job)
     with session.progress() as on_progress:
-        job = replace(job, warnings=[*job.warnings, *drift(run, job, on_progress)])
+        job = with_drift(run, job, on_progress)
     announcement = f"branching from {describe(run, checkpoint)} of {run.id}."
     start = StartingPoint(run, checkpoint, looks_in_output(job), announcement)
     with session.before_each_child(lambda branch: inherit_self_resuming(run.path, branch.path)):

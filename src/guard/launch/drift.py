@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from guard.command.parse import script_file
 from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError
@@ -22,22 +24,22 @@ from guard.runs.run import RunFolder
 from guard.supervisor.job import Job
 
 
-def drift(run: RunFolder, job: Job, on_progress: OnProgress) -> list[str]:
-    """A warning for each way in which `job` would differ from what `run` recorded."""
-    manifest, warnings = run.read_manifest(), []
+def with_drift(run: RunFolder, job: Job, on_progress: OnProgress) -> Job:
+    """`job`, with a warning for each way in which it would differ from what `run` recorded."""
+    manifest, warnings, changed = run.read_manifest(), [*job.warnings], dict(job.changed_inputs)
     with tempfile.TemporaryDirectory(prefix="guard-") as folder:
         now = RunFolder(Path(folder))  # recorded afresh, by the same rules
         now.inputs_dir.mkdir()
         for part, changes in (
             ("code", _code_changes(run, manifest, job, now)),
             ("packages", _package_changes(run, manifest, job, now)),
-            ("data", _data_changes(run, manifest, on_progress)),
+            ("data", _data_changes(run, manifest, on_progress, changed)),
         ):
             try:
                 warnings += list(changes)
             except (GuardError, OSError) as error:
                 warnings.append(f"cannot check the run's {part} for changes: {error}")
-    return warnings
+    return replace(job, warnings=warnings, changed_inputs=changed)
 
 
 def _code_changes(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) -> Iterator[str]:
@@ -119,7 +121,11 @@ def _versions(run: RunFolder, listing: str) -> dict[str, str]:
     return {name: version for name, _, version in (line.partition("==") for line in lines)}
 
 
-def _data_changes(run: RunFolder, manifest: Manifest, on_progress: OnProgress) -> Iterator[str]:
+def _data_changes(
+    run: RunFolder, manifest: Manifest, on_progress: OnProgress, changed: dict[str, str | None]
+) -> Iterator[str]:
+    """The new hash of each is put in `changed`."""
+
     def notify(message: Message) -> None:
         if isinstance(message, Progress):
             on_progress(message.label, message.done_bytes, message.total_bytes)
@@ -128,5 +134,6 @@ def _data_changes(run: RunFolder, manifest: Manifest, on_progress: OnProgress) -
         if entry.kind == "data" and entry.sha256:
             found = datasets.record(entry.path, run.runs_dir, epoch_ns(manifest.started_at), notify)
             if found.sha256 != entry.sha256:
+                changed[entry.path] = found.sha256
                 why = f": {found.problem}" if found.problem else ""
                 yield f"the data {shown(entry.path)} has changed since the run began{why}."

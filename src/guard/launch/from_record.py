@@ -14,6 +14,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from guard.command.edit import with_options
 from guard.core.errors import GuardError, UsageError
 from guard.core.hashing import Changed, hash_file
 from guard.core.paths import shown
@@ -144,6 +145,18 @@ def recorded_job(
     )
 
 
+def with_added_arguments(job: Job, additions: Iterable[list[str]]) -> Job:
+    """`job`, with the arguments of each `guard resume RUN -- ARGS` in turn. Raises GuardError."""
+    command = job.command
+    for added in filter(None, additions):
+        command = with_options(command, job.cwd, added)
+    if any(MARKER in word for word in command):
+        raise GuardError(
+            "an argument that was added to the run had a secret; give it again after --"
+        )
+    return replace(job, command=command)
+
+
 def recorded_python(manifest: Manifest) -> str:
     """The interpreter of a .py script's last attempt."""
     moves = [move for move in manifest.moves if move.attempts >= len(manifest.attempts)]
@@ -163,7 +176,7 @@ def saved_configs(
     the run's folder, and goes when the block ends.
     """
     manifest = run.read_manifest()
-    command, warnings = job.command, []
+    command, warnings, changed = job.command, [], {}
     wanted_now = {os.path.abspath(os.path.expanduser(path)) for path in as_now}
     with tempfile.TemporaryDirectory(prefix="guard-") as private:
         for number, entry in enumerate(manifest.inputs):
@@ -175,13 +188,15 @@ def saved_configs(
             is_named = _with_path_replaced(command, job.cwd, entry.path, "") != command
             if entry.path in wanted_now or not is_named or not _has_copy(run, entry):
                 warnings.append(f"{change} since the run began, and is taken as it is now.")
+                changed[entry.path] = _hash_now(entry)
                 continue
             copy = _copy_with_secrets(run, manifest, entry, secrets, Path(private, str(number)))
             command = _with_path_replaced(command, job.cwd, entry.path, str(copy))
             warnings.append(f"{change}, so the run's saved copy is used.")
             if os.path.exists(entry.path):
                 warnings[-1] += f" To use it as it is now, add --config {shown(entry.path)}"
-        yield replace(job, command=command, warnings=[*job.warnings, *warnings])
+        warnings = [*job.warnings, *warnings]
+        yield replace(job, command=command, warnings=warnings, changed_inputs=changed)
 
 
 def _for_this_machine(manifest: Manifest) -> Manifest:
@@ -237,9 +252,13 @@ def _environment(
 
 
 def _is_unchanged(entry: Input) -> bool:
+    return entry.sha256 is not None and _hash_now(entry) == entry.sha256
+
+
+def _hash_now(entry: Input) -> str | None:
     with suppress(OSError, Changed):
-        return hash_file(entry.path) == entry.sha256
-    return False
+        return hash_file(entry.path)
+    return None
 
 
 def _has_copy(run: RunFolder, entry: Input) -> bool:

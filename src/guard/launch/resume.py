@@ -8,13 +8,12 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from guard.command.edit import with_options
 from guard.core.errors import GuardError
 from guard.core.paths import shown
 from guard.launch.backup import restore_backup
 from guard.launch.command_lines import exec_line, from_folder, retry_line
-from guard.launch.drift import drift
-from guard.launch.from_record import Secrets, recorded_job, saved_configs
+from guard.launch.drift import with_drift
+from guard.launch.from_record import Secrets, recorded_job, saved_configs, with_added_arguments
 from guard.launch.lock import locked_run
 from guard.launch.moved_project import check_for_former_paths, record_moved_checkpoints
 from guard.launch.other_runs import store_other_runs
@@ -36,7 +35,6 @@ from guard.launch.resume_snapshot import (
 )
 from guard.launch.resumed_copy import held_for_attempt
 from guard.launch.selection import candidates
-from guard.provenance.secret_names import MARKER
 from guard.runs.checkpoints import (
     describe,
     differing_files,
@@ -80,15 +78,8 @@ def job_to_resume(
     # --config says which to take as they are now. The run's record of its configs stays.
     flags = {name: raw for name, raw in flags.items() if name != "config"}
     job = recorded_job(run, flags, secrets, without=["exact"])
-    command = job.command
-    earlier = [a.added_arguments for a in manifest.attempts if not a.was_refused]
-    for added in filter(None, [*earlier, list(arguments)]):
-        command = with_options(command, job.cwd, added)
-    if any(MARKER in word for word in command):
-        raise GuardError(
-            "an argument that was added to the run had a secret; give it again after --"
-        )
-    return replace(job, run=run, command=command, added_arguments=list(arguments))
+    job = with_added_arguments(job, [*manifest.added_arguments, list(arguments)])
+    return replace(job, run=run, added_arguments=list(arguments))
 
 
 def plan_resume(job: Job, resume: Resume) -> tuple[Job, list[Risk]]:
@@ -144,7 +135,7 @@ def prepared_resume(
         check_for_former_paths(session, run, job)
         store_other_runs(session, replace(job, run=run))
         with session.progress() as on_progress:
-            job = replace(job, warnings=[*job.warnings, *drift(run, job, on_progress)])
+            job = with_drift(run, job, on_progress)
             if snapshot:
                 session.console.info(f"resuming from the snapshot of step {snapshot.step}.")
             else:

@@ -92,7 +92,8 @@ def candidates(run: RunFolder, pick: Pick | None, say: Say | None = None) -> lis
             say(f"{_doubt(run, found[0])}.")
         return found[:1]  # the others of that step are other things, such as its weights alone
     if not (found := ranked("last")):
-        raise GuardError(_why_none(run, recorded))
+        other = f"\nIt has a snapshot: {quoted_reference(run, 'snapshot')}"
+        raise GuardError(_why_none(run, recorded) + (other if manifest.snapshot else ""))
     if pick == "best":
         return _copies_of(run, find_best(run, recorded, manifest.attempts), say)
     return found

@@ -23,6 +23,7 @@ from guard.supervisor.session import Session
 _TRIAL_SETTINGS: dict[str, RawValue] = {
     "stop-signal": "KILL",
     "grace": "0",
+    "no-agent": "true",
     "timeout": "none",
     "stop-on-nan": "false",
     "keep": "none",

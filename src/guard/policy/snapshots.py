@@ -1,4 +1,4 @@
-"""Whether there is room for a snapshot that nobody is waiting for."""
+"""Whether there is time and room for a snapshot that nobody is waiting for."""
 
 from guard.core.units import format_size
 from guard.policy.limits import least_free_bytes, reserve_bytes
@@ -6,6 +6,12 @@ from guard.policy.readings import Readings
 from guard.runs.records import Limits
 
 _MORE_RAM = 0.1  # the share by which a trainer may grow while it saves one
+_MAX_TIME_SHARE = 0.01
+
+
+def is_affordable(active_s: float, spent_s: float, last_s: float) -> bool:
+    """Whether periodic ones stay within their share of the time, if the next takes as long."""
+    return spent_s + last_s <= active_s * _MAX_TIME_SHARE
 
 
 def why_no_room(

@@ -15,6 +15,7 @@ import itertools
 import os
 import pwd
 import re
+import signal
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -24,6 +25,10 @@ from guard.core.units import MIB
 from guard.policy.limits import reserve_bytes
 from guard.policy.memory import ROOM_TO_SAVE
 from guard.runs.records import Limits
+
+# At shutdown, systemd signals all of a scope's processes at once, and SIGTERM would kill a trainer
+# before its snapshot. Others ignore this signal, and the supervisor takes it for SIGTERM.
+SCOPE_STOP_SIGNAL = signal.SIGURG
 
 _ROOT = "/sys/fs/cgroup"
 
@@ -103,6 +108,7 @@ def _enter_new_scope(slice_folder: str, own: str) -> str | None:
         ("Slice", "s", os.path.basename(slice_folder)),
         ("DelegateControllers", "as", "1", "memory"),  # `cpu` would change how cores are shared
         ("TasksMax", "t", str(int(max_tasks) if max_tasks.isdigit() else _UNLIMITED)),
+        ("KillSignal", "i", str(SCOPE_STOP_SIGNAL.value)),
         ("CollectMode", "s", "inactive-or-failed"),
     ]
     deadline_s = time.monotonic() + _TIMEOUT_S

@@ -9,10 +9,12 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from hashlib import blake2b
+from pathlib import Path
 
 from msgspec import Struct
 
 from guard.core import jsonio
+from guard.core.units import MIB
 from guard.provenance.redaction import Redactor
 from guard.runs.run import RunFolder
 
@@ -46,6 +48,20 @@ def redact_output(run: RunFolder, text: str, redactor: Redactor | None = None) -
             for value in _matches(fingerprint, text):
                 redactor.remember("secret", value)
     return redactor.text(text)[0]
+
+
+def is_secret_in(run: RunFolder, paths: Iterable[Path]) -> bool:
+    """Whether one of these files holds a value that the run knew to be secret. Raises OSError."""
+    notes = run.path / _FILE
+    fingerprints = list(jsonio.read_lines(notes, _Fingerprint)) if notes.exists() else []
+    for path in paths if fingerprints else ():
+        with path.open("rb") as file:
+            text = ""
+            while chunk := file.read(MIB):
+                text = text[-_HASHED_CHARACTERS:] + chunk.decode("latin-1")
+                if any(any(_matches(fingerprint, text)) for fingerprint in fingerprints):
+                    return True
+    return False
 
 
 def _matches(fingerprint: _Fingerprint, text: str) -> Iterator[str]:

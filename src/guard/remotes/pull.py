@@ -270,9 +270,8 @@ class _Pull:
         with signals_blocked():
             from guard.remotes.receive import receive
 
-        holder = RunFolder(
-            self.run.runs_dir / f"pull-{self.run.id}"
-        )  # only while it passes through
+        # The store holds it under this name, and only while it passes through.
+        holder = RunFolder(self.run.runs_dir / f"pull-{self.run.id}")
         hold = new_hold(holder, snapshot, "safety", self.run)
         hold.files = [replace(f, mode=entry.modes.get(f.path, f.mode)) for f in hold.files]
         repository = Repository(self.run.runs_dir)

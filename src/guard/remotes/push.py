@@ -18,6 +18,7 @@ from guard.core import jsonio, permissions
 from guard.core.errors import GuardError
 from guard.core.progress import OnProgress, no_progress
 from guard.policy.limits import least_free_bytes
+from guard.provenance.fingerprints import is_secret_in
 from guard.remotes.format import (
     PACK_BYTES,
     RUN_ID,
@@ -290,9 +291,19 @@ class _Push:
         old = old if old and all(map(sender.has, old.objects)) else None
         if (old and old.checkpoint.sha256 == snapshot.sha256) or not is_on_disk(self.run, snapshot):
             return old
+        if not self.everything and self._holds_secret(snapshot):
+            line = line_for("push --all", self.run).adding(self.remote.name)
+            text = "the snapshot was not sent, since one of the script's variables holds a secret"
+            self._problems.append(f"{text}. To send it even so: {line}")
+            return old
         modes = self._modes_of(snapshot)
         objects = self._send(sender, snapshot, modes)
         return CheckpointEntry(snapshot, "safety", objects, modes=modes) if objects else old
+
+    def _holds_secret(self, snapshot: Checkpoint) -> bool:
+        with suppress(FileNotFoundError):  # a newer one has replaced it, so it cannot be sent
+            return is_secret_in(self.run, map(self.run.resolve, file_hashes(snapshot)))
+        return False
 
     def _matches_local(self, checkpoint: Checkpoint, known: dict[int, Checkpoint]) -> bool:
         """After a divergence, the same number can stand for a different checkpoint."""

@@ -27,9 +27,7 @@ from guard.runs.lookup import find_run
 from guard.runs.records import ROLES, Attempt, Checkpoint
 from guard.runs.run import RunFolder
 
-Pick = (
-    Literal["last", "best", "snapshot"] | int
-)  # what follows the @; a number is a step or an epoch
+Pick = Literal["last", "best", "snapshot"] | int  # after the @; a number is a step or an epoch
 
 _MAX_NUMBERS_LISTED = 10
 _SUFFIX = re.compile(r"\.[a-z]\w*$")

@@ -3,6 +3,7 @@
 These are a stored format: add fields with defaults, and never rename or retype one.
 """
 
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
@@ -208,6 +209,7 @@ class Attempt(Struct, kw_only=True):
     ignored_checkpoint: int | None = None  # the one that it was given, if it started over instead
     from_snapshot: Checkpoint | None = None  # the one that it was given, without its files
     added_arguments: list[OsText] = []  # by `guard resume RUN -- ARGS`; later attempts keep them
+    changed_inputs: dict[str, str | None] = {}  # the hashes of those that are not as in `inputs`
     resumed_step: int | None = None  # at which the agent put the state back
     exact: bool | None = None  # None if it did not resume, or did so by the script's own means
     inexact_because: list[str] = []
@@ -339,12 +341,19 @@ class Manifest(Struct, kw_only=True):
     artifact_hashes: dict[str, str] = {}
     snapshot: Checkpoint | None = None  # numbered apart from the checkpoints, and not in the ledger
     framework: str | None = None  # the one that the agent saw train; None for a plain loop
+    handles_stop: bool = False  # the agent saw that the script has its own handler for the signal
     unresumable_because: str | None = None  # why the agent can save no snapshot
     parent: Parent | None = None
     attempts: list[Attempt] = []
     world_size: int | None = None
     node: int | None = None  # whose record this is, in a run on several; the run's own is node 0's
     nodes: list[Node] = []
+
+    @property
+    def added_arguments(self) -> list[list[str]]:
+        """What each `guard resume RUN -- ARGS` has changed in the command, in order."""
+        added = (a.added_arguments for a in self.attempts if not a.was_refused)
+        return [words for words, _ in groupby(filter(None, added))]  # a restart repeats them
 
     @property
     def file_mode(self) -> int:

@@ -17,6 +17,7 @@ class Part(Struct):
     parts: int  # how many the snapshot has
     step: int
     entry: str  # the path in the part's folder that a person would load
+    framework: str | None = None  # None for a plain loop
     inexact_because: list[str] = []
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from guard.agent import protocol
 from guard.core import clock, jsonio
+from guard.core.paths import shown
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
 from guard.supervisor.job import Job
@@ -25,11 +26,23 @@ def create(job: Job, run: RunFolder, manifest: Manifest) -> Path:
             "snapshot": run.resolve(job.snapshot.path) if job.snapshot else None,
             "checkpoint": job.checkpoint if job.agent_loads_checkpoint else None,
             "exact": job.settings.exact,
+            "changed": _changed_inputs(job, manifest),
             "kept": run.kept_dir(attempt),
             "since_ns": clock.epoch_ns(manifest.started_at),
         }
         (folder / protocol.PLAN).write_bytes(jsonio.encode(plan))
     return folder
+
+
+def _changed_inputs(job: Job, manifest: Manifest) -> list[str]:
+    """The configs and data that are not as they were for the attempt that saved its state."""
+    start = job.snapshot or next(
+        (c for c in manifest.checkpoints if c.number == job.resumed_from), None
+    )
+    saving = (a for a in manifest.attempts if start and a.number == start.attempt)
+    then = next((attempt.changed_inputs for attempt in saving), {})
+    paths = {path for path, _ in then.items() ^ job.changed_inputs.items()}
+    return sorted(map(shown, paths))
 
 
 def with_agent(

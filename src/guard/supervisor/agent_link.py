@@ -113,7 +113,11 @@ class AgentLink:
 
     def _on_trainer(self, trainer: reports.TrainerReport) -> None:
         record = self._record
-        record.update(framework=trainer.framework, unresumable_because=trainer.problem)
+        record.update(
+            framework=trainer.framework,
+            handles_stop=trainer.handles_stop,
+            unresumable_because=trainer.problem,
+        )
         if trainer.problem and self.snapshots.are_wanted:
             text = f"guard can save no snapshot of this run, because {trainer.problem}."
             record.warn("unresumable", f"{text} It will not be resumable but from its own saves.")

@@ -5,6 +5,7 @@ import threading
 import time
 from queue import Empty, SimpleQueue
 
+from guard.process.cgroup import SCOPE_STOP_SIGNAL
 from guard.supervisor.messages import ControlRequest, LoopMessage, Signalled
 
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -33,7 +34,7 @@ class Inbox(SimpleQueue[LoopMessage]):
         # A signal that guard's caller ignores, as nohup does, stays ignored for the child.
         handled = [
             number
-            for number in (*ENDING_SIGNALS, *_OTHER_SIGNALS)
+            for number in (*ENDING_SIGNALS, *_OTHER_SIGNALS, SCOPE_STOP_SIGNAL)
             if signal.getsignal(number) != signal.SIG_IGN
         ]
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would discard exit statuses
@@ -67,8 +68,8 @@ class Inbox(SimpleQueue[LoopMessage]):
     def _receive_signals(self, handled: list[signal.Signals]) -> None:
         while True:
             number = signal.Signals(signal.sigwait(handled))
-            if number == signal.SIGTERM:
-                self._terminated = True
+            if number in (signal.SIGTERM, SCOPE_STOP_SIGNAL):
+                number, self._terminated = signal.SIGTERM, True
             elif number in ENDING_SIGNALS:
                 self._interrupted_until_s = time.monotonic() + _SIGNAL_EXPIRES_S
             self.put(Signalled(number))

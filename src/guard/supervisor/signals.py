@@ -1,6 +1,6 @@
 """What each signal to guard does, and what guard does when the terminal stops the child.
 
-TERM             a graceful stop
+TERM, URG        a graceful stop
 INT, QUIT        passed to the child's group; during a stop, they cut the grace short
 HUP              passed to the child's group, after a snapshot
 TSTP             passed on; if the child stops, the whole tree and guard stop with it

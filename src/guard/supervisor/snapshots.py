@@ -6,7 +6,7 @@ from collections.abc import Callable
 from guard.core import clock
 from guard.core.units import format_duration, format_size
 from guard.policy.readings import Readings
-from guard.policy.snapshots import why_no_room
+from guard.policy.snapshots import is_affordable, why_no_room
 from guard.process.save_wait import LONGEST_SAVE_S
 from guard.process.snapshot_request import SnapshotRequest
 from guard.process.tree import Tree
@@ -19,7 +19,6 @@ from guard.supervisor.recorder import LiveRecord
 from guard.supervisor.start import StartedAttempt
 from guard.supervisor.workers import Workers
 
-_MAX_TIME_SHARE = 0.01  # of the run's time, for periodic snapshots
 _STALLED_PATIENCE_S = 2.0
 
 
@@ -42,6 +41,7 @@ class Snapshots:
         self._waiting: list[Callable[[Reply], None]] = []  # to answer each `guard snapshot`
         self._covered_until_s = 0.0  # in active time: the last snapshot, try or resume point
         self._periodic_s = 0.0  # spent on periodic snapshots
+        self._last_s = 0.0  # spent on the last snapshot of any kind
         self._last_number = record.manifest.snapshot.number if record.manifest.snapshot else 0
 
     @property
@@ -85,7 +85,7 @@ class Snapshots:
         every_s = self._started.job.settings.snapshot_every or math.inf
         manifest, active_s = self._record.manifest, self._record.active_s
         is_due = active_s - self._covered_until_s >= every_s
-        is_cheap = self._periodic_s <= active_s * _MAX_TIME_SHARE
+        is_cheap = is_affordable(active_s, self._periodic_s, self._last_s)
         if not (is_due and is_cheap and self._is_settled and self.are_wanted):
             return
         last_bytes = manifest.snapshot.size_bytes if manifest.snapshot else None
@@ -102,6 +102,7 @@ class Snapshots:
         if request is None or self._is_settled or not request.is_done:
             return
         self._is_settled, self._covered_until_s = True, record.active_s
+        self._last_s = request.saving_s or self._last_s
         if not (request.stop_signal or self._waiting):
             self._periodic_s += request.saving_s
         if request.number is not None:

@@ -231,6 +231,7 @@ def _record_attempt(
         resumed_from=job.resumed_from,
         from_snapshot=without_files(job.snapshot),
         added_arguments=redact_command(["", *job.added_arguments])[0][1:],
+        changed_inputs=job.changed_inputs if manifest.attempts else {},
     )
     manifest = replace(
         manifest,

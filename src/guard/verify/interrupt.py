@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _POLL_S = 0.01  # a small model can reach its end a fraction of a second after its first save
 _TOO_LATE = "it reached its end before it could be interrupted; give it longer between saves"
+_NONE_AFTER = "it saved no checkpoint after the resume"
 
 
 def last_resume_step(original: RunFolder) -> int | None:
@@ -109,7 +110,8 @@ def can_use_agent(original: RunFolder, job: Job) -> bool:
     """Whether the agent saw the run train, and would take a snapshot of this replay of it."""
     manifest = original.read_manifest()
     has_trained = manifest.attempts[-1].last_step is not None and not manifest.unresumable_because
-    return has_trained and job.wants_snapshots(job.command) and not is_self_resuming(original.path)
+    saves_itself = manifest.handles_stop or is_self_resuming(original.path)
+    return has_trained and job.wants_snapshots(job.command) and not saves_itself
 
 
 class AgentInterruption(Interruption):
@@ -132,9 +134,12 @@ class AgentInterruption(Interruption):
             return "it could not be stopped with a snapshot before its end" if is_late else None
         if attempt.reason and attempt.was_refused:
             return attempt.reason.message
-        if last.manifest.state == "completed" and attempt.resumed_step is None:
+        if last.manifest.state != "completed":
+            return None
+        if attempt.resumed_step is None:
             return "no process took its snapshot"
-        return None
+        saves = [c.attempt for c in recorded_checkpoints(last.run) if c.role != "artifact"]
+        return _NONE_AFTER if saves and attempt.number not in saves else None
 
     def _kill_midway(self, run: RunFolder) -> None:
         reports = ReportReader(run, 1)

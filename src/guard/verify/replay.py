@@ -18,7 +18,7 @@ from guard.core.paths import shown
 from guard.core.progress import OnProgress
 from guard.core.text import first_few
 from guard.launch import restore, starting_copy
-from guard.launch.drift import drift
+from guard.launch.drift import with_drift
 from guard.launch.from_record import Secrets, recorded_job, saved_configs
 from guard.launch.overwrite_check import BusyError, OutputPlan, describe_backup, plan_output
 from guard.launch.recorded_code import root_of
@@ -97,17 +97,15 @@ def prepare_replay(
                 f"{original.id} was not run in a git repository, so its code was not recorded. "
                 f"This runs what is in {job.cwd} now.",
                 *_data_warnings(original, manifest, None, options.fields, on_progress),
-                *drift(original, job, on_progress),
             ]
-        last, uses_agent = None, False
-        try:
-            if options.interrupt:
-                last = last_resume_step(original)
-                retry = line_for("replay", original).adding("--interrupt")
-                with_resume_args(original, job, retry=retry)
-        except GuardError:  # the script's own saves cannot be used
-            if not (uses_agent := can_use_agent(original, job)):
-                raise
+            job = with_drift(original, job, on_progress)
+        if manifest.added_arguments:
+            job.warnings.append("the run was resumed with other arguments. This has its first.")
+        last, uses_agent = None, can_use_agent(original, job)
+        if options.interrupt and not uses_agent:
+            last = last_resume_step(original)
+            retry = line_for("replay", original).adding("--interrupt")
+            with_resume_args(original, job, retry=retry)
         job = replace(
             job,
             parent=Parent(run_id=original.id, kind="replay"),

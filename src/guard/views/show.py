@@ -72,7 +72,7 @@ def _facts(view: RunView) -> list[str]:
         env.torch_version and f"torch {env.torch_version}",
         *wording.toolkits(env.cuda_version, env.rocm_version),
     )
-    added = [word for a in manifest.attempts if not a.was_refused for word in a.added_arguments]
+    added = [word for words in manifest.added_arguments for word in words]
     paused_s = view.status.paused_s if view.live else sum(a.paused_s for a in manifest.attempts)
     return [
         *field("Exit status", str(manifest.exit_code or "")),

@@ -118,7 +118,7 @@ def hang_field(view: RunView) -> list[str]:
     hang = view.manifest.attempts[-1].hang if view.manifest.attempts else None
     if hang is None or view.manifest.state == "completed":
         return []
-    return field("Stuck", f"{ago(hang.time)}, {hang.why}: {'; '.join(where(hang.stacks))}")
+    return field("Stack", f"{ago(hang.time)}, {hang.why}: {'; '.join(where(hang.stacks))}")
 
 
 def no_checkpoint(view: RunView) -> str:

@@ -7,7 +7,7 @@ import os
 import sys
 
 
-def _start_agent(package: str) -> None:
+def _start_agent(package):  # type: (str) -> None
     """Import the agent under a name of its own, since guard need not be installed here."""
     machinery = sys.modules["_frozen_importlib_external"]  # importlib.util would add 4 ms
     spec = machinery.spec_from_file_location("_guard_agent", package + "/__init__.py")
@@ -16,12 +16,12 @@ def _start_agent(package: str) -> None:
     agent.start()
 
 
-def _run_the_hidden_one() -> None:
+def _run_the_hidden_one():  # type: () -> None
     this = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")
     except ImportError as error:
-        if error.name != "sitecustomize":
+        if getattr(error, "name", "sitecustomize") != "sitecustomize":
             raise
     finally:
         sys.modules.setdefault("sitecustomize", this)
