@@ -59,3 +59,11 @@ def total(costs):
 
 def row(label, text):
     print(f"  {label:44} {text}", flush=True)
+
+
+def run_sections(sections):
+    """Those that the command line names, or else all."""
+    by_name = {section.__name__: section for section in sections}
+    for section in [by_name[name] for name in sys.argv[1:]] or sections:
+        print(f"{section.__doc__} [{section.__name__}]", flush=True)
+        section()

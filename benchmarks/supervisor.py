@@ -10,7 +10,17 @@ import time
 from pathlib import Path
 
 import psutil
-from bench import MIB, SILENT, guards_own, pss_mib, row, scratch_project, steady_cost, total
+from bench import (
+    MIB,
+    SILENT,
+    guards_own,
+    pss_mib,
+    row,
+    run_sections,
+    scratch_project,
+    steady_cost,
+    total,
+)
 
 from guard.core.hashing import hash_file, hash_files
 from guard.formats.inspect import inspect_file
@@ -296,7 +306,4 @@ def week():
 SECTIONS = [steady, start, overshoot, reaction, slowdown, hashing, output, scale, checkpoints, week]
 
 if __name__ == "__main__":
-    by_name = {section.__name__: section for section in SECTIONS}
-    for section in [by_name[name] for name in sys.argv[1:]] or SECTIONS:
-        print(f"{section.__doc__} [{section.__name__}]", flush=True)
-        section()
+    run_sections(SECTIONS)

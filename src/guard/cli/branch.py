@@ -49,7 +49,7 @@ def branch(
     """Start a new run from a copy of another's checkpoint.
 
     It has the parent's command, directory, config and limits. ARGS are added to the script's own.
-    After the @ comes a number, last or best. The parent's checkpoints are kept from harm.
+    After the @ comes a number, last, best or snapshot. The parent's checkpoints are kept from harm.
 
     \b
     Example:

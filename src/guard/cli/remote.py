@@ -31,7 +31,12 @@ from guard.supervisor.recovery import read_or_recover
 
 @click.command()
 @click.argument("words", nargs=-1, metavar="[RUN]... [REMOTE]")
-@click.option("--all", "everything", is_flag=True, help="Send every checkpoint that is on disk.")
+@click.option(
+    "--all",
+    "everything",
+    is_flag=True,
+    help="Send every checkpoint that is on disk, and a snapshot even if it holds a secret.",
+)
 @click.option("--force", is_flag=True, help="Replace a copy there that has other work.")
 @json_option
 @runs_dir_option
