@@ -8,7 +8,8 @@ import sys
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from types import FrameType, ModuleType
+    from types import FrameType
+    from typing import Any
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
 _GUARD = os.path.dirname(os.path.dirname(__file__)) + "/"
@@ -39,10 +40,16 @@ def is_project_module(module: object) -> bool:
     return isinstance(file, str) and is_project_file(file)
 
 
-def project_modules() -> dict[str, ModuleType]:
-    found = {name: m for name, m in list(sys.modules.items()) if is_project_module(m)}
-    found.pop("__mp_main__", None)  # multiprocessing's second name for __main__
-    return found
+def namespaces() -> dict[str, dict[str, Any]]:
+    """By name, the globals of each of the project's modules."""
+    modules = [vars(one) for one in list(sys.modules.values()) if is_project_module(one)]
+    # `runpy` leaves a copy in sys.modules, as in a spawned process. Functions have the original.
+    spawned = (v for one in modules if one["__name__"] == "__mp_main__" for v in one.values())
+    members = (m for v in spawned for m in (vars(v).values() if type(v) is type else [v]))
+    defining = [member.__globals__ for member in members if type(member) is type(stack)]
+    running = [frame.f_globals for frame in stack(sys._getframe())]
+    found = (*modules, *defining, *running)
+    return {one["__name__"]: one for one in found if is_project_file(one.get("__file__") or "")}
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:

@@ -119,12 +119,7 @@ def _on_step(optimizer_id: int) -> None:
     _plain_loop().on_step(optimizer_id)
 
 
-_loops: dict[int, Any] = {}  # by pid, since a forked process may train too
-
-
 def _plain_loop() -> Any:
-    if (pid := os.getpid()) not in _loops:
-        from .loops.training import Training
-
-        _loops[pid] = Training()
-    return _loops[pid]
+    if (training := sys.modules.get(f"{__package__}.loops.training")) is None:
+        from .loops import training  # not before it is needed, and an import costs each step 1 µs
+    return training.of_this_process()

@@ -29,6 +29,10 @@ class Unsavable(Exception):
     """No snapshot can be taken. The text completes "…, because"."""
 
 
+class Unrestorable(Exception):
+    """A snapshot cannot be resumed from. The text completes "…, because"."""
+
+
 class Trainer:
     def __init__(self) -> None:
         self.step = 0

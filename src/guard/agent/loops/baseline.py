@@ -102,7 +102,9 @@ def _digest(text: str) -> str:
 
 def _data_arrays(graph: Graph) -> Iterator[tuple[int, memory.Block]]:
     """For each block of the set-up's that holds no weights, the first node that spans it."""
-    arrays = [(n, one.facts) for n, one in enumerate(graph.nodes) if one.kind in ("tensor", "array")]
+    arrays = [
+        (n, one.facts) for n, one in enumerate(graph.nodes) if one.kind in ("tensor", "array")
+    ]
     seen = {facts["block"] for n, facts in arrays if is_weight(graph.objects[n])}
     for _, number, block in sorted((graph.places[n].label, n, f["block"]) for n, f in arrays):
         span = memory.span_of(graph.objects[number])

@@ -1,21 +1,21 @@
 """One object as a node, which still holds the objects that it refers to. The kinds are:
 
-    named      a library's global, class or function, by its module and name
-    module     by its name
-    class      one of the project's, or one with no importable name, and its class variables
-    function   its code, closure and defaults; `cell` is one variable of a closure
-    generator  its code, variables and position
-    object     a container, or an instance of a class that is written in Python
-    partial    an object of which only some attributes are state
-    reduced    anything that Python can pickle: a callable, its arguments, and a state
-    text       long text or bytes
-    tensor     a view of a block of memory; so is `array`. A `mapped` array is a view of a file
-    irregular  a sparse or quantized tensor, as `torch.save` writes it
-    file       its path, mode and position
-    workers    the iterator of a DataLoader that has worker processes
-    kept       what the set-up makes again, such as a logger
-    opaque     state that cannot be read. A resume is then not exact
-    unchanged  large data that is as the set-up left it, by its digest. capture.py decides that
+named      a library's global, class or function, by its module and name
+module     by its name
+class      one of the project's, or one with no importable name, and its class variables
+function   its code, closure and defaults; `cell` is one variable of a closure
+generator  its code, variables and position
+object     a container, or an instance of a class that is written in Python
+partial    an object of which only some attributes are state
+reduced    anything that Python can pickle: a callable, its arguments, and a state
+text       long text or bytes
+tensor     a view of a block of memory; so is `array`. A `mapped` array is a view of a file
+irregular  a sparse or quantized tensor, as `torch.save` writes it
+file       its path, mode and position
+workers    the iterator of a DataLoader that has worker processes
+kept       what the set-up makes again, such as a logger
+opaque     state that cannot be read. A resume is then not exact
+unchanged  large data that is as the set-up left it, by its digest. capture.py decides that
 """
 
 from __future__ import annotations
@@ -167,7 +167,10 @@ def _object(value: Any, base: Any) -> Node:
 def _layout(module: Any) -> list[Any]:
     """What shows that new arguments or code have made another model."""
     weights = (w for w in module._parameters.values() if w is not None)
-    return [*module._modules, *(tuple(w.shape) for w in weights if not torch.nn.parameter.is_lazy(w))]
+    return [
+        *module._modules,
+        *(tuple(w.shape) for w in weights if not torch.nn.parameter.is_lazy(w)),
+    ]
 
 
 def _class(kind: Any) -> Node:

@@ -7,22 +7,23 @@ from __future__ import annotations
 
 import builtins
 import sys
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any, Optional
+from typing import Any
 
 from .rewrite import GUARD
 
-Afresh = Optional[Callable[[], Any]]  # evaluates a loop's range again
-
 
 class Reentry:
-    """A loop's iterator that first gives `placeholder`, for the turn that was under way."""
+    """A loop's iterator that first gives a placeholder, if one of its turns was under way.
 
-    def __init__(self, placeholder: Any, on_lost: Callable[[], None]) -> None:
-        self._first = [placeholder]
-        self._on_lost = on_lost
-        self.rest: Iterator[Any] | None = None  # set on arrival
+    It also keeps `for` from calling `__iter__` on the `rest`, which might begin again.
+    """
+
+    def __init__(self, first: list[Any], on_lost: Callable[[], None], rest: Any = None) -> None:
+        self._first, self._on_lost = first, on_lost
+        self.rest: Iterator[Any] | None = rest  # set on arrival
 
     def __iter__(self) -> Reentry:
         return self
@@ -44,7 +45,6 @@ class Way:
 
     def __init__(self) -> None:
         self.reentries: list[Reentry] = []
-        self.afresh: list[Afresh] = []
 
     def restore(self) -> None:
         """Put back the variables that the next statement may use."""
@@ -59,9 +59,15 @@ class Way:
     def on_lost(self) -> None:
         """A loop has turned without coming to the place."""
 
-    def arrive(self) -> list[Any]:
-        """Put back all state. Returns the iterator of each of this frame's loops."""
-        raise NotImplementedError
+    @abstractmethod
+    def arrive(self) -> Any:
+        """Put back all state. Returns what `carry_on` does."""
+
+    def carry_on(self, iterators: list[Any]) -> Any:
+        """Give each loop its iterator. Returns the last, for a loop that is about to turn."""
+        for reentry, iterator in zip(self.reentries, iterators):
+            reentry.rest = iterator
+        return Reentry([], self.on_lost, iterators[-1]) if iterators else None
 
 
 ways: dict[FrameType, Way] = {}
@@ -97,17 +103,14 @@ def call(is_past_set_up: bool) -> None:
         way.call()
 
 
-def loop(afresh: Afresh, placeholder: Any) -> Reentry:
+def loop(placeholder: Any) -> Reentry:
     way = ways[sys._getframe(1)]
-    way.reentries.append(Reentry(placeholder, way.on_lost))
-    way.afresh.append(afresh)
+    way.reentries.append(Reentry([placeholder], way.on_lost))
     return way.reentries[-1]
 
 
-def turn(afresh: Afresh) -> Any:
-    way = ways[sys._getframe(1)]
-    way.afresh.append(afresh)
-    return way.arrive()[-1]
+def turn() -> Any:
+    return ways[sys._getframe(1)].arrive()
 
 
 def arrive() -> None:
@@ -118,6 +121,6 @@ def arrive() -> None:
 def delegate() -> Reentry:
     """For a `yield from`, which must yield once to be suspended as it was."""
     way = ways[sys._getframe(1)]
-    way.reentries.append(Reentry(None, way.on_lost))
+    way.reentries.append(Reentry([None], way.on_lost))
     way.arrive()
     return way.reentries[-1]

@@ -13,10 +13,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import cache
-from types import CodeType, FrameType
+from types import CellType, CodeType, FrameType
 from typing import Any, NamedTuple
 
 from ..trainer import Unsavable
+
+UNSET: Any = object()
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _TAG_BITS = 3  # since 3.14, the low bits of a slot say what kind of reference it is
@@ -36,15 +38,29 @@ def variables(frame: FrameType) -> dict[str, Any]:
 
     `f_locals` would hide the cells, and would keep each tensor alive until it was next asked for.
     """
-    slots = enumerate(_slot_names(frame.f_code))
+    slots = enumerate(_slot_names(frame.f_code) if is_function(frame) else ())
     found = {name: _slot(frame, number, _layout()) for number, name in slots}
     return {name: _object_at(address) for name, address in found.items() if address and name}
 
 
-def set_variables(frame: FrameType, values: dict[str, Any]) -> None:
+def contents(value: Any) -> Any:
+    """What one of `variables` holds: a cell's value, or UNSET if it has none."""
+    try:
+        return value.cell_contents if type(value) is CellType else value
+    except ValueError:
+        return UNSET
+
+
+def values(frame: FrameType) -> dict[str, Any]:
+    """A function's variables, as its own code sees them."""
+    found = {name: contents(value) for name, value in variables(frame).items()}
+    return {name: value for name, value in found.items() if value is not UNSET}
+
+
+def set_variables(frame: FrameType, new: dict[str, Any]) -> None:
     """Set a function's variables. Not for use in a trace function."""
     local = frame.f_locals
-    local.update(values)
+    local.update({name: value for name, value in new.items() if value is not UNSET})
     if sys.hexversion < 0x030D0000:  # since 3.13, f_locals writes through
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
         local.clear()
@@ -52,11 +68,6 @@ def set_variables(frame: FrameType, values: dict[str, Any]) -> None:
 
 def is_function(frame: FrameType) -> bool:
     return bool(frame.f_code.co_flags & _OPTIMIZED)
-
-
-def shared_names(code: CodeType) -> tuple[str, ...]:
-    """The variables that are held in cells."""
-    return code.co_cellvars + code.co_freevars
 
 
 def stack_values(frame: FrameType, blocks: str) -> list[Any]:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from .. import project
 from ..trainer import Unsavable
 from . import frames, source
+from .entering import Reentry
 from .source import Link
 
 # The project's frames from which something was called, outermost first, each with its line.
@@ -44,21 +45,33 @@ class Level(NamedTuple):
     def iterators(self) -> list[Any]:
         """That of each `for` that is under way, and last that of a `yield from`."""
         last = {"turn": "f", "yield from": "y"}.get(self.end, "")
-        return frames.stack_values(self.frame, f"{source.blocks_around(self.way)}{last}")
+        found = frames.stack_values(self.frame, f"{source.blocks_around(self.way)}{last}")
+        return [one.rest if type(one) is Reentry else one for one in found]
 
 
-def site_of(calls: Iterable[tuple[CodeType, int]]) -> Site:
-    """`calls` are the code and line of each frame, outermost first."""
-    return tuple((c.co_filename, c.co_name, line) for c, line in calls if _is_level(c, line))
+def site_of(frame: FrameType) -> Site:
+    return _site([one for one in project.stack(frame) if _is_level(one)][::-1])
+
+
+def _site(calls: Iterable[FrameType]) -> Site:
+    return tuple((*_function_of(frame.f_code), frame.f_lineno) for frame in calls)
+
+
+def _function_of(code: CodeType) -> tuple[str, str]:
+    return project.portable(code.co_filename), code.co_name
+
+
+def _is_level(frame: FrameType) -> bool:
+    """A library's frame only passes the call on, unless it has a loop, as Optuna's trials are."""
+    file = frame.f_code.co_filename
+    if project.is_project_file(file):
+        return True
+    is_passed = project.is_standard_file(file) or any(part in file for part in _NEVER_REWRITTEN)
+    return not is_passed and _is_in_loop(frame.f_code, file, frame.f_lineno)
 
 
 @cache
-def _is_level_cached(code: CodeType, file: str, line: int) -> bool:
-    if project.is_project_file(file):
-        return True
-    if project.is_standard_file(file) or any(part in file for part in _NEVER_REWRITTEN):
-        return False
-    # A library's frame only passes the call on, unless it has a loop, as Optuna's trials are.
+def _is_in_loop(code: CodeType, file: str, line: int) -> bool:
     try:
         ways = source.ways_to(source.scope_of(code, file), line)
     except (Unsavable, OSError):
@@ -66,18 +79,17 @@ def _is_level_cached(code: CodeType, file: str, line: int) -> bool:
     return any(isinstance(link.statement, source.LOOPS) for way in ways for link in way[:-1])
 
 
-def _is_level(code: CodeType, line: int) -> bool:
-    return _is_level_cached(code, code.co_filename, line)
-
-
 def calling_levels(frame: FrameType) -> tuple[list[Level], str | None]:
-    """The levels from the top that lead to `frame`, and why the next one is no level, if it is not."""
+    """The levels from the top that lead to `frame`, and why they end before it, if they do."""
     stack = list(project.stack(frame))[::-1]
     levels: list[Level] = []
     for number, caller in enumerate(stack[:-1]):
-        if caller.f_code.co_name == "_call_impl" or caller.f_code.co_flags & _SUSPENDABLE:
-            return levels, f"it trains inside {source.where(caller.f_code)}"
-        if _is_level(caller.f_code, caller.f_lineno):
+        code = caller.f_code
+        is_model = code.co_name == "_call_impl" or code.co_filename.endswith("/eval_frame.py")
+        if is_model or code.co_flags & _SUSPENDABLE:
+            callee = next(filter(_is_level, stack[number:]), caller).f_code
+            return levels, f"it trains inside a model or generator, at {source.where(callee)}"
+        if _is_level(caller):
             try:
                 way = _way_to_call(caller, [below.f_code.co_name for below in stack[number + 1 :]])
             except Unsavable as error:
@@ -86,12 +98,34 @@ def calling_levels(frame: FrameType) -> tuple[list[Level], str | None]:
     return levels, None
 
 
+def levels_of(frame: FrameType) -> tuple[list[Level], str | None]:
+    """The levels in which a snapshot could be taken, and why a deeper loop is not among them."""
+    levels, problem = calling_levels(frame)
+    rest = [one for one in project.stack(frame) if _is_level(one)][::-1][len(levels) :]
+    if rest and calling_levels(rest[0])[1] is None and not _is_inner_scope(rest[0].f_code):
+        last = rest.pop(0)
+        code = last.f_code
+        ways = source.ways_to(source.scope_of(code, code.co_filename), last.f_lineno)
+        way = ways[0] if ways else []
+        while way and source.blocks_around(way) is None:
+            way = way[:-1]
+        levels.append(Level(last, way, "call"))
+    has_loop = any(_is_in_loop(one.f_code, one.f_code.co_filename, one.f_lineno) for one in rest)
+    return levels, problem if has_loop else None
+
+
+def _is_inner_scope(code: CodeType) -> bool:
+    """Whether it is a generator, a lambda or a comprehension."""
+    is_nameless = code.co_name.startswith("<") and code.co_name != "<module>"
+    return is_nameless or bool(code.co_flags & _SUSPENDABLE)
+
+
 def _way_to_call(frame: FrameType, callees: list[str]) -> list[Link]:
     """Raises Unsavable unless running the statement again would make that call before any other."""
     code, line = frame.f_code, frame.f_lineno
     ways = source.ways_to(source.scope_of(code, code.co_filename), line)
     calls = [(way, n) for way in ways for n in source.own_nodes(way[-1].statement) if _is_call(n)]
-    named = [(way, call) for way, call in calls if _name_of(call) in callees]
+    named = [(way, call) for way, call in calls if source.name_of(call) in callees]
     outermost = [(w, c) for w, c in calls if not any(c in _below(other) for _, other in calls)]
     if len(found := named or outermost) == 1:
         way, call = found[0]
@@ -109,10 +143,6 @@ def _is_call(node: ast.AST) -> bool:
     return isinstance(node, ast.Call)
 
 
-def _name_of(call: Any) -> str | None:
-    return getattr(call.func, "id", None) or getattr(call.func, "attr", None)
-
-
 def _below(call: ast.AST) -> list[ast.AST]:
     return list(ast.walk(call))[1:]
 
@@ -124,21 +154,17 @@ def _end(node: Any) -> tuple[int, int]:
 def level_at_line(frame: FrameType) -> Level | None:
     """In a trace function: the frame's level, if a resume could come back to this very moment."""
     code, line = frame.f_code, frame.f_lineno
-    if code.co_flags & _SUSPENDABLE or (
-        code.co_name.startswith("<") and code.co_name != "<module>"
-    ):
-        return None
     ways = source.ways_to(source.scope_of(code, code.co_filename), line)
     if not ways or source.blocks_around(way := ways[0]) is None:
         return None
     statement = way[-1].statement
     if isinstance(statement, ast.For) and source.is_at_turn(code, frame.f_lasti, statement):
         return Level(frame, way, "turn")
-    is_start = first_on_its_line(way) and source.is_at_start(code, frame.f_lasti, statement)
+    is_start = _is_first_on_its_line(way) and source.is_at_start(code, frame.f_lasti, statement)
     return Level(frame, way, "start") if is_start else None
 
 
-def first_on_its_line(way: list[Link]) -> bool:
+def _is_first_on_its_line(way: list[Link]) -> bool:
     _, block, place = way[-1]
     return place == 0 or block[place - 1].end_lineno != block[place].lineno
 
@@ -164,12 +190,20 @@ def describe(level: Level, blocks: list[dict[str, Any]] | None = None) -> dict[s
         "name": code.co_name,
         "line": code.co_firstlineno,
         "end": level.end,
+        "counts": [_count_of(loop) for loop in level.loops if isinstance(loop, ast.For)],
         "way": [
             {"field": field, "key": source.key_of(block, place), "line": block[place].lineno}
             | (blocks[number] if blocks else {"is_late": True, "makes": False, "trained": []})
             for number, (field, block, place) in enumerate(level.way)
         ],
     }
+
+
+def _count_of(loop: ast.For) -> list[str] | None:
+    """The text of its variable and range, which new arguments may lengthen, if it has those."""
+    names = {source.name_of(node) for node in ast.walk(loop.iter) if _is_call(node)}
+    is_count = names & {"range", "trange"} and isinstance(loop.target, ast.Name)
+    return [ast.unparse(loop.target), ast.unparse(loop.iter)] if is_count else None
 
 
 def plan(levels: list[Level], steps: set[Site], optimizers: set[Site]) -> list[dict[str, Any]]:
@@ -180,7 +214,7 @@ def plan(levels: list[Level], steps: set[Site], optimizers: set[Site]) -> list[d
     """
     described, is_past_set_up = [], False
     for depth, level in enumerate(levels):
-        stepped, made = (lines_at(levels, depth, sites) for sites in (steps, optimizers))
+        stepped, made = (_lines_at(levels, depth, sites) for sites in (steps, optimizers))
         blocks = []
         for _, block, place in level.way:
             trained = [n for n in range(place) if _has_line(block[n], stepped)]
@@ -193,10 +227,10 @@ def plan(levels: list[Level], steps: set[Site], optimizers: set[Site]) -> list[d
     return described
 
 
-def lines_at(levels: list[Level], depth: int, sites: set[Site]) -> set[int]:
+def _lines_at(levels: list[Level], depth: int, sites: set[Site]) -> set[int]:
     """The lines of one level in those sites that were reached by the same calls as it was."""
-    above = site_of((level.code, level.frame.f_lineno) for level in levels[:depth])
-    function = levels[depth].code.co_filename, levels[depth].code.co_name
+    above = _site(level.frame for level in levels[:depth])
+    function = _function_of(levels[depth].code)
     alike = (site for site in sites if len(site) > depth and site[:depth] == above)
     return {site[depth][2] for site in alike if site[depth][:2] == function}
 

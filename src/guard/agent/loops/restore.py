@@ -123,7 +123,10 @@ class Restoration:
 
     def _note_other_data(self, number: int, digest: str) -> None:
         other = self._pairs[number]
-        if self._live.nodes[other].kind != "unchanged" or self._live.nodes[other].facts[0] != digest:
+        if (
+            self._live.nodes[other].kind != "unchanged"
+            or self._live.nodes[other].facts[0] != digest
+        ):
             label = shown(self._live.places[other].label)
             self.inexact_because.append(f"its set-up gave {label} other contents this time")
 

@@ -104,8 +104,7 @@ def _enter(
         first = "delegate()" if end == "yield from" else "arrive()"
         statement.value.value = _if_here(f"{GUARD}.{first}", statement.value.value, statement)
     elif isinstance(statement, ast.For):
-        afresh = f"lambda: {ast.unparse(statement.iter)}" if _is_count(statement.iter) else "None"
-        call = f"turn({afresh})" if end else f"loop({afresh}, {_placeholder(statement.target)})"
+        call = "turn()" if end else f"loop({_placeholder(statement.target)})"
         statement.iter = _if_here(f"{GUARD}.{call}", statement.iter, statement.iter)
     elif isinstance(statement, ast.While):
         statement.test = _if_here("True", statement.test, statement.test)
@@ -115,14 +114,6 @@ def _enter(
     elif isinstance(statement, ast.With) and is_past_set_up:
         return [_statement("restore()", statement)]
     return []
-
-
-def _is_count(iterable: ast.expr) -> bool:
-    """Whether it is a range, in a progress bar or not, which new arguments may lengthen."""
-    calls = [node for node in ast.walk(iterable) if isinstance(node, ast.Call)]
-    names = {ast.unparse(call.func).rpartition(".")[2] for call in calls}
-    is_simple = not any(isinstance(n, (ast.NamedExpr, ast.Yield)) for n in ast.walk(iterable))
-    return is_simple and bool(names & {"range", "trange"}) and not names & {"zip", "enumerate"}
 
 
 def _placeholder(target: ast.expr) -> str:

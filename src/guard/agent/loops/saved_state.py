@@ -21,11 +21,15 @@ class SavedState:
         path = f"{part['folder']}/{snapshot.FILE}"
         self._file = torch.load(path, "cpu", weights_only=True, mmap=True)["loop_state"]
         self._notes = json.loads(self._file["notes"])
-        self._graph = Graph.from_tensors(self._file)
-        adjustments.move_clocks(self._graph, resume.plan["since_ns"] / 1e9, *self._notes["clocks"])
+        self._graph = self._read_graph()
         noted = self._notes["baseline"]
         sets = {name: set(noted[name]) for name in ("set_up_variables", "assigned")}
         self.baseline = Baseline(**noted | sets)
+
+    def _read_graph(self) -> Graph:
+        graph = Graph.from_tensors(self._file)
+        adjustments.move_clocks(graph, resume.plan["since_ns"] / 1e9, *self._notes["clocks"])
+        return graph
 
     def lacks(self, levels: list[FrameType], target: str) -> bool:
         """Whether a variable or attribute holds what only its own assignment can make."""
@@ -86,13 +90,12 @@ class SavedState:
         entered = {snapshot.scope_label(n, frame): frame for n, frame in enumerate(levels)}
         scopes = scopes if is_final else {*namespaces, *entered}
 
-        saved, live = self._graph, snapshot.recapture(levels, {}, self.baseline)
-        pairs, has_changes = pairing.pair(saved, live), self._has_changes()
+        has_changes = self._has_changes()
+        saved = self._read_graph() if has_changes else self._graph  # new settings go into a copy
+        live = snapshot.recapture(levels, {}, self.baseline)
+        pairs = pairing.pair(saved, live)
         restoration = Restoration(saved, live, pairs, has_changes=has_changes, is_final=is_final)
         if has_changes:
-            saved = Graph.from_tensors(self._file)
-            adjustments.move_clocks(saved, resume.plan["since_ns"] / 1e9, *self._notes["clocks"])
-            restoration = Restoration(saved, live, pairs, has_changes=True, is_final=is_final)
             settings = set(self._file["settings"])
             adjustments.take_new_settings(saved, live, pairs, settings, restoration)
 
@@ -128,11 +131,11 @@ class SavedState:
 
 
 def _evaluate(expression: str, frame: FrameType) -> Any:
-    variables = frames.variables(frame) if frames.is_function(frame) else {}
-    contents = {name: frames.contents(value) for name, value in variables.items()}
-    return eval(expression, frame.f_globals, {k: v for k, v in contents.items() if v is not frames.UNSET})
+    return eval(expression, frame.f_globals | frames.values(frame))
 
 
 def _weights_of_ddp(graph: Graph) -> list[set[int]]:
-    wrappers = (o for n, o in zip(graph.nodes, graph.objects) if n[:2] == ("partial", libraries.DDP))
+    wrappers = (
+        o for n, o in zip(graph.nodes, graph.objects) if n[:2] == ("partial", libraries.DDP)
+    )
     return [set(map(id, wrapper.parameters())) for wrapper in wrappers]

@@ -219,7 +219,14 @@ def is_at_turn(code: CodeType, offset: int, loop: ast.For) -> bool:
     return here is max(turns, key=lambda one: one.argval, default=None)
 
 
+def name_of(call: Any) -> str | None:
+    """The last word of what it calls."""
+    return getattr(call.func, "id", None) or getattr(call.func, "attr", None)
+
+
 def assigned_names(node: ast.AST) -> set[str]:
-    """The variables and attributes that are assigned anywhere in it."""
-    stored = (one for one in ast.walk(node) if isinstance(getattr(one, "ctx", None), ast.Store))
+    """The variables and attributes that are assigned, or shuffled, anywhere in it."""
+    stored = [one for one in ast.walk(node) if isinstance(getattr(one, "ctx", None), ast.Store)]
+    calls = (one for one in ast.walk(node) if isinstance(one, ast.Call))
+    stored += [argument for call in calls if name_of(call) == "shuffle" for argument in call.args]
     return {getattr(one, "id", None) or getattr(one, "attr", "") for one in stored}

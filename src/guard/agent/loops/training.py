@@ -23,6 +23,7 @@ from .position import Level, Site
 _OPTIMIZER_CALLS = {"step", "zero_grad", "update", "unscale_"}
 _LEAST_WAIT_S = 1.0
 _MAX_SITES = 1000
+_MAX_TRIAL_STEPS = 3  # outside any loop, as a script may take before it trains
 
 
 class Training:
@@ -86,25 +87,21 @@ class Training:
         if resume.parts and resume.take_part():
             resume.refuse("the script did not come back to the loop where it had stopped")
         levels, problem = position.levels_of(frame)
+        if problem is None and _training_loop(levels) is None:
+            if trainer.this.step < _MAX_TRIAL_STEPS:
+                return
+            problem = "guard finds no loop around its steps"
         if not settings.has_reported:
             _report_constants(levels)
+        reasons: list[str] = []
         try:
-            if _training_loop(levels) is None:
-                raise Unsavable(problem or "guard finds no loop around its steps")
-            self._baseline, reasons = snapshot.take_baseline(levels)
+            if problem is None:
+                self._baseline, reasons = snapshot.take_baseline(levels)
         except Unsavable as error:
-            # A lone step may be a trial, before the loop.
-            self._has_begun = problem is not None or trainer.this.step > 2 or self._is_in(levels)
-            if self._has_begun:
-                self._begin(str(error))
-            return
-        self._begin(None)
+            problem = str(error)
+        self._begin(problem)
         if reasons:
             reports.warn("inexact", f"a resume of this run will not be exact: {reasons[0]}")
-
-    @staticmethod
-    def _is_in(levels: list[Level]) -> bool:
-        return _training_loop(levels) is not None
 
     def _begin(self, problem: str | None) -> None:
         self._has_begun = True
@@ -170,8 +167,9 @@ class Training:
         if self._loop:
             frame, loop = self._loop
             is_inside = any(link.statement is loop for link in level.way)
-            has_left = not is_inside if level.frame is frame else frame not in project.stack(sys._getframe())
-            if has_left or (level.frame is frame and turning is loop):
+            if level.frame is frame and (turning is loop or not is_inside):
+                return True
+            if frame not in project.stack(level.frame):
                 return True
         lateness = self._lateness() if is_alone else 0
         is_between = turning is not None and not torch.is_grad_enabled()
@@ -216,9 +214,8 @@ def _report_constants(levels: list[Level]) -> None:
     """Those that are set before the loop, and not in it."""
     variables: dict[str, Any] = {}
     for level in levels:
-        own = frames.variables(level.frame) if frames.is_function(level.frame) else {}
         if project.is_project_file(level.code.co_filename):
-            variables |= level.frame.f_globals | {k: frames.contents(v) for k, v in own.items()}
+            variables |= level.frame.f_globals | frames.values(level.frame)
         if level.loops:
             assigned = source.assigned_names(level.loops[0])
             settings.report_constants({k: v for k, v in variables.items() if k not in assigned})

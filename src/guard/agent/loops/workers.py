@@ -95,9 +95,10 @@ def start(iterator: Any, facts: dict[str, Any], parts: dict[str, Any]) -> list[s
     answers = [_ask(iterator, n, facts["known"], state) for n, state in facts["states"].items()]
     vars(iterator).update({name: value for name, value in parts.items() if name in _POSITION})
     iterator._worker_queue_idx_cycle = itertools.cycle(parts["turns"])
-    for worker in set(range(iterator._num_workers)) - set(facts["states"]):
-        if not iterator._persistent_workers:  # it had ended, so nothing else will end it
-            iterator._workers[worker].__dict__["join"] = lambda timeout=None: None
+    for worker, is_active in enumerate(parts["_workers_status"]):
+        if not (is_active or iterator._persistent_workers):  # it had run out of data, and ended
+            iterator._workers_status[worker] = True
+            iterator._mark_worker_as_unavailable(worker)
     return [reason for reasons in answers for reason in reasons]
 
 
