@@ -336,6 +336,8 @@ finish(model)
 }
 
 SHAPES = {
-    **{name: f"{ONE_MODEL}{dedent(loop)}finish(model)\n" for name, loop in (_DATA | _STATE).items()},
+    **{
+        name: f"{ONE_MODEL}{dedent(loop)}finish(model)\n" for name, loop in (_DATA | _STATE).items()
+    },
     **_WHOLE,
 }

@@ -9,7 +9,8 @@ from __future__ import annotations
 import os
 import sys
 import time
-from functools import wraps
+from functools import cache, wraps
+from importlib import import_module
 from typing import Any
 
 from . import faults, kept_files, seeds, trainer
@@ -111,15 +112,15 @@ def _watch_steps(torch: Any) -> None:
 @faults.guarded
 def _on_new_optimizer() -> None:
     if trainer.this.framework is None:
-        _plain_loop().on_new_optimizer()
+        _training().of_this_process().on_new_optimizer()
 
 
 @faults.guarded
 def _on_step(optimizer_id: int) -> None:
-    _plain_loop().on_step(optimizer_id)
+    _training().of_this_process().on_step(optimizer_id)
 
 
-def _plain_loop() -> Any:
-    if (training := sys.modules.get(f"{__package__}.loops.training")) is None:
-        from .loops import training  # not before it is needed, and an import costs each step 1 µs
-    return training.of_this_process()
+@cache
+def _training() -> Any:
+    """Imported when it is first needed. An `import` statement would cost each step 1 µs."""
+    return import_module(".loops.training", __package__)

@@ -62,9 +62,9 @@ def _watch_seeding(module: Any, name: str) -> None:
     real = getattr(module, name)
 
     def seed(*arguments: Any, **named: Any) -> Any:
-        if _is_reported or _report([*arguments, *named.values()]):
-            if getattr(module, name) is seed:
-                setattr(module, name, real)
+        is_done = _is_reported or _report([*arguments, *named.values()])
+        if is_done and getattr(module, name) is seed:
+            setattr(module, name, real)
         return real(*arguments, **named)
 
     seed.__name__, seed.__qualname__, seed.__module__ = name, name, module.__name__

@@ -60,7 +60,7 @@ class Trainer:
             signal.signal(protocol.REQUEST_SIGNAL, faults.guarded(self._on_signal))
             signal.siginterrupt(protocol.REQUEST_SIGNAL, False)
         if not self._has_begun:  # so that the record has the very last step
-            atexit.register(lambda: self.stepped_s and self.send_progress())
+            atexit.register(lambda: self.send_progress() if self.stepped_s else None)
         self._has_begun = True
         resume.identity()
         reports.send(

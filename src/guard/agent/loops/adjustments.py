@@ -61,7 +61,7 @@ def take_new_settings(
 
 
 def rest_of_range(counted: Any, current: Any) -> Any:
-    """Given a loop's `range` or progress bar as it is now, an iterator of what follows `current`."""
+    """Given a loop's `range` or progress bar as it is now, what follows `current`."""
     numbers = getattr(counted, "iterable", counted)
     if type(numbers) is not range or type(current) is not int:
         return None

@@ -60,7 +60,7 @@ def node(kind: str, facts: Any = None, parts: dict[str, Any] | None = None) -> N
 
 def describe(value: Any, global_names: dict[int, tuple[str, str]]) -> Node:
     """Raises Unsavable if a snapshot that lacked it would be of no use."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (str, bytes):
         return node("text", value)
     if entry := entry_for(kind, libraries.SHARDED):
@@ -127,9 +127,9 @@ def _python_base(kind: Any) -> type | None:
     """The one of BASES that it extends, if all that it adds is written in Python."""
     for base in kind.__mro__:
         is_native = base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE
-        if is_native or getattr(vars(base).get("__new__"), "__self__", None) is base:
-            if base.__basicsize__ > object.__basicsize__ or base is object:
-                break
+        is_native |= getattr(vars(base).get("__new__"), "__self__", None) is base
+        if is_native and (base.__basicsize__ > object.__basicsize__ or base is object):
+            break
     room = (len(slots_of(kind)) + 2) * tuple.__itemsize__  # with a dict and weak references
     is_plain = base in BASES.values() and kind.__basicsize__ <= base.__basicsize__ + room
     return base if is_plain else None
@@ -151,7 +151,8 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
 
 
 def _object(value: Any, base: Any) -> Node:
-    kind, attributes = type(value), attributes_of(value)
+    kind: Any = type(value)
+    attributes = attributes_of(value)
     parts: dict[str, Any] = {} if kind is base else {"__class__": kind}
     if attributes or (attributes is not None and kind is not base):
         parts["__dict__"] = attributes  # which may be shared, as by `vars(args)`

@@ -143,7 +143,7 @@ def _search(frame: FrameType, marks: list[int]) -> _Layout | None:
             data = os.pread(memory, _WORDS_SEARCHED * _WORD, address)
         except (OSError, OverflowError):
             return []
-        return [word & ~_TAG_BITS for word in memoryview(data).cast("N")]
+        return [word & ~_TAG_BITS for word in memoryview(data).cast("P")]
 
     try:
         inline = words(id(frame))

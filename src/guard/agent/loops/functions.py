@@ -51,7 +51,7 @@ def _nearest(codes: list[CodeType], key: CodeKey) -> CodeType:
 
 
 def make(key: CodeKey, cell: Callable[[str], Any], level: dict[str, Any] | None = None) -> Any:
-    """A function, with the `cell` of each name in its closure. With `level`, one that goes there."""
+    """A function with the `cell` of each name in its closure. With `level`, it goes there."""
     variables = globals_of(key[0])
     file = variables["__file__"]
     if level is None:

@@ -133,9 +133,9 @@ def _way_to_call(frame: FrameType, callees: list[str]) -> list[Link]:
         others = (c for w, c in calls if w is way and c not in ast.walk(call))
         is_first = not any(_end(other) < _end(call) for other in others)
         is_plain = not (isinstance(statement, source.LOOPS) or hasattr(statement, "items"))
-        if is_first and is_plain and not source.is_in_inner_scope(statement, call):
-            if source.blocks_around(way) is not None:
-                return way
+        is_in_reach = source.blocks_around(way) is not None
+        if is_first and is_plain and is_in_reach and not source.is_in_inner_scope(statement, call):
+            return way
     raise Unsavable(f"guard cannot come back into the statement at {source.where(code, line)}")
 
 

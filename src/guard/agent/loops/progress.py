@@ -31,8 +31,9 @@ def _left(iterator: Any) -> int | None:
     """How many items it has yet to give."""
     if type(iterator) in (enumerate, zip):
         return _left(iterator.__reduce__()[1][0])
-    if type(iterator) is GeneratorType and "/tqdm/" in iterator.gi_code.co_filename:
-        variables = frames.variables(iterator.gi_frame)
+    frame = iterator.gi_frame if type(iterator) is GeneratorType else None
+    if frame and "/tqdm/" in frame.f_code.co_filename:
+        variables = frames.values(frame)
         total = variables["self"].total
         return total - variables["n"] - 1 if type(total) is int and "n" in variables else None
     if issubclass(type(iterator), torch.utils.data.dataloader._BaseDataLoaderIter):

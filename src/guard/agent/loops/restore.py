@@ -67,6 +67,8 @@ class Restoration:
         for node, value in zip(self._live.nodes, self._live.objects):
             if node.kind == "generator":
                 value.close()  # or its `finally` would run later, on the restored state
+            elif node.kind == "workers":
+                value._shutdown_workers()
         self._take_unchanged_data()
         self._take_weights()
         generators = self._of_kind("generator")
@@ -81,7 +83,7 @@ class Restoration:
         for number in self._of_kind("generator"):
             node = self._saved.nodes[number]
             functions.advance(self._made[number], node.facts, self._parts(node))
-        for number in self._of_kind("workers"):
+        for number in self._of_kind("workers") if self._is_final else ():
             node = self._saved.nodes[number]
             self.inexact_because += start_workers(self._made[number], node.facts, self._parts(node))
 
@@ -258,6 +260,8 @@ class Restoration:
         return generator
 
     def _make_workers(self, number: int, node: Node) -> Any:
+        if not self._is_final:
+            return None
         iterator = object.__new__(WORKERS_ITERATOR)
         iterator._shutdown = True  # until it starts
         return iterator
@@ -277,11 +281,12 @@ class Restoration:
 
     def _fill_object(self, found: Any, node: Node) -> None:
         base: Any = BASES[node.facts[0]]
+        slots = slots_of(self._value(node.parts.get("__class__")) or base)
         for name, value in node.parts.items():
             if name == "__dict__" and attributes_of(found) is not self._value(value):
                 object.__setattr__(found, name, self._value(value))
-            elif name in slots_of(type(found)):
-                slots_of(type(found))[name].__set__(found, self._value(value))
+            elif name in slots:
+                slots[name].__set__(found, self._value(value))
         if base is list:
             list.__setitem__(found, slice(None), list(map(self._value, node.items)))
         elif base is set:
@@ -400,7 +405,7 @@ _HASHED_BY_IDENTITY = (object.__hash__, torch.Tensor.__hash__)
 def _iterating_as_they_are(arguments: tuple[Any, ...]) -> Iterator[None]:
     """`enumerate(it)` calls `it.__iter__`, which in a class of the script's may begin again."""
     kinds = {type(one) for one in arguments if hasattr(type(one), "__next__")}
-    bases = {base for kind in kinds for base in kind.__mro__}
+    bases: set[Any] = {base for kind in kinds for base in kind.__mro__}
     real = {b: vars(b)["__iter__"] for b in bases if hasattr(vars(b).get("__iter__"), "__code__")}
     try:
         for base in real:

@@ -75,7 +75,7 @@ def _is_constant(statement: ast.stmt) -> bool:
 
 
 def _skipped(statements: list[ast.stmt], trained: list[ast.stmt]) -> list[ast.stmt]:
-    """Definitions still run. So does an assignment of what a snapshot cannot hold, like a writer."""
+    """Definitions still run. So does assigning what a snapshot cannot hold, like a writer."""
     found: list[ast.stmt] = []
     for statement in statements:
         if isinstance(statement, _DEFINITIONS) or _is_constant(statement):

@@ -52,7 +52,7 @@ class SavedState:
         except (NameError, AttributeError):
             return True
         if is_wrapper:
-            return not libraries.entry_for(type(live), (node.facts,))
+            return not libraries.entry_for(live.__class__, (node.facts,))
         return live is None or type(live) is StandIn
 
     def restore_variables(self, levels: list[FrameType]) -> None:

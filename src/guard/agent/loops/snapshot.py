@@ -141,7 +141,7 @@ def _state_dicts(graph: Graph) -> dict[str, dict[str, Any]]:
     found = {}
     for number in (n for n in numbers if id(graph.objects[n]) not in inner):
         model = graph.objects[number]
-        while libraries.entry_for(type(model), (libraries.DDP, libraries.COMPILED)):
+        while libraries.entry_for(model.__class__, (libraries.DDP, libraries.COMPILED)):
             model = next(model.children())
         weights = {
             name: tensor

@@ -174,7 +174,7 @@ def place_of(block: list[ast.stmt], key: str) -> int | None:
 
 
 def _digest(statement: Any) -> str:
-    """Of a loop, all its code. Of an `if`, `with` or `try`, which may hold the set-up, its header."""
+    """Of a loop, all its code. Of an `if`, `with` or `try`, which may hold set-up, its header."""
     is_wrapper = isinstance(statement, (ast.If, ast.With, ast.Try))
     nodes = [statement, *own_nodes(statement)] if is_wrapper else ast.walk(statement)
     return digest_of(nodes)

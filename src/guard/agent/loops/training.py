@@ -75,7 +75,7 @@ class Training:
                 self._await_turn(frame)
 
     def _note_site(self, frame: FrameType) -> None:
-        stack, caller = [], frame.f_back
+        stack, caller = list[int](), frame.f_back
         while caller is not None:
             stack += (id(caller.f_code), caller.f_lasti)
             caller = caller.f_back
@@ -118,14 +118,15 @@ class Training:
 
     def _on_request(self) -> None:
         """When no step comes, as in a long evaluation, another moment will have to do."""
-        is_alone = project.rank_and_world_size()[1] == 1
-        if is_alone and trainer.this.framework is None and self._lateness():
+        if trainer.this.framework is None and self._lateness():
             self._trace(position.levels_of(sys._getframe())[0])
 
     def _lateness(self) -> int:
         """0 while a step is to be expected; 1 after that; 2 once half of guard's wait is over."""
         this = trainer.this
-        waited_s, patience_s = time.monotonic() - this.requested_s, (this.request or {})["patience"]
+        if this.request is None or project.rank_and_world_size()[1] > 1:
+            return 0  # ranks can agree only on a step
+        waited_s, patience_s = time.monotonic() - this.requested_s, float(this.request["patience"])
         expected_s = min(max(2 * this.usual_gap_s, _LEAST_WAIT_S), patience_s / 3)
         return (waited_s > expected_s) + (waited_s > patience_s / 2)
 
@@ -152,7 +153,7 @@ class Training:
 
     def _on_line(self, frame: FrameType) -> None:
         level = position.level_at_line(frame) if trainer.this.request else None
-        if level is None or not self._is_moment(level):
+        if level is None or not (self._ends_step(level) or self._will_do(level)):
             return
         callers, problem = position.calling_levels(frame)
         if problem is None:
@@ -160,20 +161,25 @@ class Training:
             if trainer.this.is_request_open():
                 trainer.this.save(lambda folder: self._write([*callers, level], folder))
 
-    def _is_moment(self, level: Level) -> bool:
-        """In the middle of a step, a gradient may be due through what has been computed."""
-        is_alone = project.rank_and_world_size()[1] == 1
-        turning = _turning_loop(level)
-        if self._loop:
-            frame, loop = self._loop
-            is_inside = any(link.statement is loop for link in level.way)
-            if level.frame is frame and (turning is loop or not is_inside):
-                return True
-            if frame not in project.stack(level.frame):
-                return True
-        lateness = self._lateness() if is_alone else 0
-        is_between = turning is not None and not torch.is_grad_enabled()
-        return lateness > 1 or (lateness == 1 and is_between)
+    def _ends_step(self, level: Level) -> bool:
+        """Whether the loop that has just taken a step turns here, or has ended."""
+        if self._loop is None:
+            return False
+        frame, loop = self._loop
+        if level.frame is not frame:
+            return frame not in project.stack(level.frame)
+        return _turning_loop(level) is loop or all(on.statement is not loop for on in level.way)
+
+    def _will_do(self, level: Level) -> bool:
+        """Between a forward pass and its backward, a snapshot would lose the gradient.
+
+        That is unlikely where a loop turns, and more so with gradients off, or outside all loops.
+        """
+        if not (lateness := self._lateness()):
+            return False
+        if _turning_loop(level):
+            return lateness > 1 or not torch.is_grad_enabled()
+        return not (level.loops or _training_loop(position.calling_levels(level.frame)[0]))
 
     def _write(self, levels: list[Level], folder: str) -> dict[str, Any]:
         if self._baseline is None:

@@ -65,7 +65,7 @@ def _receive_all(iterator: Any) -> None:
         iterator._try_put_index()
 
 
-def _ask(iterator: Any, worker: int, known: list[str], state: bytes | None) -> Any:
+def _ask(iterator: Any, worker: int, known: list[str] | None, state: bytes | None) -> Any:
     iterator._index_queues[worker].put((-1, WorkerRequest((known, state))))
     _, answer = iterator._get_data()
     if isinstance(answer, torch._utils.ExceptionWrapper):
@@ -78,6 +78,7 @@ def start(iterator: Any, facts: dict[str, Any], parts: dict[str, Any]) -> list[s
     settings = parts["_guard_loader"]
     is_batched = settings["batch_sampler"] is not None
     idle = {"_index_sampler": (), "_auto_collation": is_batched, "generator": None}
+    idle["multiprocessing_context"] = settings["_DataLoader__multiprocessing_context"]
     base = WORKERS_ITERATOR.__base__
     real = base.__init__
 
@@ -97,13 +98,19 @@ def start(iterator: Any, facts: dict[str, Any], parts: dict[str, Any]) -> list[s
     iterator._worker_queue_idx_cycle = itertools.cycle(parts["turns"])
     for worker, is_active in enumerate(parts["_workers_status"]):
         if not (is_active or iterator._persistent_workers):  # it had run out of data, and ended
+            _ask(iterator, worker, None, None)
             iterator._workers_status[worker] = True
             iterator._mark_worker_as_unavailable(worker)
     return [reason for reasons in answers for reason in reasons]
 
 
-def answer(fetcher: Any, known: list[str], state: bytes | None) -> Any:
-    """In a worker: give its state, or take it. Either way, with why a resume is not exact."""
+def answer(fetcher: Any, known: list[str] | None, state: bytes | None) -> Any:
+    """In a worker: give its state, or take it. Either way, with why a resume is not exact.
+
+    Given neither `known` nor `state`, it runs out of data.
+    """
+    if known is None:
+        raise StopIteration
     live = _capture(fetcher, known)
     if state is None:
         saved = io.BytesIO()
