@@ -106,7 +106,8 @@ class ForkedRun:
         if self.snapshot:
             time.sleep(0.02)  # a file's time is coarse
             plan = {"snapshot": str(self.snapshot), "kept": str(agent / "kept"), "exact": exact}
-            (agent / protocol.PLAN).write_text(json.dumps(plan | {"since_ns": self._since_ns}))
+            plan |= {"since_ns": self._since_ns, "changed": []}
+            (agent / protocol.PLAN).write_text(json.dumps(plan))
         if stop_at is not None:
             (self.folder / "stop-at").write_text(str(stop_at))
         process, waiting = self._start(agent, arguments), self.folder / "waiting"

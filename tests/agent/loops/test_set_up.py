@@ -1,0 +1,160 @@
+"""A resume runs the script's set-up again, perhaps with other arguments, code or data."""
+
+import pytest
+import torch
+
+from guard.agent.protocol import REFUSED_STATUS
+
+from support.loops import ONE_MODEL, PRELUDE, take_ticks
+
+pytestmark = pytest.mark.trainers
+
+LOOP = """
+for epoch in range(3):
+    for batch, in DataLoader(data, 6, shuffle=True):
+        step(batch)
+finish(model)
+"""
+
+WITH_ARGUMENTS = """
+import argparse
+parser = argparse.ArgumentParser()
+for name, default in {"epochs": 2, "batch": 6, "width": 4, "rate": 0.01}.items():
+    parser.add_argument(f"--{name}", type=type(default), default=default)
+args = parser.parse_args()
+model = nn.Sequential(nn.Linear(4, args.width), nn.Linear(args.width, 4))
+optimizer = torch.optim.SGD(model.parameters(), args.rate)
+loader = DataLoader(data, args.batch)
+for epoch in range(args.epochs):
+    for batch, in loader:
+        optimizer.zero_grad()
+        model(batch).sum().backward()
+        tick(epoch, len(batch), optimizer.param_groups[0]["lr"])
+        optimizer.step()
+"""
+
+
+def stopped(run, *arguments, at=6):
+    assert run.attempt(*arguments, stop_at=at) is None, run.reports
+    return run
+
+
+def edit(run, old, new):
+    script = run.folder / "train.py"
+    assert old in script.read_text()
+    script.write_text(script.read_text().replace(old, new))
+
+
+def test_the_agent_changes_no_result(forked):
+    run = forked(ONE_MODEL, LOOP)
+    expected = run.bare()
+    assert (run.attempt(), take_ticks(run.folder)) == (0, expected)
+
+
+def test_an_unseeded_script_gets_the_same_data_and_split_again(forked):
+    unseeded = PRELUDE.replace("torch.manual_seed(0), np.random.seed(0), random.seed(0)", "")
+    split = """
+    data, _ = torch.utils.data.random_split(data, [18, 6])
+    drawn = data.indices, random.random(), np.random.rand(), np.random.default_rng().random()
+    print(drawn, x.sum().item(), file=open("drawn.txt", "a"), flush=True)
+    """
+    run = stopped(forked(ONE_MODEL, split, LOOP, prelude=unseeded))
+    assert (run.attempt(), run.inexact_because) == (0, [])
+    run.bare()
+    first, resumed, another = (run.folder / "drawn.txt").read_text().splitlines()
+    assert first == resumed != another
+
+
+def test_a_set_up_that_clears_its_output_costs_no_log_or_checkpoint(forked):
+    run = forked(
+        ONE_MODEL,
+        """
+        import os, shutil
+        shutil.rmtree("out", ignore_errors=True)
+        os.mkdir("out")
+        log = open("out/log.csv", "w")
+        print("number", file=log)
+        for number in range(9):
+            step(x)
+            print(number, file=log)
+            torch.save(number, f"out/{number}.pt")
+        log.close()
+        """,
+    )
+    assert stopped(stopped(run, at=3)).attempt() == 0
+    assert (run.folder / "out/log.csv").read_text().split() == ["number", *"012345678"]
+    assert [torch.load(path) for path in sorted(run.folder.glob("out/*.pt"))] == list(range(9))
+
+
+def test_a_loop_may_run_through_the_projects_modules(forked):
+    run = forked(
+        ONE_MODEL,
+        """
+        from engine import epochs
+        epochs.train(step, DataLoader(data, 6, shuffle=True))
+        finish(model, epochs.seen)
+        """,
+    )
+    (run.folder / "engine").mkdir()
+    (run.folder / "engine/__init__.py").touch()
+    (run.folder / "engine/epochs.py").write_text(
+        "seen = 0\n"
+        "def one_epoch(step, loader):\n"
+        "    global seen\n"
+        "    for batch, in loader:\n"
+        "        step(batch + seen)\n"
+        "        seen += 1\n"
+        "def train(step, loader):\n"
+        "    for epoch in range(3):\n"
+        "        one_epoch(step, loader)\n"
+    )
+    expected = run.bare()
+    assert stopped(run).attempt() == 0
+    assert (take_ticks(run.folder), run.inexact_because) == (expected, [])
+
+
+def test_unchanged_data_is_not_saved_and_weights_can_be_taken_out(forked):
+    large = "table, rows = torch.randn(1 << 20), [str(n) * 99 for n in range(9999)]\n"
+    run = stopped(forked(ONE_MODEL, large, LOOP))
+    file = run.snapshot / "rank0/snapshot.pt"
+    assert file.stat().st_size < 300_000
+    assert torch.load(file, weights_only=True)["state_dicts"]["model"]["0.weight"].shape == (6, 4)
+    assert (run.attempt(), run.inexact_because) == (0, [])
+
+
+def test_data_that_comes_out_otherwise_makes_the_resume_inexact(forked):
+    large = "import os\ntable = torch.full([1 << 20], float(os.getpid()))\n"
+    run = stopped(forked(ONE_MODEL, large, LOOP))
+    assert run.attempt(exact=True) == REFUSED_STATUS
+    assert run.attempt() == 0
+    assert run.inexact_because == ["its set-up gave `table` other contents this time"]
+
+
+def test_new_arguments_take_effect_and_are_not_reverted(forked):
+    run = stopped(forked(WITH_ARGUMENTS), at=4)
+    assert run.attempt("--epochs", "3", "--batch", "12", "--rate", "0.5") == 0
+    assert take_ticks(run.folder) == [["0 6 0.01"] * 4 + ["1 12 0.5"] * 2 + ["2 12 0.5"] * 2]
+    assert run.inexact_because == ["its arguments have changed"]
+
+
+def test_a_smaller_batch_holds_at_once_in_the_middle_of_an_epoch(forked):
+    run = stopped(forked(WITH_ARGUMENTS), at=2)
+    assert run.attempt("--epochs", "1", "--batch", "4") == 0
+    assert take_ticks(run.folder) == [["0 6 0.01"] * 2 + ["0 4 0.01"] * 3]
+
+
+def test_arguments_that_make_another_model_are_refused(forked):
+    run = stopped(forked(WITH_ARGUMENTS))
+    assert run.attempt("--width", "5") == REFUSED_STATUS
+    assert "other shapes" in run.said("refused", "why")[0]
+
+
+def test_an_edit_outside_the_loop_is_inexact_and_one_inside_is_refused(forked):
+    run = forked(ONE_MODEL, LOOP)
+    expected = run.bare()
+    edit(stopped(run), "step(batch)\n", "step(batch * 2)\n")
+    assert run.attempt() == REFUSED_STATUS
+    assert "has changed" in run.said("refused", "why")[0]
+    edit(run, "step(batch * 2)\n", "step(batch)\nprint('done')\n")
+    assert run.attempt() == 0
+    assert (take_ticks(run.folder), run.inexact_because) == (expected, ["train.py has changed"])
