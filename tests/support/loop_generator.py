@@ -106,7 +106,11 @@ _UPDATES = [
 
 # Its set-up, what follows each batch, and what follows each epoch.
 _EXTRAS = [
-    ("S.cosine = torch.optim.lr_scheduler.CosineAnnealingLR(S.optimizer, 9)", "S.cosine.step()", ""),
+    (
+        "S.cosine = torch.optim.lr_scheduler.CosineAnnealingLR(S.optimizer, 9)",
+        "S.cosine.step()",
+        "",
+    ),
     (
         "S.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(S.optimizer, patience=0)",
         "",

@@ -33,7 +33,11 @@ def test_native_state_and_threads_make_a_resume_inexact(forked, set_up, why):
     ("loop", "why"),
     [
         ("import os\nfor entry in os.scandir('/proc'):\n    step(x)", "position of its loop"),
-        ("list(step(x) for number in range(9))", "inside a model or generator"),
+        ("list(step(x) for number in range(9))", "no loop around its steps"),
+        (
+            "def epoch():\n    for number in range(9):\n        yield step(x)\nlist(epoch())",
+            "inside a model or generator",
+        ),
         ("step(x)\n" * 9, "no loop around its steps"),
         (
             "import threading\n"

@@ -7,16 +7,17 @@ import pytest
 from support.loop_shapes import SHAPES
 from support.loops import take_ticks
 
-pytestmark = pytest.mark.trainers
-
 
 def assert_resumes_exactly(run, expected, stops, patience_s=30):
     for tick in stops:
-        assert run.attempt(stop_at=tick, patience_s=patience_s) is None, run.reports
-    assert run.attempt() == 0, run.reports
+        assert run.attempt(stop_at=tick, patience_s=patience_s) is None, run.said(
+            "answer", "problem"
+        )
+    assert run.attempt() == 0, run.said("refused", "why")
     assert (take_ticks(run.folder), run.inexact_because) == (expected, [])
 
 
+@pytest.mark.trainers
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_loop_that_is_stopped_twice_ends_the_same(forked, name):
     run = forked(SHAPES[name])
@@ -25,6 +26,7 @@ def test_a_loop_that_is_stopped_twice_ends_the_same(forked, name):
     assert_resumes_exactly(run, expected, [first, first + 2])
 
 
+@pytest.mark.trainers
 @pytest.mark.parametrize(
     "tick", [3, 4, 5, 6], ids=["last batch", "evaluation 1", "evaluation 2", "evaluation 3"]
 )

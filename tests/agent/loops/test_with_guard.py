@@ -94,7 +94,7 @@ def bare(project, script, *command):
         pytest.param(ACCELERATE, (), id="accelerate"),
         pytest.param(ONE_MODEL + COMPILED, (), id="torch.compile"),
         pytest.param(ONE_MODEL + SPAWNED_WORKERS, (), id="spawned workers"),
-        pytest.param(ACCELERATE, TWO_RANKS, id="accelerate on ranks", marks=pytest.mark.soak),
+        pytest.param(ACCELERATE, TWO_RANKS, id="accelerate on ranks"),
     ],
 )
 def test_a_run_that_is_stopped_twice_ends_bit_identical(project, script, command):

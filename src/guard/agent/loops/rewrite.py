@@ -136,6 +136,7 @@ def _if_here(value: str, otherwise: ast.expr | None, beside: Any) -> ast.expr:
 
 def _located(new: Any, beside: Any) -> Any:
     for node in ast.walk(new):
-        node.lineno = node.end_lineno = source.first_line(beside)  # type: ignore[attr-defined]
-        node.col_offset = node.end_col_offset = beside.col_offset  # type: ignore[attr-defined]
+        if isinstance(node, (ast.stmt, ast.expr)):  # all trees share the others, such as Load()
+            node.lineno = node.end_lineno = source.first_line(beside)
+            node.col_offset = node.end_col_offset = beside.col_offset
     return new
