@@ -4,7 +4,7 @@ It reports what the trainer does, saves a snapshot when guard asks for one, and 
 It runs on Python 3.9 or newer, where guard may not be installed. So it imports only the standard
 library, and its own modules by relative name. protocol.py says how it talks with guard.
 
-To support a framework, write a module like huggingface.py and add it to `_on_import`.
+To support a framework, write a module like huggingface.py and add it to `_FRAMEWORKS`.
 """
 
 from __future__ import annotations
@@ -14,9 +14,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
+# By the module that it waits for, the one here that attaches to it.
+_FRAMEWORKS = {
+    "transformers.trainer": "huggingface",
+    "lightning.pytorch": "lightning",
+    "pytorch_lightning": "lightning",
+    "keras": "keras",
+    "ultralytics.engine.trainer": "ultralytics",
+}
 _WATCHED = (
     *("random", "numpy.random", "argparse", "hydra.core.utils"),
     *("torch", "orbax.checkpoint"),
+    *_FRAMEWORKS,
 )
 
 
@@ -52,3 +61,7 @@ def _on_import(name: str, module: ModuleType) -> None:
         from . import orbax
 
         orbax.attach(module)
+    else:
+        from importlib import import_module
+
+        import_module(f".{_FRAMEWORKS[name]}", __name__).attach(module)

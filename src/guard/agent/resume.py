@@ -113,6 +113,12 @@ def _has_like_trained() -> bool:
     )
 
 
+def await_checkpoint() -> None:
+    """This process is to load the script's own checkpoint, and must then call `finish`."""
+    global _pending_in
+    _pending_in = os.getpid()
+
+
 def is_pending() -> bool:
     return _pending_in == os.getpid()
 

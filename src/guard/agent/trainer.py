@@ -191,7 +191,7 @@ class Trainer:
     def _take(self, request: dict[str, Any]) -> None:
         if request["hold"] and _handles_stop_signal(request["signal"]):
             reports.send("answer", request=request["id"], declined=True)
-        elif resume.is_awaited():
+        elif resume.is_awaited() or resume.is_pending():
             self._answer(request, "the last one is still to be used, by a later process")
         else:
             self.request, self.requested_s = request, time.monotonic()
