@@ -27,20 +27,30 @@ in_ci, soak = pytest.mark.trainers, pytest.mark.soak
 class Training:
     def __init__(self, project, command):
         self.project, self.command, self.said = project, command.split(), ""
-        needed = {"keras": "keras", "trl": "trl", "lora": "peft", "=jax": "jax", "=tensorflow": "tensorflow"}
+        needed = {
+            "keras": "keras",
+            "trl": "trl",
+            "lora": "peft",
+            "=jax": "jax",
+            "=tensorflow": "tensorflow",
+        }
         for word, package in needed.items():
             if word in command and not find_spec(package):
                 pytest.skip(f"needs {package}")
         if "ultralytics" in command and not ULTRALYTICS_PYTHON:
             pytest.skip("needs ULTRALYTICS_PYTHON, a Python that has ultralytics")
         if command.startswith("with_"):
-            self.command.insert(0, ULTRALYTICS_PYTHON if "ultralytics" in command else sys.executable)
+            self.command.insert(
+                0, ULTRALYTICS_PYTHON if "ultralytics" in command else sys.executable
+            )
         shutil.copytree(SCRIPTS, project.path, dirs_exist_ok=True)
 
     def without_guard(self):
         """The result of the same command, run straight through."""
         folder = shutil.copytree(SCRIPTS, self.project.path.with_name("plain"))
-        subprocess.run(self.command, cwd=folder, env=self.project.env, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            self.command, cwd=folder, env=self.project.env, check=True, stdout=subprocess.DEVNULL
+        )
         return (folder / "result.txt").read_text().split(), _steps(folder)
 
     def until(self, moment, *resume_arguments):
@@ -67,7 +77,9 @@ class Training:
         self.project.guard("stop")
         self._guard.wait()
         self.release(moment)
-        assert self.project.manifest()["snapshot"]["attempt"] == len(self.attempts()), self.problems()
+        assert self.project.manifest()["snapshot"]["attempt"] == len(self.attempts()), (
+            self.problems()
+        )
 
     def snapshot_at(self, moment, then):
         """Take a snapshot that the run goes on from, and return once it waits at the next moment."""
@@ -99,7 +111,9 @@ class Training:
 
     def check_exact(self):
         assert self.inexact_because() == []
-        assert [attempt["exact"] for attempt in self.attempts()[1:]] == [True] * (len(self.attempts()) - 1)
+        assert [attempt["exact"] for attempt in self.attempts()[1:]] == [True] * (
+            len(self.attempts()) - 1
+        )
         assert self.result() == self.without_guard()
 
 
@@ -168,7 +182,10 @@ def test_a_run_that_is_stopped_again_and_again_ends_as_if_it_had_not_been(
         ("with_keras.py backend=jax", "step 3, step 6, evaluation 12"),
         ("with_keras.py backend=jax dataset", "evaluation 6, step 9"),
         ("with_ultralytics.py", "step 3, step 6, evaluation 12, step 15"),
-        ("with_ultralytics.py nbs=8 warmup=0 model=yolo26n.yaml", "evaluation 6, step 9, evaluation 18"),
+        (
+            "with_ultralytics.py nbs=8 warmup=0 model=yolo26n.yaml",
+            "evaluation 6, step 9, evaluation 18",
+        ),
     ],
 )
 def test_a_variant_resumes_exactly(project, command, moments):
@@ -202,7 +219,8 @@ def test_state_that_is_out_of_reach_is_named(project, command, reason):
 
 
 @pytest.mark.parametrize(
-    "script", [pytest.param("with_lightning.py", marks=in_ci), pytest.param("with_trainer.py", marks=soak)]
+    "script",
+    [pytest.param("with_lightning.py", marks=in_ci), pytest.param("with_trainer.py", marks=soak)],
 )
 def test_a_snapshot_goes_only_to_the_fold_that_made_it(project, script):
     training = Training(project, f"{script} folds")

@@ -4,7 +4,7 @@ It reports what the trainer does, saves a snapshot when guard asks for one, and 
 It runs on Python 3.9 or newer, where guard may not be installed. So it imports only the standard
 library, and its own modules by relative name. protocol.py says how it talks with guard.
 
-To support a framework, write a module like huggingface.py and add it to `_FRAMEWORKS`.
+To support a framework, write a module like frameworks/huggingface.py and add it to `_FRAMEWORKS`.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
-# By the module that it waits for, the one here that attaches to it.
+# By the module that it waits for, the one in frameworks/ that attaches to it.
 _FRAMEWORKS = {
     "transformers.trainer": "huggingface",
     "lightning.pytorch": "lightning",
@@ -64,4 +64,4 @@ def _on_import(name: str, module: ModuleType) -> None:
     else:
         from importlib import import_module
 
-        import_module(f".{_FRAMEWORKS[name]}", __name__).attach(module)
+        import_module(f".frameworks.{_FRAMEWORKS[name]}", __name__).attach(module)

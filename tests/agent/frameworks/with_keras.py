@@ -48,7 +48,13 @@ x = np.random.randn(24, 4).astype("float32")
 y = x.sum(1)
 layers = keras.layers
 model = keras.Sequential(
-    [keras.Input((4,)), layers.Dense(8), layers.BatchNormalization(), layers.Dropout(0.3), layers.Dense(1)]
+    [
+        keras.Input((4,)),
+        layers.Dense(8),
+        layers.BatchNormalization(),
+        layers.Dropout(0.3),
+        layers.Dense(1),
+    ]
 )
 model.compile(keras.optimizers.Adam(option("lr", 0.01)), "mse", metrics=["mae"])
 callbacks = [

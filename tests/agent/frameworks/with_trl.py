@@ -18,10 +18,14 @@ class Moments(transformers.TrainerCallback):
 
 transformers.set_seed(7)
 words = ["end", *"abcdefg"]
-vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, "end"))
+vocabulary = tokenizers.Tokenizer(
+    tokenizers.models.WordLevel({w: n for n, w in enumerate(words)}, "end")
+)
 vocabulary.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
 tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=vocabulary, eos_token="end")
-texts = [" ".join(words[1 + row * place % 7] for place in range(2 + row % 5)) + " " for row in range(24)]
+texts = [
+    " ".join(words[1 + row * place % 7] for place in range(2 + row % 5)) + " " for row in range(24)
+]
 rows = datasets.Dataset.from_dict({"text": texts})
 config = transformers.GPT2Config(vocab_size=8, n_positions=16, n_embd=8, n_layer=1, n_head=1)
 lora = None
@@ -51,5 +55,8 @@ trainer = trl.SFTTrainer(
     peft_config=lora,
 )
 trainer.train()
-logged = [[line.get(name, 0) for name in ("loss", "mean_token_accuracy", "num_tokens")] for line in trainer.state.log_history]
+logged = [
+    [line.get(name, 0) for name in ("loss", "mean_token_accuracy", "num_tokens")]
+    for line in trainer.state.log_history
+]
 note_result(*trainer.model.state_dict().values(), logged)

@@ -47,4 +47,6 @@ model.train(
     amp=False,
     project=os.path.abspath("out"),
 )
-note_result(*model.trainer.model.state_dict().values(), *model.trainer.ema.ema.state_dict().values())
+note_result(
+    *model.trainer.model.state_dict().values(), *model.trainer.ema.ema.state_dict().values()
+)

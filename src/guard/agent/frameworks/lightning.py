@@ -11,12 +11,13 @@ import copy
 import dataclasses
 import inspect
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import islice, repeat, takewhile
 from typing import Any
 
-from . import batches, calls, faults, protocol
-from .trainer import this
+from .. import faults, protocol
+from ..trainer import this
+from . import batches, calls
 
 _FILE = "snapshot.ckpt"
 _SHARDED = {
@@ -47,7 +48,7 @@ class Fit(calls.Call):
         self._package = sys.modules[base.__module__.removesuffix(".trainer.trainer")]
         self._loop = getattr(trainer.fit_loop, "epoch_loop", None)
         self._is_running = False  # not yet, while a learning rate is searched for, say
-        self._skips_batches = False
+        self._has_begun = self._skips_batches = False
         connector = trainer._checkpoint_connector
         self.watch(connector, "_restore_modules_and_callbacks", before=self._before_loading)
         self.watch(connector, "restore_training_state", before=self._note_optimizers)
@@ -58,6 +59,7 @@ class Fit(calls.Call):
         self.watch(trainer._logger_connector, "log_metrics", before=self._on_log)
         self.replace(self._loop, "advance", self._advance)
         self.watch(self._loop.val_loop, "run", self._before_validation, self.after_evaluation)
+        self.watch(self._loop.val_loop, "reset", before=self.variables.note)
         self.replace(self._loop.val_loop, "_evaluation_step", self._validation_step)
         fetchers = sys.modules[f"{self._package.__name__}.loops.fetchers"]
         self.replace(fetchers._PrefetchDataFetcher, "__iter__", self._start_pass)
@@ -73,24 +75,20 @@ class Fit(calls.Call):
         return dict(self.trainer.lightning_module.named_parameters())
 
     def loaders(self) -> list[Any]:
-        return list(self.trainer.fit_loop._combined_loader.flattened)
+        return list(getattr(self.trainer.fit_loop._combined_loader, "flattened", ()))
 
     def _validation_loaders(self) -> list[Any]:
         return list(getattr(self._loop.val_loop._combined_loader, "flattened", ()))
 
-    def roots(self) -> tuple[dict[str, Any], dict[int, Collection[str] | None]]:
-        """Lightning's own callbacks put their state in its checkpoint."""
-        trainer, own = self.trainer, f"{self._package.__name__}."
-        left_out: dict[int, Collection[str] | None] = {id(trainer): None}
-        for one in trainer.callbacks:
-            is_own = type(one).__module__.startswith(own)
-            if is_own or isinstance(one, self._package.callbacks.ProgressBar):
-                left_out[id(one)] = None
-        schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
-        left_out.update(dict.fromkeys(map(id, (*trainer.optimizers, *schedulers))))
-        roots = calls.by_class_name(one for one in trainer.callbacks if id(one) not in left_out)
-        roots |= {"model": trainer.lightning_module, "datamodule": trainer.datamodule}
-        return roots, left_out
+    def roots(self) -> tuple[dict[str, Any], list[Any]]:
+        trainer, kinds = self.trainer, self._package.callbacks
+        output = [
+            c for c in trainer.callbacks if isinstance(c, (kinds.ProgressBar, kinds.Checkpoint))
+        ]
+        roots = {"model": trainer.lightning_module, "datamodule": trainer.datamodule}
+        roots |= calls.by_class_name(one for one in trainer.callbacks if one not in output)
+        roots |= batches.named("validation_loader", self._validation_loaders())
+        return roots, [trainer, *output, *trainer.loggers]
 
     def done_fraction(self) -> float | None:
         trainer, fractions = self.trainer, []
@@ -107,12 +105,14 @@ class Fit(calls.Call):
     # Hooks.
 
     def _before_loading(self, *_: Any, **__: Any) -> None:
-        if self._variables is None and not self._is_running:
+        if not self._has_begun:
+            self._has_begun = True
             step = inspect.signature(self.trainer.lightning_module.training_step)
             if "dataloader_iter" in step.parameters:
                 self.problem = "its `training_step` draws its own batches"
-            self.begin(self._settings)
-            self.note_variables()
+            self.begin(self._settings())
+            if not self.problem:
+                self.variables.note()
 
     def _note_optimizers(self) -> None:
         schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
@@ -142,15 +142,15 @@ class Fit(calls.Call):
 
     def _start_pass(self, real: Any, fetcher: Any) -> Any:
         if fetcher is self.trainer.fit_loop._data_fetcher:
-            faults.guarded(self.position.before_pass)()
+            self.position.before_pass()
         return real(fetcher)
 
     def _draw(self, real: Any, fetcher: Any) -> Any:
         if fetcher is not self.trainer.fit_loop._data_fetcher:
             return real(fetcher)
-        faults.guarded(self.position.before_draw)()
+        self.position.before_draw()
         drawn = real(fetcher)
-        faults.guarded(self.position.after_draw)(drawn[0])
+        self.position.after_draw(drawn[0])
         return drawn
 
     def _advance(self, real: Any, fetcher: Any) -> None:
@@ -190,11 +190,8 @@ class Fit(calls.Call):
         trainer, loop = self.trainer, self._loop
         is_automatic = trainer.lightning_module.automatic_optimization
         has_gradients = not is_automatic or loop._should_accumulate()
-        reasons = (
-            [batches.PERSISTENT_WORKERS]
-            if batches.has_live_workers(self._validation_loaders())
-            else []
-        )
+        weights = self.weights() if has_gradients else {}
+        reasons = batches.worker_reasons(self._validation_loaders())
         if self._has_stateful_loader():
             reasons.append("its loader restores its own position, which guard cannot check")
         if getattr(trainer, "_val_check_time_interval", None):
@@ -205,7 +202,7 @@ class Fit(calls.Call):
             "accumulated": trainer.accumulate_grad_batches,
             "should_stop": trainer.should_stop,
             "has_validation_data": bool(self._validation_loaders()),
-            "gradients": calls.gradients(self.weights()) if has_gradients else {},
+            "gradients": {name: one.grad for name, one in weights.items() if one.grad is not None},
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "sums": {key: _sum_state(one) for key, one in loop._results.items()},
             "folders": [getattr(one, "dirpath", None) for one in trainer.checkpoint_callbacks],
@@ -271,6 +268,7 @@ class Fit(calls.Call):
             trainer.validating = True
             loop.val_loop.setup_data()
             trainer.training = True
+            self.variables.note()
         position, current = self.saved["position"], loop.batch_progress.current
         position["count"] = current.ready
         reasons = batches.rescale(position, progress["batches"], trainer.num_training_batches)
@@ -280,7 +278,8 @@ class Fit(calls.Call):
         if not self.has_new_arguments:
             trainer.accumulate_grad_batches = progress["accumulated"]
         trainer.should_stop = progress["should_stop"]
-        calls.set_gradients(self.weights(), progress["gradients"])
+        for name, weight in self.weights().items():
+            weight.grad = progress["gradients"].get(name)
         trainer._logger_connector._callback_metrics.update(progress["metrics"])
         trainer._logger_connector._first_loop_iter = False
         for key, state in progress["sums"].items():

@@ -7,17 +7,17 @@ epoch as `initial_epoch`, and restores the rest once that epoch's callbacks have
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice, repeat
 from typing import Any
 
-from . import batches, calls, faults, resume
-from .trainer import this
+from .. import faults, resume
+from ..trainer import this
+from . import batches, calls
 
 _FILE = "snapshot.weights.h5"
 _SETTINGS = ("batch_size", "epochs", "steps_per_epoch", "validation_split")
 _NO_STATE = ("ProgbarLogger", "TensorBoard", "CSVLogger", "BackupAndRestore")
-_MADE_BY_KERAS = ("train_function", "test_function", "predict_function", "stop_evaluating")
 
 
 def attach(module: Any) -> None:
@@ -54,7 +54,7 @@ class Fit(calls.Call):
         if getattr(keras.distribution, "distribution", lambda: None)() is not None:
             self.problem = "it uses `keras.distribution`"
         self._first_rate = _fixed_rate(getattr(model, "optimizer", None))
-        self.begin(self._settings)
+        self.begin(self._settings())
         if self.saved:
             self.arguments["initial_epoch"] = self.saved["progress"]["epoch"]
         elif self.source:
@@ -89,16 +89,17 @@ class Fit(calls.Call):
         return found + ([shared.state] if shared else [])
 
     def loaders(self) -> list[Any]:
-        adapter = self._epochs.data_adapter
-        return [adapter, adapter._dataloader] if hasattr(adapter, "_dataloader") else [adapter]
+        adapter = getattr(self._epochs, "data_adapter", None)
+        return [one for one in (adapter, getattr(adapter, "_dataloader", None)) if one is not None]
 
-    def roots(self) -> tuple[dict[str, Any], dict[int, Collection[str] | None]]:
+    def roots(self) -> tuple[dict[str, Any], list[Any]]:
         model, callbacks = self.trainer, self._callbacks.callbacks
-        left_out: dict[int, Collection[str] | None] = {id(model): _MADE_BY_KERAS}
-        left_out.update({id(one): None for one in callbacks if type(one).__name__ in _NO_STATE})
-        roots = calls.by_class_name(one for one in callbacks if id(one) not in left_out)
-        left_out.update({id(one): ("params",) for one in roots.values()})
-        return roots | calls.by_class_name(model._flatten_layers()), left_out
+        output = [one for one in callbacks if type(one).__name__ in _NO_STATE]
+        roots = calls.by_class_name(one for one in callbacks if one not in output)
+        roots |= calls.by_class_name(model._flatten_layers())
+        roots["validation_data"] = [self.arguments.get("validation_data")]
+        made = [getattr(model, f"{name}_function", None) for name in ("train", "test", "predict")]
+        return roots, [*output, *made, self._callbacks.params, self.arguments.get("x")]
 
     def done_fraction(self) -> float | None:
         steps = self._epochs.num_batches if self._epochs else None
@@ -113,7 +114,7 @@ class Fit(calls.Call):
         if self._callbacks is not None:
             return
         self._callbacks = callbacks
-        self.note_variables()
+        self.variables.note()
         if self.source:
             self.trainer._initial_epoch = None  # BackupAndRestore's
             for callback in callbacks.callbacks:
@@ -165,9 +166,10 @@ class Fit(calls.Call):
         else:
             self._continues_pass = bool(epochs.steps_per_epoch and epochs._steps_seen)
             self._known_batches = epochs._num_batches
-            faults.guarded(self.position.before_pass)()
+            self.position.before_pass()
         for *numbers, data in steps:
-            yield *numbers, data if self._backend == "tensorflow" else self.counted(data)
+            is_seen = self._backend != "tensorflow"
+            yield *numbers, batches.Counted(data, self.position) if is_seen else data
             faults.guarded(self._after_step)()
         self._is_pass_over = True
 

@@ -11,12 +11,13 @@ import inspect
 import math
 import sys
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from . import batches, calls, faults, reachable
-from .trainer import this
+from .. import faults
+from ..trainer import this
+from . import batches, calls
 
 _AFTER_STEP = "_maybe_log_save_evaluate"
 _SHARDED = {
@@ -25,7 +26,7 @@ _SHARDED = {
     "is_deepspeed_enabled": "DeepSpeed",
     "is_distributed_loading_by_transformers": "a sharded model",
 }
-_GIVEN_CODE = {"data_collator", "compute_metrics", "compute_loss_func"}
+_GIVEN = ("model", "data_collator", "eval_dataset", "compute_metrics", "compute_loss_func")
 _LOSS_TOTALS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
 
 
@@ -55,8 +56,9 @@ class Train(calls.Call):
                 self.problem = f"it uses {name}"
         if self.arguments.get("trial") is not None:
             self.problem = "it is a hyperparameter search"
-        self.begin(trainer.args.to_dict)
-        self.note_variables()
+        self.begin(trainer.args.to_dict())
+        if not self.problem:
+            self.variables.note()
         if self.source:
             self.arguments["resume_from_checkpoint"] = self.source
         if self.saved:
@@ -69,23 +71,16 @@ class Train(calls.Call):
     def loaders(self) -> list[Any]:
         return [self.trainer.callback_handler.train_dataloader]
 
-    def roots(self) -> tuple[dict[str, Any], dict[int, Collection[str] | None]]:
+    def roots(self) -> tuple[dict[str, Any], list[Any]]:
         trainer = self.trainer
-        callbacks = trainer.callback_handler.callbacks
-        bars_and_loggers = [
+        callbacks = [
             one
-            for one in callbacks
-            if type(one).__module__.startswith("transformers.") and not hasattr(one, "from_state")
+            for one in trainer.callback_handler.callbacks
+            if hasattr(one, "from_state") or not type(one).__module__.startswith("transformers.")
         ]
-        optimizer = trainer.optimizer
-        saved = (optimizer, getattr(optimizer, "optimizer", None), trainer.lr_scheduler)
-        left_out: dict[int, Collection[str] | None] = {
-            id(one): None for one in (*saved, *bars_and_loggers) if one is not None
-        }
-        base = sys.modules["transformers.trainer"].Trainer
-        left_out[id(trainer)] = reachable.names_used_by(base) - _GIVEN_CODE
-        roots = calls.by_class_name(one for one in callbacks if id(one) not in left_out)
-        return {"model": trainer.model, "trainer": trainer, **roots}, left_out
+        roots = {name: getattr(trainer, name, None) for name in _GIVEN}
+        left_out = [trainer.accelerator, trainer.train_dataset, trainer.lr_scheduler]
+        return roots | {"trainer": trainer} | calls.by_class_name(callbacks), left_out
 
     def done_fraction(self) -> float | None:
         state = self.trainer.state
@@ -124,7 +119,7 @@ class Train(calls.Call):
             self._is_epoch_over = False
             self.position.before_pass()
         elif event == "on_train_begin":
-            self.position.note_loaders()
+            self.position.variables.note()
             self._note_optimizer()
             this.step = state.global_step
             if self.source:  # the checkpoint has put back how often it logs, evaluates and saves
@@ -135,7 +130,8 @@ class Train(calls.Call):
     def _get_batch_samples(self, real: Any, iterator: Any, *arguments: Any, **named: Any) -> Any:
         if (self.saved and self._resume()) or self._skips_epoch_end:
             return [], None
-        return real(self.counted(self._resumed_batches or iterator), *arguments, **named)
+        counted = batches.Counted(self._resumed_batches or iterator, self.position)
+        return real(counted, *arguments, **named)
 
     def _after_step(self, real: Any, *arguments: Any, **named: Any) -> Any:
         self._logged = dict(zip(_parameters(real.__func__)[1:], arguments)) | named
@@ -162,7 +158,6 @@ class Train(calls.Call):
         state.log_history = [*state.log_history]
         numbers = {name: self._logged.get(name) for name in ("grad_norm", "learning_rate")}
         evaluated = getattr(trainer, "_eval_dataloaders", {}).values()
-        has_workers = batches.has_live_workers([*evaluated])
         return {
             "state": state,
             "control": dict(vars(trainer.control)),
@@ -172,7 +167,7 @@ class Train(calls.Call):
             "loss": self._logged["tr_loss"].clone(),
             "totals": {name: vars(trainer)[name] for name in _LOSS_TOTALS if name in vars(trainer)},
             "logged": numbers,
-            "inexact_because": [batches.PERSISTENT_WORKERS] if has_workers else [],
+            "inexact_because": batches.worker_reasons([*evaluated]),
         }
 
     def _layout(self) -> tuple[int | None, int, int]:
@@ -193,9 +188,7 @@ class Train(calls.Call):
         path = f"{folder}/{name}"
         try:
             trainer.save_model(path, _internal_call=True)
-        except (
-            RuntimeError
-        ):  # safetensors refuses tied weights in a model that is not the library's
+        except RuntimeError:  # safetensors refuses tied weights in a model of the script's own
             sys.modules["torch"].save(trainer.model.state_dict(), f"{path}/pytorch_model.bin")
         trainer._save_optimizer_and_scheduler(path)
         if getattr(trainer.accelerator, "scaler", None):
@@ -216,11 +209,8 @@ class Train(calls.Call):
     def _resume(self) -> bool:
         """Restore the state, and do what was left of that step. Returns whether the epoch ends."""
         assert self.saved is not None
-        trainer, progress, is_in_epoch = (
-            self.trainer,
-            self.saved["progress"],
-            self._resumes_in_epoch(),
-        )
+        trainer, progress = self.trainer, self.saved["progress"]
+        is_in_epoch = self._resumes_in_epoch()
         with faults.contained():
             loss = self._restore_trainer(progress, is_in_epoch)
         self._finish_step(progress, loss)

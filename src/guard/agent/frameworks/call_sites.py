@@ -17,7 +17,8 @@ from functools import cache
 from types import FrameType
 from typing import Any
 
-from . import digests, project, protocol, resume
+from .. import project, protocol, resume
+from . import digests
 
 _seen: Counter[int] = Counter()
 
@@ -62,6 +63,12 @@ def _loops(file: str) -> list[tuple[range, list[str]]]:
         for loop in ast.walk(tree)
         if isinstance(loop, ast.For)
     ]
+
+
+def code_digests() -> dict[str, int]:
+    """By file, of the project's modules."""
+    files = (str(module.__file__) for module in project.project_modules().values())
+    return {project.portable(file): digests.of(linecache.getlines(file)) for file in files}
 
 
 def record(key: str, checkpoint: str | None = None, **facts: Any) -> None:

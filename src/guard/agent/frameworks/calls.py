@@ -10,27 +10,14 @@ import inspect
 import os
 import pickle
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from functools import wraps
 from typing import Any
 
-from . import (
-    batches,
-    call_sites,
-    digests,
-    faults,
-    hyperparameters,
-    kept_files,
-    project,
-    reachable,
-    reports,
-    resume,
-    seeds,
-    settings,
-    variables,
-)
-from .trainer import Unsavable, this
+from .. import faults, kept_files, project, reports, resume, seeds, settings
+from ..trainer import Unsavable, this
+from . import batches, call_sites, digests, hyperparameters, variables
 
 _STATE_FILE = "guard_state.pkl"
 _MISSING = object()
@@ -67,8 +54,9 @@ class Call:
         self.facts: dict[str, Any] = {}  # from `on_save`, if it is the script's own
         self._key = ""
         self._part: dict[str, Any] | None = None
-        self._variables: variables.Variables | None = None
-        self._modules: dict[str, Any] = {}
+        self.variables = variables.Variables(self._roots)
+        self._modules = {k.replace(".", "/"): v for k, v in project.project_modules().items()}
+        self._given: dict[str, Any] = {}  # digests of its code and settings
         self._before_evaluation: dict[str, Any] | None = None
         self._optimization: tuple[list[Any], list[Any]] = ([], [])
         self._as_made: list[dict[str, Any]] = []
@@ -86,11 +74,11 @@ class Call:
         raise NotImplementedError
 
     def loaders(self) -> list[Any]:
-        """Those of the training data."""
-        raise NotImplementedError
+        """Those of the training data. With none, its position is not replayed."""
+        return []
 
-    def roots(self) -> tuple[dict[str, Any], dict[int, Collection[str] | None]]:
-        """Where the script's own state is, and what to leave out, as for `reachable.walk`."""
+    def roots(self) -> tuple[dict[str, Any], list[Any]]:
+        """By name, the objects that hold the script's own state; and those to leave out."""
         raise NotImplementedError
 
     def progress(self) -> dict[str, Any]:
@@ -119,18 +107,21 @@ class Call:
             return None
         if faults.is_off or this.framework is not None:
             return None
-        call = cls(arguments[0], given)
         with faults.contained():
+            call = cls(arguments[0], given)
             call._key = call_sites.current_key(cls.framework)
             if resume.plan and not _has_resumed:
                 call._find_source()
             call_sites.record(call._key)
-        return call
+            return call
+        return None
 
     def running(self) -> ExitStack:
         this.framework, this.on_request = self.framework, lambda: None
         self._undo.callback(self._end)
         faults.guarded(self.prepare)()
+        if faults.is_off:
+            self._undo.close()
         return self._undo
 
     def _find_source(self) -> None:
@@ -161,10 +152,10 @@ class Call:
         if earlier is not None or resume.is_awaited():
             reports.warn(
                 "retraining",
-                "a training that had finished runs again from its start, to get to the one that was stopped",
+                "a finished training runs again from its start, to get to the one that was stopped",
             )
 
-    def begin(self, found: Callable[[], Mapping[str, Any]]) -> None:
+    def begin(self, found: Mapping[str, Any]) -> None:
         """Tell guard that training begins, and what its settings are. Call once ranks are known."""
         this.step = this.substep = 0
         this.stepped_s = 0.0
@@ -175,28 +166,28 @@ class Call:
         if self.problem:
             this.on_request = lambda: _decline(self.problem or "")
         if not _ended and project.rank_and_world_size()[0] == 0:
-            settings.report(found())
-
-    def note_variables(self) -> None:
-        """What the script's objects hold now counts as unchanged. Call before any is loaded."""
-        if not self.problem:
-            self._modules = reachable.project_roots()
-            self._variables = variables.Variables(self._walk)
+            settings.report(found)
+        numbers = {f"`{k}`": v for k, v in found.items() if type(v) in (bool, int, float)}
+        self._given = call_sites.code_digests() | {k: digests.of(v) for k, v in numbers.items()}
 
     def note_optimizers(self, optimizers: list[Any], schedulers: list[Any]) -> None:
         """Call once torch's have been made, before any is loaded. Only the first call counts."""
         if not self._as_made and not self.problem:
             self._optimization = (optimizers, schedulers)
             self._as_made = hyperparameters.as_made(optimizers, schedulers)
+            self.variables.note()
 
-    def _walk(self) -> dict[str, reachable.Place]:
+    def _roots(self) -> tuple[dict[str, Any], set[int]]:
         roots, left_out = self.roots()
-        left_out.update(dict.fromkeys(map(id, self.weights().values())))
-        return reachable.walk(roots | self._modules, left_out, in_data=False)
+        optimizers, schedulers = self._optimization
+        left_out = [*left_out, *schedulers, *self.loaders(), *self.weights().values()]
+        inner = [getattr(one, "optimizer", one) for one in optimizers]  # accelerate wraps it
+        roots |= self._modules | batches.named("optimizer", inner)
+        return roots, set(map(id, left_out)) - {id(None)}
 
     def _end(self) -> None:
         with faults.contained():
-            has_weights = self._variables is not None and not faults.is_off
+            has_weights = this.stepped_s and not (self.problem or faults.is_off)
             _ended[self._key] = self._weights_digest() if has_weights else None
             if this.stepped_s:
                 this.send_progress(this.done_fraction())
@@ -205,9 +196,7 @@ class Call:
         if self.source and sys.exc_info()[0] is None:
             resume.refuse(f"guard does not know how this version of {self.framework} resumes")
         this.framework, this.done_fraction = None, lambda: None
-        self.position = batches.Position(list)  # the script may be about to free its model
-        self._optimization = ([], [])
-        self.trainer = self._variables = self._before_evaluation = None
+        vars(self).clear()  # the script may be about to free its model
 
     # Hooks.
 
@@ -261,10 +250,6 @@ class Call:
         else:
             self._undo.callback(setattr, owner, name, old)
 
-    def counted(self, iterator: Iterator[Any]) -> Iterator[Any]:
-        hooks = (self.position.before_draw, self.position.after_draw)
-        return batches.Counted(iterator, *map(faults.guarded, hooks))
-
     # Reports.
 
     def on_metrics(self, step: int, values: Mapping[str, Any]) -> None:
@@ -291,7 +276,7 @@ class Call:
 
     def before_evaluation(self) -> None:
         """A snapshot during an evaluation has the state from here. A resume evaluates again."""
-        can_save = self._variables is not None and not self.problem and self.position.count
+        can_save = this.step and not (self.problem or self.source)
         self._before_evaluation = self._capture() if can_save else None
 
     def offer_in_evaluation(self) -> None:
@@ -308,22 +293,21 @@ class Call:
 
     def _is_due(self) -> bool:
         this.substep += 1
-        return this.request is not None and self._variables is not None and this.is_snapshot_due()
+        return this.request is not None and not self.problem and this.is_snapshot_due()
 
     def _weights_digest(self) -> int:
         return digests.of_weights(self.weights())
 
     def _capture(self) -> dict[str, Any]:
-        assert self._variables is not None
         weights = self.weights()
         return {
             "step": this.step,
             "random": seeds.current_state(),
             "weights": self._weights_digest(),
             "frozen": {name for name, one in weights.items() if not _is_trained(one)},
-            "variables": self._variables.changes(),
+            "variables": self.variables.changes(),
             "as_made": self._as_made,
-            "position": self.position.state(),
+            "position": self.position.state() if self.loaders() else None,
             "progress": self.progress(),
         }
 
@@ -341,11 +325,10 @@ class Call:
 
     def _write_part(self, folder: str, state: dict[str, Any]) -> dict[str, Any]:
         kept_files.flush_open_files()
-        state["variables"] = variables.without_stale(state["variables"])
         reasons = [
             *state["progress"].get("inexact_because", ()),
-            *variables.reasons(variables.lost(state["variables"])),
-            *batches.finish_state(state["position"]),
+            *variables.unsaved(state["variables"]),
+            *(batches.unsaved(state["position"]) if state["position"] else ()),
         ]
         if project.rank_and_world_size()[1] > 2:
             reasons.append("DDP adds up more than two ranks' gradients in another order at first")
@@ -357,6 +340,7 @@ class Call:
             "checkpoint": checkpoint,
             "call": self._key,
             "earlier_calls": _ended,
+            "given": self._given,
             "inexact_because": list(dict.fromkeys(reasons)),
         }
 
@@ -384,8 +368,10 @@ class Call:
         resume.finish(self._part, step, reasons)
 
     def _restore(self, saved: dict[str, Any]) -> list[str]:
-        assert self._variables is not None and self._part is not None
-        reasons = variables.reasons(self._variables.restore(saved["variables"]))
+        assert self._part is not None
+        given = self._part["given"]
+        reasons = [f"{k} has changed" for k, v in self._given.items() if given.get(k, v) != v]
+        reasons += self.variables.restore(saved["variables"])
         if not self.has_new_arguments:
             if not self.has_saved_weights():
                 resume.refuse(f"the weights that {self.framework} loaded are not the saved ones")
@@ -420,13 +406,3 @@ def by_class_name(objects: Iterable[Any]) -> dict[str, Any]:
             name += "'"
         named[name] = one
     return named
-
-
-def gradients(weights: dict[str, Any]) -> dict[str, Any]:
-    """For a snapshot that is taken while they accumulate."""
-    return {name: one.grad.detach() for name, one in weights.items() if one.grad is not None}
-
-
-def set_gradients(weights: dict[str, Any], saved: dict[str, Any]) -> None:
-    for name, weight in weights.items():
-        weight.grad = saved[name].to(weight.device) if name in saved else None
