@@ -16,7 +16,7 @@ FOLDER_VARIABLE = "GUARD_AGENT"
 PLAN = "plan.json"
 REQUEST = "request.json"
 STACKS = "stacks.txt"
-CALLS = "../../training_calls.jsonl"  # in the run's folder; see frameworks/call_sites.py
+SAVES = "../../framework_saves.jsonl"  # in the run's folder; see frameworks/call_sites.py
 REPORTS_SUFFIX, PROGRESS_SUFFIX = ".jsonl", ".progress"
 
 REQUEST_SIGNAL = 23  # SIGURG, which a process without the agent ignores

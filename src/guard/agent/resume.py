@@ -113,8 +113,8 @@ def _has_like_trained() -> bool:
     )
 
 
-def await_checkpoint() -> None:
-    """This process is to load the script's own checkpoint, and must then call `finish`."""
+def set_pending() -> None:
+    """This process is to load a snapshot or checkpoint, and must then call `finish`."""
     global _pending_in
     _pending_in = os.getpid()
 
@@ -125,7 +125,11 @@ def is_pending() -> bool:
 
 def is_awaited() -> bool:
     """Whether the snapshot has yet to be used, by this process or a later one."""
-    return bool(parts) and not os.path.exists(protocol.path(_RESUMED))
+    return bool(parts) and not has_finished()
+
+
+def has_finished() -> bool:
+    return os.path.exists(protocol.path(_RESUMED))
 
 
 def finish(part: dict[str, Any] | None, step: int, inexact_because: list[str]) -> None:

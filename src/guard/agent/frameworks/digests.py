@@ -1,28 +1,26 @@
-"""Short digests of tensors, arrays and plain data, the same in every process.
-
-A large value is sampled, so that a digest costs little whatever it is of.
-"""
+"""Checksums of arrays and plain data, which cost little however large the value is."""
 
 from __future__ import annotations
 
-import marshal
+import pickle
 import zlib
 from collections import deque
-from itertools import islice
+from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
-from ..loops.libraries import VALUES, entry_for
+from ..loops import libraries
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
-WHOLE_ELEMENTS = 2**21  # so that a number for each of ImageNet's images is read in full
+RANDOM_GENERATORS = (
+    *("random.Random", "torch._C.Generator"),
+    *("numpy.random.mtrand.RandomState", "numpy.random._generator.Generator"),
+)
 
-_SAMPLED_ELEMENTS = 2**12
-_SAMPLED_ITEMS = (1000, 30, 10, 5, 3, 3)  # of a container, by its depth
-
-
-class NotData(Exception):
-    """The value is, or holds, a parameter or an object that is no plain data."""
+_MAX_BYTES = 1 << 25  # so that a number for each of ImageNet's images is read in full
+_SAMPLED_ELEMENTS = 1 << 12
+_VALUES = (*libraries.VALUES, *RANDOM_GENERATORS)
 
 
 def is_tensor(value: object) -> bool:
@@ -31,56 +29,67 @@ def is_tensor(value: object) -> bool:
 
 def is_array(value: object) -> bool:
     """Whether it is a tensor, or an array of numpy's or JAX's."""
-    return hasattr(type(value), "__array__") and hasattr(type(value), "nbytes")
+    return hasattr(type(value), "__array__") and hasattr(type(value), "itemsize")
 
 
-def of(value: Any, depth: int = 0) -> int:
-    """Raises NotData."""
-    kind: type = type(value)
-    if kind in SCALARS:
-        return _checksum(value)
-    if is_array(value) and not (depth and kind.__name__ == "Parameter"):
-        return _of_array(value, WHOLE_ELEMENTS if depth < 2 else _SAMPLED_ELEMENTS)
-    if issubclass(kind, CONTAINERS) and depth < len(_SAMPLED_ITEMS):
-        return _of_container(value, depth)
-    if entry_for(kind, VALUES) and not kind.__module__.startswith(("pandas", "PIL")):
-        return _checksum(repr(value))
-    raise NotData
+def of(value: Any) -> int | None:
+    return Digest(value).number
 
 
-def of_weights(weights: dict[str, Any]) -> int:
-    return _checksum([_of_array(weight, _SAMPLED_ELEMENTS) for weight in weights.values()])
+def of_weights(weights: Iterable[Any]) -> int | None:
+    return of([zlib.crc32(_sample(weight, 0)) for weight in weights])
 
 
-def _checksum(value: Any) -> int:
-    return zlib.crc32(marshal.dumps(value, 2))  # later versions depend on what is interned
+class Digest:
+    """A checksum of a value's length and first 32 MiB. Arrays past half of that are sampled.
+
+    `number` is None unless the value is data: something that a copy can stand for, unlike a model.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.number: int | None = len(value) if isinstance(value, CONTAINERS) else 0
+        self.size = 0  # of what has been read
+        self.arrays: list[Any] = []
+        try:
+            _DataPickler(self, value).dump(value[:_MAX_BYTES] if type(value) is str else value)
+        except Exception:
+            self.number = self.number if self.size > _MAX_BYTES else None
+
+    def write(self, data: bytes) -> None:
+        self.number, self.size = zlib.crc32(data, self.number or 0), self.size + len(data)
+        if self.size > _MAX_BYTES:
+            raise OverflowError
 
 
-def _of_array(array: Any, whole_elements: int) -> int:
+class _DataPickler(pickle.Pickler):
+    def __init__(self, digest: Digest, whole: Any) -> None:
+        super().__init__(digest, 4)
+        self.fast = True  # equal values then give equal bytes
+        self._digest, self._whole = digest, whole
+
+    def reducer_override(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if is_array(value) and (kind.__name__ != "Parameter" or value is self._whole):
+            self._digest.arrays.append(value)
+            self._digest.write(_sample(value, _MAX_BYTES // 2 - self._digest.size))
+            return tuple, (tuple(value.shape),)
+        if issubclass(kind, (type, FunctionType)):  # pickle names one to make a value
+            is_data = value is not self._whole
+        else:
+            has_attributes = kind.__dictoffset__ or libraries.is_projects(kind) or callable(value)
+            is_data = issubclass(kind, CONTAINERS) or not has_attributes
+        if not (is_data or libraries.entry_for(kind, _VALUES)):
+            raise TypeError
+        return NotImplemented
+
+
+def _sample(array: Any, whole_bytes: int) -> bytes:
     try:
         flat = array.detach().reshape(-1) if is_tensor(array) else array.__array__().flat
-        is_whole = len(flat) <= whole_elements
+        is_whole = len(flat) * array.itemsize <= whole_bytes
         sample = flat[:: 1 if is_whole else len(flat) // _SAMPLED_ELEMENTS | 1]  # of all columns
-        if is_tensor(array):
-            sample = (sample if sample.element_size() > 2 else sample.float()).numpy(force=True)
+        if is_tensor(array):  # numpy lacks bfloat16
+            sample = (sample if sample.itemsize > 2 else sample.float()).numpy(force=True)
     except (RuntimeError, TypeError, ValueError):  # it is sparse, quantized or not yet made
-        return 0
-    if sample.dtype.hasobject:
-        return of(sample.tolist(), 1)
-    return zlib.crc32(sample.tobytes(), _checksum(tuple(array.shape)))
-
-
-def _of_container(container: Any, depth: int) -> int:
-    is_dict = isinstance(container, dict)
-    items = container.items() if is_dict else container
-    if depth == 0 and len(container) <= WHOLE_ELEMENTS and type(container) in (list, dict):
-        values = [*container, *container.values()] if is_dict else container
-        if set(map(type, values)).issubset(SCALARS):
-            return _checksum(values)
-    if isinstance(container, (set, frozenset)):
-        items = sorted(container, key=repr)
-    sample = list(islice(items, 0, None, len(container) // _SAMPLED_ITEMS[depth] + 1))
-    if is_dict and any(is_array(key) for key, _ in sample):  # a copy would have other keys
-        raise NotData
-    values = [one for pair in sample for one in pair] if is_dict else sample
-    return _checksum((len(container), [of(value, depth + 1) for value in values]))
+        return b""
+    return repr(of(sample.tolist())).encode() if sample.dtype.hasobject else sample.tobytes()

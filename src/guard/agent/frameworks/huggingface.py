@@ -17,7 +17,7 @@ from typing import Any
 
 from .. import faults
 from ..trainer import this
-from . import batches, calls
+from . import batches, calls, hyperparameters, variables
 
 _AFTER_STEP = "_maybe_log_save_evaluate"
 _SHARDED = {
@@ -39,48 +39,48 @@ class Train(calls.Call):
 
     def prepare(self) -> None:
         trainer = self.trainer
-        self._epoch = self._uncounted_epochs = 0
+        self._epoch = 0
         self._is_epoch_over = False  # whether `on_epoch_end` has been called
         self._logged: dict[str, Any] = {}  # the last arguments of _AFTER_STEP
         self._is_after_step = False
-        self._is_from_snapshot = self.saved is not None
+        self._is_from_snapshot = bool(self.saved)
         self._resumed_batches: Iterator[Any] | None = None
         self._skips_epoch_end = False
-        self.replace(trainer.callback_handler, "call_event", self._call_event)
-        self.replace(trainer, "get_batch_samples", self._get_batch_samples)
-        self.replace(trainer, _AFTER_STEP, self._after_step)
-        self.replace(trainer, "_evaluate", self._evaluate)
-        self.watch(trainer, "_load_optimizer_and_scheduler", before=self._note_optimizer)
+        self.hooks.replace(trainer.callback_handler, "call_event", self._call_event)
+        self.hooks.replace(trainer, "get_batch_samples", self._get_batch_samples)
+        self.hooks.replace(trainer, _AFTER_STEP, self._after_step)
+        self.hooks.replace(trainer, "_evaluate", self._evaluate)
+        self.hooks.watch(trainer, "_load_optimizer_and_scheduler", before=self.note_optimizers)
         for attribute, name in _SHARDED.items():
             if getattr(trainer, attribute, False):
                 self.problem = f"it uses {name}"
         if self.arguments.get("trial") is not None:
             self.problem = "it is a hyperparameter search"
         self.begin(trainer.args.to_dict())
-        if not self.problem:
-            self.variables.note()
-        if self.source:
-            self.arguments["resume_from_checkpoint"] = self.source
-        if self.saved:
-            for name in ("_load_rng_state", "_load_callback_state"):
-                self.replace(trainer, name, lambda *_: None)
-
-    def weights(self) -> dict[str, Any]:
-        return dict(self.trainer.model.named_parameters())
-
-    def loaders(self) -> list[Any]:
-        return [self.trainer.callback_handler.train_dataloader]
-
-    def roots(self) -> tuple[dict[str, Any], list[Any]]:
-        trainer = self.trainer
         callbacks = [
             one
             for one in trainer.callback_handler.callbacks
             if hasattr(one, "from_state") or not type(one).__module__.startswith("transformers.")
         ]
-        roots = {name: getattr(trainer, name, None) for name in _GIVEN}
-        left_out = [trainer.accelerator, trainer.train_dataset, trainer.lr_scheduler]
-        return roots | {"trainer": trainer} | calls.by_class_name(callbacks), left_out
+        given = {name: getattr(trainer, name, None) for name in _GIVEN}
+        self.follow(given | {"trainer": trainer} | variables.named(callbacks))
+        if self.source:
+            self.arguments["resume_from_checkpoint"] = self.source
+        if self.saved:
+            for name in ("_load_rng_state", "_load_callback_state"):
+                self.hooks.replace(trainer, name, lambda *_: None)
+
+    def weights(self) -> list[Any]:
+        return list(self.trainer.model.parameters())
+
+    def left_out(self) -> list[Any]:
+        return [self.trainer.train_dataset, self.trainer.lr_scheduler, self.trainer.optimizer]
+
+    def optimizer_settings(self) -> hyperparameters.Settings:
+        return hyperparameters.holders([self.trainer.optimizer], [self.trainer.lr_scheduler])
+
+    def _loader(self) -> Any:
+        return self.trainer.callback_handler.train_dataloader
 
     def done_fraction(self) -> float | None:
         state = self.trainer.state
@@ -99,13 +99,10 @@ class Train(calls.Call):
             return self.trainer.control
         return control
 
-    def _note_optimizer(self, *_: Any) -> None:
-        self.note_optimizers([self.trainer.optimizer], [self.trainer.lr_scheduler])
-
     def _on_event(self, event: str, logs: Any) -> None:
         state = self.trainer.state
         if event == "on_step_end":
-            self._epoch = math.ceil(state.epoch) - 1 + self._uncounted_epochs
+            self._epoch = math.ceil(state.epoch) - 1
             this.count_step(state.global_step)
         elif event == "on_prediction_step":
             self.offer_in_evaluation()
@@ -117,10 +114,10 @@ class Train(calls.Call):
             self._is_epoch_over, self._resumed_batches = True, None
         elif event == "on_epoch_begin":
             self._is_epoch_over = False
-            self.position.before_pass()
+            self.position.before_pass([self._loader()])
         elif event == "on_train_begin":
-            self.position.variables.note()
-            self._note_optimizer()
+            self.note_optimizers()
+            self.follow({"optimizer": getattr(self.trainer.optimizer, "optimizer", None)})
             this.step = state.global_step
             if self.source:  # the checkpoint has put back how often it logs, evaluates and saves
                 state.compute_steps(self.trainer.args, state.max_steps)
@@ -130,7 +127,7 @@ class Train(calls.Call):
     def _get_batch_samples(self, real: Any, iterator: Any, *arguments: Any, **named: Any) -> Any:
         if (self.saved and self._resume()) or self._skips_epoch_end:
             return [], None
-        counted = batches.Counted(self._resumed_batches or iterator, self.position)
+        counted = self.position.counted(self._resumed_batches or iterator)
         return real(counted, *arguments, **named)
 
     def _after_step(self, real: Any, *arguments: Any, **named: Any) -> Any:
@@ -174,7 +171,7 @@ class Train(calls.Call):
         """The batches in an epoch if that is known, those in a step, and their size."""
         args = self.trainer.args
         try:
-            length = len(self.loaders()[0])
+            length = len(self._loader())
         except TypeError:
             length = None
         return length, args.gradient_accumulation_steps, args.train_batch_size
@@ -208,7 +205,6 @@ class Train(calls.Call):
 
     def _resume(self) -> bool:
         """Restore the state, and do what was left of that step. Returns whether the epoch ends."""
-        assert self.saved is not None
         trainer, progress = self.trainer, self.saved["progress"]
         is_in_epoch = self._resumes_in_epoch()
         with faults.contained():
@@ -243,20 +239,18 @@ class Train(calls.Call):
 
     def _replay(self, progress: dict[str, Any]) -> list[str]:
         """Trainer's own skipping leaves out the random state of the loader and its workers."""
-        assert self.saved is not None
         length, accumulated, _ = self._layout()
         position, step = self.saved["position"], self.trainer.state.global_step
         earlier_steps = self._epoch * math.ceil((length or 0) / accumulated)
-        is_counted_right = step == earlier_steps + math.ceil(position["count"] / accumulated)
         if progress["layout"] != self._layout():
             return [batches.OTHER_BATCHES]
         if self.trainer.args.ignore_data_skip:
             return ["`ignore_data_skip` has its epoch start again"]
-        if length is not None and not is_counted_right:
-            return ["its place in the epoch is only worked out from its step"]
+        if step != earlier_steps + math.ceil(position["count"] / accumulated):
+            return ["its place in the data is only worked out from its step"]
 
         def start() -> Iterator[Any]:
-            loader = self.loaders()[0]
+            loader = self._loader()
             shard = getattr(loader, "batch_sampler", None)
             for one in (loader, getattr(shard, "batch_sampler", None)):
                 if hasattr(one, "set_epoch"):
@@ -264,11 +258,7 @@ class Train(calls.Call):
             self._resumed_batches = iter(loader)
             return self._resumed_batches
 
-        reasons = self.position.replay(position, start)
-        if not is_counted_right:
-            self._uncounted_epochs = self._epoch
-            reasons.append("Trainer loses count of the passes over data that has no length")
-        return reasons
+        return self.position.replay(position, [self._loader()], start)
 
     def _finish_step(self, progress: dict[str, Any], loss: Any) -> None:
         method = getattr(self.trainer, _AFTER_STEP)

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from itertools import chain, islice, repeat
+from itertools import chain
 from typing import Any
 
 from .. import faults, resume
 from ..trainer import this
-from . import batches, calls
+from . import batches, calls, hyperparameters, variables
 
 _FILE = "snapshot.weights.h5"
 _SETTINGS = ("batch_size", "epochs", "steps_per_epoch", "validation_split")
@@ -29,114 +29,86 @@ class Fit(calls.Call):
     framework = "keras"
 
     def prepare(self) -> None:
-        model, keras = self.trainer, sys.modules["keras"]
-        self._backend = keras.backend.backend()
+        model, hooks, keras = self.trainer, self.hooks, sys.modules["keras"]
         self._callbacks: Any = None
-        self._epochs: Any = None  # Keras's iterator over the training data
+        self._data: Any = None  # Keras's iterator over the training data
         self._epoch = self._steps_in_epoch = 0
         self._logs: Any = {}  # of the last step
-        self._is_pass_over = self._is_pretending = self._continues_pass = self._awaits_pass = False
-        self._known_batches: int | None = None  # how many the data had when this pass began
+        self._awaits_pass = self._continues_pass = self._is_pass_over = False
+        self._rate: dict[str, Any] = {}
         iterators = sys.modules["keras.src.trainers.epoch_iterator"].EpochIterator
         callbacks = keras.callbacks.CallbackList
-        self.replace(iterators, "_enumerate_iterator", self._enumerate)
-        self.watch(callbacks, "on_train_begin", after=self._on_train_begin)
-        self.watch(callbacks, "on_epoch_begin", before=self._on_epoch_begin)
-        self.watch(callbacks, "on_epoch_end", after=self._on_epoch_end)
-        self.watch(callbacks, "on_test_batch_end", after=lambda *_: self.offer_in_evaluation())
-        self.replace(callbacks, "on_train_batch_begin", self._on_batch)
-        self.replace(callbacks, "on_train_batch_end", self._on_batch)
-        self.watch(
-            model, "evaluate", self._before_evaluate, lambda *_, **__: self.after_evaluation()
-        )
-        for name in ("save", "save_weights"):
-            self.watch(model, name, after=self._on_save)
-        if getattr(keras.distribution, "distribution", lambda: None)() is not None:
+        hooks.replace(iterators, "_enumerate_iterator", self._enumerate)
+        hooks.watch(callbacks, "on_train_begin", after=self._on_train_begin)
+        hooks.watch(callbacks, "on_epoch_begin", before=self._on_epoch_begin)
+        hooks.watch(callbacks, "on_train_batch_end", before=self._on_batch_end)
+        hooks.watch(callbacks, "on_test_batch_end", after=self.offer_in_evaluation)
+        hooks.watch(callbacks, "on_epoch_end", after=self._on_epoch_end)
+        hooks.watch(model, "evaluate", self._before_evaluate, self.after_evaluation)
+        hooks.watch(model, "save", after=self._on_save)
+        hooks.watch(model, "save_weights", after=self._on_save)
+        if keras.distribution.distribution() is not None:
             self.problem = "it uses `keras.distribution`"
-        self._first_rate = _fixed_rate(getattr(model, "optimizer", None))
-        self.begin(self._settings())
-        if self.saved:
-            self.arguments["initial_epoch"] = self.saved["progress"]["epoch"]
-        elif self.source:
-            if "epoch" not in self.facts:
-                resume.refuse(f"guard did not see in which epoch {self.source} was saved")
-            self.arguments["initial_epoch"] = self.facts["epoch"]
-
-    def _settings(self) -> dict[str, Any]:
         found = {name: self.arguments[name] for name in _SETTINGS if name in self.arguments}
-        optimizer = getattr(self.trainer, "optimizer", None)
-        return found | ({"optimizer": optimizer.get_config()} if optimizer else {})
+        optimizer = getattr(model, "optimizer", None)
+        self.begin(found | ({"optimizer": optimizer.get_config()} if optimizer else {}))
+        self.note_optimizers()
+        if self.source:
+            if (progress := (self.saved or self.facts)["progress"]) is None:
+                resume.refuse(f"guard did not see in which epoch {self.source} was saved")
+            self.arguments["initial_epoch"] = progress["epoch"]
 
-    def weights(self) -> dict[str, Any]:
-        self._sync()
-        return {str(number): one.value for number, one in enumerate(self.trainer.weights)}
-
-    def _sync(self) -> None:
-        """With JAX, the model's variables are empty while it trains."""
-        for name in ("state_sync", "jax_state_sync"):
+    def weights(self) -> list[Any]:
+        for name in ("state_sync", "jax_state_sync"):  # with JAX, they are empty while it trains
             getattr(self.trainer, name, lambda: None)()
+        return [one.value for one in self.trainer.weights]
 
-    def _small_variables(self) -> list[Any]:
-        """Those that a weights file leaves out, or that an evaluation changes."""
-        self._sync()
-        model, keras = self.trainer, sys.modules["keras"]
-        in_file = set(map(id, model.weights))
-        found = [
-            *(one for one in model.variables if id(one) not in in_file),
-            *model.metrics_variables,
-        ]
-        shared = keras.src.backend.common.global_state.get_global_attribute("global_seed_generator")
-        return found + ([shared.state] if shared else [])
+    def left_out(self) -> list[Any]:
+        made = (getattr(self.trainer, f"{name}_function") for name in ("train", "test", "predict"))
+        output = (one for one in self._callbacks.callbacks if type(one).__name__ in _NO_STATE)
+        return [*made, *output, self._callbacks.params, self.arguments.get("x")]
 
-    def loaders(self) -> list[Any]:
-        adapter = getattr(self._epochs, "data_adapter", None)
-        return [one for one in (adapter, getattr(adapter, "_dataloader", None)) if one is not None]
-
-    def roots(self) -> tuple[dict[str, Any], list[Any]]:
-        model, callbacks = self.trainer, self._callbacks.callbacks
-        output = [one for one in callbacks if type(one).__name__ in _NO_STATE]
-        roots = calls.by_class_name(one for one in callbacks if one not in output)
-        roots |= calls.by_class_name(model._flatten_layers())
-        roots["validation_data"] = [self.arguments.get("validation_data")]
-        made = [getattr(model, f"{name}_function", None) for name in ("train", "test", "predict")]
-        return roots, [*output, *made, self._callbacks.params, self.arguments.get("x")]
+    def optimizer_settings(self) -> hyperparameters.Settings:
+        """A copy of the learning rate, unless that has a schedule, which is not saved."""
+        rate = getattr(getattr(self.trainer, "optimizer", None), "_learning_rate", None)
+        self._rate = {"lr": float(rate.numpy())} if hasattr(rate, "assign") else {}
+        return [self._rate]
 
     def done_fraction(self) -> float | None:
-        steps = self._epochs.num_batches if self._epochs else None
-        if not steps:
-            return None
-        in_epoch = min(1.0, self._steps_in_epoch / steps)
-        return float((self._epoch + in_epoch) / self.arguments.get("epochs", 1))
+        steps = self._data.num_batches if self._data else None
+        in_epoch = min(1.0, self._steps_in_epoch / steps) if steps else 0.0
+        return float((self._epoch + in_epoch) / self.arguments.get("epochs", 1)) or None
+
+    def _loaders(self) -> list[Any]:
+        adapter = self._data.data_adapter
+        return [adapter, *(getattr(adapter, name, None) for name in ("py_dataset", "_dataloader"))]
 
     # Hooks.
 
     def _on_train_begin(self, callbacks: Any, *_: Any) -> None:
         if self._callbacks is not None:
             return
-        self._callbacks = callbacks
-        self.variables.note()
+        self._callbacks, model = callbacks, self.trainer
+        stateful = (one for one in callbacks.callbacks if type(one).__name__ not in _NO_STATE)
+        roots = variables.named([*stateful, *model._flatten_layers()])
+        self.follow(roots | {"validation_data": [self.arguments.get("validation_data")]})
         if self.source:
-            self.trainer._initial_epoch = None  # BackupAndRestore's
-            for callback in callbacks.callbacks:
-                if type(callback).__name__ == "CSVLogger" and self.arguments["initial_epoch"]:
-                    callback.append_header = callback.append_header and not self.saved
+            model._initial_epoch = None  # BackupAndRestore's
         if self.source and not self.saved:
-            self._load(self.facts["first_rate"])
-            self.finish_resume(self.facts["step"])
+            model.load_weights(self.source)
+            self._finish_resume(self.facts["progress"]["step"], [])
 
     def _on_epoch_begin(self, callbacks: Any, epoch: int, *_: Any) -> None:
         if callbacks is self._callbacks:
-            self._epoch, self._steps_in_epoch, self._is_pass_over = epoch, 0, False
-            self._awaits_pass = True
+            self._epoch, self._steps_in_epoch = epoch, 0
+            self._awaits_pass, self._is_pass_over = True, False
+
+    def _on_batch_end(self, _: Any, batch: int, logs: Any = None) -> None:
+        self._steps_in_epoch, self._logs = batch + 1, logs
 
     def _on_epoch_end(self, callbacks: Any, epoch: int, logs: Any = None) -> None:
         if callbacks is self._callbacks:
             self.on_metrics(this.step, {**(logs or {}), "epoch": epoch})
-
-    def _on_batch(self, real: Any, callbacks: Any, batch: int, logs: Any = None) -> None:
-        if not self._is_pretending:
-            self._logs, self._steps_in_epoch = logs or self._logs, batch + 1
-            real(callbacks, batch, logs)
 
     def _before_evaluate(self, *_: Any, **named: Any) -> None:
         if named.get("_use_cached_eval_dataset"):  # `fit` calls it, and not a callback
@@ -145,132 +117,100 @@ class Fit(calls.Call):
 
     def _on_save(self, filepath: Any, *_: Any, **__: Any) -> None:
         """A save in the middle of an epoch resumes from that epoch's start."""
-        steps = self._epochs.num_batches if self._epochs else None
-        is_over = self._is_pass_over or self._steps_in_epoch >= (steps or float("inf"))
-        self.on_save(
-            filepath, epoch=self._epoch + is_over, step=this.step, first_rate=self._first_rate
-        )
+        self.on_save(filepath, {"epoch": self._epoch + self._is_pass_over, "step": this.step})
 
-    def _enumerate(self, real: Any, epochs: Any) -> Iterator[Any]:
-        if not self._awaits_pass or epochs is getattr(self.trainer, "_eval_epoch_iterator", None):
-            return real(epochs)  # type: ignore[no-any-return]
-        return self._steps(real, epochs)
+    def _enumerate(self, real: Any, data: Any) -> Any:
+        is_training = data is not getattr(self.trainer, "_eval_epoch_iterator", None)
+        return self._steps(real(data), data) if self._awaits_pass and is_training else real(data)
 
-    def _steps(self, real: Any, epochs: Any) -> Iterator[Any]:
-        """Keras's steps of one epoch, each as its first and last number, and an iterator of data."""
-        self._epochs, self._awaits_pass = epochs, False
-        steps = real(epochs)
+    def _steps(self, steps: Iterator[Any], data: Any) -> Iterator[Any]:
+        """An epoch's steps, each as its first and last number and the iterator of batches."""
+        self._data, self._awaits_pass = data, False
+        is_seen = sys.modules["keras"].backend.backend() != "tensorflow"  # its graph draws them
         if self.saved:
             faults.guarded(self._resume)(steps)
-            yield from self._pretend_step()
         else:
-            self._continues_pass = bool(epochs.steps_per_epoch and epochs._steps_seen)
-            self._known_batches = epochs._num_batches
-            self.position.before_pass()
-        for *numbers, data in steps:
-            is_seen = self._backend != "tensorflow"
-            yield *numbers, batches.Counted(data, self.position) if is_seen else data
-            faults.guarded(self._after_step)()
+            self._continues_pass = bool(data.steps_per_epoch and data._steps_seen)
+            self.position.before_pass(self._loaders())
+        for *numbers, drawn in steps:
+            yield *numbers, self.position.counted(drawn) if is_seen else drawn
+            if not is_seen:
+                self.position.count = self._steps_in_epoch
+            this.count_step(this.step + data.steps_per_execution)
+            faults.guarded(self.offer_snapshot)()
         self._is_pass_over = True
-
-    def _after_step(self) -> None:
-        steps = self._epochs.steps_per_execution
-        if self._backend == "tensorflow":  # its graph draws the batches, unseen
-            self.position.count += steps
-        this.count_step(this.step + steps)
-        self.offer_snapshot()
 
     # Saving.
 
     def progress(self) -> dict[str, Any]:
-        as_array = sys.modules["keras"].ops.convert_to_numpy
         reasons = []
         if self._continues_pass:
             reasons.append("with `steps_per_epoch`, its data goes on from an earlier epoch")
-        if getattr(self._epochs.data_adapter, "enqueuer", None):
+        if self._data.data_adapter.num_batches is None or self._data.steps_per_execution > 1:
+            reasons.append("its data has no length, or it takes several steps at a time")
+        if getattr(self._data.data_adapter, "enqueuer", None):
             reasons.append("its PyDataset has workers, whose random state is not saved")
         return {
             "epoch": self._epoch,
             "steps_in_epoch": self._steps_in_epoch,
             "is_pass_over": self._is_pass_over,
-            "batches": (self._known_batches, self._epochs._num_batches),
+            "batches": self._data.data_adapter.num_batches,
             "continues_pass": self._continues_pass,
-            "logs": {
-                name: float(as_array(one)) for name, one in self._logs.items() if _is_number(one)
-            },
-            "small": [as_array(one).copy() for one in self._small_variables()],
+            "logs": calls.numbers_in(self._logs),
+            "others": [one.numpy().copy() for one in self._other_variables()],
             "trainable": [one.trainable for one in self.trainer.weights],
-            "first_rate": self._first_rate,
             "inexact_because": reasons,
         }
 
+    def _other_variables(self) -> list[Any]:
+        """Those that a weights file leaves out, or that an evaluation changes."""
+        model, keras = self.trainer, sys.modules["keras"]
+        in_file = set(map(id, model.weights))
+        shared = keras.src.backend.common.global_state.get_global_attribute("global_seed_generator")
+        found = [one for one in model.variables if id(one) not in in_file]
+        return [*found, *model.metrics_variables, *([shared.state] if shared else [])]
+
     def write(self, folder: str, progress: dict[str, Any]) -> str | None:
-        self._sync()
         self.trainer.save_weights(f"{folder}/{_FILE}")
         return _FILE
 
     # Resuming.
 
-    def _load(self, first_rate: float | None) -> None:
-        self.trainer.load_weights(self.source)
-        if first_rate and self._first_rate not in (None, first_rate):  # an argument has changed
-            optimizer = self.trainer.optimizer
-            optimizer.learning_rate = optimizer.learning_rate * (self._first_rate / first_rate)
-
     def _resume(self, steps: Any) -> None:
-        assert self.saved is not None
-        progress, epochs = self.saved["progress"], self._epochs
+        model, progress, position = self.trainer, self.saved["progress"], self.saved["position"]
         self._steps_in_epoch, self._logs = progress["steps_in_epoch"], progress["logs"]
-        self._continues_pass = progress["continues_pass"]
-        self._known_batches, batches_now = progress["batches"]
-        reasons = []
-        if epochs._num_batches is not None:
-            reasons += batches.rescale(self.saved["position"], batches_now, epochs._num_batches)
-            self._known_batches = batches_now = epochs._num_batches
-        epochs._num_batches = self._known_batches
+        self._continues_pass, logs = progress["continues_pass"], progress["logs"]
+        reasons = batches.rescale(
+            position, progress["batches"], self._data.data_adapter.num_batches
+        )
+        position["count"] //= self._data.steps_per_execution
 
         def start() -> Iterator[Any]:
-            draws = 1 if self._backend == "jax" else epochs.steps_per_execution
-            return (one for *_, data in chain([next(steps)], steps) for one in islice(data, draws))
+            return (next(drawn, None) for *_, drawn in chain([next(steps)], steps))
 
         def end_pass() -> None:
             if progress["is_pass_over"]:
-                if self._known_batches or epochs.steps_per_epoch:
-                    next(steps, None)
-                else:  # it had found the end by running out of data
-                    epochs.data_adapter.on_epoch_end()
+                next(steps, None)
                 steps.close()
 
-        reasons += self.position.replay(self.saved["position"], start, end_pass)
-        epochs._num_batches = batches_now
-        self._load(progress["first_rate"])
-        keras = sys.modules["keras"]
-        if len(self._small_variables()) < len(progress["small"]):
-            keras.src.random.seed_generator.global_seed_generator()
-        for variable, value in zip(self._small_variables(), progress["small"]):
+        reasons += self.position.replay(position, self._loaders(), start, end_pass)
+        model.load_weights(self.source)
+        if len(self._other_variables()) < len(progress["others"]):
+            sys.modules["keras"].src.random.seed_generator.global_seed_generator()
+        for variable, value in zip(self._other_variables(), progress["others"]):
             variable.assign(value)
-        if not self.has_new_arguments:
-            for variable, is_trainable in zip(self.trainer.weights, progress["trainable"]):
-                variable.trainable = is_trainable
-        self.finish_resume(self.saved["step"], reasons)
+        for variable, is_trainable in zip(model.weights, progress["trainable"]):
+            variable.trainable = variable.trainable if self.has_new_arguments else is_trainable
+        for callback in self._callbacks.callbacks:
+            if type(callback).__name__ == "CSVLogger" and self._epoch:
+                callback.append_header = False
+        # The epoch may end with no further step, and needs the logs of one.
+        self.hooks.replace(
+            model, "_get_metrics_result_or_logs", lambda real, new: real(new or logs)
+        )
+        self._finish_resume(self.saved["step"], reasons)
 
-    def _pretend_step(self) -> Iterator[Any]:
-        """`fit` needs the logs of a step at the epoch's end, which may come next."""
-        model, real = self.trainer, self.trainer.train_function
-        if self._backend == "jax":
-            model.train_function = lambda state, _: (self._logs, state)
-        else:
-            model.train_function = lambda _: self._logs
-        self._is_pretending = True
-        yield 0, 0, repeat(None)
-        model.train_function, self._is_pretending = real, False
-
-
-def _fixed_rate(optimizer: Any) -> float | None:
-    """None if it has a schedule, which is not saved."""
-    rate = getattr(optimizer, "_learning_rate", None)
-    return float(rate.numpy()) if hasattr(rate, "assign") else None
-
-
-def _is_number(value: Any) -> bool:
-    return hasattr(value, "__float__") and not len(getattr(value, "shape", ()))
+    def _finish_resume(self, step: int, reasons: list[str]) -> None:
+        self.finish_resume(step, reasons)
+        if self._rate:
+            self.trainer.optimizer.learning_rate = self._rate["lr"]

@@ -17,7 +17,7 @@ from typing import Any
 
 from .. import faults, protocol
 from ..trainer import this
-from . import batches, calls
+from . import batches, calls, hyperparameters, variables
 
 _FILE = "snapshot.ckpt"
 _SHARDED = {
@@ -48,22 +48,22 @@ class Fit(calls.Call):
         self._package = sys.modules[base.__module__.removesuffix(".trainer.trainer")]
         self._loop = getattr(trainer.fit_loop, "epoch_loop", None)
         self._is_running = False  # not yet, while a learning rate is searched for, say
-        self._has_begun = self._skips_batches = False
+        self._has_begun = False
         connector = trainer._checkpoint_connector
-        self.watch(connector, "_restore_modules_and_callbacks", before=self._before_loading)
-        self.watch(connector, "restore_training_state", before=self._note_optimizers)
-        self.watch(trainer, "_run_stage", before=self._before_running)
-        self.watch(
+        self.hooks.watch(connector, "_restore_modules_and_callbacks", before=self._before_loading)
+        self.hooks.watch(connector, "restore_training_state", before=self._note_optimizers)
+        self.hooks.watch(trainer, "_run_stage", before=self._before_running)
+        self.hooks.watch(
             trainer, "save_checkpoint", after=lambda filepath, *_, **__: self.on_save(filepath)
         )
-        self.watch(trainer._logger_connector, "log_metrics", before=self._on_log)
-        self.replace(self._loop, "advance", self._advance)
-        self.watch(self._loop.val_loop, "run", self._before_validation, self.after_evaluation)
-        self.watch(self._loop.val_loop, "reset", before=self.variables.note)
-        self.replace(self._loop.val_loop, "_evaluation_step", self._validation_step)
+        self.hooks.watch(trainer._logger_connector, "log_metrics", before=self._on_log)
+        self.hooks.replace(self._loop, "advance", self._advance)
+        self.hooks.watch(self._loop.val_loop, "run", self._before_validation, self.after_evaluation)
+        self.hooks.watch(self._loop.val_loop, "reset", before=self._follow_validation_data)
+        self.hooks.replace(self._loop.val_loop, "_evaluation_step", self._validation_step)
         fetchers = sys.modules[f"{self._package.__name__}.loops.fetchers"]
-        self.replace(fetchers._PrefetchDataFetcher, "__iter__", self._start_pass)
-        self.replace(fetchers._PrefetchDataFetcher, "__next__", self._draw)
+        self.hooks.replace(fetchers._PrefetchDataFetcher, "__iter__", self._start_pass)
+        self.hooks.replace(fetchers._PrefetchDataFetcher, "__next__", self._draw)
         for kind in type(trainer.strategy).__mro__:
             for word, name in _SHARDED.items():
                 if word in kind.__name__:
@@ -71,24 +71,21 @@ class Fit(calls.Call):
         if self.source:
             self._prepare_resume()
 
-    def weights(self) -> dict[str, Any]:
-        return dict(self.trainer.lightning_module.named_parameters())
+    def weights(self) -> list[Any]:
+        return list(self.trainer.lightning_module.parameters())
 
-    def loaders(self) -> list[Any]:
-        return list(getattr(self.trainer.fit_loop._combined_loader, "flattened", ()))
-
-    def _validation_loaders(self) -> list[Any]:
-        return list(getattr(self._loop.val_loop._combined_loader, "flattened", ()))
-
-    def roots(self) -> tuple[dict[str, Any], list[Any]]:
+    def left_out(self) -> list[Any]:
         trainer, kinds = self.trainer, self._package.callbacks
-        output = [
-            c for c in trainer.callbacks if isinstance(c, (kinds.ProgressBar, kinds.Checkpoint))
+        output = (kinds.ProgressBar, kinds.Checkpoint)
+        return [
+            *(trainer, *trainer.loggers, *_loaders(trainer.fit_loop)),
+            *(config.scheduler for config in trainer.lr_scheduler_configs),
+            *(callback for callback in trainer.callbacks if isinstance(callback, output)),
         ]
-        roots = {"model": trainer.lightning_module, "datamodule": trainer.datamodule}
-        roots |= calls.by_class_name(one for one in trainer.callbacks if one not in output)
-        roots |= batches.named("validation_loader", self._validation_loaders())
-        return roots, [trainer, *output, *trainer.loggers]
+
+    def optimizer_settings(self) -> hyperparameters.Settings:
+        schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
+        return hyperparameters.holders(self.trainer.optimizers, schedulers)
 
     def done_fraction(self) -> float | None:
         trainer, fractions = self.trainer, []
@@ -105,27 +102,23 @@ class Fit(calls.Call):
     # Hooks.
 
     def _before_loading(self, *_: Any, **__: Any) -> None:
-        if not self._has_begun:
-            self._has_begun = True
-            step = inspect.signature(self.trainer.lightning_module.training_step)
-            if "dataloader_iter" in step.parameters:
-                self.problem = "its `training_step` draws its own batches"
-            self.begin(self._settings())
-            if not self.problem:
-                self.variables.note()
+        if self._has_begun:
+            return
+        self._has_begun, trainer, model = True, self.trainer, self.trainer.lightning_module
+        if "dataloader_iter" in inspect.signature(model.training_step).parameters:
+            self.problem = "its `training_step` draws its own batches"
+        found = {name: getattr(trainer, name, None) for name in _SETTINGS}
+        self.begin({**found, **getattr(trainer.datamodule, "hparams", {}), **model.hparams})
+        left_out = set(map(id, self.left_out()))
+        callbacks = variables.named(one for one in trainer.callbacks if id(one) not in left_out)
+        self.follow({"model": model, "datamodule": trainer.datamodule} | callbacks)
 
     def _note_optimizers(self) -> None:
-        schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
-        self.note_optimizers(self.trainer.optimizers, schedulers)
+        self.note_optimizers()
+        self.follow(variables.named(self.trainer.optimizers))
 
-    def _settings(self) -> dict[str, Any]:
-        trainer = self.trainer
-        found = {name: getattr(trainer, name, None) for name in _SETTINGS}
-        return {
-            **found,
-            **getattr(trainer.datamodule, "hparams", {}),
-            **trainer.lightning_module.hparams,
-        }
+    def _follow_validation_data(self) -> None:
+        self.follow(variables.named(_loaders(self._loop.val_loop)))
 
     def _before_running(self) -> None:
         self._is_running, this.step = True, self.trainer.global_step
@@ -142,7 +135,7 @@ class Fit(calls.Call):
 
     def _start_pass(self, real: Any, fetcher: Any) -> Any:
         if fetcher is self.trainer.fit_loop._data_fetcher:
-            self.position.before_pass()
+            self.position.before_pass(_loaders(self.trainer.fit_loop))
         return real(fetcher)
 
     def _draw(self, real: Any, fetcher: Any) -> Any:
@@ -159,8 +152,6 @@ class Fit(calls.Call):
         elif self.saved:
             faults.guarded(self._resume)(fetcher)
         else:
-            if self._skips_batches:
-                faults.guarded(self._skip_batches)(fetcher)
             real(fetcher)
             self._offer(self._after_batch)
 
@@ -190,8 +181,8 @@ class Fit(calls.Call):
         trainer, loop = self.trainer, self._loop
         is_automatic = trainer.lightning_module.automatic_optimization
         has_gradients = not is_automatic or loop._should_accumulate()
-        weights = self.weights() if has_gradients else {}
-        reasons = batches.worker_reasons(self._validation_loaders())
+        weights = self.weights() if has_gradients else []
+        reasons = batches.worker_reasons(_loaders(loop.val_loop))
         if self._has_stateful_loader():
             reasons.append("its loader restores its own position, which guard cannot check")
         if getattr(trainer, "_val_check_time_interval", None):
@@ -201,8 +192,8 @@ class Fit(calls.Call):
             "batches": trainer.num_training_batches,
             "accumulated": trainer.accumulate_grad_batches,
             "should_stop": trainer.should_stop,
-            "has_validation_data": bool(self._validation_loaders()),
-            "gradients": {name: one.grad for name, one in weights.items() if one.grad is not None},
+            "has_validation_data": bool(_loaders(loop.val_loop)),
+            "gradients": [weight.grad for weight in weights],
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "sums": {key: _sum_state(one) for key, one in loop._results.items()},
             "folders": [getattr(one, "dirpath", None) for one in trainer.checkpoint_callbacks],
@@ -213,7 +204,7 @@ class Fit(calls.Call):
         }
 
     def _has_stateful_loader(self) -> bool:
-        return any(hasattr(loader, "load_state_dict") for loader in self.loaders())
+        return any(hasattr(loader, "load_state_dict") for loader in _loaders(self.trainer.fit_loop))
 
     def write(self, folder: str, progress: dict[str, Any]) -> str | None:
         """Not through `save_checkpoint`, whose plugins may upload, and which copies it in RAM."""
@@ -232,7 +223,6 @@ class Fit(calls.Call):
         if "weights_only" in inspect.signature(trainer._fit_impl).parameters:
             self.arguments["weights_only"] = False  # the run wrote it
         if not self.saved:
-            self._skips_batches = True
             return
         source = self.source
 
@@ -241,17 +231,18 @@ class Fit(calls.Call):
                 return real(path, *arguments, **named)
             return sys.modules["torch"].load(path, map_location="cpu", weights_only=False)
 
-        self.replace(trainer.strategy, "load_checkpoint", load)
-        self.watch(trainer._checkpoint_connector, "restore_callbacks", before=self._keep_folders)
+        self.hooks.replace(trainer.strategy, "load_checkpoint", load)
+        self.hooks.watch(
+            trainer._checkpoint_connector, "restore_callbacks", before=self._keep_folders
+        )
         for kind in (type(trainer.fit_loop), type(self._loop)):  # that step may have been the last
             done = kind.done.fget
-            self.set_attribute(
+            self.hooks.set(
                 kind, "done", property(lambda loop, done=done: not self.saved and done(loop))
             )
 
     def _keep_folders(self) -> None:
         """In a logger's next `version_N`, ModelCheckpoint would forget its best so far."""
-        assert self.saved is not None
         progress = self.saved["progress"]
         for callback, folder, step in zip(
             self.trainer.checkpoint_callbacks, progress["folders"], progress["saved_steps"]
@@ -260,7 +251,6 @@ class Fit(calls.Call):
                 callback.dirpath, callback._last_global_step_saved = folder, step
 
     def _resume(self, fetcher: Any) -> None:
-        assert self.saved is not None
         trainer, loop, progress = self.trainer, self._loop, self.saved["progress"]
         for one in (trainer.fit_loop, loop, loop.val_loop):
             one._restarting = False
@@ -268,18 +258,20 @@ class Fit(calls.Call):
             trainer.validating = True
             loop.val_loop.setup_data()
             trainer.training = True
-            self.variables.note()
+            self._follow_validation_data()
         position, current = self.saved["position"], loop.batch_progress.current
         position["count"] = current.ready
         reasons = batches.rescale(position, progress["batches"], trainer.num_training_batches)
         vars(current).update(dict.fromkeys(vars(current), position["count"]))
         if not self._has_stateful_loader():
-            reasons += self.position.replay(position, lambda: _new_pass(fetcher))
+            reasons += self.position.replay(
+                position, _loaders(trainer.fit_loop), lambda: _new_pass(fetcher)
+            )
         if not self.has_new_arguments:
             trainer.accumulate_grad_batches = progress["accumulated"]
         trainer.should_stop = progress["should_stop"]
-        for name, weight in self.weights().items():
-            weight.grad = progress["gradients"].get(name)
+        for weight, gradient in zip(self.weights(), progress["gradients"]):
+            weight.grad = gradient
         trainer._logger_connector._callback_metrics.update(progress["metrics"])
         trainer._logger_connector._first_loop_iter = False
         for key, state in progress["sums"].items():
@@ -287,14 +279,6 @@ class Fit(calls.Call):
         if bar := trainer.progress_bar_callback:
             bar.on_train_epoch_start(trainer, trainer.lightning_module)
         self.finish_resume(trainer.global_step, reasons)
-
-    def _skip_batches(self, fetcher: Any) -> None:
-        """With no saved order, which for a loader that does not shuffle is the right one."""
-        self._skips_batches = False
-        count = self._loop.batch_progress.current.ready
-        if count and not self._has_stateful_loader():
-            for _ in islice(_new_pass(fetcher), count):
-                pass
 
     def _restore_sum(self, key: str, state: dict[str, Any]) -> None:
         results = self._loop._results
@@ -305,6 +289,10 @@ class Fit(calls.Call):
         vars(metric).update(state["fields"])
         if not state["is_tensor"]:
             metric.value = self.trainer.lightning_module.get_submodule(meta.metric_attribute)
+
+
+def _loaders(loop: Any) -> list[Any]:
+    return list(getattr(loop._combined_loader, "flattened", ()))
 
 
 def _new_pass(fetcher: Any) -> Iterator[Any]:

@@ -17,7 +17,7 @@ from typing import Any
 
 from .. import faults, resume
 from ..trainer import this
-from . import calls
+from . import calls, hyperparameters
 
 _FILE, _FULL_FILE = "last.pt", "full_precision.pt"
 _FIELDS = ("best_fitness", "fitness", "metrics", "tloss", "loss_items", "loss_names")
@@ -64,26 +64,31 @@ class Train(calls.Call):
                 if name not in _NOT_REAPPLIED and value is not None:
                     setattr(self.trainer.args, name, value)
 
-        self.watch(self.trainer, "check_resume", after=reapply)
+        self.hooks.watch(self.trainer, "check_resume", after=reapply)
 
     def prepare(self) -> None:
         trainer = self.trainer
         self._done = 0  # of the epoch's batches
         self._has_stepped = False  # after this batch
-        self.watch(trainer, "run_callbacks", after=self._on_event)
-        self.watch(trainer, "optimizer_step", after=self._after_step)
-        self.watch(trainer, "save_metrics", lambda metrics: self.on_metrics(this.step, metrics))
-        self.replace(trainer, "resume_training", self._resume_training)
-        self.set_attribute(sys.modules["ultralytics.engine.trainer"], "enumerate", self._enumerate)
+        self.hooks.watch(trainer, "run_callbacks", after=self._on_event)
+        self.hooks.watch(trainer, "optimizer_step", after=self._after_step)
+        self.hooks.watch(
+            trainer, "save_metrics", lambda metrics: self.on_metrics(this.step, metrics)
+        )
+        self.hooks.replace(trainer, "resume_training", self._resume_training)
+        self.hooks.set(sys.modules["ultralytics.engine.trainer"], "enumerate", self._enumerate)
         if getattr(trainer, "world_size", 0) > 1:
             self.problem = "it trains on several GPUs, through a script that it writes anew"
         self.begin(vars(trainer.args))
 
-    def weights(self) -> dict[str, Any]:
-        return dict(self.trainer.model.named_parameters())
+    def weights(self) -> list[Any]:
+        return list(self.trainer.model.parameters())
 
-    def roots(self) -> tuple[dict[str, Any], list[Any]]:
-        return {"stopper": self.trainer.stopper}, [self.trainer, self.trainer.model]
+    def left_out(self) -> list[Any]:
+        return [self.trainer, self.trainer.model]
+
+    def optimizer_settings(self) -> hyperparameters.Settings:
+        return hyperparameters.holders([self.trainer.optimizer], [])
 
     def done_fraction(self) -> float | None:
         trainer = self.trainer
@@ -94,14 +99,15 @@ class Train(calls.Call):
     def _on_event(self, event: str) -> None:
         trainer = self.trainer
         if event == "on_pretrain_routine_end":
-            self.watch(trainer.validator, "update_metrics", lambda *_: self.offer_in_evaluation())
+            self.hooks.watch(trainer.validator, "update_metrics", self.offer_in_evaluation)
+            self.follow({"stopper": trainer.stopper})
         elif event == "on_train_batch_end" and self._has_stepped:
             self._has_stepped = False
             self.offer_snapshot()
         elif event == "on_fit_epoch_end":
             self.after_evaluation()
         elif event == "on_model_save":
-            self.on_save(trainer.last, step=this.step)
+            self.on_save(trainer.last, progress=this.step)
 
     def _after_step(self) -> None:
         self._has_stepped = True
@@ -154,20 +160,19 @@ class Train(calls.Call):
     # Resuming.
 
     def _resume_training(self, real: Any, checkpoint: Any) -> None:
-        faults.guarded(self.note_optimizers)([self.trainer.optimizer], [])
+        faults.guarded(self.note_optimizers)()
         if self.saved:  # the real one refuses a checkpoint of the last epoch
             self.trainer.start_epoch = self.saved["progress"]["epoch"]
             return
         real(checkpoint)
         if self.source and self.trainer.start_epoch:
-            faults.guarded(self.finish_resume)(self.facts.get("step", 0))
+            faults.guarded(self.finish_resume)(self.facts["progress"] or 0)
         elif self.source:
             resume.refuse(f"Ultralytics did not load {self.source}")
 
     def _resume(self) -> None:
-        assert self.saved is not None and self.source is not None
         trainer, progress = self.trainer, self.saved["progress"]
-        path = Path(self.source).with_name(_FULL_FILE)
+        path = Path(str(self.source)).with_name(_FULL_FILE)
         state = sys.modules["torch"].load(path, map_location="cpu", weights_only=False)
         for name, one in self._holders().items():
             one.load_state_dict(state[name])

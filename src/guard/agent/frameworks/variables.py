@@ -1,6 +1,6 @@
 """The state that a framework's checkpoint leaves out: what has changed in the script's objects.
 
-Only what has changed since training began is saved, so data that is only read costs nothing, and an
+Only what has changed since training began is saved, so data that is only read takes no room, and an
 argument that is changed for a resume stays changed. Plain data and random generators are put back.
 Any other change is noticed, and makes the resume inexact.
 """
@@ -8,71 +8,140 @@ Any other change is noticed, and makes the resume inexact.
 from __future__ import annotations
 
 import copy
-import pickle
+import linecache
+import re
+import sys
 from collections import deque
-from collections.abc import Callable
-from types import CellType
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import cache, partial
+from types import CellType, FunctionType, MethodType
+from typing import Any, NamedTuple
 
-from . import digests, places
-from .places import Place
+from .. import project
+from ..loops import libraries
+from . import digests
+from .digests import CONTAINERS, RANDOM_GENERATORS, SCALARS
 
-# By path, each with a copy of its value and no holder. None for one that has gone.
-Changes = dict[str, Any]
+# Their objects are the framework's to save, and are not followed,
+_FRAMEWORKS = (
+    *("torch", "accelerate", "datasets", "transformers", "tqdm", "tensorflow", "jax"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "keras"),
+)
+# except for these, in which a script may keep state.
+_FOLLOWED_CLASSES = {
+    *("Module", "Layer", "Optimizer", "LightningDataModule", "DataLoader", "Dataset", "Sampler"),
+    *("DataCollatorMixin", "RemoveColumnsCollator"),
+}
+_IGNORED = (*libraries.OUTPUT, *libraries.UNCHANGING, "builtins.module", "_io", "io")
+_MAX_ITEMS = 1000  # of a container that is followed
+_MAX_COPIED_BYTES = 1 << 20  # of one value
 
-_MAX_COPIED_ITEMS = 10**6  # in one value
-_MAX_COPIED_ELEMENTS = 2**14  # of a tensor
+
+class Variable(NamedTuple):
+    """`holder[key]` if the holder is a container, or else its attribute."""
+
+    holder: Any
+    key: Any
+    value: Any
+    parent: str  # the path of the object that it is in
+    kind: str  # "data"; "object", which has variables of its own; or "opaque"
+    digest: Any  # NaN, which equals nothing, if there is no telling whether it has changed
+
+
+Changes = dict[str, Any]  # by path, a Variable with no holder, or None for one that has gone
 
 
 class Variables:
-    def __init__(self, roots: Callable[[], tuple[dict[str, Any], set[int]]]) -> None:
-        """`roots` gives the arguments of `places.find`."""
-        self._roots = roots
-        self._first: dict[str, Any] = {}
+    def __init__(self, left_out: Callable[[], Iterable[Any]] = tuple) -> None:
+        self._left_out = left_out
+        self._roots: dict[str, Any] = {}
+        self._first: dict[str, Any] = {}  # digests, by path
 
-    def note(self) -> None:
-        """What the roots that are new since the last call hold now counts as unchanged."""
-        roots, left_out = self._roots()
-        if any(name not in self._first for name in roots):
-            old = set(self._first)
-            found = places.find(roots, left_out).items()
-            self._first |= {path: _stamp(one) for path, one in found if _root(path) not in old}
-
-    def _find(self) -> dict[str, Place]:
-        return places.find(*self._roots())
+    def add(self, roots: dict[str, Any]) -> None:
+        """Follow these objects too. What a new one holds now counts as unchanged."""
+        new = {name for name, root in roots.items() if self._roots.get(name) is not root}
+        if new:
+            self._roots |= roots
+            self._first = {k: v for k, v in self._first.items() if _root_of(k) not in new}
+            self._first |= {k: v.digest for k, v in self._find().items() if _root_of(k) in new}
 
     def changes(self) -> Changes:
-        """Large tensors are not copied. So `unsaved` tells whether they have changed again."""
-        live = self._find()
+        """Large values are not copied. So `unsaved` tells whether they have changed again."""
+        live, copies = self._find(), dict[int, Any]()
         found: Changes = {path: None for path in self._first if path not in live}
-        for path, place in live.items():
-            if self._first.get(path) != _stamp(place):
-                found[path] = _copy_of(place)
+        for path, variable in live.items():
+            if self._first.get(path) != variable.digest:
+                found[path] = _copy(variable, copies)
         return found
 
     def restore(self, changes: Changes) -> list[str]:
         """Put the changes back. Returns why the resume is not exact, if something still differs."""
-        live = self._find()
+        live, copies = self._find(), dict[int, Any]()
         for path, saved in changes.items():
-            if saved and saved.kind in ("data", "generator"):
-                if path in live:
-                    _put(live[path], saved)
-                elif saved.parent in live and saved.key is not None:
-                    _add(live[saved.parent].value, saved)
-        now = {path: place.digest for path, place in self._find().items()}
-        wanted = {path: stamp[0] for path, stamp in self._first.items()}
-        wanted |= {path: saved and saved.digest for path, saved in changes.items()}
+            if saved and saved.kind == "data" and path in live:
+                holder, key, current, *_ = live[path]
+                _put(holder, key, _merge(current, saved.value, copies))
+            elif saved and saved.kind == "data" and saved.parent in live and saved.key is not None:
+                parent = live[saved.parent].value
+                holder = parent if isinstance(parent, (dict, type)) else _attributes(parent)
+                _put(holder, saved.key, copy.deepcopy(saved.value, copies))
+        now = {path: variable.digest for path, variable in self._find().items()}
+        wanted = self._first | {path: saved and saved.digest for path, saved in changes.items()}
         return _reasons([path for path in wanted | now if wanted.get(path) != now.get(path)])
+
+    def _find(self) -> dict[str, Variable]:
+        """By path. Older roots come first, so that a new one changes no path."""
+        left_out = set(map(id, self._left_out())) - {id(None)}
+        found: dict[str, Variable] = {}
+        paths = {id(root): name for name, root in self._roots.items()}
+        for name, root in self._roots.items():
+            found[name] = Variable(None, None, root, "", "object", "")
+            queue = [(name, root)]
+            for parent, above in queue:
+                for holder, key, value in _contents(above):
+                    if id(value) in left_out or libraries.entry_for(type(value), _IGNORED):
+                        continue
+                    path = _path(parent, above, key)
+                    found[path] = Variable(holder, key, value, parent, *_describe(value))
+                    is_followed = found[path].kind == "object" and _is_followed(type(value))
+                    if is_followed and paths.setdefault(id(value), path) == path:
+                        queue.append((path, value))
+        return found
 
 
 def unsaved(changes: Changes) -> list[str]:
     """Why a resume from these will not be exact."""
 
-    def is_lost(saved: Place) -> bool:
+    def is_lost(saved: Variable) -> bool:
         is_stale = saved.kind == "data" and digests.of(saved.value) != saved.digest
         return is_stale or saved.kind == "opaque"
 
     return _reasons([path for path, saved in changes.items() if saved and is_lost(saved)])
+
+
+def project_globals() -> dict[str, Any]:
+    """Roots whose attributes are the globals of each of the project's modules."""
+    roots = {}
+    for name, namespace in project.namespaces().items():
+        root = roots[name.replace(".", "/")] = _Globals()
+        root.__dict__ = namespace
+    return roots
+
+
+class _Globals:
+    pass
+
+
+def named(objects: Iterable[Any]) -> dict[str, Any]:
+    """Names for roots, which do not depend on the order of objects of different classes."""
+    roots: dict[str, Any] = {}
+    for one in objects:
+        name = type(one).__name__
+        while name in roots:
+            name += "'"
+        roots[name] = one
+    return roots
 
 
 def _reasons(paths: list[str]) -> list[str]:
@@ -80,103 +149,146 @@ def _reasons(paths: list[str]) -> list[str]:
     return [f"guard cannot restore `{name}`, which may change during training" for name in names]
 
 
-def _root(path: str) -> str:
+def _root_of(path: str) -> str:
     return path.partition(".")[0].partition("[")[0]
 
 
-def _stamp(place: Place) -> tuple[Any, Any]:
-    """A large tensor may be only sampled, so its count of writes matters too."""
-    value = place.value
-    is_counted = digests.is_tensor(value) and _is_large(value) and not value.is_inference()
-    is_nan = place.digest != place.digest
-    return place.digest, object() if is_nan else value._version if is_counted else None
+def _path(parent: str, above: Any, key: Any) -> str:
+    if not isinstance(above, CONTAINERS):
+        return f"{parent}.{key}"
+    return f"{parent}[{key if type(key) in SCALARS else list(map(id, above)).index(id(key))!r}]"
 
 
-def _is_large(tensor: Any) -> bool:
-    return type(tensor).__name__.startswith("Uninit") or tensor.numel() > _MAX_COPIED_ELEMENTS
+def _describe(value: Any) -> tuple[str, Any]:
+    """A Variable's kind and digest."""
+    kind: Any = type(value)
+    number = digests.of(value)
+    if hasattr(kind, "__next__") and not libraries.is_projects(kind):
+        if getattr(value, "gi_frame", True) is None:
+            return "opaque", "ended"
+        return "opaque", getattr(value, "_num_yielded", number or float("nan"))
+    if libraries.entry_for(kind, libraries.OUT_OF_REACH):
+        return "opaque", float("nan")
+    if number is not None:
+        return "data", number
+    if issubclass(kind, CONTAINERS):
+        return "object", len(value)
+    if issubclass(kind, (type, FunctionType)):
+        return "object", value.__qualname__
+    is_in_c = not (kind.__dictoffset__ or _slots(kind) or callable(value))
+    if is_in_c and _is_followed(kind) and not hasattr(kind, "__get__"):
+        return "opaque", float("nan")
+    return "object", kind.__name__
 
 
-def _copy_of(place: Place) -> Place:
-    key = place.key if type(place.key) in digests.SCALARS else None
-    saved = place._replace(holder=None, key=key, value=None)
+@cache
+def _is_followed(kind: type) -> bool:
+    bases = (libraries.is_projects(b) or b.__name__ in _FOLLOWED_CLASSES for b in kind.__mro__)
+    return any(bases) or not libraries.entry_for(kind, _FRAMEWORKS)
+
+
+def _contents(value: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """The holder, key and value of each thing that `value` holds."""
+    kind: Any = type(value)
+    if issubclass(kind, (dict, list, tuple, deque)):
+        items = value.items() if issubclass(kind, dict) else enumerate(value)
+        if len(value) <= _MAX_ITEMS:
+            yield from ((value, key, item) for key, item in list(items))
+        return
+    if issubclass(kind, (type, FunctionType)) and not libraries.is_projects(value):
+        return
+    if kind is FunctionType:
+        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or ()):
+            with suppress(ValueError):  # it has no value yet
+                yield cell, name, cell.cell_contents
+    for name in _slots(kind):
+        yield value, name, getattr(value, name, None)
+    own = _attributes(value)
+    for name, item in list(own.items()):
+        if name in ("_parameters", "_buffers", "_modules"):
+            yield from _contents(item)
+        elif not str(name).startswith(("__", "_abc_")) and name not in _frameworks_names(kind):
+            yield own if type(own) is dict else value, name, item
+
+
+def _attributes(value: Any) -> Any:
+    """Without running any code of its class."""
     try:
-        if place.kind == "generator":
-            return saved._replace(value=copy.deepcopy(place.value))
-        if place.kind == "data":
-            return saved._replace(value=_copy(place.value, iter(range(_MAX_COPIED_ITEMS))))
-    except Exception:  # it is too large, or cannot be pickled
+        return (type if isinstance(value, type) else object).__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+
+
+def _slots(kind: type) -> Any:
+    if kind in (FunctionType, MethodType, partial):
+        return ("__defaults__", "__self__", "__func__", "func", "args", "keywords")
+    return getattr(kind, "__slots__", ()) if libraries.is_projects(kind) else ()
+
+
+@cache
+def _frameworks_names(kind: type) -> set[str]:
+    """The attributes that hold a framework's caches and bookkeeping, or that its checkpoint has."""
+    names: set[str] = set()
+    for base in kind.__mro__:
+        if libraries.is_in(_FRAMEWORKS, base.__module__):
+            source = linecache.getlines(getattr(sys.modules[base.__module__], "__file__", ""))
+            own = set(re.findall(r"\bself\.(\w+)", "".join(source)))
+            is_trainer = base.__module__ == "transformers.trainer"
+            names |= {name for name in own if is_trainer or name.startswith("_")}
+            if base.__name__ == "Optimizer":
+                names |= {"state", "param_groups", "defaults"}
+    return names - {"_epoch", "_trainable"}
+
+
+def _copy(variable: Variable, copies: dict[int, Any]) -> Variable:
+    key = variable.key if type(variable.key) in SCALARS else None
+    saved = variable._replace(holder=None, key=key, value=None)
+    if variable.kind != "data":
+        return saved
+    digest = digests.Digest(variable.value)
+    if max(digest.size, sum(array.nbytes for array in digest.arrays)) > _MAX_COPIED_BYTES:
+        return saved._replace(value=variable.value)
+    for tensor in filter(digests.is_tensor, digest.arrays):  # without what it is a view of
+        copies.setdefault(id(tensor), tensor.detach().clone())
+    try:
+        return saved._replace(value=copy.deepcopy(variable.value, copies))
+    except Exception:
         return saved._replace(kind="opaque")
-    return saved
 
 
-def _copy(value: Any, allowance: Any) -> Any:
-    """Raises StopIteration once the allowance of items is used up."""
-    next(allowance)
-    if type(value) in digests.SCALARS:
-        return value
-    if digests.is_tensor(value):
-        return value.detach() if _is_large(value) else value.detach().clone()
-    if not isinstance(value, digests.CONTAINERS) or isinstance(value, (set, frozenset)):
-        return pickle.loads(pickle.dumps(value))
-    if isinstance(value, tuple):
-        items = [_copy(item, allowance) for item in value]
-        return getattr(value, "_make", type(value))(items)
-    empty = copy.copy(value)
-    empty.clear()
-    pickle.dumps(empty)
-    if isinstance(value, dict):
-        return _refill(empty, {key: _copy(item, allowance) for key, item in value.items()})
-    return _refill(empty, [_copy(item, allowance) for item in value])
+def _put(holder: Any, key: Any, value: Any) -> None:
+    if isinstance(holder, (dict, list, deque)):
+        holder[key] = value
+    elif not isinstance(holder, tuple):
+        with suppress(AttributeError):  # it is read-only, and `restore` will see if that matters
+            setattr(holder, "cell_contents" if type(holder) is CellType else key, value)
 
 
-def _put(place: Place, saved: Place) -> None:
-    if place.kind == saved.kind == "generator":
-        _set_generator(place.value, saved.value)
-    elif (value := _merge(place.value, saved.value)) is not place.value:
-        if isinstance(place.holder, (dict, list, deque)):
-            place.holder[place.key] = value
-        elif not isinstance(place.holder, tuple):
-            name = "cell_contents" if type(place.holder) is CellType else place.key
-            setattr(place.holder, name, value)
-
-
-def _add(parent: Any, saved: Place) -> None:
-    holder = parent if isinstance(parent, (dict, type)) else getattr(parent, "__dict__", ())
-    _put(saved._replace(holder=holder, value=object(), kind="object"), saved)
-
-
-def _set_generator(generator: Any, saved: Any) -> None:
-    if hasattr(generator, "bit_generator"):
-        generator.bit_generator.state = saved.bit_generator.state
-    elif hasattr(generator, "setstate"):
-        generator.setstate(saved.getstate())
-    else:
-        generator.set_state(saved.get_state())
-
-
-def _merge(current: Any, saved: Any) -> Any:
+def _merge(current: Any, saved: Any, copies: dict[int, Any]) -> Any:
     """A copy of `saved`, written into `current` if it can be, since other names may refer to it."""
-    is_like = isinstance(current, type(saved))
-    if digests.is_array(saved):
-        if is_like and (current.shape, current.dtype) == (saved.shape, saved.dtype):
-            try:
-                (current.data if digests.is_tensor(current) else current)[...] = saved
-                return current
-            except (RuntimeError, TypeError, ValueError):  # it is read-only
-                pass
-    elif is_like and isinstance(saved, dict):
-        return _refill(current, {key: _merge(current.get(key), one) for key, one in saved.items()})
-    elif is_like and isinstance(saved, (list, deque, set)):
-        olds = current if len(current) == len(saved) else [None] * len(saved)
-        return _refill(current, [_merge(old, one) for old, one in zip(olds, saved)])
-    return copy.deepcopy(saved)
-
-
-def _refill(container: Any, items: Any) -> Any:
-    container.clear()
-    if isinstance(container, dict):
+    if not isinstance(current, type(saved)):
+        return copy.deepcopy(saved, copies)
+    if digests.is_array(saved) and (current.shape, current.dtype) == (saved.shape, saved.dtype):
+        try:
+            (current.data if digests.is_tensor(current) else current)[...] = saved
+        except (RuntimeError, TypeError, ValueError):  # it is read-only
+            return copy.deepcopy(saved, copies)
+    elif isinstance(saved, dict):
+        items = {key: _merge(current.get(key), one, copies) for key, one in saved.items()}
+        current.clear()
         for key, item in items.items():  # a Counter's `update` would add
-            container[key] = item
+            current[key] = item
+    elif isinstance(saved, (list, deque)):
+        olds = current if len(current) == len(saved) else [None] * len(saved)
+        merged = [_merge(old, one, copies) for old, one in zip(olds, saved)]
+        current.clear()
+        current.extend(merged)
+    elif not libraries.entry_for(type(saved), RANDOM_GENERATORS):
+        return copy.deepcopy(saved, copies)
+    elif hasattr(saved, "bit_generator"):
+        current.bit_generator.state = saved.bit_generator.state
+    elif hasattr(saved, "setstate"):
+        current.setstate(saved.getstate())
     else:
-        (container.update if isinstance(container, set) else container.extend)(items)
-    return container
+        current.set_state(saved.get_state())
+    return current

@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import project, resume, seeds
 from ..trainer import Unrestorable
-from . import adjustments, frames, functions, libraries, pairing, snapshot, workers
+from . import adjustments, frames, functions, libraries, pairing, snapshot, source, workers
 from .baseline import Baseline
 from .graph import Graph, shown
 from .memory import torch
@@ -74,7 +74,7 @@ class SavedState:
         return iterators, self._changes() + reasons
 
     def _changes(self) -> list[str]:
-        now, before = snapshot.code_digests(), self._part["code"]
+        now, before = source.code_digests(), self._part["code"]
         edited = [file for file, digest in now.items() if before.get(file, digest) != digest]
         return [f"{file} has changed" for file in (*edited, *resume.plan.get("changed", ()))]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import hashlib
 import json
 import sys
 import threading
@@ -80,17 +79,8 @@ def take_baseline(levels: list[Level]) -> tuple[Baseline, list[str]]:
     baseline = Baseline({one for one in early if one.partition(":")[2] not in assigned}, assigned)
     graph = _capture(levels, baseline, baseline.note_container, workers.describe)
     baseline.note(graph)
-    code_digests()  # the files may be edited while it trains
+    source.code_digests()  # the files may be edited while it trains
     return baseline, _out_of_reach(graph)
-
-
-def code_digests() -> dict[str, str]:
-    files = (variables.get("__file__", "") for variables in project.namespaces().values())
-    return {
-        project.portable(file): hashlib.sha256(source.text_of(file)).hexdigest()[:16]
-        for file in files
-        if project.is_project_file(file)
-    }
 
 
 def _out_of_reach(graph: Graph) -> list[str]:

@@ -13,6 +13,7 @@ from functools import cache
 from types import CodeType
 from typing import Any, NamedTuple
 
+from .. import project
 from ..trainer import Unsavable
 
 LOOPS = (ast.For, ast.While)
@@ -40,6 +41,15 @@ def text_of(file: str) -> bytes:
         with open(file, "rb") as opened:
             texts[file] = opened.read()
     return texts[file]
+
+
+def code_digests() -> dict[str, str]:
+    files = (variables.get("__file__", "") for variables in project.namespaces().values())
+    return {
+        project.portable(file): hashlib.sha256(text_of(file)).hexdigest()[:16]
+        for file in files
+        if project.is_project_file(file)
+    }
 
 
 def parse(file: str) -> ast.Module:

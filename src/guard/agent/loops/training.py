@@ -189,7 +189,7 @@ class Training:
             "steps": sorted(self._steps),
             "optimizers": sorted(self._optimizers),
             "totals": self._totals,
-            "code": snapshot.code_digests(),
+            "code": source.code_digests(),
         }
 
 
