@@ -73,8 +73,8 @@ class _DataPickler(pickle.Pickler):
             self._digest.arrays.append(value)
             self._digest.write(_sample(value, _MAX_BYTES // 2 - self._digest.size))
             return tuple, (tuple(value.shape),)
-        if issubclass(kind, (type, FunctionType)):  # pickle names one to make a value
-            is_data = value is not self._whole
+        if issubclass(kind, (type, FunctionType)):  # the script's own may hold state
+            is_data = value is not self._whole or not libraries.is_projects(value)
         else:
             has_attributes = kind.__dictoffset__ or libraries.is_projects(kind) or callable(value)
             is_data = issubclass(kind, CONTAINERS) or not has_attributes

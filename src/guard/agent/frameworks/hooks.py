@@ -12,7 +12,7 @@ from .. import faults
 Hook = Callable[..., Any]
 
 
-class Hooks(ExitStack):  # type: ignore[type-arg]
+class Hooks(ExitStack):
     lacks_a_method = False  # so that this is a version of the framework that guard does not know
 
     def replace(self, target: Any, name: str, hook: Hook) -> None:

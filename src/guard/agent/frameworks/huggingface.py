@@ -249,12 +249,11 @@ class Train(calls.Call):
         if step != earlier_steps + math.ceil(position["count"] / accumulated):
             return ["its place in the data is only worked out from its step"]
 
-        def start() -> Iterator[Any]:
+        def start() -> Any:
             loader = self._loader()
             shard = getattr(loader, "batch_sampler", None)
             for one in (loader, getattr(shard, "batch_sampler", None)):
-                if hasattr(one, "set_epoch"):
-                    one.set_epoch(self._epoch)
+                getattr(one, "set_epoch", lambda _: None)(self._epoch)
             self._resumed_batches = iter(loader)
             return self._resumed_batches
 

@@ -8,7 +8,8 @@ Settings = list[dict[str, Any]]  # one for each group of an optimizer, and for e
 
 
 def holders(optimizers: list[Any], schedulers: list[Any]) -> Settings:
-    return [*(group for one in optimizers for group in one.param_groups), *map(vars, schedulers)]
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    return groups + [vars(scheduler) for scheduler in schedulers]
 
 
 def copy_of(live: Settings) -> Settings:

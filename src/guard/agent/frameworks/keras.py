@@ -70,7 +70,7 @@ class Fit(calls.Call):
 
     def optimizer_settings(self) -> hyperparameters.Settings:
         """A copy of the learning rate, unless that has a schedule, which is not saved."""
-        rate = getattr(getattr(self.trainer, "optimizer", None), "_learning_rate", None)
+        rate: Any = getattr(getattr(self.trainer, "optimizer", None), "_learning_rate", None)
         self._rate = {"lr": float(rate.numpy())} if hasattr(rate, "assign") else {}
         return [self._rate]
 

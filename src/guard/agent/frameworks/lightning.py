@@ -12,7 +12,7 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Iterator
-from itertools import islice, repeat, takewhile
+from itertools import repeat, takewhile
 from typing import Any
 
 from .. import faults, protocol
@@ -46,7 +46,7 @@ class Fit(calls.Call):
         trainer = self.trainer
         base = next(kind for kind in type(trainer).__mro__ if "_fit_impl" in vars(kind))
         self._package = sys.modules[base.__module__.removesuffix(".trainer.trainer")]
-        self._loop = getattr(trainer.fit_loop, "epoch_loop", None)
+        self._loop = trainer.fit_loop.epoch_loop
         self._is_running = False  # not yet, while a learning rate is searched for, say
         self._has_begun = False
         connector = trainer._checkpoint_connector
@@ -127,11 +127,9 @@ class Fit(calls.Call):
 
     def _on_log(self, metrics: dict[str, Any], step: int | None = None) -> None:
         """With no logger, nothing else would wait for a GPU to give the values."""
-        if self._is_running and (
-            self.trainer.loggers or self.trainer.strategy.root_device.type == "cpu"
-        ):
-            if step is None:  # a validation's batches are counted apart
-                self.on_metrics(self._loop._batches_that_stepped, metrics)
+        is_at_hand = self.trainer.loggers or self.trainer.strategy.root_device.type == "cpu"
+        if self._is_running and is_at_hand and step is None:  # a validation counts its own steps
+            self.on_metrics(self._loop._batches_that_stepped, metrics)
 
     def _start_pass(self, real: Any, fetcher: Any) -> Any:
         if fetcher is self.trainer.fit_loop._data_fetcher:
@@ -169,7 +167,7 @@ class Fit(calls.Call):
         self._offer(self.offer_in_evaluation)
 
     def _offer(self, offer: Any) -> None:
-        """After a snapshot Lightning would still validate and save, before it acts on the signal."""
+        """Once stopped, Lightning would still validate and save before it acts on the signal."""
         was_asked = this.request is not None
         faults.guarded(offer)()
         if was_asked and this.request is None and self.is_signalled():
@@ -235,11 +233,11 @@ class Fit(calls.Call):
         self.hooks.watch(
             trainer._checkpoint_connector, "restore_callbacks", before=self._keep_folders
         )
-        for kind in (type(trainer.fit_loop), type(self._loop)):  # that step may have been the last
-            done = kind.done.fget
-            self.hooks.set(
-                kind, "done", property(lambda loop, done=done: not self.saved and done(loop))
-            )
+        for loop in (trainer.fit_loop, self._loop):  # that step may have been the last
+            self.hooks.set(type(loop), "done", self._not_before_resume(type(loop).done))
+
+    def _not_before_resume(self, done: Any) -> property:
+        return property(lambda loop: not self.saved and done.fget(loop))
 
     def _keep_folders(self) -> None:
         """In a logger's next `version_N`, ModelCheckpoint would forget its best so far."""

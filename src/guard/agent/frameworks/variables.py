@@ -100,11 +100,12 @@ class Variables:
             queue = [(name, root)]
             for parent, above in queue:
                 for holder, key, value in _contents(above):
-                    if id(value) in left_out or libraries.entry_for(type(value), _IGNORED):
+                    kind: type = type(value)
+                    if id(value) in left_out or libraries.entry_for(kind, _IGNORED):
                         continue
                     path = _path(parent, above, key)
                     found[path] = Variable(holder, key, value, parent, *_describe(value))
-                    is_followed = found[path].kind == "object" and _is_followed(type(value))
+                    is_followed = found[path].kind == "object" and _is_followed(kind)
                     if is_followed and paths.setdefault(id(value), path) == path:
                         queue.append((path, value))
         return found
@@ -266,7 +267,8 @@ def _put(holder: Any, key: Any, value: Any) -> None:
 
 def _merge(current: Any, saved: Any, copies: dict[int, Any]) -> Any:
     """A copy of `saved`, written into `current` if it can be, since other names may refer to it."""
-    if not isinstance(current, type(saved)):
+    kind: type = type(saved)
+    if not isinstance(current, kind):
         return copy.deepcopy(saved, copies)
     if digests.is_array(saved) and (current.shape, current.dtype) == (saved.shape, saved.dtype):
         try:
@@ -283,7 +285,7 @@ def _merge(current: Any, saved: Any, copies: dict[int, Any]) -> Any:
         merged = [_merge(old, one, copies) for old, one in zip(olds, saved)]
         current.clear()
         current.extend(merged)
-    elif not libraries.entry_for(type(saved), RANDOM_GENERATORS):
+    elif not libraries.entry_for(kind, RANDOM_GENERATORS):
         return copy.deepcopy(saved, copies)
     elif hasattr(saved, "bit_generator"):
         current.bit_generator.state = saved.bit_generator.state

@@ -32,7 +32,7 @@ class Moments(keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch, logs=None):
         self.step += 1
-        at(f"step {self.step}")
+        at(f"step {self.step}", self.model.optimizer.learning_rate.numpy())
 
     def on_test_batch_begin(self, batch, logs=None):
         at(f"evaluation {self.step}")

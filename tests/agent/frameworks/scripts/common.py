@@ -18,12 +18,12 @@ def option(name, default):
     return type(default)(given[-1]) if given else default
 
 
-def at(moment):
+def at(moment, rate=None):
     """Note a moment. If the test has named it, wait there until guard has asked for a snapshot."""
     is_first = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
     if is_first:
         with open("moments.txt", "a") as file:
-            print(moment, file=file)
+            print(moment, rate and float(rate), sep=",", file=file)
     if os.path.exists(f"wait at {moment}"):
         Path("waiting").touch()
         while sys.modules["_guard_agent.trainer"].this.request is None:

@@ -3,6 +3,7 @@
 import itertools
 
 import torch
+from common import WORDS, Rows, Stream, at, network, note_result, option
 from transformers import (
     EarlyStoppingCallback,
     Trainer,
@@ -10,8 +11,6 @@ from transformers import (
     TrainingArguments,
     set_seed,
 )
-
-from common import WORDS, Rows, Stream, at, network, note_result, option
 
 
 class Model(torch.nn.Module):
@@ -30,8 +29,8 @@ class Schedule(TrainerCallback):
         self.name, self.events, self.losses, self.evaluated = name, 0, [], 0
         self.cycle = itertools.cycle([1, 2, 3]) if "opaque" in WORDS else None
 
-    def on_step_begin(self, args, state, control, model, **_):
-        at(f"{self.name}step {state.global_step + 1}")
+    def on_step_begin(self, args, state, control, model, optimizer, **_):
+        at(f"{self.name}step {state.global_step + 1}", optimizer.param_groups[0]["lr"])
         model.scale = 1 + 0.01 * (self.events + sum(self.losses) + next(self.cycle or iter([0])))
 
     def on_prediction_step(self, args, state, control, **_):

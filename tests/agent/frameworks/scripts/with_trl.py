@@ -4,7 +4,6 @@ import datasets
 import tokenizers
 import transformers
 import trl
-
 from common import WORDS, at, note_result
 
 

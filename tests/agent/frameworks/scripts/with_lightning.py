@@ -5,9 +5,8 @@ import importlib
 
 import torch
 import torchmetrics
-from torch.utils.data import DataLoader
-
 from common import WORDS, Rows, Stream, at, network, note_result, option
+from torch.utils.data import DataLoader
 
 pl = importlib.import_module(option("package", "lightning.pytorch"))
 
@@ -28,7 +27,7 @@ class Model(pl.LightningModule):
 
     def training_step(self, batch, index):
         if index % 2 == 0:
-            at(f"{self.name}step {self.global_step + 1}")
+            at(f"{self.name}step {self.global_step + 1}", self.optimizers().param_groups[0]["lr"])
         loss = self.loss(batch)
         self.error(self.guess, batch["labels"])
         self.log("loss", loss, on_epoch=True, batch_size=4, sync_dist=True)

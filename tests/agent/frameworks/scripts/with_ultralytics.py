@@ -1,17 +1,29 @@
 """Ultralytics, from a model's description and made-up images: 3 epochs of 6 batches."""
 
 import os
+import sys
 from pathlib import Path
 
-from common import at, note_result, option
-
-os.environ |= {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_CONFIG_DIR": os.getcwd()}
-
 import numpy as np
+import torch
+from common import at, note_result, option
 from PIL import Image
-from ultralytics import YOLO, settings
+
+# The Makefile installs it apart, and says why. It is to use no network, not even for its font.
+sys.path.append(f"{sys.prefix}/ultralytics")
+os.environ |= {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_CONFIG_DIR": os.getcwd()}
+from ultralytics import YOLO, settings, utils
+from ultralytics.utils.nms import TorchNMS
 
 settings.update(sync=False)
+(utils.USER_CONFIG_DIR / "Arial.ttf").touch()
+if "+cpu" in torch.__version__:  # PyPI's torchvision cannot load its operators without CUDA's torch
+    for name in ("torchvision::nms", "torchvision::qnms"):
+        torch.library.define(name, "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+    import torchvision
+
+    torchvision.ops.nms = TorchNMS.nms
+
 if not Path("data.yaml").exists():
     for folder in ("images", "labels"):
         Path(folder).mkdir()
@@ -27,7 +39,7 @@ done = 0
 def on_batch(trainer):
     global done
     done += 1
-    at(f"step {done}")
+    at(f"step {done}", rate=trainer.optimizer.param_groups[0]["lr"])
 
 
 model = YOLO(option("model", "yolo11n.yaml"))
@@ -37,11 +49,13 @@ model.train(
     data="data.yaml",
     epochs=3,
     imgsz=64,
-    batch=2,
+    batch=option("batch", 2),
     nbs=option("nbs", 2),
     warmup_epochs=option("warmup", 1),
     close_mosaic=1,
     seed=7,
+    optimizer="SGD",
+    lr0=option("lr", 0.01),
     device="cpu",
     plots=False,
     amp=False,
