@@ -68,7 +68,7 @@ def resume(
     from guard.runs.pick import find_run_and_pick
 
     flags, secret_values = given_flags(parameters), Secrets(secrets)
-    if reference and reference.startswith("-"):  # `guard resume -- --lr 1e-4`
+    if reference and (reference.startswith("-") or "=" in reference):  # `guard resume -- lr=1e-4`
         arguments = (reference, *arguments)
         reference = None
     runs_dir = runs_dir_of(flags)

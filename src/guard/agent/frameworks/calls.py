@@ -184,12 +184,10 @@ class Call:
     def on_save(self, path: Any, progress: Any = None) -> None:
         """The script has saved a checkpoint. A resume from it has `progress` in its `facts`."""
         if not self._is_saving and isinstance(path, (str, os.PathLike)):
-            call_sites.record_save(os.fspath(path), progress=progress, **self._facts())
+            facts = {"call": self._key, "earlier_calls": _ended, "settings": self._first_settings}
+            call_sites.record_save(os.fspath(path), progress=progress, **facts)
             if project.rank_and_world_size()[0] == 0 and os.path.exists(path):
                 this.report_save(path)
-
-    def _facts(self) -> dict[str, Any]:
-        return {"call": self._key, "earlier_calls": _ended, "settings": self._first_settings}
 
     # Saving.
 
@@ -222,6 +220,7 @@ class Call:
     def _capture(self) -> dict[str, Any]:
         return {
             "step": this.step,
+            "settings": self._first_settings,
             "random": seeds.current_state(),
             "weights": digests.of_weights(self.weights()),
             "is_trained": [getattr(one, "requires_grad", None) for one in self.weights()],
@@ -250,7 +249,9 @@ class Call:
         with open(f"{folder}/{_STATE_FILE}", "wb") as file:
             torch = sys.modules.get("torch")  # pickle would copy each tensor in RAM
             (torch.save if torch else pickle.dump)(state, file)
-        return self._facts() | {
+        return {
+            "call": self._key,
+            "earlier_calls": _ended,
             "entry": checkpoint or _STATE_FILE,
             "checkpoint": checkpoint,
             "inputs": self._inputs,
@@ -269,13 +270,13 @@ class Call:
     def finish_resume(self, step: int, reasons: Iterable[str] = ()) -> None:
         """The framework has loaded `source`, and the data is in position. Restore the rest."""
         global _has_resumed
-        facts, live = self._part or self.facts, self.optimizer_settings()
-        hyperparameters.keep_changed(facts["settings"], self._first_settings, live)
+        earlier = (self.saved or self.facts)["settings"]
+        hyperparameters.keep_changed(earlier, self._first_settings, self.optimizer_settings())
         if self._part:
             reasons = [*reasons, *self._restore(self._part)]
         else:
             reasons = ["the script's own checkpoint does not have all of its state"]
-        _ended.update(facts["earlier_calls"])
+        _ended.update((self._part or self.facts)["earlier_calls"])
         _has_resumed, self.source, self.saved, this.step = True, None, {}, step
         resume.finish(self._part, step, reasons)
 

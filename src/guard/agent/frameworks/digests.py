@@ -6,7 +6,8 @@ import pickle
 import zlib
 from collections import deque
 from collections.abc import Iterable
-from types import FunctionType
+from inspect import isroutine
+from types import FunctionType, MethodType
 from typing import Any
 
 from ..loops import libraries
@@ -75,8 +76,10 @@ class _DataPickler(pickle.Pickler):
             return tuple, (tuple(value.shape),)
         if issubclass(kind, (type, FunctionType)):  # the script's own may hold state
             is_data = value is not self._whole or not libraries.is_projects(value)
+        elif callable(value):  # pickle names a library's function to make a value
+            is_data = value is not self._whole and isroutine(value) and kind is not MethodType
         else:
-            has_attributes = kind.__dictoffset__ or libraries.is_projects(kind) or callable(value)
+            has_attributes = kind.__dictoffset__ or libraries.is_projects(kind)
             is_data = issubclass(kind, CONTAINERS) or not has_attributes
         if not (is_data or libraries.entry_for(kind, _VALUES)):
             raise TypeError

@@ -64,9 +64,8 @@ class Fit(calls.Call):
         return [one.value for one in self.trainer.weights]
 
     def left_out(self) -> list[Any]:
-        made = (getattr(self.trainer, f"{name}_function") for name in ("train", "test", "predict"))
         output = (one for one in self._callbacks.callbacks if type(one).__name__ in _NO_STATE)
-        return [*made, *output, self._callbacks.params, self.arguments.get("x")]
+        return [*output, self._callbacks.params, self.arguments.get("x")]
 
     def optimizer_settings(self) -> hyperparameters.Settings:
         """A copy of the learning rate, unless that has a schedule, which is not saved."""

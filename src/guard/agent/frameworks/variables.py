@@ -235,7 +235,7 @@ def _frameworks_names(kind: type) -> set[str]:
             source = linecache.getlines(getattr(sys.modules[base.__module__], "__file__", ""))
             own = set(re.findall(r"\bself\.(\w+)", "".join(source)))
             is_trainer = base.__module__ == "transformers.trainer"
-            names |= {name for name in own if is_trainer or name.startswith("_")}
+            names |= {name for name in own if is_trainer or re.search("^_|_function$", name)}
             if base.__name__ == "Optimizer":
                 names |= {"state", "param_groups", "defaults"}
     return names - {"_epoch", "_trainable"}
@@ -267,7 +267,7 @@ def _put(holder: Any, key: Any, value: Any) -> None:
 
 def _merge(current: Any, saved: Any, copies: dict[int, Any]) -> Any:
     """A copy of `saved`, written into `current` if it can be, since other names may refer to it."""
-    kind: type = type(saved)
+    kind: Any = type(saved)
     if not isinstance(current, kind):
         return copy.deepcopy(saved, copies)
     if digests.is_array(saved) and (current.shape, current.dtype) == (saved.shape, saved.dtype):
