@@ -273,7 +273,10 @@ class Restoration:
             return base.__new__(kind, map(self._value if base is tuple else self._key, node.items))
         found = self._take(number)
         if found is _MISSING:
-            return base.__new__(kind)
+            found = base.__new__(kind)
+            if issubclass(kind, torch.optim.Optimizer):
+                found._patch_step_function()  # as its constructor does, or no step hook would run
+            return found
         if self._has_changes and node.facts != self._live.nodes[self._pairs[number]].facts:
             label = shown(self._live.places[self._pairs[number]].label)
             raise Unrestorable(f"the weights of {label} have other shapes now")
