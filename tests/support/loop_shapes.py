@@ -205,6 +205,25 @@ for epoch in range(2):
     for batch, in DataLoader(data, 6, shuffle=True):
         step(teacher(batch).detach())
 """,
+    "a loader that looks ahead, and yields its last batch in a handler": """
+def with_is_last(loader):
+    batches = iter(loader)
+    current = next(batches)
+    while True:
+        try:
+            following = next(batches)
+            yield current, False
+            current = following
+        except KeyError:
+            raise
+        except StopIteration:
+            if current:
+                yield current, True
+            break
+for epoch in range(5):
+    for (batch,), is_last in with_is_last(DataLoader(data, 12, shuffle=True)):
+        step(batch * (1 + is_last))
+""",
     "a replay buffer": """
 import collections, dataclasses
 @dataclasses.dataclass

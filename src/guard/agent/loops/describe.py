@@ -73,7 +73,8 @@ def describe(value: Any, global_names: dict[int, tuple[str, str]]) -> Node:
     try:
         return _describe(value, kind)
     except Exception:
-        return node("opaque", name_of(kind))
+        is_generator = kind is GeneratorType
+        return node("opaque", f"generator, {value.__qualname__}" if is_generator else name_of(kind))
 
 
 def _own_name(value: Any) -> tuple[str, str] | None:

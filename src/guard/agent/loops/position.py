@@ -45,7 +45,8 @@ class Level(NamedTuple):
     def iterators(self) -> list[Any]:
         """That of each `for` that is under way, and last that of a `yield from`."""
         last = {"turn": "f", "yield from": "y"}.get(self.end, "")
-        found = frames.stack_values(self.frame, f"{source.blocks_around(self.way)}{last}")
+        way = source.up_to_handler(self.way) if self.end == "yield" else self.way
+        found = frames.stack_values(self.frame, f"{source.blocks_around(way)}{last}")
         return [one.rest if type(one) is Reentry else one for one in found]
 
 
@@ -175,10 +176,12 @@ def level_at_yield(frame: FrameType) -> Level:
     ways = source.ways_to(source.scope_of(code, code.co_filename), frame.f_lineno)
     kinds = (ast.Yield, ast.YieldFrom)
     found = [w for w in ways if isinstance(getattr(w[-1].statement, "value", None), kinds)]
-    if len(found) != 1 or source.blocks_around(found[0]) is None:
-        raise Unsavable(f"guard cannot come back to {source.where(code, frame.f_lineno)}")
-    is_from = isinstance(found[0][-1].statement.value, ast.YieldFrom)
-    return Level(frame, found[0], "yield from" if is_from else "yield")
+    if len(found) == 1:
+        way = found[0]
+        is_from = isinstance(way[-1].statement.value, ast.YieldFrom)
+        if source.blocks_around(way if is_from else source.up_to_handler(way)) is not None:
+            return Level(frame, way, "yield from" if is_from else "yield")
+    raise Unsavable(f"guard cannot come back to {source.where(code, frame.f_lineno)}")
 
 
 def describe(level: Level, blocks: list[dict[str, Any]] | None = None) -> dict[str, Any]:

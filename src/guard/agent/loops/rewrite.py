@@ -39,8 +39,11 @@ def find(scope: Any, level: dict[str, Any]) -> list[source.Link]:
 def rewrite(way: list[source.Link], level: dict[str, Any]) -> None:
     """Change the tree in place."""
     changes = []
-    for link, step in zip(way, level["way"]):
-        _, block, place = link
+    for above, link, step in zip([way[0], *way], way, level["way"]):
+        field, block, place = link
+        if field == "handlers":
+            _enter_handler(above.statement, place)
+            continue
         trained: list[Any] = [source.place_of(block, key) for key in step["trained"]]
         is_set_up = step["makes"] or not step["is_late"]
         first_skipped = min(trained, default=place) if is_set_up else 0
@@ -114,6 +117,17 @@ def _enter(
     elif isinstance(statement, ast.With) and is_past_set_up:
         return [_statement("restore()", statement)]
     return []
+
+
+def _enter_handler(statement: ast.Try, place: int) -> None:
+    """Make the `try` raise at once, and only that one of its handlers catch it."""
+    first = statement.body[0]
+    statement.body.insert(
+        0, _located(ast.parse(f"if {GUARD}.here(): raise Exception").body[0], first)
+    )
+    for number, handler in enumerate(statement.handlers[: place + 1]):
+        caught = handler.type or _located(ast.parse("BaseException", mode="eval").body, handler)
+        handler.type = _if_here("Exception" if number == place else "()", caught, handler)
 
 
 def _placeholder(target: ast.expr) -> str:

@@ -27,7 +27,7 @@ texts: dict[str, bytes] = {}  # by file: as it was when this process compiled it
 class Link(NamedTuple):
     """One step of the way down to a statement."""
 
-    field: str  # of the statement above: body or orelse
+    field: str  # of the statement above, such as body or orelse
     block: list[ast.stmt]
     place: int
 
@@ -169,6 +169,19 @@ def blocks_around(way: list[Link]) -> str | None:
         elif not isinstance(parent, (ast.While, ast.If, ast.Try)):
             return None
     return blocks
+
+
+def up_to_handler(way: list[Link]) -> list[Link]:
+    """The way as far as a `try` whose `except` it enters, if the rest only leads through `if`s.
+
+    That rest puts no iterator on the frame's stack, and has no use for the exception.
+    """
+    for number, link in enumerate(way):
+        if link.field == "handlers" and type(way[number - 1].statement) is ast.Try:
+            raises = (one for one in ast.walk(link.statement) if isinstance(one, ast.Raise))
+            is_plain = all(isinstance(on.statement, ast.If) for on in way[number + 1 : -1])
+            return way[:number] if is_plain and all(one.exc for one in raises) else way
+    return way
 
 
 def key_of(block: list[ast.stmt], place: int) -> str:
