@@ -7,6 +7,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile --editable
 # Each stamp says that an extra is installed in .venv. `dev` includes `demo`.
 READY := .venv/ready
 DEMO_READY := $(or $(wildcard $(READY)),.venv/ready-for-demo)
+ULTRALYTICS := .venv/ultralytics/ready
 
 CONDA ?= $(firstword $(shell command -v micromamba || command -v mamba || command -v conda))
 CONDA_ENV := $(CURDIR)/.venv-conda
@@ -30,7 +31,7 @@ test: $(READY)
 	$(BIN)/pytest $(PARALLEL)
 
 # These are bound by the CPU.
-test-trainers: $(READY)
+test-trainers: $(READY) $(ULTRALYTICS)
 	$(BIN)/pytest -m trainers --numprocesses 2 --dist worksteal
 
 test-slow: $(READY)
@@ -44,7 +45,7 @@ test-conda: $(CONDA_ENV)/ready
 	$(CONDA_ENV)/bin/pytest $(PARALLEL) tests/supervisor/test_hooks.py \
 		tests/process/test_tree.py tests/process/test_shutdown.py tests/remotes/test_transfer.py
 
-test-soak: $(READY)
+test-soak: $(READY) $(ULTRALYTICS)
 	$(BIN)/pytest -m soak $(PARALLEL)
 
 # In a virtual machine, where compiling would be many times slower.
@@ -76,6 +77,13 @@ $(BIN)/pip:
 
 $(READY): pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[dev]'
+	touch $@
+
+# Apart and without its dependencies, which would replace torch by a CUDA build of several GB.
+# Other libraries would also try to load this torchvision, which does not fit a CPU build.
+$(ULTRALYTICS): | $(READY)
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(@D) \
+		ultralytics ultralytics-thop torchvision==0.28.0 opencv-python-headless polars polars-runtime-32
 	touch $@
 
 $(CONDA_ENV)/bin/pip:

@@ -1,8 +1,10 @@
 """What the agent costs a script. Name sections to run only those."""
 
 import json
+import statistics
+from subprocess import PIPE
 
-from bench import row, run_sections, scratch_project
+from bench import SILENT, row, run_sections, scratch_project
 
 STARTS = """
 import json, os, statistics, subprocess, sys, time
@@ -26,7 +28,123 @@ def start():
         row(code.partition(";")[0], f"{added} ({agent_s / bare_s:.2f} ×)")
 
 
-SECTIONS = [start]
+EMPTY_STEPS = """
+import time, torch
+class Idle(torch.optim.Optimizer):
+    def step(self):
+        pass
+def train(optimizer, loader):
+    for _ in range(40):
+        began_s = time.perf_counter()
+        for _ in loader:
+            optimizer.step()
+        times_s.append((time.perf_counter() - began_s) / len(loader))
+times_s = []
+train(Idle([torch.zeros(1)], {}), torch.utils.data.DataLoader(range(1000), None))
+print(min(times_s))
+"""
+
+
+def step():
+    """A plain loop's step that does no work, best of 40,000 in each of 5 alternating pairs"""
+    with scratch_project() as project:
+        script = project.write("train.py", EMPTY_STEPS)
+        pairs = [
+            [float(project.guard("exec", *flag, script).stdout) for flag in (["--no-agent"], [])]
+            for _ in range(5)
+        ]
+    bare_s, agent_s = map(min, zip(*pairs, strict=True))
+    added = f"{(agent_s - bare_s) * 1e6:+.1f} µs to {bare_s * 1e6:.1f}"
+    row("a batch and an optimizer's step", f"{added} ({agent_s / bare_s:.2f} ×)")
+
+
+# It answers each line of its input. Its steps take no time, so the longest gap is a snapshot.
+LARGE_STATE = """
+import json, os, select, sys, time, torch
+def memory_kib(name):
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if name in line)
+def save():
+    began_s = time.perf_counter()
+    torch.save([model.state_dict(), optimizer.state_dict()], "plain.bin")
+    took_s, size = time.perf_counter() - began_s, os.path.getsize("plain.bin")
+    os.remove("plain.bin")
+    return took_s, size
+data = torch.randn(1 << 27)
+model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(96)))
+optimizer = torch.optim.AdamW(model.parameters())
+model(data[:1024]).sum().backward()
+gap_s, last_s = 0, time.perf_counter()
+while True:
+    optimizer.step()
+    optimizer.zero_grad()
+    gap_s = max(gap_s, time.perf_counter() - last_s)
+    if select.select([sys.stdin], [], [], 0.001)[0]:
+        sys.stdin.readline()
+        print(json.dumps([gap_s, memory_kib("VmHWM") / memory_kib("VmRSS"), *save()]), flush=True)
+        with open("/proc/self/clear_refs", "w") as file:
+            file.write("5")
+        gap_s = 0
+    last_s = time.perf_counter()
+"""
+
+
+def snapshot():
+    """A snapshot of 1.2 GB of weights and AdamW state, beside 0.5 GB of data; median of 7"""
+    with scratch_project() as project:
+        script = project.write("train.py", LARGE_STATE)
+        guard = project.start("exec", script, **SILENT | {"stdin": PIPE, "stdout": PIPE})
+
+        def measure():
+            guard.stdin.write(b"\n")
+            guard.stdin.flush()
+            return json.loads(guard.stdout.readline())
+
+        measure()
+        rounds = [project.guard("snapshot") and measure() for _ in range(7)]
+        size = project.manifest()["snapshot"]["size_bytes"]
+    gaps_s, peaks, saves_s, sizes = zip(*rounds, strict=True)
+    gap_s, save_s = statistics.median(gaps_s), statistics.median(saves_s)
+    row("training waits", f"{gap_s:.2f} s ({gap_s / save_s:.2f} × torch.save)")
+    row("peak RAM, worst", f"{max(peaks):.3f} × the usual")
+    row("size", f"{size / sizes[0]:.3f} × torch.save's")
+
+
+SLOW_DATA = """
+import os, time, torch
+class Slow:
+    def __len__(self):
+        return 1000
+    def __getitem__(self, row):
+        time.sleep(0.01)
+        return torch.ones(1)
+model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters())
+loader = torch.utils.data.DataLoader(Slow(), shuffle=True, num_workers={workers})
+os.environ["SET_UP_AT"] = str(time.time())
+for batch in loader:
+    model(batch).sum().backward()
+    optimizer.step()
+    print(time.time() - float(os.environ["SET_UP_AT"]), flush=True)
+"""
+
+
+def position():
+    """From the end of the set-up to the next step, on a resume at batch 500 of a slow loader"""
+    for workers in (0, 2):
+        with scratch_project() as project:
+            script = project.write("train.py", SLOW_DATA.format(workers=workers))
+            guard = project.start("exec", script, **SILENT | {"stdout": PIPE})
+            loading_s = [float(guard.stdout.readline()) for _ in range(500)][-1]
+            project.guard("stop")
+            guard.communicate()
+            resuming_s = float(project.guard("resume", "--exact").stdout.split()[0])
+        row(
+            f"{workers} workers",
+            f"{resuming_s:.2f} s ({resuming_s / loading_s:.2f} × loading them)",
+        )
+
+
+SECTIONS = [start, step, snapshot, position]
 
 if __name__ == "__main__":
     run_sections(SECTIONS)
