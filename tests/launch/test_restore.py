@@ -41,7 +41,7 @@ def test_the_last_is_never_torn_nor_mere_weights_nor_of_unknown_owner(project, r
     assert [point.step for point in resume_points(run)] == [30, 20, 10]
     with pytest.raises(GuardError, match=r"was torn: it ends early.*10, 20, 30, 40, 50"):
         step_of(run, "@60")
-    with pytest.raises(GuardError, match="write a step, last or best"):
+    with pytest.raises(GuardError, match="write a step, last, best or snapshot"):
         step_of(run, "@newest")
 
 

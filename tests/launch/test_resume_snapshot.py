@@ -94,10 +94,11 @@ def test_after_a_refusal_a_framework_is_given_its_own_checkpoint(project):
 @pytest.mark.parametrize("way", ["framework", "arguments", "none"])
 def test_a_newer_checkpoint_is_taken_if_guard_can_pass_it(project, way):
     arguments = ["--framework", "some"] if way == "framework" else []
-    train(project, "exec", stepper(project, SAVES_ON_REQUEST), *arguments)
+    guard = train(project, "exec", stepper(project, SAVES_ON_REQUEST), *arguments)
     project.guard("snapshot")
     own = save_own(project)
     project.guard("stop", "--now")
+    assert ("unless the script can start from" in guard.communicate()[1]) == (way != "framework")
     snapshot = project.manifest()["snapshot"]["step"]
 
     options = ["--resume-args", "--resume {checkpoint}"] if way == "arguments" else []

@@ -190,9 +190,9 @@ def test_a_reported_save_is_the_runs_and_has_its_step(project):
     set_up = """
 def after_step(step):
     if step == 4:
-        save("model.pt.tmp")
-        this.report_save("model.pt.tmp")
-        os.rename("model.pt.tmp", "model.pt")
+        save("next.bin")
+        this.report_save("next.bin")
+        os.rename("next.bin", "model.pt")
 """
     project.guard("exec", stepper(project, set_up), "--steps", 6)
     [checkpoint] = project.manifest()["checkpoints"]

@@ -212,3 +212,17 @@ def test_a_run_that_cannot_be_saved_says_so_once_and_stops_at_once(project):
     assert "because it uses FSDP" in project.guard("snapshot", expect=1).stderr
     assert stop(project, guard).count("it uses FSDP") == 1
     assert "none can be saved, because it uses FSDP" in project.guard("show").stdout
+
+
+def test_a_script_that_ends_by_itself_while_a_stop_waits_for_its_snapshot_has_completed(project):
+    set_up = """
+import atexit
+@atexit.register
+def linger():
+    while not this.request:
+        time.sleep(0.02)
+"""
+    guard = train(project, "exec", stepper(project, set_up), "--steps", 3)
+    project.wait_file("done")
+    assert "completed" in stop(project, guard)
+    assert (guard.returncode, project.manifest()["warnings"]) == (0, [])

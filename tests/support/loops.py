@@ -117,7 +117,8 @@ class ForkedRun:
         (self.folder / "stop-at").unlink(missing_ok=True)
         self.reports = _reports(agent)
         assert not self.said("off", "traceback"), self.said("off", "traceback")[0]
-        self.inexact_because += sum(self.said("resumed", "inexact_because"), [])
+        for reasons in self.said("resumed", "inexact_because"):
+            self.inexact_because += reasons
         self.inexact_because += self.said("inexact", "because")
         return None if is_stopped else status
 

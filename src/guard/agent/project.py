@@ -16,6 +16,8 @@ _GUARD = os.path.dirname(os.path.dirname(__file__)) + "/"
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 _FIRST_FOLDER = os.getcwd() if os.path.exists(".") else "/"
 
+_targets: dict[str, bool] = {}
+
 
 def is_standard_file(file: str) -> bool:
     """Whether it is Python's own, guard's, or no source file at all."""
@@ -27,12 +29,28 @@ def is_standard_file(file: str) -> bool:
 def is_project_file(file: str) -> bool:
     if is_standard_file(file):
         return False
-    if "-packages/" not in file:
+    if (installed := installed_as(file)) is None:
         return True
     # A package that was installed, and is run with -m. A launcher is run so too.
     spec = getattr(sys.modules.get("__main__"), "__spec__", None)
     package = spec.name.partition(".")[0] if spec else "torch"
-    return package not in ("torch", "accelerate") and f"-packages/{package}/" in file
+    return package not in ("torch", "accelerate") and installed.startswith(f"{package}/")
+
+
+def installed_as(file: str) -> str | None:
+    """Its path below the folder that an installer put it in, or None if none did."""
+    if "-packages/" in file:
+        return file.rpartition("-packages/")[2]
+    folders = (one for one in sys.path if file.startswith(f"{one}/") and _is_target(one))
+    return next((file[len(folder) + 1 :] for folder in folders), None)
+
+
+def _is_target(folder: str) -> bool:
+    """Whether it is a folder of installed packages by another name, as `pip --target` makes."""
+    if folder not in _targets:
+        may_be = os.path.isdir(folder) and os.path.abspath(folder) != _FIRST_FOLDER
+        _targets[folder] = may_be and any(n.endswith(".dist-info") for n in os.listdir(folder))
+    return _targets[folder]
 
 
 def is_project_module(module: object) -> bool:
@@ -66,7 +84,7 @@ def is_called_by_project() -> bool:
 def portable(file: str) -> str:
     """A path that stays the same if the project is moved, or its packages are installed anew."""
     file = os.path.normpath(os.path.join(_FIRST_FOLDER, file))
-    return file.rpartition("-packages/")[2].removeprefix(f"{_FIRST_FOLDER}/")
+    return installed_as(file) or file.removeprefix(f"{_FIRST_FOLDER}/")
 
 
 def process_name() -> str:

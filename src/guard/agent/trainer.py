@@ -98,7 +98,10 @@ class Trainer:
     def report_save(self, path: str | os.PathLike[str]) -> None:
         """Tell guard that the script has just saved this file or folder."""
         if self._has_begun and not self._is_saving:
-            reports.send("saved", path=os.path.realpath(path), step=self.step, at_ns=time.time_ns())
+            facts = {"path": os.path.realpath(path), "step": self.step, "at_ns": time.time_ns()}
+            with suppress(OSError):
+                facts["inode"] = os.stat(path).st_ino
+            reports.send("saved", **facts)
 
     def is_snapshot_due(self) -> bool:
         """Whether to save at the end of this step. Every rank gets True at the same one."""

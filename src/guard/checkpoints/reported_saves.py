@@ -26,11 +26,11 @@ class ReportedSaves:
     def find(self, key: CheckpointKey, on_disk: DiskState) -> SavedReport | None:
         """The report of this very version of a checkpoint, if there is one."""
         self._reader.read()
-        times_ns = {key.file_path(name): file.modified_ns for name, file in on_disk.files.items()}
+        files = {key.file_path(name): file for name, file in on_disk.files.items()}
         for save in reversed(self._saves):
             if save.at_ns >= on_disk.saved_ns - _EARLY_NS:
-                written = (at for path, at in times_ns.items() if _is_at(path, save.path))
-                if any(-_EARLY_NS <= save.at_ns - at_ns <= _LATE_NS for at_ns in written):
+                own = (f for p, f in files.items() if f.inode == save.inode or _is_at(p, save.path))
+                if any(-_EARLY_NS <= save.at_ns - file.modified_ns <= _LATE_NS for file in own):
                     return save
         return None
 

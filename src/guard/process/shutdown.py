@@ -136,6 +136,13 @@ class Shutdown:
         return self._roles.trainers
 
     @property
+    def was_needless(self) -> bool:
+        """Whether all of the job ended by itself, unsignalled, while a snapshot was awaited."""
+        was_awaited = self._snapshot is not None and self._snapshot.number is not None
+        has_more = self._roles.shells or self._roles.wrappers
+        return was_awaited and not (self._signalled or has_more or self._living(self.trainers))
+
+    @property
     def killing(self) -> bool:
         return self._step == self._kill
 

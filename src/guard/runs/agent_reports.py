@@ -44,6 +44,7 @@ class SavedReport(_Report, tag="saved"):
     path: str
     step: int
     at_ns: int
+    inode: int | None = None  # by which a file is known after it has been renamed
 
 
 class SavingReport(_Report, tag="saving"):

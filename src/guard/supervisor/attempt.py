@@ -212,8 +212,11 @@ def _final_state(
     """How the attempt ended. `forwarded` is a signal that guard lately passed to the child."""
     if loop.agent.refusal:
         return "failed", loop.agent.refusal
-    if loop.state.stop_cause:
-        return loop.state.stop_cause
+    if cause := loop.state.stop_cause:
+        # Whoever signals guard may signal the trainers too, and Lightning then exits with 0.
+        shutdown, may_be_signalled = loop.state.shutdown, cause.reason.kind == "signal"
+        is_done = returncode == 0 and shutdown and shutdown.was_needless and not may_be_signalled
+        return ("completed", None) if is_done else cause
     if returncode is None:
         return "failed", Reason("exit", "the script ended, but its exit status could not be had")
     number: int | None = -returncode if -returncode in ENDING_SIGNALS else None

@@ -51,8 +51,12 @@ def _checkpoint_count(run: RunFolder, manifest: Manifest) -> str:
 def _what_is_left(run: RunFolder, manifest: Manifest) -> str:
     """Work is called lost only if no file that may hold it is left."""
     last = _last(manifest)
-    if (snapshot := current_snapshot(manifest)) and not (last and is_ahead_of(last, snapshot)):
-        return f"Snapshot at step {snapshot.step}; {_loss_since(manifest, snapshot)}."
+    if snapshot := current_snapshot(manifest):
+        found = f"Snapshot at step {snapshot.step}; {_loss_since(manifest, snapshot)}"
+        if not (last and is_ahead_of(last, snapshot)):
+            return f"{found}."
+        if manifest.framework is None:  # or the agent would give it that checkpoint
+            return f"{found}, unless the script can start from {_place(run, last)}, which is later."
     if not manifest.checkpoints:
         return _NONE_SEEN
     later = [c for c in manifest.checkpoints if last is None or c.number > last.number]

@@ -83,6 +83,8 @@ def prepare_replay(
     """Check and prepare everything. It raises GuardError early, since a replay may take days."""
     manifest = read_or_recover(original)
     _check_replayable(original, manifest, options.fields)
+    if options.interrupt and manifest.attempts[-1].last_step is None:
+        last_resume_step(original)  # the agent saw no step, so it needs a resume point
     start = _starting_checkpoint(original, manifest)
     # The original's name must go on meaning the original, and a timeout would cut the replay short.
     flags = {"name": f"{manifest.name}-replay", "timeout": "none", **options.flags}

@@ -158,3 +158,11 @@ def test_an_edit_outside_the_loop_is_inexact_and_one_inside_is_refused(forked):
     edit(run, "step(batch * 2)\n", "step(batch)\nprint('done')\n")
     assert run.attempt() == 0
     assert (take_ticks(run.folder), run.inexact_because) == (expected, ["train.py has changed"])
+
+
+def test_packages_are_no_part_of_the_script_wherever_they_are_installed(forked, tmp_path):
+    (tmp_path / "packages" / "native-1.0.dist-info").mkdir(parents=True)
+    (tmp_path / "packages" / "native.py").write_text("import zlib\nstate = zlib.compressobj()")
+    set_up = f"import sys\nsys.path.append({str(tmp_path / 'packages')!r})\nimport native\n"
+    run = forked(set_up, ONE_MODEL, "for number in range(5):\n    step(x)")
+    assert (run.attempt(stop_at=2), run.attempt(), run.inexact_because) == (None, 0, [])

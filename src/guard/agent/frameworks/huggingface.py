@@ -27,7 +27,7 @@ _SHARDED = {
     "is_distributed_loading_by_transformers": "a sharded model",
 }
 _GIVEN = ("model", "data_collator", "eval_dataset", "compute_metrics", "compute_loss_func")
-_LOSS_TOTALS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step")
+_TOTALS = ("_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step", "current_flos")
 
 
 def attach(module: Any) -> None:
@@ -162,7 +162,7 @@ class Train(calls.Call):
             "is_epoch_over": self._is_epoch_over,
             "layout": self._layout(),
             "loss": self._logged["tr_loss"].clone(),
-            "totals": {name: vars(trainer)[name] for name in _LOSS_TOTALS if name in vars(trainer)},
+            "totals": {name: vars(trainer)[name] for name in _TOTALS if name in vars(trainer)},
             "logged": numbers,
             "inexact_because": batches.worker_reasons([*evaluated]),
         }

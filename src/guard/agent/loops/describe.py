@@ -120,7 +120,9 @@ def _describe(value: Any, kind: Any) -> Node:
 def _owns_a_resource(kind: Any) -> bool:
     """Such an object may hold a pointer or a descriptor, as a number that must not be restored."""
     finalizer = getattr(kind, "__del__", None)
-    return type(finalizer) is FunctionType and not libraries.is_projects(finalizer)
+    if type(finalizer) is not FunctionType or libraries.is_projects(finalizer):
+        return False
+    return not libraries.is_in(libraries.HARMLESS_FINALIZERS, finalizer.__module__)
 
 
 @cache

@@ -40,6 +40,8 @@ OUT_OF_REACH = (
 )
 # They are values, which their own way of pickling makes again.
 VALUES = ("enum", "pathlib", "fractions", "uuid", "pandas", "PIL.Image")
+# Their finalizers only close what they hold, so that they are state like any other.
+HARMLESS_FINALIZERS = ("gym", "gymnasium")
 # They spread the weights over ranks.
 SHARDED = ("torch.distributed.fsdp", "torch.distributed.tensor", "deepspeed")
 

@@ -24,7 +24,7 @@ from .source import Link
 Site = tuple[tuple[str, str, int], ...]
 
 _SUSPENDABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_NEVER_REWRITTEN = ("-packages/torch/", "-packages/accelerate/", "-packages/tqdm/")
+_NEVER_REWRITTEN = ("torch/", "accelerate/", "tqdm/")
 
 
 class Level(NamedTuple):
@@ -67,7 +67,9 @@ def _is_level(frame: FrameType) -> bool:
     file = frame.f_code.co_filename
     if project.is_project_file(file):
         return True
-    is_passed = project.is_standard_file(file) or any(part in file for part in _NEVER_REWRITTEN)
+    is_passed = project.is_standard_file(file) or project.portable(file).startswith(
+        _NEVER_REWRITTEN
+    )
     return not is_passed and _is_in_loop(frame.f_code, file, frame.f_lineno)
 
 

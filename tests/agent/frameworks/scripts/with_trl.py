@@ -58,4 +58,4 @@ logged = [
     [line.get(name, 0) for name in ("loss", "mean_token_accuracy", "num_tokens")]
     for line in trainer.state.log_history
 ]
-note_result(*trainer.model.state_dict().values(), logged)
+note_result(*trainer.model.state_dict().values(), logged, trainer.state.total_flos)
