@@ -22,9 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: demo test test-trainers test-slow test-ram test-conda test-soak test-systemd test-slurm bench lint
 
 demo: $(DEMO_READY)
-	$(BIN)/guard exec --python $(BIN)/python --max-ram 4G examples/train.py --out {output_dir}
-	$(BIN)/guard show
-	$(BIN)/guard verify
+	. $(BIN)/activate && examples/demo.sh
 
 # Every test without a marker. pyproject.toml says which target runs each marker.
 test: $(READY)

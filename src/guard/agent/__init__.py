@@ -4,7 +4,8 @@ It reports what the trainer does, saves a snapshot when guard asks for one, and 
 It runs on Python 3.9 or newer, where guard may not be installed. So it imports only the standard
 library, and its own modules by relative name. protocol.py says how it talks with guard.
 
-To support a framework, write a module like frameworks/huggingface.py and add it to `_FRAMEWORKS`.
+To support a framework, write a module like frameworks/huggingface.py and add it to `_WATCHED`
+and `_on_import`.
 """
 
 from __future__ import annotations
@@ -14,18 +15,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
-# By the module that it waits for, the one in frameworks/ that attaches to it.
-_FRAMEWORKS = {
-    "transformers.trainer": "huggingface",
-    "lightning.pytorch": "lightning",
-    "pytorch_lightning": "lightning",
-    "keras": "keras",
-    "ultralytics.engine.trainer": "ultralytics",
-}
 _WATCHED = (
     *("random", "numpy.random", "argparse", "hydra.core.utils"),
     *("torch", "orbax.checkpoint"),
-    *_FRAMEWORKS,
+    *("transformers.trainer", "lightning.pytorch", "pytorch_lightning"),
+    *("keras", "ultralytics.engine.trainer"),
 )
 
 
@@ -38,10 +32,18 @@ def start() -> None:
     with faults.contained():
         stacks.register()
         if os.path.exists(protocol.path(protocol.PLAN)):
-            from . import resume
-
-            resume.prepare()
+            _prepare_resume()
         imports.watch(_WATCHED, faults.guarded(_on_import))
+
+
+def _prepare_resume() -> None:
+    from . import resume
+
+    resume.prepare()
+    if parts := [part for part in resume.parts if part["framework"] is None]:
+        from .loops import loading
+
+        loading.rewrite_on_import(parts)
 
 
 def _on_import(name: str, module: ModuleType) -> None:
@@ -61,7 +63,19 @@ def _on_import(name: str, module: ModuleType) -> None:
         from . import orbax
 
         orbax.attach(module)
-    else:
-        from importlib import import_module
+    elif name == "transformers.trainer":
+        from .frameworks import huggingface
 
-        import_module(f".frameworks.{_FRAMEWORKS[name]}", __name__).attach(module)
+        huggingface.attach(module)
+    elif name in ("lightning.pytorch", "pytorch_lightning"):
+        from .frameworks import lightning
+
+        lightning.attach(module)
+    elif name == "keras":
+        from .frameworks import keras
+
+        keras.attach(module)
+    elif name == "ultralytics.engine.trainer":
+        from .frameworks import ultralytics
+
+        ultralytics.attach(module)

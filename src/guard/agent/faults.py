@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 is_off = False
+on_turning_off: Callable[[Exception], None] | None = None
 
 
 class contained:
@@ -44,9 +45,9 @@ def turn_off(error: Exception) -> None:
     is_off = True
     import traceback
 
-    from . import reports, resume
+    from . import reports
 
     lines = traceback.format_exception(type(error), error, error.__traceback__)
     reports.send("off", problem=repr(error), traceback="".join(lines))
-    if resume.is_pending():  # or the script would train from the start
-        resume.refuse(f"guard's agent failed: {error!r}")
+    if on_turning_off:
+        on_turning_off(error)

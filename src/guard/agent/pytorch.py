@@ -10,7 +10,6 @@ import os
 import sys
 import time
 from functools import cache, wraps
-from importlib import import_module
 from typing import Any
 
 from . import faults, kept_files, seeds, trainer
@@ -46,17 +45,12 @@ def _time_loaders(dataloader: Any) -> None:
         fetcher.fetch = _answering_requests(fetcher.fetch)
 
 
-class WorkerRequest(tuple):  # type: ignore[type-arg]
-    """Sent to a loader's worker in place of an index, to get or to set its state."""
-
-
 def _answering_requests(real: Any) -> Any:
-    def fetch(self: Any, index: Any) -> Any:
-        if type(index) is WorkerRequest:
-            from .loops import workers
+    """A loader's worker may be sent a `loops.workers.Request` in place of an index."""
 
-            return workers.answer(self, *index)
-        return real(self, index)
+    def fetch(self: Any, index: Any) -> Any:
+        is_request = hasattr(type(index), "_guard_answer")
+        return index._guard_answer(self) if is_request else real(self, index)
 
     return fetch
 
@@ -123,4 +117,6 @@ def _on_step(optimizer_id: int) -> None:
 @cache
 def _training() -> Any:
     """Imported when it is first needed. An `import` statement would cost each step 1 µs."""
-    return import_module(".loops.training", __package__)
+    from .loops import training
+
+    return training

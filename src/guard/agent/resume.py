@@ -15,7 +15,7 @@ from functools import cache
 from itertools import count
 from typing import Any, NoReturn
 
-from . import kept_files, project, protocol, reports, seeds
+from . import faults, kept_files, project, protocol, reports, seeds
 
 _RESUMED = "resumed"  # a file that says that the snapshot has been used
 _CLAIM_SUFFIX = ".trainer"
@@ -27,6 +27,7 @@ _pending_in: int | None = None  # the process that has taken its part, and not y
 
 def prepare() -> None:
     """Called before the script's first line."""
+    faults.on_turning_off = _on_fault
     with open(protocol.path(protocol.PLAN)) as file:
         plan.update(json.load(file))
     folder = plan.get("snapshot")
@@ -38,10 +39,11 @@ def prepare() -> None:
         seeds.earlier_states.update(parts[-1]["first_states"])
     if is_awaited():
         kept_files.watch(plan["kept"], plan["since_ns"])
-    if any(part["framework"] is None for part in parts):
-        from .loops import loading
 
-        loading.rewrite_on_import(parts)
+
+def _on_fault(error: Exception) -> None:
+    if is_pending():  # or the script would train from the start
+        refuse(f"guard's agent failed: {error!r}")
 
 
 def identity() -> dict[str, Any]:

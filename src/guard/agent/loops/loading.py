@@ -16,7 +16,7 @@ problems: list[str] = []  # why the code cannot be resumed
 
 def rewrite_on_import(parts: list[dict[str, Any]]) -> None:
     """Every process of the run does this. The code runs as written in all but the part's own."""
-    _parts.extend(part for part in parts if part["framework"] is None)
+    _parts.extend(parts)
     real = SourceFileLoader.get_code
 
     def get_code(self: Any, name: str) -> CodeType | None:

@@ -10,10 +10,9 @@ import itertools
 import random
 import sys
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import project, seeds
-from ..pytorch import WorkerRequest
 from . import pairing
 from .baseline import fingerprint
 from .capture import LARGE_BYTES, Rules, capture
@@ -27,6 +26,16 @@ _POSITION = (
     *("_send_idx", "_rcvd_idx", "_task_info", "_workers_status", "_workers_num_tasks"),
 )
 _ENDED = torch.utils.data._utils.worker._IterableDatasetStopIteration
+
+
+class Request(NamedTuple):
+    """Sent to a worker in place of an index, to get or to set its state."""
+
+    known: list[str] | None
+    state: bytes | None
+
+    def _guard_answer(self, fetcher: Any) -> Any:
+        return _answer(fetcher, *self)
 
 
 def describe(iterator: Any) -> tuple[Any, dict[str, Any]]:
@@ -66,7 +75,7 @@ def _receive_all(iterator: Any) -> None:
 
 
 def _ask(iterator: Any, worker: int, known: list[str] | None, state: bytes | None) -> Any:
-    iterator._index_queues[worker].put((-1, WorkerRequest((known, state))))
+    iterator._index_queues[worker].put((-1, Request(known, state)))
     _, answer = iterator._get_data()
     if isinstance(answer, torch._utils.ExceptionWrapper):
         answer.reraise()
@@ -104,7 +113,7 @@ def start(iterator: Any, facts: dict[str, Any], parts: dict[str, Any]) -> list[s
     return [reason for reasons in answers for reason in reasons]
 
 
-def answer(fetcher: Any, known: list[str] | None, state: bytes | None) -> Any:
+def _answer(fetcher: Any, known: list[str] | None, state: bytes | None) -> Any:
     """In a worker: give its state, or take it. Either way, with why a resume is not exact.
 
     Given neither `known` nor `state`, it runs out of data.
