@@ -224,6 +224,37 @@ for epoch in range(5):
     for (batch,), is_last in with_is_last(DataLoader(data, 12, shuffle=True)):
         step(batch * (1 + is_last))
 """,
+    "a Hugging Face dataset that is shuffled again each epoch": """
+import datasets
+from transformers.tokenization_utils_base import BatchEncoding
+rows = datasets.Dataset.from_dict({"x": x.tolist()}).with_format("torch")
+first = rows.select(range(4))
+def collate(items):
+    return BatchEncoding({"x": torch.stack([item["x"] for item in items])})
+for epoch in range(3):
+    rows = rows.shuffle(seed=epoch)
+    for batch in list(DataLoader(rows, 8, collate_fn=collate)):
+        step(batch["x"] + first[epoch]["x"])
+""",
+    "a dataset that opens its file on first use": """
+import h5py
+with h5py.File("rows.h5", "w") as file:
+    file["x"] = x.numpy()
+class Rows(Dataset):
+    table = None
+    def __len__(self):
+        return len(x)
+    def __getitem__(self, row):
+        if not hasattr(self, "file"):
+            self.file = h5py.File("rows.h5")
+        if self.table is None:
+            self.table = self.file["x"]
+        return self.table[row]
+loader = DataLoader(Rows(), 8, shuffle=True)
+for epoch in range(3):
+    for batch in loader:
+        step(batch)
+""",
     "a replay buffer": """
 import collections, dataclasses
 @dataclasses.dataclass

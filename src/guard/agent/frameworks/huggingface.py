@@ -157,6 +157,7 @@ class Train(calls.Call):
         evaluated = getattr(trainer, "_eval_dataloaders", {}).values()
         return {
             "state": state,
+            "log_history": state.log_history,  # its own file sorts each line's keys
             "control": dict(vars(trainer.control)),
             "epoch": self._epoch,
             "is_epoch_over": self._is_epoch_over,
@@ -230,6 +231,7 @@ class Train(calls.Call):
         if not self.has_saved_weights():  # a callback has changed them again
             trainer._load_from_checkpoint(self.source)
         vars(trainer.control).update(progress["control"])
+        trainer.state.log_history = progress["log_history"]
         loss = progress["loss"].to(trainer.args.device)
         if hasattr(trainer, "_tr_loss"):
             vars(trainer).update(progress["totals"])

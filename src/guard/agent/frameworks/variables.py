@@ -19,6 +19,7 @@ from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from .. import project
+from ..attributes import attributes_of, slots_of
 from ..loops import libraries
 from . import digests
 from .digests import CONTAINERS, RANDOM_GENERATORS, SCALARS
@@ -33,7 +34,14 @@ _FOLLOWED_CLASSES = {
     *("Module", "Layer", "Optimizer", "LightningDataModule", "DataLoader", "Dataset", "Sampler"),
     *("DataCollatorMixin", "RemoveColumnsCollator"),
 }
-_IGNORED = (*libraries.OUTPUT, *libraries.UNCHANGING, "builtins.module", "_io", "io")
+_IGNORED = (
+    *libraries.HANDLES,
+    *libraries.TABLES,
+    "builtins.module",
+    "builtins.mappingproxy",
+    "_io",
+    "io",
+)
 _MAX_ITEMS = 1000  # of a container that is followed
 _MAX_COPIED_BYTES = 1 << 20  # of one value
 
@@ -84,8 +92,12 @@ class Variables:
                 _put(holder, key, _merge(current, saved.value, copies))
             elif saved and saved.kind == "data" and saved.parent in live and saved.key is not None:
                 parent = live[saved.parent].value
-                holder = parent if isinstance(parent, (dict, type)) else _attributes(parent)
-                _put(holder, saved.key, copy.deepcopy(saved.value, copies))
+                holder = parent if isinstance(parent, (dict, type)) else attributes_of(parent)
+                _put(
+                    parent if holder is None else holder,
+                    saved.key,
+                    copy.deepcopy(saved.value, copies),
+                )
         now = {path: variable.digest for path, variable in self._find().items()}
         wanted = self._first | {path: saved and saved.digest for path, saved in changes.items()}
         return _reasons([path for path in wanted | now if wanted.get(path) != now.get(path)])
@@ -101,7 +113,10 @@ class Variables:
             for parent, above in queue:
                 for holder, key, value in _contents(above):
                     kind: type = type(value)
-                    if id(value) in left_out or libraries.entry_for(kind, _IGNORED):
+                    is_ignored = libraries.entry_for(kind, _IGNORED) or libraries.has_no_state(
+                        value
+                    )
+                    if id(value) in left_out or is_ignored:
                         continue
                     path = _path(parent, above, key)
                     found[path] = Variable(holder, key, value, parent, *_describe(value))
@@ -204,7 +219,7 @@ def _contents(value: Any) -> Iterator[tuple[Any, Any, Any]]:
                 yield cell, name, cell.cell_contents
     for name in _slots(kind):
         yield value, name, getattr(value, name, None)
-    own = _attributes(value)
+    own = attributes_of(value) or {}
     for name, item in list(own.items()):
         if name in ("_parameters", "_buffers", "_modules"):
             yield from _contents(item)
@@ -212,18 +227,10 @@ def _contents(value: Any) -> Iterator[tuple[Any, Any, Any]]:
             yield own if type(own) is dict else value, name, item
 
 
-def _attributes(value: Any) -> Any:
-    """Without running any code of its class."""
-    try:
-        return (type if isinstance(value, type) else object).__getattribute__(value, "__dict__")
-    except (AttributeError, TypeError):
-        return {}
-
-
 def _slots(kind: type) -> Any:
     if kind in (FunctionType, MethodType, partial):
         return ("__defaults__", "__self__", "__func__", "func", "args", "keywords")
-    return getattr(kind, "__slots__", ()) if libraries.is_projects(kind) else ()
+    return slots_of(kind)
 
 
 @cache

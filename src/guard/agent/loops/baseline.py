@@ -15,11 +15,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from . import memory
-from .capture import LARGE_BYTES, LARGE_ITEMS
+from .capture import LARGE_BYTES, LARGE_ITEMS, is_table
 from .graph import Graph, Place
 from .memory import torch
 
 _MAX_SETTING_DEPTH = 3
+_SAMPLED_ROWS = 32
 
 
 @dataclass
@@ -124,15 +125,23 @@ def fingerprint(value: Any) -> str | None:
     """A digest of a container's contents, or None if it holds more than data."""
     digest = hashlib.sha256()
     pickler = _DataPickler(SimpleNamespace(write=digest.update), 4)
-    is_text = type(value) in (str, bytes)
-    items = iter([value] if is_text else value.items() if type(value) is dict else value)
     try:
+        items = _items_of(value)
         while some := list(islice(items, LARGE_ITEMS)):  # pickle remembers all that it has seen
             pickler.dump(some)
             pickler.clear_memo()
     except Exception:
         return None
     return digest.hexdigest()[:16]
+
+
+def _items_of(value: Any) -> Iterator[Any]:
+    if is_table(value):
+        rows = range(0, len(value), len(value) // _SAMPLED_ROWS + 1)
+        return iter([len(value), *(value.slice(row, 1).to_pylist() for row in rows)])
+    if type(value) in (str, bytes):
+        return iter([value])
+    return iter(value.items() if type(value) is dict else value)
 
 
 class _DataPickler(pickle.Pickler):

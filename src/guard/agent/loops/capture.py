@@ -124,7 +124,14 @@ class _Capture:
 def _is_large(value: Any) -> bool:
     if type(value) in (str, bytes):
         return len(value) >= LARGE_BYTES
-    return type(value) in (list, tuple, dict, set) and len(value) >= LARGE_ITEMS
+    if type(value) in (list, tuple, dict, set):
+        return len(value) >= LARGE_ITEMS
+    return type(value) not in ATOMS and is_table(value)
+
+
+def is_table(value: Any) -> bool:
+    kind: type = type(value)
+    return libraries.entry_for(kind, libraries.TABLES) is not None
 
 
 @cache

@@ -14,6 +14,7 @@ irregular  a sparse or quantized tensor, as `torch.save` writes it
 file       its path, mode and position
 workers    the iterator of a DataLoader that has worker processes
 kept       what the set-up makes again, such as a logger
+handle     an open database, which the set-up or its first use opens again
 opaque     state that cannot be read. A resume is then not exact
 unchanged  large data that is as the set-up left it, by its digest. capture.py decides that
 """
@@ -35,12 +36,13 @@ from types import (
     CellType,
     FunctionType,
     GeneratorType,
-    MemberDescriptorType,
+    MappingProxyType,
     MethodType,
     ModuleType,
 )
 from typing import Any
 
+from ..attributes import attributes_of, slots_of
 from ..trainer import Unsavable
 from . import functions, libraries, memory
 from .graph import Node
@@ -108,7 +110,9 @@ def _describe(value: Any, kind: Any) -> Node:
         parts = {k: v for k, v in vars(value).items() if k in libraries.ATTRIBUTES[entry]}
         return node("partial", entry, {"__class__": kind} | dict(sorted(parts.items())))
     is_globals = kind is dict and "__builtins__" in value
-    if is_globals or entry_for(kind, libraries.OUTPUT + libraries.UNCHANGING):
+    if entry_for(kind, libraries.HANDLES):
+        return node("handle", name_of(kind))
+    if is_globals or libraries.has_no_state(value):
         return node("kept", name_of(kind))
     if entry_for(kind, libraries.OUT_OF_REACH) or _owns_a_resource(kind):
         return node("opaque", name_of(kind))
@@ -136,21 +140,6 @@ def _python_base(kind: Any) -> type | None:
     room = (len(slots_of(kind)) + 2) * tuple.__itemsize__  # with a dict and weak references
     is_plain = base in BASES.values() and kind.__basicsize__ <= base.__basicsize__ + room
     return base if is_plain else None
-
-
-@cache
-def slots_of(kind: type) -> dict[str, Any]:
-    bases = (base for base in kind.__mro__ if "__slots__" in vars(base))
-    members = (item for base in bases for item in vars(base).items())
-    return {name: member for name, member in members if type(member) is MemberDescriptorType}
-
-
-def attributes_of(value: Any) -> dict[str, Any] | None:
-    """Its `__dict__`, without running any code of its class."""
-    try:
-        return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
-    except AttributeError:
-        return None
 
 
 def _object(value: Any, base: Any) -> Node:
@@ -249,6 +238,8 @@ def _reduced(value: Any) -> Node:
         if value() is None:
             return node("kept", name_of(kind))
         recipe = weakref.ref, (value(),)
+    elif kind is MappingProxyType:
+        recipe = kind, tuple(gc.get_referents(value))
     elif issubclass(kind, MappingView):
         method = operator.methodcaller(kind.__name__.rpartition("_")[2])
         recipe = method, tuple(gc.get_referents(value))

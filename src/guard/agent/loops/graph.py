@@ -70,6 +70,11 @@ class Graph:
             order += new
         return order
 
+    def handles_in(self, node: Node) -> set[str]:
+        """The names under which a mapping, such as an object's attributes, holds a handle."""
+        named = ((k, v) for k, v in zip(node.keys, node.items) if type(k) is str)
+        return {k for k, v in named if type(v) is tuple and self.nodes[v[0]].kind == "handle"}
+
     def as_tensors(self) -> dict[str, Any]:
         """For `torch.save`, in a form that `torch.load(weights_only=True)` accepts."""
         plain = list(map(tuple, self.nodes)), [block.facts() for block in self.blocks]

@@ -22,26 +22,31 @@ OUTPUT = (
 # They hold nothing that training changes, so the one that the set-up makes again will do.
 UNCHANGING = (
     *("typing", "typing_extensions", "types.GenericAlias", "types.UnionType", "abc", "_abc"),
-    *("builtins.code", "builtins.frame", "builtins.traceback", "builtins.mappingproxy"),
+    *("builtins.code", "builtins.frame", "builtins.traceback"),
     *("builtins.property", "builtins.staticmethod", "builtins.classmethod", "re.Match"),
     *("_thread.lock", "_thread.RLock", "threading.Event", "threading.Condition", "contextlib"),
     *("argparse.ArgumentParser", "argparse._ActionsContainer", "_hashlib", "ctypes.CDLL"),
     *("torch._dynamo", "torch._inductor", "torch._ops", "torch.finfo", "torch.iinfo"),
     *("torch._C._distributed_c10d", "torch.distributed.distributed_c10d", "torch.cuda.streams"),
     *("torch.distributed.device_mesh", "torch.jit.ScriptFunction", "numpy.finfo", "triton"),
-    *("pyarrow.lib.Table", "pyarrow.lib.Schema", "datasets.table", "datasets.arrow_dataset"),
-    *("tokenizers", "tiktoken", "sentencepiece", "transformers.tokenization_utils_base"),
-    *("h5py", "lmdb", "os.DirEntry", "posix.DirEntry"),
+    *("tokenizers", "tiktoken", "sentencepiece", "os.DirEntry", "posix.DirEntry"),
+    "transformers.tokenization_utils_base.PreTrainedTokenizerBase",
 )
+# The same holds for these, while this attribute is None.
+_IDLE_WITHOUT = {"evaluate.module.EvaluationModule": "writer"}
+# Open databases, which a dataset often opens only on first use.
+HANDLES = ("h5py", "lmdb", "builtins.Environment", "builtins.Transaction")
+# Large data, which is read only in samples.
+TABLES = ("datasets.table", "pyarrow.lib.Table")
 # Their state is in another thread or process.
 OUT_OF_REACH = (
     *("threading.Thread", "queue", "multiprocessing.process", "multiprocessing.queues"),
     *("multiprocessing.pool", "concurrent.futures", "torch.jit._script"),
 )
 # They are values, which their own way of pickling makes again.
-VALUES = ("enum", "pathlib", "fractions", "uuid", "pandas", "PIL.Image")
+VALUES = ("enum", "pathlib", "fractions", "uuid", "pandas", "PIL.Image", "datasets.table")
 # Their finalizers only close what they hold, so that they are state like any other.
-HARMLESS_FINALIZERS = ("gym", "gymnasium")
+HARMLESS_FINALIZERS = ("gym", "gymnasium", "datasets")
 # They spread the weights over ranks.
 SHARDED = ("torch.distributed.fsdp", "torch.distributed.tensor", "deepspeed")
 
@@ -72,6 +77,14 @@ def entry_for(kind: type, table: tuple[str, ...]) -> str | None:
     mixins = ("typing.", "contextlib.Abstract", "contextlib.ContextDecorator")
     own = (name for name in names if name == name_of(kind) or not name.startswith(mixins))
     return next((name for name in own if is_in(table, name)), None)
+
+
+def has_no_state(value: Any) -> bool:
+    """Whether the one that the set-up makes again will do in its place."""
+    kind: type = type(value)
+    if entry := entry_for(kind, tuple(_IDLE_WITHOUT)):
+        return vars(value).get(_IDLE_WITHOUT[entry]) is None
+    return entry_for(kind, OUTPUT + UNCHANGING) is not None
 
 
 def is_projects(kind: Any) -> bool:

@@ -9,7 +9,7 @@ from . import memory
 from .graph import Graph, Node
 from .memory import torch
 
-_NOT_COMPARED = ("named", "opaque", "file")
+_NOT_COMPARED = ("named", "opaque", "file", "handle")
 
 
 def pair(saved: Graph, live: Graph) -> dict[int, int]:
@@ -45,7 +45,9 @@ def _are_alike(one: Node, other: Node) -> bool:
         return False
     if one.kind in ("object", "function"):
         return bool(one.facts[:2] == other.facts[:2])
-    return one.kind not in ("class", "partial", "kept", "opaque") or one.facts == other.facts
+    return (
+        one.kind not in ("class", "partial", "kept", "opaque", "handle") or one.facts == other.facts
+    )
 
 
 def first_difference(saved: Graph, live: Graph) -> str | None:
@@ -58,6 +60,8 @@ def first_difference(saved: Graph, live: Graph) -> str | None:
         is_stand_in = one.kind in ("kept", "opaque") and other.kind == "kept"
         if one.kind in _NOT_COMPARED or (is_stand_in and not other.parts):
             continue
+        if handles := saved.handles_in(one):
+            one, other = _without(one, handles), _without(other, handles)
         if _summary(one) != _summary(other):
             return label
         if one.kind in ("tensor", "array") and (block := one.facts["block"]) not in blocks:
@@ -78,6 +82,11 @@ def first_difference(saved: Graph, live: Graph) -> str | None:
             elif partners[value[0]] != other_value[0] and _has_identity(saved.nodes[value[0]]):
                 return label or name
     return None
+
+
+def _without(node: Node, keys: set[str]) -> Node:
+    entries = [entry for entry in zip(node.keys, node.items) if entry[0] not in keys]
+    return node._replace(keys=[key for key, _ in entries], items=[item for _, item in entries])
 
 
 def _has_identity(node: Node) -> bool:

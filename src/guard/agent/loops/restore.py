@@ -17,10 +17,11 @@ from types import CellType
 from typing import Any
 
 from .. import reports, resume
+from ..attributes import attributes_of, slots_of
 from ..trainer import Unrestorable
 from . import frames, functions, libraries, memory
 from .baseline import is_weight
-from .describe import BASES, WORKERS_ITERATOR, attributes_of, slots_of
+from .describe import BASES, WORKERS_ITERATOR
 from .graph import Graph, Node, shown
 from .memory import torch
 
@@ -109,7 +110,7 @@ class Restoration:
             if self._live.nodes[self._pairs[number]].facts != (digest, label):
                 self._note_other_data(number, digest)
             self.keep_live(number, found)
-            if type(found) not in (str, bytes):
+            if type(found) in (list, tuple, dict, set):
                 self._taken.update(map(id, found.values() if type(found) is dict else found))
         for number, block in enumerate(self._saved.blocks):
             if block.holder in self._pairs and (block.is_left_out or self._has_changes):
@@ -208,7 +209,7 @@ class Restoration:
             return self._value(node.parts["__wrapped__"])
         return StandIn(str(node.facts)) if found is _MISSING else found
 
-    _make_opaque = _make_kept
+    _make_opaque = _make_handle = _make_kept
 
     def _make_class(self, number: int, node: Node) -> Any:
         if (found := self._partner(number)) is not _MISSING:
@@ -296,6 +297,9 @@ class Restoration:
             set.__init__(found, list(map(self._key, node.items)))
         elif issubclass(base, dict):
             entries = list(zip(map(self._key, node.keys), map(self._value, node.items)))
+            if handles := self._saved.handles_in(node):  # as they are now, or left out
+                entries = [(k, v) for k, v in entries if k not in handles]
+                entries += [(k, v) for k, v in base.items(found) if k in handles]
             if not (self._has_changes and all(type(key) is str for key in found)):
                 base.clear(found)
             for key, item in entries:
@@ -453,6 +457,7 @@ class StandIn:
         if libraries.is_in(libraries.OUTPUT, self.__name):
             reports.warn(self.__name, f"the resume could not make a {self.__name}: it does nothing")
         elif not self.__name.startswith(("_thread.", "contextlib.")):
+            resume.note_inexact(f"it needed a {self.__name}, which its snapshot could not hold")
             raise RuntimeError(f"guard's snapshot could not hold this object ({self.__name})")
         return self
 

@@ -45,7 +45,8 @@ class SavedState:
             inside = node.parts.get("__dict__")
             value = nodes[inside[0]].fields().get(attribute) if inside else None
         is_wrapper = node.kind == "partial" and node.facts != libraries.PROGRESS_BAR
-        if not (is_wrapper or node.kind in ("kept", "opaque")) or "subprocess." in node.facts:
+        is_unsaved = node.kind in ("kept", "opaque", "handle")
+        if not (is_wrapper or is_unsaved) or "subprocess." in node.facts:
             return False
         try:
             live = _evaluate(target, frame)

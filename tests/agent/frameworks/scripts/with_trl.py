@@ -58,4 +58,5 @@ logged = [
     [line.get(name, 0) for name in ("loss", "mean_token_accuracy", "num_tokens")]
     for line in trainer.state.log_history
 ]
-note_result(*trainer.model.state_dict().values(), logged, trainer.state.total_flos)
+columns = [name for line in trainer.state.log_history for name in line]
+note_result(*trainer.model.state_dict().values(), logged, trainer.state.total_flos, columns)
