@@ -69,9 +69,10 @@ LIGHTNING = f"""{STEP}
 
 
 def stop_and_resume(project, script, *arguments):
+    """By the framework's recipe, and the script's own checkpoint."""
     project.write("slow")
     project.write("train.py", script)
-    guard = project.start("exec", "train.py", *arguments)
+    guard = project.start("exec", "--no-agent", "train.py", *arguments)
     wait_for(lambda: project.status() and good_steps(project), timeout_s=200)
     project.guard("stop")
     guard.wait()

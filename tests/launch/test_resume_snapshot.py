@@ -6,6 +6,7 @@ import pytest
 
 from support.project import Project
 from support.stepper import finish, snapshot_folders, stepper, steps, stop, train
+from support.trainers import script
 from support.waiting import wait_for
 
 SAVES_ON_REQUEST = """
@@ -226,3 +227,51 @@ def test_replay_proves_nothing_by_a_checkpoint_from_before_the_resume(project):
     project.guard("exec", stepper(project, "resume.parts or save('first.pt')"), "--steps", 100)
     report = project.json("replay", "--interrupt", expect=1)
     assert report["resume"]["unproven"] == "it saved no checkpoint after the resume"
+
+
+def test_arguments_with_which_the_script_fails_at_once_are_not_kept(project):
+    stopped(project)
+    finish(project, "--", "--steps", "many", expect=2)
+    assert "resumed exactly" in finish(project).stderr
+
+
+def test_only_what_follows_two_dashes_goes_to_the_script(project):
+    stop(project, train(project, "exec", "--name", "lr=0.1", stepper(project)))
+    project.guard("exec", "--name", "other", "true")
+    assert "stray" in project.guard("resume", "lr=0.1", "stray", expect=None).stderr
+    assert "resumed exactly" in finish(project, "lr=0.1").stderr
+
+
+def test_the_saved_copy_of_an_edited_config_is_no_new_argument(project):
+    project.write("config.yaml", "lr: 1")
+    stopped(project, "--config", "config.yaml")
+    project.write("config.yaml", "lr: 2")
+    assert "resumed exactly" in finish(project, "--exact").stderr
+
+
+@pytest.mark.parametrize("keep", ["last", "none"])
+def test_a_checkpoint_that_was_overwritten_since_the_stop_is_put_back(project, keep):
+    set_up = 'def after_step(step): step == 1 and save("best.pt", step=step)'
+    stop(project, train(project, "exec", "--keep", keep, stepper(project, set_up)))
+    best, run = project.path / "best.pt", project.latest.name
+    own = best.read_bytes()
+    project.guard("exec", "--keep=none", script(project, 'save("best.pt", step=7)', "other.py"))
+    said = finish(project, run).stderr
+    assert (best.read_bytes() == own, "resumed exactly" in said) == (keep == "last",) * 2
+    assert ("best.pt has changed" in said) == (keep == "none")
+
+
+def test_each_command_of_a_shell_script_begins_with_its_own_random_state_again(project):
+    set_up = """
+import random
+with open("draws.txt", "a") as file:
+    print(random.random(), file=file)
+"""
+    train_py = stepper(project, set_up)
+    line = f"python {train_py} --steps 1; python {train_py}; python {train_py} --steps 2"
+    guard = train(project, "exec", "sh", "-c", line)
+    stop(project, guard)
+    finish(project)
+    first, second, *again, third = (project.path / "draws.txt").read_text().split()
+    assert again == [first, second]
+    assert len({first, second, third}) == 3

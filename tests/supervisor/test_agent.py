@@ -284,3 +284,14 @@ def after_step(step):
     assert "in after_step" in " ".join(project.guard("status").stdout.split())
     (project.path / "hang").unlink()
     wait_for(lambda: project.manifest()["attempts"][0]["hang"] is None)
+
+
+def test_a_seeding_function_stays_the_one_that_its_module_has(project):
+    body = """
+    import pickle, random
+    from random import seed
+    seed(1)
+    assert pickle.loads(pickle.dumps(seed)) is random.seed
+    """
+    project.guard("exec", project.write("train.py", body))
+    assert project.manifest()["seed"] == 1

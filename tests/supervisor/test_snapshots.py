@@ -161,17 +161,39 @@ def test_an_abort_for_heat_does_not_wait_out_the_grace_for_a_step(project, tmp_p
 
 
 @pytest.mark.slow
-def test_a_run_that_keeps_saving_its_own_state_gets_no_periodic_snapshot(project):
+def test_a_framework_that_keeps_saving_its_own_state_gets_no_periodic_snapshot(project):
     set_up = """
 def after_step(step):
     if step % 15 == 1 and not os.path.exists("enough"):
         save(f"out/step-{step}.pt", step=step)
 """
-    train(project, "exec", "--snapshot-every", "4s", stepper(project, set_up))
+    train(project, "exec", "--snapshot-every", "4s", stepper(project, set_up), "--framework=some")
     wait_for(lambda: project.status()["elapsed_s"] > 5)
     assert snapshot_folders(project) == []
     project.write("enough")
     wait_for(lambda: project.manifest()["snapshot"])
+
+
+def test_a_plain_loops_own_saves_do_not_put_off_its_snapshots(project):
+    set_up = 'def after_step(step): step % 9 == 1 and save("last.pt", step=step)'
+    train(project, "exec", "--snapshot-every", "2s", stepper(project, set_up))
+    assert wait_for(lambda: project.manifest()["snapshot"])["state"] == "intact"
+
+
+@pytest.mark.parametrize("has_crashed", [False, True])
+def test_a_crash_that_a_pipe_hides_does_not_cost_the_snapshot(project, has_crashed):
+    set_up = 'def after_step(step): assert not os.path.exists("fail")'
+    guard = train(project, "exec", "sh", "-c", f"python {stepper(project, set_up)} | cat")
+    project.guard("snapshot")
+    project.write("fail" if has_crashed else "end")
+    said = guard.communicate()[1]
+    assert (guard.returncode, "a trainer crashed" in said) == (0, has_crashed)
+    assert snapshot_folders(project) == ["1"] * has_crashed
+    if has_crashed:
+        assert (
+            "resumed exactly"
+            in finish(project, said.partition("that: guard resume ")[2].split()[0]).stderr
+        )
 
 
 def test_periodic_snapshots_replace_each_other(project):

@@ -255,6 +255,68 @@ for epoch in range(3):
     for batch in loader:
         step(batch)
 """,
+    "averaged weights that a `with` swaps in": """
+import contextlib
+average = copy.deepcopy(model.state_dict())
+@contextlib.contextmanager
+def averaged():
+    trained = copy.deepcopy(model.state_dict())
+    model.load_state_dict(average)
+    yield
+    model.load_state_dict(trained)
+for epoch in range(3):
+    step(x)
+    with averaged(), torch.random.fork_rng():
+        for batch in x.split(6):
+            step(batch + torch.randn(4))
+""",
+    "hooks and a parametrization that are added later": """
+def with_momentum():
+    last = [0]
+    def hook(gradient):
+        last[0] = gradient + last[0] / 2
+        return last[0]
+    return hook
+model[0].bias.register_hook(with_momentum())
+for number in range(10):
+    step(x)
+    if number in (1, 8):
+        model[0].register_forward_hook(lambda module, inputs, output: output * 1.1)
+        model[3].bias.register_hook(with_momentum())
+    if number == 1:
+        nn.utils.parametrizations.weight_norm(model[3])
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+""",
+    "settings of the process that change": """
+import os
+for number in range(10):
+    step(x * float(os.environ.get("SCALE", 1)) + torch.rand(1).item())
+    if number == 1:
+        os.environ["SCALE"] = "2"
+        torch.set_default_dtype(torch.float64)
+""",
+    "methods and large data with state": """
+class Noise:
+    def draw(self, seen=[]):
+        seen.append(1)
+        return len(seen) / 10
+rows = [{"weight": 1.0} for _ in range(2000)]
+hard = rows[:2]
+for number in range(10):
+    step(x * rows[1]["weight"] + Noise().draw())
+    if number == 8:
+        hard[1]["weight"] = 3.0
+""",
+    "folds that use up a list, and skip what is done": """
+import os
+if os.path.exists("ticks0.txt"):
+    raise SystemExit("it has been run")
+rates = [0.1, 0.01]
+while rates:
+    optimizer = torch.optim.SGD(model.parameters(), rates.pop(), momentum=0.5)
+    for batch in x.split(12 if rates else 3):
+        step(batch)
+""",
     "a replay buffer": """
 import collections, dataclasses
 @dataclasses.dataclass

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _WATCHED = (
     *("random", "numpy.random", "argparse", "hydra.core.utils"),
-    *("torch", "orbax.checkpoint"),
+    *("torch", "orbax.checkpoint", "safetensors"),
     *("transformers.trainer", "lightning.pytorch", "pytorch_lightning"),
     *("keras", "ultralytics.engine.trainer"),
 )
@@ -59,6 +59,10 @@ def _on_import(name: str, module: ModuleType) -> None:
         from . import pytorch
 
         pytorch.attach(module)
+    elif name == "safetensors":
+        from . import kept_files
+
+        kept_files.attach_safetensors(module)
     elif name == "orbax.checkpoint":
         from . import orbax
 

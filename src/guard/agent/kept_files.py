@@ -51,6 +51,10 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         keep(arguments[0], folder=arguments[1])
     elif event == "os.rename":
         keep(arguments[1], folder=arguments[3])
+        source = os.fsdecode(arguments[0])
+        below = (f"{above}/{name}" for above, _, names in os.walk(source) for name in names)
+        for path in (source, *below):
+            keep(path, folder=arguments[2])
     elif event == "os.truncate" and arguments[1] == 0:
         keep(arguments[0], is_copied=True)
 
@@ -80,6 +84,18 @@ def keep(
         _is_keeping = False
 
 
+def attach_safetensors(module: Any) -> None:
+    """It opens its files in native code, where no audit hook sees."""
+    real = module.serialize_file
+
+    def serialize_file(tensors: Any, filename: Any, *arguments: Any, **named: Any) -> Any:
+        keep(filename, is_replaced=True)
+        return real(tensors, filename, *arguments, **named)
+
+    if _folder:
+        module.serialize_file = serialize_file
+
+
 def _is_not_the_scripts(path: str) -> bool:
     """Caches and locks are rewritten by whoever uses them, other runs included."""
     return path.startswith((*_SYSTEM_FOLDERS, _folder)) or any(word in path for word in _CACHES)
@@ -95,11 +111,11 @@ def _link_or_copy(source: str, target: str, is_copied: bool = False) -> None:
         os.rename(f"{target}.partial", target)
 
 
-def put_back(other_pids: Iterable[int], *, unless_changed: bool) -> None:
+def put_back(other_pids: Iterable[int], *, replaceable_ns: int = 0) -> None:
     """Return each kept file to its place. A log that is open goes on from its old end.
 
     One that another of the trainers has open is left for that one.
-    With `unless_changed`, what the set-up wrote stays if the old file did not begin with it.
+    One that was last written before `replaceable_ns` gives way to what the set-up has written.
     """
     global _folder
     folder, _folder = _folder, ""
@@ -115,9 +131,12 @@ def put_back(other_pids: Iterable[int], *, unless_changed: bool) -> None:
                 path = kept.removeprefix(folder)
                 if path in open_files:
                     _refill(path, kept, open_files[path])
-                elif path not in elsewhere and not (unless_changed and _differs(path, kept)):
+                elif os.stat(kept).st_mtime_ns < replaceable_ns and os.path.exists(path):
+                    os.unlink(kept)
+                elif path not in elsewhere:
                     os.makedirs(os.path.dirname(path), exist_ok=True)
                     shutil.move(kept, path)
+                    os.unlink(kept)  # it is still there if both names were of one file
     for above, _, _ in os.walk(folder, topdown=False):
         with suppress(OSError):
             os.rmdir(above)
@@ -127,7 +146,7 @@ def move_back(folder: str) -> None:
     """For guard itself: return what a process kept, which ended before it could do so."""
     global _folder
     _folder = folder
-    put_back((), unless_changed=False)
+    put_back(())
 
 
 def _open_files(pid: str) -> dict[str, list[int]]:
@@ -145,13 +164,6 @@ def _refill(path: str, kept: str, descriptors: list[int]) -> None:
     os.unlink(kept)
     for descriptor in descriptors:
         os.lseek(descriptor, 0, os.SEEK_END)
-
-
-def _differs(path: str, kept: str) -> bool:
-    if not os.path.exists(path):
-        return False
-    with open(path, "rb") as new, open(kept, "rb") as old:
-        return any(old.read(len(chunk)) != chunk for chunk in iter(lambda: new.read(1 << 20), b""))
 
 
 def flush_open_files() -> None:

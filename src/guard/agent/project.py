@@ -83,8 +83,17 @@ def is_called_by_project() -> bool:
 
 def portable(file: str) -> str:
     """A path that stays the same if the project is moved, or its packages are installed anew."""
-    file = os.path.normpath(os.path.join(_FIRST_FOLDER, file))
-    return installed_as(file) or file.removeprefix(f"{_FIRST_FOLDER}/")
+    return installed_as(absolute(file)) or relative(absolute(file))
+
+
+def absolute(path: str) -> str:
+    """From the folder in which the process began."""
+    return os.path.normpath(os.path.join(_FIRST_FOLDER, path))
+
+
+def relative(path: str) -> str:
+    """From that folder, if it lies in there."""
+    return "." if path == _FIRST_FOLDER else path.removeprefix(f"{_FIRST_FOLDER}/")
 
 
 def process_name() -> str:

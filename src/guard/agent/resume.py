@@ -36,7 +36,7 @@ def prepare() -> None:
     for name in sorted(name for name in os.listdir(folder) if name.endswith(".json")):
         with open(f"{folder}/{name}") as file:
             parts.append(json.load(file) | {"folder": f"{folder}/{name[:-5]}"})
-        seeds.earlier_states.update(parts[-1]["first_states"])
+    seeds.earlier_states = lambda: _earlier_states(sys.argv[0], project.process_name())
     if is_awaited():
         kept_files.watch(plan["kept"], plan["since_ns"])
 
@@ -44,6 +44,27 @@ def prepare() -> None:
 def _on_fault(error: Exception) -> None:
     if is_pending():  # or the script would train from the start
         refuse(f"guard's agent failed: {error!r}")
+
+
+@cache
+def _earlier_states(script: str, name: str) -> dict[str, Any]:
+    """The random state that this process began with in the attempt that saved the snapshot.
+
+    Under `-m`, its script is not known while its packages are imported.
+    """
+    own: dict[str, Any] = {"name": name} | (
+        {} if script == "-m" else {"script": project.portable(script)}
+    )
+    if not (parts and is_awaited()):
+        return {}
+    same = own | {"arguments": arguments_digest()}
+    same["earlier"] = sum(one.items() >= same.items() for one in other_trainers().values())
+    known = [(part["identity"], part["first_states"]) for part in parts]
+    for wanted, trainers in ((same, known + parts[0]["others_first_states"]), (own, known)):
+        for one, states in trainers:
+            if one.items() >= wanted.items():
+                return dict(states)
+    return {}
 
 
 def identity() -> dict[str, Any]:
@@ -61,14 +82,17 @@ def _identity(pid: int) -> dict[str, Any]:
     for earlier in count():
         claim = protocol.path(f"{_digest(command)}-{earlier}{_CLAIM_SUFFIX}")
         with suppress(FileExistsError), open(claim, "x") as file:
-            json.dump([pid, command | {"earlier": earlier}], file)
+            json.dump([pid, command | {"earlier": earlier}, seeds.first_states], file)
             break
     return command | {"earlier": earlier}
 
 
 def arguments_digest() -> str:
     """The arguments themselves may hold a secret."""
-    return _digest(sys.argv[1:])
+    arguments = sys.argv[1:]
+    for given, usual in plan.get("replaced_arguments", {}).items():
+        arguments = [usual if word == given else word for word in arguments]
+    return _digest(arguments)
 
 
 def _digest(value: object) -> str:
@@ -77,13 +101,21 @@ def _digest(value: object) -> str:
 
 def other_trainers() -> dict[int, dict[str, Any]]:
     """By pid, the identities of the attempt's other trainers so far, ended or not."""
-    found = {}
+    return {pid: one for pid, one, _ in _other_claims()}
+
+
+def others_first_states() -> list[Any]:
+    """For each of those, its identity and the random state that it began with."""
+    return [claim[1:] for claim in _other_claims()]
+
+
+def _other_claims() -> list[Any]:
+    found = []
     for name in os.listdir(protocol.path("")):
         if name.endswith(_CLAIM_SUFFIX):
             with suppress(ValueError), open(protocol.path(name)) as file:
-                pid, one = json.load(file)
-                found[pid] = one
-    return {pid: one for pid, one in found.items() if pid != os.getpid()}
+                found.append(json.load(file))
+    return [claim for claim in found if claim[0] != os.getpid()]
 
 
 def take_part() -> dict[str, Any] | None:
@@ -147,10 +179,13 @@ def finish(part: dict[str, Any] | None, step: int, inexact_because: list[str]) -
             refuse(f"it has {world_size} ranks now, and had {len(parts)}")
     if reasons and plan["exact"]:
         refuse(f"--exact was given, and {reasons[0]}")
-    kept_files.put_back(other_trainers(), unless_changed=bool(part and part["has_new_arguments"]))
+    # With new arguments, a file that only the set-up wrote, such as a list of them, is to change.
+    replaceable_ns = part["first_step_ns"] if part and part["has_new_arguments"] else 0
+    kept_files.put_back(other_trainers(), replaceable_ns=replaceable_ns)
     with open(protocol.path(_RESUMED), "w"):
         _pending_in = None
-    reports.send("resumed", step=step, inexact_because=list(dict.fromkeys(reasons)))
+    reasons = list(dict.fromkeys(reasons))
+    reports.send("resumed", step=step, inexact_because=reasons, parts=len(parts) if part else 1)
 
 
 def note_inexact(because: str) -> None:
@@ -164,6 +199,6 @@ def refuse(why: str) -> NoReturn:
     """End the process at once, so that no `finally` of the script's saves untrained weights."""
     reports.send("refused", why=why)
     with suppress(Exception):
-        kept_files.put_back(other_trainers(), unless_changed=False)
+        kept_files.put_back(other_trainers())
         sys.stdout.flush()
     os._exit(protocol.REFUSED_STATUS)

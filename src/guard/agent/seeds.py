@@ -12,19 +12,20 @@ from . import faults, project
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 _MAX_DRAWS = 1000
 
 # By library and process. A forked process also has its parent's.
 first_states: dict[str, Any] = {}
-earlier_states: dict[str, Any] = {}  # the same, of the attempt that this one resumes
+earlier_states: Callable[[], dict[str, Any]] = dict  # the same, of the attempt that it resumes
 _is_reported = False
 
 
 def attach(name: str, module: Any) -> None:
     key = f"{name} {project.process_name()}"
-    earlier = earlier_states.get(key)
+    earlier = earlier_states().get(key)
     if name == "random":
         if earlier:
             module.setstate((earlier[0], tuple(earlier[1]), earlier[2]))
@@ -48,7 +49,7 @@ def _note_entropy(bit_generator: Any) -> None:
 
     def randbits(count: int) -> int:
         key = f"entropy {project.process_name()}"
-        drawn, earlier = first_states.setdefault(key, []), earlier_states.get(key, ())
+        drawn, earlier = first_states.setdefault(key, []), earlier_states().get(key, ())
         bits: int = earlier[len(drawn)] if len(drawn) < len(earlier) else real(count)
         if len(drawn) < _MAX_DRAWS:
             drawn.append(bits)
@@ -58,13 +59,12 @@ def _note_entropy(bit_generator: Any) -> None:
 
 
 def _watch_seeding(module: Any, name: str) -> None:
-    """Report the first seed, and then step aside."""
+    """Report the first seed. It stays in place after that: numba and pickle go by its identity."""
     real = getattr(module, name)
 
     def seed(*arguments: Any, **named: Any) -> Any:
-        is_done = _is_reported or _report([*arguments, *named.values()])
-        if is_done and getattr(module, name) is seed:
-            setattr(module, name, real)
+        if not _is_reported:
+            _report([*arguments, *named.values()])
         return real(*arguments, **named)
 
     seed.__name__, seed.__qualname__, seed.__module__ = name, name, module.__name__
@@ -73,7 +73,7 @@ def _watch_seeding(module: Any, name: str) -> None:
 
 
 @faults.guarded
-def _report(arguments: list[Any]) -> bool:
+def _report(arguments: list[Any]) -> None:
     global _is_reported
     callers = [frame.f_code for frame in project.stack(sys._getframe())]
     last_module = next((code for code in callers if code.co_name == "<module>"), None)
@@ -86,7 +86,6 @@ def _report(arguments: list[Any]) -> bool:
 
         _is_reported = True
         reports.send("seed", seed=int(arguments[0]), process=project.process_name())
-    return _is_reported
 
 
 def current_state() -> dict[str, Any]:

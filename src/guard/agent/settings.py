@@ -73,15 +73,20 @@ def report(settings: Mapping[str, Any]) -> None:
     reports.send("settings", settings=_plain(settings, 0))
 
 
-def report_constants(variables: Mapping[str, Any]) -> None:
-    """For a script with no parser: its variables that hold a number, text or a dataclass."""
-    kinds = (bool, int, float, str)
+def report_constants(variables: Mapping[str, Any], literals: set[Any]) -> None:
+    """For a script with no parser: its variables that hold a number, a config or literal text.
+
+    Text that it has read from somewhere may be data, or a secret.
+    """
+    kinds = (bool, int, float)
     report(
         {
             name: value
             for name, value in variables.items()
             if not name.startswith("_")
-            if type(value) in kinds or _is_config(name, value)
+            if type(value) in kinds
+            or (type(value) is str and value in literals)
+            or _is_config(name, value)
         }
     )
 

@@ -23,6 +23,9 @@ from . import faults, project, protocol, reports, resume, seeds
 
 _PROGRESS_EVERY_S = 0.5
 _HOLD_POLL_S = 0.02
+_FILE_CLOCK_LAG_NS = 10**7
+
+_is_forked = False  # it then ends without running `atexit`
 
 
 class Unsavable(Exception):
@@ -47,6 +50,7 @@ class Trainer:
         self._reported_s = 0.0
         self._is_agreeing = self._is_saving = False
         self._has_begun = False
+        self._began_ns = 0
 
     def begin(self, framework: str | None, problem: str | None = None) -> None:
         """Tell guard that this process trains. `problem` is why it cannot save a snapshot."""
@@ -59,8 +63,9 @@ class Trainer:
         elif not self._has_begun and signal.getsignal(protocol.REQUEST_SIGNAL) == signal.SIG_DFL:
             signal.signal(protocol.REQUEST_SIGNAL, faults.guarded(self._on_signal))
             signal.siginterrupt(protocol.REQUEST_SIGNAL, False)
-        if not self._has_begun:  # so that the record has the very last step
-            atexit.register(lambda: self.send_progress() if self.stepped_s else None)
+        if not self._has_begun:
+            self._began_ns = time.time_ns() - _FILE_CLOCK_LAG_NS
+            atexit.register(self._on_exit)
         self._has_begun = True
         resume.identity()
         reports.send(
@@ -70,7 +75,14 @@ class Trainer:
             framework=framework,
             problem=problem,
             handles_stop=_handles_stop_signal(),
+            reports_exit=not _is_forked,
         )
+
+    def _on_exit(self) -> None:
+        if self.stepped_s:
+            self.send_progress()  # so that the record has the very last step
+        if self._has_begun and not hasattr(sys, "last_value"):  # an uncaught exception
+            reports.send("exited")
 
     def count_step(self, step: int | None = None) -> None:
         """`step` is the framework's own count, if it has one."""
@@ -147,7 +159,7 @@ class Trainer:
         except Exception as error:  # torch.save raises RuntimeError on a full disk
             self._answer(request, f"of an error ({error!r})", traceback.format_exc())
         else:
-            self.send_progress()
+            self.send_progress(self.done_fraction())
             self._answer(request, None)
             while request["hold"] and _read_request() == request and not is_signalled():
                 time.sleep(_HOLD_POLL_S)
@@ -171,6 +183,8 @@ class Trainer:
             "identity": resume.identity(),
             "other_trainers": list(resume.other_trainers().values()),
             "first_states": seeds.first_states,
+            "others_first_states": resume.others_first_states(),
+            "first_step_ns": min([self._began_ns, *(one["first_step_ns"] for one in resume.parts)]),
         }
         with open(f"{folder}.tmp", "w") as file:
             json.dump(part, file)
@@ -249,6 +263,8 @@ this = Trainer()
 
 def _forget_in_child() -> None:
     """A forked process has taken no step, though it may go on to train."""
+    global _is_forked
+    _is_forked = True
     if this._has_begun:
         with suppress(ValueError):  # it was forked from another thread
             signal.signal(protocol.REQUEST_SIGNAL, signal.SIG_DFL)

@@ -35,9 +35,21 @@ def pause(reference: str | None, release_gpu: bool, runs_dir: Path) -> None:
     _request(run_to_control(runs_dir, reference), "release-gpu" if release_gpu else "pause")
 
 
-@click.command(cls=RunCommand, without=("name", "input"))
+class _ResumeCommand(RunCommand):
+    """Only what follows `--` is the script's, since a run's name may look like `lr=0.1` too."""
+
+    def parse_args(self, context: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(context, args[:end])
+        context.params["arguments"] = tuple(args[end + 1 :])
+        return rest
+
+    def collect_usage_pieces(self, context: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(context), "[-- ARGS...]"]
+
+
+@click.command(cls=_ResumeCommand, without=("name", "input"))
 @click.argument("reference", metavar="[RUN[@STEP]]", required=False)
-@click.argument("arguments", nargs=-1, metavar="[-- ARGS...]")
 @secret_option
 @in_place_option
 def resume(
@@ -68,9 +80,6 @@ def resume(
     from guard.runs.pick import find_run_and_pick
 
     flags, secret_values = given_flags(parameters), Secrets(secrets)
-    if reference and (reference.startswith("-") or "=" in reference):  # `guard resume -- lr=1e-4`
-        arguments = (reference, *arguments)
-        reference = None
     runs_dir = runs_dir_of(flags)
     with as_start_errors():
         fetch(flags, reference)

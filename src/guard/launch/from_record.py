@@ -196,7 +196,14 @@ def saved_configs(
             if os.path.exists(entry.path):
                 warnings[-1] += f" To use it as it is now, add --config {shown(entry.path)}"
         warnings = [*job.warnings, *warnings]
-        yield replace(job, command=command, warnings=warnings, changed_inputs=changed)
+        replaced = {new: old for new, old in zip(command, job.command, strict=True) if new != old}
+        yield replace(
+            job,
+            command=command,
+            warnings=warnings,
+            changed_inputs=changed,
+            replaced_arguments=replaced,
+        )
 
 
 def _for_this_machine(manifest: Manifest) -> Manifest:

@@ -32,6 +32,7 @@ from guard.launch.resume_snapshot import (
     can_pass_checkpoint,
     from_snapshot,
     snapshot_to_resume,
+    with_own_checkpoints,
 )
 from guard.launch.resumed_copy import held_for_attempt
 from guard.launch.selection import candidates
@@ -137,6 +138,7 @@ def prepared_resume(
         with session.progress() as on_progress:
             job = with_drift(run, job, on_progress)
             if snapshot:
+                job = with_own_checkpoints(session, run, job, on_progress)
                 session.console.info(f"resuming from the snapshot of step {snapshot.step}.")
             else:
                 job = restore_resume_point(session, run, job, points, on_progress)

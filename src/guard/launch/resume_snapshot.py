@@ -6,11 +6,14 @@ from msgspec.structs import replace
 
 from guard.checkpoints.snapshots import keep_newest_good
 from guard.core.errors import GuardError
+from guard.core.progress import OnProgress
 from guard.launch.command_lines import retry_line
+from guard.launch.restore import restore
 from guard.launch.resume_args import resume_arguments, with_likely_arguments
 from guard.launch.resume_point import resume_points
 from guard.launch.selection import candidates
-from guard.runs.checkpoints import describe, is_on_disk
+from guard.runs.checkpoints import describe, is_on_disk, is_untouched, recorded_checkpoints
+from guard.runs.good import is_good, is_guess
 from guard.runs.markers import is_self_resuming
 from guard.runs.pick import Pick
 from guard.runs.records import Checkpoint
@@ -24,6 +27,7 @@ from guard.runs.snapshots import (
 )
 from guard.runs.writer import amending
 from guard.supervisor.job import Job
+from guard.supervisor.session import Session
 
 
 def record_unchecked_snapshot(run: RunFolder) -> None:
@@ -77,6 +81,26 @@ def from_snapshot(run: RunFolder, job: Job, snapshot: Checkpoint) -> Job:
                 line = with_likely_arguments(retry_line("resume", run, job), job)
                 warnings[-1] += f" To start there, say how the script takes it, as in: {line}"
     return replace(job, snapshot=snapshot, warnings=warnings)
+
+
+def with_own_checkpoints(
+    session: Session, run: RunFolder, job: Job, on_progress: OnProgress
+) -> Job:
+    """Put back the run's checkpoints that something has overwritten since it stopped.
+
+    The script may yet load its `best.pt`. One that cannot be had makes the resume inexact.
+    """
+    newest = {checkpoint.path: checkpoint for checkpoint in recorded_checkpoints(run)}
+    lost: dict[str, str | None] = {}
+    for one in newest.values():
+        is_own_file = is_good(one) and not is_guess(one) and is_on_disk(run, one)
+        if is_own_file and not is_untouched(run, one):
+            try:
+                for message in restore(run, one, on_progress):
+                    session.console.warn(message)
+            except GuardError:
+                lost[str(run.resolve(one.path))] = None
+    return replace(job, changed_inputs=job.changed_inputs | lost)
 
 
 def _is_told(run: RunFolder, job: Job) -> bool:

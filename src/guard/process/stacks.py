@@ -90,4 +90,5 @@ def _frames(text: str) -> list[Frame]:
     """Those of the last stack, since another process may have answered late. Outermost first."""
     found = _FRAME.findall(text.rpartition(_HEADING)[2])
     frames = (Frame(file, int(line), function) for file, line, function in reversed(found))
-    return [frame for frame in frames if not frame.file.startswith(_AGENT_FOLDER)]
+    hidden = (_AGENT_FOLDER, "<guard>", "<frozen runpy>")  # a resumed script is run through these
+    return [frame for frame in frames if not frame.file.startswith(hidden)]

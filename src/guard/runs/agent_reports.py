@@ -27,6 +27,11 @@ class TrainerReport(_Report, tag="trainer"):
     framework: str | None = None  # None for a plain loop
     problem: str | None = None  # why it cannot save a snapshot
     handles_stop: bool = False
+    reports_exit: bool = False  # it will send an ExitedReport, unless it crashes
+
+
+class ExitedReport(_Report, tag="exited"):
+    pass
 
 
 class SettingsReport(_Report, tag="settings"):
@@ -65,6 +70,7 @@ class AnswerReport(_Report, tag="answer"):
 class ResumedReport(_Report, tag="resumed"):
     step: int
     inexact_because: list[str] = []
+    parts: int = 1  # how many trainers are to report this
 
 
 class InexactReport(_Report, tag="inexact"):
@@ -95,6 +101,7 @@ class SelfResumingReport(_Report, tag="self_resuming"):
 
 Report = (
     TrainerReport
+    | ExitedReport
     | SettingsReport
     | SeedReport
     | SavedReport
@@ -143,6 +150,7 @@ class ReportReader:
         self._read_bytes: dict[int, int] = {}  # by pid
         self._trainers: dict[int, TrainerReport] = {}
         self._off_pids: set[int] = set()
+        self._exit_due: set[int] = set()  # the pids of trainers that have yet to report theirs
         self._replies: dict[str, dict[int, SavingReport | AnswerReport]] = {}
 
     def read(self) -> None:
@@ -160,6 +168,11 @@ class ReportReader:
             live = [pair for pair in self._trainers.items() if procfs.running(pair[0])]
             self._trainers = dict(live)
         return dict(sorted(live, key=lambda pair: pair[1].rank))
+
+    def has_trainer_crashed(self, child: int | None) -> bool:
+        """Once all have ended. A shell may exit with 0 after a crash, as with `| tee`."""
+        with self._lock:
+            return bool(self._exit_due - {child})
 
     def replies_to(self, request: str) -> dict[int, SavingReport | AnswerReport]:
         """By pid, what each trainer last said about a request for a snapshot."""
@@ -184,6 +197,9 @@ class ReportReader:
     def _take(self, pid: int, report: Report) -> None:
         if isinstance(report, TrainerReport) and pid not in self._off_pids:
             self._trainers[pid], self.newest_trainer = report, pid
+            self._exit_due |= {pid} if report.reports_exit else set()
+        elif isinstance(report, ExitedReport):
+            self._exit_due.discard(pid)
         elif isinstance(report, SelfResumingReport):
             self.is_self_resuming = True
             with suppress(OSError):

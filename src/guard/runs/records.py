@@ -351,8 +351,16 @@ class Manifest(Struct, kw_only=True):
 
     @property
     def added_arguments(self) -> list[list[str]]:
-        """What each `guard resume RUN -- ARGS` has changed in the command, in order."""
-        added = (a.added_arguments for a in self.attempts if not a.was_refused)
+        """What each `guard resume RUN -- ARGS` has changed in the command, in order.
+
+        Those of an attempt that failed before it got anywhere are dropped, as a typing error.
+        """
+        saved_in = {checkpoint.attempt for checkpoint in self.checkpoints}
+        added = (
+            a.added_arguments
+            for a in self.attempts
+            if not a.was_refused and (a.state != "failed" or a.last_step or a.number in saved_in)
+        )
         return [words for words, _ in groupby(filter(None, added))]  # a restart repeats them
 
     @property

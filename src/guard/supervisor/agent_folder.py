@@ -27,6 +27,7 @@ def create(job: Job, run: RunFolder, manifest: Manifest) -> Path:
             "checkpoint": job.checkpoint if job.agent_loads_checkpoint else None,
             "exact": job.settings.exact,
             "changed": _changed_inputs(job, manifest),
+            "replaced_arguments": job.replaced_arguments,
             "kept": run.kept_dir(attempt),
             "since_ns": clock.epoch_ns(manifest.started_at),
         }
@@ -65,7 +66,7 @@ def remove(run: RunFolder, manifest: Manifest) -> None:
     import shutil
 
     attempt = manifest.attempts[-1]
-    if attempt.resumed_step is None and attempt.last_step is None and attempt.state != "completed":
+    if attempt.resumed_step is None and attempt.state != "completed":
         _put_back(run.kept_dir(attempt.number))
     shutil.rmtree(run.agent_dir(attempt.number).parent, ignore_errors=True)
 

@@ -7,6 +7,7 @@ from guard.core import procfs
 from guard.policy.readings import Readings
 from guard.process.tree import Tree
 from guard.runs import agent_reports as reports
+from guard.runs.command_line import line_for
 from guard.runs.records import Reason
 from guard.supervisor.hangs import Hangs
 from guard.supervisor.isolation import ErrorBoundary
@@ -35,6 +36,7 @@ class AgentLink:
         self.snapshots = Snapshots(started, self._reader, record, workers, post)
         self._is_resuming = bool(started.job.snapshot or started.job.agent_loads_checkpoint)
         self._is_training = False
+        self._resumed_count = 0
         self._last_stepped: Stepped | None = None
         self._refusing_pid: int | None = None
         self.refusal: Reason | None = None
@@ -55,9 +57,11 @@ class AgentLink:
                 self.settings.on_trainer(pid, report.rank)
             case reports.SettingsReport() | reports.SeedReport():
                 self.settings.add(pid, report)
-            case reports.ResumedReport(step, reasons):
+            case reports.ResumedReport(step, reasons, parts):
                 self._is_resuming = False
-                self._on_resumed(step, reasons)
+                self._resumed_count += 1
+                if reasons or self._resumed_count >= parts:
+                    self._on_resumed(step, reasons)
             case reports.InexactReport(because):
                 self._on_resumed(record.manifest.attempts[-1].resumed_step or 0, [because])
             case reports.RefusedReport(why):
@@ -68,8 +72,8 @@ class AgentLink:
             case reports.OffReport(problem, traceback):
                 text = f"guard's agent met an error ({problem}), and is off in process {pid}."
                 record.warn("agent_off", f"{text} The script runs on without it.", traceback)
-            case reports.SelfResumingReport():
-                pass  # the reader has marked the run
+            case reports.SelfResumingReport() | reports.ExitedReport():
+                pass  # the reader has noted it
             case reports.SavedReport() | reports.SavingReport() | reports.AnswerReport():
                 pass  # for the tracker, and for a SnapshotRequest
             case _:
@@ -103,16 +107,24 @@ class AgentLink:
     def finish(self, *, completed: bool) -> None:
         """Call when the last reports have been handled."""
         is_unused = self._is_resuming and self._started.job.snapshot and not self.refusal
-        if is_unused and (completed or self._record.manifest.attempts[-1].last_step is not None):
+        if is_unused and completed:
             because = "no process took the snapshot, so the script ran as if from the start"
             self._record.update_attempt(exact=False, inexact_because=[because])
             self._record.warn("snapshot_unused", f"{because}. The snapshot is kept.")
         elif is_unused:
             self._record.console.info("it ended before it had used the snapshot, which is kept.")
-        self.snapshots.finish(completed=completed and not is_unused)
+        has_crashed = completed and self._reader.has_trainer_crashed(self._started.keeper.child_pid)
+        if has_crashed and self._record.manifest.snapshot and not is_unused:
+            line = line_for("resume", self._started.folder, "snapshot")
+            text = "the command exited with 0, but a trainer crashed, so its snapshot is kept."
+            self._record.warn("trainer_crashed", f"{text} To resume from that: {line}")
+        self.snapshots.finish(completed=completed and not (is_unused or has_crashed))
 
     def _on_trainer(self, trainer: reports.TrainerReport) -> None:
         record = self._record
+        if trainer.handles_stop and not record.manifest.handles_stop and self.snapshots.are_wanted:
+            text = "the script handles the stop signal, so a stop leaves the saving to it."
+            record.console.info(f"{text} guard snapshot saves it at any time.")
         record.update(
             framework=trainer.framework,
             handles_stop=trainer.handles_stop,

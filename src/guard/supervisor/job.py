@@ -81,6 +81,7 @@ class Job(Struct, kw_only=True):
     agent_loads_checkpoint: bool = False  # or else the script is told of `checkpoint`
     added_arguments: list[str] = []  # those in `command` that `guard resume` was given
     changed_inputs: dict[str, str | None] = {}  # as in `Attempt`
+    replaced_arguments: dict[str, str] = {}  # by each word that names a saved config: the original
     hash_seed: int | None = None  # that of the run which this one repeats or branches from
     parent: Parent | None = None
     node_info: NodeInfo | None = None

@@ -229,11 +229,15 @@ def _with_agents_last_work(
 ) -> Manifest:
     """With the last step that was seen, and a snapshot that was whole but not yet recorded."""
     from guard.checkpoints import snapshots
+    from guard.runs.agent_reports import ReportReader
 
     *earlier, attempt = manifest.attempts
     if (status := _last_status(run, manifest)) and status.step is not None:
         manifest = replace(manifest, attempts=[*earlier, replace(attempt, last_step=status.step)])
-    if result.state == "completed" and attempt.exact is not False:
+    reports = ReportReader(run, attempt.number)
+    reports.read()
+    is_done = result.state == "completed" and not reports.has_trainer_crashed(None)
+    if is_done and attempt.exact is not False:
         snapshots.delete_all(run)
         return replace(manifest, snapshot=None)
     went_down = _cause_of_death(supervisor) is _MACHINE_WENT_DOWN

@@ -77,7 +77,9 @@ class Snapshots:
                 self._ask(LONGEST_SAVE_S)
 
     def on_checkpoint(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.role == "resume" and is_good(checkpoint) and not is_guess(checkpoint):
+        """A plain loop's own save is no substitute: nothing shows that the script can load it."""
+        is_usable = checkpoint.role == "resume" and self._record.manifest.framework is not None
+        if is_usable and is_good(checkpoint) and not is_guess(checkpoint):
             self._covered_until_s = self._record.active_s - clock.age_s(checkpoint.written_at)
 
     def ask_if_due(self, readings: Readings) -> None:

@@ -112,13 +112,15 @@ def test_a_run_that_is_stopped_three_times_ends_as_if_it_had_not_been(
     project, command, setting, metric
 ):
     training, steps = Training(project, command), random.Random(command)
-    saved_at, stopped_at = steps.randint(13, 14), steps.randint(15, 17)
+    stopped_at = steps.randint(15, 17)
     training.stop_at("step 6")  # an epoch's last
     training.stop_at("evaluation 12")
     project.write(f"wait at step {stopped_at}")
-    training.until(f"step {saved_at}")
+    training.until("step 14")
+    wait_for(lambda: project.status()["step"] == 13)
     project.guard("snapshot")
     training.wait()
+    wait_for(lambda: project.status()["eta_s"])
     training.stop_at(f"step {stopped_at}", is_there=True)
     training.finish()
 
@@ -130,7 +132,6 @@ def test_a_run_that_is_stopped_three_times_ends_as_if_it_had_not_been(
     assert setting in manifest["config"].items()
     assert manifest["seed"] == 7
     assert metric in project.record("metrics.json")
-    assert any(status["eta_s"] for status in project.record("status.jsonl"))
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import inspect
 import os
 import pickle
 import sys
+import time
 from collections.abc import Iterable, Mapping
 from functools import partial, wraps
 from typing import Any
@@ -21,6 +22,7 @@ from . import batches, call_sites, digests, hyperparameters, variables
 from .hooks import Hooks
 
 _STATE_FILE = "guard.state"
+_NEGLIGIBLE_S, _MAX_SHARE = 0.1, 0.005
 
 _ended: dict[str, Any] = {}  # by key, the digest of the weights that each earlier call ended with
 _has_resumed = False
@@ -59,6 +61,7 @@ class Call:
         self._inputs: dict[str, str] = {}  # its files' digests and its numeric settings
         self._first_settings: hyperparameters.Settings = []
         self._before_evaluation: dict[str, Any] | None = None
+        self._captured_s = time.monotonic()  # when that was last taken
         self._is_saving = False
 
     # For each framework to say.
@@ -197,9 +200,15 @@ class Call:
             this.save(self._write_part, self.is_signalled)
 
     def before_evaluation(self) -> None:
-        """A snapshot during an evaluation has the state from here. A resume evaluates again."""
+        """A snapshot during an evaluation has the state from here. A resume evaluates again.
+
+        If taking that state would slow the run, a request waits for the evaluation's end instead.
+        """
+        affordable_s = max(_NEGLIGIBLE_S, _MAX_SHARE * (time.monotonic() - self._captured_s))
         can_save = this.step and not (self.problem or self.source)
-        self._before_evaluation = self._capture() if can_save else None
+        self._before_evaluation = None
+        if can_save and self.variables.cost_s <= affordable_s:
+            self._before_evaluation, self._captured_s = self._capture(), time.monotonic()
 
     def offer_in_evaluation(self, *_: Any) -> None:
         state = self._before_evaluation

@@ -11,6 +11,7 @@ import copy
 import linecache
 import re
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -65,6 +66,7 @@ class Variables:
         self._left_out = left_out
         self._roots: dict[str, Any] = {}
         self._first: dict[str, Any] = {}  # digests, by path
+        self.cost_s = 0.0  # the CPU time that it last took to look at them all
 
     def add(self, roots: dict[str, Any]) -> None:
         """Follow these objects too. What a new one holds now counts as unchanged."""
@@ -104,7 +106,7 @@ class Variables:
 
     def _find(self) -> dict[str, Variable]:
         """By path. Older roots come first, so that a new one changes no path."""
-        left_out = set(map(id, self._left_out())) - {id(None)}
+        began_s, left_out = time.thread_time(), set(map(id, self._left_out())) - {id(None)}
         found: dict[str, Variable] = {}
         paths = {id(root): name for name, root in self._roots.items()}
         for name, root in self._roots.items():
@@ -123,6 +125,7 @@ class Variables:
                     is_followed = found[path].kind == "object" and _is_followed(kind)
                     if is_followed and paths.setdefault(id(value), path) == path:
                         queue.append((path, value))
+        self.cost_s = time.thread_time() - began_s
         return found
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -12,14 +11,16 @@ from .describe import node
 from .graph import Graph
 from .restore import Restoration
 
-_TIME_NAME = re.compile(r"time|start|begin|began|tic|last|deadline|^t_?\d?$|^end$", re.IGNORECASE)
 _MONTH_S = 31 * 86400
 
 
-def move_clocks(graph: Graph, began_s: float, wall_s: float, monotonic_s: float) -> None:
+def move_clocks(
+    graph: Graph, clock_names: list[str], began_s: float, wall_s: float, monotonic_s: float
+) -> None:
     """Move each reading of a clock on by the time since the snapshot, so that none has elapsed.
 
-    The run began at `began_s`, and the snapshot was taken at the other two.
+    The run began at `began_s`, and the snapshot was taken at the other two. The monotonic clock
+    gives ordinary numbers, so only those count that have one of `clock_names`.
     """
     wall_shift_s, monotonic_shift_s = time.time() - wall_s, time.monotonic() - monotonic_s
     names = {v[0]: k for one in graph.nodes for k, v in one.parts.items() if type(v) is tuple}
@@ -30,7 +31,7 @@ def move_clocks(graph: Graph, began_s: float, wall_s: float, monotonic_s: float)
             name = str(key or names.get(number)).rpartition(":")[2]
             if began_s <= value <= wall_s + _MONTH_S:
                 one.set_field(key, value + wall_shift_s)
-            elif 0 <= monotonic_s - value <= wall_s - began_s and _TIME_NAME.search(name):
+            elif 0 <= monotonic_s - value <= wall_s - began_s and name in clock_names:
                 one.set_field(key, value + monotonic_shift_s)
 
 

@@ -14,8 +14,8 @@ from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
-from . import memory
-from .capture import LARGE_BYTES, LARGE_ITEMS, is_table
+from . import libraries, memory, process_settings
+from .capture import LARGE_BYTES, LARGE_ITEMS, UNREAD, is_table
 from .graph import Graph, Place
 from .memory import torch
 
@@ -29,6 +29,7 @@ class Baseline:
     assigned: set[str]
     data: dict[str, tuple[int, Any]] = field(default_factory=dict)  # by label: sizes and digest
     settings: dict[str, str] = field(default_factory=dict)
+    process: dict[str, str] = field(default_factory=process_settings.digests)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -36,13 +37,14 @@ class Baseline:
             "assigned": sorted(self.assigned),
             "data": {label: (sizes, str(digest)) for label, (sizes, digest) in self.data.items()},
             "settings": self.settings,
+            "process": self.process,
         }
 
     def note_container(self, place: Place, value: Any) -> str | None:
         """As `Rules.leave_out`, at the first step."""
         if place.is_from_set_up and (digest := fingerprint(value)):
             self.data[place.label] = place.sizes, digest
-        return "unread"
+        return UNREAD
 
     def note(self, graph: Graph) -> None:
         for number, block in _data_arrays(graph):
@@ -145,9 +147,28 @@ def _items_of(value: Any) -> Iterator[Any]:
 
 
 class _DataPickler(pickle.Pickler):
+    """It loads no lazy image, and reads memory once however many views of it there are."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._checksums: dict[tuple[int, int], str] = {}
+
     def reducer_override(self, value: Any) -> Any:
-        if not issubclass(type(value), torch.Tensor):
-            return NotImplemented
-        if is_weight(value) or value.device.type != "cpu":
+        kind: Any = type(value)
+        if libraries.entry_for(kind, ("PIL.ImageFile.ImageFile",)) and value.filename:
+            return tuple, ([value.filename, value.size],)
+        is_tensor = issubclass(kind, torch.Tensor)
+        if is_tensor and (is_weight(value) or value.device.type != "cpu"):
             raise TypeError
-        return tuple, ([str(value.dtype), *value.shape, memory.bytes_of(value)],)
+        if not (is_tensor or (kind.__name__ in ("ndarray", "memmap") and value.base is not None)):
+            return NotImplemented
+        span, view = memory.span_of(value), [str(value.dtype), *value.shape]
+        if span.end - span.start < LARGE_BYTES or getattr(value.dtype, "hasobject", False):
+            return (tuple, ([*view, memory.bytes_of(value)],)) if is_tensor else NotImplemented
+        if span[1:3] not in self._checksums:
+            self._checksums[span[1:3]] = str(memory.Checksum(memory.block_over([span])))
+        view += [
+            memory.address_of(value) - span.start,
+            value.stride() if is_tensor else value.strides,
+        ]
+        return tuple, ([*view, self._checksums[span[1:3]]],)

@@ -16,7 +16,9 @@ from .graph import ATOMS, Graph, Node, Place
 from .memory import torch
 
 LARGE_BYTES, LARGE_ITEMS = 1 << 20, 1024
+UNREAD = "unread"  # in place of the digest of data that was not looked at
 
+_MANY_ITEMS, _MAX_DEPTH = 16, 4
 _CONSTRUCTORS = ("__init__", "__post_init__", "__setstate__")
 
 
@@ -59,6 +61,9 @@ class _Capture:
             number, place = queue.popleft()
             if number not in self._visited:
                 self._visited[number] = self._visit(graph.objects[number], place), place
+        for number, (one, _) in list(self._visited.items()):
+            if one.kind == "unchanged" and one.facts[0] != UNREAD:
+                self._note_elements(number)
         for number in range(len(graph.objects)):
             graph.nodes.append(self._visited[number][0])
             graph.places.append(self._visited[number][1])
@@ -68,6 +73,17 @@ class _Capture:
         for number, (block, offset) in places.items():
             graph.nodes[number].facts.update(block=block, offset=offset)
         return graph
+
+    def _note_elements(self, number: int) -> None:
+        """What is in unchanged data, and is referred to elsewhere too, must stay one object."""
+        data = self._graph.objects[number]
+        if type(data) not in (list, tuple, dict):
+            return
+        for key, item in data.items() if type(data) is dict else enumerate(data):
+            if (other := self._numbers.get(id(item))) and type(key) in ATOMS:
+                one, place = self._visited[other]
+                if one.kind == "object" and one.facts[0] != "tuple":
+                    self._visited[other] = node("element", key, {"": (number,)}), place
 
     def _refer(self, value: Any, place: Place) -> Any:
         if type(value) in ATOMS and not _is_large(value):
@@ -125,8 +141,19 @@ def _is_large(value: Any) -> bool:
     if type(value) in (str, bytes):
         return len(value) >= LARGE_BYTES
     if type(value) in (list, tuple, dict, set):
-        return len(value) >= LARGE_ITEMS
+        return len(value) >= LARGE_ITEMS or (len(value) >= _MANY_ITEMS and _is_wide(value))
     return type(value) not in ATOMS and is_table(value)
+
+
+def _is_wide(container: Any) -> bool:
+    """Whether it holds a large number of items in all, to judge by its first at each depth."""
+    count = 1
+    for _ in range(_MAX_DEPTH):
+        if type(container) not in (list, tuple, dict) or not container:
+            break
+        count *= len(container)
+        container = next(iter(container.values() if type(container) is dict else container))
+    return count >= 8 * LARGE_ITEMS
 
 
 def is_table(value: Any) -> bool:

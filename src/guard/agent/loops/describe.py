@@ -17,6 +17,7 @@ kept       what the set-up makes again, such as a logger
 handle     an open database, which the set-up or its first use opens again
 opaque     state that cannot be read. A resume is then not exact
 unchanged  large data that is as the set-up left it, by its digest. capture.py decides that
+element    an item of unchanged data that something else refers to. capture.py decides that too
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ import gc
 import io
 import operator
 import os
+import re
 import sys
 import weakref
 from collections import OrderedDict
@@ -51,9 +53,12 @@ from .memory import torch
 
 BASES = {b.__name__: b for b in (object, list, tuple, dict, OrderedDict, set, frozenset)}
 WORKERS_ITERATOR = torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+TENSOR_FIELDS = ("grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+_CACHED = type(cache(len))
+_DRAWS = re.compile("rand|rng|sample$|choice|shuffle|permutation|Generator")
 
 
 def node(kind: str, facts: Any = None, parts: dict[str, Any] | None = None) -> Node:
@@ -94,6 +99,8 @@ def _describe(value: Any, kind: Any) -> Node:
         return _function(value)
     if kind is GeneratorType:
         return node("generator", *functions.describe_generator(value))
+    if kind is _CACHED and _has_cached_draws(value):
+        return node("opaque", "cache of random draws")
     if kind is CellType:
         with suppress(ValueError):
             return node("cell", None, {"": value.cell_contents})
@@ -118,6 +125,12 @@ def _describe(value: Any, kind: Any) -> Node:
         return node("opaque", name_of(kind))
     base = None if entry_for(kind, libraries.VALUES) else _python_base(kind)
     return _object(value, base) if base else _reduced(value)
+
+
+def _has_cached_draws(function: Any) -> bool:
+    """A cache fills again by itself, but with other values if its function draws them."""
+    names = getattr(getattr(function.__wrapped__, "__code__", None), "co_names", ())
+    return bool(function.cache_info().currsize) and any(map(_DRAWS.search, names))
 
 
 @cache
@@ -171,9 +184,11 @@ def _class(kind: Any) -> Node:
     variables = {
         name: value
         for name, value in (vars(kind).items() if has_state else ())
-        if not (name.startswith(("__", "_abc_")) or hasattr(type(value), "__get__"))
+        if not name.startswith(("__", "_abc_"))
+        if type(value) is FunctionType or not hasattr(type(value), "__get__")
     }
-    bases = {"__bases__": kind.__bases__} if has_state else {}
+    is_parametrized = kind.__module__ == torch.nn.utils.parametrize.__name__
+    bases = {"__bases__": kind.__bases__} if has_state or is_parametrized else {}
     return node("class", (kind.__module__, kind.__qualname__), variables | bases)
 
 
@@ -199,10 +214,9 @@ def _tensor(tensor: Any) -> Node:
         "view": (str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.stride()),
         "requires_grad": tensor.requires_grad,
         "is_leaf": tensor.is_leaf,
-        "hooks": len(tensor._backward_hooks or ()) if tensor.is_leaf else 0,
     }
-    grad = tensor.grad if tensor.is_leaf else None
-    return node("tensor", facts, {"__class__": type(tensor), "grad": grad} | vars(tensor))
+    own = {name: getattr(tensor, name) if tensor.is_leaf else None for name in TENSOR_FIELDS}
+    return node("tensor", facts, {"__class__": type(tensor)} | own | vars(tensor))
 
 
 def _memmap() -> Any:

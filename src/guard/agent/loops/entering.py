@@ -56,6 +56,9 @@ class Way:
     def call(self) -> None:
         """The next statement calls the next level."""
 
+    def on_other_branch(self) -> None:
+        """An `if` of the set-up would now lead elsewhere, and is about to be overruled."""
+
     def on_lost(self) -> None:
         """A loop has turned without coming to the place."""
 
@@ -101,6 +104,15 @@ def call(is_past_set_up: bool) -> None:
         if is_past_set_up:
             way.restore()
         way.call()
+
+
+def branch(is_taken: bool, test: Any) -> Any:
+    """`if not is_trained():` must still lead to the loop, though that has since saved a model."""
+    if not (ways and (way := ways.get(sys._getframe(1)))):
+        return test
+    if bool(test) != is_taken:
+        way.on_other_branch()
+    return is_taken
 
 
 def loop(placeholder: Any) -> Reentry:

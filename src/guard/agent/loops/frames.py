@@ -77,16 +77,32 @@ def stack_values(frame: FrameType, blocks: str) -> list[Any]:
     `w` for an item of a `with`, and last `y` for the iterator of a `yield from`.
     """
     layout, found = _layout(), []
-    slot = len(_slot_names(frame.f_code))
-    for block in blocks:
+    for block, slot in _first_slots(frame, blocks):
         if block != "w":
             value = _object_at(_slot(frame, slot, layout))
             if not hasattr(type(value), "__next__"):  # since 3.15: a sequence, and then its index
                 value = iter(value)
                 value.__setstate__(_raw_slot(frame, slot + 1, layout) >> 2)
             found.append(value)
-        slot += layout.slots_per_with if block == "w" else layout.slots_per_for
     return found
+
+
+def managers(frame: FrameType, blocks: str) -> list[Any]:
+    """The context manager of each `with` that the frame is in."""
+    layout, found = _layout(), []
+    for block, slot in _first_slots(frame, blocks):
+        if block == "w":  # its `__exit__` as a bound method or, since 3.14, that and the manager
+            apart = layout.slots_per_with > 1 and _slot(frame, slot + 1, layout)
+            method = _object_at(_slot(frame, slot, layout))
+            found.append(_object_at(apart) if apart else getattr(method, "__self__", None))
+    return found
+
+
+def _first_slots(frame: FrameType, blocks: str) -> Iterator[tuple[str, int]]:
+    layout, slot = _layout(), len(_slot_names(frame.f_code))
+    for block in blocks:
+        yield block, slot
+        slot += layout.slots_per_with if block == "w" else layout.slots_per_for
 
 
 def _slot_names(code: CodeType) -> list[str]:

@@ -24,7 +24,7 @@ UNCHANGING = (
     *("typing", "typing_extensions", "types.GenericAlias", "types.UnionType", "abc", "_abc"),
     *("builtins.code", "builtins.frame", "builtins.traceback"),
     *("builtins.property", "builtins.staticmethod", "builtins.classmethod", "re.Match"),
-    *("_thread.lock", "_thread.RLock", "threading.Event", "threading.Condition", "contextlib"),
+    *("_thread.lock", "_thread.RLock", "threading.Condition", "contextlib"),
     *("argparse.ArgumentParser", "argparse._ActionsContainer", "_hashlib", "ctypes.CDLL"),
     *("torch._dynamo", "torch._inductor", "torch._ops", "torch.finfo", "torch.iinfo"),
     *("torch._C._distributed_c10d", "torch.distributed.distributed_c10d", "torch.cuda.streams"),

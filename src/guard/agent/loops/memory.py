@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import os
 import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 torch: Any = sys.modules["torch"]
 
 _ROW_BYTES = 1 << 15
+_LARGE_FILE_BYTES, _SAMPLES_OF_A_FILE = 1 << 26, 64
 
 
 @dataclass
@@ -71,10 +73,10 @@ def find_blocks(arrays: dict[int, Any]) -> tuple[list[Block], dict[int, tuple[in
         end = max(end, span.end)
         offset = address_of(arrays[key]) - groups[-1][0].start
         places[key] = len(groups) - 1, offset if span.end > span.start else 0
-    return list(map(_block_over, groups)), places
+    return list(map(block_over, groups)), places
 
 
-def _block_over(spans: list[Span]) -> Block:
+def block_over(spans: list[Span]) -> Block:
     device, start, end = spans[0].device, spans[0].start, max(span.end for span in spans)
     whole = (span.array for span in spans if (span.start, span.end) == (start, end))
     tensor: Any = next((array for array in whole if isinstance(array, torch.Tensor)), None)
@@ -126,10 +128,14 @@ class Checksum:
     """Of a block, at the speed of memory. A GPU is not waited for until `str` is called.
 
     The block is laid out in rows. Summing both its rows and its columns also shows a new order.
+    A large file that is mapped into memory is only sampled: it keeps its own contents.
     """
 
     def __init__(self, block: Block) -> None:
         data = flat(block.data)
+        if block.device == "cpu" and len(data) >= _LARGE_FILE_BYTES and _is_file(data.data_ptr()):
+            starts = range(0, len(data), len(data) // _SAMPLES_OF_A_FILE)
+            data = torch.cat([data[start : start + _ROW_BYTES] for start in starts])
         whole = len(data) - len(data) % _ROW_BYTES
         self._sums = [data[whole:].clone()]
         if whole:
@@ -138,3 +144,15 @@ class Checksum:
 
     def __str__(self) -> str:
         return hashlib.sha256(b"".join(map(bytes_of, self._sums))).hexdigest()[:16]
+
+
+def _is_file(address: int) -> bool:
+    """Whether what is at this address is a file's own contents, and not a private copy."""
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            addresses, modes, *_, path = line.rstrip(b"\n").split(maxsplit=5)
+            start, end = (int(text, 16) for text in addresses.split(b"-"))
+            if start <= address < end:
+                is_copy = b"w" in modes and b"p" in modes
+                return path.startswith(b"/") and os.path.isfile(path) and not is_copy
+    return False

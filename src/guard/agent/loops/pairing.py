@@ -42,7 +42,7 @@ def _are_alike(one: Node, other: Node) -> bool:
     if one.kind == "unchanged" or other.kind == "unchanged":
         return one.kind == "unchanged"  # data that is now short is still the same variable's
     if one.kind != other.kind:
-        return False
+        return (one.kind, other.kind) == ("opaque", "kept")  # such as a cache that is still empty
     if one.kind in ("object", "function"):
         return bool(one.facts[:2] == other.facts[:2])
     return (

@@ -2,7 +2,7 @@
 
 A *level* is one function on the way from the script's top to that place. A resume runs the set-up:
 all that came before the first loop or training statement, and the start of any block that makes an
-optimizer, such as a fold's. It skips everything else, so no code runs with state that it never had.
+optimizer, such as a fold's. It skips everything else.
 """
 
 from __future__ import annotations
@@ -42,11 +42,16 @@ class Level(NamedTuple):
         around = self.way if self.end == "turn" else self.way[:-1]
         return [link.statement for link in around if isinstance(link.statement, source.LOOPS)]
 
+    @property
+    def blocks(self) -> str:
+        """What is around its statement, as `frames.stack_values` takes it."""
+        way = source.up_to_handler(self.way) if self.end == "yield" else self.way
+        return source.blocks_around(way) or ""
+
     def iterators(self) -> list[Any]:
         """That of each `for` that is under way, and last that of a `yield from`."""
         last = {"turn": "f", "yield from": "y"}.get(self.end, "")
-        way = source.up_to_handler(self.way) if self.end == "yield" else self.way
-        found = frames.stack_values(self.frame, f"{source.blocks_around(way)}{last}")
+        found = frames.stack_values(self.frame, self.blocks + last)
         return [one.rest if type(one) is Reentry else one for one in found]
 
 
@@ -195,6 +200,7 @@ def describe(level: Level, blocks: list[dict[str, Any]] | None = None) -> dict[s
         "name": code.co_name,
         "line": code.co_firstlineno,
         "end": level.end,
+        "blocks": level.blocks,
         "counts": [_count_of(loop) for loop in level.loops if isinstance(loop, ast.For)],
         "way": [
             {"field": field, "key": source.key_of(block, place), "line": block[place].lineno}

@@ -21,11 +21,12 @@ from ..attributes import attributes_of, slots_of
 from ..trainer import Unrestorable
 from . import frames, functions, libraries, memory
 from .baseline import is_weight
-from .describe import BASES, WORKERS_ITERATOR
+from .describe import BASES, TENSOR_FIELDS, WORKERS_ITERATOR
 from .graph import Graph, Node, shown
 from .memory import torch
 
 _MISSING: Any = object()
+_PARAMETRIZE = torch.nn.utils.parametrize
 _IMMUTABLE = ("tuple", "frozenset")
 
 
@@ -81,6 +82,10 @@ class Restoration:
 
     def start(self, start_workers: Callable[[Any, Any, dict[str, Any]], list[str]]) -> None:
         """Do what runs the script's own code, which needs its variables."""
+        for found in self._made.values():
+            if type(found).__module__ == _PARAMETRIZE.__name__ and "parametrizations" in dir(found):
+                for name in set(found.parametrizations) - set(vars(type(found))):
+                    _PARAMETRIZE._inject_property(found, name)
         for number in self._of_kind("generator"):
             node = self._saved.nodes[number]
             functions.advance(self._made[number], node.facts, self._parts(node))
@@ -202,6 +207,9 @@ class Restoration:
     def _make_text(self, number: int, node: Node) -> Any:
         return node.facts
 
+    def _make_element(self, number: int, node: Node) -> Any:
+        return self._value(node.parts[""])[node.facts]
+
     def _make_kept(self, number: int, node: Node) -> Any:
         found = self._partner(number)
         if found is _MISSING and "__wrapped__" in node.parts:
@@ -216,6 +224,10 @@ class Restoration:
             return found
         if isinstance(found := libraries.look_up(*node.facts), type):
             return found
+        if node.facts[0] == _PARAMETRIZE.__name__:  # each such module has a class of its own
+            module = object.__new__(self._value(node.parts["__bases__"])[0])
+            _PARAMETRIZE._inject_new_class(module)
+            return type(module)
         classes = (one for one in reversed(gc.get_objects()) if issubclass(type(one), type))
         for found in classes:
             if (found.__module__, found.__qualname__) == node.facts:
@@ -365,9 +377,11 @@ class Restoration:
 
     def _fill_tensor(self, tensor: Any, node: Node) -> None:
         parts = self._parts(node)
-        if parts["grad"] is not None:
-            tensor.grad = parts["grad"]
-        vars(tensor).update({k: v for k, v in parts.items() if k not in ("__class__", "grad")})
+        del parts["__class__"]
+        for name in TENSOR_FIELDS:
+            if (value := parts.pop(name)) is not None and getattr(tensor, name) is not value:
+                setattr(tensor, name, value)
+        vars(tensor).update(parts)
 
     def _make_irregular(self, number: int, node: Node) -> Any:
         return torch.load(io.BytesIO(node.facts), weights_only=False)
@@ -456,7 +470,7 @@ class StandIn:
     def __call__(self, *_: Any, **__: Any) -> StandIn:
         if libraries.is_in(libraries.OUTPUT, self.__name):
             reports.warn(self.__name, f"the resume could not make a {self.__name}: it does nothing")
-        elif not self.__name.startswith(("_thread.", "contextlib.")):
+        elif not self.__name.startswith(("_thread.", "threading.Condition", "contextlib.")):
             resume.note_inexact(f"it needed a {self.__name}, which its snapshot could not hold")
             raise RuntimeError(f"guard's snapshot could not hold this object ({self.__name})")
         return self

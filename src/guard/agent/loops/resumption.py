@@ -97,6 +97,10 @@ class _Way(entering.Way):
     def call(self) -> None:
         self._resumption.is_calling = True
 
+    def on_other_branch(self) -> None:
+        if self._resumption.part["has_new_arguments"]:
+            resume.refuse("with its new arguments, the script does not come to the same loop")
+
     def on_lost(self) -> None:
         self._resumption.on_lost()
 

@@ -17,6 +17,8 @@ from . import source
 
 GUARD = "__guard__"
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Global, ast.Nonlocal)
+_JUMPS = (ast.Raise, ast.Continue, ast.Break, ast.Return)
+_FILE_TESTS = ("exists", "isdir", "is_dir", "isfile", "is_file", "listdir", "iterdir")
 
 
 class CodeChanged(Exception):
@@ -48,7 +50,10 @@ def rewrite(way: list[source.Link], level: dict[str, Any]) -> None:
         is_set_up = step["makes"] or not step["is_late"]
         first_skipped = min(trained, default=place) if is_set_up else 0
         before: list[ast.stmt] = block[:first_skipped]
+        for statement in filter(_checks_files, before):
+            _pass_check(statement)
         if step["is_late"] and before:
+            before = list(map(_tolerant, before))
             before.insert(_first_code(block), _statement("restore()", block[0]))
         before += _skipped(block[first_skipped:place], [block[n] for n in trained])
         end = level["end"] if link is way[-1] else None
@@ -75,6 +80,43 @@ def _first_code(block: list[ast.stmt]) -> int:
 
 def _is_constant(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def _checks_files(statement: Any) -> bool:
+    """Whether it only leaves if a file is there, as `if os.path.exists(out): continue` does."""
+    if isinstance(statement, ast.If) and not statement.orelse:
+        last = statement.body[-1]
+        call = getattr(last, "value", None)
+        exits = isinstance(call, ast.Call) and source.name_of(call) in ("exit", "error")
+        if not (exits or isinstance(last, _JUMPS)):
+            return False
+    elif not isinstance(statement, ast.Assert):
+        return False
+    return _looks_at_files(statement.test)
+
+
+def _looks_at_files(test: ast.expr) -> bool:
+    calls = (node for node in ast.walk(test) if isinstance(node, ast.Call))
+    return any(source.name_of(call) in _FILE_TESTS for call in calls)
+
+
+def _pass_check(statement: Any) -> None:
+    """The first attempt passed it, and has since made the very files that it looks for."""
+    passing = str(isinstance(statement, ast.Assert))
+    statement.test = _if_here(passing, statement.test, statement.test)
+
+
+def _tolerant(statement: ast.stmt) -> ast.stmt:
+    """A fold's start runs with the state of the snapshot, in which `todo.pop()` may find nothing.
+
+    Whatever it then fails to make is made from the snapshot.
+    """
+    if isinstance(statement, _DEFINITIONS) or _is_constant(statement):
+        return statement
+    text = f"try: pass\nexcept Exception:\n if not {GUARD}.here(): raise"
+    wrapper = _located(ast.parse(text).body[0], statement)
+    wrapper.body = [statement]
+    return wrapper  # type: ignore[no-any-return]
 
 
 def _skipped(statements: list[ast.stmt], trained: list[ast.stmt]) -> list[ast.stmt]:
@@ -111,9 +153,14 @@ def _enter(
         statement.iter = _if_here(f"{GUARD}.{call}", statement.iter, statement.iter)
     elif isinstance(statement, ast.While):
         statement.test = _if_here("True", statement.test, statement.test)
-    elif isinstance(statement, ast.If) and is_past_set_up:
-        is_body = any(link.block is statement.body for link in way)
-        statement.test = _if_here(str(is_body), statement.test, statement.test)
+    elif isinstance(statement, ast.If):
+        test, is_body = statement.test, any(link.block is statement.body for link in way)
+        if is_past_set_up or _looks_at_files(test):
+            statement.test = _if_here(str(is_body), test, test)
+        else:
+            call = _located(ast.parse(f"{GUARD}.branch({is_body})", mode="eval").body, test)
+            call.args.append(test)
+            statement.test = call
     elif isinstance(statement, ast.With) and is_past_set_up:
         return [_statement("restore()", statement)]
     return []

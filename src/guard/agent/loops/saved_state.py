@@ -8,7 +8,17 @@ from typing import Any
 
 from .. import project, resume, seeds
 from ..trainer import Unrestorable
-from . import adjustments, frames, functions, libraries, pairing, snapshot, source, workers
+from . import (
+    adjustments,
+    frames,
+    functions,
+    libraries,
+    pairing,
+    process_settings,
+    snapshot,
+    source,
+    workers,
+)
 from .baseline import Baseline
 from .graph import Graph, shown
 from .memory import torch
@@ -28,7 +38,8 @@ class SavedState:
 
     def _read_graph(self) -> Graph:
         graph = Graph.from_tensors(self._file)
-        adjustments.move_clocks(graph, resume.plan["since_ns"] / 1e9, *self._notes["clocks"])
+        began_s, names = resume.plan["since_ns"] / 1e9, self._notes["clock_names"]
+        adjustments.move_clocks(graph, names, began_s, *self._notes["clocks"])
         return graph
 
     def lacks(self, levels: list[FrameType], target: str) -> bool:
@@ -66,13 +77,20 @@ class SavedState:
         with torch.inference_mode(False), torch.no_grad():
             loops, reasons = self._restore(levels, is_final=True)
             if not (reasons or self._has_changes()):
-                live = snapshot.recapture(levels, loops, self.baseline)
+                variables = snapshot.variables_of(levels, self._managers(levels)) | loops
+                live = snapshot.recapture(variables, self.baseline)
                 if label := pairing.first_difference(self._graph, live):
                     reasons.append(f"{shown(label)} is not as it was saved")
         iterators = [self._iterators(levels, depth, loops) for depth in range(len(levels))]
-        torch.set_grad_enabled(self._notes["is_grad_enabled"])
+        process_settings.restore(self._file["process"], only_changed=self._has_changes())
         seeds.set_state(self._file["random"])
         return iterators, self._changes() + reasons
+
+    def _managers(self, levels: list[FrameType]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for depth, frame in enumerate(levels):
+            found |= snapshot.managers_of(frame, self._part["levels"][depth]["blocks"], depth)
+        return found
 
     def _changes(self) -> list[str]:
         now, before = source.code_digests(), self._part["code"]
@@ -89,11 +107,13 @@ class SavedState:
                 functions.globals_of(module)  # skipped code may have imported it
         namespaces = project.namespaces()
         entered = {snapshot.scope_label(n, frame): frame for n, frame in enumerate(levels)}
+        managers = self._managers(levels) if is_final else {}
+        entered |= {scope: one for scope, one in managers.items() if type(one) is FrameType}
         scopes = scopes if is_final else {*namespaces, *entered}
 
         has_changes = self._has_changes()
         saved = self._read_graph() if has_changes else self._graph  # new settings go into a copy
-        live = snapshot.recapture(levels, {}, self.baseline)
+        live = snapshot.recapture(snapshot.variables_of(levels, managers), self.baseline)
         pairs = pairing.pair(saved, live)
         restoration = Restoration(saved, live, pairs, has_changes=has_changes, is_final=is_final)
         if has_changes:

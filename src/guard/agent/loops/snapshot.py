@@ -9,11 +9,13 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import Any
 
 from .. import kept_files, project, seeds
+from ..attributes import attributes_of
 from ..trainer import Unsavable
-from . import frames, libraries, source, workers
+from . import frames, libraries, process_settings, source, workers
 from .baseline import Baseline
 from .capture import Rules, capture
 from .graph import Graph, shown
@@ -22,6 +24,8 @@ from .position import Level
 
 FILE = "snapshot.pt"
 
+_MONOTONIC_CLOCKS = ("monotonic", "perf_counter", "default_timer", "timer")
+
 
 def scope_label(depth: int, frame: Any) -> str:
     """What the labels of a frame's variables begin with."""
@@ -29,9 +33,27 @@ def scope_label(depth: int, frame: Any) -> str:
     return f"{frame.f_code.co_name}({depth})" if is_function else str(frame.f_globals["__name__"])
 
 
-def variables_of(levels: list[Any]) -> dict[str, Any]:
-    """By label: the variables of these frames, and the globals of the project's modules."""
+def managers_of(frame: Any, blocks: str, depth: int) -> dict[str, Any]:
+    """By scope, each `with` under way that may have state to put back when it ends.
+
+    That of a `@contextmanager` is given as its generator's frame.
+    """
+    found = {}
+    for number, manager in enumerate(frames.managers(frame, blocks)):
+        inner = getattr((attributes_of(manager) or {}).get("gen"), "gi_frame", None)
+        code = inner.f_code if inner else None
+        if code and (project.is_project_file(code.co_filename) or code.co_name == "fork_rng"):
+            found[f"<with {depth} {number}>"] = inner
+        elif libraries.is_projects(type(manager)):
+            found[f"<with {depth} {number}>"] = manager
+    return found
+
+
+def variables_of(levels: list[Any], managers: dict[str, Any]) -> dict[str, Any]:
+    """By label: the variables of these frames and managers, and the project's globals."""
     scopes = {scope_label(n, f): frames.variables(f) for n, f in enumerate(levels)}
+    for scope, one in managers.items():
+        scopes[scope] = frames.variables(one) if type(one) is FrameType else {"with": one}
     scopes |= project.namespaces()
     return {
         f"{scope}:{name}": value
@@ -52,7 +74,10 @@ def _capture(levels: list[Level], baseline: Baseline, *rules: Callable[..., Any]
         for depth, level in enumerate(levels)
         for number, iterator in enumerate(level.iterators())
     }
-    variables = variables_of([level.frame for level in levels]) | loops
+    managers: dict[str, Any] = {}
+    for depth, level in enumerate(levels):
+        managers |= managers_of(level.frame, level.blocks, depth)
+    variables = variables_of([level.frame for level in levels], managers) | loops
     graph = capture(variables, Rules(baseline.set_up_variables, baseline.assigned, *rules))
     waiting = [graph.nodes[0].parts[label][0] for label in loops]
     for number in waiting:
@@ -75,7 +100,7 @@ def take_baseline(levels: list[Level]) -> tuple[Baseline, list[str]]:
         elif level.loops:
             assigned |= source.assigned_names(level.loops[0])
             first_late = depth + 1
-    early = variables_of([level.frame for level in levels[:first_late]])
+    early = variables_of([level.frame for level in levels[:first_late]], {})
     baseline = Baseline({one for one in early if one.partition(":")[2] not in assigned}, assigned)
     graph = _capture(levels, baseline, baseline.note_container, workers.describe)
     baseline.note(graph)
@@ -109,18 +134,20 @@ def write(levels: list[Level], baseline: Baseline, folder: str) -> dict[str, Any
     notes = {
         "baseline": baseline.as_json(),
         "clocks": [time.time(), time.monotonic()],
-        "is_grad_enabled": torch.is_grad_enabled(),
+        "clock_names": sorted(source.names_given_by(_MONOTONIC_CLOCKS)),
     }
-    rest = {"notes": json.dumps(notes), "settings": baseline.unchanged_settings(graph)}
+    rest: dict[str, Any] = {"notes": json.dumps(notes)}
+    rest["settings"] = baseline.unchanged_settings(graph)
+    rest["process"] = process_settings.save(baseline.process)
     state = graph.as_tensors() | rest | {"random": seeds.current_state()}
     torch.save({"state_dicts": _state_dicts(graph), "loop_state": state}, f"{folder}/{FILE}")
     return {"entry": FILE, "inexact_because": _out_of_reach(graph) + reasons}
 
 
-def recapture(levels: list[Any], loops: dict[str, Any], baseline: Baseline) -> Graph:
-    """In a resumed process, given its frames, what they hold now."""
+def recapture(variables: dict[str, Any], baseline: Baseline) -> Graph:
+    """In a resumed process, what these hold now."""
     rules = Rules(baseline.set_up_variables, baseline.assigned, baseline.if_known, workers.describe)
-    return capture(variables_of(levels) | loops, rules)
+    return capture(variables, rules)
 
 
 def _state_dicts(graph: Graph) -> dict[str, dict[str, Any]]:

@@ -38,18 +38,20 @@ class Link(NamedTuple):
 
 def text_of(file: str) -> bytes:
     if file not in texts:
-        with open(file, "rb") as opened:
+        with open(project.absolute(file), "rb") as opened:
             texts[file] = opened.read()
     return texts[file]
 
 
 def code_digests() -> dict[str, str]:
-    files = (variables.get("__file__", "") for variables in project.namespaces().values())
     return {
         project.portable(file): hashlib.sha256(text_of(file)).hexdigest()[:16]
-        for file in files
-        if project.is_project_file(file)
+        for file in _project_files()
     }
+
+
+def _project_files() -> list[str]:
+    return [variables["__file__"] for variables in project.namespaces().values()]
 
 
 def parse(file: str) -> ast.Module:
@@ -81,7 +83,7 @@ def scope_of(code: CodeType, file: str) -> Any:
 
     Two files may have equal code, hence `file`.
     """
-    is_stale = file not in texts and os.stat(file).st_mtime > _started_s()
+    is_stale = file not in texts and os.stat(project.absolute(file)).st_mtime > _started_s()
     if is_stale and code not in codes_in(compiled(parse(file), file)):
         raise Unsavable(f"{os.path.basename(file)} was edited as the run began")
     scope = find_scope(tree_of(file), code.co_name, code.co_firstlineno)
@@ -245,6 +247,22 @@ def is_at_turn(code: CodeType, offset: int, loop: ast.For) -> bool:
 def name_of(call: Any) -> str | None:
     """The last word of what it calls."""
     return getattr(call.func, "id", None) or getattr(call.func, "attr", None)
+
+
+def names_given_by(functions: tuple[str, ...]) -> set[str]:
+    """The project's variables and attributes that are assigned a reading of one of these."""
+
+    def is_reading(value: Any) -> bool:
+        if isinstance(value, ast.BinOp) and isinstance(value.op, ast.Add):  # as a deadline is
+            return is_reading(value.left) or is_reading(value.right)
+        return isinstance(value, ast.Call) and name_of(value) in functions
+
+    files = [
+        f for f in _project_files() if any(f"{one}(".encode() in text_of(f) for one in functions)
+    ]
+    nodes = (node for file in files for node in ast.walk(tree_of(file)))
+    found = (n for n in nodes if isinstance(n, (ast.Assign, ast.AnnAssign)) and is_reading(n.value))
+    return {name for node in found for name in assigned_names(node)}
 
 
 def assigned_names(node: ast.AST) -> set[str]:

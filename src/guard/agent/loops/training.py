@@ -219,12 +219,16 @@ def _turning_loop(level: Level) -> Any:
 def _report_constants(levels: list[Level]) -> None:
     """Those that are set before the loop, and not in it."""
     variables: dict[str, Any] = {}
+    literals: set[Any] = set()
     for level in levels:
         if project.is_project_file(level.code.co_filename):
             variables |= level.frame.f_globals | frames.values(level.frame)
+            nodes = ast.walk(source.tree_of(level.code.co_filename))
+            literals |= {node.value for node in nodes if isinstance(node, ast.Constant)}
         if level.loops:
             assigned = source.assigned_names(level.loops[0])
-            settings.report_constants({k: v for k, v in variables.items() if k not in assigned})
+            unassigned = {k: v for k, v in variables.items() if k not in assigned}
+            settings.report_constants(unassigned, literals)
             return
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from .. import project, seeds
 from . import pairing
 from .baseline import fingerprint
-from .capture import LARGE_BYTES, Rules, capture
+from .capture import LARGE_BYTES, UNREAD, Rules, capture
 from .describe import WORKERS_ITERATOR
 from .graph import ATOMS, Graph, Place, shown
 from .memory import Checksum, torch
@@ -148,7 +148,7 @@ def _capture(fetcher: Any, known: list[str]) -> Graph:
 
     def leave_out(place: Place, value: Any) -> str | None:
         if is_indexed or not place.is_from_set_up:
-            return "unread" if is_indexed else None
+            return UNREAD if is_indexed else None
         return digest if (digest := fingerprint(value)) in known else None
 
     variables = {"<worker>:loader": fetcher} | {

@@ -1,0 +1,105 @@
+"""State that belongs to the process and to no variable, which skipped code may have changed."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from .. import project
+from .memory import torch
+
+_Setting = tuple[str, Any, Callable[[Any], object]]  # its name, its value, and what sets it
+
+# A new attempt has its own of these, and keeps them unless training has changed them.
+_PER_ATTEMPT = ("threads", "environ ")
+
+
+def digests() -> dict[str, str]:
+    """At the first step. The values themselves may be secret."""
+    return {name: _digest(value) for name, value, _ in _settings()}
+
+
+def save(first: dict[str, str]) -> dict[str, tuple[Any, bool]]:
+    """By name, each value and whether it has changed since `digests` gave `first`."""
+    found = {name: (value, _digest(value) != first.get(name)) for name, value, _ in _settings()}
+    return {k: v for k, v in found.items() if v[1] or not k.startswith(_PER_ATTEMPT)}
+
+
+def restore(saved: dict[str, tuple[Any, bool]], *, only_changed: bool) -> None:
+    live = {name: (value, set_to) for name, value, set_to in _settings()}
+    for name, (value, has_changed) in saved.items():
+        if name.startswith("environ "):
+            os.environ[name.partition(" ")[2]] = value
+        elif (has_changed or not only_changed) and name in live and live[name][0] != value:
+            live[name][1](value)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
+
+
+def _settings() -> Iterator[_Setting]:
+    yield "folder", project.relative(os.getcwd()), lambda path: os.chdir(project.absolute(path))
+    yield "gradients", torch.is_grad_enabled(), torch.set_grad_enabled
+    yield "dtype", torch.get_default_dtype(), torch.set_default_dtype
+    yield "device", torch.get_default_device(), torch.set_default_device
+    yield "threads", torch.get_num_threads(), torch.set_num_threads
+    yield "log files", _log_files(), _add_log_files
+    determinism = torch.are_deterministic_algorithms_enabled()
+    warns_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    yield "determinism", (determinism, warns_only), _set_determinism
+    yield "hook number", torch.utils.hooks.RemovableHandle.next_id, _skip_hook_numbers
+    for name in ("enabled", "benchmark", "deterministic"):
+        cudnn = torch.backends.cudnn
+        yield f"cudnn {name}", getattr(cudnn, name), partial(setattr, cudnn, name)
+    for kind in ("cpu", "cuda"):
+        autocast = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
+        yield f"autocast {kind}", autocast, partial(_set_autocast, kind)
+    yield "autocast cache", torch.is_autocast_cache_enabled(), torch.set_autocast_cache_enabled
+    try:
+        precision = torch.get_float32_matmul_precision()
+        yield "precision", precision, torch.set_float32_matmul_precision
+    except RuntimeError:  # it has been set for each backend apart
+        pass
+    for name, value in os.environ.items():
+        yield f"environ {name}", value, partial(os.environ.__setitem__, name)
+
+
+def _set_determinism(both: tuple[bool, bool]) -> None:
+    torch.use_deterministic_algorithms(both[0], warn_only=both[1])
+
+
+def _set_autocast(kind: str, both: tuple[bool, Any]) -> None:
+    torch.set_autocast_enabled(kind, both[0])
+    torch.set_autocast_dtype(kind, both[1])
+
+
+def _skip_hook_numbers(number: int) -> None:
+    """Or a new hook would take the place of a restored one."""
+    handles = torch.utils.hooks.RemovableHandle
+    handles.next_id = max(handles.next_id, number)
+
+
+def _log_files() -> list[tuple[str, str, int, str | None]]:
+    """For each handler that writes to a file: its logger's name, its path, level and format."""
+    loggers: dict[str, Any] = {"": logging.root, **logging.root.manager.loggerDict}
+    return [
+        (name, project.relative(one.baseFilename), one.level, getattr(one.formatter, "_fmt", None))
+        for name, logger in loggers.items()
+        for one in getattr(logger, "handlers", ())
+        if type(one) is logging.FileHandler
+    ]
+
+
+def _add_log_files(saved: list[tuple[str, str, int, str | None]]) -> None:
+    attached = [entry[:2] for entry in _log_files()]
+    for name, path, level, layout in saved:
+        if (name, path) not in attached and os.path.exists(project.absolute(path)):
+            handler = logging.FileHandler(project.absolute(path))
+            handler.setLevel(level)
+            handler.setFormatter(logging.Formatter(layout))
+            logging.getLogger(name).addHandler(handler)
