@@ -249,7 +249,7 @@ def test_the_saved_copy_of_an_edited_config_is_no_new_argument(project):
     assert "resumed exactly" in finish(project, "--exact").stderr
 
 
-@pytest.mark.parametrize("keep", ["last", "none"])
+@pytest.mark.parametrize("keep", ["1", "none"])
 def test_a_checkpoint_that_was_overwritten_since_the_stop_is_put_back(project, keep):
     set_up = 'def after_step(step): step == 1 and save("best.pt", step=step)'
     stop(project, train(project, "exec", "--keep", keep, stepper(project, set_up)))
@@ -257,7 +257,7 @@ def test_a_checkpoint_that_was_overwritten_since_the_stop_is_put_back(project, k
     own = best.read_bytes()
     project.guard("exec", "--keep=none", script(project, 'save("best.pt", step=7)', "other.py"))
     said = finish(project, run).stderr
-    assert (best.read_bytes() == own, "resumed exactly" in said) == (keep == "last",) * 2
+    assert (best.read_bytes() == own, "resumed exactly" in said) == (keep == "1",) * 2
     assert ("best.pt has changed" in said) == (keep == "none")
 
 
@@ -275,3 +275,28 @@ with open("draws.txt", "a") as file:
     first, second, *again, third = (project.path / "draws.txt").read_text().split()
     assert again == [first, second]
     assert len({first, second, third}) == 3
+
+
+def test_the_snapshot_of_a_stage_that_has_ended_goes_to_no_later_one(project):
+    train_py = stepper(project)
+    line = (
+        f"test -f done || python {train_py} --steps 999; test -f go && python {train_py} --steps 2"
+    )
+    guard = train(project, "exec", "sh", "-c", line)
+    project.guard("snapshot")
+    project.write("end")
+    assert guard.wait() == 1
+    for name in ("end", "steps.txt"):
+        (project.path / name).unlink()
+    project.write("go")
+    assert "this one starts afresh" in project.guard("resume").stderr
+    assert steps(project) == [1, 2]
+
+
+def test_the_set_up_cannot_delete_the_checkpoint_that_a_framework_is_given(project):
+    set_up = SAVES_ON_REQUEST + 'import shutil; shutil.rmtree("out", ignore_errors=True)'
+    train(project, "exec", stepper(project, set_up), "--framework", "some")
+    own = save_own(project)
+    project.guard("stop", "--now")
+    finish(project)
+    assert last_attempt(project)["resumed_step"] == own

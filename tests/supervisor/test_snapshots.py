@@ -248,3 +248,15 @@ def linger():
     project.wait_file("done")
     assert "completed" in stop(project, guard)
     assert (guard.returncode, project.manifest()["warnings"]) == (0, [])
+
+
+def test_a_stop_lets_a_periodic_snapshot_finish_that_outlasts_the_grace(project):
+    options = "--snapshot-every", "1s", "--grace", "1s"
+    guard = project.start("exec", *options, stepper(project, "", "stick"))
+    project.wait_file("stuck")
+    project.guard("stop", "--no-wait")
+    stopping_s = project.wait_state("stopping")["elapsed_s"]
+    wait_for(lambda: project.status()["elapsed_s"] > stopping_s + 3)
+    (project.path / "stick").unlink()
+    guard.wait()
+    assert project.manifest()["snapshot"]["state"] == "intact"

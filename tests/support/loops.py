@@ -10,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
 from guard.agent import protocol
@@ -172,7 +173,9 @@ def _run(folder, agent, arguments):
         del sys.modules[name]  # they are no part of the script's project
     if agent:
         os.environ[protocol.FOLDER_VARIABLE] = str(agent)
-        runpy.run_path(str(_AGENT / "site" / "sitecustomize.py"), run_name="sitecustomize")
+        spec = spec_from_file_location("sitecustomize", _AGENT / "site" / "sitecustomize.py")
+        sys.modules[spec.name] = module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
     # Nor is this frame, so the script runs as a function of a library's would call it.
     multiprocessing.util.Finalize(None, atexit._run_exitfuncs, exitpriority=0)
     multiprocessing.util.Finalize(None, runpy.run_path, ("train.py", None, "__main__"), None, 1)

@@ -15,7 +15,7 @@ from support.waiting import wait_for
 
 SET_UP = """
 import argparse, errno, json, struct
-from _guard_agent import resume, trainer
+from _guard_agent import kept_files, resume, trainer
 from support.checkpoint_files import write_torch
 
 parser = argparse.ArgumentParser()
@@ -55,6 +55,7 @@ elif part := resume.take_part():
     done = step_in(part["folder"] + "/snapshot.pt")
     resume.finish(part, done, ["a generator was not saved"] if os.path.exists("inexact") else [])
 elif resume.plan.get("checkpoint"):
+    kept_files.put_back(())
     done = step_in(resume.plan["checkpoint"])
     resume.finish(None, done, ["the data's position is not in it"])
 this.step = done

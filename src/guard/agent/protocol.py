@@ -16,7 +16,9 @@ FOLDER_VARIABLE = "GUARD_AGENT"
 PLAN = "plan.json"
 REQUEST = "request.json"
 STACKS = "stacks.txt"
-SAVES = "../../framework_saves.jsonl"  # in the run's folder; see frameworks/call_sites.py
+RUN = "../.."  # the run's folder, where two files last from one attempt to the next
+SAVES = f"{RUN}/framework_saves.jsonl"  # see frameworks/call_sites.py
+ENDED = f"{RUN}/ended_trainers.txt"  # see resume.py
 REPORTS_SUFFIX, PROGRESS_SUFFIX = ".jsonl", ".progress"
 
 REQUEST_SIGNAL = 23  # SIGURG, which a process without the agent ignores

@@ -19,6 +19,7 @@ from . import faults, kept_files, project, protocol, reports, seeds
 
 _RESUMED = "resumed"  # a file that says that the snapshot has been used
 _CLAIM_SUFFIX = ".trainer"
+RETRAINING = "a finished training runs again, to get to the one that was stopped."
 
 plan: dict[str, Any] = {}
 parts: list[dict[str, Any]] = []
@@ -30,6 +31,8 @@ def prepare() -> None:
     faults.on_turning_off = _on_fault
     with open(protocol.path(protocol.PLAN)) as file:
         plan.update(json.load(file))
+    if plan.get("checkpoint") and not has_finished():
+        kept_files.watch(plan["kept"], plan["since_ns"])
     folder = plan.get("snapshot")
     if folder is None or not os.path.isdir(folder):  # guard deletes it once there is a newer one
         return
@@ -92,7 +95,10 @@ def arguments_digest() -> str:
     arguments = sys.argv[1:]
     for given, usual in plan.get("replaced_arguments", {}).items():
         arguments = [usual if word == given else word for word in arguments]
-    return _digest(arguments)
+    run = os.path.normpath(protocol.path(protocol.RUN))  # a project may be moved, with its runs
+    return _digest(
+        [word.replace(run, "{run}").replace(project.absolute(""), ".") for word in arguments]
+    )
 
 
 def _digest(value: object) -> str:
@@ -124,7 +130,7 @@ def take_part() -> dict[str, Any] | None:
     own = identity()
     found = [part for part in parts if part["identity"] == own]
     if not found and parts and own not in parts[0]["other_trainers"] and not _has_like_trained():
-        found = list(filter(_is_like, parts))
+        found = [part for part in parts if _is_like(part) and not _is_over(part)]
         others = (one for one in parts[0]["other_trainers"] if _is_like({"identity": one}))
         if len(found) > 1 or (found and any(others)):
             refuse(f"{own['script']} trained more than once, and now has other arguments")
@@ -138,6 +144,34 @@ def take_part() -> dict[str, Any] | None:
 
 def _is_like(part: dict[str, Any]) -> bool:
     return all(part["identity"][key] == identity()[key] for key in ("script", "name"))
+
+
+def note_end() -> None:
+    """This trainer is exiting by itself. A snapshot of it may outlive it."""
+    with suppress(OSError), open(protocol.path(protocol.ENDED), "a") as file:
+        print(_digest(identity()), file=file)
+
+
+def _is_over(part: dict[str, Any]) -> bool:
+    """Whether its trainer went on to its end, so that one with other arguments is a later stage."""
+    with suppress(OSError), open(protocol.path(protocol.ENDED)) as file:
+        return not plan.get("has_added_arguments") and _digest(part["identity"]) in file.read()
+    return False
+
+
+def note_other_trainer() -> None:
+    """This process is about to train, though the snapshot is still to be used by another."""
+    if identity() in parts[0]["other_trainers"]:
+        reports.warn("retraining", RETRAINING)
+    elif all(map(_is_over, parts)):
+        finish(
+            None, 0, ["the trainer that saved the snapshot had ended, and this one starts afresh"]
+        )
+    else:
+        why = f"{identity()['script']} did not save the snapshot"
+        if plan["exact"]:
+            refuse(f"--exact was given, and {why}")
+        reports.warn("stranger", f"{why}, and so trains from its start.")
 
 
 def _has_like_trained() -> bool:

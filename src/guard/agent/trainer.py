@@ -51,6 +51,7 @@ class Trainer:
         self._is_agreeing = self._is_saving = False
         self._has_begun = False
         self._began_ns = 0
+        self._has_snapshot = False  # and has trained on from it
 
     def begin(self, framework: str | None, problem: str | None = None) -> None:
         """Tell guard that this process trains. `problem` is why it cannot save a snapshot."""
@@ -65,9 +66,12 @@ class Trainer:
             signal.siginterrupt(protocol.REQUEST_SIGNAL, False)
         if not self._has_begun:
             self._began_ns = time.time_ns() - _FILE_CLOCK_LAG_NS
+            self._has_snapshot = bool(resume.parts)
             atexit.register(self._on_exit)
-        self._has_begun = True
         resume.identity()
+        if not self._has_begun and resume.is_awaited() and not resume.is_pending():
+            resume.note_other_trainer()
+        self._has_begun = True
         reports.send(
             "trainer",
             rank=rank,
@@ -83,6 +87,8 @@ class Trainer:
             self.send_progress()  # so that the record has the very last step
         if self._has_begun and not hasattr(sys, "last_value"):  # an uncaught exception
             reports.send("exited")
+            if self._has_snapshot:
+                resume.note_end()
 
     def count_step(self, step: int | None = None) -> None:
         """`step` is the framework's own count, if it has one."""
@@ -161,6 +167,7 @@ class Trainer:
         else:
             self.send_progress(self.done_fraction())
             self._answer(request, None)
+            self._has_snapshot = not request["hold"]
             while request["hold"] and _read_request() == request and not is_signalled():
                 time.sleep(_HOLD_POLL_S)
         finally:

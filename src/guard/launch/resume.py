@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -64,8 +63,7 @@ class Resume(Struct, kw_only=True):
     configs_as_now: Sequence[str] = ()  # config files to use as they are now, not as saved
     in_place: bool = False  # a branch may write over its parent's checkpoints
     by_user: bool = False  # typed as `guard resume`, which refuses what would start from step 0
-    # After a refusal by the agent: what else may be tried.
-    only: Literal["checkpoint", "arguments"] | None = None
+    without_snapshot: bool = False  # the agent has refused that
 
 
 def job_to_resume(
@@ -120,12 +118,12 @@ def prepared_resume(
         lock.enter_context(locked_run(run, "resume"))
         record_moved_checkpoints(run)
         restore_backup(session, run)
-        snapshot = None if resume.only else _unchanged_snapshot(session, run, job, pick)
+        snapshot = None if resume.without_snapshot else _unchanged_snapshot(session, run, job, pick)
         points: list[Checkpoint] = []
         if snapshot:
             job = from_snapshot(run, job, snapshot)
         else:
-            job, points = check_checkpoints(run, job, pick, by_agent=resume.only != "arguments")
+            job, points = check_checkpoints(run, job, pick)
         if wait:
             wait()
         else:
@@ -155,12 +153,12 @@ def after_refusal(run: RunFolder, job: Job, resume: Resume) -> Resume | None:
     if not attempt.was_refused or job.settings.exact or resume.pick == "snapshot":
         return None
     with suppress(GuardError):
-        if not resume_points(run, resume.pick):
-            return None
-        if attempt.from_snapshot and can_pass_checkpoint(run, job):
-            return replace(resume, only="checkpoint")
-        if resume.only != "arguments" and resume_arguments(job, run) is not None:
-            return replace(resume, only="arguments")
+        if (
+            attempt.from_snapshot
+            and resume_points(run, resume.pick)
+            and can_pass_checkpoint(run, job)
+        ):
+            return replace(resume, without_snapshot=True)
     return None
 
 
@@ -184,9 +182,7 @@ def _unchanged_snapshot(
     return None
 
 
-def check_checkpoints(
-    run: RunFolder, job: Job, pick: Pick | None, *, by_agent: bool = True
-) -> tuple[Job, list[Checkpoint]]:
+def check_checkpoints(run: RunFolder, job: Job, pick: Pick | None) -> tuple[Job, list[Checkpoint]]:
     """The job with its resume arguments, and the checkpoints to try. Raises GuardError."""
     try:
         points = resume_points(run, pick)
@@ -195,7 +191,7 @@ def check_checkpoints(
             raise
         line = _complete_line("resume", run, job, "last")
         raise GuardError(f"{error}\nTo resume from it even so: {line}") from None
-    if points and by_agent and agent_loads_checkpoint(run, job):
+    if points and agent_loads_checkpoint(run, job):
         return replace(job, agent_loads_checkpoint=True), points
     if points and job.settings.exact:
         raise GuardError(

@@ -57,10 +57,13 @@ def snapshot_to_resume(run: RunFolder, job: Job, pick: Pick | None = None) -> Ch
 
 
 def agent_loads_checkpoint(run: RunFolder, job: Job) -> bool:
-    """Whether the agent will give the script's own checkpoint to its framework."""
+    """Whether the agent will give the script's own checkpoint to its framework.
+
+    Not if an argument can do that, since the script's set-up may depend on having it.
+    """
     manifest = run.read_manifest()
     has_agent = not (job.settings.no_agent or manifest.nodes)
-    return manifest.framework is not None and has_agent and not _is_told(run, job)
+    return manifest.framework is not None and has_agent and resume_arguments(job, run) is None
 
 
 def can_pass_checkpoint(run: RunFolder, job: Job) -> bool:

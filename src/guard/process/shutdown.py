@@ -196,7 +196,7 @@ class Shutdown:
         longest_s = _URGENT_STEP_WAIT_S if is_urgent else request.patience_s + 1
         is_in_time = self._has_time_to_wait and (request.is_saving or self._in_step_s < longest_s)
         if not request.is_done and is_in_time:
-            if request.number is not None:
+            if request.number is not None or request.is_saving:
                 self._unpause()
                 if self._in_step_s > _SILENT_WAIT_S and not self._has_reported_snapshot:
                     self._has_reported_snapshot = True

@@ -42,6 +42,7 @@ class SnapshotRequest:
         self._run, self._reports, self._tree = reports.run, reports, tree
         self._last_number, self._on_change = last_number, on_change
         self.patience_s, self.stop_signal = patience_s, stop_signal
+        self._replaces = replaces
         self._id = os.urandom(8).hex()
         self._withdrawn = threading.Event()
         self._began_s = self._grew_at_s = time.monotonic()
@@ -52,20 +53,26 @@ class SnapshotRequest:
         self.problem: str | None = None  # why it is not saved; None if the script saves by itself
         self.traceback: str | None = None
         self.saving_s = 0.0
-        self._thread = threading.Thread(target=self._work, args=(replaces,), daemon=True)
+        self._thread = threading.Thread(target=self._work, daemon=True)
         self._thread.start()
 
     @property
     def is_saving(self) -> bool:
-        return self._saving_since_s is not None and not self.is_done
+        """Also while it waits for the save of the request before it."""
+        earlier = self._replaces
+        is_own = self._saving_since_s is not None and not self.is_done
+        return is_own or (earlier is not None and earlier.is_saving)
 
     def withdraw(self) -> None:
         self._withdrawn.set()
 
-    def _work(self, replaces: "SnapshotRequest | None") -> None:
-        if replaces:
-            replaces.withdraw()
-            replaces._thread.join()
+    def _work(self) -> None:
+        if earlier := self._replaces:
+            while earlier.is_saving and not self._withdrawn.wait(_POLL_S):
+                pass
+            earlier.withdraw()
+            earlier._thread.join()
+            self._replaces, self._began_s = None, time.monotonic()
         try:
             if pids := self._trainers_to_ask():
                 self._await_answers(self._send(pids), pids)

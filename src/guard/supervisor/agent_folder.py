@@ -27,6 +27,7 @@ def create(job: Job, run: RunFolder, manifest: Manifest) -> Path:
             "checkpoint": job.checkpoint if job.agent_loads_checkpoint else None,
             "exact": job.settings.exact,
             "changed": _changed_inputs(job, manifest),
+            "has_added_arguments": bool(manifest.added_arguments),
             "replaced_arguments": job.replaced_arguments,
             "kept": run.kept_dir(attempt),
             "since_ns": clock.epoch_ns(manifest.started_at),

@@ -42,6 +42,7 @@ class Snapshots:
         self._covered_until_s = 0.0  # in active time: the last snapshot, try or resume point
         self._periodic_s = 0.0  # spent on periodic snapshots
         self._last_s = 0.0  # spent on the last snapshot of any kind
+        self._paused_before_s = 0.0  # the attempt's pauses, up to the newest request
         self._last_number = record.manifest.snapshot.number if record.manifest.snapshot else 0
 
     @property
@@ -104,9 +105,10 @@ class Snapshots:
         if request is None or self._is_settled or not request.is_done:
             return
         self._is_settled, self._covered_until_s = True, record.active_s
-        self._last_s = request.saving_s or self._last_s
+        saving_s = max(0.0, request.saving_s - (record.paused_s - self._paused_before_s))
+        self._last_s = saving_s or self._last_s
         if not (request.stop_signal or self._waiting):
-            self._periodic_s += request.saving_s
+            self._periodic_s += saving_s
         if request.number is not None:
             self._last_number = request.number
             self._workers.check_snapshots(request.number)
@@ -148,7 +150,7 @@ class Snapshots:
 
     def _ask(self, patience_s: float, stop_signal: str | None = None) -> SnapshotRequest:
         self._needs_last_check |= not self._is_settled
-        self._is_settled = False
+        self._is_settled, self._paused_before_s = False, self._record.paused_s
         self._request = SnapshotRequest(
             self._reports,
             Tree(self._started.keeper.roots),

@@ -15,6 +15,10 @@ LOOP = "\nfor number in range(9):\n    step(x)\n"
         ("import zlib\nworld = zlib.compressobj()", "`world` is a zlib.Compress"),
         ("import queue\nready = queue.Queue()", "`ready` is a queue.Queue"),
         (
+            "import functools\nnoise = functools.cache(lambda: torch.randn(4))\nnoise()",
+            "`noise` is a cache of random draws",
+        ),
+        (
             "import threading, time\n"
             "threading.Thread(target=lambda: time.sleep(99), daemon=True).start()",
             "another thread",

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from guard.agent.protocol import REFUSED_STATUS
 
@@ -166,3 +167,107 @@ def test_packages_are_no_part_of_the_script_wherever_they_are_installed(forked, 
     set_up = f"import sys\nsys.path.append({str(tmp_path / 'packages')!r})\nimport native\n"
     run = forked(set_up, ONE_MODEL, "for number in range(5):\n    step(x)")
     assert (run.attempt(stop_at=2), run.attempt(), run.inexact_because) == (None, 0, [])
+
+
+SAVES_AS_IT_GOES = """
+import os, sys
+from safetensors.torch import save_file
+{set_up}
+os.makedirs("out", exist_ok=True)
+save_file({{"step": torch.tensor(0)}}, "out/best.safetensors")
+with open("out/arguments.txt", "w") as file:
+    print(*sys.argv[1:], file=file)
+for number in range(1, 9):
+    step(x)
+    if number == 3:
+        time.sleep(0.02)
+        save_file({{"step": torch.tensor(3)}}, "out/best.safetensors")
+"""
+
+
+@pytest.mark.parametrize("set_up", ["", "os.path.exists('out') and os.rename('out', 'old')"])
+def test_new_arguments_replace_a_list_of_them_but_no_trained_checkpoint(forked, set_up):
+    pause = "import time\nstep = lambda x, step=step: (time.sleep(0.02), step(x))"
+    run = stopped(forked(ONE_MODEL, pause, SAVES_AS_IT_GOES.format(set_up=set_up)), "first")
+    assert run.attempt("second") == 0
+    assert load_file(run.folder / "out/best.safetensors")["step"] == 3
+    assert (run.folder / "out/arguments.txt").read_text() == "second\n"
+
+
+def test_a_stage_goes_on_in_its_own_folder_and_log(forked):
+    stages = """
+    import logging, os
+    logging.root.setLevel("INFO")
+    for stage in ("a", "a/b"):
+        os.makedirs(stage[-1])
+        os.chdir(stage[-1])
+        logging.root.addHandler(logging.FileHandler("log.txt"))
+        for number in range(4):
+            logging.info(stage)
+            here = os.getcwd()
+            os.chdir(first)
+            step(x)
+            os.chdir(here)
+        open("done", "w").close()
+    """
+    run = stopped(forked(ONE_MODEL, "import os\nfirst = os.getcwd()", stages))
+    assert run.attempt() == 0
+    assert (run.folder / "a/b/done").exists()
+    assert (run.folder / "a/b/log.txt").read_text() == "a/b\n" * 4
+
+
+def test_only_a_reading_of_the_clock_is_moved_on(forked):
+    clocks = """
+    import time
+    began = time.monotonic()
+    last_reward = float(repr(began))
+    for number in range(9):
+        step(x)
+        tick(began == last_reward)
+    """
+    run = stopped(forked(ONE_MODEL, clocks))
+    assert run.attempt() == 0
+    assert take_ticks(run.folder)[0][1::2] == ["True"] * 4 + ["False"] * 5
+
+
+def test_data_is_found_again_that_was_first_reached_through_a_running_loop(forked):
+    loop = """
+    import types
+    state = types.SimpleNamespace(active=[])
+    deep = [[[torch.randn(100_000, 4), [str(row) for row in range(2000)]]]]
+    def batches():
+        state.active += deep[0][0]
+        for row in range(9):
+            yield state.active[0][row::20_000]
+    for batch in batches():
+        step(batch)
+    finish(model)
+    """
+    run = forked(ONE_MODEL, loop)
+    expected = run.bare()
+    assert stopped(run).attempt() == 0
+    assert (take_ticks(run.folder), run.inexact_because) == (expected, [])
+
+
+def test_what_is_left_over_from_loading_data_costs_no_exactness(forked):
+    loading = """
+    import concurrent.futures, gzip
+    np.savez("rows.npz", x=x)
+    arrays = np.load("rows.npz")
+    with gzip.open("rows.gz", "wb") as file, concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(file.write, b"").result()
+    """
+    run = stopped(forked(ONE_MODEL, loading, LOOP))
+    assert (run.attempt(), run.inexact_because) == (0, [])
+
+
+def test_the_first_step_loads_no_lazy_data(forked):
+    lazy = """
+    from PIL import Image
+    Image.new("RGB", (8, 8)).save("image.png")
+    images = [Image.open("image.png")] * 2000
+    for number in range(2):
+        step(x)
+    assert images[0].tile, "it has been decoded"
+    """
+    assert forked(ONE_MODEL, lazy).attempt() == 0

@@ -117,12 +117,12 @@ class Call:
             return self
         resume.set_pending()
         if self._key in found.get("earlier_calls", ()):
-            text = "a finished training runs again, to get to the one that was stopped"
-            reports.warn("retraining", text)
+            reports.warn("retraining", resume.RETRAINING)
         elif self._key != found.get("call"):
             resume.refuse("the line that starts its training, or a loop around it, has changed")
         elif checkpoint:
             self.source, self.facts = checkpoint, found
+            kept_files.put_back(resume.other_trainers())  # the set-up may have deleted that too
         else:
             holder = next(part for part in [found, *resume.parts] if part["checkpoint"])
             self._part, self.source = found, f"{holder['folder']}/{holder['checkpoint']}"

@@ -26,6 +26,7 @@ _SHARDED = {
     "ModelParallel": "a sharded model",
     "XLA": "XLA",
 }
+_LAST_SAVE = ("_last_global_step_saved", "_last_checkpoint_saved")
 _SETTINGS = ("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision")
 
 
@@ -195,8 +196,9 @@ class Fit(calls.Call):
             "metrics": dict(trainer._logger_connector._callback_metrics),
             "sums": {key: _sum_state(one) for key, one in loop._results.items()},
             "folders": [getattr(one, "dirpath", None) for one in trainer.checkpoint_callbacks],
-            "saved_steps": [
-                getattr(one, "_last_global_step_saved", 0) for one in trainer.checkpoint_callbacks
+            "last_saves": [
+                {name: value for name, value in vars(one).items() if name in _LAST_SAVE}
+                for one in trainer.checkpoint_callbacks
             ],
             "inexact_because": reasons,
         }
@@ -242,11 +244,11 @@ class Fit(calls.Call):
     def _keep_folders(self) -> None:
         """In a logger's next `version_N`, ModelCheckpoint would forget its best so far."""
         progress = self.saved["progress"]
-        for callback, folder, step in zip(
-            self.trainer.checkpoint_callbacks, progress["folders"], progress["saved_steps"]
+        for callback, folder, last_save in zip(
+            self.trainer.checkpoint_callbacks, progress["folders"], progress["last_saves"]
         ):
             if folder and not (self.has_new_arguments and "version_" not in str(folder)):
-                callback.dirpath, callback._last_global_step_saved = folder, step
+                vars(callback).update(last_save, dirpath=folder)
 
     def _resume(self, fetcher: Any) -> None:
         trainer, loop, progress = self.trainer, self._loop, self.saved["progress"]

@@ -66,6 +66,7 @@ class Variables:
         self._left_out = left_out
         self._roots: dict[str, Any] = {}
         self._first: dict[str, Any] = {}  # digests, by path
+        self._first_scalars: dict[str, Any] = {}
         self.cost_s = 0.0  # the CPU time that it last took to look at them all
 
     def add(self, roots: dict[str, Any]) -> None:
@@ -74,7 +75,11 @@ class Variables:
         if new:
             self._roots |= roots
             self._first = {k: v for k, v in self._first.items() if _root_of(k) not in new}
-            self._first |= {k: v.digest for k, v in self._find().items() if _root_of(k) in new}
+            found = {k: v for k, v in self._find().items() if _root_of(k) in new}
+            self._first |= {k: v.digest for k, v in found.items()}
+            self._first_scalars |= {
+                k: v.value for k, v in found.items() if type(v.value) in SCALARS
+            }
 
     def changes(self) -> Changes:
         """Large values are not copied. So `unsaved` tells whether they have changed again."""
@@ -88,6 +93,9 @@ class Variables:
     def restore(self, changes: Changes) -> list[str]:
         """Put the changes back. Returns why the resume is not exact, if something still differs."""
         live, copies = self._find(), dict[int, Any]()
+        for path, first in self._first_scalars.items():  # a checkpoint may hold an old setting
+            if path not in changes and path in live and live[path].value is not first:
+                _put(live[path].holder, live[path].key, first)
         for path, saved in changes.items():
             if saved and saved.kind == "data" and path in live:
                 holder, key, current, *_ = live[path]

@@ -86,7 +86,7 @@ class _Capture:
                     self._visited[other] = node("element", key, {"": (number,)}), place
 
     def _refer(self, value: Any, place: Place) -> Any:
-        if type(value) in ATOMS and not _is_large(value):
+        if type(value) in ATOMS and not is_large(value):
             return value
         objects = self._graph.objects
         number = self._numbers.setdefault(id(value), len(objects))
@@ -98,7 +98,7 @@ class _Capture:
 
     def _visit(self, value: Any, place: Place) -> Node:
         is_global = id(value) in self._global_names
-        if _is_large(value) and not is_global and (digest := self._rules.leave_out(place, value)):
+        if is_large(value) and not is_global and (digest := self._rules.leave_out(place, value)):
             return node("unchanged", (digest, place.label))
         found = describe(value, self._global_names)
         if found.kind == "workers":
@@ -112,7 +112,7 @@ class _Capture:
         sizes = place.sizes if place.owner else hash((place.sizes, len(found.items)))
 
         def part(name: str, item: Any, owner: type | None) -> Any:
-            if type(item) in ATOMS and not _is_large(item):
+            if type(item) in ATOMS and not is_large(item):
                 return item
             if name in ("__dict__", ""):
                 return self._refer(item, Place(place.label, is_data, sizes, kind if name else None))
@@ -137,7 +137,7 @@ class _Capture:
         return name in self._rules.assigned or _has_method_that_assigns(owner, name)
 
 
-def _is_large(value: Any) -> bool:
+def is_large(value: Any) -> bool:
     if type(value) in (str, bytes):
         return len(value) >= LARGE_BYTES
     if type(value) in (list, tuple, dict, set):

@@ -119,7 +119,8 @@ def _describe(value: Any, kind: Any) -> Node:
     is_globals = kind is dict and "__builtins__" in value
     if entry_for(kind, libraries.HANDLES):
         return node("handle", name_of(kind))
-    if is_globals or libraries.has_no_state(value):
+    is_closed = issubclass(kind, io.IOBase) and value.closed
+    if is_globals or is_closed or libraries.has_no_state(value):
         return node("kept", name_of(kind))
     if entry_for(kind, libraries.OUT_OF_REACH) or _owns_a_resource(kind):
         return node("opaque", name_of(kind))

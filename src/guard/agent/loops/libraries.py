@@ -32,10 +32,18 @@ UNCHANGING = (
     *("tokenizers", "tiktoken", "sentencepiece", "os.DirEntry", "posix.DirEntry"),
     "transformers.tokenization_utils_base.PreTrainedTokenizerBase",
 )
-# The same holds for these, while this attribute is None.
-_IDLE_WITHOUT = {"evaluate.module.EvaluationModule": "writer"}
-# Open databases, which a dataset often opens only on first use.
-HANDLES = ("h5py", "lmdb", "builtins.Environment", "builtins.Transaction")
+# The same holds for these, while an attribute has this value.
+_IDLE = {
+    "evaluate.module.EvaluationModule": ("writer", None),
+    "multiprocessing.pool.Pool": ("_state", "TERMINATE"),
+    "concurrent.futures.thread.ThreadPoolExecutor": ("_shutdown", True),
+    "concurrent.futures.process.ProcessPoolExecutor": ("_shutdown_thread", True),
+}
+# Open databases and archives, which a dataset often opens only on first use.
+HANDLES = (
+    *("h5py", "lmdb", "builtins.Environment", "builtins.Transaction"),
+    *("numpy.lib.npyio.NpzFile", "zipfile.ZipFile"),
+)
 # Large data, which is read only in samples.
 TABLES = ("datasets.table", "pyarrow.lib.Table")
 # Their state is in another thread or process.
@@ -82,8 +90,8 @@ def entry_for(kind: type, table: tuple[str, ...]) -> str | None:
 def has_no_state(value: Any) -> bool:
     """Whether the one that the set-up makes again will do in its place."""
     kind: type = type(value)
-    if entry := entry_for(kind, tuple(_IDLE_WITHOUT)):
-        return vars(value).get(_IDLE_WITHOUT[entry]) is None
+    if entry := entry_for(kind, tuple(_IDLE)):
+        return bool(vars(value).get(_IDLE[entry][0]) == _IDLE[entry][1])
     return entry_for(kind, OUTPUT + UNCHANGING) is not None
 
 

@@ -20,7 +20,8 @@ from .. import reports, resume
 from ..attributes import attributes_of, slots_of
 from ..trainer import Unrestorable
 from . import frames, functions, libraries, memory
-from .baseline import is_weight
+from .baseline import fingerprint, is_weight
+from .capture import is_large
 from .describe import BASES, TENSOR_FIELDS, WORKERS_ITERATOR
 from .graph import Graph, Node, shown
 from .memory import torch
@@ -110,14 +111,17 @@ class Restoration:
     def _take_unchanged_data(self) -> None:
         for number in self._of_kind("unchanged"):
             digest, label = self._saved.nodes[number].facts
+            is_elsewhere = number not in self._pairs and self._find_data(number, digest)
             if (found := self._partner(number)) is _MISSING:
                 raise Unrestorable(f"its set-up did not make {shown(label)} again")
-            if self._live.nodes[self._pairs[number]].facts != (digest, label):
+            if not is_elsewhere and self._live.nodes[self._pairs[number]].facts != (digest, label):
                 self._note_other_data(number, digest)
             self.keep_live(number, found)
             if type(found) in (list, tuple, dict, set):
                 self._taken.update(map(id, found.values() if type(found) is dict else found))
         for number, block in enumerate(self._saved.blocks):
+            if block.is_left_out and block.holder not in self._pairs:
+                self._find_block(block)
             if block.holder in self._pairs and (block.is_left_out or self._has_changes):
                 other = self._live.nodes[self._pairs[block.holder]].facts["block"]
                 self._taken_blocks.add(other)
@@ -128,6 +132,25 @@ class Restoration:
                     self._note_other_data(block.holder, block.digest)
             elif block.is_left_out and block.holder in self._order and self._is_final:
                 raise Unrestorable("its set-up did not load some of its data again")
+
+    def _find_data(self, number: int, digest: str) -> bool:
+        """Pair it by its contents. The path that led to it may exist only while a loop runs."""
+        for other, value in enumerate(self._live.objects):
+            if is_large(value) and fingerprint(value) == digest:
+                self._pairs[number] = other
+                return True
+        return False
+
+    def _find_block(self, block: memory.Block) -> None:
+        """The same for a tensor or array."""
+        assert block.holder is not None
+        holder = self._saved.nodes[block.holder]
+        for other, node in enumerate(self._live.nodes):
+            if node.kind != holder.kind or node.facts["view"] != holder.facts["view"]:
+                continue
+            if str(memory.Checksum(self._live.blocks[node.facts["block"]])) == block.digest:
+                self._pairs[block.holder] = other
+                return
 
     def _note_other_data(self, number: int, digest: str) -> None:
         other = self._pairs[number]

@@ -70,8 +70,15 @@ def _receive_all(iterator: Any) -> None:
         if iterator._persistent_workers:
             is_active[batch.worker_id] = False
         else:
-            iterator._mark_worker_as_unavailable(batch.worker_id)
+            _end_worker(iterator, batch.worker_id)
         iterator._try_put_index()
+
+
+def _end_worker(iterator: Any, worker: int) -> None:
+    """Not while it still holds the lock of the queue that all the workers answer on."""
+    with iterator._worker_result_queue._wlock:
+        pass
+    iterator._mark_worker_as_unavailable(worker)
 
 
 def _ask(iterator: Any, worker: int, known: list[str] | None, state: bytes | None) -> Any:
@@ -109,7 +116,7 @@ def start(iterator: Any, facts: dict[str, Any], parts: dict[str, Any]) -> list[s
         if not (is_active or iterator._persistent_workers):  # it had run out of data, and ended
             _ask(iterator, worker, None, None)
             iterator._workers_status[worker] = True
-            iterator._mark_worker_as_unavailable(worker)
+            _end_worker(iterator, worker)
     return [reason for reasons in answers for reason in reasons]
 
 
