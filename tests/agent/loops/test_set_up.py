@@ -271,3 +271,10 @@ def test_the_first_step_loads_no_lazy_data(forked):
     assert images[0].tile, "it has been decoded"
     """
     assert forked(ONE_MODEL, lazy).attempt() == 0
+
+
+def test_no_snapshot_holds_the_environment_that_an_attempt_was_given(forked):
+    set_up = "import os\nos.environ['ACCESS'] = f'granted-{os.getpid()}'"
+    run = stopped(stopped(forked(ONE_MODEL, set_up, LOOP), at=3))
+    saved = (run.snapshot / "rank0/snapshot.pt").read_bytes()
+    assert [word for word in (b"granted-", b"ACCESS", b"GUARD_AGENT") if word in saved] == []

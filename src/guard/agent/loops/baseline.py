@@ -29,7 +29,8 @@ class Baseline:
     assigned: set[str]
     data: dict[str, tuple[int, Any]] = field(default_factory=dict)  # by label: sizes and digest
     settings: dict[str, str] = field(default_factory=dict)
-    process: dict[str, str] = field(default_factory=process_settings.digests)
+    # Of this attempt, and never saved: it has the whole environment.
+    process: dict[str, Any] = field(default_factory=process_settings.current)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -37,7 +38,6 @@ class Baseline:
             "assigned": sorted(self.assigned),
             "data": {label: (sizes, str(digest)) for label, (sizes, digest) in self.data.items()},
             "settings": self.settings,
-            "process": self.process,
         }
 
     def note_container(self, place: Place, value: Any) -> str | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -18,28 +17,26 @@ _Setting = tuple[str, Any, Callable[[Any], object]]  # its name, its value, and 
 _PER_ATTEMPT = ("threads", "environ ")
 
 
-def digests() -> dict[str, str]:
-    """At the first step. The values themselves may be secret."""
-    return {name: _digest(value) for name, value, _ in _settings()}
+def current() -> dict[str, Any]:
+    return {name: value for name, value, _ in _settings()}
 
 
-def save(first: dict[str, str]) -> dict[str, tuple[Any, bool]]:
-    """By name, each value and whether it has changed since `digests` gave `first`."""
-    found = {name: (value, _digest(value) != first.get(name)) for name, value, _ in _settings()}
+def save(first: dict[str, Any]) -> dict[str, tuple[Any, bool]]:
+    """By name, each value and whether it has changed since `current` gave `first`."""
+    found = {name: (value, value != first.get(name)) for name, value in current().items()}
     return {k: v for k, v in found.items() if v[1] or not k.startswith(_PER_ATTEMPT)}
 
 
-def restore(saved: dict[str, tuple[Any, bool]], *, only_changed: bool) -> None:
+def restore(saved: dict[str, tuple[Any, bool]], *, only_changed: bool) -> dict[str, Any]:
+    """Returns what the next `save` is to take as `first`."""
     live = {name: (value, set_to) for name, value, set_to in _settings()}
     for name, (value, has_changed) in saved.items():
         if name.startswith("environ "):
             os.environ[name.partition(" ")[2]] = value
         elif (has_changed or not only_changed) and name in live and live[name][0] != value:
             live[name][1](value)
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
+    changed = {name for name, (_, has_changed) in saved.items() if has_changed}
+    return {name: value for name, value in current().items() if name not in changed}
 
 
 def _settings() -> Iterator[_Setting]:

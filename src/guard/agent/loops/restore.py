@@ -111,11 +111,13 @@ class Restoration:
     def _take_unchanged_data(self) -> None:
         for number in self._of_kind("unchanged"):
             digest, label = self._saved.nodes[number].facts
-            is_elsewhere = number not in self._pairs and self._find_data(number, digest)
+            live = self._live.nodes[self._pairs.get(number, 0)]
+            is_same = live.kind == "unchanged" and live.facts[0] == digest
+            is_same = is_same or self._find_data(number, digest)
             if (found := self._partner(number)) is _MISSING:
                 raise Unrestorable(f"its set-up did not make {shown(label)} again")
-            if not is_elsewhere and self._live.nodes[self._pairs[number]].facts != (digest, label):
-                self._note_other_data(number, digest)
+            if not is_same:
+                self._note_other_data(number)
             self.keep_live(number, found)
             if type(found) in (list, tuple, dict, set):
                 self._taken.update(map(id, found.values() if type(found) is dict else found))
@@ -129,7 +131,7 @@ class Restoration:
                 if self._live.blocks[other].size == block.size:
                     self._blocks[number] = self._live.blocks[other].data
                 if block.digest not in ("", str(memory.Checksum(self._live.blocks[other]))):
-                    self._note_other_data(block.holder, block.digest)
+                    self._note_other_data(block.holder)
             elif block.is_left_out and block.holder in self._order and self._is_final:
                 raise Unrestorable("its set-up did not load some of its data again")
 
@@ -152,14 +154,9 @@ class Restoration:
                 self._pairs[block.holder] = other
                 return
 
-    def _note_other_data(self, number: int, digest: str) -> None:
-        other = self._pairs[number]
-        if (
-            self._live.nodes[other].kind != "unchanged"
-            or self._live.nodes[other].facts[0] != digest
-        ):
-            label = shown(self._live.places[other].label)
-            self.inexact_because.append(f"its set-up gave {label} other contents this time")
+    def _note_other_data(self, number: int) -> None:
+        label = shown(self._live.places[self._pairs[number]].label)
+        self.inexact_because.append(f"its set-up gave {label} other contents this time")
 
     def _take_weights(self) -> None:
         """Weights are copied into the memory that they have now, so a card need not hold two."""

@@ -82,7 +82,9 @@ class SavedState:
                 if label := pairing.first_difference(self._graph, live):
                     reasons.append(f"{shown(label)} is not as it was saved")
         iterators = [self._iterators(levels, depth, loops) for depth in range(len(levels))]
-        process_settings.restore(self._file["process"], only_changed=self._has_changes())
+        self.baseline.process = process_settings.restore(
+            self._file["process"], only_changed=self._has_changes()
+        )
         seeds.set_state(self._file["random"])
         return iterators, self._changes() + reasons
 
