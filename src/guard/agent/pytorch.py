@@ -12,11 +12,16 @@ import time
 from functools import cache, wraps
 from typing import Any
 
-from . import faults, kept_files, seeds, trainer
+from . import faults, kept_files, reports, seeds, trainer
 
 
 def attach(torch: Any) -> None:
     seeds.attach("torch", torch)
+    if torch.__version__ < "2.4":  # torch compares its version's numbers, not its text
+        reports.warn(
+            "old_torch", "guard can see and save a plain loop only with torch 2.4 or newer."
+        )
+        return
     _time_loaders(torch.utils.data.dataloader)
     _watch_saves(torch)
     _watch_steps(torch)

@@ -22,9 +22,11 @@ element    an item of unchanged data that something else refers to. capture.py d
 
 from __future__ import annotations
 
+import ast
 import copyreg
 import gc
 import io
+import itertools
 import operator
 import os
 import re
@@ -253,6 +255,8 @@ def _reduced(value: Any) -> Node:
         if value() is None:
             return node("kept", name_of(kind))
         recipe = weakref.ref, (value(),)
+    elif kind is itertools.count:  # Python 3.14 pickles nothing of itertools
+        recipe = kind, ast.literal_eval(f"({repr(value).removeprefix('count(')[:-1]},)")
     elif kind is MappingProxyType:
         recipe = kind, tuple(gc.get_referents(value))
     elif issubclass(kind, MappingView):

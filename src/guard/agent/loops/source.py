@@ -51,7 +51,8 @@ def code_digests() -> dict[str, str]:
 
 
 def _project_files() -> list[str]:
-    return [variables["__file__"] for variables in project.namespaces().values()]
+    files = (variables["__file__"] for variables in project.namespaces().values())
+    return [file for file in files if file in texts or os.path.exists(project.absolute(file))]
 
 
 def parse(file: str) -> ast.Module:
