@@ -249,6 +249,20 @@ def test_data_is_found_again_that_was_first_reached_through_a_running_loop(forke
     assert (take_ticks(run.folder), run.inexact_because) == (expected, [])
 
 
+def test_a_folds_data_may_be_held_by_an_object_of_the_set_up(forked):
+    folds = """
+    held = []
+    for fold in range(2):
+        rows = [str(fold)] * 2000
+        held[:] = [rows]
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for number in range(9):
+            step(x + int(rows[0]))
+    """
+    run = stopped(forked(ONE_MODEL, folds))
+    assert (run.attempt(), run.inexact_because) == (0, [])
+
+
 def test_what_is_left_over_from_loading_data_costs_no_exactness(forked):
     loading = """
     import concurrent.futures, gzip

@@ -71,7 +71,7 @@ def describe_generator(generator: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if generator.gi_running:
         raise ValueError
     key = code_key(code, frame.f_globals["__name__"])
-    facts: dict[str, Any] = {"code": key, "level": None, "depth": generator.__qualname__.count(".")}
+    facts: dict[str, Any] = {"code": key, "level": None, "name": generator.__qualname__}
     variables = frames.variables(frame)
     if inspect.getgeneratorstate(generator) == inspect.GEN_CREATED:
         return facts, variables
@@ -92,7 +92,7 @@ def make_generator(facts: dict[str, Any], cell: Callable[[str], Any]) -> Any:
         finished.close()
         return finished
     function = make(facts["code"], cell, facts["level"])
-    code = function.__code__
+    function.__qualname__, code = facts["name"], function.__code__
     named = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
     placeholder = iter(()) if code.co_name == "<genexpr>" else None
     return function(*[placeholder] * code.co_argcount, **dict.fromkeys(named))

@@ -75,7 +75,7 @@ class Restoration:
         self._take_unchanged_data()
         self._take_weights()
         generators = self._of_kind("generator")
-        for number in sorted(generators, key=lambda n: nodes[n].facts.get("depth", 0)):
+        for number in sorted(generators, key=lambda n: nodes[n].facts.get("name", "").count(".")):
             self._value((number,))  # an outer one makes the cells that an inner one shares
         for number in self._order:
             self._fill(number)
@@ -115,7 +115,10 @@ class Restoration:
             is_same = live.kind == "unchanged" and live.facts[0] == digest
             is_same = is_same or self._find_data(number, digest)
             if (found := self._partner(number)) is _MISSING:
-                raise Unrestorable(f"its set-up did not make {shown(label)} again")
+                if self._is_final:
+                    raise Unrestorable(f"its set-up did not make {shown(label)} again")
+                self.keep_live(number, None)  # a fold's start may be about to make it
+                continue
             if not is_same:
                 self._note_other_data(number)
             self.keep_live(number, found)
