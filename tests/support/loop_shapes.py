@@ -317,6 +317,16 @@ while rates:
     for batch in x.split(12 if rates else 3):
         step(batch)
 """,
+    "folds under accelerate": """
+from accelerate import Accelerator
+accelerator = Accelerator(cpu=True)
+for fold in range(3):
+    model, loader = make(), DataLoader(x[fold::2], 4, shuffle=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    for batch in loader:
+        step(batch)
+""",
     "a replay buffer": """
 import collections, dataclasses
 @dataclasses.dataclass

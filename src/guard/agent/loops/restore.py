@@ -84,9 +84,7 @@ class Restoration:
     def start(self, start_workers: Callable[[Any, Any, dict[str, Any]], list[str]]) -> None:
         """Do what runs the script's own code, which needs its variables."""
         for found in self._made.values():
-            if type(found).__module__ == _PARAMETRIZE.__name__ and "parametrizations" in dir(found):
-                for name in set(found.parametrizations) - set(vars(type(found))):
-                    _PARAMETRIZE._inject_property(found, name)
+            _prepare_class(found)
         for number in self._of_kind("generator"):
             node = self._saved.nodes[number]
             functions.advance(self._made[number], node.facts, self._parts(node))
@@ -309,10 +307,7 @@ class Restoration:
             return base.__new__(kind, map(self._value if base is tuple else self._key, node.items))
         found = self._take(number)
         if found is _MISSING:
-            found = base.__new__(kind)
-            if issubclass(kind, torch.optim.Optimizer):
-                found._patch_step_function()  # as its constructor does, or no step hook would run
-            return found
+            return base.__new__(kind)
         if self._has_changes and node.facts != self._live.nodes[self._pairs[number]].facts:
             label = shown(self._live.places[self._pairs[number]].label)
             raise Unrestorable(f"the weights of {label} have other shapes now")
@@ -443,6 +438,16 @@ class Restoration:
 
 
 _HASHED_BY_IDENTITY = (object.__hash__, torch.Tensor.__hash__)
+
+
+def _prepare_class(value: Any) -> None:
+    """Change its class as torch did when it first made the object."""
+    kind = type(value)
+    if issubclass(kind, torch.optim.Optimizer) and "_optimizer_step_pre_hooks" in vars(value):
+        value._patch_step_function()  # or no step hook would run
+    elif kind.__module__ == _PARAMETRIZE.__name__ and _PARAMETRIZE.is_parametrized(value):
+        for name in set(value.parametrizations) - set(vars(kind)):
+            _PARAMETRIZE._inject_property(value, name)
 
 
 @contextmanager
