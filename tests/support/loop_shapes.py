@@ -301,9 +301,10 @@ class Noise:
         seen.append(1)
         return len(seen) / 10
 rows = [{"weight": 1.0} for _ in range(2000)]
-hard = rows[:2]
+hard, seen = rows[:2], [0] * 2000
 for number in range(10):
-    step(x * rows[1]["weight"] + Noise().draw())
+    step(x * rows[1]["weight"] + Noise().draw() + sum(seen))
+    seen[number] = 0.1
     if number == 8:
         hard[1]["weight"] = 3.0
 """,

@@ -78,7 +78,7 @@ class SavedState:
             loops, reasons = self._restore(levels, is_final=True)
             if not (reasons or self._has_changes()):
                 variables = snapshot.variables_of(levels, self._managers(levels)) | loops
-                live = snapshot.recapture(variables, self.baseline)
+                live = snapshot.recapture(variables, self.baseline, is_restored=True)
                 if label := pairing.first_difference(self._graph, live):
                     reasons.append(f"{shown(label)} is not as it was saved")
         iterators = [self._iterators(levels, depth, loops) for depth in range(len(levels))]
@@ -115,7 +115,9 @@ class SavedState:
 
         has_changes = self._has_changes()
         saved = self._read_graph() if has_changes else self._graph  # new settings go into a copy
-        live = snapshot.recapture(snapshot.variables_of(levels, managers), self.baseline)
+        live = snapshot.recapture(
+            snapshot.variables_of(levels, managers), self.baseline, is_restored=False
+        )
         pairs = pairing.pair(saved, live)
         restoration = Restoration(saved, live, pairs, has_changes=has_changes, is_final=is_final)
         if has_changes:

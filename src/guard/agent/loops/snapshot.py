@@ -144,9 +144,10 @@ def write(levels: list[Level], baseline: Baseline, folder: str) -> dict[str, Any
     return {"entry": FILE, "inexact_because": _out_of_reach(graph) + reasons}
 
 
-def recapture(variables: dict[str, Any], baseline: Baseline) -> Graph:
+def recapture(variables: dict[str, Any], baseline: Baseline, *, is_restored: bool) -> Graph:
     """In a resumed process, what these hold now."""
-    rules = Rules(baseline.set_up_variables, baseline.assigned, baseline.if_known, workers.describe)
+    leave_out = baseline.if_unchanged if is_restored else baseline.if_known
+    rules = Rules(baseline.set_up_variables, baseline.assigned, leave_out, workers.describe)
     return capture(variables, rules)
 
 
