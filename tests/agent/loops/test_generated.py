@@ -31,11 +31,12 @@ def test_a_resume_that_is_called_exact_is(forked, seed):
     if status == REFUSED_STATUS:
         outcome = f"refused: {run.said('refused', 'why')[0]}"
     elif run.snapshot is None:
-        outcome = f"not saved: {run.said('trainer', 'problem')[0] or run.said('answer', 'problem')}"
+        problems = filter(None, run.said("trainer", "problem") + run.said("answer", "problem"))
+        outcome = next((f"not saved: {problem}" for problem in problems), "ended first")
     else:
         outcome = f"inexact: {run.inexact_because[0]}" if run.inexact_because else "exact"
     print(f"outcome: {outcome}")
-    if outcome == "exact":
+    if outcome in ("exact", "ended first"):
         assert take_ticks(run.folder) == expected, script
     else:
         assert "= zlib." in script or "prefetched(x" in script, f"{outcome}\n{script}"
