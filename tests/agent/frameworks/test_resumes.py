@@ -149,7 +149,7 @@ def test_a_run_that_is_stopped_three_times_ends_as_if_it_had_not_been(
             ("torchrun --standalone --nproc-per-node 2 with_trainer.py", "step 3, evaluation 12"),
             ("with_trl.py lora", "step 3, evaluation 12"),
             ("with_lightning.py workers=2 bar package=pytorch_lightning", "step 3, step 18"),
-            ("with_lightning.py generator edits validate=3", "evaluation 1, step 9, evaluation 13"),
+            ("with_lightning.py generator validate=3", "evaluation 1, step 9, evaluation 13"),
             ("with_lightning.py manual", "step 2, evaluation 6, step 8"),
             ("with_lightning.py max_steps=8 saves", "step 7, step 8"),
             ("with_lightning.py patience", "step 8, evaluation 12"),
@@ -202,6 +202,7 @@ def _number(moment):
             ("with_trainer.py opaque", "step 9", "cannot restore `Schedule.cycle`"),
             ("with_trainer.py stream max_steps=18", "step 9", "only worked out from its step"),
             ("with_lightning.py workers=1 persistent", "step 9", "persistent workers"),
+            ("with_lightning.py edits", "step 9", "could not check"),
             ("with_keras.py endless", "step 9", "goes on from an earlier epoch"),
             ("with_keras.py backend=tensorflow", "step 9", "could not check"),
             ("with_keras.py backend=tensorflow", "evaluation 6", "could not check"),
@@ -276,6 +277,7 @@ def test_with_no_snapshot_the_scripts_own_checkpoint_is_loaded(project, command,
     training.until(moment)
     wait_for(lambda: any(c["state"] == "intact" for c in project.manifest()["checkpoints"]))
     wait_for(lambda: project.manifest()["checkpoints"][-1]["step"] in (None, step))
+    wait_for(lambda: project.manifest()["framework"])
     kill_everything(project)
     training.release(moment)
     training.finish()

@@ -135,6 +135,7 @@ class Train(calls.Call):
             "epoch": trainer.epoch,
             "batches": (self._done, len(trainer.train_loader)),
             "fields": {name: getattr(trainer, name) for name in _FIELDS},
+            "loss": trainer.loss.detach(),
             "criterion": {k: v for k, v in criterion.items() if type(v) in (int, float)},
             "updates": trainer.ema.updates,
             "inexact_because": [_INEXACT],
@@ -176,7 +177,7 @@ class Train(calls.Call):
         state = sys.modules["torch"].load(path, map_location="cpu", weights_only=False)
         for name, one in self._holders().items():
             one.load_state_dict(state[name])
-        vars(trainer).update(progress["fields"])
+        vars(trainer).update(progress["fields"], loss=progress["loss"])
         trainer.ema.updates = progress["updates"]
         trainer.model.criterion = trainer.model.init_criterion()
         vars(trainer.model.criterion).update(progress["criterion"])

@@ -234,6 +234,8 @@ def _contents(value: Any) -> Iterator[tuple[Any, Any, Any]]:
     for name, item in list(own.items()):
         if name in ("_parameters", "_buffers", "_modules"):
             yield from _contents(item)
+        elif type(item) is MethodType and item.__func__ is getattr(kind, str(name), None):
+            continue  # its own method, as Lightning leaves `forward` under DDP
         elif not str(name).startswith(("__", "_abc_")) and name not in _frameworks_names(kind):
             yield own if type(own) is dict else value, name, item
 
