@@ -290,6 +290,9 @@ def _merge(current: Any, saved: Any, copies: dict[int, Any]) -> Any:
     kind: Any = type(saved)
     if not isinstance(current, kind):
         return copy.deepcopy(saved, copies)
+    is_shared = digests.is_tensor(current) and current.is_cpu and current.is_shared()
+    if is_shared and project.rank_and_world_size()[1] > 1:  # spawned ranks begin with one memory
+        return copy.deepcopy(saved, copies).share_memory_()
     if digests.is_array(saved) and (current.shape, current.dtype) == (saved.shape, saved.dtype):
         try:
             (current.data if digests.is_tensor(current) else current)[...] = saved
