@@ -9,6 +9,8 @@ from support.stepper import finish, snapshot_folders, stepper, steps, stop, trai
 from support.trainers import script
 from support.waiting import wait_for
 
+pytestmark = pytest.mark.slow  # each takes several attempts
+
 SAVES_ON_REQUEST = """
 def after_step(step):
     if os.path.exists("save-now"):

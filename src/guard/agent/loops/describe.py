@@ -267,7 +267,7 @@ def _reduced(value: Any) -> Node:
     if isinstance(recipe, str):  # a global that pickle would look up
         return node("kept", name_of(kind))
     call, arguments, state, items, entries = (*recipe, None, None, None)[:5]
-    if call is itertools.islice and len(arguments) == 2:  # it has ended, and would not say so again
+    if call is itertools.islice and len(recipe[1]) == 2:  # it has ended, and would not say so again
         return _reduced(iter(()))
     if call is iter:  # that of a dict or set comes back as a list's, which has a position
         state = state or 0
