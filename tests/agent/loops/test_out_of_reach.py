@@ -15,6 +15,11 @@ LOOP = "\nfor number in range(9):\n    step(x)\n"
         ("import zlib\nworld = zlib.compressobj()", "`world` is a zlib.Compress"),
         ("import queue\nready = queue.Queue()", "`ready` is a queue.Queue"),
         (
+            "import tempfile\nbest = tempfile.TemporaryDirectory(dir='.')\n"
+            "torch.save(x, f'{best.name}/x.pt')",
+            "`best` is a temporary folder",
+        ),
+        (
             "import functools\nnoise = functools.cache(lambda: torch.randn(4))\nnoise()",
             "`noise` is a cache of random draws",
         ),

@@ -36,6 +36,7 @@ from collections import OrderedDict
 from collections.abc import MappingView
 from contextlib import suppress
 from functools import cache
+from tempfile import TemporaryDirectory
 from types import (
     CellType,
     FunctionType,
@@ -119,6 +120,8 @@ def _describe(value: Any, kind: Any) -> Node:
         parts = {k: v for k, v in vars(value).items() if k in libraries.ATTRIBUTES[entry]}
         return node("partial", entry, {"__class__": kind} | dict(sorted(parts.items())))
     is_globals = kind is dict and "__builtins__" in value
+    if kind is TemporaryDirectory and os.path.isdir(value.name) and os.listdir(value.name):
+        return node("opaque", "temporary folder with files in it")  # the set-up makes a new one
     if entry_for(kind, libraries.HANDLES):
         return node("handle", name_of(kind))
     is_closed = issubclass(kind, io.IOBase) and value.closed
