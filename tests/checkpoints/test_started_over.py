@@ -115,3 +115,16 @@ def test_a_script_that_starts_over_is_stopped_and_its_checkpoint_stays_the_last(
         said = project.guard("resume").stderr  # asked twice, guard only warns
         assert "started again" in said or "cannot tell whether the script used" in said
         assert project.manifest()["checkpoints"][0]["stored"]
+
+
+def test_points_that_a_fresh_start_has_superseded_are_still_compared_with_it(project):
+    run = make_run(project)
+    start = add_checkpoint(run, project.path / "a.pt", step=20)
+    for attempt in (1, 2):
+        for step, loss in FALLING[: 20 // attempt]:
+            point = Point(step=step, values={"loss": loss}, time_s=0, source="output")
+            point = replace(point, attempt=attempt, superseded=attempt == 1)
+            jsonio.append_line(run.metrics_file, to_record(point))
+    manifest = run.read_manifest()
+    second = replace(manifest.attempts[0], number=2, started_at="2100-01-01T00:00:00.000Z")
+    assert examine(run, replace(manifest, attempts=[second]), start, True).is_proven

@@ -137,7 +137,8 @@ def test_eval_gets_a_copy_and_the_config_and_cannot_harm_the_original(project):
     project.guard("eval", "base@best", "--name", "scored", *command, expect=4)
     manifest = project.manifest()
     assert (project.path / "weights").read_bytes() == before["step-3.pt"]
-    assert json.loads((project.path / "config").read_text()) == {"seed": 4, "api_key": None}
+    config = json.loads((project.path / "config").read_text())
+    assert config.items() >= {"seed": 4, "api_key": None, "out": "out"}.items()  # with defaults
     assert (manifest["name"], manifest["seed"]) == ("scored", 4)
     assert (manifest["parent"]["run_id"], manifest["parent"]["kind"]) == (parent.name, "eval")
     assert manifest["metrics"]["val_loss"] == 0.25

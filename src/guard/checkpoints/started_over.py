@@ -167,7 +167,10 @@ def _merit(name: str) -> tuple[bool, ...]:
 
 
 def _led_to(point: Point, start: Checkpoint) -> bool:
-    return point.attempt <= start.attempt and not point.superseded
+    """An attempt that starts over supersedes the very points that it is to be compared with."""
+    is_before = point.step is not None and start.step is not None and point.step <= start.step
+    is_own_past = point.attempt == start.attempt and is_before
+    return is_own_past or (point.attempt <= start.attempt and not point.superseded)
 
 
 def _loss_is_back(before: _Metric, after: _Metric) -> bool | None:

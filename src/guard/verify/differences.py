@@ -18,6 +18,7 @@ from guard.metrics.history import read_history
 from guard.provenance.code import is_script
 from guard.provenance.redaction import redact_text
 from guard.provenance.secret_names import words
+from guard.runs import markers
 from guard.runs.run import RunFolder
 from guard.verify.fields import FieldFilter, same
 from guard.verify.findings import Difference, FirstMetricDifference
@@ -71,6 +72,8 @@ def compare_inputs(a: Side, b: Side, fields: FieldFilter, *, with_diff: bool) ->
 
 def _is_reported(side: Side, name: str) -> bool:
     """Whether only the agent saw it. Such a setting follows from the code, or from the clock."""
+    if name == "seed" and side.run and markers.recorded_seed(side.run.path) is not None:
+        return False  # the script gave it to `guard.seed_everything`
     fields = side.manifest.reported_fields if side.manifest else []
     return any(f"{name}.".startswith(f"{field}.") for field in fields)
 
