@@ -16,6 +16,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from . import protocol
+
 _folder = ""  # holds each kept file under its whole path; "" once they are back
 _written_ns = range(0)  # the times at which earlier attempts wrote
 _is_keeping = False
@@ -167,10 +169,14 @@ def _refill(path: str, kept: str, descriptors: list[int]) -> None:
 
 
 def flush_open_files() -> None:
-    """Write out what Python holds back, which a signal would discard."""
+    """Write out what Python holds back of its files, which a signal would discard."""
     import gc
     import io
 
+    own = protocol.path("")
+    found = _open_files("self").items()
+    if not any(os.path.isfile(p) and max(fds) > 2 and not p.startswith(own) for p, fds in found):
+        return  # looking at every object takes a tenth of a second
     for file in gc.get_objects():
         if type(file) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
             with suppress(Exception):

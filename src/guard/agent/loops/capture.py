@@ -43,7 +43,7 @@ class _Capture:
 
     def __init__(self, rules: Rules) -> None:
         self._rules, self._graph = rules, Graph()
-        self._global_names = libraries.global_names()
+        self._global_owners = libraries.global_owners()
         self._numbers: dict[int, int] = {}  # by id
         self._visited: dict[int, tuple[Node, Place]] = {}
         self._from_set_up: deque[tuple[int, Place]] = deque()
@@ -97,10 +97,10 @@ class _Capture:
         return (number,)
 
     def _visit(self, value: Any, place: Place) -> Node:
-        is_global = id(value) in self._global_names
+        is_global = id(value) in self._global_owners
         if is_large(value) and not is_global and (digest := self._rules.leave_out(place, value)):
             return node("unchanged", (digest, place.label))
-        found = describe(value, self._global_names)
+        found = describe(value, self._global_owners)
         if found.kind == "workers":
             found = node("workers", *self._rules.workers(value))
         if not (found.parts or found.items):

@@ -68,7 +68,7 @@ def node(kind: str, facts: Any = None, parts: dict[str, Any] | None = None) -> N
     return Node(kind, facts, parts or {}, [], [])
 
 
-def describe(value: Any, global_names: dict[int, tuple[str, str]]) -> Node:
+def describe(value: Any, global_owners: dict[int, str]) -> Node:
     """Raises Unsavable if a snapshot that lacked it would be of no use."""
     kind: Any = type(value)
     if kind in (str, bytes):
@@ -78,7 +78,7 @@ def describe(value: Any, global_names: dict[int, tuple[str, str]]) -> Node:
     if issubclass(kind, ModuleType):
         return node("module", value.__name__)
     is_state = issubclass(kind, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, tuple))
-    if name := _own_name(value) or (not is_state and global_names.get(id(value))):
+    if name := _own_name(value) or (not is_state and libraries.global_name(value, global_owners)):
         return node("named", name)
     try:
         return _describe(value, kind)

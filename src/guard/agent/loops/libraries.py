@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from functools import cache
 from importlib import import_module
+from itertools import repeat
 from types import ModuleType
 from typing import Any
 
@@ -100,15 +101,23 @@ def is_projects(kind: Any) -> bool:
     return project.is_project_module(sys.modules.get(kind.__module__))
 
 
-def global_names() -> dict[int, tuple[str, str]]:
-    """By id, a module and name for each global of a library. Those are not the script's state."""
-    found: dict[int, tuple[str, str]] = {}
+def global_owners() -> dict[int, str]:
+    """By id, the module of each global of a library. Those are not the script's state."""
+    found: dict[int, str] = {}
     for name, module in reversed(list(sys.modules.items())):  # so that the first imported wins
         if issubclass(type(module), ModuleType) and not project.is_project_module(module):
             variables = object.__getattribute__(module, "__dict__")
             if not name.startswith(("__main__", "__mp_main__", "_guard_agent")):
-                found.update({id(value): (name, key) for key, value in list(variables.items())})
+                found.update(zip(map(id, list(variables.values())), repeat(name)))
     return found
+
+
+def global_name(value: Any, owners: dict[int, str]) -> tuple[str, str] | None:
+    """Its module and its name there, if it is among `global_owners`."""
+    if (module := owners.get(id(value))) is None:
+        return None
+    variables = object.__getattribute__(sys.modules[module], "__dict__")
+    return next(((module, key) for key, one in list(variables.items()) if one is value), None)
 
 
 def look_up(module: str, name: str, *, imports: bool = True) -> Any:
