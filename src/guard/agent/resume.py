@@ -55,11 +55,11 @@ def _earlier_states(script: str, name: str) -> dict[str, Any]:
 
     Under `-m`, its script is not known while its packages are imported.
     """
-    own: dict[str, Any] = {"name": name} | (
-        {} if script == "-m" else {"script": project.portable(script)}
-    )
-    if not (parts and is_awaited()):
+    if not is_awaited():
         return {}
+    own: dict[str, Any] = {"name": name}
+    if script != "-m":
+        own["script"] = project.portable(script)
     same = own | {"arguments": arguments_digest()}
     same["earlier"] = sum(one.items() >= same.items() for one in other_trainers().values())
     known = [(part["identity"], part["first_states"]) for part in parts]
@@ -126,7 +126,6 @@ def _other_claims() -> list[Any]:
 
 def take_part() -> dict[str, Any] | None:
     """This process's part, if it has one. It must then call `finish` before it takes a step."""
-    global _pending_in
     own = identity()
     found = [part for part in parts if part["identity"] == own]
     if not found and parts and own not in parts[0]["other_trainers"] and not _has_like_trained():
@@ -138,7 +137,7 @@ def take_part() -> dict[str, Any] | None:
         return None
     if found[0]["format"] > protocol.SNAPSHOT_FORMAT:
         refuse("a newer guard saved it")
-    _pending_in = os.getpid()
+    set_pending()
     return found[0] | {"has_new_arguments": found[0]["identity"] != own}
 
 

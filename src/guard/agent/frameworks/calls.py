@@ -11,12 +11,13 @@ import os
 import pickle
 import sys
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import partial, wraps
 from typing import Any
 
 from .. import faults, kept_files, project, reports, resume, seeds, settings
-from ..loops import source
+from ..loops import libraries, source
 from ..trainer import Unsavable, this
 from . import batches, call_sites, digests, hyperparameters, variables
 from .hooks import Hooks
@@ -43,7 +44,7 @@ def attach(owner: type, name: str, kind: type[Call]) -> None:
     setattr(owner, name, method)
 
 
-class Call:
+class Call(ABC):
     framework = ""
 
     def __init__(self, given: inspect.BoundArguments) -> None:
@@ -66,31 +67,33 @@ class Call:
 
     # For each framework to say.
 
+    @abstractmethod
     def prepare(self) -> None:
         """Add hooks, and pass `source` to the framework if there is one."""
-        raise NotImplementedError
 
+    @abstractmethod
     def weights(self) -> list[Any]:
         """The model's parameters, which the framework's checkpoint has."""
-        raise NotImplementedError
 
     def left_out(self) -> list[Any]:
         """The objects that `variables` must not follow."""
         return []
 
+    @abstractmethod
     def optimizer_settings(self) -> hyperparameters.Settings:
-        raise NotImplementedError
+        """The live dicts that hold its learning rates and schedules."""
 
+    @abstractmethod
     def progress(self) -> dict[str, Any]:
         """What else a resume needs. It may have `inexact_because`, and must not change later."""
-        raise NotImplementedError
 
+    @abstractmethod
     def write(self, folder: str, progress: dict[str, Any]) -> str | None:
         """Save the framework's checkpoint, and return its name. None if another rank does."""
-        raise NotImplementedError
 
+    @abstractmethod
     def done_fraction(self) -> float | None:
-        raise NotImplementedError
+        """How much of its training is done, if that is known."""
 
     def is_signalled(self) -> bool:
         """Whether the framework's handler has had the stop signal."""
@@ -246,10 +249,7 @@ class Call:
             *variables.unsaved(state["variables"]),
             *batches.unsaved(state["position"]),
         ]
-        if project.rank_and_world_size()[1] > 2:
-            reasons.append(
-                "DDP adds its first gradients in another order, which rounds differently"
-            )
+        reasons += libraries.ddp_reasons()
         self._is_saving = True
         try:
             checkpoint = self.write(folder, state["progress"])

@@ -96,6 +96,12 @@ def has_no_state(value: Any) -> bool:
     return entry_for(kind, OUTPUT + UNCHANGING) is not None
 
 
+def ddp_reasons() -> list[str]:
+    """Why a resume under DDP is not exact, if it is on over two ranks."""
+    why = "DDP adds its first gradients in another order, which rounds differently"
+    return [why] if project.rank_and_world_size()[1] > 2 else []
+
+
 def is_projects(kind: Any) -> bool:
     """Whether the user's own code defines this class or function."""
     return project.is_project_module(sys.modules.get(kind.__module__))

@@ -16,7 +16,7 @@ from importlib import import_module
 from types import CellType
 from typing import Any
 
-from .. import reports, resume
+from .. import resume
 from ..attributes import attributes_of, slots_of
 from ..trainer import Unrestorable
 from . import frames, functions, libraries, memory
@@ -25,6 +25,7 @@ from .capture import is_large
 from .describe import BASES, TENSOR_FIELDS, WORKERS_ITERATOR
 from .graph import Graph, Node, shown
 from .memory import torch
+from .stand_in import StandIn
 
 _MISSING: Any = object()
 _PARAMETRIZE = torch.nn.utils.parametrize
@@ -479,31 +480,3 @@ class _Computed(torch.autograd.Function):  # type: ignore[misc]
 
 def _note_lost_gradient(_: Any) -> None:
     resume.note_inexact("a gradient was due through a tensor that was computed before the stop")
-
-
-class StandIn:
-    """For an object that was made in skipped code and could not be saved. Often none is used again.
-
-    One that took output, such as a logger's, drops it. Any other ends the run.
-    """
-
-    def __init__(self, name: str) -> None:
-        self.__name = name
-
-    def __getattr__(self, attribute: str) -> Any:
-        if attribute.startswith(("__", "_StandIn")):
-            raise AttributeError(attribute)
-        return self()
-
-    def __call__(self, *_: Any, **__: Any) -> StandIn:
-        if libraries.is_in(libraries.OUTPUT, self.__name):
-            reports.warn(self.__name, f"the resume could not make a {self.__name}: it does nothing")
-        elif not self.__name.startswith(("_thread.", "threading.Condition", "contextlib.")):
-            resume.note_inexact(f"it needed a {self.__name}, which its snapshot could not hold")
-            raise RuntimeError(f"guard's snapshot could not hold this object ({self.__name})")
-        return self
-
-    __enter__ = __call__
-
-    def __exit__(self, *_: object) -> None:
-        pass

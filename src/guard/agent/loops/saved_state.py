@@ -22,7 +22,8 @@ from . import (
 from .baseline import Baseline
 from .graph import Graph, shown
 from .memory import torch
-from .restore import Restoration, StandIn
+from .restore import Restoration
+from .stand_in import StandIn
 
 
 class SavedState:
@@ -89,10 +90,8 @@ class SavedState:
         return iterators, self._changes() + reasons
 
     def _managers(self, levels: list[FrameType]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for depth, frame in enumerate(levels):
-            found |= snapshot.managers_of(frame, self._part["levels"][depth]["blocks"], depth)
-        return found
+        blocks = (level["blocks"] for level in self._part["levels"])
+        return snapshot.managers_of(list(zip(levels, blocks)))
 
     def _changes(self) -> list[str]:
         now, before = source.code_digests(), self._part["code"]

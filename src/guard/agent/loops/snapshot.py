@@ -33,19 +33,25 @@ def scope_label(depth: int, frame: Any) -> str:
     return f"{frame.f_code.co_name}({depth})" if is_function else str(frame.f_globals["__name__"])
 
 
-def managers_of(frame: Any, blocks: str, depth: int) -> dict[str, Any]:
+def managers_of(levels: list[tuple[FrameType, str]]) -> dict[str, Any]:
     """By scope, each `with` under way that may have state to put back when it ends.
 
-    That of a `@contextmanager` is given as its generator's frame.
+    Each level is a frame and its `Level.blocks`. A `@contextmanager` is given as its
+    generator's frame.
     """
     found = {}
-    for number, manager in enumerate(frames.managers(frame, blocks)):
+    managers = {
+        f"<with {depth} {number}>": manager
+        for depth, level in enumerate(levels)
+        for number, manager in enumerate(frames.managers(*level))
+    }
+    for scope, manager in managers.items():
         inner = getattr((attributes_of(manager) or {}).get("gen"), "gi_frame", None)
         code = inner.f_code if inner else None
         if code and (project.is_project_file(code.co_filename) or code.co_name == "fork_rng"):
-            found[f"<with {depth} {number}>"] = inner
+            found[scope] = inner
         elif libraries.is_projects(type(manager)):
-            found[f"<with {depth} {number}>"] = manager
+            found[scope] = manager
     return found
 
 
@@ -74,9 +80,7 @@ def _capture(levels: list[Level], baseline: Baseline, *rules: Callable[..., Any]
         for depth, level in enumerate(levels)
         for number, iterator in enumerate(level.iterators())
     }
-    managers: dict[str, Any] = {}
-    for depth, level in enumerate(levels):
-        managers |= managers_of(level.frame, level.blocks, depth)
+    managers = managers_of([(level.frame, level.blocks) for level in levels])
     variables = variables_of([level.frame for level in levels], managers) | loops
     graph = capture(variables, Rules(baseline.set_up_variables, baseline.assigned, *rules))
     waiting = [graph.nodes[0].parts[label][0] for label in loops]
@@ -119,9 +123,7 @@ def _out_of_reach(graph: Graph) -> list[str]:
         if thread != threading.get_ident() and any(map(project.is_project_file, files)):
             reasons.append("the script has another thread, whose state guard cannot save")
     has_ddp = any(node.kind == "partial" and node.facts == libraries.DDP for node in graph.nodes)
-    if has_ddp and project.rank_and_world_size()[1] > 2:
-        reasons.append("DDP adds its first gradients in another order, which rounds differently")
-    return reasons
+    return reasons + (libraries.ddp_reasons() if has_ddp else [])
 
 
 def write(levels: list[Level], baseline: Baseline, folder: str) -> dict[str, Any]:
