@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _WATCHED = (
     *("random", "numpy.random", "argparse", "hydra.core.utils"),
-    *("torch", "orbax.checkpoint", "safetensors"),
+    *("torch", "orbax.checkpoint", "safetensors", "h5py"),
     *("transformers.trainer", "lightning.pytorch", "pytorch_lightning"),
     *("keras", "ultralytics.engine.trainer"),
 )
@@ -63,6 +63,10 @@ def _on_import(name: str, module: ModuleType) -> None:
         from . import kept_files
 
         kept_files.attach_safetensors(module)
+    elif name == "h5py":
+        from . import kept_files
+
+        kept_files.attach_h5py(module)
     elif name == "orbax.checkpoint":
         from . import orbax
 

@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import count
 from typing import Any
 
 from . import protocol
@@ -21,6 +22,7 @@ from . import protocol
 _folder = ""  # holds each kept file under its whole path; "" once they are back
 _written_ns = range(0)  # the times at which earlier attempts wrote
 _is_keeping = False
+_hdf5_paths: set[str] = set()  # those that the set-up has created again
 _real_mkdir = os.mkdir
 _SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
 _CACHES = ("/__pycache__/", "/.cache/", "/torchinductor_", ".lock")
@@ -98,6 +100,40 @@ def attach_safetensors(module: Any) -> None:
         module.serialize_file = serialize_file
 
 
+def attach_h5py(module: Any) -> None:
+    """It too opens its files in native code."""
+    real = module.File.__init__
+
+    def open_file(file: Any, name: Any, mode: str = "r", *arguments: Any, **named: Any) -> None:
+        if _folder and mode in ("w", "w-", "x") and isinstance(name, (str, bytes, os.PathLike)):
+            keep(name, is_replaced=True)
+            _hdf5_paths.add(os.path.realpath(os.fsdecode(name)))
+        real(file, name, mode, *arguments, **named)
+
+    if _folder:
+        module.File.__init__ = open_file
+
+
+def begun_again(first_step_ns: int) -> list[str]:
+    """The HDF5 files that training wrote to, and that the set-up has made anew and still has open.
+
+    They cannot be put back under the library. One that only the set-up wrote need not be.
+    """
+    paths = _hdf5_paths.intersection(_open_files("self")) if _folder else ()
+    found = [path for path in sorted(paths) if os.path.exists(_folder + path)]
+    for path in found:
+        if os.stat(_folder + path).st_mtime_ns < first_step_ns:
+            os.unlink(_folder + path)
+    return [path for path in found if os.path.exists(_folder + path)]
+
+
+def set_aside(path: str, step: int) -> str:
+    """Move the kept file to a new name beside its path, and return that."""
+    stem, suffix = os.path.splitext(path)
+    names = (f"{stem}.until-step-{step}{'-' * tries}{suffix}" for tries in count())
+    return str(shutil.move(_folder + path, next(n for n in names if not os.path.exists(n))))
+
+
 def _is_not_the_scripts(path: str) -> bool:
     """Caches and locks are rewritten by whoever uses them, other runs included."""
     return path.startswith((*_SYSTEM_FOLDERS, _folder)) or any(word in path for word in _CACHES)
@@ -169,10 +205,14 @@ def _refill(path: str, kept: str, descriptors: list[int]) -> None:
 
 
 def flush_open_files() -> None:
-    """Write out what Python holds back of its files, which a signal would discard."""
+    """Write out what Python and HDF5 hold back of their files, which a signal would discard."""
     import gc
     import io
 
+    if h5f := sys.modules.get("h5py.h5f"):
+        for opened in h5f.get_obj_ids(types=h5f.OBJ_FILE):
+            with suppress(Exception):
+                h5f.flush(opened)
     own = protocol.path("")
     found = _open_files("self").items()
     if not any(os.path.isfile(p) and max(fds) > 2 and not p.startswith(own) for p, fds in found):

@@ -18,7 +18,7 @@ REQUEST = "request.json"
 STACKS = "stacks.txt"
 RUN = "../.."  # the run's folder, where two files last from one attempt to the next
 SAVES = f"{RUN}/framework_saves.jsonl"  # see frameworks/call_sites.py
-ENDED = f"{RUN}/ended_trainers.txt"  # see resume.py
+ENDED = f"{RUN}/ended_trainers.txt"  # see identity.py
 REPORTS_SUFFIX, PROGRESS_SUFFIX = ".jsonl", ".progress"
 
 REQUEST_SIGNAL = 23  # SIGURG, which a process without the agent ignores

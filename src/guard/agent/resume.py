@@ -1,24 +1,22 @@
 """Resuming this process: whether a part of the snapshot is its own, and saying how that went.
 
-A part belongs to the process with the same command and rank. If a shell script runs one command
-several times, it belongs to the same run of it.
+A part belongs to the trainer with the same identity or, failing that, to the same script with other
+arguments.
 """
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
-from itertools import count
 from typing import Any, NoReturn
 
-from . import faults, kept_files, project, protocol, reports, seeds
+from . import faults, identity, kept_files, project, protocol, reports, seeds
 
 _RESUMED = "resumed"  # a file that says that the snapshot has been used
-_CLAIM_SUFFIX = ".trainer"
 RETRAINING = "a finished training runs again, to get to the one that was stopped."
 
 plan: dict[str, Any] = {}
@@ -31,6 +29,7 @@ def prepare() -> None:
     faults.on_turning_off = _on_fault
     with open(protocol.path(protocol.PLAN)) as file:
         plan.update(json.load(file))
+    identity.replaced_arguments = plan.get("replaced_arguments", {})
     if plan.get("checkpoint") and not has_finished():
         kept_files.watch(plan["kept"], plan["since_ns"])
     folder = plan.get("snapshot")
@@ -60,8 +59,8 @@ def _earlier_states(script: str, name: str) -> dict[str, Any]:
     own: dict[str, Any] = {"name": name}
     if script != "-m":
         own["script"] = project.portable(script)
-    same = own | {"arguments": arguments_digest()}
-    same["earlier"] = sum(one.items() >= same.items() for one in other_trainers().values())
+    same = own | {"arguments": identity.arguments_digest()}
+    same["earlier"] = sum(one.items() >= same.items() for one in identity.others().values())
     known = [(part["identity"], part["first_states"]) for part in parts]
     for wanted, trainers in ((same, known + parts[0]["others_first_states"]), (own, known)):
         for one, states in trainers:
@@ -70,63 +69,9 @@ def _earlier_states(script: str, name: str) -> dict[str, Any]:
     return {}
 
 
-def identity() -> dict[str, Any]:
-    """This process's script, arguments and name, and how many like it have trained before."""
-    return _identity(os.getpid())
-
-
-@cache
-def _identity(pid: int) -> dict[str, Any]:
-    command = {
-        "script": project.portable(sys.argv[0]),
-        "arguments": arguments_digest(),
-        "name": project.process_name(),
-    }
-    for earlier in count():
-        claim = protocol.path(f"{_digest(command)}-{earlier}{_CLAIM_SUFFIX}")
-        with suppress(FileExistsError), open(claim, "x") as file:
-            json.dump([pid, command | {"earlier": earlier}, seeds.first_states], file)
-            break
-    return command | {"earlier": earlier}
-
-
-def arguments_digest() -> str:
-    """The arguments themselves may hold a secret."""
-    arguments = sys.argv[1:]
-    for given, usual in plan.get("replaced_arguments", {}).items():
-        arguments = [usual if word == given else word for word in arguments]
-    run = os.path.normpath(protocol.path(protocol.RUN))  # a project may be moved, with its runs
-    return _digest(
-        [word.replace(run, "{run}").replace(project.absolute(""), ".") for word in arguments]
-    )
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
-
-
-def other_trainers() -> dict[int, dict[str, Any]]:
-    """By pid, the identities of the attempt's other trainers so far, ended or not."""
-    return {pid: one for pid, one, _ in _other_claims()}
-
-
-def others_first_states() -> list[Any]:
-    """For each of those, its identity and the random state that it began with."""
-    return [claim[1:] for claim in _other_claims()]
-
-
-def _other_claims() -> list[Any]:
-    found = []
-    for name in os.listdir(protocol.path("")):
-        if name.endswith(_CLAIM_SUFFIX):
-            with suppress(ValueError), open(protocol.path(name)) as file:
-                found.append(json.load(file))
-    return [claim for claim in found if claim[0] != os.getpid()]
-
-
 def take_part() -> dict[str, Any] | None:
     """This process's part, if it has one. It must then call `finish` before it takes a step."""
-    own = identity()
+    own = identity.own()
     found = [part for part in parts if part["identity"] == own]
     if not found and parts and own not in parts[0]["other_trainers"] and not _has_like_trained():
         found = [part for part in parts if _is_like(part) and not _is_over(part)]
@@ -142,32 +87,24 @@ def take_part() -> dict[str, Any] | None:
 
 
 def _is_like(part: dict[str, Any]) -> bool:
-    return all(part["identity"][key] == identity()[key] for key in ("script", "name"))
-
-
-def note_end() -> None:
-    """This trainer is exiting by itself. A snapshot of it may outlive it."""
-    with suppress(OSError), open(protocol.path(protocol.ENDED), "a") as file:
-        print(_digest(identity()), file=file)
+    return all(part["identity"][key] == identity.own()[key] for key in ("script", "name"))
 
 
 def _is_over(part: dict[str, Any]) -> bool:
     """Whether its trainer went on to its end, so that one with other arguments is a later stage."""
-    with suppress(OSError), open(protocol.path(protocol.ENDED)) as file:
-        return not plan.get("has_added_arguments") and _digest(part["identity"]) in file.read()
-    return False
+    return not plan.get("has_added_arguments") and identity.has_ended(part["identity"])
 
 
 def note_other_trainer() -> None:
     """This process is about to train, though the snapshot is still to be used by another."""
-    if identity() in parts[0]["other_trainers"]:
+    if identity.own() in parts[0]["other_trainers"]:
         reports.warn("retraining", RETRAINING)
     elif all(map(_is_over, parts)):
         finish(
             None, 0, ["the trainer that saved the snapshot had ended, and this one starts afresh"]
         )
     else:
-        why = f"{identity()['script']} did not save the snapshot"
+        why = f"{identity.own()['script']} did not save the snapshot"
         if plan["exact"]:
             refuse(f"--exact was given, and {why}")
         reports.warn("stranger", f"{why}, and so trains from its start.")
@@ -176,7 +113,7 @@ def note_other_trainer() -> None:
 def _has_like_trained() -> bool:
     """Whether the part may have gone to an earlier process, so that this is a later stage."""
     return (
-        any(_is_like({"identity": one}) for one in other_trainers().values()) and not is_awaited()
+        any(_is_like({"identity": one}) for one in identity.others().values()) and not is_awaited()
     )
 
 
@@ -202,7 +139,7 @@ def has_finished() -> bool:
 def finish(part: dict[str, Any] | None, step: int, inexact_because: list[str]) -> None:
     """The state is back. With no `part`, a framework has loaded the script's own checkpoint."""
     global _pending_in
-    reasons = [*(f"{file} has changed" for file in plan["changed"]), *inexact_because]
+    reasons = changes_in(plan["changed"]) + inexact_because
     if part is not None:
         reasons += part["inexact_because"]
         if part["has_new_arguments"]:
@@ -210,15 +147,25 @@ def finish(part: dict[str, Any] | None, step: int, inexact_because: list[str]) -
         world_size = project.rank_and_world_size()[1]
         if world_size > 1 and world_size != len(parts):
             refuse(f"it has {world_size} ranks now, and had {len(parts)}")
+    begun_again = kept_files.begun_again(part["first_step_ns"] if part else 0)
+    reasons += [f"its set-up began {project.relative(path)} again" for path in begun_again]
     if reasons and plan["exact"]:
         refuse(f"--exact was given, and {reasons[0]}")
+    for path in begun_again:
+        aside = project.relative(kept_files.set_aside(path, step))
+        reports.warn(aside, f"what {project.relative(path)} held before the stop is in {aside}.")
     # With new arguments, a file that only the set-up wrote, such as a list of them, is to change.
     replaceable_ns = part["first_step_ns"] if part and part["has_new_arguments"] else 0
-    kept_files.put_back(other_trainers(), replaceable_ns=replaceable_ns)
+    kept_files.put_back(identity.others(), replaceable_ns=replaceable_ns)
     with open(protocol.path(_RESUMED), "w"):
         _pending_in = None
     reasons = list(dict.fromkeys(reasons))
     reports.send("resumed", step=step, inexact_because=reasons, parts=len(parts) if part else 1)
+
+
+def changes_in(names: Iterable[str]) -> list[str]:
+    """Why a resume is not exact, if these files or settings are not as they were."""
+    return [f"{name} has changed" for name in names]
 
 
 def note_inexact(because: str) -> None:
@@ -232,6 +179,6 @@ def refuse(why: str) -> NoReturn:
     """End the process at once, so that no `finally` of the script's saves untrained weights."""
     reports.send("refused", why=why)
     with suppress(Exception):
-        kept_files.put_back(other_trainers())
+        kept_files.put_back(identity.others())
         sys.stdout.flush()
     os._exit(protocol.REFUSED_STATUS)

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from . import faults, project, protocol, reports, resume, seeds
+from . import faults, identity, project, protocol, reports, resume, seeds
 
 _PROGRESS_EVERY_S = 0.5
 _HOLD_POLL_S = 0.02
@@ -68,7 +68,7 @@ class Trainer:
             self._began_ns = time.time_ns() - _FILE_CLOCK_LAG_NS
             self._has_snapshot = bool(resume.parts)
             atexit.register(self._on_exit)
-        resume.identity()
+        identity.own()
         if not self._has_begun and resume.is_awaited() and not resume.is_pending():
             resume.note_other_trainer()
         self._has_begun = True
@@ -88,7 +88,7 @@ class Trainer:
         if self._has_begun and not hasattr(sys, "last_value"):  # an uncaught exception
             reports.send("exited")
             if self._has_snapshot:
-                resume.note_end()
+                identity.note_end()
 
     def count_step(self, step: int | None = None) -> None:
         """`step` is the framework's own count, if it has one."""
@@ -187,10 +187,10 @@ class Trainer:
             "parts": len(request["pids"]),
             "step": self.step,
             "framework": self.framework,
-            "identity": resume.identity(),
-            "other_trainers": list(resume.other_trainers().values()),
+            "identity": identity.own(),
+            "other_trainers": list(identity.others().values()),
             "first_states": seeds.first_states,
-            "others_first_states": resume.others_first_states(),
+            "others_first_states": identity.others_first_states(),
             "first_step_ns": min([self._began_ns, *(one["first_step_ns"] for one in resume.parts)]),
         }
         with open(f"{folder}.tmp", "w") as file:

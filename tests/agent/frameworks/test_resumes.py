@@ -152,7 +152,7 @@ def test_a_run_that_is_stopped_three_times_ends_as_if_it_had_not_been(
             ("with_lightning.py generator validate=3", "evaluation 1, step 9, evaluation 13"),
             ("with_lightning.py manual", "step 2, evaluation 6, step 8"),
             ("with_lightning.py max_steps=8 saves", "step 7, step 8"),
-            ("with_lightning.py patience", "step 8, evaluation 12"),
+            ("with_lightning.py patience=1", "step 8, evaluation 12"),
             ("with_lightning.py stream", "step 2, step 6, evaluation 12"),
             ("with_lightning.py swaps", "evaluation 6, step 9"),
             ("with_lightning.py ranks=2", "step 3, evaluation 6, step 12"),
@@ -216,6 +216,23 @@ def test_a_run_with_state_out_of_reach_carries_on_and_says_so(project, command, 
     training.stop_at(moment)
     assert reason in training.finish()
     assert training.attempts()[-1]["exact"] is False
+    assert training.result()[1] == STEPS
+
+
+@soak
+def test_with_very_many_objects_a_snapshot_waits_for_the_evaluations_end(project):
+    training = Training(project, "with_lightning.py documents=200")
+    training.stop_at("evaluation 6")
+    assert project.manifest()["snapshot"]["step"] == 7
+    training.finish()
+    training.check_exact()
+
+
+@soak
+def test_a_callbacks_changed_setting_is_not_put_back(project):
+    training = Training(project, "with_lightning.py patience=1")  # it would end after step 12
+    training.stop_at("step 8")
+    training.finish("--", "patience=5")
     assert training.result()[1] == STEPS
 
 

@@ -1,5 +1,6 @@
 """A resume runs the script's set-up again, perhaps with other arguments, code or data."""
 
+import h5py
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -292,3 +293,72 @@ def test_no_snapshot_holds_the_environment_that_an_attempt_was_given(forked):
     run = stopped(stopped(forked(ONE_MODEL, set_up, LOOP), at=3))
     saved = (run.snapshot / "rank0/snapshot.pt").read_bytes()
     assert [word for word in (b"granted-", b"ACCESS", b"GUARD_AGENT") if word in saved] == []
+
+
+def test_what_training_assigns_in_a_librarys_globals_goes_back(forked):
+    flags = """
+    from absl import flags
+    flags.DEFINE_float("scale", 1.0, "")
+    FLAGS = flags.FLAGS
+    FLAGS.mark_as_parsed()
+    def decay(settings):
+        settings.scale *= 0.5
+    for number in range(9):
+        step(x * FLAGS.scale)
+        decay(FLAGS)
+        if number == 1:
+            torch.backends.mkldnn.enabled = False
+        tick(FLAGS.scale, torch.backends.mkldnn.enabled)
+    """
+    run = stopped(stopped(forked(ONE_MODEL, flags), at=5), at=5)
+    assert (run.attempt(), run.inexact_because) == (0, [])
+    assert take_ticks(run.folder)[0][-1] == f"{0.5**9} False"
+
+
+def test_an_object_that_training_gave_to_a_library_is_missed_aloud(forked):
+    tee = """
+    import sys
+    class Tee:
+        write, flush = sys.stdout.write, sys.stdout.flush
+    for number in range(9):
+        step(x)
+        if number == 1:
+            sys.stdout = Tee()
+    """
+    run = stopped(forked(ONE_MODEL, tee))
+    assert run.attempt() == 0
+    assert "cannot restore `sys.stdout`" in run.inexact_because[0]
+
+
+def rows_in(path):
+    with h5py.File(path) as file:
+        return sorted(map(int, file))
+
+
+def test_an_hdf5_file_that_the_set_up_empties_is_put_back(forked):
+    log = """
+    import h5py
+    h5py.File("log.h5", "w").close()
+    for number in range(9):
+        step(x)
+        with h5py.File("log.h5", "a") as log:
+            log[str(number)] = number
+    """
+    run = stopped(forked(ONE_MODEL, log))
+    assert (run.attempt(), run.inexact_because) == (0, [])
+    assert rows_in(run.folder / "log.h5") == list(range(9))
+
+
+def test_one_that_stays_open_is_kept_beside_the_new_one(forked):
+    log = """
+    import h5py
+    log = h5py.File("log.h5", "w")
+    for number in range(9):
+        step(x)
+        log[str(number)] = number
+    log.close()
+    """
+    run = stopped(forked(ONE_MODEL, log))
+    assert (run.attempt(), run.inexact_because) == (0, ["its set-up began log.h5 again"])
+    assert rows_in(run.folder / "log.until-step-6.h5") == list(range(6))
+    assert rows_in(run.folder / "log.h5") == [6, 7, 8]

@@ -15,7 +15,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from .. import project, protocol, resume
+from .. import identity, project, protocol, resume
 from ..loops import frames, source
 from . import digests
 
@@ -44,8 +44,8 @@ def _site(frame: FrameType) -> tuple[Any, ...]:
 
 def record_save(checkpoint: str, **facts: Any) -> None:
     """Note for later attempts that this process has saved a checkpoint of the script's own."""
-    own = resume.identity()
-    others = [one for one in resume.other_trainers().values() if one["name"] == own["name"]]
+    own = identity.own()
+    others = [one for one in identity.others().values() if one["name"] == own["name"]]
     save = {"path": _portable(checkpoint), "attempt": _attempt(), "identity": own, "others": others}
     with suppress(OSError), open(protocol.path(protocol.SAVES), "a") as file:
         file.write(json.dumps(save | facts) + "\n")
@@ -53,7 +53,7 @@ def record_save(checkpoint: str, **facts: Any) -> None:
 
 def find_save(checkpoint: str) -> dict[str, Any] | None:
     """What was recorded with it. None if it is for another process of the run."""
-    path, own, saves = _portable(checkpoint), resume.identity(), []
+    path, own, saves = _portable(checkpoint), identity.own(), []
     with suppress(OSError), open(protocol.path(protocol.SAVES)) as file:
         for line in file:
             with suppress(ValueError):  # a kill cut it short

@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial, wraps
 from typing import Any
 
-from .. import faults, kept_files, project, reports, resume, seeds, settings
+from .. import faults, identity, kept_files, project, reports, resume, seeds, settings
 from ..loops import libraries, source
 from ..trainer import Unsavable, this
 from . import batches, call_sites, digests, hyperparameters, variables
@@ -125,7 +125,7 @@ class Call(ABC):
             resume.refuse("the line that starts its training, or a loop around it, has changed")
         elif checkpoint:
             self.source, self.facts = checkpoint, found
-            kept_files.put_back(resume.other_trainers())  # the set-up may have deleted that too
+            kept_files.put_back(identity.others())  # the set-up may have deleted that too
         else:
             holder = next(part for part in [found, *resume.parts] if part["checkpoint"])
             self._part, self.source = found, f"{holder['folder']}/{holder['checkpoint']}"
@@ -291,7 +291,7 @@ class Call(ABC):
 
     def _restore(self, part: dict[str, Any]) -> list[str]:
         inputs = part["inputs"]
-        reasons = [f"{k} has changed" for k, v in self._inputs.items() if inputs.get(k, v) != v]
+        reasons = resume.changes_in(k for k, v in self._inputs.items() if inputs.get(k, v) != v)
         reasons += self.variables.restore(self.saved["variables"])
         if not self.has_new_arguments:
             if not self.has_saved_weights():

@@ -15,13 +15,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from .. import project
 from ..attributes import attributes_of, slots_of
-from ..loops import libraries
+from ..loops import libraries, library_attributes
 from . import digests
 from .digests import CONTAINERS, RANDOM_GENERATORS, SCALARS
 
@@ -148,8 +149,13 @@ def unsaved(changes: Changes) -> list[str]:
 
 
 def project_globals() -> dict[str, Any]:
-    """Roots whose attributes are the globals of each of the project's modules."""
-    roots = {}
+    """Roots whose attributes are the globals of each of the project's modules.
+
+    And one for each of a library's modules and globals in which the project assigns attributes.
+    """
+    roots: dict[str, Any] = {}
+    for name, (holder, attributes) in library_attributes.assigned().items():
+        roots[name.replace(".", "/")] = _Assigned(holder, attributes)
     for name, namespace in project.namespaces().items():
         root = roots[name.replace(".", "/")] = _Globals()
         root.__dict__ = namespace
@@ -158,6 +164,12 @@ def project_globals() -> dict[str, Any]:
 
 class _Globals:
     pass
+
+
+@dataclass
+class _Assigned:
+    holder: Any
+    names: set[str]
 
 
 def named(objects: Iterable[Any]) -> dict[str, Any]:
@@ -217,6 +229,10 @@ def _is_followed(kind: type) -> bool:
 def _contents(value: Any) -> Iterator[tuple[Any, Any, Any]]:
     """The holder, key and value of each thing that `value` holds."""
     kind: Any = type(value)
+    if kind is _Assigned:
+        found = library_attributes.values_of(value.holder, value.names)
+        yield from ((value.holder, name, item) for name, item in found.items())
+        return
     if issubclass(kind, (dict, list, tuple, deque)):
         items = value.items() if issubclass(kind, dict) else enumerate(value)
         if len(value) <= _MAX_ITEMS:

@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, FrameType
 from typing import Any
 
-from .. import faults, project, resume
+from .. import faults, identity, project, resume
 
 _parts: list[dict[str, Any]] = []
 problems: list[str] = []  # why the code cannot be resumed
@@ -28,7 +28,7 @@ def rewrite_on_import(parts: list[dict[str, Any]]) -> None:
 
 def _levels() -> list[dict[str, Any]]:
     """All ranks of one command stop at one place. Commands that ran side by side need not."""
-    own = [part for part in _parts if part["identity"]["arguments"] == resume.arguments_digest()]
+    own = [part for part in _parts if part["identity"]["arguments"] == identity.arguments_digest()]
     return list((own or _parts)[0]["levels"])
 
 

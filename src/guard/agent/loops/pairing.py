@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import memory
+from .baseline import fingerprint
+from .capture import is_large
 from .graph import Graph, Node
 from .memory import torch
 
@@ -48,6 +50,23 @@ def _are_alike(one: Node, other: Node) -> bool:
     return (
         one.kind not in ("class", "partial", "kept", "opaque", "handle") or one.facts == other.facts
     )
+
+
+def find_data(live: Graph, digest: str) -> int | None:
+    """The node with these contents. The path that led to it may exist only while a loop runs."""
+    large = ((number, value) for number, value in enumerate(live.objects) if is_large(value))
+    return next((number for number, value in large if fingerprint(value) == digest), None)
+
+
+def pair_block(saved: Graph, live: Graph, block: memory.Block) -> dict[int, int]:
+    """The same for the tensor or array that holds a saved block, as an entry for the pairs."""
+    assert block.holder is not None
+    holder = saved.nodes[block.holder]
+    for number, node in enumerate(live.nodes):
+        is_alike = node.kind == holder.kind and node.facts["view"] == holder.facts["view"]
+        if is_alike and str(memory.Checksum(live.blocks[node.facts["block"]])) == block.digest:
+            return {block.holder: number}
+    return {}
 
 
 def first_difference(saved: Graph, live: Graph) -> str | None:

@@ -9,12 +9,14 @@ from functools import partial
 from typing import Any
 
 from .. import project
+from . import libraries, library_attributes
+from .graph import ATOMS
 from .memory import torch
 
 _Setting = tuple[str, Any, Callable[[Any], object]]  # its name, its value, and what sets it
 
 # A new attempt has its own of these, and keeps them unless training has changed them.
-_PER_ATTEMPT = ("threads", "environ ")
+_PER_ATTEMPT = ("threads", "environ ", "library ")
 
 
 def current() -> dict[str, Any]:
@@ -37,6 +39,14 @@ def restore(saved: dict[str, tuple[Any, bool]], *, only_changed: bool) -> dict[s
             live[name][1](value)
     changed = {name for name, (_, has_changed) in saved.items() if has_changed}
     return {name: value for name, value in current().items() if name not in changed}
+
+
+def not_restored(saved: dict[str, tuple[Any, bool]]) -> list[str]:
+    """Why the resume is not exact, if `restore` could not set a library's attribute."""
+    wanted = {name: value for name, (value, _) in saved.items() if name.startswith("library ")}
+    now = current() if wanted else {}
+    names = (name.partition(" ")[2] for name, value in wanted.items() if now.get(name) != value)
+    return [f"guard cannot restore `{name}`, which was set during training" for name in names]
 
 
 def _settings() -> Iterator[_Setting]:
@@ -64,6 +74,22 @@ def _settings() -> Iterator[_Setting]:
         pass
     for name, value in os.environ.items():
         yield f"environ {name}", value, partial(os.environ.__setitem__, name)
+    for label, (holder, names) in library_attributes.assigned().items():
+        for name, value in library_attributes.values_of(holder, names).items():
+            yield f"library {label}.{name}", _plain(value), partial(_set_if_plain, holder, name)
+
+
+def _plain(value: Any) -> Any:
+    """A copy of a number, text or a list of those. Of anything else, only its class is noted."""
+    kind = type(value)
+    if kind in (list, tuple) and ATOMS.issuperset(map(type, value)):
+        return kind(value)
+    return value if kind in ATOMS else {"class": libraries.name_of(kind)}
+
+
+def _set_if_plain(holder: Any, name: str, value: Any) -> None:
+    if type(value) is not dict:
+        setattr(holder, name, value)
 
 
 def _set_determinism(both: tuple[bool, bool]) -> None:

@@ -19,9 +19,8 @@ from typing import Any
 from .. import resume
 from ..attributes import attributes_of, slots_of
 from ..trainer import Unrestorable
-from . import frames, functions, libraries, memory
-from .baseline import fingerprint, is_weight
-from .capture import is_large
+from . import frames, functions, libraries, memory, pairing
+from .baseline import is_weight
 from .describe import BASES, TENSOR_FIELDS, WORKERS_ITERATOR
 from .graph import Graph, Node, shown
 from .memory import torch
@@ -112,7 +111,8 @@ class Restoration:
             digest, label = self._saved.nodes[number].facts
             live = self._live.nodes[self._pairs.get(number, 0)]
             is_same = live.kind == "unchanged" and live.facts[0] == digest
-            is_same = is_same or self._find_data(number, digest)
+            if not is_same and (other := pairing.find_data(self._live, digest)):
+                self._pairs[number], is_same = other, True
             if (found := self._partner(number)) is _MISSING:
                 if self._is_final:
                     raise Unrestorable(f"its set-up did not make {shown(label)} again")
@@ -125,7 +125,7 @@ class Restoration:
                 self._taken.update(map(id, found.values() if type(found) is dict else found))
         for number, block in enumerate(self._saved.blocks):
             if block.is_left_out and block.holder not in self._pairs:
-                self._find_block(block)
+                self._pairs |= pairing.pair_block(self._saved, self._live, block)
             if block.holder in self._pairs and (block.is_left_out or self._has_changes):
                 other = self._live.nodes[self._pairs[block.holder]].facts["block"]
                 self._taken_blocks.add(other)
@@ -136,25 +136,6 @@ class Restoration:
                     self._note_other_data(block.holder)
             elif block.is_left_out and block.holder in self._order and self._is_final:
                 raise Unrestorable("its set-up did not load some of its data again")
-
-    def _find_data(self, number: int, digest: str) -> bool:
-        """Pair it by its contents. The path that led to it may exist only while a loop runs."""
-        for other, value in enumerate(self._live.objects):
-            if is_large(value) and fingerprint(value) == digest:
-                self._pairs[number] = other
-                return True
-        return False
-
-    def _find_block(self, block: memory.Block) -> None:
-        """The same for a tensor or array."""
-        assert block.holder is not None
-        holder = self._saved.nodes[block.holder]
-        for other, node in enumerate(self._live.nodes):
-            if node.kind != holder.kind or node.facts["view"] != holder.facts["view"]:
-                continue
-            if str(memory.Checksum(self._live.blocks[node.facts["block"]])) == block.digest:
-                self._pairs[block.holder] = other
-                return
 
     def _note_other_data(self, number: int) -> None:
         label = shown(self._live.places[self._pairs[number]].label)

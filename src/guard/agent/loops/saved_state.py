@@ -86,20 +86,21 @@ class SavedState:
         self.baseline.process = process_settings.restore(
             self._file["process"], only_changed=self._has_changes()
         )
+        reasons += process_settings.not_restored(self._file["process"])
         seeds.set_state(self._file["random"])
-        return iterators, self._changes() + reasons
+        return iterators, resume.changes_in(self._edited_files()) + reasons
 
     def _managers(self, levels: list[FrameType]) -> dict[str, Any]:
         blocks = (level["blocks"] for level in self._part["levels"])
         return snapshot.managers_of(list(zip(levels, blocks)))
 
-    def _changes(self) -> list[str]:
+    def _edited_files(self) -> list[str]:
         now, before = source.code_digests(), self._part["code"]
-        edited = [file for file, digest in now.items() if before.get(file, digest) != digest]
-        return [f"{file} has changed" for file in (*edited, *resume.plan.get("changed", ()))]
+        return [file for file, digest in now.items() if before.get(file, digest) != digest]
 
     def _has_changes(self) -> bool:
-        return bool(self._part["has_new_arguments"] or self._changes())
+        has_changed_files = resume.plan["changed"] or self._edited_files()
+        return bool(self._part["has_new_arguments"] or has_changed_files)
 
     def _restore(self, levels: list[FrameType], is_final: bool) -> tuple[dict[str, Any], list[str]]:
         scopes = {label.partition(":")[0] for label in self._graph.nodes[0].parts}

@@ -46,13 +46,14 @@ def text_of(file: str) -> bytes:
 def code_digests() -> dict[str, str]:
     return {
         project.portable(file): hashlib.sha256(text_of(file)).hexdigest()[:16]
-        for file in _project_files()
+        for file in project_files().values()
     }
 
 
-def _project_files() -> list[str]:
-    files = (variables["__file__"] for variables in project.namespaces().values())
-    return [file for file in files if file in texts or os.path.exists(project.absolute(file))]
+def project_files() -> dict[str, str]:
+    """By module, each of the project's files that can still be read."""
+    files = {name: variables["__file__"] for name, variables in project.namespaces().items()}
+    return {k: v for k, v in files.items() if v in texts or os.path.exists(project.absolute(v))}
 
 
 def parse(file: str) -> ast.Module:
@@ -258,9 +259,8 @@ def names_given_by(functions: tuple[str, ...]) -> set[str]:
             return is_reading(value.left) or is_reading(value.right)
         return isinstance(value, ast.Call) and name_of(value) in functions
 
-    files = [
-        f for f in _project_files() if any(f"{one}(".encode() in text_of(f) for one in functions)
-    ]
+    calls = [f"{name}(".encode() for name in functions]
+    files = [f for f in project_files().values() if any(call in text_of(f) for call in calls)]
     nodes = (node for file in files for node in ast.walk(tree_of(file)))
     found = (n for n in nodes if isinstance(n, (ast.Assign, ast.AnnAssign)) and is_reading(n.value))
     return {name for node in found for name in assigned_names(node)}

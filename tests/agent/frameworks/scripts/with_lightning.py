@@ -5,10 +5,15 @@ import importlib
 
 import torch
 import torchmetrics
+from absl import flags
 from common import WORDS, Rows, Stream, at, network, note_result, option
 from torch.utils.data import DataLoader
 
 pl = importlib.import_module(option("package", "lightning.pytorch"))
+flags.DEFINE_float("weight", 1.0, "State that only a library's global holds.")
+FLAGS = flags.FLAGS
+FLAGS.mark_as_parsed()
+DOCUMENTS = [[Rows(0) for _ in range(100)] for _ in range(option("documents", 0))]
 
 
 class Model(pl.LightningModule):
@@ -22,7 +27,7 @@ class Model(pl.LightningModule):
     def loss(self, batch):
         if "edits" in WORDS:
             batch["x"].mul_(0.5)
-        self.guess = self.net(batch["x"])[:, 0] * (1 + 0.01 * self._events)
+        self.guess = self.net(batch["x"])[:, 0] * (FLAGS.weight + 0.01 * self._events)
         return (self.guess - batch["labels"]).square().mean()
 
     def training_step(self, batch, index):
@@ -50,6 +55,7 @@ class Model(pl.LightningModule):
 
     def on_train_epoch_start(self):
         self._events += 1
+        FLAGS.weight *= 0.9
 
     def on_train_epoch_end(self):
         metrics = self.trainer.callback_metrics
@@ -85,8 +91,8 @@ def train(name="", seed=0):
     callbacks = [average, best] if "saves" in WORDS else [average]
     if "swaps" in WORDS:
         callbacks.append(pl.callbacks.EMAWeightAveraging())
-    if "patience" in WORDS:
-        callbacks.append(pl.callbacks.EarlyStopping("val_loss", min_delta=100, patience=1))
+    if patience := option("patience", 0):
+        callbacks.append(pl.callbacks.EarlyStopping("val_loss", min_delta=100, patience=patience))
     trainer = pl.Trainer(
         max_epochs=3,
         max_steps=option("max_steps", -1),
