@@ -220,6 +220,14 @@ def test_a_run_with_state_out_of_reach_carries_on_and_says_so(project, command, 
 
 
 @soak
+def test_keras_on_tensorflow_gets_its_optimizer_back(project):
+    training = Training(project, "with_keras.py backend=tensorflow in_order")
+    training.stop_at("step 9")
+    training.finish()
+    assert training.result() == training.without_guard()
+
+
+@soak
 def test_with_very_many_objects_a_snapshot_waits_for_the_evaluations_end(project):
     training = Training(project, "with_lightning.py documents=200")
     training.stop_at("evaluation 6")

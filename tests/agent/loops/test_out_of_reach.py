@@ -47,6 +47,13 @@ def test_native_state_and_threads_make_a_resume_inexact(forked, set_up, why):
             "def epoch():\n    for number in range(9):\n        yield step(x)\nlist(epoch())",
             "inside a model or generator",
         ),
+        (
+            "from torch.distributed import device_mesh, fsdp, init_process_group\n"
+            "init_process_group('gloo', store=torch.distributed.HashStore(), rank=0, world_size=1)\n"
+            "fsdp.fully_shard(model, mesh=device_mesh.init_device_mesh('cpu', (1,)))\n"
+            "optimizer = torch.optim.AdamW(model.parameters())" + LOOP,
+            "spread over ranks, by FSDP",
+        ),
         ("step(x)\n" * 9, "no loop around its steps"),
         (
             "import threading\n"

@@ -88,7 +88,8 @@ class _DataPickler(pickle.Pickler):
 
 def _sample(array: Any, whole_bytes: int) -> bytes:
     try:
-        flat = array.detach().reshape(-1) if is_tensor(array) else array.__array__().flat
+        array = array if is_tensor(array) else array.__array__()
+        flat = array.detach().reshape(-1) if is_tensor(array) else array.flat
         is_whole = len(flat) * array.itemsize <= whole_bytes
         sample = flat[:: 1 if is_whole else len(flat) // _SAMPLED_ELEMENTS | 1]  # of all columns
         if is_tensor(array):  # numpy lacks bfloat16

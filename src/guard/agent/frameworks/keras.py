@@ -14,6 +14,7 @@ from typing import Any
 from .. import faults, resume
 from ..trainer import this
 from . import batches, calls, hyperparameters, variables
+from .hooks import Hooks
 
 _FILE = "snapshot.weights.h5"
 _SETTINGS = ("batch_size", "epochs", "steps_per_epoch", "validation_split")
@@ -57,6 +58,8 @@ class Fit(calls.Call):
             if (progress := (self.saved or self.facts)["progress"]) is None:
                 resume.refuse(f"guard did not see in which epoch {self.source} was saved")
             self.arguments["initial_epoch"] = progress["epoch"]
+            if keras.backend.backend() == "tensorflow":
+                hooks.replace(model, "_maybe_symbolic_build", self._build)
 
     def weights(self) -> list[Any]:
         for name in ("state_sync", "jax_state_sync"):  # with JAX, they are empty while it trains
@@ -125,19 +128,31 @@ class Fit(calls.Call):
     def _steps(self, steps: Iterator[Any], data: Any) -> Iterator[Any]:
         """An epoch's steps, each as its first and last number and the iterator of batches."""
         self._data, self._awaits_pass = data, False
-        is_seen = sys.modules["keras"].backend.backend() != "tensorflow"  # its graph draws them
+        backend, needs_a_step = sys.modules["keras"].backend.backend(), bool(self.saved)
+        is_seen = backend != "tensorflow"  # its graph draws them
         if self.saved:
             faults.guarded(self._resume)(steps)
         else:
             self._continues_pass = bool(data.steps_per_epoch and data._steps_seen)
             self.position.before_pass(self._loaders())
         for *numbers, drawn in steps:
+            needs_a_step = False
             yield *numbers, self.position.counted(drawn) if is_seen else drawn
             if not is_seen:
                 self.position.count = self._steps_in_epoch
             this.count_step(this.step + data.steps_per_execution)
             faults.guarded(self.offer_snapshot)()
+        if needs_a_step and backend == "jax":
+            yield from self._empty_step()
         self._is_pass_over = True
+
+    def _empty_step(self) -> Iterator[Any]:
+        """With JAX, `fit` fails on an epoch with no step. No callback sees this one."""
+        with Hooks() as hooks:
+            hooks.set(self.trainer, "train_function", lambda state, _: (self._logs, state))
+            for name in ("on_train_batch_begin", "on_train_batch_end"):
+                hooks.set(self._callbacks, name, lambda *_: None)
+            yield 0, 0, iter(())
 
     # Saving.
 
@@ -174,6 +189,12 @@ class Fit(calls.Call):
         return _FILE
 
     # Resuming.
+
+    def _build(self, real: Any, **data: Any) -> None:
+        """TensorFlow would make the optimizer's state at the first step, too late to load it."""
+        real(**data)
+        if self.source:
+            self.trainer._symbolic_build(**data)
 
     def _resume(self, steps: Any) -> None:
         model, progress, position = self.trainer, self.saved["progress"], self.saved["position"]

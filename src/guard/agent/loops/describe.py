@@ -60,6 +60,7 @@ TENSOR_FIELDS = ("grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+_SHARDED = tuple(libraries.SHARDED)
 _CACHED = type(cache(len))
 _DRAWS = re.compile("rand|rng|sample$|choice|shuffle|permutation|Generator")
 
@@ -73,8 +74,9 @@ def describe(value: Any, global_owners: dict[int, str]) -> Node:
     kind: Any = type(value)
     if kind in (str, bytes):
         return node("text", value)
-    if entry := entry_for(kind, libraries.SHARDED):
-        raise Unsavable(f"its weights are spread over ranks, by {entry}")
+    if entry := entry_for(kind, _SHARDED):
+        library = next(v for k, v in libraries.SHARDED.items() if entry.startswith(k))
+        raise Unsavable(f"its weights are spread over ranks, by {library}")
     if issubclass(kind, ModuleType):
         return node("module", value.__name__)
     is_state = issubclass(kind, (torch.Tensor, torch.nn.Module, torch.optim.Optimizer, tuple))

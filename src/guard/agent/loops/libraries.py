@@ -57,7 +57,11 @@ VALUES = ("enum", "pathlib", "fractions", "uuid", "pandas", "PIL.Image", "datase
 # Their finalizers only close what they hold, so that they are state like any other.
 HARMLESS_FINALIZERS = ("gym", "gymnasium", "datasets")
 # They spread the weights over ranks.
-SHARDED = ("torch.distributed.fsdp", "torch.distributed.tensor", "deepspeed")
+SHARDED = {
+    "torch.distributed.fsdp": "FSDP",
+    "torch.distributed.tensor": "DTensor",
+    "deepspeed": "DeepSpeed",
+}
 
 DDP = "torch.nn.parallel.distributed.DistributedDataParallel"
 COMPILED = "torch._dynamo.eval_frame.OptimizedModule"

@@ -66,7 +66,7 @@ callbacks = [
 ]
 if "saves" in WORDS:
     callbacks.append(keras.callbacks.ModelCheckpoint("last.keras"))
-data = {"x": x, "y": y, "batch_size": option("batch", 4)}
+data = {"x": x, "y": y, "batch_size": option("batch", 4), "shuffle": "in_order" not in WORDS}
 if "dataset" in WORDS:
     data = {"x": Batches(x, y), "steps_per_epoch": option("steps", 0) or None}
 elif "endless" in WORDS:
