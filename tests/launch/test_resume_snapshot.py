@@ -234,7 +234,9 @@ def test_replay_proves_nothing_by_a_checkpoint_from_before_the_resume(project):
 def test_arguments_with_which_the_script_fails_at_once_are_not_kept(project):
     stopped(project)
     finish(project, "--", "--steps", "many", expect=2)
-    assert "resumed exactly" in finish(project).stderr
+    said = finish(project).stderr
+    assert "resumed exactly" in said
+    assert "are dropped: --steps many" in said
 
 
 def test_only_what_follows_two_dashes_goes_to_the_script(project):
@@ -261,6 +263,22 @@ def test_a_checkpoint_that_was_overwritten_since_the_stop_is_put_back(project, k
     said = finish(project, run).stderr
     assert (best.read_bytes() == own, "resumed exactly" in said) == (keep == "1",) * 2
     assert ("best.pt has changed" in said) == (keep == "none")
+
+
+def test_the_last_checkpoint_is_put_back_if_it_was_deleted_since_the_stop(project):
+    set_up = 'def after_step(step): step == 1 and save("best.pt", step=step)'
+    stop(project, train(project, "exec", stepper(project, set_up)))
+    (project.path / "best.pt").unlink()
+    assert "resumed exactly" in finish(project).stderr
+    assert (project.path / "best.pt").exists()
+
+
+def test_another_script_may_not_train_from_its_start_in_the_savers_place(project):
+    project.write("run.sh", f"python {stepper(project)}")
+    stop(project, train(project, "exec", "sh", "run.sh"))
+    (project.path / "train.py").rename(project.path / "other.py")
+    project.write("run.sh", "python other.py")
+    assert "other.py would train from its start" in finish(project, expect=125).stderr
 
 
 def test_each_command_of_a_shell_script_begins_with_its_own_random_state_again(project):

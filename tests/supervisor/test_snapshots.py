@@ -180,9 +180,9 @@ def test_a_plain_loops_own_saves_do_not_put_off_its_snapshots(project):
     assert wait_for(lambda: project.manifest()["snapshot"])["state"] == "intact"
 
 
-@pytest.mark.parametrize("has_crashed", [False, True])
-def test_a_crash_that_a_pipe_hides_does_not_cost_the_snapshot(project, has_crashed):
-    set_up = 'def after_step(step): assert not os.path.exists("fail")'
+@pytest.mark.parametrize("crash", [None, "1 / 0", "sys.exit('NaN loss')"])
+def test_a_crash_that_a_pipe_hides_does_not_cost_the_snapshot(project, crash):
+    set_up, has_crashed = f'def after_step(step): os.path.exists("fail") and {crash}', bool(crash)
     guard = train(project, "exec", "sh", "-c", f"python {stepper(project, set_up)} | cat")
     project.guard("snapshot")
     project.write("fail" if has_crashed else "end")

@@ -89,7 +89,7 @@ class ForkedRun:
     def __init__(self, folder):
         self.folder, self._home = folder, folder.parent / "attempts"
         self._since_ns = time.time_ns() - 10**7
-        self._attempts = 0
+        self._attempts = self._ended_ns = self._last_step = 0
         self.snapshot = None
         self.reports = []  # of the newest attempt
         self.inexact_because = []  # of all of them
@@ -108,6 +108,7 @@ class ForkedRun:
             time.sleep(0.02)  # a file's time is coarse
             plan = {"snapshot": str(self.snapshot), "kept": str(agent / "kept"), "exact": exact}
             plan |= {"since_ns": self._since_ns, "changed": []}
+            plan |= {"until_ns": self._ended_ns, "last_step": self._last_step}
             (agent / protocol.PLAN).write_text(json.dumps(plan))
         if stop_at is not None:
             (self.folder / "stop-at").write_text(str(stop_at))
@@ -116,7 +117,9 @@ class ForkedRun:
         is_stopped = waiting.exists() and self._stop(process, agent, patience_s)
         status = self._wait(process)
         (self.folder / "stop-at").unlink(missing_ok=True)
-        self.reports = _reports(agent)
+        self.reports, self._ended_ns = _reports(agent), time.time_ns()
+        for progress in agent.glob(f"*{protocol.PROGRESS_SUFFIX}"):
+            self._last_step = max(self._last_step, json.loads(progress.read_text())["step"])
         assert not self.said("off", "traceback"), self.said("off", "traceback")[0]
         for reasons in self.said("resumed", "inexact_because"):
             self.inexact_because += reasons

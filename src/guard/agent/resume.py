@@ -97,17 +97,16 @@ def _is_over(part: dict[str, Any]) -> bool:
 
 def note_other_trainer() -> None:
     """This process is about to train, though the snapshot is still to be used by another."""
-    if identity.own() in parts[0]["other_trainers"]:
+    script = identity.own()["script"]
+    if any(one["script"] == script for one in parts[0]["other_trainers"]):
         reports.warn("retraining", RETRAINING)
     elif all(map(_is_over, parts)):
         finish(
             None, 0, ["the trainer that saved the snapshot had ended, and this one starts afresh"]
         )
     else:
-        why = f"{identity.own()['script']} did not save the snapshot"
-        if plan["exact"]:
-            refuse(f"--exact was given, and {why}")
-        reports.warn("stranger", f"{why}, and so trains from its start.")
+        saver = parts[0]["identity"]["script"]
+        refuse(f"{saver} saved the snapshot, and {script} would train from its start")
 
 
 def _has_like_trained() -> bool:
@@ -121,6 +120,11 @@ def set_pending() -> None:
     """This process is to load a snapshot or checkpoint, and must then call `finish`."""
     global _pending_in
     _pending_in = os.getpid()
+
+
+def is_from_earlier_attempts(path: Any) -> bool:
+    """Whether this file or folder was last changed while they ran."""
+    return bool(plan["since_ns"] <= os.stat(path).st_mtime_ns <= plan["until_ns"])
 
 
 def is_pending() -> bool:

@@ -17,6 +17,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import wraps
 from typing import Any
 
 from . import faults, identity, project, protocol, reports, resume, seeds
@@ -26,6 +27,7 @@ _HOLD_POLL_S = 0.02
 _FILE_CLOCK_LAG_NS = 10**7
 
 _is_forked = False  # it then ends without running `atexit`
+_has_failed = False  # `sys.exit` was last called with an error
 
 
 class Unsavable(Exception):
@@ -79,13 +81,14 @@ class Trainer:
             framework=framework,
             problem=problem,
             handles_stop=_handles_stop_signal(),
-            reports_exit=not _is_forked,
+            reports_exit=not (_is_forked or _is_pool_worker()),
         )
 
     def _on_exit(self) -> None:
         if self.stepped_s:
             self.send_progress()  # so that the record has the very last step
-        if self._has_begun and not hasattr(sys, "last_value"):  # an uncaught exception
+        has_failed = _has_failed or hasattr(sys, "last_value")  # an uncaught exception
+        if self._has_begun and not has_failed:
             reports.send("exited")
             if self._has_snapshot:
                 identity.note_end()
@@ -265,7 +268,22 @@ def _handles_stop_signal(name: str | None = None) -> bool:
     return False
 
 
+def _is_pool_worker() -> bool:
+    """Its parent terminates it, even when all has gone well."""
+    process = sys.modules.get("multiprocessing.process")
+    return bool(process and process.current_process().daemon)
+
+
+@wraps(sys.exit)
+def _exit(status: Any = None, real: Any = sys.exit) -> Any:
+    """Nothing else tells `atexit` of the status. Hydra, for one, ends a crash this way."""
+    global _has_failed
+    _has_failed = status not in (None, 0)
+    return real(status)
+
+
 this = Trainer()
+sys.exit = _exit
 
 
 def _forget_in_child() -> None:

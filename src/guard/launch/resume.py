@@ -1,6 +1,7 @@
 """Resuming an ended run: the checks that it can be, and the preparation of its next attempt."""
 
 import os
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -78,6 +79,10 @@ def job_to_resume(
     flags = {name: raw for name, raw in flags.items() if name != "config"}
     job = recorded_job(run, flags, secrets, without=["exact"])
     job = with_added_arguments(job, [*manifest.added_arguments, list(arguments)])
+    last = manifest.attempts[-1].added_arguments
+    if last and not arguments and last not in manifest.added_arguments:
+        text = "the last attempt failed before any step or save that guard saw, so its arguments"
+        job.warnings.append(f"{text} are dropped: {shlex.join(last)}")
     return replace(job, run=run, added_arguments=list(arguments))
 
 

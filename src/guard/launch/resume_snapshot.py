@@ -8,6 +8,7 @@ from guard.checkpoints.snapshots import keep_newest_good
 from guard.core.errors import GuardError
 from guard.core.progress import OnProgress
 from guard.launch.command_lines import retry_line
+from guard.launch.final_checkpoints import final_checkpoints
 from guard.launch.restore import restore
 from guard.launch.resume_args import resume_arguments, with_likely_arguments
 from guard.launch.resume_point import resume_points
@@ -91,13 +92,15 @@ def with_own_checkpoints(
 ) -> Job:
     """Put back the run's checkpoints that something has overwritten since it stopped.
 
-    The script may yet load its `best.pt`. One that cannot be had makes the resume inexact.
+    The script may yet load its `best.pt`. One that cannot be had makes the resume inexact. Of those
+    that have been deleted, perhaps to make room, only the last of each series is put back.
     """
     newest = {checkpoint.path: checkpoint for checkpoint in recorded_checkpoints(run)}
     lost: dict[str, str | None] = {}
+    final = final_checkpoints(run, run.read_manifest())
     for one in newest.values():
-        is_own_file = is_good(one) and not is_guess(one) and is_on_disk(run, one)
-        if is_own_file and not is_untouched(run, one):
+        is_needed = is_good(one) and not is_guess(one) and (is_on_disk(run, one) or one in final)
+        if is_needed and not is_untouched(run, one):
             try:
                 for message in restore(run, one, on_progress):
                     session.console.warn(message)

@@ -13,6 +13,7 @@ from guard.runs.run import RunFolder
 from guard.supervisor.job import Job
 
 _SITE = os.path.join(os.path.dirname(protocol.__file__), "site")
+_END_MARGIN_NS = 2 * 10**9  # after a power cut, an attempt's end is its last status
 
 
 def create(job: Job, run: RunFolder, manifest: Manifest) -> Path:
@@ -22,6 +23,7 @@ def create(job: Job, run: RunFolder, manifest: Manifest) -> Path:
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # reports may hold secrets
     (folder / protocol.STACKS).touch(0o600)
     if job.snapshot or job.agent_loads_checkpoint:
+        before = manifest.attempts[-2:][0]
         plan = {
             "snapshot": run.resolve(job.snapshot.path) if job.snapshot else None,
             "checkpoint": job.checkpoint if job.agent_loads_checkpoint else None,
@@ -31,9 +33,17 @@ def create(job: Job, run: RunFolder, manifest: Manifest) -> Path:
             "replaced_arguments": job.replaced_arguments,
             "kept": run.kept_dir(attempt),
             "since_ns": clock.epoch_ns(manifest.started_at),
+            "until_ns": clock.epoch_ns(before.ended_at or before.started_at) + _END_MARGIN_NS,
+            "last_step": _furthest_step(job, manifest),
         }
         (folder / protocol.PLAN).write_bytes(jsonio.encode(plan))
     return folder
+
+
+def _furthest_step(job: Job, manifest: Manifest) -> int:
+    """That any attempt has reached since the snapshot."""
+    since = (a for a in manifest.attempts if job.snapshot and a.number >= job.snapshot.attempt)
+    return max((attempt.last_step or 0 for attempt in since), default=0)
 
 
 def _changed_inputs(job: Job, manifest: Manifest) -> list[str]:

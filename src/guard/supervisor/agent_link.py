@@ -40,6 +40,7 @@ class AgentLink:
         self._last_stepped: Stepped | None = None
         self._refusing_pid: int | None = None
         self.refusal: Reason | None = None
+        self.is_retraining = False  # a finished training runs again, on the way to the resume
         self.has_read_all = False  # set by the loop, at `ReportsRead`
         self._closing = threading.Event()
         threading.Thread(target=self._read_until_closed, daemon=True).start()
@@ -68,6 +69,7 @@ class AgentLink:
                 self._refusing_pid = self._refusing_pid or pid
                 self.refusal = self.refusal or Reason("refused", f"it cannot resume, because {why}")
             case reports.WarningReport(topic, message):
+                self.is_retraining |= topic == "retraining"
                 record.warn(f"agent:{topic}", message)
             case reports.OffReport(problem, traceback):
                 text = f"guard's agent met an error ({problem}), and is off in process {pid}."

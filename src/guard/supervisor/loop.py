@@ -326,6 +326,8 @@ class Loop:
 
     def _on_started_over(self, signs: str) -> None:
         """Stop the run, unless it was stopped for this before and the user has resumed it as is."""
+        if self.agent.is_retraining:
+            return
         *earlier, attempt = self._record.manifest.attempts
         attempt = replace(attempt, resumed_from=None, ignored_checkpoint=attempt.resumed_from)
         self._record.update(attempts=[*earlier, attempt])

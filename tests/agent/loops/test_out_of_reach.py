@@ -49,7 +49,8 @@ def test_native_state_and_threads_make_a_resume_inexact(forked, set_up, why):
         ),
         (
             "from torch.distributed import device_mesh, fsdp, init_process_group\n"
-            "init_process_group('gloo', store=torch.distributed.HashStore(), rank=0, world_size=1)\n"
+            "store = torch.distributed.HashStore()\n"
+            "init_process_group('gloo', store=store, rank=0, world_size=1)\n"
             "fsdp.fully_shard(model, mesh=device_mesh.init_device_mesh('cpu', (1,)))\n"
             "optimizer = torch.optim.AdamW(model.parameters())" + LOOP,
             "spread over ranks, by FSDP",
@@ -70,6 +71,19 @@ def test_a_loop_that_cannot_be_saved_says_so_and_runs_on(forked, loop, why):
     run = forked(ONE_MODEL, loop)
     assert run.attempt() == 0
     assert [why in problem for problem in run.said("trainer", "problem")] == [True]
+
+
+def test_a_temporary_folder_is_seen_in_a_with(forked):
+    loop = """
+    import tempfile
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        for number in range(9):
+            step(x)
+            torch.save(x, f"{folder}/best.pt")
+    """
+    run = forked(ONE_MODEL, loop)
+    assert (run.attempt(stop_at=3), run.attempt()) == (None, 0)
+    assert "temporary folder" in run.inexact_because[0]
 
 
 def test_a_gradient_that_is_due_through_an_earlier_step_is_missed_aloud(forked):

@@ -1,5 +1,7 @@
 """A resume runs the script's set-up again, perhaps with other arguments, code or data."""
 
+import time
+
 import h5py
 import pytest
 import torch
@@ -198,13 +200,14 @@ def test_new_arguments_replace_a_list_of_them_but_no_trained_checkpoint(forked, 
 def test_a_stage_goes_on_in_its_own_folder_and_log(forked):
     stages = """
     import logging, os
-    logging.root.setLevel("INFO")
     for stage in ("a", "a/b"):
         os.makedirs(stage[-1])
         os.chdir(stage[-1])
-        logging.root.addHandler(logging.FileHandler("log.txt"))
+        log = logging.getLogger(stage)
+        log.setLevel("INFO")
+        log.addHandler(logging.FileHandler("log.txt"))
         for number in range(4):
-            logging.info(stage)
+            log.info(stage)
             here = os.getcwd()
             os.chdir(first)
             step(x)
@@ -362,3 +365,100 @@ def test_one_that_stays_open_is_kept_beside_the_new_one(forked):
     assert (run.attempt(), run.inexact_because) == (0, ["its set-up began log.h5 again"])
     assert rows_in(run.folder / "log.until-step-6.h5") == list(range(6))
     assert rows_in(run.folder / "log.h5") == [6, 7, 8]
+
+
+def test_a_folds_start_acts_for_the_fold_that_was_stopped(forked):
+    folds = """
+    import os
+    fold, rates, tried = 0, [0.1, 0.2, 0.3], {}
+    while rates:
+        fold += 1
+        rate = rates.pop(0)
+        if rate in tried:
+            continue
+        tried[rate] = []
+        if os.path.exists(f"runs/{fold}"):
+            continue
+        os.makedirs(f"runs/{fold}")
+        model = make()
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        for number in range(4):
+            loss_of(model, x).backward()
+            optimizer.step()
+    """
+    run = stopped(forked(folds))
+    assert (run.attempt(), run.inexact_because) == (0, [])
+    assert len(take_ticks(run.folder)[0]) == 12
+
+
+@pytest.mark.parametrize(("arguments", "status"), [(["new", "more"], 0), (["paper"], 1)])
+def test_a_check_for_old_results_is_passed_only_for_the_runs_own(forked, arguments, status):
+    check = """
+    import os, sys
+    if os.path.exists(sys.argv[1]):
+        sys.exit("it exists")
+    os.makedirs(sys.argv[1])
+    for number in range(9):
+        step(x)
+    """
+    run = stopped(forked(ONE_MODEL, check), "new")
+    time.sleep(0.02)
+    (run.folder / "paper").mkdir()
+    assert run.attempt(*arguments) == status
+
+
+def test_an_edit_may_remove_a_method_or_decorate_a_function(forked):
+    script = """
+    class Report:
+        def unused(self):
+            pass
+        def method(self):
+            return torch.is_grad_enabled()
+    def function():
+        return torch.is_grad_enabled()
+    for number in range(9):
+        step(x)
+    tick(function(), Report().method())
+    """
+    run = stopped(forked(ONE_MODEL, script))
+    edit(run, "def unused", "def renamed")
+    edit(run, "    def method", "    @torch.no_grad()\n    def method")
+    edit(run, "def function", "@torch.no_grad()\ndef function")
+    assert run.attempt() == 0
+    assert take_ticks(run.folder)[0][-1] == "False False"
+
+
+def test_steps_that_a_crash_undid_may_rotate_their_checkpoints_again(forked):
+    rotating = """
+    import os, shutil, time
+    last = None
+    for number in range(9):
+        step(x)
+        os.mkdir(f"save-{number}")
+        if last:
+            shutil.rmtree(last)
+        last = f"save-{number}"
+        if number == 7 and not os.path.exists("mended"):
+            time.sleep(0.6)  # so that the next step is reported
+            step(x)
+            os._exit(1)
+    """
+    run = stopped(forked(ONE_MODEL, rotating), at=3)
+    assert run.attempt() == 1
+    (run.folder / "mended").touch()
+    assert (run.attempt(), run.inexact_because) == (0, [])
+    assert [path.name for path in run.folder.glob("save-*")] == ["save-8"]
+
+
+def test_one_changed_row_of_a_table_makes_the_resume_inexact(forked):
+    table = """
+    import os, pyarrow
+    rows = pyarrow.table({"label": [n == 1001 and os.path.exists("fixed") for n in range(3000)]})
+    for number in range(9):
+        step(x)
+    """
+    run = stopped(stopped(forked(ONE_MODEL, table), at=3), at=3)
+    assert run.inexact_because == []
+    (run.folder / "fixed").touch()
+    assert run.attempt() == 0
+    assert "`rows` other contents" in run.inexact_because[0]

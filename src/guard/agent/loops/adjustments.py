@@ -6,12 +6,14 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+from . import functions
 from .baseline import as_setting
 from .describe import node
 from .graph import Graph
 from .restore import Restoration
 
 _MONTH_S = 31 * 86400
+_NAMESPACES = ("variables", "class")  # kinds of node
 
 
 def move_clocks(
@@ -59,6 +61,19 @@ def take_new_settings(
             saved.nodes.append(node("kept"))
             new = (len(saved.nodes) - 1,)
         saved.nodes[number].set_field(key, new)
+
+
+def take_new_definitions(saved: Graph, live: Graph, pairs: dict[int, int]) -> None:
+    """Leave out each function and method that an edit has removed, or has decorated otherwise."""
+    for number, other in pairs.items():
+        holder = saved.nodes[number]
+        for label, value in list(holder.parts.items()) if holder.kind in _NAMESPACES else ():
+            if type(value) is not tuple or value[0] in pairs:
+                continue
+            one = saved.nodes[value[0]]
+            is_def = one.kind == "function" and one.parts["__name__"] == label.rpartition(":")[2]
+            if is_def and (label in live.nodes[other].parts or not functions.is_defined(one.facts)):
+                del holder.parts[label]
 
 
 def rest_of_range(counted: Any, current: Any) -> Any:

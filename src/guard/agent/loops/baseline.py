@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import pickle
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
@@ -138,6 +139,8 @@ def fingerprint(value: Any) -> str | None:
 
 
 def _items_of(value: Any) -> Iterator[Any]:
+    if is_table(value) and value.nbytes < memory.SAMPLED_FROM_BYTES:
+        return (zlib.crc32(batch.serialize()) for batch in value.to_batches())
     if is_table(value):
         rows = range(0, len(value), len(value) // _SAMPLED_ROWS + 1)
         return iter([len(value), *(value.slice(row, 1).to_pylist() for row in rows)])

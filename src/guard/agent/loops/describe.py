@@ -62,7 +62,7 @@ _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 _SHARDED = tuple(libraries.SHARDED)
 _CACHED = type(cache(len))
-_DRAWS = re.compile("rand|rng|sample$|choice|shuffle|permutation|Generator")
+_DRAWS = re.compile("rand|rng|(^|_|^r)sample$|choice|shuffle|permutation|Generator")
 
 
 def node(kind: str, facts: Any = None, parts: dict[str, Any] | None = None) -> Node:

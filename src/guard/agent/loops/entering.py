@@ -56,6 +56,10 @@ class Way:
     def call(self) -> None:
         """The next statement calls the next level."""
 
+    def owns(self, paths: list[str]) -> bool:
+        """Whether any file that these expressions name is one that the run has made."""
+        return True
+
     def on_other_branch(self) -> None:
         """An `if` of the set-up would now lead elsewhere, and is about to be overruled."""
 
@@ -97,6 +101,12 @@ def restore() -> None:
 
 def lacks(names: list[str]) -> bool:
     return ways[sys._getframe(1)].lacks(names)
+
+
+def owns(paths: list[str]) -> bool:
+    """False for a frame that is not on its way."""
+    way = ways.get(sys._getframe(1))
+    return way is not None and way.owns(paths)
 
 
 def call(is_past_set_up: bool) -> None:

@@ -16,6 +16,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from .. import project
+from ..trainer import Unrestorable
 from . import entering, frames, position, rewrite, source
 
 ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__dict__", "__name__", "__qualname__")
@@ -42,8 +43,15 @@ def _codes_of(file: str) -> list[CodeType]:
     return list(source.codes_in(source.compiled(source.parse(file), file)))
 
 
+def is_defined(key: CodeKey) -> bool:
+    """Whether its module still has a function of that name."""
+    return any(code.co_name == key[1] for code in _codes_of(globals_of(key[0])["__file__"]))
+
+
 def _nearest(codes: list[CodeType], key: CodeKey) -> CodeType:
     module, name, line, digest = key
+    if all(code.co_name != name for code in codes):
+        raise Unrestorable(f"the function {name}, which it was using, has gone")
     return min(
         (code for code in codes if code.co_name == name),
         key=lambda code: (code_key(code, module)[3] != digest, abs(code.co_firstlineno - line)),

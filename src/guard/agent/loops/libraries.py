@@ -45,7 +45,7 @@ HANDLES = (
     *("h5py", "lmdb", "builtins.Environment", "builtins.Transaction"),
     *("numpy.lib.npyio.NpzFile", "zipfile.ZipFile"),
 )
-# Large data, which is read only in samples.
+# Data in Arrow's format.
 TABLES = ("datasets.table", "pyarrow.lib.Table")
 # Their state is in another thread or process.
 OUT_OF_REACH = (

@@ -15,8 +15,10 @@ from typing import Any, NamedTuple
 
 torch: Any = sys.modules["torch"]
 
+SAMPLED_FROM_BYTES = 1 << 26  # data in a file or a table of this size is not read in full
+
 _ROW_BYTES = 1 << 15
-_LARGE_FILE_BYTES, _SAMPLES_OF_A_FILE = 1 << 26, 64
+_SAMPLES_OF_A_FILE = 64
 
 
 @dataclass
@@ -133,7 +135,7 @@ class Checksum:
 
     def __init__(self, block: Block) -> None:
         data = flat(block.data)
-        if block.device == "cpu" and len(data) >= _LARGE_FILE_BYTES and _is_file(data.data_ptr()):
+        if block.device == "cpu" and len(data) >= SAMPLED_FROM_BYTES and _is_file(data.data_ptr()):
             starts = range(0, len(data), len(data) // _SAMPLES_OF_A_FILE)
             data = torch.cat([data[start : start + _ROW_BYTES] for start in starts])
         whole = len(data) - len(data) % _ROW_BYTES

@@ -107,22 +107,38 @@ def _skip_hook_numbers(number: int) -> None:
     handles.next_id = max(handles.next_id, number)
 
 
-def _log_files() -> list[tuple[str, str, int, str | None]]:
-    """For each handler that writes to a file: its logger's name, its path, level and format."""
+def _log_files() -> list[dict[str, Any]]:
+    """For each handler that writes to a file, what it takes to attach another like it."""
     loggers: dict[str, Any] = {"": logging.root, **logging.root.manager.loggerDict}
     return [
-        (name, project.relative(one.baseFilename), one.level, getattr(one.formatter, "_fmt", None))
+        {
+            "place": (name, project.relative(one.baseFilename)),
+            "logger": (logger.level, logger.propagate),
+            "handler": (one.level, one.encoding),
+            "format": _format_of(one.formatter or logging.Formatter()),
+        }
         for name, logger in loggers.items()
         for one in getattr(logger, "handlers", ())
-        if type(one) is logging.FileHandler
+        if isinstance(one, logging.FileHandler)
     ]
 
 
-def _add_log_files(saved: list[tuple[str, str, int, str | None]]) -> None:
-    attached = [entry[:2] for entry in _log_files()]
-    for name, path, level, layout in saved:
-        if (name, path) not in attached and os.path.exists(project.absolute(path)):
-            handler = logging.FileHandler(project.absolute(path))
+def _format_of(formatter: Any) -> tuple[str | None, str | None, str]:
+    """As `logging.Formatter` takes it."""
+    style: Any = type(getattr(formatter, "_style", None))
+    sign = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}.get(style, "%")
+    return getattr(formatter, "_fmt", None), getattr(formatter, "datefmt", None), sign
+
+
+def _add_log_files(saved: list[dict[str, Any]]) -> None:
+    attached = [entry["place"] for entry in _log_files()]
+    for entry in saved:
+        (name, path), (level, encoding) = entry["place"], entry["handler"]
+        if entry["place"] not in attached and os.path.exists(project.absolute(path)):
+            handler = logging.FileHandler(project.absolute(path), encoding=encoding)
             handler.setLevel(level)
-            handler.setFormatter(logging.Formatter(layout))
-            logging.getLogger(name).addHandler(handler)
+            handler.setFormatter(logging.Formatter(*entry["format"]))
+            logger = logging.getLogger(name)
+            level, logger.propagate = entry["logger"]
+            logger.setLevel(level)
+            logger.addHandler(handler)

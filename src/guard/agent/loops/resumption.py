@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import os
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, wraps
 from importlib import import_module
 from types import FrameType
@@ -12,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import reports, resume
 from ..trainer import Unrestorable
-from . import entering
+from . import entering, repeated_steps
 
 if TYPE_CHECKING:
     from .saved_state import SavedState
@@ -75,6 +77,8 @@ class Resumption:
         del self.state
         resume.finish(self.part, self.part["step"], reasons)
         of_this_process().carry_on(self.part, baseline)
+        if resume.plan["last_step"] > self.part["step"]:
+            repeated_steps.allow(resume.plan["last_step"], os.stat(self.part["folder"]).st_mtime_ns)
         return last
 
 
@@ -96,6 +100,15 @@ class _Way(entering.Way):
 
     def call(self) -> None:
         self._resumption.is_calling = True
+
+    def owns(self, paths: list[str]) -> bool:
+        """A new argument may name the results of another run."""
+        variables = self.frame.f_globals | dict(self.frame.f_locals)
+        for text in paths if self._resumption.part["has_new_arguments"] else ():
+            with suppress(Exception):  # there is no such file, or the check does not get to it
+                if not resume.is_from_earlier_attempts(eval(text, variables)):
+                    return False
+        return True
 
     def on_other_branch(self) -> None:
         if self._resumption.part["has_new_arguments"]:

@@ -11,13 +11,17 @@ as written, and so does this one once it has arrived. Every line keeps its numbe
 from __future__ import annotations
 
 import ast
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import source
+
+if TYPE_CHECKING:
+    from typing import TypeGuard
 
 GUARD = "__guard__"
 _DEFINITIONS = (ast.FunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom, ast.Global, ast.Nonlocal)
 _JUMPS = (ast.Raise, ast.Continue, ast.Break, ast.Return)
+_UPDATES = ("pop", "popleft", "popitem", "append", "next")
 _FILE_TESTS = ("exists", "isdir", "is_dir", "isfile", "is_file", "listdir", "iterdir")
 
 
@@ -50,10 +54,11 @@ def rewrite(way: list[source.Link], level: dict[str, Any]) -> None:
         is_set_up = step["makes"] or not step["is_late"]
         first_skipped = min(trained, default=place) if is_set_up else 0
         before: list[ast.stmt] = block[:first_skipped]
-        for statement in filter(_checks_files, before):
-            _pass_check(statement)
+        for check in filter(_is_check, before):
+            if step["is_late"] or _tested_paths(check):
+                _decide(check, isinstance(check, ast.Assert), check.test)
         if step["is_late"] and before:
-            before = list(map(_tolerant, before))
+            before = _folds_start(before)
             before.insert(_first_code(block), _statement("restore()", block[0]))
         before += _skipped(block[first_skipped:place], [block[n] for n in trained])
         end = level["end"] if link is way[-1] else None
@@ -82,35 +87,58 @@ def _is_constant(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
-def _checks_files(statement: Any) -> bool:
-    """Whether it only leaves if a file is there, as `if os.path.exists(out): continue` does."""
+def _is_check(statement: Any) -> TypeGuard[ast.If | ast.Assert]:
+    """Whether it only leaves on some condition, as `if os.path.exists(out): continue` does."""
     if isinstance(statement, ast.If) and not statement.orelse:
         last = statement.body[-1]
         call = getattr(last, "value", None)
         exits = isinstance(call, ast.Call) and source.name_of(call) in ("exit", "error")
-        if not (exits or isinstance(last, _JUMPS)):
-            return False
-    elif not isinstance(statement, ast.Assert):
-        return False
-    return _looks_at_files(statement.test)
+        return exits or isinstance(last, _JUMPS)
+    return isinstance(statement, ast.Assert)
 
 
-def _looks_at_files(test: ast.expr) -> bool:
-    calls = (node for node in ast.walk(test) if isinstance(node, ast.Call))
-    return any(source.name_of(call) in _FILE_TESTS for call in calls)
+def _tested_paths(statement: Any) -> list[str]:
+    """The expressions that name the files for which its test looks."""
+    calls = (node for node in ast.walk(statement.test) if isinstance(node, ast.Call))
+    tests = (call for call in calls if source.name_of(call) in _FILE_TESTS)
+    return [ast.unparse((call.args or [getattr(call.func, "value", call)])[0]) for call in tests]
 
 
-def _pass_check(statement: Any) -> None:
-    """The first attempt passed it, and has since made the very files that it looks for."""
-    passing = str(isinstance(statement, ast.Assert))
-    statement.test = _if_here(passing, statement.test, statement.test)
+def _decide(statement: Any, outcome: bool, otherwise: ast.expr) -> None:
+    """Have a test come out as in the first attempt, which has since made the files it looks for."""
+    text = f"{outcome} if {GUARD}.owns({_tested_paths(statement)!r}) else None"
+    statement.test = _located(ast.parse(text, mode="eval").body, statement.test)
+    statement.test.orelse = otherwise
+
+
+def _folds_start(statements: list[ast.stmt]) -> list[ast.stmt]:
+    """It runs with the state of the snapshot, in which `fold += 1` has been done already."""
+    found, assigned = list[ast.stmt](), set[str]()
+    for statement in statements:
+        is_done = _updated_by(statement) - assigned
+        found += _skipped([statement], []) if is_done else [_tolerant(statement)]
+        stores = (n for n in ast.walk(statement) if isinstance(getattr(n, "ctx", None), ast.Store))
+        assigned.update(() if is_done else map(ast.unparse, stores))
+    return found
+
+
+def _updated_by(statement: ast.stmt) -> set[str]:
+    """What it moves on from its earlier value, as `n += 1`, `n = n + 1` and `todo.pop()` do."""
+    if isinstance(statement, ast.AugAssign):
+        return {ast.unparse(statement.target)}
+    if not isinstance(statement, (ast.Assign, ast.Expr)):
+        return set()
+    value, targets = statement.value, map(ast.unparse, getattr(statement, "targets", ()))
+    found = {ast.unparse(value.left)}.intersection(targets) if type(value) is ast.BinOp else set()
+    for call in (node for node in ast.walk(value) if isinstance(node, ast.Call)):
+        subject = getattr(call.func, "value", None) or next(iter(call.args), None)
+        if source.name_of(call) in _UPDATES and isinstance(subject, (ast.Name, ast.Attribute)):
+            found.add(ast.unparse(subject))
+    return found - {"np", "numpy"}
 
 
 def _tolerant(statement: ast.stmt) -> ast.stmt:
-    """A fold's start runs with the state of the snapshot, in which `todo.pop()` may find nothing.
-
-    Whatever it then fails to make is made from the snapshot.
-    """
+    """Whatever it fails to make, with the state of the snapshot, is made from the snapshot."""
     if isinstance(statement, _DEFINITIONS) or _is_constant(statement):
         return statement
     text = f"try: pass\nexcept Exception:\n if not {GUARD}.here(): raise"
@@ -155,11 +183,11 @@ def _enter(
         statement.test = _if_here("True", statement.test, statement.test)
     elif isinstance(statement, ast.If):
         test, is_body = statement.test, any(link.block is statement.body for link in way)
-        if is_past_set_up or _looks_at_files(test):
-            statement.test = _if_here(str(is_body), test, test)
+        call = _located(ast.parse(f"{GUARD}.branch({is_body})", mode="eval").body, test)
+        call.args.append(test)
+        if is_past_set_up or _tested_paths(statement):
+            _decide(statement, is_body, call)
         else:
-            call = _located(ast.parse(f"{GUARD}.branch({is_body})", mode="eval").body, test)
-            call.args.append(test)
             statement.test = call
     elif isinstance(statement, ast.With) and is_past_set_up:
         return [_statement("restore()", statement)]

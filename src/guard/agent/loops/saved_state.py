@@ -123,6 +123,8 @@ class SavedState:
         if has_changes:
             settings = set(self._file["settings"])
             adjustments.take_new_settings(saved, live, pairs, settings, restoration)
+        if self._edited_files():
+            adjustments.take_new_definitions(saved, live, pairs)
 
         shared = _weights_of_ddp(live)
         labels = [label for label in saved.nodes[0].parts if label.partition(":")[0] in scopes]

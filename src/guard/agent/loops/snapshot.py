@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from tempfile import TemporaryDirectory
 from types import FrameType
 from typing import Any
 
@@ -50,7 +51,7 @@ def managers_of(levels: list[tuple[FrameType, str]]) -> dict[str, Any]:
         code = inner.f_code if inner else None
         if code and (project.is_project_file(code.co_filename) or code.co_name == "fork_rng"):
             found[scope] = inner
-        elif libraries.is_projects(type(manager)):
+        elif libraries.is_projects(type(manager)) or type(manager) is TemporaryDirectory:
             found[scope] = manager
     return found
 
