@@ -2,6 +2,7 @@
 
 import json
 import statistics
+import time
 from subprocess import PIPE
 
 from bench import SILENT, row, run_sections, scratch_project
@@ -64,10 +65,11 @@ import json, os, select, sys, time, torch
 def memory_kib(name):
     return next(int(line.split()[1]) for line in open("/proc/self/status") if name in line)
 def save():
+    time.sleep(4)  # a virtual machine writes twice as fast to memory that has just been freed
     began_s = time.perf_counter()
     torch.save([model.state_dict(), optimizer.state_dict()], "plain.bin")
     took_s, size = time.perf_counter() - began_s, os.path.getsize("plain.bin")
-    os.remove("plain.bin")
+    os.replace("plain.bin", "last.bin")  # as with snapshots, the last stays until there is another
     return took_s, size
 data = torch.randn(1 << 27)
 model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(96)))
@@ -99,8 +101,13 @@ def snapshot():
             guard.stdin.flush()
             return json.loads(guard.stdout.readline())
 
+        def one_round():
+            time.sleep(4)  # as the script does before its own save
+            project.guard("snapshot")
+            return measure()
+
         measure()
-        rounds = [project.guard("snapshot") and measure() for _ in range(7)]
+        rounds = [one_round() for _ in range(7)]
         size = project.manifest()["snapshot"]["size_bytes"]
     gaps_s, peaks, saves_s, sizes = zip(*rounds, strict=True)
     gap_s, save_s = statistics.median(gaps_s), statistics.median(saves_s)

@@ -138,7 +138,8 @@ def test_eval_gets_a_copy_and_the_config_and_cannot_harm_the_original(project):
     manifest = project.manifest()
     assert (project.path / "weights").read_bytes() == before["step-3.pt"]
     config = json.loads((project.path / "config").read_text())
-    assert config.items() >= {"seed": 4, "api_key": None, "out": "out"}.items()  # with defaults
+    assert config == project.manifest(parent)["config"] | {"api_key": None}
+    assert (config["seed"], config["out"]) == (4, "out")
     assert (manifest["name"], manifest["seed"]) == ("scored", 4)
     assert (manifest["parent"]["run_id"], manifest["parent"]["kind"]) == (parent.name, "eval")
     assert manifest["metrics"]["val_loss"] == 0.25

@@ -17,6 +17,7 @@ _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
 _FIRST_FOLDER = os.getcwd() if os.path.exists(".") else "/"
 
 _targets: dict[str, bool] = {}
+_project_files: dict[tuple[str, str, int], bool] = {}
 
 
 def is_standard_file(file: str) -> bool:
@@ -27,13 +28,19 @@ def is_standard_file(file: str) -> bool:
 
 
 def is_project_file(file: str) -> bool:
+    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
+    key = file, spec.name if spec else "torch", len(sys.path)
+    if key not in _project_files:  # a snapshot asks about thousands of modules, several times
+        _project_files[key] = _is_project_file(file, key[1].partition(".")[0])
+    return _project_files[key]
+
+
+def _is_project_file(file: str, package: str) -> bool:
     if is_standard_file(file):
         return False
     if (installed := installed_as(file)) is None:
         return True
     # A package that was installed, and is run with -m. A launcher is run so too.
-    spec = getattr(sys.modules.get("__main__"), "__spec__", None)
-    package = spec.name.partition(".")[0] if spec else "torch"
     return package not in ("torch", "accelerate") and installed.startswith(f"{package}/")
 
 

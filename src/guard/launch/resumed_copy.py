@@ -50,7 +50,8 @@ def _release_or_keep(session: Session, store: Store, run: RunFolder, hold: Hold)
     attempt, number = manifest.attempts[-1], hold.checkpoint.number
     start = next(c for c in recorded_checkpoints(run, manifest) if c.number == number)
     is_ignored = attempt.ignored_checkpoint == number
-    signs = examine(run, manifest, start, False).signs if attempt.resumed_from == number else None
+    is_unknown = attempt.resumed_from == number and attempt.resumed_step is None  # to the agent
+    signs = examine(run, manifest, start, False).signs if is_unknown else None
     if is_ignored or signs:
         store.hold(run, hold.checkpoint, "kept")
         amend_checkpoints(run, [replace(start, stored=True)])

@@ -310,3 +310,15 @@ def test_with_no_snapshot_the_scripts_own_checkpoint_is_loaded(project, command,
     attempt = training.attempts()[-1]
     assert (attempt["resumed_step"], attempt["exact"], attempt["last_step"]) == (step, False, 18)
     assert len(training.result()[1]) == 10 + (54 if "folds" in command else 18) - step
+
+
+@soak
+def test_an_earlier_fold_that_trains_again_is_not_taken_for_a_fresh_start(project):
+    training = Training(project, "with_lightning.py folds saves")
+    training.until("fold 1 step 10")
+    wait_for(lambda: len({Path(c["path"]).parent for c in project.manifest()["checkpoints"]}) > 1)
+    wait_for(lambda: project.manifest()["checkpoints"][-1]["state"] == "intact")
+    kill_everything(project)
+    training.release("fold 1 step 10")
+    assert "cannot tell" not in training.finish()
+    assert training.attempts()[-1]["resumed_step"] == 6

@@ -20,7 +20,7 @@ from functools import cache, partial
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from .. import project
+from .. import garbage, project
 from ..attributes import attributes_of, slots_of
 from ..loops import libraries, library_attributes
 from . import digests
@@ -70,6 +70,7 @@ class Variables:
         self._first_scalars: dict[str, Any] = {}
         self.cost_s = 0.0  # the CPU time that it last took to look at them all
 
+    @garbage.uncollected()
     def add(self, roots: dict[str, Any]) -> None:
         """Follow these objects too. What a new one holds now counts as unchanged."""
         new = {name for name, root in roots.items() if self._roots.get(name) is not root}
@@ -82,6 +83,7 @@ class Variables:
                 k: v.value for k, v in found.items() if type(v.value) in SCALARS
             }
 
+    @garbage.uncollected()
     def changes(self) -> Changes:
         """Large values are not copied. So `unsaved` tells whether they have changed again."""
         live, copies = self._find(), dict[int, Any]()

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from types import FrameType
 from typing import Any
 
-from .. import kept_files, project, seeds
+from .. import garbage, kept_files, project, seeds
 from ..attributes import attributes_of
 from ..trainer import Unsavable
 from . import frames, libraries, process_settings, source, workers
@@ -94,6 +94,7 @@ def _capture(levels: list[Level], baseline: Baseline, *rules: Callable[..., Any]
     return graph
 
 
+@garbage.uncollected()
 def take_baseline(levels: list[Level]) -> tuple[Baseline, list[str]]:
     """At the first step. With why a resume would not be exact. Raises Unsavable."""
     assigned, first_late = set[str](), len(levels)
@@ -127,6 +128,7 @@ def _out_of_reach(graph: Graph) -> list[str]:
     return reasons + (libraries.ddp_reasons() if has_ddp else [])
 
 
+@garbage.uncollected()
 def write(levels: list[Level], baseline: Baseline, folder: str) -> dict[str, Any]:
     """Returns what `Trainer.save` wants to know. Raises Unsavable."""
     kept_files.flush_open_files()
