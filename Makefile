@@ -58,6 +58,7 @@ test-slurm: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/supervisor.py
 	$(BIN)/python benchmarks/agent.py
+	$(BIN)/python benchmarks/heat.py
 	$(BIN)/python benchmarks/daemon.py
 
 lint: $(READY)

@@ -47,7 +47,7 @@ def test_the_profile_has_each_card_and_derives_settings_from_the_visible(project
     limits = ("max_operating", "slowdown", "shutdown")
     assert [first[f"{limit}_temperature_c"] for limit in limits] == [90, 95, 98]
     safe = profile["suggested"]
-    assert (safe["gpu_pause_temp_c"], safe["mixed_precision"]) == (90, "bf16")
+    assert (safe["gpu_pause_temp_c"], safe["mixed_precision"]) == (88, "bf16")
     assert safe["max_vram_bytes"] == int(24 * GIB * 0.9)
     assert protections(profile)["gpu_temp"]["works"] and protections(profile)["parking"]["works"]
 

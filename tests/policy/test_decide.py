@@ -1,32 +1,16 @@
-from itertools import pairwise
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from guard.core.errors import UsageError
 from guard.core.units import GIB, MIB
-from guard.policy.gpu import temperatures, unenforceable
-from guard.policy.limits import limits_from, reserve_bytes
+from guard.policy.gpu import unenforceable
+from guard.policy.limits import reserve_bytes
 from guard.policy.memory import safe_interval_s
 from guard.policy.readings import Disk, MachineRam, Ram, Readings
 from guard.runs.records import Gpu
-from guard.runs.settings import Settings
 
-from support.policies import AllPolicies
-
-
-@pytest.fixture(scope="module")
-def limits(tmp_path_factory):
-    empty = tmp_path_factory.mktemp("empty")
-
-    def make(total_gib=100, **flags):
-        typed = {name.replace("_", "-"): value for name, value in flags.items()}
-        return limits_from(Settings(typed, empty), total_gib * GIB)
-
-    with pytest.MonkeyPatch.context() as environment:
-        environment.setenv("XDG_CONFIG_HOME", str(empty))
-        yield make
+from support.policies import AllPolicies, story
 
 
 def hot(temperature_c, **more):
@@ -38,44 +22,6 @@ def memory(run_gib, others_gib):
     run = int(run_gib * GIB)
     machine = MachineRam(100 * GIB, int((100 - run_gib - others_gib) * GIB))
     return Readings(machine=machine, ram=Ram(run, run, run))
-
-
-def story(policy, timeline):
-    verdicts = (policy.decide(readings, now_s) for now_s, readings in timeline)
-    return " ".join(
-        f"stop:{v.stop.kind}" if v.stop else "pause" if v.pause_reasons else "run" for v in verdicts
-    )
-
-
-@pytest.mark.parametrize(
-    ("timeline", "expected"),
-    [
-        ({0: 81, 1: 82, 2: 70, 6: 76, 7: 75}, "run pause pause pause run"),
-        ({0: 82, 100: None, 200: 60}, "pause pause run"),
-        ({0: 86, 1: 87}, "pause stop:gpu_temp"),
-    ],
-)
-def test_heat(limits, timeline, expected):
-    assert story(AllPolicies(limits()), [(s, hot(c)) for s, c in timeline.items()]) == expected
-
-
-@given(st.lists(st.none() | st.integers(60, 86), max_size=80))
-def test_a_hot_card_is_always_paused_and_no_pause_is_brief_or_ends_warm(limits, readings):
-    policy = AllPolicies(limits())
-    held = [bool(policy.decide(hot(c), now_s).pause_reasons) for now_s, c in enumerate(readings)]
-    assert all(paused for paused, c in zip(held, readings, strict=True) if c and c >= 82)
-    for now_s, (before, after) in enumerate(pairwise(held), 1):
-        if before and not after:
-            assert readings[now_s] <= 75
-            assert held[now_s - 5 : now_s] == [True] * 5
-
-
-def test_auto_follows_the_card_and_is_suggested_to_a_run_that_is_often_paused(limits):
-    assert temperatures(limits(gpu_pause_temp="auto"), hot(0).gpus[0]) == (90, 83, 95)
-    policy = AllPolicies(limits())
-    warnings = [policy.decide(hot(70 if s % 2 else 83), s * 10).warnings for s in range(9)]
-    assert not any(warnings[:-1])
-    assert "--gpu-pause-temp auto" in warnings[-1]["gpu_often_paused"]
 
 
 @pytest.mark.parametrize(

@@ -71,10 +71,12 @@ def test_a_reading_has_the_runs_own_memory_beside_the_cards(probe):
             "name": "NVIDIA Stand-in",
             "temperature_c": 71,
             "slowdown_temperature_c": 92,
+            "max_operating_temperature_c": None,
             "vram_bytes": 3 * GIB,
             "vram_used_bytes": 8 * GIB,
             "vram_total_bytes": 24 * GIB,
             "power_w": 310.5,
+            "min_power_limit_w": 100,
             "utilization_percent": 97,
             "lost": False,
         }
@@ -149,6 +151,7 @@ def test_the_runs_memory_is_zero_only_when_that_is_known(probe, processes, vram_
     [
         ({"temperature": None}, {"temperature_c"}),
         ({"slowdown": None}, {"slowdown_temperature_c"}),
+        ({"min_power_limit_mw": None}, {"min_power_limit_w"}),
         ({"total": None}, {"vram_used_bytes", "vram_total_bytes"}),
         ({"power_w": None}, {"power_w"}),
         ({"utilization": None}, {"utilization_percent"}),
@@ -156,7 +159,7 @@ def test_the_runs_memory_is_zero_only_when_that_is_known(probe, processes, vram_
     ],
 )
 def test_an_unsupported_call_loses_that_reading_only(probe, reading, fields):
-    probe.cards.set(0, **reading)
+    probe.cards.set(0, max_operating=88, **reading)
     probe.open()
     gpu = probe.read(PID)[0]
     assert {field for field, value in gpu.items() if value is None} == fields

@@ -65,8 +65,12 @@ int nvmlDeviceGetTemperatureV(device d, struct { unsigned version, sensor; int d
 }
 
 int nvmlDeviceGetTemperatureThreshold(device d, int threshold, unsigned *out) {
-    if (threshold != 1) return NOT_SUPPORTED;
-    NUMBER(d, "slowdown", *out);
+    NUMBER(d, threshold == 1 ? "slowdown" : threshold == 3 ? "max_operating" : "other", *out);
+}
+
+int nvmlDeviceGetPowerManagementLimitConstraints(device d, unsigned *least, unsigned *most) {
+    *most = 999000;
+    NUMBER(d, "min_power_limit_mw", *least);
 }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *out) {

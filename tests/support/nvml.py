@@ -28,6 +28,8 @@ _IDLE = {
     "name": "NVIDIA Stand-in",
     "temperature": 40,
     "slowdown": 92,
+    "max_operating": None,
+    "min_power_limit_mw": 100_000,
     "total": 24 * GIB,
     "reserved": 512 * MIB,
     "used": "sum",  # of the processes, unless set

@@ -24,7 +24,8 @@ from guard.views.machine import calibration_lines, trial_line
 # The settings of a run that apply to trials too.
 _SETTINGS = {
     *("max-ram", "max-vram", "max-system-ram", "python", "wait", "no-cgroup", "output-args"),
-    *("gpu-pause-temp", "gpu-resume-temp", "gpu-abort-temp", "min-disk", "stall-timeout"),
+    *("gpu-pause-temp", "gpu-resume-temp", "gpu-abort-temp", "cpu-pause-temp"),
+    *("min-disk", "stall-timeout"),
     *("watch", "watch-only", "ignore", "pattern", "runs-dir"),
 }
 _FIRST_SIZE, _MAX_SIZE = 8, 65536

@@ -76,7 +76,12 @@ def take_profile(python: str | None, cwd: Path, runs_dir: Path) -> HardwareProfi
     shm_bytes = shm[0].total_bytes if shm else None
     env, python_problem = _read_environment(python, cwd)
     sizes = [
-        CardSize(card.vram_total_bytes, card.slowdown_temperature_c, card.compute_capability)
+        CardSize(
+            card.vram_total_bytes,
+            card.slowdown_temperature_c,
+            card.compute_capability,
+            card.max_operating_temperature_c,
+        )
         for card in cards
         if card.visible
     ]

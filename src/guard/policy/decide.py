@@ -4,6 +4,7 @@ from typing import Protocol
 
 from guard.policy.disk import DiskPolicy
 from guard.policy.gpu import GpuPolicy, overheated
+from guard.policy.heat import CpuHeatPolicy, GpuHeatPolicy
 from guard.policy.memory import MemoryPolicy, machine_short
 from guard.policy.readings import Decision, Readings
 from guard.policy.timeouts import TimeoutPolicy
@@ -25,6 +26,8 @@ def policies(limits: Limits) -> dict[str, Policy]:
     """
     return {
         "the GPU limits": GpuPolicy(limits),
+        "the pauses for a card's heat": GpuHeatPolicy(limits),
+        "the CPU's temperature limit": CpuHeatPolicy(limits),
         "the RAM limits": MemoryPolicy(limits),
         "the disk limit": DiskPolicy(limits),
         "the time limits": TimeoutPolicy(limits),

@@ -1,4 +1,4 @@
-"""The limits on temperature and VRAM."""
+"""A card's temperature limits, and what stops a run on it. heat.py has what pauses one."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,8 @@ from guard.policy.limits import RESUME_BELOW_PAUSE_C, vram_limit_bytes
 from guard.policy.readings import Decision, Readings
 from guard.runs.records import Gpu, Limits, Reason
 
-# A die cools 9 °C within 0.5 s of a pause and regains it within 1 s: hysteresis alone would flap.
-_SHORTEST_PAUSE_S = 5.0
-_OFTEN_PAUSED = 5
 _VRAM_WARNING_FRACTION = 0.85
-_PAUSE_BELOW_SLOWDOWN_C = 5
+_PAUSE_BELOW_SLOWDOWN_C, _PAUSE_BELOW_MAX_OPERATING_C = 5, 2
 _ASSUMED_SLOWDOWN_C = 87  # for `auto` on a card that states none, which gives the defaults
 
 
@@ -23,65 +20,44 @@ class Temperatures(NamedTuple):
 
 def temperatures(limits: Limits, gpu: Gpu) -> Temperatures:
     """The temperature limits for one card, with each `auto` resolved."""
-    slowdown = gpu.slowdown_temperature_c or _ASSUMED_SLOWDOWN_C
+    operating = gpu.max_operating_temperature_c
+    slowdown = gpu.slowdown_temperature_c or operating or _ASSUMED_SLOWDOWN_C
     pause, resume, abort = (
         limits.gpu_pause_temp_c,
         limits.gpu_resume_temp_c,
         limits.gpu_abort_temp_c,
     )
-    pause = slowdown - _PAUSE_BELOW_SLOWDOWN_C if pause == "auto" else pause
+    if pause == "auto":
+        under_operating = (operating or slowdown) - _PAUSE_BELOW_MAX_OPERATING_C
+        pause = min(slowdown - _PAUSE_BELOW_SLOWDOWN_C, under_operating)
     if resume == "auto" or (pause and resume and resume >= pause):
         resume = pause and pause - RESUME_BELOW_PAUSE_C
     return Temperatures(pause, resume, slowdown if abort == "auto" else abort)
 
 
 class GpuPolicy:
-    """Pauses a run while a card is hot, and stops it at the abort temperature or at --max-vram."""
+    """Stops a run at the abort temperature, or at --max-vram."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._hot: dict[str, tuple[float, Reason]] = {}  # by UUID: since when, and why
-        self._pauses = 0
 
     def decide(self, readings: Readings, now_s: float, decision: Decision) -> None:
-        if readings.gpus:  # a card that the run turns out not to use no longer pauses it
-            self._hot = {g.uuid: self._hot[g.uuid] for g in readings.gpus if g.uuid in self._hot}
+        is_auto = "auto" in (self._limits.gpu_pause_temp_c, self._limits.gpu_abort_temp_c)
         for gpu in readings.gpus:
             if gpu.lost:
                 decision.warnings[f"gpu_lost:{gpu.uuid}"] = (
                     f"{gpu_label(gpu)} no longer answers, and training on it may hang. The other "
                     "limits still hold; see dmesg, and --stall-timeout."
                 )
+            threshold_c = gpu.slowdown_temperature_c or gpu.max_operating_temperature_c
+            if is_auto and threshold_c is None and gpu.temperature_c is not None:
+                decision.warnings["gpu_no_threshold"] = (
+                    f"the driver gives no temperature threshold for {gpu_label(gpu)}, so `auto` "
+                    f"takes it to slow down at {_ASSUMED_SLOWDOWN_C} °C, as the defaults do."
+                )
             self._decide_on_vram(gpu, decision)
-            self._decide_on_temperature(gpu, now_s, decision)
-        decision.pause_reasons += [reason for _, reason in self._hot.values()]
-
-    def _decide_on_temperature(self, gpu: Gpu, now_s: float, decision: Decision) -> None:
-        temperature_c = gpu.temperature_c
-        if temperature_c is None:
-            return
-        if reason := overheated(self._limits, gpu):
-            decision.stop, decision.urgent = reason, True
-        pause, resume, _ = temperatures(self._limits, gpu)
-        if pause is None or resume is None:
-            return
-        if gpu.uuid in self._hot:
-            if temperature_c <= resume and now_s - self._hot[gpu.uuid][0] >= _SHORTEST_PAUSE_S:
-                del self._hot[gpu.uuid]
-        elif temperature_c >= pause:
-            advice = f"Resumes at {resume:g} °C; see --gpu-pause-temp."
-            self._hot[gpu.uuid] = now_s, Reason("gpu_temp", _too_hot(gpu, pause), advice)
-            self._pauses += 1
-            self._suggest_auto(gpu, pause, decision)
-
-    def _suggest_auto(self, gpu: Gpu, pause_c: float, decision: Decision) -> None:
-        auto_c = temperatures(Limits(gpu_pause_temp_c="auto"), gpu).pause_c or 0
-        if self._pauses >= _OFTEN_PAUSED and gpu.slowdown_temperature_c and auto_c > pause_c:
-            decision.warnings["gpu_often_paused"] = (
-                f"heat has paused the run {self._pauses} times, but {gpu_label(gpu)} is built for "
-                f"up to {gpu.slowdown_temperature_c:g} °C. With --gpu-pause-temp auto it would "
-                f"pause at {auto_c:g} °C."
-            )
+            if reason := overheated(self._limits, gpu):
+                decision.stop, decision.urgent = reason, True
 
     def _decide_on_vram(self, gpu: Gpu, decision: Decision) -> None:
         total, held = gpu.vram_total_bytes, gpu.vram_bytes
@@ -102,7 +78,7 @@ def overheated(limits: Limits, gpu: Gpu) -> Reason | None:
     abort = temperatures(limits, gpu).abort_c
     if abort is None or gpu.temperature_c is None or gpu.temperature_c < abort:
         return None
-    return Reason("gpu_temp", _too_hot(gpu, abort), "Check its cooling, or see --gpu-abort-temp.")
+    return Reason("gpu_temp", too_hot(gpu, abort), "Check its cooling, or see --gpu-abort-temp.")
 
 
 def unenforceable(limits: Limits, asked: set[str], gpus: list[Gpu]) -> dict[str, str]:
@@ -121,7 +97,7 @@ def unenforceable(limits: Limits, asked: set[str], gpus: list[Gpu]) -> dict[str,
     }
 
 
-def _too_hot(gpu: Gpu, limit_c: float) -> str:
+def too_hot(gpu: Gpu, limit_c: float) -> str:
     return f"{gpu_label(gpu)} is at {gpu.temperature_c:g} °C (limit {limit_c:g})"
 
 

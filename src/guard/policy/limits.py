@@ -29,6 +29,8 @@ def limits_from(settings: Settings, ram_total_bytes: int) -> Limits:
         gpu_pause_temp_c=pause,
         gpu_resume_temp_c=resume,
         gpu_abort_temp_c=abort,
+        gpu_hold=not settings.no_gpu_hold and settings.gpu_resume_temp in (None, "auto"),
+        cpu_pause_temp_c=settings.cpu_pause_temp,
         max_vram_bytes=max_vram if isinstance(max_vram, int) else None,
         max_vram_fraction=max_vram if isinstance(max_vram, float) else None,
         max_ram_bytes=int(max_ram * ram_total_bytes) if isinstance(max_ram, float) else max_ram,

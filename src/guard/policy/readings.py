@@ -32,6 +32,13 @@ class Disk(Struct, frozen=True):
     total_bytes: int
 
 
+class Heat(Struct, frozen=True):
+    """The machine's own temperatures."""
+
+    cpu_c: float | None = None
+    board_c: float | None = None
+
+
 class Readings(Struct, kw_only=True):
     """The newest reading of each sensor, and the run's state.
 
@@ -42,6 +49,7 @@ class Readings(Struct, kw_only=True):
     ram: Ram | None = None
     cpu_percent: float | None = None
     gpus: list[Gpu] = []
+    heat: Heat | None = None
     disks: list[Disk] = []
     active_s: float = 0.0  # since the start, not counting pauses
     silent_s: float = 0.0  # of those, since the last output, metric or checkpoint
@@ -51,10 +59,20 @@ class Readings(Struct, kw_only=True):
     last_save: tuple[str, int] | None = None  # absolute path, bytes
 
 
+class Holding(Struct, frozen=True):
+    """A card is being held at its temperature limit, with short pauses."""
+
+    what: str  # such as "GPU 0 at 82 °C"
+    duty_fraction: float
+    is_pausing: bool
+    resume_at_s: float | None  # when to ask again, if no reading comes first
+
+
 class Decision(Struct, kw_only=True):
     """What the limits call for now. Each policy adds to it."""
 
     pause_reasons: list[Reason] = []  # the run is paused for as long as there is one
+    holding: Holding | None = None
     stop: Reason | None = None
     urgent: bool = False  # the stop may take URGENT_STOP_S at most
     no_room: Reason | None = None  # not even for a save: a stop kills at once

@@ -24,6 +24,7 @@ class CardSize(NamedTuple):
     vram_total_bytes: int | None = None
     slowdown_temperature_c: float | None = None
     compute_capability: tuple[int, int] | None = None
+    max_operating_temperature_c: float | None = None
 
 
 class Suggested(Struct, frozen=True, kw_only=True):
@@ -82,7 +83,10 @@ def ram_target_bytes(total_bytes: int) -> int:
 def _temperatures(cards: Sequence[CardSize]) -> tuple[float | None, float | None, float | None]:
     """The pause, resume and abort temperatures of `auto`, on the card where they are lowest."""
     auto = Limits(gpu_pause_temp_c="auto", gpu_resume_temp_c="auto", gpu_abort_temp_c="auto")
-    gpus = (Gpu(uuid="", slowdown_temperature_c=card.slowdown_temperature_c) for card in cards)
+    gpus = (
+        Gpu(uuid="", slowdown_temperature_c=slowdown_c, max_operating_temperature_c=operating_c)
+        for _, slowdown_c, _, operating_c in cards
+    )
     return min(temperatures(auto, gpu) for gpu in gpus)
 
 

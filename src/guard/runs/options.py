@@ -25,7 +25,8 @@ Share = int | float | None  # bytes as an int, or a fraction of the whole as a f
 AutoLimit = float | Literal["auto"] | None
 Keep = int | Literal["auto", "all", "none"]
 HOOK_EVENTS = (
-    *("started", "paused", "parked", "resumed", "checkpoint", "warning", "stopping", "ended"),
+    *("started", "paused", "parked", "resumed", "holding", "released"),
+    *("checkpoint", "warning", "stopping", "ended"),
     *("completed", "failed", "stopped", "interrupted", "lost", "all"),
 )
 
@@ -145,15 +146,18 @@ class Options:
     max_vram: Share = _option("SIZE", "Everyday options",
         "Stop when the run holds this much of any one card's memory.", _SHARE)
     gpu_pause_temp: AutoLimit = _option("°C", "Everyday options",
-        "Pause while a card is this hot; auto follows the card's own limit.", _HEAT, "82")
+        "Keep each card from getting hotter; auto follows the card's own limit.", _HEAT, "82")
     timeout: float | None = _option("TIME", "Everyday options",
         "Stop after this long, pauses aside: 90m, 1h30m.", _DURATION)
     python: str | None = _option("PATH", "Everyday options",
         "The interpreter for a .py script.  [default: the active environment's]", path=True)
     gpu_resume_temp: AutoLimit = _option("°C", "More limits",
-        "End the pause here.  [default: 7 under the pause]", _HEAT)
+        "Use only long pauses, and end them here.  [default: 7 under the pause]", _HEAT)
+    no_gpu_hold: bool = _switch("More limits", "Cool a card with long pauses, never short ones.")
     gpu_abort_temp: AutoLimit = _option("°C", "More limits",
         "Stop, with at most 10 s of grace.", _HEAT, "87")
+    cpu_pause_temp: float | None = _option("°C", "More limits",
+        "Pause while the CPU or the board is this hot.", _limit(parse_temperature))
     max_system_ram: Share = _option("SIZE", "More limits",
         "Pause when the machine uses this much.  [default: 90%, or all but 8G]", _SHARE)
     min_disk: Share = _option("SIZE", "More limits",

@@ -120,5 +120,6 @@ def _profile(card: Card, driver: Driver, visible: bool) -> CardProfile:
         tells_vram_by_process=card.usage(()).vram_bytes is not None,
         temperature_c=gpu.temperature_c,
         slowdown_temperature_c=gpu.slowdown_temperature_c,
+        max_operating_temperature_c=gpu.max_operating_temperature_c,
         **card.ratings()._asdict(),
     )

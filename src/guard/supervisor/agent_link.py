@@ -87,7 +87,8 @@ class AgentLink:
         if stepped.progress.step != record.manifest.attempts[-1].last_step:
             self.hangs.on_step()
         record.set_last_step(stepped.progress.step)
-        record.pace.add(stepped.pid, stepped.progress, record.active_s, record.paused_s)
+        long_pauses_s = record.paused_s - record.held_s
+        record.pace.add(stepped.pid, stepped.progress, record.active_s, long_pauses_s)
         if record.pace.mostly_waits_for_data:
             text = f"the run waits for data {record.pace.data_wait_fraction:.0%} of the time."
             record.warn("data_wait", f"{text} More loader workers, or a faster disk, may help.")

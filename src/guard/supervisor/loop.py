@@ -28,7 +28,7 @@ from guard.supervisor.inbox import Inbox
 from guard.supervisor.isolation import ErrorBoundary
 from guard.supervisor.recorder import LiveRecord
 from guard.supervisor.requests import RequestHandler
-from guard.supervisor.samplers import DiskSampler, MemorySampler
+from guard.supervisor.samplers import DiskSampler, HeatSampler, MemorySampler
 from guard.supervisor.signals import SignalHandler
 from guard.supervisor.start import StartedAttempt
 from guard.supervisor.state import RunState, StopCause
@@ -64,6 +64,7 @@ class Loop:
         usage = TreeUsage(started.keeper.roots, started.held_bytes)
         self._memory = MemorySampler(self._limits, started.system, usage, started.cgroup, post)
         self._disks = DiskSampler(self._limits, str(started.folder.path), post)
+        self._heat = HeatSampler(self._limits, post)
         started.gpus.connect(usage, post)
         started.keeper.listen(lambda report: post(messages.from_keeper(report)))
         self.systemd = sd_notify.Notifier(sd_notify.own_variables())
@@ -88,7 +89,7 @@ class Loop:
             self._record.observe(self.readings)
             if self._record.publish_if_due():
                 self._each_second()
-        for sampler in (self._memory, self._disks, self._started.gpus, self.agent):
+        for sampler in (self._memory, self._disks, self._heat, self._started.gpus, self.agent):
             sampler.close()
 
     def _receive(self) -> None:
@@ -96,6 +97,8 @@ class Loop:
         wait_s = self._record.status_due_in_s + _READING_SLACK_S
         if self.state.terminal.lent:
             wait_s = min(wait_s, _MAX_WAIT_WITH_TERMINAL_LENT_S)
+        if (holding := self._record.holding) and holding.resume_at_s:
+            wait_s = min(wait_s, holding.resume_at_s - time.monotonic())
         with suppress(Empty):
             self.handle(self._inbox.get(timeout=max(wait_s, _MIN_WAIT_S)))
 
@@ -113,6 +116,8 @@ class Loop:
                 self._pids = pids
             case messages.RamMeasured(ram):
                 readings.ram = ram
+            case messages.HeatReading(heat):
+                readings.heat = heat
             case messages.DiskReading(disks):
                 readings.disks = disks
             case messages.ProcessExited(pid, returncode):

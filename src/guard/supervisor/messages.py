@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
-from guard.policy.readings import Disk, MachineRam, Ram
+from guard.policy.readings import Disk, Heat, MachineRam, Ram
 from guard.runs.agent_reports import Report, TrainerProgress
 from guard.runs.messages import Message, WarningMessage
 from guard.runs.records import Gpu, Stack
@@ -39,6 +39,10 @@ class GpuReading(Struct):
     cards: list[Gpu] = []
     problem: str | None = None  # why a driver that is installed cannot be used
     hung: bool = False  # the driver does not answer, so the cards have no figures
+
+
+class HeatReading(Struct):
+    heat: Heat
 
 
 class DiskReading(Struct):
@@ -170,6 +174,7 @@ LoopMessage = (
     RamReading
     | RamMeasured
     | GpuReading
+    | HeatReading
     | DiskReading
     | ProcessExited
     | ChildSuspended

@@ -19,7 +19,7 @@ class Pace:
         self._paused_s = self._stepped_at_s = self._longest_gap_s = 0.0
 
     def add(self, pid: int, progress: TrainerProgress, active_s: float, paused_s: float) -> None:
-        """`active_s` and `paused_s` are the attempt's so far."""
+        """`active_s` and `paused_s` are the attempt's so far. A hold is part of its speed."""
         samples = self._samples
         was_paused = paused_s - self._paused_s > _LONG_PAUSE_S
         if samples and pid == self._pid and progress.step == samples[-1].step:

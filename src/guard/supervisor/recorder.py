@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from guard.core import clock, jsonio
 from guard.core.text import plural
 from guard.core.units import MIB
-from guard.policy.readings import Readings
+from guard.policy.readings import Heat, Holding, Readings
 from guard.runs.checkpoints import artifact_hashes
 from guard.runs.messages import WarningMessage
 from guard.runs.pick import last_good
@@ -241,6 +241,8 @@ class LiveRecord:
         self.manifest, self.writer, self.console, self.errors = manifest, writer, console, errors
         self.attempt = manifest.attempts[-1].number
         self.paused_s = 0.0
+        self.held_s = 0.0  # of those, in the short pauses of a hold
+        self.holding: Holding | None = None
         self.pace = Pace()
         self._child_pid, self._on_event = child_pid, on_event
         self._began_s = time.monotonic()
@@ -407,6 +409,7 @@ class LiveRecord:
 
     def _status(self) -> Status:
         manifest, readings, now = self.manifest, self._readings, _as_peaks(self._readings)
+        heat = readings.heat or Heat()
         return Status(
             run_id=manifest.run_id,
             attempt=self.attempt,
@@ -416,9 +419,12 @@ class LiveRecord:
             pid=self._child_pid,
             elapsed_s=round(self.elapsed_s, 1),
             paused_s=round(self.paused_s, 1),
+            duty_fraction=self.holding.duty_fraction if self.holding else None,
             ram_bytes=now.ram_bytes,
             system_ram_fraction=now.system_ram_fraction,
             cpu_percent=now.cpu_percent,
+            cpu_temperature_c=heat.cpu_c,
+            board_temperature_c=heat.board_c,
             disk_free_bytes=min((disk.free_bytes for disk in readings.disks), default=None),
             gpus=readings.gpus,
             checkpoint=newest_checkpoint(manifest),

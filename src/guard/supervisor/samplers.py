@@ -17,13 +17,22 @@ from guard.process.cgroup import JobCgroup
 from guard.runs.records import Gpu, Limits
 from guard.sensors.disk import read_disks
 from guard.sensors.gpu import Gpus
+from guard.sensors.hwmon import Thermometers
 from guard.sensors.memory import SystemMemory
 from guard.sensors.tree_usage import TreeUsage
 from guard.supervisor.isolation import ErrorBoundary
-from guard.supervisor.messages import DiskReading, GpuReading, Post, RamMeasured, RamReading
+from guard.supervisor.messages import (
+    DiskReading,
+    GpuReading,
+    HeatReading,
+    Post,
+    RamMeasured,
+    RamReading,
+)
 
 _INTERVAL_S = 1.0  # between readings far from any limit, and between tries after an error
 _TEMPERATURE_INTERVAL_S = 0.25  # half of the time allowed from a hot card to a paused tree
+_STATUS_ONLY_INTERVAL_S = 5.0
 _FIRST_GPU_READING_S = 3.0
 _GPU_HUNG_AFTER_S = 5.0
 _MIN_DISK_INTERVAL_S, _MAX_DISK_INTERVAL_S = 0.1, 3.0
@@ -113,6 +122,27 @@ class GpuSampler:
 
 def _without_figures(cards: list[Gpu]) -> list[Gpu]:
     return [Gpu(uuid=card.uuid, index=card.index, name=card.name) for card in cards]
+
+
+class HeatSampler:
+    """Reads the CPU's and the board's temperatures: each second if there is a limit on them."""
+
+    def __init__(self, limits: Limits, post: Post) -> None:
+        self._interval_s = _INTERVAL_S if limits.cpu_pause_temp_c else _STATUS_ONLY_INTERVAL_S
+        self._post, self._closed = post, False
+        threading.Thread(target=self._sample_until_closed, daemon=True).start()
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _sample_until_closed(self) -> None:
+        with ErrorBoundary(self._post).around("the CPU's temperature readings"):
+            thermometers = Thermometers()
+            while not self._closed:
+                self._post(HeatReading(thermometers.read()))
+                if not thermometers.exist:
+                    return
+                time.sleep(self._interval_s)
 
 
 class MemorySampler:

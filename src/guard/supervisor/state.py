@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from guard.core import procfs
 from guard.core.units import format_duration
-from guard.policy.readings import URGENT_STOP_S, Decision, Readings
+from guard.policy.readings import URGENT_STOP_S, Decision, Holding, Readings
 from guard.process.shutdown import OtherNodes, Shutdown
 from guard.process.terminal import Terminal
 from guard.process.tree import Tree, has_several_ranks
@@ -35,12 +35,14 @@ class Pause:
 
     The signals and the record are separate: the tree is also paused, unrecorded, for the moment
     that a measurement of RAM takes, and a paused run's tree may run briefly to answer a Ctrl-C.
+    The short pauses of a hold are counted, but not recorded one by one.
     """
 
     def __init__(self, tree: Tree, terminal: Terminal, run: RunFolder, record: LiveRecord) -> None:
         self._tree, self._terminal, self._run, self._record = tree, terminal, run, record
         self._sigstop_at_s: float | None = None
         self._began_s = self._counted_to_s = self._brief_run_until_s = 0.0
+        self._is_in_short_pause = False
         self.reason: Reason | None = None  # as recorded
 
     @property
@@ -51,8 +53,9 @@ class Pause:
     def in_brief_run(self) -> bool:
         return time.monotonic() < self._brief_run_until_s
 
-    def set_tree_paused(self, paused: bool) -> None:
-        now_s = time.monotonic()
+    def set_tree_paused(self, paused: bool, *, is_short: bool = False) -> None:
+        self.count_time()
+        now_s, self._is_in_short_pause = time.monotonic(), paused and is_short
         if not paused:
             if self.tree_paused:
                 self._tree.unpause()
@@ -60,6 +63,7 @@ class Pause:
         elif self._sigstop_at_s is None or now_s - self._sigstop_at_s >= _REPEAT_SIGSTOP_S:
             self._tree.pause()
             self._sigstop_at_s = now_s
+        if paused and not is_short:
             self._terminal.reclaim(now=True)  # a paused child cannot pass on a Ctrl-C
 
     def begin_brief_run(self) -> None:
@@ -72,8 +76,9 @@ class Pause:
     def count_time(self) -> None:
         """Bring the record's time spent paused up to now."""
         now_s = time.monotonic()
-        if self.reason:
+        if self.reason or self._is_in_short_pause:
             self._record.paused_s += now_s - self._counted_to_s
+            self._record.held_s += 0.0 if self.reason else now_s - self._counted_to_s
         self._counted_to_s = now_s
 
     def end_for_stop(self) -> float:
@@ -83,8 +88,22 @@ class Pause:
         """
         self.count_time()
         paused_s = time.monotonic() - self._began_s if self.reason else 0.0
-        self.reason = self._sigstop_at_s = None
+        self.reason = self._sigstop_at_s = self._record.holding = None
+        self._is_in_short_pause = False
         return paused_s
+
+    def set_holding(self, holding: Holding | None) -> None:
+        """Record the hold, with an event as it begins and ends."""
+        record = self._record
+        before, record.holding = record.holding, holding
+        if holding and not before:
+            message = f"holding {holding.what}, with short pauses"
+            record.event("holding", message, "gpu_temp")
+            record.console.info(f"{message}.")
+        elif before and not holding:
+            message = f"no longer holding {before.what}: it needs no more pauses"
+            record.event("released", message, "gpu_temp")
+            record.console.info(f"{message}.")
 
     def set_reason(self, reason: Reason | None, state: State) -> None:
         """Record the main reason for the pause or, given None, that it is over."""
@@ -182,7 +201,12 @@ class RunState:
             reasons.append(PAUSED_BY_TERMINAL)
         # Pausing before measuring kept the worst overshoot to 35 MiB, against 282 the other way.
         paused = decision.confirm_ram or (bool(reasons) and not pause.in_brief_run)
-        pause.set_tree_paused(paused and not parking.needs_tree_running)
+        held = bool(decision.holding and decision.holding.is_pausing) and not pause.in_brief_run
+        is_short = held and not paused
+        pause.set_tree_paused(
+            (paused or held) and not parking.needs_tree_running, is_short=is_short
+        )
+        pause.set_holding(decision.holding)
         was_paused = pause.reason is not None
         pause.set_reason(reasons[0] if reasons else None, "parked" if parking.parked else "paused")
         if reasons and not was_paused:

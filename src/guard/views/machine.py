@@ -90,7 +90,7 @@ def _limit_advice(safe: Suggested) -> list[tuple[str, str]]:
         share = f"{safe.max_vram_fraction:.0%} of a card"
         rows.append(("VRAM", f"at most {share}, {format_size(safe.max_vram_bytes)}"))
     if safe.gpu_pause_temp_c:
-        pause = f"pause at {safe.gpu_pause_temp_c:g} °C, resume at {safe.gpu_resume_temp_c:g} °C"
+        pause = f"hold at {safe.gpu_pause_temp_c:g} °C"
         rows.append(("Heat", f"{pause}, stop at {safe.gpu_abort_temp_c:g} °C"))
     return rows
 
@@ -130,7 +130,7 @@ def profile_toml(profile: HardwareProfile) -> str:
     if works["gpu_temp"]:
         lines += [
             "",
-            f"# Pause a run at this heat, until its card is at {safe.gpu_resume_temp_c:g} °C.",
+            "# Pause a run, to hold its card at this heat.",
             f"gpu-pause-temp = {safe.gpu_pause_temp_c:g}",
             "# Stop it at this heat.",
             f"gpu-abort-temp = {safe.gpu_abort_temp_c:g}",

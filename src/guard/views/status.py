@@ -67,7 +67,9 @@ def _readings(view: RunView) -> list[str]:
     limit = size(" (limit {})", view.manifest.limits.max_ram_bytes) or ""
     full = amount("machine {}% full", None if machine is None else machine * 100)
     lines += field("RAM", phrases(ram and ram + limit, full))
-    lines += field("CPU", amount("{}%", status.cpu_percent) or "")
+    board = amount("board {} °C", status.board_temperature_c)
+    cpu = amount("{}%", status.cpu_percent), amount("{} °C", status.cpu_temperature_c), board
+    lines += field("CPU", phrases(*cpu))
     for gpu in status.gpus:
         label = gpu_label(gpu.index)
         lines += field(label, "lost", "red") if gpu.lost else field(label, _gpu_readings(gpu))

@@ -94,7 +94,7 @@ def epoch_label(epoch: int | None) -> str:
 
 
 def pace_phrases(status: Status) -> list[str]:
-    """A live run's speed and time left, as far as they are known."""
+    """A live run's speed, time left and duty, as far as they are known."""
     found = []
     if speed := status.steps_per_s:
         found.append(
@@ -102,6 +102,8 @@ def pace_phrases(status: Status) -> list[str]:
         )
     if status.eta_s is not None:
         found.append(f"{format_duration(round(status.eta_s))} left")
+    if status.duty_fraction is not None:
+        found.append(f"held to {status.duty_fraction:.0%} by heat")
     return found
 
 

@@ -18,7 +18,6 @@ class CardUsage(NamedTuple):
 class CardRatings(NamedTuple):
     """Figures that only `guard profile` reports, and that not every vendor gives."""
 
-    max_operating_temperature_c: float | None = None
     shutdown_temperature_c: float | None = None
     compute_capability: tuple[int, int] | None = None
 

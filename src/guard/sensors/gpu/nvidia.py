@@ -96,12 +96,15 @@ class NvidiaCard:
         self.index = index
         self.uuid: str = nvml.nvmlDeviceGetUUID(self._handle)
         self._instances = self._mig_instances()
+        power_limits_mw = self._query("GetPowerManagementLimitConstraints", self._handle)
         self._identity = Gpu(
             uuid=self.uuid,
             index=index,
             name=self._query("GetName", self._handle),
             slowdown_temperature_c=self._threshold_c(_SLOWDOWN_THRESHOLD),
+            max_operating_temperature_c=self._threshold_c(_OPERATING_THRESHOLD),
             vram_total_bytes=self._memory_bytes()[1],
+            min_power_limit_w=power_limits_mw[0] / 1000 if power_limits_mw else None,
         )
 
     def matches(self, identifier: str) -> bool:
@@ -125,7 +128,6 @@ class NvidiaCard:
 
     def ratings(self) -> CardRatings:
         return CardRatings(
-            max_operating_temperature_c=self._threshold_c(_OPERATING_THRESHOLD),
             shutdown_temperature_c=self._threshold_c(_SHUTDOWN_THRESHOLD),
             compute_capability=self._query("GetCudaComputeCapability", self._handle),
         )

@@ -1,0 +1,34 @@
+import pytest
+
+from guard.policy.readings import Heat
+from guard.sensors.hwmon import Thermometers
+
+from support.sysfs import write_tree
+
+DISK = ("nvme", {"Composite": 99_000})
+
+
+@pytest.mark.parametrize(
+    ("chips", "expected"),
+    [
+        ([DISK], Heat()),
+        ([DISK, ("coretemp", {"Package id 0": 61_000, "Core 0": 59_000})], Heat(61)),
+        (
+            [("coretemp", {"Package id 0": 61_000}), ("coretemp", {"Package id 1": 70_000})],
+            Heat(70),
+        ),
+        ([("k10temp", {"Tctl": 87_250, "Tdie": 60_300})], Heat(60.3)),
+        ([("cpu_thermal", {"": 55_000}), ("acpitz", {"": 48_000})], Heat(55, 48)),
+        ([("nct6798", {"SYSTIN": 35_000, "AUXTIN0": 112_000})], Heat(None, 35)),
+        ([("acpitz", {"": -263_200}), ("pch_cannonlake", {"": 127_000})], Heat()),
+        ([("coretemp", {"Package id 0": ""})], Heat()),
+    ],
+)
+def test_only_the_cpus_and_the_boards_real_sensors_count(tmp_path, chips, expected):
+    for number, (name, sensors) in enumerate(chips):
+        files = {"name": name}
+        for sensor, (label, millidegrees) in enumerate(sensors.items(), 1):
+            files[f"temp{sensor}_input"] = millidegrees
+            files |= {f"temp{sensor}_label": label} if label else {}
+        write_tree(tmp_path / f"sys/class/hwmon/hwmon{number}", files)
+    assert Thermometers(tmp_path).read() == expected
