@@ -59,6 +59,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/supervisor.py
 	$(BIN)/python benchmarks/agent.py
 	$(BIN)/python benchmarks/heat.py
+	$(BIN)/python benchmarks/records.py
 	$(BIN)/python benchmarks/daemon.py
 
 lint: $(READY)

@@ -307,6 +307,7 @@ class PendingSaves:
                     on_disk=on_disk,
                     began_ns=began_ns,
                     even_if_torn=accept_torn,
+                    is_foreign=save.foreign,
                 )
             )
             save.reading = True

@@ -1,4 +1,4 @@
-"""Pure rules for which of a run's checkpoints belong in the store.
+"""The rules for which of a run's checkpoints belong in the store.
 
 They are apart from retention.py so that the supervisor can use them without importing the store.
 """
@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 
 from guard.checkpoints.steps import Position, position_by_name
 from guard.core.paths import without_numbers
+from guard.policy.limits import least_free_bytes
 from guard.runs.checkpoints import loose_paths
 from guard.runs.good import is_healthy, is_own, was_good
 from guard.runs.nan_weights import newest_if_nan
 from guard.runs.options import OPTIONS
 from guard.runs.pick import rank
 from guard.runs.records import Attempt, Checkpoint, Manifest, Role
+from guard.runs.run import RunFolder
 
 if TYPE_CHECKING:
     from guard.store.records import HoldKind
@@ -41,6 +43,12 @@ def worth_storing(checkpoint: Checkpoint, keep: Keep) -> bool:
     if keep == "auto":
         return was_good(checkpoint) and checkpoint.role != "artifact"
     return checkpoint.state in ("intact", "unchecked") and (keep == "all" or is_healthy(checkpoint))
+
+
+def room_to_leave(run: RunFolder, manifest: Manifest, next_save_bytes: int) -> int:
+    """The space that a copy must leave free: --min-disk, and that for a save. Raises OSError."""
+    disk = os.statvfs(run.runs_dir)
+    return least_free_bytes(manifest.limits, disk.f_blocks * disk.f_frsize) + next_save_bytes
 
 
 def plan_holds(

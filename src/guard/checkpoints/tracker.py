@@ -19,12 +19,15 @@ from guard.checkpoints.names import is_checkpoint_folder
 from guard.checkpoints.owners import CheckpointOwners
 from guard.checkpoints.pending import CLOSED_S, PendingSaves
 from guard.checkpoints.recorder import SaveRecorder
+from guard.checkpoints.retention_rules import keep_setting, room_to_leave, worth_storing
 from guard.checkpoints.scanner import Scan, Scanner
-from guard.checkpoints.validate import CheckpointReader
+from guard.checkpoints.steps import Position, position_by_name
+from guard.checkpoints.validate import CheckpointReader, ReadTask
 from guard.command.places import named_by_processes, named_places
 from guard.core import jsonio
 from guard.core.clock import epoch_ns
 from guard.core.paths import within
+from guard.runs.drafts import LARGE_BYTES, Drafts
 from guard.runs.messages import (
     CheckpointRecorded,
     Message,
@@ -98,7 +101,7 @@ class Tracker:
         cwd = os.path.realpath(manifest.cwd)
         given = [os.path.realpath(folder) for folder in (str(run.output_dir), *search.watch)]
         named = named_places(attempt.command, cwd, is_checkpoint_folder)
-        self._run = run
+        self._run, self._manifest = run, manifest
         # Another node's writes are in no count here.
         self._writes = TreeWrites(pids, keeper_pid if manifest.node is None else None)
         self._is_live = until is None
@@ -138,7 +141,9 @@ class Tracker:
             self._window.since_ns,
             epoch_ns(alive_until) if alive_until else math.inf,
         )
-        self._reader = CheckpointReader(self._grouping, HealthCheck(run), self._wakeup.wake)
+        self._reader = CheckpointReader(
+            self._grouping, HealthCheck(run), self._wakeup.wake, self._drafts_for
+        )
         self._recorder = SaveRecorder(
             run,
             attempt.number,
@@ -337,6 +342,23 @@ class Tracker:
                 self._saves.finish_read(result, final=final)
             if result.on_disk.is_file and result.sha256 and not final:
                 self._events.watch_temporarily(result.key.path, is_folder=False)
+
+    def _drafts_for(self, task: ReadTask) -> Drafts | None:
+        """None unless the store will probably want this save. Called on the reader's thread."""
+        found, size_bytes = task.validation, task.on_disk.size_bytes
+        if found is None or task.is_foreign or size_bytes < LARGE_BYTES or not self._is_live:
+            return None
+        keep = keep_setting(self._manifest)
+        line = Checkpoint(number=0, path="", written_at="", state=found.state)
+        line.role, line.finite = found.role, found.finite
+        is_safe = (
+            self._completed and keep == "auto" and position_by_name(task.key.path) != Position()
+        )
+        if is_safe or not worth_storing(line, keep):
+            return None
+        with suppress(OSError):
+            return Drafts(self._run, room_to_leave(self._run, self._manifest, size_bytes))
+        return None
 
     def _on_ledger_message(self, message: Message) -> None:
         if isinstance(message, CheckpointRecorded):

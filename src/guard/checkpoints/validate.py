@@ -26,13 +26,14 @@ from guard.checkpoints.grouping import (
 from guard.checkpoints.health import HealthCheck
 from guard.checkpoints.steps import Position
 from guard.command.frameworks import SAVE_LAYOUTS, SaveLayout, matching_names, save_layout_of
-from guard.core.hashing import Changed, hash_files
+from guard.core.hashing import Changed, hash_file, hash_files
 from guard.core.threads import lower_priority
 from guard.core.units import MIB
 from guard.formats import orbax
 from guard.formats.base import find_epoch, find_step
 from guard.formats.inspect import Inspection, inspect_distcp, inspect_file, inspect_orbax
 from guard.runs import checkpoints
+from guard.runs.drafts import Drafts
 from guard.runs.records import CheckpointFile, Role
 
 _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.\w+)")
@@ -42,6 +43,7 @@ _ALSO_CHECKED = ("*.pkl", names.SETTINGS_FILE)  # inside a folder or group
 _MAX_STATE_BYTES = 64 * MIB
 
 _MAX_OUTSTANDING = 256
+_MAX_WAITING_TO_COPY = 3
 
 
 class Validation(Struct, kw_only=True):
@@ -135,12 +137,15 @@ def check(
 
 
 def digest(
-    key: CheckpointKey, on_disk: DiskState, on_bytes: Callable[[int], object]
+    key: CheckpointKey,
+    on_disk: DiskState,
+    on_bytes: Callable[[int], object],
+    hash_one: Callable[[str, Callable[[int], object]], str] = hash_file,
 ) -> tuple[str, list[CheckpointFile] | None]:
     """The checkpoint's SHA-256 and, if it has several files, theirs. Raises Changed or OSError."""
     paths = {key.file_path(name): name for name in sorted(on_disk.files)}
     files = []
-    for path, outcome in hash_files(paths, on_bytes).items():
+    for path, outcome in hash_files(paths, on_bytes, hash_one).items():
         if isinstance(outcome, Changed | OSError):
             raise outcome
         size_bytes = on_disk.files[paths[path]].size_bytes
@@ -229,6 +234,7 @@ class ReadTask(Struct, kw_only=True):
     on_disk: DiskState
     began_ns: int  # files older than this are left from an earlier save
     even_if_torn: bool  # otherwise a torn one is not hashed, since its writer may go on
+    is_foreign: bool = False
     # The outcome:
     validation: Validation | None = None
     sha256: str | None = None
@@ -238,11 +244,21 @@ class ReadTask(Struct, kw_only=True):
 
 
 class CheckpointReader:
-    """Checks and hashes checkpoints on its own thread, so that the tracker keeps watching."""
+    """Checks and hashes checkpoints on its own thread, so that the tracker keeps watching.
+
+    Given a task that has been checked, `drafts_for` says where to copy it in the same pass, if at
+    all. Copying slows the hashing, so it gives way when saves are waiting or being overwritten.
+    """
 
     def __init__(
-        self, grouping: Grouping, health: HealthCheck, on_done: Callable[[], None]
+        self,
+        grouping: Grouping,
+        health: HealthCheck,
+        on_done: Callable[[], None],
+        drafts_for: Callable[[ReadTask], Drafts | None] = lambda _: None,
     ) -> None:
+        self._drafts_for = drafts_for
+        self._was_too_slow = False
         self._grouping = grouping
         self._health = health
         self._on_done = on_done
@@ -284,6 +300,7 @@ class CheckpointReader:
                 task.changed = True
             except Exception as error:
                 task.failure = getattr(error, "strerror", None) or repr(error)
+            self._was_too_slow = task.changed and task.validation is not None
             self.done_bytes = end_bytes
             self._done.put(task)
             self._on_done()
@@ -295,7 +312,10 @@ class CheckpointReader:
             self._raise_if_changed(task)
             task.validation = validation
             if validation.state != "torn" or task.even_if_torn:
-                task.sha256, task.files = digest(key, on_disk, self._count)
+                is_behind = self._was_too_slow or self._waiting.qsize() > _MAX_WAITING_TO_COPY
+                drafts = None if is_behind else self._drafts_for(task)
+                hash_one = drafts.hash_and_copy if drafts else hash_file
+                task.sha256, task.files = digest(key, on_disk, self._count, hash_one)
         finally:
             self._raise_if_changed(task)
 

@@ -21,8 +21,12 @@ class Changed(Exception):
         super().__init__(f"{os.fspath(path)} changed while it was read")
 
 
-def hash_file(path: str | os.PathLike[str], on_bytes: Callable[[int], object] | None = None) -> str:
-    """The file's SHA-256, in hex. `on_bytes` gets the size of each block as it is read.
+def hash_file(
+    path: str | os.PathLike[str],
+    on_bytes: Callable[[int], object] | None = None,
+    on_block: Callable[[memoryview], object] | None = None,
+) -> str:
+    """The file's SHA-256, in hex. `on_block` gets each block that is read, and `on_bytes` its size.
 
     Raises Changed or OSError, and whatever `on_bytes` raises to give up.
     """
@@ -37,15 +41,19 @@ def hash_file(path: str | os.PathLike[str], on_bytes: Callable[[int], object] | 
         while left >= 0 and (count := file.readinto(block)):
             digest.update(block[:count])
             left -= count
+            if on_block:
+                on_block(block[:count])
             if on_bytes:
                 on_bytes(count)
-    if left or _version(os.stat(path)) != _version(before):
+    if left or stamp_of(os.stat(path)) != stamp_of(before):
         raise Changed(path)
     return digest.hexdigest()
 
 
 def hash_files(
-    paths: Iterable[PathT], on_bytes: Callable[[int], object] | None = None
+    paths: Iterable[PathT],
+    on_bytes: Callable[[int], object] | None = None,
+    hash_one: Callable[[PathT, Callable[[int], object]], str] = hash_file,
 ) -> dict[PathT, str | Changed | OSError]:
     """Each file's SHA-256, or why it has none, in the order given and on several cores.
 
@@ -67,7 +75,7 @@ def hash_files(
         try:
             for path in waiting:
                 try:
-                    outcomes[path] = hash_file(path, count)
+                    outcomes[path] = hash_one(path, count)
                 except (Changed, OSError) as error:
                     outcomes[path] = error.with_traceback(None)
         except BaseException as error:  # such as Ctrl-C: the other threads give up too
@@ -85,5 +93,5 @@ def hash_files(
     return outcomes
 
 
-def _version(found: os.stat_result) -> tuple[int, int, int]:
+def stamp_of(found: os.stat_result) -> tuple[int, int, int]:
     return found.st_ino, found.st_size, found.st_mtime_ns

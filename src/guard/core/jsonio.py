@@ -55,11 +55,16 @@ def from_plain(value: object, kind: type[T]) -> T:
 
 
 def append_line(path: Path, *values: object) -> None:
-    """Add records to a JSON Lines file, after closing any line that a crash left unfinished."""
+    """Add records to a JSON Lines file."""
+    append_encoded(path, b"".join(map(encode, values)))
+
+
+def append_encoded(path: Path, lines: bytes) -> None:
+    """Add whole lines, after closing any line that a crash left unfinished."""
     with path.open("a+b") as file:
         end = file.tell()
         unfinished = end > 0 and os.pread(file.fileno(), 1, end - 1) != b"\n"
-        file.write((b"\n" if unfinished else b"") + b"".join(map(encode, values)))
+        file.write((b"\n" if unfinished else b"") + lines)
 
 
 def read_lines(path: Path, kind: type[T]) -> Iterator[T]:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
+from guard.checkpoints.retention import store_quickly
 from guard.checkpoints.started_over import examine, mark_unread
 from guard.core.errors import GuardError
 from guard.launch.backup import least_free_disk_bytes
@@ -31,9 +32,7 @@ def held_for_attempt(session: Session, run: RunFolder, job: Job) -> Iterator[Non
                 _release_or_keep(session, store, run, left)
         if job.settings.keep != "none":
             with session.progress() as on_progress:
-                hold = store.store_checkpoint(
-                    run, start, "branch", delta=False, on_progress=on_progress
-                )
+                hold = store_quickly(store, run, start, "branch", on_progress)
     except (GuardError, OSError) as error:
         session.console.warn(f"warning: cannot keep a copy of {describe(run, start)}: {error}.")
     mark_unread(run, start)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from guard.core.progress import OnProgress, no_progress
 from guard.metrics import names
 from guard.metrics.history import Point
 from guard.metrics.series import MAX_NAMES, AttemptChain, Series
@@ -20,7 +21,7 @@ _IDLE_AFTER_S = 10.0
 _READING_SHARE = 0.05  # of a core, however much is logged
 _MAX_POLL_S = 5.0
 _SEARCHING_SHARE = 0.0001
-_POINTS_PER_WRITE = 500
+_POINTS_PER_WRITE, _POINTS_PER_PROGRESS = 500, 20_000
 
 
 class Divergence:
@@ -59,7 +60,8 @@ class Collector:
     """Writes the run's metrics.jsonl and metrics.json, continuing from what they hold.
 
     `folders` lists where the run is known to save checkpoints. The callbacks are called only on the
-    thread that calls `run`: `on_diverged` at most once, and `on_warning` once for each kind.
+    thread that calls `run`: `on_diverged` at most once, `on_warning` once for each kind, and
+    `on_progress` only after `finish`.
     A log that was written after `until_s`, when a lost run died, is not read.
     """
 
@@ -73,8 +75,9 @@ class Collector:
         on_diverged: Callable[[str], None],
         on_warning: Callable[[str, str], None],
         until_s: float = math.inf,
+        on_progress: OnProgress = no_progress,
     ) -> None:
-        self._until_s = until_s
+        self._until_s, self._on_progress = until_s, on_progress
         self._run, self._manifest, self._folders = run, manifest, folders
         self._on_metrics, self._on_diverged, self._on_warning = on_metrics, on_diverged, on_warning
         self._series = Series(run, manifest.attempts[-1].number)
@@ -157,17 +160,19 @@ class Collector:
 
     def _read(self, source: Source, final: bool) -> None:
         divergence = None
+        undecided = self._chain.undecided
         for count, point in enumerate(source.read(final=final), 1):
             new = self._series.add(point, "" if point.source == "trainer_state" else source.path)
             self._has_new_values |= bool(new.values)
-            self._needs_remarking |= point.step is not None and any(
-                name in self._chain.undecided for name in point.values
-            )
+            if undecided and point.step is not None and not undecided.isdisjoint(point.values):
+                self._needs_remarking = True
             earlier = None if source.may_begin_earlier else divergence  # then only its end counts
             divergence = self._divergence.check(new) or earlier
             if count % _POINTS_PER_WRITE == 0:
                 with self._catch_errors():
                     self._series.save()
+            if count % _POINTS_PER_PROGRESS == 0 and self._finished.is_set():
+                self._on_progress("reading metrics", source.bookmark.offset, source.size_bytes)
         if divergence and not self._diverged:
             self._diverged = True
             self._on_diverged(divergence)

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from guard.core import clock, jsonio
@@ -18,9 +19,12 @@ from guard.runs.run import RunFolder
 # output is rounded.
 SOURCES = ("logged", "csv", "tensorboard", "agent", "trainer_state", "output")
 
-_RESERVED_FIELDS = ("schema_version", "time", "attempt", "source", "step", "superseded")
-_MAX_INTEGER = 2**63 - 1
+_RESERVED_FIELDS = {"schema_version", "time", "attempt", "source", "step", "superseded"}
+_MAX_INTEGER, _EXACT_INTEGER = 2**63 - 1, 2**53
 _MAX_NESTING = 4
+
+# Points that were read together have the same time.
+_stamp, _epoch_s = lru_cache(maxsize=1)(clock.stamp), lru_cache(maxsize=1)(clock.epoch_s)
 
 
 class Point(Struct, kw_only=True):
@@ -37,20 +41,41 @@ class Point(Struct, kw_only=True):
 def make_point(fields: Iterable[tuple[str, object]], source: str, time_s: float) -> Point:
     """A point of the numbers among `fields`. Nested dicts are flattened, and the step set apart."""
     point = Point(step=None, values={}, time_s=time_s, source=source)
-    for name, given in _flattened(fields, _MAX_NESTING):
-        if (value := number(given)) is None or not names.is_recordable(name):
+    _add_fields(point, fields, _MAX_NESTING)
+    return point
+
+
+def _add_fields(point: Point, fields: Iterable[tuple[str, object]], depth: int) -> None:
+    for name, given in fields:
+        recorded_as, is_step = _meaning(name)
+        value = given if type(given) is float else number(given)
+        if recorded_as is None:
             continue
-        is_integer = abs(value) <= _MAX_INTEGER and value == int(value)
-        if is_integer and names.is_step(name) and (point.step is None or "global" in name.lower()):
+        if value is None:
+            if depth and isinstance(given, dict):
+                _add_fields(point, ((f"{name}/{k}", v) for k, v in given.items()), depth - 1)
+        elif is_step and _is_integer(value) and (point.step is None or "global" in name.lower()):
             point.step = int(value)
         else:
-            point.values[f"{name}_" if name in _RESERVED_FIELDS else name] = value
-    return point
+            point.values[recorded_as] = value
+
+
+@lru_cache(maxsize=2048)
+def _meaning(name: str) -> tuple[str | None, bool]:
+    """The name that it is recorded as, if it may be, and whether it is a step's."""
+    recorded_as = f"{name}_" if name in _RESERVED_FIELDS else name
+    return recorded_as if names.is_recordable(name) else None, names.is_step(name)
+
+
+def _is_integer(value: float) -> bool:
+    return abs(value) <= _MAX_INTEGER and value == int(value)
 
 
 def number(given: object) -> float | None:
     """`given` as an int or a float; None if it is neither a number nor the text of one."""
-    if isinstance(given, bool) or not isinstance(given, int | float | str):
+    if type(given) is float or (type(given) is int and abs(given) < _EXACT_INTEGER):
+        return given
+    if isinstance(given, bool) or not isinstance(given, (int, float, str)):
         return None
     try:
         value = float(given)
@@ -63,38 +88,39 @@ def number(given: object) -> float | None:
 
 
 def to_record(point: Point) -> dict[str, object]:
-    return {
-        "step": point.step,
-        **point.values,
-        "time": clock.stamp(point.time_s),
-        "attempt": point.attempt,
-        "source": point.source,
-        **({"superseded": True} if point.superseded else {}),
-        "schema_version": SCHEMA_VERSION,
-    }
+    record: dict[str, object] = {"step": point.step, **point.values, "time": _stamp(point.time_s)}
+    record["attempt"], record["source"] = point.attempt, point.source
+    if point.superseded:
+        record["superseded"] = True
+    record["schema_version"] = SCHEMA_VERSION
+    return record
+
+
+def _to_line(point: Point) -> bytes:
+    """msgspec is several times quicker, but has no NaN, and takes only names that are Unicode."""
+    try:
+        if math.isfinite(sum(point.values.values())):
+            return msgspec.json.encode(to_record(point)) + b"\n"
+    except UnicodeEncodeError:
+        pass
+    return jsonio.encode(to_record(point))
 
 
 def from_record(record: Mapping[str, Any]) -> Point:
     """The point in a line of metrics.jsonl. Raises KeyError, TypeError or ValueError if invalid."""
-    numbers = (
-        (name, number(value)) for name, value in record.items() if name not in _RESERVED_FIELDS
-    )
+    values = {
+        name: value
+        for name, given in record.items()
+        if name not in _RESERVED_FIELDS and (value := number(given)) is not None
+    }
     return Point(
         step=None if record["step"] is None else int(record["step"]),
-        values={name: value for name, value in numbers if value is not None},
-        time_s=clock.epoch_s(record["time"]),
+        values=values,
+        time_s=_epoch_s(record["time"]),
         source=str(record["source"]),
         attempt=int(record["attempt"]),
         superseded=bool(record.get("superseded")),
     )
-
-
-def _flattened(fields: Iterable[tuple[str, object]], depth: int) -> Iterator[tuple[str, object]]:
-    for name, value in fields:
-        if not isinstance(value, dict):
-            yield name, value
-        elif depth and names.is_recordable(name):
-            yield from _flattened(((f"{name}/{k}", v) for k, v in value.items()), depth - 1)
 
 
 def read_history(run: RunFolder) -> Iterator[Point]:
@@ -105,10 +131,16 @@ def read_history(run: RunFolder) -> Iterator[Point]:
 def read_all(run: RunFolder) -> Iterator[Point]:
     """Every point, including the superseded."""
     for record in jsonio.read_lines(run.metrics_file, dict[str, Any]):
-        with suppress(KeyError, TypeError, ValueError):
+        try:
             yield from_record(record)
+        except (KeyError, TypeError, ValueError):
+            continue
+
+
+def append(run: RunFolder, points: Iterable[Point]) -> None:
+    jsonio.append_encoded(run.metrics_file, b"".join(map(_to_line, points)))
 
 
 def rewrite(run: RunFolder, points: Iterable[Point]) -> None:
     with replacing(run.metrics_file) as file:
-        file.writelines(jsonio.encode(to_record(point)) for point in points if point.values)
+        file.writelines(_to_line(point) for point in points if point.values)

@@ -11,6 +11,9 @@ After a resume, the points that were logged after its checkpoint are marked as *
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -18,7 +21,7 @@ from msgspec.structs import replace
 from guard.core import clock, jsonio
 from guard.core.atomic import write_atomic
 from guard.metrics import history, names
-from guard.metrics.history import SOURCES, Point, to_record
+from guard.metrics.history import SOURCES, Point
 from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.records import Checkpoint, Manifest, Metrics
 from guard.runs.run import RunFolder
@@ -41,6 +44,20 @@ class _Value(NamedTuple):
     rounding: float | None = None  # what its source rounds it to, where that has been worked out
 
 
+@dataclass
+class _Streak:
+    """Points that come from one file, one after another, as nearly all do.
+
+    Once a point has been recorded whole, so is the next of its *shape*, which is its names. Only
+    the last of each shape then matters to the latest values.
+    """
+
+    source: str
+    file: str
+    shapes: set[tuple[object, ...]] = field(default_factory=set)
+    unsettled: dict[tuple[object, ...], Point] = field(default_factory=dict)  # oldest first
+
+
 class Series:
     def __init__(self, run: RunFolder, attempt: int) -> None:
         self._run, self._attempt = run, attempt
@@ -49,13 +66,16 @@ class Series:
         self._fallback_points: deque[Point] = deque(maxlen=_MAX_FALLBACK_POINTS)
         self._unwritten: deque[Point] = deque(maxlen=_MAX_UNWRITTEN)
         self._outranked: set[str] = set()  # identities already written from a worse source
-        self._previous_text: dict[str, str] = {}  # each source's last point
+        self._previous: dict[str, Point] = {}  # each source's last
+        self._streak = _Streak("", "")
+        self._has_fallbacks = False
         self.overflowed = False
 
     def load(self) -> None:
         """Read the latest values back from metrics.jsonl."""
+        self._settle()
         self._latest.clear()
-        for point in history.read_history(self._run):
+        for point in _without_overtaken(history.read_history(self._run)):
             for identity, value in _values(point, ""):
                 self._set_latest(value)
                 if point.attempt == self._attempt:
@@ -65,20 +85,45 @@ class Series:
 
     def add(self, point: Point, file: str = "") -> Point:
         """Add a point read from `file`, and return those of its values that are new."""
-        point = replace(point, attempt=self._attempt)
-        text = repr((point.step, point.values))  # as text, a NaN equals itself
-        repeated = self._previous_text.get(point.source) == text
-        self._previous_text[point.source] = text
+        point.attempt, streak = self._attempt, self._streak
+        previous, self._previous[point.source] = self._previous.get(point.source), point
+        if previous and previous.step == point.step and _repeats(point, previous):
+            return replace(point, values={})
+        shape = (point.step is None, *point.values)
+        if shape in streak.shapes and streak.file == file and streak.source == point.source:
+            streak.unsettled.pop(shape, None)
+            streak.unsettled[shape] = point
+            self._unwritten.append(point)
+            return point
+
+        self._settle()
+        new = self._merge(point, file)
+        if (streak.source, streak.file) != (point.source, file) or len(streak.shapes) > MAX_NAMES:
+            streak = self._streak = _Streak(point.source, file)
+        if len(new.values) == len(point.values) and self._is_best_for(point):
+            streak.shapes.add(shape)
+        return new
+
+    def _is_best_for(self, point: Point) -> bool:
+        return all(self._recorded[key].source == point.source for key, _ in _values(point, ""))
+
+    def _settle(self) -> None:
+        """Bring the latest values up to date with the streak."""
+        for point in self._streak.unsettled.values():
+            for identity, value in _values(point, self._streak.file):
+                self._record(identity, value, self._recorded[identity])
+        self._streak.unsettled.clear()
+
+    def _merge(self, point: Point, file: str) -> Point:
+        """Weigh each value against those of other sources and files. Returns the new ones."""
         kept, fallback, new = (replace(point, values={}) for _ in range(3))
-        if repeated and (point.step is not None or point.source == "output"):
-            return new  # a progress bar was redrawn, or every rank logged the same
         for identity, value in _values(point, file):
             if value.name not in self._latest and len(self._latest) >= MAX_NAMES:
                 self.overflowed = True
                 continue
             best = self._recorded.get(identity)
             if best and _rank(value.source) > _rank(best.source):
-                fallback.values[value.name] = value.value
+                fallback.values[value.name], self._has_fallbacks = value.value, True
                 is_new = _is_ahead(value, best) and self._update_latest(
                     value._replace(name=best.name)
                 )
@@ -101,15 +146,18 @@ class Series:
 
     def save(self) -> None:
         """Write metrics.jsonl. On OSError, the newest points are kept for the next call."""
+        self._settle()
         if self._unwritten:
-            jsonio.append_line(self._run.metrics_file, *map(to_record, self._unwritten))
+            history.append(self._run, self._unwritten)
             self._unwritten.clear()
         if self._outranked:
             history.rewrite(self._run, map(self._without_outranked, history.read_all(self._run)))
             self._outranked.clear()
+            self._has_fallbacks = True
 
     def save_latest(self, *, sync: bool) -> None:
         """Write metrics.json."""
+        self._settle()
         if self._latest or self._run.latest_metrics_file.exists():
             data = jsonio.encode(self._last_values(list(self._latest)), pretty=True)
             write_atomic(self._run.latest_metrics_file, data, sync=sync)
@@ -123,10 +171,12 @@ class Series:
             points = sorted((p for p in fallbacks if p.source == source), key=lambda p: p.time_s)
             self._unwritten.extend(self._trailing(points))
         self.save()
-        self.load()
+        if self._has_fallbacks or self._attempt > 1:  # or else the latest values are the file's
+            self.load()
 
     def summary(self) -> Metrics:
         """The latest values. If there are too many, losses and then other results are preferred."""
+        self._settle()
         ranked = sorted(self._latest, key=lambda n: (not names.is_loss(n), not names.is_result(n)))
         chosen = set(ranked[:_MAX_SUMMARY_NAMES])
         return self._last_values([name for name in self._latest if name in chosen])
@@ -196,6 +246,27 @@ class Series:
                     self._recorded[identity] = value._replace(name=best.name)
             if values:
                 yield replace(point, values=values)
+
+
+def _repeats(point: Point, previous: Point) -> bool:
+    """As when a progress bar is redrawn, or every rank logs the same. NaN equals itself here."""
+    may_repeat = point.step is not None or point.source == "output"
+    return may_repeat and repr(point.values) == repr(previous.values)
+
+
+def _without_overtaken(points: Iterator[Point]) -> Iterator[Point]:
+    """Of each streak, only the last point of each shape."""
+    for _, streak in groupby(points, key=attrgetter("attempt", "source")):
+        last: dict[tuple[object, ...], Point] = {}
+        for point in streak:
+            shape = (point.step is None, *point.values)
+            if shape not in last:
+                yield point  # so that names keep their order
+            last.pop(shape, None)
+            last[shape] = point
+            if len(last) > MAX_NAMES:
+                yield last.pop(next(iter(last)))
+        yield from last.values()
 
 
 def _values(point: Point, file: str) -> Iterator[tuple[str, _Value]]:

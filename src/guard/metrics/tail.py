@@ -42,6 +42,7 @@ class Source:
         self.path, self.bookmark = path, bookmark
         self.problem: str | None = None  # why some of it was left out
         self.is_gone = False
+        self.size_bytes = 0  # when it was last read
         self.may_begin_earlier = False  # the last read may have begun with another run's points
         self._version: tuple[int, int, int] | None = None
 
@@ -52,7 +53,7 @@ class Source:
             version = found.st_ino, found.st_size, found.st_mtime_ns
             if version == self._version and not final:
                 return
-            self._version, self.is_gone = version, False
+            self._version, self.is_gone, self.size_bytes = version, False, found.st_size
             with open(self.path, "rb") as file:
                 try:
                     yield from self._read(file, final)
@@ -96,7 +97,7 @@ def lines(file: BufferedReader, bookmark: Bookmark, *, final: bool) -> Iterator[
         bookmark.offset -= len(block)
         for line in block.splitlines(keepends=True):
             bookmark.offset += len(line)
-            if text := line.decode("utf-8-sig", errors="replace").strip("\r\n "):
+            if text := line.decode(errors="replace").strip("\r\n \ufeff"):
                 yield text
 
 

@@ -13,7 +13,7 @@ from guard.runs.records import Checkpoint, Manifest, Metrics
 MESSAGE_FD = 3  # not stdout, which libraries print to
 
 WorkerOrder = Literal[
-    "hurry",  # to the tracker: a stop is near
+    "hurry",  # to the tracker: a stop is near. To the storer: compress no more
     "finish",  # the attempt has ended: do the last of the work, and exit
     "look",  # to the storer: store the new checkpoints, and answer `Idle`
     "complete",  # as "finish", for a run that has completed

@@ -218,6 +218,7 @@ class Attempt(Struct, kw_only=True):
     exact: bool | None = None  # None if it did not resume, or did so by the script's own means
     inexact_because: list[str] = []
     last_step: int | None = None  # as the agent counts them
+    is_unscanned: bool = False  # guard was cut short before it had recorded the last saves
     hang: Hang | None = None  # dropped if steps go on
 
     @property

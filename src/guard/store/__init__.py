@@ -12,8 +12,11 @@ which is all other bytes joined together. Both are cut into *blocks* of at most 
 its hash. A block may be stored as a difference from a *base* block, which may have a base in turn:
 a *chain*. Commits, the index of added paths and runs' *holds* keep versions from being collected.
 
-Writing goes through `add`, `ingest`, `codec` and `transaction`; reading through `refs`, `checkout`
-and `read`. `repository` owns the folder and its locks. docs/formats.md specifies the bytes.
+A run's large checkpoint is first stored as a *plain copy*, and made a version only if it is kept.
+
+Writing goes through `add`, `plain` or `compress`, and then `ingest`, `codec` and `transaction`;
+reading through `refs`, `checkout` and `read`. `repository` owns the folder and its locks.
+docs/formats.md specifies the bytes.
 """
 
 from guard.store.api import Store

@@ -1,4 +1,4 @@
-"""Putting files into the store: the paths that a user adds, and the checkpoints of runs."""
+"""Putting the paths that a user adds into the store."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO, Generic, TypeVar
+from typing import BinaryIO
 
 from msgspec import structs
 
@@ -15,16 +15,15 @@ from guard.core.errors import UsageError
 from guard.core.paths import real_path
 from guard.core.progress import Meter, OnProgress
 from guard.formats.inspect import inspect_file
+from guard.store.bases import DeltaBases
 from guard.store.codec import Compression
 from guard.store.errors import ChangedError, StoreError
 from guard.store.files import DRAFTS, open_regular, settled_signature, signature
 from guard.store.ingest import Ingest, find_extents
 from guard.store.lossy import LossyIngest, can_sparsify
-from guard.store.records import Added, Hold, StoredFile, Tracked, Version
+from guard.store.records import Added, Tracked
 from guard.store.repository import Repository
 from guard.store.transaction import Transaction, staging
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -58,7 +57,7 @@ class Adder:
         meter = Meter(on_progress, sum(file.stat().st_size for file in found.values()))
         with self.repository.write_lock(on_progress):
             known = {entry.file.path: entry for entry in self.repository.read_index().files}
-            bases = _DeltaBases[Tracked]()
+            bases = DeltaBases[Tracked]()
             for name, entry in known.items():
                 bases.add(name, entry)
             done = []
@@ -131,7 +130,7 @@ class Adder:
 
     def _is_damaged(self, sha256: str) -> bool:
         is_recorded = self.repository.version_file(sha256).exists()
-        return is_recorded and not self.repository.has_intact(sha256)
+        return is_recorded and not self.repository.has_intact_version(sha256)
 
     def _open_unchanged(self, entry: Tracked | None) -> AbstractContextManager[BinaryIO | None]:
         """Open the entry's file if it is still on disk as it was stored, to read bases from."""
@@ -180,96 +179,3 @@ class Adder:
 def _natural_key(path: Path) -> str:
     """Sort step900 before step1000, so that each file is the base of the next."""
     return re.sub(r"\d+", lambda number: number[0].zfill(20), str(path))
-
-
-def store_checkpoint(
-    repository: Repository,
-    hold: Hold,
-    root: Path,
-    *,
-    delta: bool,
-    threads: int,
-    min_free_bytes: int,
-    on_progress: OnProgress,
-) -> None:
-    """Store the checkpoint at `root` and record the hold, all or nothing."""
-    modes = [file.mode for file in hold.files]
-    with (
-        repository.write_lock(on_progress),
-        staging(repository, min_free_bytes, modes) as transaction,
-    ):
-        bases = _DeltaBases[str]()
-        for earlier in repository.sound_holds(hold.run_id) if delta else ():
-            for file in earlier.files:
-                bases.add(str(repository.original_path(earlier, file)), file.sha256)
-        wanted = {
-            file.sha256: file for file in hold.files if not repository.has_intact(file.sha256)
-        }
-        meter = Meter(on_progress, sum(file.size_bytes for file in wanted.values()))
-        ingest = Ingest(transaction, threads, verify=True)
-        versions = []
-        for file in wanted.values():
-            path = root / file.path
-            base = repository.find_version(bases.find(str(repository.original_path(hold, file))))
-            if repository.version_file(file.sha256).exists():
-                base = None  # a repair: other blocks may use its lost blocks as bases
-            versions.append(
-                _ingest_recorded(ingest, path, file, base, meter.counter(f"storing {path.name}"))
-            )
-        transaction.publish(versions)
-        repository.write_hold(hold)
-
-
-def _ingest_recorded(
-    ingest: Ingest,
-    path: Path,
-    recorded: StoredFile,
-    base: Version | None,
-    advance: Callable[[int], None],
-) -> Version:
-    """Stage a file. Raises ChangedError unless it still has its recorded SHA-256."""
-    if not path.is_file():
-        raise ChangedError(f"{path} is gone")
-    with open_regular(path) as file:
-        if os.fstat(file.fileno()).st_size == recorded.size_bytes:
-            extents = [
-                e for e in find_extents(file) if e.offset + e.size_bytes <= recorded.size_bytes
-            ]
-            version = ingest.read(file, recorded.size_bytes, extents, base, advance)
-            if version.sha256 == recorded.sha256:
-                return version
-    raise ChangedError(f"{path} has changed since it was recorded")
-
-
-class _DeltaBases(Generic[T]):
-    """Chooses the earlier file to encode a new one against, by the similarity of their paths.
-
-    A poor choice costs time and space, never correctness.
-    """
-
-    def __init__(self) -> None:
-        self._newest: dict[tuple[str, ...], T] = {}
-
-    def add(self, path: str, version: T) -> None:
-        self._newest.update(dict.fromkeys(_similarity_keys(path), version))
-
-    def find(self, path: str) -> T | None:
-        return next(
-            (self._newest[key] for key in _similarity_keys(path) if key in self._newest), None
-        )
-
-
-def _similarity_keys(path: str) -> list[tuple[str, ...]]:
-    """Keys that similar paths share, the closest kind of match first.
-
-    checkpoint-500/model.pt and checkpoint-1000/model.pt share the second.
-    """
-    folder, name = os.path.split(path)
-    any_folder, any_name = (re.sub(r"\d+", "0", part) for part in (folder, name))
-    return [
-        ("path", path),
-        ("numbered folder", any_folder, name),
-        ("numbered name", any_folder, any_name),
-        ("name", any_name),
-        ("suffix", os.path.splitext(name)[1]),
-    ]

@@ -1,10 +1,9 @@
 """The store's Python API. numpy is imported only by methods that encode or decode blocks."""
 
-import io
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import TYPE_CHECKING, BinaryIO, Literal
 
 from guard.core.errors import UsageError
 from guard.core.paths import real_path
@@ -15,6 +14,7 @@ from guard.runs.run import RunFolder
 from guard.store import commits, gc, refs
 from guard.store.errors import NotStoredError
 from guard.store.parallel import default_threads
+from guard.store.plain import store_plain
 from guard.store.records import (
     Added,
     Checked,
@@ -27,6 +27,9 @@ from guard.store.records import (
     Sizes,
 )
 from guard.store.repository import Repository, new_hold
+
+if TYPE_CHECKING:
+    from guard.store.compress import HoldCompressor
 
 PathLike = str | os.PathLike[str]
 
@@ -121,9 +124,9 @@ class Store:
 
     def open(self, sha256: str) -> BinaryIO:
         """A stored file as a seekable, read-only stream. No gc deletes it while it is open."""
-        from guard.store.read import VersionReader
+        from guard.store.read import open_stored
 
-        return io.BufferedReader(VersionReader(self._repository, sha256))
+        return open_stored(self._repository, sha256)
 
     def size(self, path: PathLike | None = None) -> Sizes:
         """The space used by the whole store, or by the versions of one file or folder."""
@@ -145,7 +148,8 @@ class Store:
         checkpoint: Checkpoint,
         kind: HoldKind,
         *,
-        delta: bool = True,
+        delta: bool | Sequence[Hold] = True,
+        compress: bool = True,
         on_progress: OnProgress = no_progress,
     ) -> Hold:
         """Store a recorded checkpoint (a file, a folder or a group) and hold it for the run.
@@ -157,21 +161,32 @@ class Store:
         The bases are the run's newest held files with similar names, so release the older copy
         after this call. A difference keeps its bases alive, up to four of them. If the older
         copy is about to be released, `delta=False` is quicker, and leaves one version on the disk
-        where there could be five.
-        """
-        from guard.store.add import store_checkpoint
+        where there could be five. `delta` may also list the holds to take bases from, best last.
 
-        hold = new_hold(run, checkpoint, kind, run)
-        store_checkpoint(
-            self._repository,
-            hold,
-            run.resolve(checkpoint.path),
-            delta=delta,
-            threads=self._threads,
-            min_free_bytes=self._min_free_bytes,
-            on_progress=on_progress,
-        )
+        With `compress=False` its files are stored as plain copies, which is quicker still.
+        """
+        hold, root = new_hold(run, checkpoint, kind, run), run.resolve(checkpoint.path)
+        if not compress:
+            store_plain(self._repository, hold, root, self._min_free_bytes, on_progress)
+            return hold
+        self._compression(hold, delta).store_and_hold(hold, root, on_progress)
         return hold
+
+    def compress(
+        self,
+        hold: Hold,
+        *,
+        delta: bool | Sequence[Hold] = True,
+        on_progress: OnProgress = no_progress,
+    ) -> None:
+        """Compress the plain copies among a hold's files, as `store_checkpoint` would have."""
+        self._compression(hold, delta).replace_plain_copies(hold, on_progress)
+
+    def _compression(self, hold: Hold, delta: bool | Sequence[Hold]) -> "HoldCompressor":
+        from guard.store.compress import HoldCompressor
+
+        bases = self._repository.sound_holds(hold.run_id) if delta is True else delta or ()
+        return HoldCompressor(self._repository, self._threads, self._min_free_bytes, bases)
 
     def hold(
         self,

@@ -118,7 +118,9 @@ def measure(repository: Repository, path: Path | None) -> Sizes:
     hashes = [sha for place, sha in copies if path is None or repository.is_under(str(place), path)]
     if path is not None and not hashes:
         raise NotStoredError(f"the store has no version of {path}")
-    original_bytes = 0
+    plain = {sha: _size_bytes(str(repository.plain_file(sha))) for sha in hashes}
+    plain = {sha: size for sha, size in plain.items() if not repository.version_file(sha).exists()}
+    original_bytes = sum(plain.get(sha, 0) for sha in hashes)
     whole: dict[bytes, int] = {}
     kept: dict[bytes, float] = {}
     needed: set[bytes] = set()
@@ -136,12 +138,13 @@ def measure(repository: Repository, path: Path | None) -> Sizes:
         stored = [
             *map(repository.block_file, needed),
             *(str(repository.version_file(sha)) for sha in set(hashes)),
+            *(str(repository.plain_file(sha)) for sha in set(hashes)),
         ]
     return Sizes(
         versions=len(hashes),
         original_bytes=original_bytes,
-        deduplicated_bytes=sum(whole.values()),
-        sparsified_bytes=round(sum(kept.values())),
+        deduplicated_bytes=sum(whole.values()) + sum(plain.values()),
+        sparsified_bytes=round(sum(kept.values())) + sum(plain.values()),
         compressed_bytes=sum(map(_size_bytes, stored)),
     )
 

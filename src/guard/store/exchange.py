@@ -10,7 +10,7 @@ from guard.core.progress import OnProgress, no_progress
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.store import blocks, codec, gc, read
-from guard.store.add import store_checkpoint
+from guard.store.compress import HoldCompressor
 from guard.store.errors import DamagedError, NotStoredError
 from guard.store.parallel import in_order
 from guard.store.records import Version
@@ -49,15 +49,10 @@ def pinned_versions(
             # Swap the hold for pins at once: they die with the process, so a kill leaks nothing.
             holder = RunFolder(run.runs_dir / f"push-{os.urandom(8).hex()}")
             try:
-                store_checkpoint(
-                    repository,
-                    new_hold(holder, checkpoint, "safety", run),
-                    run.resolve(checkpoint.path),
-                    delta=False,
-                    threads=_THREADS,
-                    min_free_bytes=min_free_bytes,
-                    on_progress=on_progress,
-                )
+                hold = new_hold(holder, checkpoint, "safety", run)
+                compressor = HoldCompressor(repository, _THREADS, min_free_bytes)
+                compressor.store_and_hold(hold, run.resolve(checkpoint.path), on_progress)
+                compressor.replace_plain_copies(hold, on_progress)  # blocks are what is sent
                 for sha256 in hashes:
                     pins.enter_context(read.pin(repository, sha256))
             finally:

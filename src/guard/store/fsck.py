@@ -21,13 +21,12 @@ def fsck(repository: Repository, threads: int, on_progress: OnProgress) -> Check
     """Check the store. Only the version being read is pinned, so no run has to wait."""
     repository.exists()
     users, damage = _users(repository)
-    hashes = [path.name for path in listing(repository.versions_dir)]
-    sizes = (version.size_bytes for version in map(repository.find_version, hashes) if version)
-    meter = Meter(on_progress, sum(sizes))
+    hashes = repository.hashes()
+    meter = Meter(on_progress, sum(repository.size_of(sha256) or 0 for sha256 in hashes))
     affected: dict[str, list[str]] = defaultdict(list)
     check_chain = _chain_checker(repository)
     for sha256 in hashes:
-        with suppress(NotStoredError), pin(repository, sha256):  # a gc may have taken it since
+        with suppress(NotStoredError):  # a gc may have taken it since
             for problem in _problems(repository, sha256, check_chain, threads, meter):
                 affected[problem].append(sha256)
     for sha256 in (users.keys() & _users(repository)[0].keys()) - set(hashes):
@@ -50,10 +49,11 @@ def _problems(
     meter: Meter,
 ) -> set[str]:
     try:
-        if problems := set(
-            filter(None, map(check_chain, repository.read_version(sha256).blocks()))
-        ):
-            return problems
+        if repository.version_file(sha256).exists():
+            with pin(repository, sha256):
+                ids = repository.read_version(sha256).blocks()
+                if problems := set(filter(None, map(check_chain, ids))):
+                    return problems
         advance = meter.counter(f"checking {sha256[:12]}")
         for chunk in verified_chunks(repository, sha256, threads):
             advance(len(chunk))

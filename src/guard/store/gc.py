@@ -24,7 +24,7 @@ def gc(repository: Repository, on_progress: OnProgress) -> Freed:
         released = listing(repository.released_dir)
         files = (path for folder in listing(repository.blocks_dir) for path in listing(folder))
         ids = {id for path in files if (id := _block_id(path))}
-        hashes = {path.name for path in listing(repository.versions_dir)}
+        hashes = set(repository.hashes())
         freed = _sweep(repository, hashes, ids, released, partial(_current_needs, repository))
         drafts = [
             *repository.path.glob(".guard-*"),
@@ -32,6 +32,8 @@ def gc(repository: Repository, on_progress: OnProgress) -> Freed:
             *repository.holds_dir.glob("*/.guard-*"),
         ]
         freed.size_bytes += _delete(drafts)
+        copies = listing(repository.plain_dir)  # a file may have been added since it was copied
+        freed.size_bytes += _delete(c for c in copies if repository.has_intact_version(c.name))
         return freed
 
 
@@ -74,11 +76,12 @@ def _sweep(
             if (size_bytes := _delete_version(repository, sha256)) is None:
                 pinned.add(sha256)
             else:
+                size_bytes += _delete([repository.plain_file(sha256)])
                 freed.versions += size_bytes > 0
                 freed.size_bytes += size_bytes
         # No record may outlive its blocks, even after a power loss.
         sync_folder(repository.versions_dir)
-        for path in listing(repository.versions_dir):
+        for path in listing(repository.versions_dir) if ids else ():
             ids.difference_update(needs(repository.read_version(path.name)))
     except DamagedError as error:
         fsck = line_in(repository.runs_dir, "store fsck")

@@ -6,8 +6,8 @@ import hashlib
 import io
 import os
 from bisect import bisect_right
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, suppress
 from functools import lru_cache, partial
 from typing import Any, BinaryIO
 
@@ -55,17 +55,47 @@ def chunks(locate: Locate, version: Version, threads: int) -> Generator[bytes, N
 def verified_chunks(
     repository: Repository, sha256: str, threads: int
 ) -> Generator[bytes, None, None]:
-    """The version's bytes in order. Raises DamagedError at the end if the SHA-256 is wrong."""
+    """A stored file's bytes in order. Raises DamagedError at the end if the SHA-256 is wrong."""
     digest = hashlib.sha256()
-    with (
-        pin(repository, sha256),
-        closing(chunks(repository.block_file, repository.read_version(sha256), threads)) as parts,
-    ):
+    with ExitStack() as stack:
+        parts: Iterator[bytes]
+        if plain := _open_plain(repository, sha256):
+            parts = iter(partial(stack.enter_context(plain).read, BLOCK_BYTES), b"")
+        else:
+            stack.enter_context(pin(repository, sha256))
+            version = repository.read_version(sha256)
+            parts = stack.enter_context(closing(chunks(repository.block_file, version, threads)))
         for chunk in parts:
             digest.update(chunk)
             yield chunk
+    if digest.hexdigest() != sha256 and plain:
+        raise _damaged_copy(sha256)
     if digest.hexdigest() != sha256:
         raise DamagedError(f"the blocks of {sha256[:12]} do not add up to its SHA-256")
+
+
+def open_stored(repository: Repository, sha256: str) -> BinaryIO:
+    """A seekable stream. A plain copy is checked first, and a version's blocks as they are read."""
+    if (plain := _open_plain(repository, sha256)) is None:
+        return io.BufferedReader(VersionReader(repository, sha256))
+    if hashlib.file_digest(plain, "sha256").hexdigest() != sha256:
+        plain.close()
+        raise _damaged_copy(sha256)
+    plain.seek(0)
+    return plain
+
+
+def _open_plain(repository: Repository, sha256: str) -> io.BufferedReader | None:
+    """The plain copy, unless there is a version. Once open, it outlasts its deletion."""
+    repository.exists()
+    with suppress(FileNotFoundError):
+        if not repository.version_file(sha256).exists():
+            return repository.plain_file(sha256).open("rb")
+    return None
+
+
+def _damaged_copy(sha256: str) -> DamagedError:
+    return DamagedError(f"the plain copy of {sha256[:12]} does not have its SHA-256")
 
 
 class VersionReader(io.RawIOBase):

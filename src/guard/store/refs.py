@@ -22,7 +22,7 @@ from guard.runs.run import RecordError, RunFolder
 from guard.runs.snapshots import why_no_snapshot
 from guard.store.errors import NotStoredError
 from guard.store.records import StoredFile
-from guard.store.repository import Repository, listing
+from guard.store.repository import Repository
 
 
 @dataclass
@@ -119,9 +119,7 @@ def _by_hash(repository: Repository, reference: str) -> Selection | None:
         return None
     repository.exists()
     commits = [commit for commit in repository.sound_commits() if commit.id.startswith(prefix)]
-    hashes = [
-        path.name for path in listing(repository.versions_dir) if path.name.startswith(prefix)
-    ]
+    hashes = [sha256 for sha256 in repository.hashes() if sha256.startswith(prefix)]
     matches = [f"commit {c.id[:16]}" for c in commits] + [f"file {sha[:16]}" for sha in hashes]
     if len(matches) > 1:
         raise UsageError(f"{reference!r} could be any of {', '.join(matches[:5])}")
@@ -129,9 +127,13 @@ def _by_hash(repository: Repository, reference: str) -> Selection | None:
         return _from_added(repository, commits[0].files, commits[0].step)
     if not hashes:
         return None
-    version = repository.read_version(hashes[0])
-    originals = list(_originals(repository, version.sha256))
-    file = version.as_file("", permissions.strictest(file.mode for _, file in originals))
+    sha256, originals = hashes[0], list(_originals(repository, hashes[0]))
+    mode = permissions.strictest(file.mode for _, file in originals)
+    if repository.version_file(sha256).exists():
+        file = repository.read_version(sha256).as_file("", mode)
+    else:
+        size_bytes = repository.size_of(sha256) or 0
+        file = StoredFile(path="", sha256=sha256, size_bytes=size_bytes, mode=mode)
     return Selection(originals[0][0] if originals else None, [file])
 
 

@@ -15,9 +15,11 @@ from msgspec.structs import replace
 from guard.core import jsonio, permissions
 from guard.core.atomic import sync_folder, write_atomic
 from guard.core.errors import UsageError
+from guard.core.hashing import Changed, hash_file
 from guard.core.paths import real_path
 from guard.core.progress import OnProgress, no_progress
 from guard.runs.checkpoints import file_hashes
+from guard.runs.drafts import Drafts
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder, make_runs_dir
 from guard.store.blocks import is_intact
@@ -29,7 +31,7 @@ T = TypeVar("T")
 
 
 FORMAT = b"guard store 1\n"
-_FOLDERS = ("blocks", "versions", "commits", "holds", "released", "staging")
+_FOLDERS = ("blocks", "versions", "plain", "commits", "holds", "released", "staging")
 _LOCK_POLL_S = 0.05
 
 
@@ -47,6 +49,7 @@ class Repository:
         self.index_file = self.path / "index"
         self.blocks_dir = self.path / "blocks"
         self.versions_dir = self.path / "versions"
+        self.plain_dir = self.path / "plain"
         self.commits_dir = self.path / "commits"
         self.holds_dir = self.path / "holds"
         self.released_dir = self.path / "released"
@@ -86,10 +89,23 @@ class Repository:
     def version_file(self, sha256: str) -> Path:
         return self.versions_dir / sha256
 
+    def plain_file(self, sha256: str) -> Path:
+        return self.plain_dir / sha256
+
+    def has_file(self, sha256: str) -> bool:
+        """As a plain copy or a version: in that order, since it may be being compressed."""
+        return self.plain_file(sha256).exists() or self.version_file(sha256).exists()
+
+    def hashes(self) -> list[str]:
+        """The SHA-256 of every stored file."""
+        return sorted(
+            {path.name for f in (self.plain_dir, self.versions_dir) for path in listing(f)}
+        )
+
     def has_checkpoint(self, checkpoint: Checkpoint) -> bool:
         """Whether it has all the files. A run's record may not know, after `guard store add`."""
         hashes = file_hashes(checkpoint).values()
-        return bool(hashes) and all(self.version_file(sha256).exists() for sha256 in hashes)
+        return bool(hashes) and all(map(self.has_file, hashes))
 
     def recorded(self, path: Path) -> str:
         """`path` as commits record it: relative to the project if inside it, else absolute."""
@@ -149,6 +165,13 @@ class Repository:
         except StoreError:
             return None
 
+    def size_of(self, sha256: str) -> int | None:
+        """That of a stored file, as it was. None if it is missing or damaged."""
+        with suppress(FileNotFoundError):
+            return self.plain_file(sha256).stat().st_size
+        version = self.find_version(sha256)
+        return version.size_bytes if version else None
+
     def is_under(self, recorded: str, path: Path) -> bool:
         """Whether a recorded path is `path`, or is in that folder."""
         absolute = self.project / recorded
@@ -156,6 +179,13 @@ class Repository:
         return is_same or absolute.is_relative_to(real_path(path))
 
     def has_intact(self, sha256: str) -> bool:
+        """Whether the file is stored in either form, and is not damaged. This reads all of it."""
+        with suppress(OSError, Changed):
+            if hash_file(self.plain_file(sha256)) == sha256:
+                return True
+        return self.has_intact_version(sha256)
+
+    def has_intact_version(self, sha256: str) -> bool:
         """Whether the version and every block that it needs are present, with valid checksums."""
         version = self.find_version(sha256)
         return bool(version and all(is_intact(self.block_file, id) for id in set(version.blocks())))
@@ -198,7 +228,9 @@ class Repository:
 
     def write_hold(self, hold: Hold) -> None:
         """Record a hold on stored files. The caller holds `write_lock()`."""
-        if not all(self.find_version(file.sha256) for file in hold.files):
+        if not all(
+            self.plain_file(f.sha256).exists() or self.find_version(f.sha256) for f in hold.files
+        ):
             raise NotStoredError(f"{hold.checkpoint.path} is not in the store")
         path = self._hold_file(hold)
         path.parent.mkdir(exist_ok=True)
@@ -213,6 +245,7 @@ class Repository:
             self._release_file(path)
         with suppress(OSError):
             (self.holds_dir / run_id).rmdir()
+        Drafts(RunFolder(self.runs_dir / run_id)).discard_all()
 
     def _release_file(self, path: Path) -> None:
         """Move a hold's record to released/, for `reclaim`. This needs no lock or free space."""

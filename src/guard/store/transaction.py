@@ -66,7 +66,9 @@ class Transaction:
     def publish(self, versions: list[Version]) -> int:
         """Store those versions that are new or damaged, blocks first. Returns bytes written."""
         versions = [
-            version for version in versions if not self.repository.has_intact(version.sha256)
+            version
+            for version in versions
+            if not self.repository.has_intact_version(version.sha256)
         ]
         if not versions:
             return 0
@@ -76,7 +78,7 @@ class Transaction:
             self._move_all_in(new)
             for version in versions:
                 # A reader pins a version by locking its record, so never replace an intact one.
-                if not self.repository.has_intact(version.sha256):
+                if not self.repository.has_intact_version(version.sha256):
                     self._write_record(version)
         return self._written_bytes
 
@@ -128,7 +130,7 @@ class Transaction:
                 self.repository.free_bytes() - self._writing_bytes - size_bytes - _SLACK_BYTES
             )
             if left_bytes < self._min_free_bytes:
-                raise _no_room(self.repository, self._min_free_bytes)
+                raise no_room(self.repository, self._min_free_bytes)
             self._writing_bytes += size_bytes
         yield
         with self._lock:
@@ -149,13 +151,13 @@ def staging(
         yield Transaction(repository, folder, min_free_bytes, permissions.strictest(modes))
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise _no_room(repository, 0) from None
+            raise no_room(repository, 0) from None
         raise
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _no_room(repository: Repository, min_free_bytes: int) -> NoRoomError:
+def no_room(repository: Repository, min_free_bytes: int) -> NoRoomError:
     message = f"there is no room in {repository.path}"
     if min_free_bytes > 0:
         message += f" without leaving less than {format_size(min_free_bytes)} free"

@@ -12,6 +12,8 @@ from guard.agent.protocol import REFUSED_STATUS
 from guard.command.nodes import node_layout
 from guard.core import clock
 from guard.core.progress import OnProgress, ShowProgress
+from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints, write_sums
+from guard.runs.drafts import Drafts
 from guard.runs.messages import Progress
 from guard.runs.records import Manifest, Reason, State
 from guard.runs.run import RunFolder
@@ -34,6 +36,8 @@ from guard.supervisor.summary import closing_message
 
 _PROVENANCE_TIMEOUT_S = 5.0  # for hashing datasets, once guard has been told to end
 _DRAIN_TIMEOUT_S = 20.0
+_TELL_AFTER_S = 5.0
+_CUT_SHORT_WITHIN_S = 2.0
 
 
 class Outcome(NamedTuple):
@@ -80,6 +84,7 @@ def supervise(
         loop.agent.finish(completed=result.state == "completed")
     waits.for_recording(result, progress)
     agent_folder.remove(started.folder, record.manifest)
+    Drafts(started.folder).discard_all()
     if loop.started_over and result.state in ("completed", "failed"):  # it ended before it was seen
         result = result._replace(state="stopped", reason=loop.started_over)
     manifest = record.finish(result)
@@ -103,14 +108,14 @@ def _warnings_about_nodes(job: Job) -> list[str]:
 
 
 class _FinalWaits:
-    """What guard waits for after the tree has ended. Ctrl-C cuts each wait short."""
+    """What guard waits for after the tree has ended. Ctrl-C or SIGTERM cuts each wait short."""
 
     def __init__(
         self, started: StartedAttempt, inbox: Inbox, loop: Loop, record: LiveRecord
     ) -> None:
-        self._inbox, self._loop, self._record = inbox, loop, record
+        self._inbox, self._loop, self._record, self._run = inbox, loop, record, started.folder
         self._show_progress: OnProgress = lambda *_: None
-        self._drained = self._flushed = self._signalled_now = False
+        self._drained = self._flushed = self._signalled_now = self._has_told = False
         cause = loop.state.stop_cause
         self._stopped_by_signal = cause is not None and cause.reason.kind == "signal"
         self._began_s = time.monotonic()
@@ -137,13 +142,22 @@ class _FinalWaits:
         return nodes.conclude(own)
 
     def for_recording(self, result: AttemptResult, progress: ShowProgress) -> None:
-        workers = self._loop.workers
-        workers.finish_recording(completed=result.state == "completed")
+        workers, record = self._loop.workers, self._record
+        is_urgent = self._stopped_by_signal or self._signalled_now
+        workers.finish_recording(completed=result.state == "completed", is_urgent=is_urgent)
         with progress() as self._show_progress:
-            if not self._until(lambda: not workers.recording):
-                workers.kill()
-                message = "the hashing was cut short, so the record may lack the last of it."
-                self._record.warn("cut_short", message)
+            if self._until(lambda: not workers.recording):
+                return
+        work_left, deadline_s = workers.work_left, time.monotonic() + _CUT_SHORT_WITHIN_S
+        message = f"guard was cut short while {work_left}."
+        if workers.cut_short():
+            record.update_attempt(is_unscanned=True)
+            message += " A resume will look for checkpoints that the record lacks."
+        record.warn("cut_short", message)
+        self._until(lambda: not workers.recording or time.monotonic() > deadline_s)
+        workers.kill()
+        with suppress(OSError):
+            write_sums(self._run, artifact_hashes(recorded_checkpoints(self._run, record.manifest)))
 
     def for_output_reader(self) -> None:
         self._until(lambda: self._flushed or self._signalled_now or not self._drained)
@@ -165,6 +179,7 @@ class _FinalWaits:
             told_to_end = self._stopped_by_signal or self._signalled_now
             if told_to_end and time.monotonic() - self._began_s > _PROVENANCE_TIMEOUT_S:
                 self._loop.workers.kill("provenance")
+            self._tell_of_work_left()
             try:
                 message = self._inbox.get(timeout=1.0)
             except Empty:
@@ -174,7 +189,8 @@ class _FinalWaits:
                     self._nodes.handle_after_end(message)
                 case Signalled(number):
                     self._signalled_now |= number in ENDING_SIGNALS
-                    if number == signal.SIGINT and time.monotonic() - self._began_s > 1:
+                    is_impatient = number in (signal.SIGINT, signal.SIGTERM)
+                    if is_impatient and time.monotonic() - self._began_s > 1:
                         return False  # an earlier one was meant for the script
                 case ControlRequest(action, answer):
                     answer(Reply("the run is ending already", ok=message.asks_to_stop))
@@ -189,6 +205,14 @@ class _FinalWaits:
                 case _:
                     self._loop.handle(message)
         return True
+
+    def _tell_of_work_left(self) -> None:
+        """Once. A bar shows only on a terminal."""
+        work_left = self._loop.workers.work_left
+        if work_left and not self._has_told and time.monotonic() - self._began_s > _TELL_AFTER_S:
+            self._has_told = True
+            text = f"the script has ended, and guard is {work_left}."
+            self._record.console.info(f"{text} Ctrl-C or SIGTERM cuts that short.")
 
 
 def _returncode(state: RunState) -> int | None:

@@ -8,11 +8,13 @@ from msgspec.structs import replace
 
 from guard.core import clock, jsonio
 from guard.core.errors import GuardError
+from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints
+from guard.runs.drafts import Drafts
 from guard.runs.lookup import all_runs
 from guard.runs.nodes import on_node, other_nodes, record_guard_death
 from guard.runs.records import LIVE_STATES, Manifest, Metrics, Peaks, Reason, Status, Supervisor
 from guard.runs.run import RecordError, RunFolder, liveness, take_lock, this_supervisor
-from guard.runs.writer import AttemptResult, RunWriter, final_manifest, final_status
+from guard.runs.writer import AttemptResult, RunWriter, amending, final_manifest, final_status
 from guard.supervisor import agent_folder
 
 STOPPED_BY_KEEPER = Reason("guard_died", "guard was killed, so the run was stopped")
@@ -53,6 +55,25 @@ def finish_all_lost(runs_dir: Path) -> None:
             if os.path.exists(folder.lock_file):
                 with suppress(GuardError, OSError):
                     read_or_recover(folder)
+
+
+def record_unscanned_saves(run: RunFolder) -> None:
+    """If guard was cut short after the script's end, record the checkpoints that it had left."""
+    manifest = run.read_manifest()
+    if manifest.state in LIVE_STATES or not any(a.is_unscanned for a in manifest.attempts[-1:]):
+        return
+    with amending(run) as writer:
+        result = _result(run, manifest, _ALL_KILLED)
+        _record_last_checkpoints(run, manifest, result, clock.epoch_s(result.ended_at) + _UNSEEN_S)
+        checkpoints, (*earlier, attempt) = recorded_checkpoints(run, manifest), manifest.attempts
+        writer.write_manifest(
+            replace(
+                manifest,
+                checkpoints=checkpoints,
+                artifact_hashes=artifact_hashes(checkpoints),
+                attempts=[*earlier, replace(attempt, is_unscanned=False)],
+            )
+        )
 
 
 def record_keeper_stop(run: RunFolder, grace_s: float) -> None:
@@ -96,6 +117,7 @@ def finish_lost(run: RunFolder, *, by_keeper: bool) -> Manifest:
         manifest = replace(manifest, metrics=status.metrics or manifest.metrics)
     manifest = final_manifest(run, replace(manifest, peaks=_peaks(run, manifest)), result)
     agent_folder.remove(run, manifest)
+    Drafts(run).discard_all()
     RunWriter(run).finish(manifest, final_status(manifest, result))
     return manifest
 

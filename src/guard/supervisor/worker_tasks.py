@@ -26,6 +26,7 @@ from guard.runs.messages import (
     Message,
     MetricsLogged,
     OutputFolders,
+    Progress,
     SnapshotsChecked,
     WarningMessage,
     WorkerArgs,
@@ -93,6 +94,7 @@ def track_checkpoints_and_metrics(run: RunFolder, args: WorkerArgs) -> None:
         on_metrics=lambda metrics: notify(MetricsLogged(metrics)),
         on_diverged=lambda text: _send(Diverged(text)),
         on_warning=lambda kind, text: _send(WarningMessage(kind, text)),
+        on_progress=lambda *progress: _send(Progress(*progress)),
     )
     complete = partial(tracker.finish, completed=True)
     _obey({"hurry": tracker.hurry, "finish": tracker.finish, "complete": complete})
@@ -113,8 +115,9 @@ def store_checkpoints(run: RunFolder, args: WorkerArgs) -> None:
             retention.attempt_ended(completed=order == "complete")
         finally:
             orders.put(order)
+            ended.set()
 
-    retention = Retention(run, args.manifest, _send)
+    retention, ended = Retention(run, args.manifest, _send), threading.Event()
     orders: SimpleQueue[WorkerOrder] = SimpleQueue()
     actions: dict[WorkerOrder, Callable[[WorkerOrder], None]] = {
         "look": orders.put,
@@ -123,14 +126,20 @@ def store_checkpoints(run: RunFolder, args: WorkerArgs) -> None:
         "finish": end,
         "complete": end,
     }
-    _obey({order: partial(action, order) for order, action in actions.items()})
+    obeyed = {order: partial(action, order) for order, action in actions.items()}
+    _obey({"hurry": retention.stop_compressing, **obeyed})
     while (order := orders.get()) == "look":
         retention.catch_up()
+        while orders.empty() and retention.compress_next():
+            retention.catch_up()
+        ended.wait(retention.rest_s)
         _send(Idle())
     if order in ("finish", "complete"):
         retention.catch_up()
     if order != "leave":
         retention.mark_ledger()
+    while order in ("finish", "complete") and retention.compress_next():
+        pass
 
 
 def check_snapshots(run: RunFolder, args: WorkerArgs) -> None:

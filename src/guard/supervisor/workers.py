@@ -19,6 +19,7 @@ from guard.core import jsonio, procfs
 from guard.core.threads import lower_priority
 from guard.process.tree import Tree
 from guard.process.worker import WorkerName, worker_command
+from guard.runs.drafts import LARGE_BYTES
 from guard.runs.messages import MESSAGE_FD, Finished, Message, WorkerArgs, WorkerOrder
 from guard.runs.records import Checkpoint
 from guard.supervisor.messages import Post, WorkerEnded
@@ -26,11 +27,20 @@ from guard.supervisor.recorder import LiveRecord
 from guard.supervisor.start import StartedAttempt
 
 _MAX_RESTARTS = 5
-_SMALL_BYTES = 16 << 20
 _STORER_IDLE_S = 5.0  # it holds numpy and its buffers, so it does not stay between saves
 
 # These send the run elsewhere, and so finish after its record has. Each is named as its option.
 _UPLOADERS: tuple[WorkerName, ...] = ("push", "wandb")
+
+_WORK: dict[WorkerName, str] = {
+    "checkpoints": "reading its last checkpoints and metrics",
+    "storing": "storing checkpoints",
+    "snapshots": "checking its snapshot",
+    "provenance": "hashing its inputs",
+    "neighbours": "finishing the records of lost runs",
+    "push": "pushing it",
+    "wandb": "sending it to W&B",
+}
 
 
 class Worker:
@@ -106,6 +116,7 @@ class Workers:
         self._restarts_left = _MAX_RESTARTS
         self._storer_idle_since_s: float | None = None
         self._unstored = False  # there are checkpoints that the storer has not been told of
+        self._is_ending_urgently = False  # so that no time goes to compressing
         self._storer_must_finish = False  # it has yet to do its work at the attempt's end
         self._last_order: WorkerOrder | None = None  # set once the tree has ended
         self.keep_old_copies = False  # after a divergence, the newest checkpoint is not the best
@@ -145,8 +156,9 @@ class Workers:
         self._snapshot_tasks = ["delete"]
         self._start_snapshot_task()
 
-    def finish_recording(self, *, completed: bool) -> None:
+    def finish_recording(self, *, completed: bool, is_urgent: bool) -> None:
         """The tree has ended: scan for checkpoints once more, and then store them."""
+        self._is_ending_urgently = is_urgent
         self._last_order = "complete" if completed else "finish"
         self._tell_tracker(self._last_order)
         self._instruct_storer()
@@ -161,6 +173,21 @@ class Workers:
         for name in [name for name in self._running if only in (None, name)]:
             self._running.pop(name).kill()
 
+    def cut_short(self) -> bool:
+        """End the recording now, but for a note of what is stored. True if it lacks a last scan."""
+        names = [name for name in self._running if name not in _UPLOADERS]
+        for name in names:
+            self.kill(name)
+        self._snapshot_tasks, self._storer_must_finish = [], False
+        if self._keep != "none" and (storer := self._start("storing")):
+            storer.tell("mark")
+        return "checkpoints" in names
+
+    @property
+    def work_left(self) -> str:
+        """What they are doing, in words."""
+        return " and ".join(_WORK[name] for name in self._running if name in _WORK)
+
     def each_second(self) -> None:
         idle_since_s = self._storer_idle_since_s
         if idle_since_s and time.monotonic() - idle_since_s > _STORER_IDLE_S:
@@ -168,7 +195,8 @@ class Workers:
             self._running["storing"].tell("leave")
 
     def on_checkpoint(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.present and worth_storing(checkpoint, self._keep):
+        may_have_draft = self._keep != "none" and (checkpoint.size_bytes or 0) >= LARGE_BYTES
+        if checkpoint.present and (may_have_draft or worth_storing(checkpoint, self._keep)):
             self._request_storing()
 
     def on_storer_idle(self) -> None:
@@ -229,6 +257,8 @@ class Workers:
             return
         self._unstored, self._storer_idle_since_s = False, None
         if storer := storer or self._start("storing"):
+            if self._is_ending_urgently:
+                storer.tell("hurry")
             storer.tell(order)
 
     def _tell_tracker(self, order: WorkerOrder) -> None:
@@ -259,4 +289,4 @@ class Workers:
         checkpoint costs less to copy than the storer does to start.
         """
         sizes = (c.size_bytes or 0 for c in self._record.manifest.checkpoints)
-        return name == "checkpoints" or (name == "storing" and max(sizes, default=0) < _SMALL_BYTES)
+        return name == "checkpoints" or (name == "storing" and max(sizes, default=0) < LARGE_BYTES)

@@ -61,7 +61,10 @@ def _check_stored(
     total_bytes = sum(size_bytes for _, size_bytes in files.values())
     advance = Meter(on_progress, total_bytes).counter(label)
     for sha256, (name, _) in files.items():
-        path = os.path.relpath(repository.version_file(sha256), run.path)
+        plain = repository.plain_file(sha256)
+        path = os.path.relpath(
+            plain if plain.exists() else repository.version_file(sha256), run.path
+        )
         check = FileCheck(path=path, outcome="matches", expected_sha256=sha256, sha256=sha256)
         if outcome := _stored_copy_problem(repository, sha256, advance):
             check.outcome, check.sha256 = outcome, None
