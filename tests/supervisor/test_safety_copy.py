@@ -1,5 +1,6 @@
 """The safety copy and --keep, in real runs."""
 
+import signal
 import subprocess
 
 import pytest
@@ -9,7 +10,7 @@ from guard.core.units import MIB
 from support.checkpoint_files import torch_bytes
 from support.project import GUARD
 from support.small_disk import small_disk
-from support.trainers import IDLE, events, finish, outcome, script, start, wait_warning
+from support.trainers import IDLE, events, finish, helper, outcome, script, start, wait_warning
 from support.waiting import wait_for
 
 # Saves each step once the test lets it.
@@ -169,3 +170,95 @@ def test_a_resumed_run_does_not_call_its_earlier_checkpoints_skipped(project):
         assert guard.wait() == 1
     resumed = [event["event"] for event in project.record("events.jsonl") if event["attempt"] == 2]
     assert "skipped" not in resumed
+
+
+LARGE = "from functools import partial\nsave = partial(save, size_bytes=9 << 20)\n"
+
+
+def in_store(project, folder):
+    return [path for path in project.runs_dir.glob(f".store/{folder}/**/*") if path.is_file()]
+
+
+@pytest.mark.slow
+def test_a_large_save_is_read_once_and_copied_as_it_is(project):
+    guard = start(project, f"{LARGE}PATH = 'ckpt.pt'\n{STEPPED}")
+    for step in (1, 2):
+        project.write(f"go{step}")
+        wait_for(lambda step=step: protected_step(project) == step)
+    size_bytes = (project.path / "ckpt.pt").stat().st_size
+    written_bytes = helper(project, "checkpoints").io_counters().write_chars
+    assert 2 * size_bytes < written_bytes < 3 * size_bytes
+    assert helper(project, "storing").io_counters().write_chars < size_bytes / 2
+    wait_for(lambda: len(in_store(project, "plain")) == 1)
+    project.write("go3")
+    finish(project, guard)
+    assert in_store(project, "blocks") + in_store(project, "drafts") == []
+    [copy] = in_store(project, "plain")
+    assert copy.read_bytes() == (project.path / "ckpt.pt").read_bytes()
+
+    project.guard("push", project.path / "remote")
+    project.guard("pull", project.latest.name, project.path / "remote", "--runs-dir", "pulled")
+    project.guard("verify", "--runs-dir", "pulled")
+
+
+@pytest.mark.slow
+def test_large_saves_that_are_kept_end_up_compressed(project):
+    body = f"{LARGE}for step in (1, 2, 3): save(f'step-{{step}}.pt', step=step, seed=step)"
+    project.guard("exec", "--keep", "2", script(project, body))
+    assert stored_steps(project) == [2, 3]
+    assert in_store(project, "plain") + in_store(project, "drafts") == []
+    assert project.json("store", "fsck") == {"versions": 2, "damage": []}
+
+
+@pytest.mark.slow
+def test_a_large_save_that_is_not_wanted_leaves_no_draft(project):
+    body = f"{LARGE}save('step-1.pt', step=1, nan=True)\nsave('step-2.pt', step=2)\n{IDLE}"
+    guard = start(project, body)
+    wait_for(lambda: protected_step(project) == 2)
+    assert in_store(project, "drafts") == []
+    finish(project, guard)
+    assert in_store(project, "plain") == []
+
+
+@pytest.mark.slow
+def test_a_copy_that_does_not_fit_as_it_is_is_compressed(project):
+    body = """
+        from support.checkpoint_files import pack_safetensors
+        zeros = pack_safetensors({"weight": ("F32", [5 << 20], bytes(20 << 20))})
+        Path("disk/model.safetensors").write_bytes(zeros)
+    """
+    with small_disk(project.path / "disk", "36m") as disk:
+        options = ["--min-disk", "5M", "--runs-dir", "disk/runs", script(project, body)]
+        subprocess.run([*disk.enter(project.path), GUARD, "exec", *options], env=project.env)
+        project.runs_dir = disk.path / "runs"
+        [manifest] = project.runs_dir.glob("2*/manifest.json")
+        assert project.manifest(manifest.parent)["checkpoints"][0]["stored"]
+        assert in_store(project, "plain") == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_work_after_the_scripts_end_can_be_cut_short_and_a_resume_finishes_it(project, number):
+    body = """
+        if sys.argv[1:]:
+            sys.exit(note("given", sys.argv[1]))
+        save("step-1.pt", step=1)
+        note("ready")
+        until("go")
+        save("step-2.pt", step=2)
+        sys.exit(3)
+    """
+    options = "--resume-args", "{checkpoint}"
+    guard = start(project, body, *options, stderr=subprocess.PIPE, text=True)
+    wait_for(lambda: protected_step(project) == 1)
+    helper(project, "checkpoints").suspend()  # as if its disk were slow
+    project.write("go")
+    assert "reading its last" in next(line for line in guard.stderr if "has ended" in line)
+    guard.send_signal(number)
+    assert "cut short" in guard.communicate()[1]
+    assert (guard.returncode, project.manifest()["state"]) == (3, "failed")
+    assert stored_steps(project) == [1]
+    project.guard("verify")
+
+    project.guard("resume")
+    assert (project.path / "given").read_text().endswith("step-2.pt")

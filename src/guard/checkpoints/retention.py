@@ -105,7 +105,8 @@ class Retention:
                 raise _CopyNotNeeded
             self._progress_of(hold.checkpoint)(label, done_bytes, total_bytes)
 
-        store, bases = self._store_for(hold.checkpoint), self._nearby_holds(hold.checkpoint)
+        size_bytes = hold.checkpoint.size_bytes or 0
+        store, bases = self._store_for(size_bytes), self._nearby_holds(hold.checkpoint)
         store.compress(hold, delta=bases, on_progress=on_progress)
 
     def stop_compressing(self) -> None:
@@ -178,12 +179,13 @@ class Retention:
         self._discard_drafts(checkpoints, untried)
         due_s, left_bytes = time.monotonic() + self.rest_s, sum(c.size_bytes or 0 for c in untried)
         self._most_left_bytes = max(self._most_left_bytes, left_bytes)
+        store = self._store_for(max((c.size_bytes or 0 for c in untried), default=0))
         for checkpoint in untried:
-            self._copy(checkpoint, plan[checkpoint.number])
+            self._copy(store, checkpoint, plan[checkpoint.number])
             left_bytes -= checkpoint.size_bytes or 0
             most_bytes = self._most_left_bytes
             self._show_progress("storing checkpoints", most_bytes - left_bytes, most_bytes)
-            if time.monotonic() > due_s or (checkpoint.size_bytes or 0) >= LARGE_BYTES:
+            if time.monotonic() > due_s:
                 break
         return bool(untried)
 
@@ -246,11 +248,11 @@ class Retention:
             CheckpointsStored(sorted(held), [c.number for c in skipped if c.number not in held])
         )
 
-    def _copy(self, checkpoint: Checkpoint, kind: HoldKind) -> None:
+    def _copy(self, store: Store, checkpoint: Checkpoint, kind: HoldKind) -> None:
         self._failed.add(version := (checkpoint.number, checkpoint.sha256))
         try:
             bases = self._nearby_holds(checkpoint) if kind == "kept" else []
-            store, on_progress = self._store_for(checkpoint), self._progress_of(checkpoint)
+            on_progress = self._progress_of(checkpoint)
             self._note(store_quickly(store, self._run, checkpoint, kind, on_progress, bases))
             self._failed.remove(version)
         except (ChangedError, _CopyNotNeeded):
@@ -289,13 +291,13 @@ class Retention:
             self._progress_at_s = time.monotonic()
             self._notify(Progress(label, done_bytes, total_bytes))
 
-    def _store_for(self, checkpoint: Checkpoint) -> Store:
+    def _store_for(self, next_save_bytes: int) -> Store:
         """The store, set to leave a live trainer most of the cores and room for its next save."""
         run, manifest = self._run, self._manifest
         if self._final_plan is not None:
             return Store(run.runs_dir, min_free_bytes=room_to_leave(run, manifest, 0))
         threads = max(1, len(os.sched_getaffinity(0)) // _CORES_PER_THREAD)
-        floor_bytes = room_to_leave(run, manifest, checkpoint.size_bytes or 0)
+        floor_bytes = room_to_leave(run, manifest, next_save_bytes)
         return Store(run.runs_dir, threads=threads, min_free_bytes=floor_bytes)
 
 

@@ -36,6 +36,13 @@ def write_atomic(path: Path, data: bytes, *, sync: bool = True, mode: int = 0o66
         file.write(data)
 
 
+def make_folder(folder: Path | str) -> None:
+    """Create it durably, unless it exists."""
+    with suppress(FileExistsError):
+        os.mkdir(folder)
+        sync_folder(os.path.dirname(folder))
+
+
 def sync_folder(folder: Path | str) -> None:
     """Make the folder's new, renamed and removed entries durable."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)

@@ -44,15 +44,20 @@ class CsvLog(Source):
             bookmark.offset, bookmark.is_old = max(bookmark.offset, top[1]), False
             bookmark.is_placed = True
         written_s = modified_s(file)
-        for line in lines(file, bookmark, final=final):
-            if header := header_in(line, self.path):
-                self._header = header
-                continue
-            point, problem = row_in(line, self._header, written_s)
-            self.problem = problem or self.problem
-            if point.values:
-                _count(point, bookmark)
-                yield point
+        last = None
+        try:
+            for line in lines(file, bookmark, final=final):
+                if header := header_in(line, self.path):
+                    self._header = header
+                    continue
+                point, problem = row_in(line, self._header, written_s)
+                self.problem = problem or self.problem
+                if point.values:
+                    bookmark.first_row = bookmark.first_row if bookmark.rows else _checksum(point)
+                    bookmark.rows, last = bookmark.rows + 1, point
+                    yield point
+        finally:
+            bookmark.last_row = _checksum(last) if last else bookmark.last_row
 
     def _find_place(self, file: BufferedReader, final: bool) -> bool:
         """Put the bookmark before the first row that is new. False if it is too soon to tell."""
@@ -156,12 +161,17 @@ def _count_old_rows(file: BufferedReader, path: str, bookmark: Bookmark) -> None
 
 
 def _count(point: Point, bookmark: Bookmark) -> None:
-    """Add a row to the bookmark. Its checksum is the same whatever the columns' order or format."""
-    values = sorted((name, f"{value:.6g}") for name, value in point.values.items())
-    bookmark.last_row = zlib.crc32(ascii((point.step, values)).encode())
+    """Add a row to the bookmark."""
+    bookmark.last_row = _checksum(point)
     bookmark.rows += 1
     if bookmark.rows == 1:
         bookmark.first_row = bookmark.last_row
+
+
+def _checksum(row: Point) -> int:
+    """It is the same whatever the columns' order or format."""
+    values = sorted((name, f"{value:.6g}") for name, value in row.values.items())
+    return zlib.crc32(ascii((row.step, values)).encode())
 
 
 def _rows_before_last_restart(rows: Iterator[tuple[Point, int]]) -> int:

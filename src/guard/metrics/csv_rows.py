@@ -52,6 +52,8 @@ def header_in(line: str, path: str) -> Header | None:
 
 def row_in(line: str, header: Header, time_s: float) -> tuple[Point, str | None]:
     """The line's metrics, and why some are left out, if so. A summary of other rows has none."""
+    if (numbers := _plain_numbers(line, header)) is not None:
+        return make_point(zip(header.columns, numbers, strict=False), "csv", time_s), None
     cells = [cell.removesuffix("%") for cell in _cells(line, header.delimiter)]
     problem = None
     if any(cells[len(header.columns) :]):
@@ -66,6 +68,30 @@ def row_in(line: str, header: Header, time_s: float) -> tuple[Point, str | None]
     if any(_SUMMARY.match(cell) for name, cell in fields if _is_counter(name)):
         fields = []
     return make_point(_named_by_split(fields), "csv", time_s), problem
+
+
+def _plain_numbers(line: str, header: Header) -> list[object] | None:
+    """The cells of a row that has nothing but numbers and blanks, as nearly all have."""
+    cells = line.split(header.delimiter)
+    if len(cells) > len(header.columns):
+        return None
+    try:
+        return [
+            float(cell)
+            if "." in cell
+            else int(cell)
+            if cell.isdecimal()
+            else _checked(cell.strip())
+            for cell in cells
+        ]
+    except ValueError:
+        return None
+
+
+def _checked(cell: str) -> str:
+    """Raises ValueError unless it is blank or a number."""
+    float(cell or 0)
+    return cell
 
 
 def _named_by_split(fields: list[tuple[str, str]]) -> list[tuple[str, str]]:

@@ -25,7 +25,10 @@ _MIN_EXTENT_BYTES = 4096  # as a block file, a smaller tensor would still take a
 def find_extents(file: BinaryIO) -> list[Extent]:
     """The tensors that get blocks of their own, in file order. Tied tensors count once."""
     extents, end = [], 0
-    for t in sorted(find_tensors(file), key=lambda tensor: tensor.offset):
+    has_room_for_one = os.fstat(file.fileno()).st_size >= _MIN_EXTENT_BYTES
+    for t in sorted(
+        find_tensors(file) if has_room_for_one else (), key=lambda tensor: tensor.offset
+    ):
         if (
             t.offset >= end
             and t.size_bytes >= _MIN_EXTENT_BYTES
@@ -79,9 +82,10 @@ class Ingest:
             return data
 
         file.seek(0)
+        threads = self.threads if size_bytes > BLOCK_BYTES else 1
         tasks = _tasks(take, extents, size_bytes, base)
         with closing(
-            in_order(lambda task: (task.extent, self.store(task)), tasks, self.threads)
+            in_order(lambda task: (task.extent, self.store(task)), tasks, threads)
         ) as done:
             for extent, id in done:
                 ids[extent.offset if extent else None] += id

@@ -22,7 +22,7 @@ def in_order(work: Callable[[T], R], items: Iterable[T], threads: int) -> Genera
 
     Close the generator to be sure that no thread is still running.
     """
-    if threads == 1:
+    if threads <= 1:
         yield from map(work, items)
         return
     pending: deque[Future[R]] = deque()

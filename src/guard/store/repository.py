@@ -13,7 +13,7 @@ from blake3 import blake3
 from msgspec.structs import replace
 
 from guard.core import jsonio, permissions
-from guard.core.atomic import sync_folder, write_atomic
+from guard.core.atomic import make_folder, sync_folder, write_atomic
 from guard.core.errors import UsageError
 from guard.core.hashing import Changed, hash_file
 from guard.core.paths import real_path
@@ -71,6 +71,8 @@ class Repository:
     def create(self) -> None:
         """Create whatever is missing. git and some copying tools leave out empty folders."""
         is_new = not self.exists()
+        if not is_new and {*os.listdir(self.path)} >= {*_FOLDERS}:
+            return
         make_runs_dir(self.runs_dir)
         for name in _FOLDERS:
             (self.path / name).mkdir(parents=True, exist_ok=True)
@@ -233,9 +235,8 @@ class Repository:
         ):
             raise NotStoredError(f"{hold.checkpoint.path} is not in the store")
         path = self._hold_file(hold)
-        path.parent.mkdir(exist_ok=True)
+        make_folder(path.parent)
         write_atomic(path, seal(hold))
-        sync_folder(self.holds_dir)
 
     def release(self, hold: Hold) -> None:
         self._release_file(self._hold_file(hold))
@@ -261,8 +262,9 @@ class Repository:
 
     def files_with_modes(self, run: RunFolder, checkpoint: Checkpoint) -> list[StoredFile]:
         """The checkpoint's files, each as private as it was when stored, or is now on disk."""
-        names = (f"*/{kind}-{checkpoint.number}-{run.id}" for kind in get_args(HoldKind))
-        holds = sound_records((path for name in names for path in self.holds_dir.glob(name)), Hold)
+        names = [f"{kind}-{checkpoint.number}-{run.id}" for kind in get_args(HoldKind)]
+        paths = (f"{folder}/{name}" for folder in listing(self.holds_dir) for name in names)
+        holds = sound_records(map(Path, filter(os.path.exists, paths)), Hold)
         stored = {(f.path, f.sha256): f.mode for h in holds for f in h.files if f.mode is not None}
         files = []
         for file in files_of(checkpoint):

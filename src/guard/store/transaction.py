@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from guard.core import permissions
-from guard.core.atomic import sync_folder, write_atomic
+from guard.core.atomic import make_folder, sync_folder, write_atomic
 from guard.core.units import MIB, format_size
 from guard.store import blocks
 from guard.store.errors import NoRoomError
@@ -90,15 +90,17 @@ class Transaction:
             self._move_all_in(new)
 
     def _sync_all(self, ids: list[bytes]) -> None:
-        with closing(in_order(self._sync, ids, _SYNC_THREADS)) as synced:
+        with closing(in_order(self._sync, ids, min(len(ids), _SYNC_THREADS))) as synced:
             list(synced)
 
     def _move_all_in(self, ids: list[bytes]) -> None:
+        folders = {os.path.dirname(self.repository.block_file(id)) for id in ids}
+        for folder in folders:
+            make_folder(folder)
         for id in ids:
             self._move_in(id)
-        for folder in {os.path.dirname(self.repository.block_file(id)) for id in ids}:
+        for folder in folders:
             sync_folder(folder)
-        sync_folder(self.repository.blocks_dir)
 
     def _write_record(self, version: Version) -> None:
         own = set(version.blocks())
@@ -112,7 +114,6 @@ class Transaction:
         # Another writer's copy may have become a base by now. Replacing it with one that has a
         # base of its own could deepen that chain, or close a loop.
         if not blocks.is_intact(self.repository.block_file, id):
-            os.makedirs(os.path.dirname(self.repository.block_file(id)), exist_ok=True)
             os.replace(self._staged(id), self.repository.block_file(id))
 
     def _sync(self, id: bytes) -> None:
