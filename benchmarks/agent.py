@@ -1,11 +1,14 @@
 """What the agent costs a script. Name sections to run only those."""
 
 import json
+import os
 import statistics
+import subprocess
+import sys
 import time
 from subprocess import PIPE
 
-from bench import SILENT, row, run_sections, scratch_project
+from bench import SILENT, guards_own, row, run_sections, scratch_project
 
 STARTS = """
 import json, os, statistics, subprocess, sys, time
@@ -151,7 +154,68 @@ def position():
         )
 
 
-SECTIONS = [start, step, snapshot, position]
+# For each line of its input it takes ten steps, on one core, and prints a loss and their time.
+IN_BURSTS = """
+import itertools, sys, time, torch
+torch.manual_seed(0)
+layers = [layer for _ in range(4) for layer in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
+model = torch.nn.Sequential(*layers)
+optimizer = torch.optim.AdamW(model.parameters())
+loader = torch.utils.data.DataLoader(torch.randn(1280, 256), batch_size=128, shuffle=True)
+for burst, _ in enumerate(sys.stdin):
+    began_s = time.perf_counter()
+    for batch in loader:
+        loss = (model(batch) - batch).square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    print(f"step={10 * burst} loss={loss.item():.4f}", time.perf_counter() - began_s, flush=True)
+"""
+WARM_UP_BURSTS, BURSTS, PROCESS_PAIRS = 30, 150, 16
+
+
+def burst_s(process):
+    process.stdin.write(b"\n")
+    process.stdin.flush()
+    return float(process.stdout.readline().split()[-1])
+
+
+def interleaved_s():
+    """The mean burst of a bare trainer and of a guarded one, which take turns on one core.
+
+    guard's own processes are on that core too, and are frozen while it is the bare one's turn.
+    """
+    core = {min(os.sched_getaffinity(0))}
+    pipes = SILENT | {"stdin": PIPE, "stdout": PIPE}
+    pipes["preexec_fn"] = lambda: os.sched_setaffinity(0, core)
+    with scratch_project() as project:
+        script = project.write("train.py", IN_BURSTS)
+        bare = subprocess.Popen([sys.executable, project.path / script], env=project.env, **pipes)
+        guarded = project.start("exec", script, **pipes)
+        for _ in range(WARM_UP_BURSTS):
+            burst_s(bare), burst_s(guarded)
+        own, pairs = guards_own(guarded).values(), []
+        for _ in range(BURSTS):
+            for process in own:
+                process.suspend()
+            bare_s = burst_s(bare)
+            for process in own:
+                process.resume()
+            pairs.append((bare_s, burst_s(guarded)))
+        bare.communicate()
+    return [statistics.mean(times) for times in zip(*pairs, strict=True)]
+
+
+def slowdown():
+    """Training under guard with its agent, in bursts that alternate with a bare trainer's"""
+    pairs = [interleaved_s() for _ in range(PROCESS_PAIRS)]
+    changes = [guarded_s / bare_s - 1 for bare_s, guarded_s in pairs]
+    error = 2 * statistics.stdev(changes) / len(changes) ** 0.5
+    row("a step, alone", f"{statistics.mean(bare_s for bare_s, _ in pairs) * 100:.1f} ms")
+    row("under guard, ± two standard errors", f"{statistics.mean(changes):+.2%} ± {error:.2%}")
+
+
+SECTIONS = [start, step, snapshot, position, slowdown]
 
 if __name__ == "__main__":
     run_sections(SECTIONS)

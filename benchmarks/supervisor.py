@@ -35,7 +35,7 @@ from support import trainers
 from support.checkpoint_files import write_safetensors
 from support.nvml import Cards
 from support.policies import AllPolicies
-from support.project import BIN, GUARD, ROOT
+from support.project import BIN, GUARD
 from support.waiting import wait_for
 
 SETTLE_S, WINDOW_S = 10, 30
@@ -197,25 +197,6 @@ def reaction():
     row("from SIGKILL of guard to the trainer's SIGTERM", f"{asked_s:.2f} s")
 
 
-def training_s(*prefix):
-    with scratch_project() as project:
-        command = [*prefix, sys.executable, "-u", ROOT / "examples/train.py"]
-        command += ["--steps", "6000", "--save-every", "2000"]
-        options = SILENT | {"stdout": subprocess.PIPE, "cwd": project.path, "env": project.env}
-        with subprocess.Popen(command, **options) as process:
-            times = [time.perf_counter() for line in process.stdout if line.startswith(b"step=")]
-        return times[-1] - times[0]
-
-
-def slowdown():
-    """The example's training, first step to last, 7 alternating pairs"""
-    bare, guarded = zip(*((training_s(), training_s(GUARD, "exec")) for _ in range(7)), strict=True)
-    for label, times in (("alone", bare), ("under guard", guarded)):
-        change = statistics.median(times) / statistics.median(bare) - 1
-        spread = f"{min(times):.2f} to {max(times):.2f}"
-        row(label, f"median {statistics.median(times):.2f} s ({change:+.1%}), {spread}")
-
-
 def hashing():
     """Hashing and checking 4 files of 256 MiB in the page cache, best of 3"""
 
@@ -303,7 +284,7 @@ def week():
                 row(f"after day {day + 1}", f"{pss_mib(psutil.Process()):.1f} MiB PSS, {history}")
 
 
-SECTIONS = [steady, start, overshoot, reaction, slowdown, hashing, output, scale, checkpoints, week]
+SECTIONS = [steady, start, overshoot, reaction, hashing, output, scale, checkpoints, week]
 
 if __name__ == "__main__":
     run_sections(SECTIONS)
