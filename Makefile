@@ -60,6 +60,8 @@ bench: $(READY)
 	$(BIN)/python benchmarks/agent.py
 	$(BIN)/python benchmarks/heat.py
 	$(BIN)/python benchmarks/records.py
+	$(BIN)/python benchmarks/store.py .venv/bench --series B --rounds 3 \
+		--tools guard guard-1core guard-inplace zipnn
 	$(BIN)/python benchmarks/daemon.py
 
 lint: $(READY)

@@ -17,6 +17,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -103,7 +104,7 @@ def measure(tool: str, files: list[Path], work: Path) -> list[str]:
         f"{sum(add.cpu_s for add in adds) / total_bytes * 1e9:.2f}",
         f"{sum(add.wall_s for add in adds) / total_bytes * 1e9:.2f}",
         f"{restore.cpu_s / files[-1].stat().st_size * 1e9:.2f}",
-        f"{restore.cpu_s / adds[-1].cpu_s:.2f}",
+        f"{restore.wall_s / files[-1].stat().st_size * 1e9:.2f}",
         f"{max(cost.peak_bytes for cost in (*adds, restore)) / 1e6:.0f}",
     ]
 
@@ -115,16 +116,23 @@ def main() -> None:
     parser.add_argument("work", type=Path, metavar="WORK_DIR")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
     parser.add_argument("--series", nargs="+", choices="ABC", default="ABC")
+    parser.add_argument("--rounds", type=int, default=1, help="each cell is their median")
     args = parser.parse_args()
     work = args.work.resolve()
     if not (work / "series/C/step0100.pt").exists():
         subprocess.run([sys.executable, HERE / "make_series.py", work / "series"], check=True)
     columns = ["Series", "Tool", "Stored ÷ original", "Add, CPU s/GB", "Add, wall s/GB"]
-    columns += ["Restore, CPU s/GB", "Restore ÷ add of the newest", "Peak RSS, MB"]
+    columns += ["Restore, CPU s/GB", "Restore, wall s/GB", "Peak RSS, MB"]
     print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
     for series in args.series:
+        files, rounds = sorted((work / "series" / series).iterdir()), defaultdict(list)
+        for tool in [*args.tools] * args.rounds:
+            rounds[tool].append(measure(tool, files, work))
         for tool in args.tools:
-            row = measure(tool, sorted((work / "series" / series).iterdir()), work)
+            row = [
+                sorted(cells, key=float)[len(cells) // 2]
+                for cells in zip(*rounds[tool], strict=True)
+            ]
             print("| " + " | ".join([series, tool, *row]) + " |", flush=True)
 
 

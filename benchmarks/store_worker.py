@@ -9,11 +9,15 @@ import os
 import shutil
 import time
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 
 
 def guard(args: argparse.Namespace) -> Callable[[], None]:
     from guard.store import Store
+
+    for name in ("add", "checkout"):  # a Store imports these, and numpy, only when it needs them
+        import_module(f"guard.store.{name}")
 
     store, newest = Store(args.store), args.files[-1]
     if args.tool == "guard-inplace" and args.action == "add":

@@ -4,11 +4,13 @@ import hashlib
 import math
 import os
 import shutil
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO
 
 from guard.core import clock, permissions, procfs
 from guard.core.atomic import replacing
@@ -32,6 +34,7 @@ from guard.store.repository import Repository
 
 # How long after a run's recorded end it may still have written. A lost run's end is an estimate.
 _LATE_S, _LATE_IF_LOST_S = 2.0, 60.0
+_SYNC_EVERY_BYTES = 16 << 20
 
 
 @dataclass
@@ -173,9 +176,7 @@ class Checkout:
         if target.signature:  # neither the original nor what it replaces becomes more open
             mode = target.path.stat().st_mode & (mode | 0o111)
         with replacing(target.path, mode=mode) as out, closing(self._chunks(target.file)) as chunks:
-            for chunk in chunks:
-                out.write(chunk)
-                advance(len(chunk))
+            _write_and_sync(out, chunks, advance)
             out.flush()
             mark_as_copy(out.fileno())
             os.fsync(out.fileno())  # first, so that the check below comes just before the rename
@@ -192,6 +193,21 @@ class Checkout:
             yield chunk
         if digest.hexdigest() != file.sha256:
             raise ChangedError(f"{source} changed while it was copied")
+
+
+def _write_and_sync(out: BinaryIO, chunks: Iterable[bytes], advance: Callable[[int], None]) -> None:
+    """The disk takes what has been written while the rest is decoded."""
+    with ThreadPoolExecutor(1) as disk:
+        syncing, unsynced_bytes = None, 0
+        for chunk in chunks:
+            unsynced_bytes += out.write(chunk)
+            advance(len(chunk))
+            if unsynced_bytes >= _SYNC_EVERY_BYTES and (syncing is None or syncing.done()):
+                if syncing:
+                    syncing.result()  # Linux reports a failed write to only one sync
+                syncing, unsynced_bytes = disk.submit(os.fdatasync, out.fileno()), 0
+        if syncing:
+            syncing.result()
 
 
 def _remove_stale_drafts(folder: Path) -> None:

@@ -70,6 +70,8 @@ def encode(
     arrangement = (
         Arrangement.NIBBLES if _suits_nibbles(sample - sample_before) else Arrangement.PLANES
     )
+    if stride > 1 and arrangement == Arrangement.NIBBLES and dtype in spectrum.FLOATS:
+        return encode_difference(values, before, base.id, arrangement)  # no float is smaller alone
     if stride > 1:
         ratio = _cost(encode_difference(sample, sample_before, base.id, arrangement)) / _cost(
             _encode_alone(sample, dtype)
@@ -197,7 +199,7 @@ def _cost(block: Block) -> int:
 
 
 def _rotate_left(values: Array, bits: int) -> Array:
-    rotated: Array = values << bits
+    rotated: Array = values * (1 << bits)  # numpy multiplies small integers faster than it shifts
     rotated |= values >> (8 * values.itemsize - bits)
     return rotated
 
@@ -247,7 +249,7 @@ def _pack_planes(values: Array, cuts: Sequence[int] = ()) -> bytes:
     """Encode unsigned `values`, lowest byte plane first, with a new section at each cut."""
     parts: list[bytes | memoryview] = []
     for shift in range(0, 8 * values.itemsize, 8):
-        plane = (values >> shift if shift else values).astype(np.uint8).data
+        plane = (values >> shift if shift else values).astype(np.uint8, copy=False).data
         for start, end in pairwise((0, *cuts, len(values))):
             if start < end:
                 parts += _section(plane[start:end], _coders.huffman)
@@ -270,20 +272,30 @@ def _pack_sparse(values: Array) -> bytes:
 
 
 def _pack_nibbles(values: Array, cuts: Sequence[int] = ()) -> bytes:
-    """Values from -7 to 7 two to a byte, then the others, whose nibble is 15.
+    """Values from -7 to 7 two to a byte, then the others, whose nibble is 15. It changes `values`.
 
     A Huffman code spends at least a bit on a symbol, which is too much for one bf16 difference.
     Pairs are a tenth smaller, and there are half as many to code.
     """
-    shifted = values + _NIBBLE_ZERO
-    others = np.flatnonzero(shifted >= _ESCAPE)
-    nibbles = shifted.astype(np.uint8)
+    values += _NIBBLE_ZERO
+    others = _places_of(values >= _ESCAPE)
+    nibbles = values.astype(np.uint8)
     nibbles[others] = _ESCAPE
     pairs = (np.append(nibbles, np.uint8(0)) if len(nibbles) % 2 else nibbles).view("<u2")
-    packed = (pairs | pairs >> 4).astype(np.uint8)
-    return _pack_planes(packed, [cut // 2 for cut in cuts]) + _pack_planes(
-        values[others] + _bias(values.itemsize)
-    )
+    pairs |= pairs >> 4
+    packed = _pack_planes(pairs.astype(np.uint8), [cut // 2 for cut in cuts])
+    return packed + _pack_planes(values.take(others) + (_bias(values.itemsize) - _NIBBLE_ZERO))
+
+
+def _places_of(flags: Array) -> Array:
+    """As `np.flatnonzero`. Where few are set, looking at eight at a time is twice as quick."""
+    if len(flags) % 8 or 16 * np.count_nonzero(flags) > len(flags):
+        return np.flatnonzero(flags)
+    words = flags.view("<u8")
+    hits = np.flatnonzero(words != 0)
+    within = np.flatnonzero(words.take(hits).view(bool))
+    places: Array = hits.take(within >> 3) << 3 | within & 7
+    return places
 
 
 def _suits_nibbles(values: Array) -> bool:
@@ -318,9 +330,9 @@ class _Unpacker:
         pairs |= pairs << 4
         pairs &= 0x0F0F
         nibbles = pairs.view(np.uint8)[:count]
-        others = np.flatnonzero(nibbles == _ESCAPE)
-        values = nibbles.astype(f"<u{width}")
-        values -= _NIBBLE_ZERO
+        others = _places_of(nibbles == _ESCAPE)
+        nibbles -= _NIBBLE_ZERO
+        values = nibbles.view(np.int8).astype(f"<i{width}").view(f"<u{width}")
         values[others] = self.take(len(others), width) - _bias(width)
         return values
 

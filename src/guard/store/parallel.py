@@ -30,7 +30,7 @@ def in_order(work: Callable[[T], R], items: Iterable[T], threads: int) -> Genera
     try:
         for item in items:
             pending.append(pool.submit(work, item))
-            if len(pending) > threads + 4:
+            if len(pending) > threads + 10:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -10,6 +10,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,11 +20,11 @@ from guard.core.atomic import make_folder, sync_folder, write_atomic
 from guard.core.units import MIB, format_size
 from guard.store import blocks
 from guard.store.errors import NoRoomError
-from guard.store.parallel import in_order
 from guard.store.records import Version
 from guard.store.repository import Repository, seal
 
 _SYNC_THREADS = 8  # they only wait, and the filesystem commits their files together
+_BLOCKS_PER_SYNC = 16
 _SLACK_BYTES = MIB  # for folders, rounding to pages, and the small records that follow
 
 
@@ -41,6 +42,9 @@ class Transaction:
         self._lock = threading.Lock()
         self._writing_bytes = 0
         self._claimed: set[bytes] = set()
+        self._unsynced: list[bytes] = []
+        self._disk = ThreadPoolExecutor(_SYNC_THREADS)  # syncs blocks while later ones are encoded
+        self._syncs: list[Future[None]] = []
 
     def claim(self, id: bytes) -> bool:
         """Whether the caller must stage this block: it is not stored intact or yet claimed."""
@@ -62,6 +66,14 @@ class Transaction:
             file.flush()
             # Starts writing it out now, so that there is little left to wait for at the end.
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with self._lock:
+            self._unsynced.append(id)
+            if len(self._unsynced) == _BLOCKS_PER_SYNC:
+                self._syncs.append(self._disk.submit(self._sync_each, self._unsynced))
+                self._unsynced = []
+
+    def close(self) -> None:
+        self._disk.shutdown(cancel_futures=True)
 
     def publish(self, versions: list[Version]) -> int:
         """Store those versions that are new or damaged, blocks first. Returns bytes written."""
@@ -73,7 +85,7 @@ class Transaction:
         if not versions:
             return 0
         new = sorted({id for version in versions for id in version.blocks() if id in self._claimed})
-        self._sync_all(new)
+        self._finish_syncing()
         with self.repository.update_lock():
             self._move_all_in(new)
             for version in versions:
@@ -85,13 +97,19 @@ class Transaction:
     def publish_blocks(self) -> None:
         """Move every staged block into the store, with no version that refers to it."""
         new = sorted(self._claimed)
-        self._sync_all(new)
+        self._finish_syncing()
         with self.repository.update_lock():
             self._move_all_in(new)
 
-    def _sync_all(self, ids: list[bytes]) -> None:
-        with closing(in_order(self._sync, ids, min(len(ids), _SYNC_THREADS))) as synced:
-            list(synced)
+    def _finish_syncing(self) -> None:
+        self._sync_each(self._unsynced)
+        for sync in self._syncs:
+            sync.result()
+
+    def _sync_each(self, ids: list[bytes]) -> None:
+        for id in ids:
+            with open(self._staged(id), "rb", 0) as file:
+                os.fsync(file.fileno())
 
     def _move_all_in(self, ids: list[bytes]) -> None:
         folders = {os.path.dirname(self.repository.block_file(id)) for id in ids}
@@ -115,10 +133,6 @@ class Transaction:
         # base of its own could deepen that chain, or close a loop.
         if not blocks.is_intact(self.repository.block_file, id):
             os.replace(self._staged(id), self.repository.block_file(id))
-
-    def _sync(self, id: bytes) -> None:
-        with open(self._staged(id), "rb") as file:
-            os.fsync(file.fileno())
 
     def _staged(self, id: bytes) -> str:
         return f"{self._folder}/{id.hex()}"
@@ -149,7 +163,9 @@ def staging(
     """
     folder = Path(tempfile.mkdtemp(dir=repository.staging_dir))
     try:
-        yield Transaction(repository, folder, min_free_bytes, permissions.strictest(modes))
+        mode = permissions.strictest(modes)
+        with closing(Transaction(repository, folder, min_free_bytes, mode)) as transaction:
+            yield transaction
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise no_room(repository, 0) from None
