@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from guard.policy.gpu import gpu_label, temperatures, too_hot
-from guard.policy.hold import WINDOW_S, Hold
+from guard.policy.temperature_hold import WINDOW_S, TemperatureHold
 from guard.policy.limits import RESUME_BELOW_PAUSE_C
 from guard.policy.readings import Decision, Holding, Readings
 from guard.runs.records import Gpu, Limits, Reason
@@ -65,11 +65,11 @@ class GpuHeatPolicy:
     """Pauses a run while a card is at --gpu-pause-temp.
 
     The first pause is a long one. It shows that the card cannot run flat out, so from then on a
-    `Hold` has the first try.
+    `TemperatureHold` has the first try.
     """
 
     def __init__(self, limits: Limits) -> None:
-        self._limits, self._pauses, self._hold = limits, LongPauses(), Hold()
+        self._limits, self._pauses, self._hold = limits, LongPauses(), TemperatureHold()
         self._hottest: Gpu | None = None  # as it was when a short pause last began
         self._energy_j = defaultdict[str, float](float)  # by UUID, since the hold began
         self._decided_at_s = 0.0

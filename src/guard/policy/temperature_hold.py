@@ -19,7 +19,7 @@ _RUNAWAY_C = 2
 _LETS_GO_AFTER_S = 60.0
 
 
-class Hold:
+class TemperatureHold:
     """Says when to pause. It is active from its first pause until none has been needed for long."""
 
     def __init__(self) -> None:
