@@ -185,8 +185,8 @@ class Workers:
 
     @property
     def work_left(self) -> str:
-        """What they are doing, in words."""
-        return " and ".join(_WORK[name] for name in self._running if name in _WORK)
+        """What the first of them in `_WORK` is doing, or nothing."""
+        return next((words for name, words in _WORK.items() if name in self._running), "")
 
     def each_second(self) -> None:
         idle_since_s = self._storer_idle_since_s
