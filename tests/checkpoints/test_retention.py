@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from guard.checkpoints.retention import Retention
 from guard.core import jsonio
+from guard.runs.drafts import Drafts
 from guard.runs.messages import WarningMessage
 from guard.store import Store
 from guard.store.repository import Repository
@@ -44,6 +45,15 @@ def test_weights_that_could_not_be_stored_leave_the_older_weights_held(run):
     write(run, "optimizer.pt", 4)
     save(run.output_dir / "model.pt", b"being overwritten")
     assert catch_up(run) == ([1, 4], [])
+
+
+def test_a_save_that_was_overwritten_after_it_was_read_is_stored_from_its_draft(run):
+    path = save(run.output_dir / "last.pt", model_bytes(1, count=3 << 20))
+    checkpoint = record(run, path, 1)
+    Drafts(run).hash_and_copy(path, bool)
+    save(path, b"torn")
+    jsonio.append_line(run.checkpoints_file, replace(checkpoint, present=False))
+    assert catch_up(run) == ([1], [])
 
 
 def test_old_weights_are_not_held_beside_later_resume_points(run):

@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from guard.policy.gpu import temperatures
 from guard.policy.readings import Heat, Readings
@@ -81,6 +82,15 @@ def test_a_hold_tells_its_cost_and_lets_go_when_the_card_stays_cool(limits):
     held = [bool(one.holding) for one in simulate(card, None, 70, policy=policy, start_s=200)]
     assert (held[0], held[-1]) == (True, False)
     assert held == sorted(held, reverse=True)
+
+
+def test_another_pause_is_no_part_of_what_a_hold_costs(limits):
+    policy = AllPolicies(limits())
+    story(policy, [(s, hot(c)) for s, c in (FIRST_PAUSE | {0: 82, 1: 75, 2: 75}).items()])
+    for now_s in range(3, 100):
+        decision = policy.decide(replace(hot(40), is_paused=True), now_s)
+        assert (decision.holding.duty_fraction, decision.warnings) == (None, {})
+    assert policy.decide(hot(70), 100).holding.duty_fraction == 1
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ def test_a_plain_copy_serves_every_reader_until_it_is_released(store, run, home)
     hold = copy_plainly(store, run, 1)
     sha256, size_bytes = hold.checkpoint.sha256, hold.checkpoint.size_bytes
     (run.output_dir / "last.pt").unlink()
-    store.gc()
+    store.reclaim()
     assert (block_files(store), stored_bytes(store, sha256)) == ([], model_bytes(1))
     for number, reference in enumerate([run.id, sha256[:8]]):
         store.checkout(reference, to=home / f"{number}.pt")
@@ -46,7 +46,7 @@ def test_damage_is_found_and_never_checked_out_and_a_good_file_mends_it(store, r
         store.checkout(run.id, to=home / "out.pt")
     with pytest.raises(DamagedError):
         store.open(hold.checkpoint.sha256)
-    with pytest.raises(ChangedError):
+    with pytest.raises(DamagedError):
         store.compress(hold)
     assert not (home / "out.pt").exists()
     copy_plainly(store, run, 1)
@@ -71,8 +71,24 @@ def test_compressing_later_takes_the_same_room_as_at_once(store, run, home):
 def test_a_file_that_is_added_needs_its_plain_copy_no_more(store, run):
     hold = copy_plainly(store, run, 1)
     store.add(run.output_dir / "last.pt")
-    store.gc()
     assert (plain_files(store), stored_bytes(store, hold.checkpoint.sha256)) == ([], model_bytes(1))
+
+
+def test_a_damaged_version_does_not_hide_a_plain_copy(store, run):
+    store.add(save(run.output_dir / "last.pt", model_bytes(1)))
+    block_files(store)[0].unlink()
+    assert stored_bytes(store, copy_plainly(store, run, 1).checkpoint.sha256) == model_bytes(1)
+
+
+def test_gc_compresses_the_copies_and_deletes_the_drafts_only_of_runs_that_have_ended(store, run):
+    sha256 = copy_plainly(store, run, 1).checkpoint.sha256
+    Drafts(run).hash_and_copy(save(run.output_dir / "next.pt", model_bytes(2)), bool)
+    run.lock_file.touch()
+    assert store.gc().size_bytes == 0
+    run.lock_file.unlink()
+    assert store.gc().size_bytes > len(model_bytes(2))
+    assert (plain_files(store), Drafts(run).made_at_s()) == ([], {})
+    assert stored_bytes(store, sha256) == model_bytes(1)
 
 
 def test_a_draft_is_taken_though_its_file_has_since_been_overwritten(store, run):

@@ -237,8 +237,11 @@ def test_a_copy_that_does_not_fit_as_it_is_is_compressed(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_work_after_the_scripts_end_can_be_cut_short_and_a_resume_finishes_it(project, number):
+@pytest.mark.parametrize(
+    ("number", "command"),
+    [(signal.SIGTERM, ["resume"]), (signal.SIGINT, ["eval", "latest", "train.py", "{checkpoint}"])],
+)
+def test_work_after_the_scripts_end_can_be_cut_short_and_done_later(project, number, command):
     body = """
         if sys.argv[1:]:
             sys.exit(note("given", sys.argv[1]))
@@ -255,10 +258,10 @@ def test_work_after_the_scripts_end_can_be_cut_short_and_a_resume_finishes_it(pr
     project.write("go")
     assert "reading its last" in next(line for line in guard.stderr if "has ended" in line)
     guard.send_signal(number)
-    assert "cut short" in guard.communicate()[1]
+    assert "Its last saves will be recorded" in guard.communicate()[1]
     assert (guard.returncode, project.manifest()["state"]) == (3, "failed")
     assert stored_steps(project) == [1]
-    project.guard("verify")
+    assert "step-1.pt" in (project.latest / "SHA256SUMS").read_text()
 
-    project.guard("resume")
+    project.guard(*command)
     assert (project.path / "given").read_text().endswith("step-2.pt")

@@ -70,7 +70,7 @@ class Retention:
         self._keep = keep_setting(manifest)
         self._store, self._repository = Store(run.runs_dir), Repository(run.runs_dir)
         self._failed: set[tuple[int, str | None]] = set()
-        self._uncompressible: set[int] = set()
+        self._compression_tried: set[int] = set()  # numbers: each gets one try
         self._final_plan: dict[int, HoldKind] | None = None
         self._completed, self._may_compress = False, True
         self._timeout_s = _MIN_TIMEOUT_S
@@ -91,10 +91,10 @@ class Retention:
             plain = {path.name for path in listing(self._repository.plain_dir)}
             for hold in self._holds() if plain and self._may_compress else ():
                 checkpoint, hashes = hold.checkpoint, (file.sha256 for file in hold.files)
-                is_wanted = hold.kind == "kept" and checkpoint.number not in self._uncompressible
+                is_wanted = hold.kind == "kept" and checkpoint.number not in self._compression_tried
                 if is_wanted and not plain.isdisjoint(hashes):
-                    self._uncompressible.add(checkpoint.number)  # it gets one try
-                    with suppress(NoRoomError, ChangedError, _CopyNotNeeded):
+                    self._compression_tried.add(checkpoint.number)
+                    with suppress(NoRoomError, _CopyNotNeeded):
                         self._compress(hold)
                     return True
         return False
@@ -110,7 +110,7 @@ class Retention:
         store.compress(hold, delta=bases, on_progress=on_progress)
 
     def stop_compressing(self) -> None:
-        """Leave the plain copies to a later attempt, as guard must end soon. Thread-safe."""
+        """Leave the plain copies as they are, since guard must end soon. Thread-safe."""
         self._may_compress = False
 
     @contextmanager
@@ -150,7 +150,10 @@ class Retention:
         stored = defaultdict[int, list[Checkpoint]](list)
         for hold in holds:
             stored[hold.checkpoint.number].append(hold.checkpoint)
-        known = [self._storable_version(c, stored[c.number]) for c in read_checkpoints(self._run)]
+        checkpoints, drafted = read_checkpoints(self._run), Drafts(self._run).made_at_s().keys()
+        for checkpoint in checkpoints if drafted else ():  # a draft outlasts its file
+            checkpoint.present |= not drafted.isdisjoint(file_hashes(checkpoint).values())
+        known = [self._storable_version(c, stored[c.number]) for c in checkpoints]
         held, attempts = _held_numbers(holds, known), self._manifest.attempts
         return plan_holds(known, self._keep, held, attempts, completed=self._completed), known
 

@@ -279,7 +279,7 @@ def fsck(ctx: click.Context, threads: int | None, as_json: bool, runs_dir: Path)
 @json_option
 @runs_dir_option
 def gc(as_json: bool, runs_dir: Path) -> None:
-    """Delete what no commit, added file or run needs."""
+    """Delete what no commit, added file or run needs, and compress plain copies."""
     with progress_bar() as on_progress:
         freed = Store(runs_dir).gc(on_progress=on_progress)
     if as_json:

@@ -97,9 +97,7 @@ def _run_attempts(session: Session, job: Job, steps: Steps) -> Outcome:
         if steps.resume:
             from guard.launch.resume import plan_resume
             from guard.launch.resume_snapshot import record_unchecked_snapshot
-            from guard.supervisor.recovery import record_unscanned_saves
 
-            record_unscanned_saves(steps.resume.run)
             record_unchecked_snapshot(steps.resume.run)
             job, at_risk = plan_resume(job, steps.resume)
         if steps.start_from:

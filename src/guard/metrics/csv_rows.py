@@ -76,22 +76,19 @@ def _plain_numbers(line: str, header: Header) -> list[object] | None:
     if len(cells) > len(header.columns):
         return None
     try:
-        return [
-            float(cell)
-            if "." in cell
-            else int(cell)
-            if cell.isdecimal()
-            else _checked(cell.strip())
-            for cell in cells
-        ]
+        return list(map(_number_or_blank, cells))
     except ValueError:
         return None
 
 
-def _checked(cell: str) -> str:
-    """Raises ValueError unless it is blank or a number."""
-    float(cell or 0)
-    return cell
+def _number_or_blank(cell: str) -> object:
+    """Raises ValueError if it is neither."""
+    if cell.isdecimal():
+        return int(cell)
+    if "." in cell:
+        return float(cell)
+    float(cell.strip() or 0)
+    return cell.strip()  # such as -1 or nan
 
 
 def _named_by_split(fields: list[tuple[str, str]]) -> list[tuple[str, str]]:

@@ -3,9 +3,9 @@
 from collections import defaultdict
 
 from guard.policy.gpu import gpu_label, temperatures, too_hot
-from guard.policy.temperature_hold import WINDOW_S, TemperatureHold
 from guard.policy.limits import RESUME_BELOW_PAUSE_C
 from guard.policy.readings import Decision, Holding, Readings
+from guard.policy.temperature_hold import WINDOW_S, TemperatureHold
 from guard.runs.records import Gpu, Limits, Reason
 
 # A die cools 9 °C within 0.5 s of a pause and regains it within 1 s: hysteresis alone would flap.
@@ -113,6 +113,9 @@ class GpuHeatPolicy:
         self._pauses.begin(gpu.uuid, now_s, Reason("gpu_temp", too_hot(gpu, pause_c or 0), advice))
 
     def _describe_hold(self, readings: Readings, now_s: float, decision: Decision) -> None:
+        if is_paused := readings.is_paused or bool(self._pauses.current):
+            self._hold.begin_again(now_s)
+            self._energy_j.clear()
         hold, gpu, duty = self._hold, self._hottest, self._hold.duty_fraction(now_s)
         passed_s, self._decided_at_s = now_s - self._decided_at_s, now_s
         if gpu is None or duty is None or hold.began_s is None:
@@ -122,7 +125,9 @@ class GpuHeatPolicy:
         for card in readings.gpus:
             self._energy_j[card.uuid] += (card.power_w or 0) * min(passed_s, held_s)
         what = f"{gpu_label(gpu)} at {temperatures(self._limits, gpu).pause_c:g} °C"
-        decision.holding = Holding(what, duty, hold.is_pausing, hold.resume_at_s)
+        decision.holding = Holding(
+            what, None if is_paused else duty, hold.is_pausing, hold.resume_at_s
+        )
         if held_s >= WINDOW_S and duty < 1:
             cost = f"holding {what} pauses the run for {1 - duty:.0%} of the time."
             power = _advice_on_power(gpu, self._energy_j[gpu.uuid] / held_s)

@@ -55,6 +55,7 @@ class Readings(Struct, kw_only=True):
     silent_s: float = 0.0  # of those, since the last output, metric or checkpoint
     several_ranks: bool = False
     paused_by_hand: bool = False  # or parked
+    is_paused: bool = False  # for any reason, but not by a temperature hold
     stopping: bool = False
     last_save: tuple[str, int] | None = None  # absolute path, bytes
 
@@ -63,7 +64,7 @@ class Holding(Struct, frozen=True):
     """A card is being held at its temperature limit, with short pauses."""
 
     what: str  # such as "GPU 0 at 82 °C"
-    duty_fraction: float
+    duty_fraction: float | None  # None during another pause
     is_pausing: bool
     resume_at_s: float | None  # when to ask again, if no reading comes first
 

@@ -63,6 +63,11 @@ class TemperatureHold:
         while self._pauses and self._pauses[0][1] < now_s - WINDOW_S:
             self._pauses.popleft()
 
+    def begin_again(self, now_s: float) -> None:
+        """Call during any other pause, which says nothing of what the hold costs or needs."""
+        if self.began_s is not None:
+            self.began_s = self._resumed_at_s = now_s
+
     def duty_fraction(self, now_s: float) -> float | None:
         """The share of recent time in which it let the run go on. None unless it is active."""
         if self.began_s is None:

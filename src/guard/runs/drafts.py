@@ -16,6 +16,7 @@ from guard.core.hashing import Changed, hash_file, stamp_of
 from guard.core.units import MIB
 from guard.runs.run import RunFolder, this_supervisor
 
+DRAFTS_FOLDER = "drafts"
 LARGE_BYTES = 16 * MIB  # a smaller checkpoint is compressed at once, since that takes no time
 
 _FICLONE = 0x40049409  # ioctl_ficlone(2)
@@ -27,7 +28,7 @@ class Drafts:
 
     def __init__(self, run: RunFolder, min_free_bytes: int = 0) -> None:
         self._runs_dir, self._min_free_bytes = run.runs_dir, min_free_bytes
-        self._folder = run.runs_dir / ".store" / "drafts" / run.id
+        self._folder = run.runs_dir / ".store" / DRAFTS_FOLDER / run.id
         self._suffix = f".{this_supervisor().boot_id}"
 
     def path(self, sha256: str) -> Path:

@@ -113,6 +113,7 @@ class Adder:
                 # Other blocks may use its lost blocks as bases, so store those again with no base.
                 return self._store(name, path, None, lambda _: None)
             written_bytes = transaction.publish([version])
+            self.repository.plain_file(version.sha256).unlink(missing_ok=True)
         stored = version.as_file(name, mode)
         entry = Tracked(
             file=stored,

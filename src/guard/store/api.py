@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Literal
 
@@ -12,7 +13,7 @@ from guard.runs.lookup import default_runs_dir
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.store import commits, gc, refs
-from guard.store.errors import NotStoredError
+from guard.store.errors import NoRoomError, NotStoredError
 from guard.store.parallel import default_threads
 from guard.store.plain import store_plain
 from guard.store.records import (
@@ -139,8 +140,18 @@ class Store:
         return fsck(self._repository, self._threads, on_progress)
 
     def gc(self, *, on_progress: OnProgress = no_progress) -> Freed:
-        """Delete all that no commit, added path or hold needs. Waits for adds under way."""
-        return gc.gc(self._repository, on_progress)
+        """Delete all that no commit, added path or hold needs. Waits for adds under way.
+
+        It then compresses the plain copies of runs that have ended, as far as there is room.
+        """
+        freed = gc.gc(self._repository, on_progress)
+        if holds := gc.holds_to_compress(self._repository):
+            before_bytes = self.size().compressed_bytes
+            for hold in holds:
+                with suppress(NoRoomError):
+                    self.compress(hold, on_progress=on_progress)
+            freed.size_bytes += max(0, before_bytes - self.size().compressed_bytes)
+        return freed
 
     def store_checkpoint(
         self,

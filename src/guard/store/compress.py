@@ -7,7 +7,7 @@ from pathlib import Path
 
 from guard.core.progress import Meter, OnProgress
 from guard.store.bases import DeltaBases
-from guard.store.errors import ChangedError
+from guard.store.errors import ChangedError, DamagedError
 from guard.store.files import open_regular
 from guard.store.ingest import Ingest, find_extents
 from guard.store.records import Hold, StoredFile, Version
@@ -33,11 +33,17 @@ class HoldCompressor:
 
     def replace_plain_copies(self, hold: Hold, on_progress: OnProgress) -> None:
         """Each is deleted only once its version is on the disk."""
-        with self.repository.write_lock(on_progress):
-            plain = {file: self.repository.plain_file(file.sha256) for file in hold.files}
+        repository = self.repository
+        with repository.write_lock(on_progress):
+            plain = {file: repository.plain_file(file.sha256) for file in hold.files}
             paths = {file: path for file, path in plain.items() if path.exists()}
-            is_done = self.repository.has_intact_version
-            self._store(hold, {f: paths[f] for f in paths if not is_done(f.sha256)}, on_progress)
+            lacking = {f: paths[f] for f in paths if not repository.has_intact_version(f.sha256)}
+            try:
+                self._store(hold, lacking, on_progress)
+            except ChangedError:
+                if not all(path.exists() for path in lacking.values()):
+                    return  # another process is compressing them too
+                raise DamagedError(f"the copy of {hold.checkpoint.path} is damaged") from None
             for path in paths.values():
                 path.unlink(missing_ok=True)
 

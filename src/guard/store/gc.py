@@ -11,6 +11,7 @@ from pathlib import Path
 from guard.core.atomic import sync_folder
 from guard.core.progress import OnProgress
 from guard.runs.command_line import line_in
+from guard.runs.run import RunFolder
 from guard.store.blocks import chain
 from guard.store.errors import DamagedError
 from guard.store.records import Freed, Hold, Version
@@ -18,7 +19,7 @@ from guard.store.repository import Repository, listing, read_record
 
 
 def gc(repository: Repository, on_progress: OnProgress) -> Freed:
-    if not repository.exists():
+    if not (repository.exists() or repository.drafts_dir.exists()):
         return Freed()
     with repository.delete_lock(on_progress):
         released = listing(repository.released_dir)
@@ -32,9 +33,26 @@ def gc(repository: Repository, on_progress: OnProgress) -> Freed:
             *repository.holds_dir.glob("*/.guard-*"),
         ]
         freed.size_bytes += _delete(drafts)
-        copies = listing(repository.plain_dir)  # a file may have been added since it was copied
-        freed.size_bytes += _delete(c for c in copies if repository.has_intact_version(c.name))
+        for folder in listing(repository.drafts_dir):
+            if not _is_in_use(repository, folder.name):
+                freed.size_bytes += _delete(folder.iterdir())
+                folder.rmdir()
         return freed
+
+
+def holds_to_compress(repository: Repository) -> list[Hold]:
+    """Those that have plain copies, of runs that have ended."""
+    plain = {path.name for path in listing(repository.plain_dir)}
+    return [
+        hold
+        for hold in (repository.sound_holds() if plain else ())
+        if any(file.sha256 in plain for file in hold.files)
+        if not _is_in_use(repository, hold.run_id)
+    ]
+
+
+def _is_in_use(repository: Repository, run_id: str) -> bool:
+    return RunFolder(repository.runs_dir / run_id).lock_file.exists()
 
 
 def reclaim(repository: Repository, on_progress: OnProgress) -> Freed:

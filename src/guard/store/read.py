@@ -86,11 +86,10 @@ def open_stored(repository: Repository, sha256: str) -> BinaryIO:
 
 
 def _open_plain(repository: Repository, sha256: str) -> io.BufferedReader | None:
-    """The plain copy, unless there is a version. Once open, it outlasts its deletion."""
+    """The plain copy, if there is one. Once open, it outlasts its deletion."""
     repository.exists()
     with suppress(FileNotFoundError):
-        if not repository.version_file(sha256).exists():
-            return repository.plain_file(sha256).open("rb")
+        return repository.plain_file(sha256).open("rb")
     return None
 
 

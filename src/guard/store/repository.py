@@ -19,7 +19,7 @@ from guard.core.hashing import Changed, hash_file
 from guard.core.paths import real_path
 from guard.core.progress import OnProgress, no_progress
 from guard.runs.checkpoints import file_hashes
-from guard.runs.drafts import Drafts
+from guard.runs.drafts import DRAFTS_FOLDER, Drafts
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder, make_runs_dir
 from guard.store.blocks import is_intact
@@ -50,6 +50,7 @@ class Repository:
         self.blocks_dir = self.path / "blocks"
         self.versions_dir = self.path / "versions"
         self.plain_dir = self.path / "plain"
+        self.drafts_dir = self.path / DRAFTS_FOLDER
         self.commits_dir = self.path / "commits"
         self.holds_dir = self.path / "holds"
         self.released_dir = self.path / "released"

@@ -143,17 +143,13 @@ class _FinalWaits:
 
     def for_recording(self, result: AttemptResult, progress: ShowProgress) -> None:
         workers, record = self._loop.workers, self._record
-        is_urgent = self._stopped_by_signal or self._signalled_now
-        workers.finish_recording(completed=result.state == "completed", is_urgent=is_urgent)
+        workers.finish_recording(completed=result.state == "completed")
         with progress() as self._show_progress:
             if self._until(lambda: not workers.recording):
                 return
         work_left, deadline_s = workers.work_left, time.monotonic() + _CUT_SHORT_WITHIN_S
-        message = f"guard was cut short while {work_left}."
-        if workers.cut_short():
-            record.update_attempt(is_unscanned=True)
-            message += " A resume will look for checkpoints that the record lacks."
-        record.warn("cut_short", message)
+        record.update_attempt(is_unscanned=workers.cut_short())
+        record.warn("cut_short", f"guard was cut short while {work_left or 'finishing'}.")
         self._until(lambda: not workers.recording or time.monotonic() > deadline_s)
         workers.kill()
         with suppress(OSError):
@@ -177,6 +173,8 @@ class _FinalWaits:
                 self._nodes.update_record()
                 self._record.publish_if_due()
             told_to_end = self._stopped_by_signal or self._signalled_now
+            if told_to_end:
+                self._loop.workers.stop_compressing()
             if told_to_end and time.monotonic() - self._began_s > _PROVENANCE_TIMEOUT_S:
                 self._loop.workers.kill("provenance")
             self._tell_of_work_left()

@@ -244,6 +244,7 @@ class Loop:
             gpus=[] if state.parking.parked else readings.gpus,
             several_ranks=state.several_ranks,
             paused_by_hand=state.paused_by_hand or state.parking.active,
+            is_paused=state.pause.reason is not None,
             stopping=state.ending,
         )
 

@@ -27,9 +27,16 @@ _LOG_LATE_S = 1.0  # rows can be this much newer than the last status
 _UNSEEN_S = 0.1  # from a save to the moment that the tracker sees it
 
 
-def read_or_recover(run: RunFolder) -> Manifest:
-    """The run's manifest. If the run turns out to be lost, its record is finished first."""
+def read_or_recover(run: RunFolder, *, with_all_saves: bool = True) -> Manifest:
+    """The run's manifest. If the run turns out to be lost, its record is finished first.
+
+    `with_all_saves`, so is that of a run whose guard was cut short, which may take long.
+    """
     manifest = run.read_manifest()
+    is_unscanned = any(attempt.is_unscanned for attempt in manifest.attempts[-1:])
+    if with_all_saves and is_unscanned and manifest.state not in LIVE_STATES:
+        with suppress(GuardError, OSError):  # another command is at it, or the run is not ours
+            return _with_unscanned_saves(run)
     supervisor = _live_supervisor(manifest)
     if supervisor is None or liveness(run, supervisor) != "dead":
         return manifest
@@ -57,23 +64,16 @@ def finish_all_lost(runs_dir: Path) -> None:
                     read_or_recover(folder)
 
 
-def record_unscanned_saves(run: RunFolder) -> None:
-    """If guard was cut short after the script's end, record the checkpoints that it had left."""
-    manifest = run.read_manifest()
-    if manifest.state in LIVE_STATES or not any(a.is_unscanned for a in manifest.attempts[-1:]):
-        return
+def _with_unscanned_saves(run: RunFolder) -> Manifest:
     with amending(run) as writer:
+        manifest = run.read_manifest()
         result = _result(run, manifest, _ALL_KILLED)
         _record_last_checkpoints(run, manifest, result, clock.epoch_s(result.ended_at) + _UNSEEN_S)
-        checkpoints, (*earlier, attempt) = recorded_checkpoints(run, manifest), manifest.attempts
-        writer.write_manifest(
-            replace(
-                manifest,
-                checkpoints=checkpoints,
-                artifact_hashes=artifact_hashes(checkpoints),
-                attempts=[*earlier, replace(attempt, is_unscanned=False)],
-            )
-        )
+        manifest.checkpoints = recorded_checkpoints(run, manifest)
+        manifest.artifact_hashes = artifact_hashes(manifest.checkpoints)
+        manifest.attempts[-1].is_unscanned = False
+        writer.write_manifest(manifest)
+    return manifest
 
 
 def record_keeper_stop(run: RunFolder, grace_s: float) -> None:

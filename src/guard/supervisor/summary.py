@@ -12,6 +12,7 @@ from guard.runs.run import RunFolder
 from guard.runs.snapshots import current_snapshot, is_ahead_of
 
 _NONE_SEEN = "No checkpoint was seen; if it saved any, see --watch and --pattern."
+_UNSCANNED = "Its last saves will be recorded by the next command that needs them."
 
 
 def closing_message(run: RunFolder, manifest: Manifest) -> list[str]:
@@ -33,6 +34,8 @@ def _last(manifest: Manifest) -> Checkpoint | None:
 
 def _checkpoint_count(run: RunFolder, manifest: Manifest) -> str:
     checkpoints = manifest.checkpoints
+    if manifest.attempts[-1].is_unscanned:
+        return _UNSCANNED
     if not checkpoints:
         return _NONE_SEEN
     flaws = {
@@ -50,6 +53,8 @@ def _checkpoint_count(run: RunFolder, manifest: Manifest) -> str:
 
 def _what_is_left(run: RunFolder, manifest: Manifest) -> str:
     """Work is called lost only if no file that may hold it is left."""
+    if manifest.attempts[-1].is_unscanned:
+        return _UNSCANNED
     last = _last(manifest)
     if snapshot := current_snapshot(manifest):
         found = f"Snapshot at step {snapshot.step}; {_loss_since(manifest, snapshot)}"

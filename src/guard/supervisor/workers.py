@@ -49,7 +49,7 @@ class Worker:
     def __init__(
         self, name: WorkerName, args: WorkerArgs, environment: Mapping[str, str], post: Post
     ) -> None:
-        self.last_order: WorkerOrder | None = None
+        self.has_been_told_to_leave = False
         self._unsent: SimpleQueue[WorkerArgs | WorkerOrder | None] = SimpleQueue()
         (their_input, to_worker), (from_worker, their_output) = os.pipe(), os.pipe()
         # It inherits guard's blocked signals, and so outlives a SIGTERM sent to the whole job.
@@ -73,7 +73,7 @@ class Worker:
         threading.Thread(target=self._receive, args=(from_worker, post), daemon=True).start()
 
     def tell(self, order: WorkerOrder) -> None:
-        self.last_order = order
+        self.has_been_told_to_leave |= order == "leave"
         self._unsent.put(order)
 
     def kill(self) -> None:
@@ -156,12 +156,17 @@ class Workers:
         self._snapshot_tasks = ["delete"]
         self._start_snapshot_task()
 
-    def finish_recording(self, *, completed: bool, is_urgent: bool) -> None:
+    def finish_recording(self, *, completed: bool) -> None:
         """The tree has ended: scan for checkpoints once more, and then store them."""
-        self._is_ending_urgently = is_urgent
         self._last_order = "complete" if completed else "finish"
         self._tell_tracker(self._last_order)
         self._instruct_storer()
+
+    def stop_compressing(self) -> None:
+        """guard has been told to end, so leave kept checkpoints as plain copies."""
+        if not self._is_ending_urgently and (storer := self._running.get("storing")):
+            storer.tell("hurry")
+        self._is_ending_urgently = True
 
     def finish_uploading(self) -> None:
         """The record is final."""
@@ -245,7 +250,7 @@ class Workers:
         if self._last_order:
             if "checkpoints" in self._running or not self._storer_must_finish:
                 return
-            if storer and storer.last_order == "leave":
+            if storer and storer.has_been_told_to_leave:
                 return  # this is called again when it has left
             order = "mark" if self.keep_old_copies else self._last_order
             self._storer_must_finish = False
