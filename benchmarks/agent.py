@@ -8,7 +8,9 @@ import sys
 import time
 from subprocess import PIPE
 
-from bench import SILENT, guards_own, row, run_sections, scratch_project
+from bench import SILENT, cpu_s, guards_own, row, run_sections, scratch_project
+
+from support.waiting import wait_for
 
 STARTS = """
 import json, os, statistics, subprocess, sys, time
@@ -171,7 +173,7 @@ for burst, _ in enumerate(sys.stdin):
         optimizer.step()
     print(f"step={10 * burst} loss={loss.item():.4f}", time.perf_counter() - began_s, flush=True)
 """
-WARM_UP_BURSTS, BURSTS, PROCESS_PAIRS = 30, 150, 16
+WARM_UP_BURSTS, BURSTS, PROCESS_PAIRS = 60, 120, 10
 
 
 def burst_s(process):
@@ -180,39 +182,39 @@ def burst_s(process):
     return float(process.stdout.readline().split()[-1])
 
 
-def interleaved_s():
-    """The mean burst of a bare trainer and of a guarded one, which take turns on one core.
+def interleaved():
+    """A bare trainer and a guarded one take turns on one core.
 
-    guard's own processes are on that core too, and are frozen while it is the bare one's turn.
+    Returns the mean burst of each, and the share of a core that guard's own processes took.
     """
     core = {min(os.sched_getaffinity(0))}
     pipes = SILENT | {"stdin": PIPE, "stdout": PIPE}
-    pipes["preexec_fn"] = lambda: os.sched_setaffinity(0, core)
     with scratch_project() as project:
         script = project.write("train.py", IN_BURSTS)
-        bare = subprocess.Popen([sys.executable, project.path / script], env=project.env, **pipes)
+        bare = subprocess.Popen([sys.executable, script], env=project.env, **pipes)
         guarded = project.start("exec", script, **pipes)
+        for process in (bare, guarded):
+            burst_s(process)
+        for pid in (bare.pid, wait_for(project.status)["pid"]):
+            os.sched_setaffinity(pid, core)
         for _ in range(WARM_UP_BURSTS):
             burst_s(bare), burst_s(guarded)
-        own, pairs = guards_own(guarded).values(), []
-        for _ in range(BURSTS):
-            for process in own:
-                process.suspend()
-            bare_s = burst_s(bare)
-            for process in own:
-                process.resume()
-            pairs.append((bare_s, burst_s(guarded)))
+        own = guards_own(guarded).values()
+        before_s, began_s = sum(map(cpu_s, own)), time.monotonic()
+        pairs = [(burst_s(bare), burst_s(guarded)) for _ in range(BURSTS)]
+        share = (sum(map(cpu_s, own)) - before_s) / (time.monotonic() - began_s)
         bare.communicate()
-    return [statistics.mean(times) for times in zip(*pairs, strict=True)]
+    return *(statistics.mean(times) for times in zip(*pairs, strict=True)), share
 
 
 def slowdown():
     """Training under guard with its agent, in bursts that alternate with a bare trainer's"""
-    pairs = [interleaved_s() for _ in range(PROCESS_PAIRS)]
-    changes = [guarded_s / bare_s - 1 for bare_s, guarded_s in pairs]
+    bare_s, guarded_s, shares = zip(*(interleaved() for _ in range(PROCESS_PAIRS)), strict=True)
+    changes = [guarded / bare - 1 for bare, guarded in zip(bare_s, guarded_s, strict=True)]
     error = 2 * statistics.stdev(changes) / len(changes) ** 0.5
-    row("a step, alone", f"{statistics.mean(bare_s for bare_s, _ in pairs) * 100:.1f} ms")
+    row("a step, alone", f"{statistics.mean(bare_s) * 100:.1f} ms")
     row("under guard, ± two standard errors", f"{statistics.mean(changes):+.2%} ± {error:.2%}")
+    row("guard's own processes meanwhile", f"{statistics.mean(shares):.2%} of a core")
 
 
 SECTIONS = [start, step, snapshot, position, slowdown]

@@ -130,7 +130,7 @@ import mmap, threading
 if sys.argv[2] == "hashing":
     os.rename(sys.argv[3], "big.safetensors")
     os.utime("big.safetensors")
-    time.sleep(3)  # sooner after a save, a stop would wait for its next file
+    time.sleep(4)  # sooner after a save, a stop would wait for its next file
 held = os.open("held", os.O_WRONLY | os.O_CREAT)
 statm = os.open("/proc/self/statm", os.O_RDONLY)
 def allocate():

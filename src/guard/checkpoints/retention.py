@@ -14,13 +14,19 @@ from contextlib import contextmanager, suppress
 from msgspec.structs import replace
 
 from guard.checkpoints.pending import TORN_FOLDER_S
-from guard.checkpoints.retention_rules import keep_setting, plan_holds, room_to_leave, worth_storing
+from guard.checkpoints.retention_rules import (
+    LARGE_BYTES,
+    keep_setting,
+    plan_holds,
+    room_to_leave,
+    worth_storing,
+)
 from guard.core import jsonio
 from guard.core.errors import GuardError
 from guard.core.progress import OnProgress
 from guard.runs.checkpoints import file_hashes, read_checkpoints
 from guard.runs.command_line import line_in
-from guard.runs.drafts import LARGE_BYTES, Drafts
+from guard.runs.drafts import Drafts
 from guard.runs.good import is_whole
 from guard.runs.messages import CheckpointsStored, Message, Progress, WarningMessage
 from guard.runs.records import Checkpoint, Manifest

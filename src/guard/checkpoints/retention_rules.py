@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 Keep = int | str  # a number of versions, "all", "auto" or "none"
 
+LARGE_BYTES = 16 << 20  # a smaller checkpoint is compressed at once, since that takes no time
+
 
 def keep_setting(manifest: Manifest) -> Keep:
     try:

@@ -19,7 +19,12 @@ from guard.checkpoints.names import is_checkpoint_folder
 from guard.checkpoints.owners import CheckpointOwners
 from guard.checkpoints.pending import CLOSED_S, PendingSaves
 from guard.checkpoints.recorder import SaveRecorder
-from guard.checkpoints.retention_rules import keep_setting, room_to_leave, worth_storing
+from guard.checkpoints.retention_rules import (
+    LARGE_BYTES,
+    keep_setting,
+    room_to_leave,
+    worth_storing,
+)
 from guard.checkpoints.scanner import Scan, Scanner
 from guard.checkpoints.steps import Position, position_by_name
 from guard.checkpoints.validate import CheckpointReader, ReadTask
@@ -27,7 +32,7 @@ from guard.command.places import named_by_processes, named_places
 from guard.core import jsonio
 from guard.core.clock import epoch_ns
 from guard.core.paths import within
-from guard.runs.drafts import LARGE_BYTES, Drafts
+from guard.runs.drafts import Drafts
 from guard.runs.messages import (
     CheckpointRecorded,
     Message,

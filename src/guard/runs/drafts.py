@@ -17,7 +17,6 @@ from guard.core.units import MIB
 from guard.runs.run import RunFolder, this_supervisor
 
 DRAFTS_FOLDER = "drafts"
-LARGE_BYTES = 16 * MIB  # a smaller checkpoint is compressed at once, since that takes no time
 
 _FICLONE = 0x40049409  # ioctl_ficlone(2)
 _WRITE_OUT_BYTES = 16 * MIB

@@ -13,7 +13,6 @@ from guard.command.nodes import node_layout
 from guard.core import clock
 from guard.core.progress import OnProgress, ShowProgress
 from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints, write_sums
-from guard.runs.drafts import Drafts
 from guard.runs.messages import Progress
 from guard.runs.records import Manifest, Reason, State
 from guard.runs.run import RunFolder
@@ -84,7 +83,7 @@ def supervise(
         loop.agent.finish(completed=result.state == "completed")
     waits.for_recording(result, progress)
     agent_folder.remove(started.folder, record.manifest)
-    Drafts(started.folder).discard_all()
+    _discard_drafts(started.folder)
     if loop.started_over and result.state in ("completed", "failed"):  # it ended before it was seen
         result = result._replace(state="stopped", reason=loop.started_over)
     manifest = record.finish(result)
@@ -99,6 +98,12 @@ def supervise(
         started.cgroup.remove()
     loop.systemd.alive(closing_message(started.folder, manifest)[0])
     return Outcome(started.folder, manifest, result)
+
+
+def _discard_drafts(run: RunFolder) -> None:
+    from guard.runs.drafts import Drafts  # only now: its hashing takes 2 MiB
+
+    Drafts(run).discard_all()
 
 
 def _warnings_about_nodes(job: Job) -> list[str]:

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from guard.core import clock, jsonio
 from guard.core.errors import GuardError
 from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints
-from guard.runs.drafts import Drafts
 from guard.runs.lookup import all_runs
 from guard.runs.nodes import on_node, other_nodes, record_guard_death
 from guard.runs.records import LIVE_STATES, Manifest, Metrics, Peaks, Reason, Status, Supervisor
@@ -94,6 +93,8 @@ def finish_lost(run: RunFolder, *, by_keeper: bool) -> Manifest:
 
     The caller holds the run's lock. `by_keeper` means that the keeper has just stopped the tree.
     """
+    from guard.runs.drafts import Drafts
+
     manifest = run.read_manifest()
     if (supervisor := _live_supervisor(manifest)) is None:
         run.lock_file.unlink(missing_ok=True)

@@ -14,12 +14,11 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, Literal
 
-from guard.checkpoints.retention_rules import worth_storing
+from guard.checkpoints.retention_rules import LARGE_BYTES, worth_storing
 from guard.core import jsonio, procfs
 from guard.core.threads import lower_priority
 from guard.process.tree import Tree
 from guard.process.worker import WorkerName, worker_command
-from guard.runs.drafts import LARGE_BYTES
 from guard.runs.messages import MESSAGE_FD, Finished, Message, WorkerArgs, WorkerOrder
 from guard.runs.records import Checkpoint
 from guard.supervisor.messages import Post, WorkerEnded
