@@ -156,14 +156,15 @@ def position():
         )
 
 
-# For each line of its input it takes ten steps, on one core, and prints a loss and their time.
+# For each line of its input it takes a burst of steps, and prints a loss and a step's time.
 IN_BURSTS = """
 import itertools, sys, time, torch
 torch.manual_seed(0)
 layers = [layer for _ in range(4) for layer in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
 model = torch.nn.Sequential(*layers)
 optimizer = torch.optim.AdamW(model.parameters())
-loader = torch.utils.data.DataLoader(torch.randn(1280, 256), batch_size=128, shuffle=True)
+batch_size, steps = map(int, sys.argv[1:])
+loader = torch.utils.data.DataLoader(torch.randn(batch_size * steps, 256), batch_size, shuffle=True)
 for burst, _ in enumerate(sys.stdin):
     began_s = time.perf_counter()
     for batch in loader:
@@ -171,9 +172,10 @@ for burst, _ in enumerate(sys.stdin):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-    print(f"step={10 * burst} loss={loss.item():.4f}", time.perf_counter() - began_s, flush=True)
+    step_s = (time.perf_counter() - began_s) / steps
+    print(f"step={steps * burst} loss={loss.item():.4f}", step_s, flush=True)
 """
-WARM_UP_BURSTS, BURSTS, PROCESS_PAIRS = 60, 120, 10
+WARM_UP_BURSTS, BURSTS, PROCESS_PAIRS = 40, 120, 10
 
 
 def burst_s(process):
@@ -182,17 +184,17 @@ def burst_s(process):
     return float(process.stdout.readline().split()[-1])
 
 
-def interleaved():
+def interleaved(*arguments):
     """A bare trainer and a guarded one take turns on one core.
 
-    Returns the mean burst of each, and the share of a core that guard's own processes took.
+    Returns the mean step of each, and the share of a core that guard's own processes took.
     """
     core = {min(os.sched_getaffinity(0))}
     pipes = SILENT | {"stdin": PIPE, "stdout": PIPE}
     with scratch_project() as project:
         script = project.write("train.py", IN_BURSTS)
-        bare = subprocess.Popen([sys.executable, script], env=project.env, **pipes)
-        guarded = project.start("exec", script, **pipes)
+        bare = subprocess.Popen([sys.executable, script, *arguments], env=project.env, **pipes)
+        guarded = project.start("exec", script, *arguments, **pipes)
         for process in (bare, guarded):
             burst_s(process)
         for pid in (bare.pid, wait_for(project.status)["pid"]):
@@ -207,17 +209,23 @@ def interleaved():
     return *(statistics.mean(times) for times in zip(*pairs, strict=True)), share
 
 
-def slowdown():
+def slowdown(batch_size=128, steps=10):
     """Training under guard with its agent, in bursts that alternate with a bare trainer's"""
-    bare_s, guarded_s, shares = zip(*(interleaved() for _ in range(PROCESS_PAIRS)), strict=True)
-    changes = [guarded / bare - 1 for bare, guarded in zip(bare_s, guarded_s, strict=True)]
+    pairs = [interleaved(str(batch_size), str(steps)) for _ in range(PROCESS_PAIRS)]
+    bare_s, _, shares = zip(*pairs, strict=True)
+    changes = [guarded / bare - 1 for bare, guarded, _ in pairs]
     error = 2 * statistics.stdev(changes) / len(changes) ** 0.5
-    row("a step, alone", f"{statistics.mean(bare_s) * 100:.1f} ms")
+    row("a step, alone", f"{statistics.mean(bare_s) * 1000:.1f} ms")
     row("under guard, ± two standard errors", f"{statistics.mean(changes):+.2%} ± {error:.2%}")
     row("guard's own processes meanwhile", f"{statistics.mean(shares):.2%} of a core")
 
 
-SECTIONS = [start, step, snapshot, position, slowdown]
+def slowdown_x10():
+    """The same, with steps that take about ten times as long"""
+    slowdown(batch_size=2048, steps=1)
+
+
+SECTIONS = [start, step, snapshot, position, slowdown, slowdown_x10]
 
 if __name__ == "__main__":
     run_sections(SECTIONS)

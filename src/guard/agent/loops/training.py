@@ -10,6 +10,7 @@ import ast
 import os
 import sys
 import time
+from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -232,10 +233,9 @@ def _report_constants(levels: list[Level]) -> None:
             return
 
 
-_by_pid: dict[int, Training] = {}  # a forked process may train too
-
-
+@cache
 def of_this_process() -> Training:
-    if (pid := os.getpid()) not in _by_pid:
-        _by_pid[pid] = Training()
-    return _by_pid[pid]
+    return Training()
+
+
+os.register_at_fork(after_in_child=of_this_process.cache_clear)  # a forked process may train too
