@@ -29,6 +29,8 @@ for epoch in range(5):
         optimizer.step()
 finish(model)
 torch.distributed.destroy_process_group()
+import time
+time.sleep(0.5)  # Python aborts if it exits while a thread of gloo's still needs the GIL
 """
 
 ACCELERATE = """
