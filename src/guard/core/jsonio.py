@@ -8,7 +8,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +32,16 @@ def encode(value: object, *, pretty: bool = False) -> bytes:
     return text.encode(errors="backslashreplace") + b"\n"
 
 
+def encode_quickly(record: dict[str, object], numbers: Iterable[float]) -> bytes:
+    """As `encode`, without its spaces and several times faster. `numbers` are all its floats."""
+    try:
+        if math.isfinite(sum(numbers)):  # msgspec would write null
+            return msgspec.json.encode(record) + b"\n"
+    except UnicodeEncodeError:
+        pass
+    return encode(record)
+
+
 def to_plain(value: object) -> Any:
     """`value` as the dicts, lists and scalars that its JSON would parse to."""
     return _strict(_builtins(value))
@@ -47,6 +57,16 @@ def decode(data: bytes, kind: type[T]) -> T:
         # A pattern starts with a comment that says what is wrong with a value that fails it.
         message = re.sub(r"Expected `str` matching .*?\(\?#(.*?)\).*'", r"a value \1", str(error))
         raise ValueError(message) from None
+
+
+def decode_leniently(text: str) -> object:
+    """Parse another program's JSON, which may have a bare NaN. None if it is not JSON."""
+    for parse in (msgspec.json.decode, json.loads):  # the first is several times faster
+        try:
+            return parse(text)
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            continue
+    return None
 
 
 def from_plain(value: object, kind: type[T]) -> T:

@@ -5,8 +5,8 @@ rows that it had. Each row is read once, and those from before the attempt are n
 """
 
 import zlib
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from itertools import islice, takewhile
 
@@ -44,8 +44,7 @@ class CsvLog(Source):
             bookmark.offset, bookmark.is_old = max(bookmark.offset, top[1]), False
             bookmark.is_placed = True
         written_s = modified_s(file)
-        last = None
-        try:
+        with _counting_rows(bookmark) as count:
             for line in lines(file, bookmark, final=final):
                 if header := header_in(line, self.path):
                     self._header = header
@@ -53,11 +52,8 @@ class CsvLog(Source):
                 point, problem = row_in(line, self._header, written_s)
                 self.problem = problem or self.problem
                 if point.values:
-                    bookmark.first_row = bookmark.first_row if bookmark.rows else _checksum(point)
-                    bookmark.rows, last = bookmark.rows + 1, point
+                    count(point)
                     yield point
-        finally:
-            bookmark.last_row = _checksum(last) if last else bookmark.last_row
 
     def _find_place(self, file: BufferedReader, final: bool) -> bool:
         """Put the bookmark before the first row that is new. False if it is too soon to tell."""
@@ -74,9 +70,10 @@ class CsvLog(Source):
         if known is None:
             return False
         bookmark.rows = 0
-        for point, end in islice(_rows(file, self.path), known):
-            _count(point, bookmark)
-            bookmark.offset = end
+        with _counting_rows(bookmark) as count:
+            for point, end in islice(_rows(file, self.path), known):
+                count(point)
+                bookmark.offset = end
         return True
 
     def _known_rows(self, file: BufferedReader) -> int | None:
@@ -85,8 +82,9 @@ class CsvLog(Source):
         Lightning and stable-baselines3 write it again for each new column, and pandas for each row.
         """
         bookmark, kept = self.bookmark, Bookmark()
-        for point, _ in islice(_rows(file, self.path), bookmark.rows):
-            _count(point, kept)
+        with _counting_rows(kept) as count:
+            for point, _ in islice(_rows(file, self.path), bookmark.rows):
+                count(point)
         if kept.rows and kept.first_row != bookmark.first_row:
             return 0
         if kept.rows < bookmark.rows:
@@ -156,16 +154,27 @@ def _rows(file: BufferedReader, path: str) -> Iterator[tuple[Point, int]]:
 
 def _count_old_rows(file: BufferedReader, path: str, bookmark: Bookmark) -> None:
     if not bookmark.rows and bookmark.offset <= _MAX_COUNTED_BYTES:
-        for point, _ in takewhile(lambda row: row[1] <= bookmark.offset, _rows(file, path)):
-            _count(point, bookmark)
+        with _counting_rows(bookmark) as count:
+            for point, _ in takewhile(lambda row: row[1] <= bookmark.offset, _rows(file, path)):
+                count(point)
 
 
-def _count(point: Point, bookmark: Bookmark) -> None:
-    """Add a row to the bookmark."""
-    bookmark.last_row = _checksum(point)
-    bookmark.rows += 1
-    if bookmark.rows == 1:
-        bookmark.first_row = bookmark.last_row
+@contextmanager
+def _counting_rows(bookmark: Bookmark) -> Iterator[Callable[[Point], None]]:
+    """Yield a function that adds a row to the bookmark. `last_row` is costly, so is set at exit."""
+    last: Point | None = None
+
+    def count(row: Point) -> None:
+        nonlocal last
+        if not bookmark.rows:
+            bookmark.first_row = _checksum(row)
+        bookmark.rows, last = bookmark.rows + 1, row
+
+    try:
+        yield count
+    finally:
+        if last:
+            bookmark.last_row = _checksum(last)
 
 
 def _checksum(row: Point) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from guard.core import clock, jsonio
@@ -48,10 +47,9 @@ def make_point(fields: Iterable[tuple[str, object]], source: str, time_s: float)
 def _add_fields(point: Point, fields: Iterable[tuple[str, object]], depth: int) -> None:
     for name, given in fields:
         recorded_as, is_step = _meaning(name)
-        value = given if type(given) is float else number(given)
         if recorded_as is None:
             continue
-        if value is None:
+        if (value := number(given)) is None:
             if depth and isinstance(given, dict):
                 _add_fields(point, ((f"{name}/{k}", v) for k, v in given.items()), depth - 1)
         elif is_step and _is_integer(value) and (point.step is None or "global" in name.lower()):
@@ -97,13 +95,7 @@ def to_record(point: Point) -> dict[str, object]:
 
 
 def _to_line(point: Point) -> bytes:
-    """msgspec is several times quicker, but has no NaN, and takes only names that are Unicode."""
-    try:
-        if math.isfinite(sum(point.values.values())):
-            return msgspec.json.encode(to_record(point)) + b"\n"
-    except UnicodeEncodeError:
-        pass
-    return jsonio.encode(to_record(point))
+    return jsonio.encode_quickly(to_record(point), point.values.values())
 
 
 def from_record(record: Mapping[str, Any]) -> Point:

@@ -10,8 +10,7 @@ from contextlib import suppress
 from io import BufferedReader
 from typing import Any
 
-import msgspec
-
+from guard.core import jsonio
 from guard.core.units import MIB
 from guard.metrics.history import Point, make_point
 from guard.metrics.tail import Bookmark, Source, lines, modified_s, size_bytes
@@ -29,23 +28,13 @@ class JsonLines(Source):
             self.bookmark.offset = 0
         written_s = modified_s(file)
         for line in lines(file, self.bookmark, final=final):
-            if isinstance(fields := _parsed(line), dict):
+            if isinstance(fields := jsonio.decode_leniently(line), dict):
                 yield logged_point(fields, written_s)
             elif line.strip():
                 self.problem = (
                     f"the line that ends at byte {self.bookmark.offset} is not a JSON object like "
                     '{"step": 1, "loss": 0.5}. Such lines are skipped'
                 )
-
-
-def _parsed(line: str) -> object:
-    """msgspec is several times quicker, but refuses NaN, which Python writes."""
-    for parse in (msgspec.json.decode, json.loads):
-        try:
-            return parse(line)
-        except (msgspec.DecodeError, ValueError, RecursionError):
-            continue
-    return None
 
 
 class AgentReports(Source):

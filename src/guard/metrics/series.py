@@ -44,18 +44,32 @@ class _Value(NamedTuple):
     rounding: float | None = None  # what its source rounds it to, where that has been worked out
 
 
+_Shape = tuple[object, ...]
+
+
+def _shape(point: Point) -> _Shape:
+    """A point's names, and whether it has a step."""
+    return point.step is None, *point.values
+
+
+def _put_last(last: dict[_Shape, Point], shape: _Shape, point: Point) -> None:
+    """Make it the last point of its shape. `last` stays in order, oldest first."""
+    last.pop(shape, None)
+    last[shape] = point
+
+
 @dataclass
 class _Streak:
     """Points that come from one file, one after another, as nearly all do.
 
-    Once a point has been recorded whole, so is the next of its *shape*, which is its names. Only
-    the last of each shape then matters to the latest values.
+    Once a point has been recorded whole, so is the next of its shape. Only the last of each
+    shape then matters to the latest values.
     """
 
     source: str
     file: str
-    shapes: set[tuple[object, ...]] = field(default_factory=set)
-    unsettled: dict[tuple[object, ...], Point] = field(default_factory=dict)  # oldest first
+    shapes: set[_Shape] = field(default_factory=set)
+    unsettled: dict[_Shape, Point] = field(default_factory=dict)  # oldest first
 
 
 class Series:
@@ -89,10 +103,9 @@ class Series:
         previous, self._previous[point.source] = self._previous.get(point.source), point
         if previous and previous.step == point.step and _repeats(point, previous):
             return replace(point, values={})
-        shape = (point.step is None, *point.values)
+        shape = _shape(point)
         if shape in streak.shapes and streak.file == file and streak.source == point.source:
-            streak.unsettled.pop(shape, None)
-            streak.unsettled[shape] = point
+            _put_last(streak.unsettled, shape, point)
             self._unwritten.append(point)
             return point
 
@@ -257,13 +270,12 @@ def _repeats(point: Point, previous: Point) -> bool:
 def _without_overtaken(points: Iterator[Point]) -> Iterator[Point]:
     """Of each streak, only the last point of each shape."""
     for _, streak in groupby(points, key=attrgetter("attempt", "source")):
-        last: dict[tuple[object, ...], Point] = {}
+        last: dict[_Shape, Point] = {}
         for point in streak:
-            shape = (point.step is None, *point.values)
+            shape = _shape(point)
             if shape not in last:
                 yield point  # so that names keep their order
-            last.pop(shape, None)
-            last[shape] = point
+            _put_last(last, shape, point)
             if len(last) > MAX_NAMES:
                 yield last.pop(next(iter(last)))
         yield from last.values()

@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from io import BufferedReader
 
@@ -35,8 +36,8 @@ class Bookmark(Struct):
         self.mark, self.inode = _checksum_before(file, self.offset), os.fstat(file.fileno()).st_ino
 
 
-class Source:
-    """A file with metrics in it. Each format is a subclass that implements `_read`."""
+class Source(ABC):
+    """A file with metrics in it. Each format is a subclass."""
 
     def __init__(self, path: str, bookmark: Bookmark) -> None:
         self.path, self.bookmark = path, bookmark
@@ -62,8 +63,9 @@ class Source:
         except (FileNotFoundError, NotADirectoryError):
             self.is_gone = True
 
+    @abstractmethod
     def _read(self, file: BufferedReader, final: bool) -> Iterator[Point]:
-        raise NotImplementedError
+        """The points after the bookmark, which it moves on."""
 
 
 def modified_s(file: BufferedReader) -> float:
