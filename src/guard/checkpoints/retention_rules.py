@@ -47,6 +47,16 @@ def worth_storing(checkpoint: Checkpoint, keep: Keep) -> bool:
     return checkpoint.state in ("intact", "unchecked") and (keep == "all" or is_healthy(checkpoint))
 
 
+def may_be_held(save: Checkpoint, keep: Keep, *, completed: bool) -> bool:
+    """Whether `plan_holds` will probably want a save that is not yet in the ledger.
+
+    Without the other checkpoints, only its name can say whether it `_gets_overwritten`. A wrong
+    answer costs a needless draft or a second read.
+    """
+    is_safe_in_place = completed and keep == "auto" and _has_position(save.path)
+    return worth_storing(save, keep) and not is_safe_in_place
+
+
 def room_to_leave(run: RunFolder, manifest: Manifest, next_save_bytes: int) -> int:
     """The space that a copy must leave free: --min-disk, and that for a save. Raises OSError."""
     disk = os.statvfs(run.runs_dir)
@@ -104,7 +114,12 @@ def _gets_overwritten(checkpoint: Checkpoint, checkpoints: Sequence[Checkpoint])
     shapes = set(map(without_numbers, others))
 
     def is_numbered(path: str) -> bool:
-        return without_numbers(path) in shapes or position_by_name(path) != Position()
+        return without_numbers(path) in shapes or _has_position(path)
 
     paths = loose_paths(checkpoint)
     return any(path in others or (os.path.isabs(path) and not is_numbered(path)) for path in paths)
+
+
+def _has_position(path: str) -> bool:
+    """Whether the name gives a step or an epoch."""
+    return position_by_name(path) != Position()

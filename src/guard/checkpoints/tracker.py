@@ -22,11 +22,10 @@ from guard.checkpoints.recorder import SaveRecorder
 from guard.checkpoints.retention_rules import (
     LARGE_BYTES,
     keep_setting,
+    may_be_held,
     room_to_leave,
-    worth_storing,
 )
 from guard.checkpoints.scanner import Scan, Scanner
-from guard.checkpoints.steps import Position, position_by_name
 from guard.checkpoints.validate import CheckpointReader, ReadTask
 from guard.command.places import named_by_processes, named_places
 from guard.core import jsonio
@@ -353,13 +352,9 @@ class Tracker:
         found, size_bytes = task.validation, task.on_disk.size_bytes
         if found is None or task.is_foreign or size_bytes < LARGE_BYTES or not self._is_live:
             return None
-        keep = keep_setting(self._manifest)
-        line = Checkpoint(number=0, path="", written_at="", state=found.state)
-        line.role, line.finite = found.role, found.finite
-        is_safe = (
-            self._completed and keep == "auto" and position_by_name(task.key.path) != Position()
-        )
-        if is_safe or not worth_storing(line, keep):
+        save = Checkpoint(number=0, path=task.key.path, written_at="", state=found.state)
+        save.role, save.finite = found.role, found.finite
+        if not may_be_held(save, keep_setting(self._manifest), completed=self._completed):
             return None
         with suppress(OSError):
             return Drafts(self._run, room_to_leave(self._run, self._manifest, size_bytes))

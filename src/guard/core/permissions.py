@@ -17,11 +17,11 @@ def for_copy(original: Path | str, place: Path) -> int | None:
 
     A closed folder around the original counts, unless it is around `place` too or is the home.
     """
-    path = Path(os.path.realpath(original))
-    shared = {folder for f in (place, Path(os.path.expanduser("~"))) for folder in _and_above(f)}
+    path, *above = _and_above(original)
+    shared = {*_and_above(place), *_and_above(os.path.expanduser("~"))}
     try:
-        found = path.stat()
-        folders = [folder.stat() for folder in path.parents if folder not in shared]
+        found = os.stat(path)
+        folders = [os.stat(folder) for folder in above if folder not in shared]
         parent = place.stat() if place.exists() else None
     except OSError:
         return None
@@ -42,6 +42,9 @@ def strictest(modes: Iterable[int | None]) -> int:
     return reduce(and_, (mode for mode in modes if mode is not None), DEFAULT) | _OWNER
 
 
-def _and_above(folder: Path) -> tuple[Path, ...]:
-    real = Path(os.path.realpath(folder))
-    return (real, *real.parents)
+def _and_above(path: Path | str) -> list[str]:
+    """The real path, and then each folder up to the root."""
+    paths = [os.path.realpath(path)]
+    while (folder := os.path.dirname(paths[-1])) != paths[-1]:
+        paths.append(folder)
+    return paths

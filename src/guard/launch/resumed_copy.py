@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
-from guard.checkpoints.retention import store_quickly
+from guard.checkpoints.copier import store_quickly
 from guard.checkpoints.started_over import examine, mark_unread
 from guard.core.errors import GuardError
 from guard.launch.backup import least_free_disk_bytes

@@ -14,7 +14,7 @@ from pathlib import Path
 from guard.core import permissions
 from guard.core.hashing import Changed, hash_file, stamp_of
 from guard.core.units import MIB
-from guard.runs.run import RunFolder, this_supervisor
+from guard.runs.run import RunFolder, boot_id, store_dir
 
 DRAFTS_FOLDER = "drafts"
 
@@ -27,8 +27,8 @@ class Drafts:
 
     def __init__(self, run: RunFolder, min_free_bytes: int = 0) -> None:
         self._runs_dir, self._min_free_bytes = run.runs_dir, min_free_bytes
-        self._folder = run.runs_dir / ".store" / DRAFTS_FOLDER / run.id
-        self._suffix = f".{this_supervisor().boot_id}"
+        self._folder = store_dir(run.runs_dir) / DRAFTS_FOLDER / run.id
+        self._suffix = f".{boot_id()}"
 
     def path(self, sha256: str) -> Path:
         return self._folder / f"{sha256}{self._suffix}"

@@ -5,6 +5,7 @@ import os
 import re
 import time
 from contextlib import ExitStack, suppress
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -303,6 +304,11 @@ def make_subfolders(run: RunFolder) -> None:
     make_runs_dir(run.runs_dir)
 
 
+def store_dir(runs_dir: Path) -> Path:
+    """The checkpoint store's folder. store/repository.py has its layout."""
+    return runs_dir / ".store"
+
+
 def make_runs_dir(runs_dir: Path) -> None:
     runs_dir.mkdir(parents=True, exist_ok=True)
     with suppress(FileExistsError), open(runs_dir / ".gitignore", "x") as ignore:
@@ -317,13 +323,19 @@ def mark_latest(run: RunFolder) -> None:
         os.replace(temporary, run.runs_dir / "latest")
 
 
+@cache
+def boot_id() -> str:
+    """It changes each time that the machine starts."""
+    return procfs.read("/proc/sys/kernel/random/boot_id").decode().strip()
+
+
 def this_supervisor(control: str | None = None) -> Supervisor:
     """This process, as a record identifies its writer. `control` is the name of its socket."""
     own = procfs.stat(os.getpid())
     return Supervisor(
         host=os.uname().nodename,
         machine_id=procfs.read("/etc/machine-id").decode().strip() or None,
-        boot_id=procfs.read("/proc/sys/kernel/random/boot_id").decode().strip(),
+        boot_id=boot_id(),
         process=Process(pid=os.getpid(), start_ticks=own.start_ticks if own else 0),
         control=control,
     )

@@ -10,6 +10,7 @@ from guard.store.bases import DeltaBases
 from guard.store.errors import ChangedError, DamagedError
 from guard.store.files import open_regular
 from guard.store.ingest import Ingest, find_extents
+from guard.store.plain import reading_recorded
 from guard.store.records import Hold, StoredFile, Version
 from guard.store.repository import Repository
 from guard.store.transaction import staging
@@ -31,40 +32,44 @@ class HoldCompressor:
             self._store(hold, {file: root / file.path for file in lacking}, on_progress)
             self.repository.write_hold(hold)
 
-    def replace_plain_copies(self, hold: Hold, on_progress: OnProgress) -> None:
-        """Each is deleted only once its version is on the disk."""
+    def replace_plain_copies(self, hold: Hold, on_progress: OnProgress) -> int:
+        """Each is deleted only once its version is on the disk. Returns the bytes saved."""
         repository = self.repository
         with repository.write_lock(on_progress):
             plain = {file: repository.plain_file(file.sha256) for file in hold.files}
             paths = {file: path for file, path in plain.items() if path.exists()}
             lacking = {f: paths[f] for f in paths if not repository.has_intact_version(f.sha256)}
             try:
-                self._store(hold, lacking, on_progress)
+                written_bytes = self._store(hold, lacking, on_progress)
             except ChangedError:
                 if not all(path.exists() for path in lacking.values()):
-                    return  # another process is compressing them too
+                    return 0  # another process is compressing them too
                 raise DamagedError(f"the copy of {hold.checkpoint.path} is damaged") from None
             for path in paths.values():
                 path.unlink(missing_ok=True)
+        return sum({file.sha256: file.size_bytes for file in paths}.values()) - written_bytes
 
-    def _store(self, hold: Hold, paths: dict[StoredFile, Path], on_progress: OnProgress) -> None:
-        """Store these of the hold's files, each read from its path. Needs `write_lock()` held."""
+    def _store(self, hold: Hold, paths: dict[StoredFile, Path], on_progress: OnProgress) -> int:
+        """Store these of the hold's files, each read from its path. Returns the bytes written.
+
+        Needs `write_lock()` held.
+        """
         repository, bases = self.repository, DeltaBases[str]()
         for earlier in self.bases if paths else ():
-            for file in (f for f in earlier.files if repository.version_file(f.sha256).exists()):
-                bases.add(str(Path(earlier.checkpoint.path, file.path)), file.sha256)
+            for file in (f for f in earlier.files if repository.has_version(f.sha256)):
+                bases.add(_saved_path(earlier, file), file.sha256)
         wanted = {file.sha256: file for file in paths}.values()
         meter, versions = Meter(on_progress, sum(file.size_bytes for file in wanted)), []
         with staging(repository, self.min_free_bytes, [f.mode for f in hold.files]) as transaction:
             ingest = Ingest(transaction, self.threads, verify=True)
             for file in wanted:
-                name = Path(hold.checkpoint.path, file.path)
-                base = repository.find_version(bases.find(str(name)))
-                if repository.version_file(file.sha256).exists():
+                name = _saved_path(hold, file)
+                base = repository.find_version(bases.find(name))
+                if repository.has_version(file.sha256):
                     base = None  # a repair: other blocks may use its lost blocks as bases
-                advance = meter.counter(f"compressing {name.name}")
+                advance = meter.counter(f"compressing {os.path.basename(name)}")
                 versions.append(_ingest_recorded(ingest, paths[file], file, base, advance))
-            transaction.publish(versions)
+            return transaction.publish(versions)
 
 
 def _ingest_recorded(
@@ -75,14 +80,13 @@ def _ingest_recorded(
     advance: Callable[[int], None],
 ) -> Version:
     """Stage a file. Raises ChangedError unless it still has its recorded SHA-256."""
-    if not path.is_file():
-        raise ChangedError(f"{path} is gone")
-    with open_regular(path) as file:
-        if os.fstat(file.fileno()).st_size == recorded.size_bytes:
-            extents = [
-                e for e in find_extents(file) if e.offset + e.size_bytes <= recorded.size_bytes
-            ]
-            version = ingest.read(file, recorded.size_bytes, extents, base, advance)
-            if version.sha256 == recorded.sha256:
-                return version
-    raise ChangedError(f"{path} has changed since it was recorded")
+    with reading_recorded(path, recorded) as check, open_regular(path) as file:
+        extents = [e for e in find_extents(file) if e.offset + e.size_bytes <= recorded.size_bytes]
+        version = ingest.read(file, recorded.size_bytes, extents, base, advance)
+        check(version.sha256)
+    return version
+
+
+def _saved_path(hold: Hold, file: StoredFile) -> str:
+    """It is text, since this is done for each base of each file, and a Path is slow to make."""
+    return os.path.join(hold.checkpoint.path, file.path) if file.path else hold.checkpoint.path

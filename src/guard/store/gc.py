@@ -27,12 +27,12 @@ def gc(repository: Repository, on_progress: OnProgress) -> Freed:
         ids = {id for path in files if (id := _block_id(path))}
         hashes = set(repository.hashes())
         freed = _sweep(repository, hashes, ids, released, partial(_current_needs, repository))
-        drafts = [
+        temporary = [
             *repository.path.glob(".guard-*"),
             *repository.path.glob("*/.guard-*"),
             *repository.holds_dir.glob("*/.guard-*"),
         ]
-        freed.size_bytes += _delete(drafts)
+        freed.size_bytes += _delete(temporary)
         for folder in listing(repository.drafts_dir):
             if not _is_in_use(repository, folder.name):
                 freed.size_bytes += _delete(folder.iterdir())
@@ -42,13 +42,8 @@ def gc(repository: Repository, on_progress: OnProgress) -> Freed:
 
 def holds_to_compress(repository: Repository) -> list[Hold]:
     """Those that have plain copies, of runs that have ended."""
-    plain = {path.name for path in listing(repository.plain_dir)}
-    return [
-        hold
-        for hold in (repository.sound_holds() if plain else ())
-        if any(file.sha256 in plain for file in hold.files)
-        if not _is_in_use(repository, hold.run_id)
-    ]
+    holds = repository.with_plain_copies(repository.sound_holds)
+    return [hold for hold in holds if not _is_in_use(repository, hold.run_id)]
 
 
 def _is_in_use(repository: Repository, run_id: str) -> bool:

@@ -1,7 +1,8 @@
 """Plain copies: files that the store holds just as they are, because that is quickest."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from guard.core.atomic import sync_folder
@@ -27,7 +28,8 @@ def store_plain(
         try:
             for file in unread:
                 path = root / file.path
-                _make_draft(drafts, path, file, meter.counter(f"copying {path.name}"))
+                with reading_recorded(path, file) as check:
+                    check(drafts.hash_and_copy(path, meter.counter(f"copying {path.name}")))
                 if not drafts.path(file.sha256).exists():
                     raise no_room(repository, min_free_bytes)
             for sha256 in wanted:
@@ -42,16 +44,26 @@ def store_plain(
         repository.write_hold(hold)
 
 
-def _make_draft(
-    drafts: Drafts, path: Path, recorded: StoredFile, advance: Callable[[int], None]
-) -> None:
-    """Raises ChangedError unless the file still has its recorded SHA-256."""
+@contextmanager
+def reading_recorded(path: Path, recorded: StoredFile) -> Iterator[Callable[[str], None]]:
+    """For reading a checkpoint's file. Yields a function to call with the SHA-256 that was read.
+
+    Raises ChangedError unless the file is there, and is as recorded.
+    """
+
+    def check(sha256: str) -> None:
+        if sha256 != recorded.sha256:
+            raise Changed(path)
+
     if not path.is_file():
         raise ChangedError(f"{path} is gone")
     try:
-        has_size = path.stat().st_size == recorded.size_bytes
-        is_same = has_size and drafts.hash_and_copy(path, advance) == recorded.sha256
-    except (Changed, FileNotFoundError):
-        is_same = False
-    if not is_same:
-        raise ChangedError(f"{path} has changed since it was recorded")
+        if path.stat().st_size != recorded.size_bytes:
+            raise Changed(path)
+        yield check
+    except Changed:
+        raise ChangedError(f"{path} has changed since it was recorded") from None
+    except FileNotFoundError as error:
+        if error.filename not in (path, str(path)):  # something of the store's is missing
+            raise
+        raise ChangedError(f"{path} is gone") from None

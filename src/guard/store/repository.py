@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar, get_args
@@ -21,7 +21,7 @@ from guard.core.progress import OnProgress, no_progress
 from guard.runs.checkpoints import file_hashes
 from guard.runs.drafts import DRAFTS_FOLDER, Drafts
 from guard.runs.records import Checkpoint
-from guard.runs.run import RunFolder, make_runs_dir
+from guard.runs.run import RunFolder, make_runs_dir, store_dir
 from guard.store.blocks import is_intact
 from guard.store.errors import DamagedError, NotStoredError, StoreError
 from guard.store.files import real_parent
@@ -45,7 +45,7 @@ class Repository:
     def __init__(self, runs_dir: Path) -> None:
         self.runs_dir = runs_dir
         self.project = runs_dir.parent
-        self.path = real_path(runs_dir / ".store")  # it may be a link to a larger disk
+        self.path = real_path(store_dir(runs_dir))  # it may be a link to a larger disk
         self.index_file = self.path / "index"
         self.blocks_dir = self.path / "blocks"
         self.versions_dir = self.path / "versions"
@@ -92,18 +92,27 @@ class Repository:
     def version_file(self, sha256: str) -> Path:
         return self.versions_dir / sha256
 
+    def has_version(self, sha256: str) -> bool:
+        return os.path.exists(f"{self.versions_dir}/{sha256}")
+
     def plain_file(self, sha256: str) -> Path:
         return self.plain_dir / sha256
 
     def has_file(self, sha256: str) -> bool:
         """As a plain copy or a version: in that order, since it may be being compressed."""
-        return self.plain_file(sha256).exists() or self.version_file(sha256).exists()
+        return self.plain_file(sha256).exists() or self.has_version(sha256)
 
     def hashes(self) -> list[str]:
         """The SHA-256 of every stored file."""
         return sorted(
             {path.name for f in (self.plain_dir, self.versions_dir) for path in listing(f)}
         )
+
+    def with_plain_copies(self, read_holds: Callable[[], list[Hold]]) -> list[Hold]:
+        """Those of some holds that have a plain copy. They are read only if the store has one."""
+        plain = {path.name for path in listing(self.plain_dir)}
+        holds = read_holds() if plain else []
+        return [hold for hold in holds if any(file.sha256 in plain for file in hold.files)]
 
     def has_checkpoint(self, checkpoint: Checkpoint) -> bool:
         """Whether it has all the files. A run's record may not know, after `guard store add`."""
@@ -164,7 +173,7 @@ class Repository:
     def find_version(self, sha256: str | None) -> Version | None:
         """The version, unless its record is missing or damaged."""
         try:
-            return self.read_version(sha256) if sha256 else None
+            return self.read_version(sha256) if sha256 and self.has_version(sha256) else None
         except StoreError:
             return None
 
