@@ -80,6 +80,27 @@ def test_a_damaged_version_does_not_hide_a_plain_copy(store, run):
     assert stored_bytes(store, copy_plainly(store, run, 1).checkpoint.sha256) == model_bytes(1)
 
 
+def test_a_damaged_plain_copy_does_not_hide_a_version(store, run, home):
+    checkpoint = copy_plainly(store, run, 1).checkpoint
+    flip_bit(plain_files(store)[0], 500)
+    store.store_checkpoint(run, checkpoint, "kept")
+    (run.output_dir / "last.pt").unlink()
+    assert stored_bytes(store, checkpoint.sha256) == model_bytes(1)
+    store.checkout(run.id, to=home / "out.pt")
+    assert (home / "out.pt").read_bytes() == model_bytes(1)
+
+
+def test_gc_leaves_a_damaged_plain_copy_to_fsck_and_compresses_the_others(store, run):
+    copy_plainly(store, run, 1, "kept")
+    [damaged] = plain_files(store)
+    flip_bit(damaged, 500)
+    copy_plainly(store, run, 2, "kept")
+    before_bytes = store.size().compressed_bytes
+    assert store.gc().size_bytes == before_bytes - store.size().compressed_bytes > 0
+    assert plain_files(store) == [damaged]
+    assert [damage.versions for damage in store.fsck().damage] == [[damaged.name]]
+
+
 def test_gc_compresses_the_copies_and_deletes_the_drafts_only_of_runs_that_have_ended(store, run):
     sha256 = copy_plainly(store, run, 1).checkpoint.sha256
     Drafts(run).hash_and_copy(save(run.output_dir / "next.pt", model_bytes(2)), bool)

@@ -13,7 +13,7 @@ from guard.runs.lookup import default_runs_dir
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.store import commits, gc, refs
-from guard.store.errors import NoRoomError, NotStoredError
+from guard.store.errors import DamagedError, NoRoomError, NotStoredError
 from guard.store.parallel import default_threads
 from guard.store.plain import store_plain
 from guard.store.records import (
@@ -142,15 +142,14 @@ class Store:
     def gc(self, *, on_progress: OnProgress = no_progress) -> Freed:
         """Delete all that no commit, added path or hold needs. Waits for adds under way.
 
-        It then compresses the plain copies of runs that have ended, as far as there is room.
+        It then compresses the plain copies of runs that have ended, as far as there is room. A
+        damaged one is left, for `fsck` to report.
         """
         freed = gc.gc(self._repository, on_progress)
-        if holds := gc.holds_to_compress(self._repository):
-            before_bytes = self.size().compressed_bytes
-            for hold in holds:
-                with suppress(NoRoomError):
-                    self.compress(hold, on_progress=on_progress)
-            freed.size_bytes += max(0, before_bytes - self.size().compressed_bytes)
+        for hold in gc.holds_to_compress(self._repository):
+            with suppress(NoRoomError, DamagedError):
+                saved_bytes = self._compression(hold, True).replace_plain_copies(hold, on_progress)
+                freed.size_bytes += max(0, saved_bytes)
         return freed
 
     def store_checkpoint(

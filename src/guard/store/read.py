@@ -86,10 +86,15 @@ def open_stored(repository: Repository, sha256: str) -> BinaryIO:
 
 
 def _open_plain(repository: Repository, sha256: str) -> io.BufferedReader | None:
-    """The plain copy, if there is one. Once open, it outlasts its deletion."""
+    """The plain copy, unless it is missing or an intact version has replaced it.
+
+    Either form may be stored because the other is damaged. Once open, it outlasts its deletion.
+    """
     repository.exists()
-    with suppress(FileNotFoundError):
-        return repository.plain_file(sha256).open("rb")
+    path = repository.plain_file(sha256)
+    if path.exists() and not repository.has_intact_version(sha256):
+        with suppress(FileNotFoundError):
+            return path.open("rb")
     return None
 
 
