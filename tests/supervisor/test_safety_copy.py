@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from guard.core.units import MIB
+from guard.store.repository import Repository
 
 from support.checkpoint_files import torch_bytes
 from support.project import GUARD
@@ -265,3 +266,70 @@ def test_work_after_the_scripts_end_can_be_cut_short_and_done_later(project, num
 
     project.guard(*command)
     assert (project.path / "given").read_text().endswith("step-2.pt")
+
+
+def end_with_a_slow_tracker(project, body, *options):
+    """Run the script to its end, with the tracker frozen from "ready" on. Returns both."""
+    guard = start(project, body, *options, stderr=subprocess.PIPE, text=True)
+    tracker = helper(project, "checkpoints")
+    tracker.suspend()
+    project.write("go")
+    next(line for line in guard.stderr if "has ended" in line)
+    return guard, tracker
+
+
+@pytest.mark.slow
+def test_a_rerun_does_not_overwrite_saves_that_a_cut_left_unrecorded(project):
+    body = """
+        note("ready")
+        until("go")
+        save("out/step-1.pt", step=1, seed=int(os.path.exists("again")))
+    """
+    guard, _ = end_with_a_slow_tracker(project, body, "--name", "first")
+    guard.terminate()
+    assert "Its last saves will be recorded" in guard.communicate()[1]
+
+    project.write("again")
+    assert "the store now keeps its 1 checkpoint" in project.guard("exec", "train.py").stderr
+    project.guard("store", "checkout", "first", "--to", "back.pt")
+    assert (project.path / "back.pt").read_bytes() == torch_bytes(step=1, optimizer=True, seed=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_compressing", [True, False])
+def test_a_signal_after_the_scripts_end_stops_compression_and_loses_nothing(
+    project, is_compressing
+):
+    body = f"""{LARGE}note("ready")
+until("go")
+for step in (1, 2, 3):
+    save(f"step-{{step}}.pt", step=step, seed=step)
+"""
+    repository = Repository(project.runs_dir)
+    repository.create()
+    with repository.update_lock():  # no compression can finish, so guard must end without it
+        guard, tracker = end_with_a_slow_tracker(project, body, "--keep", "all")
+        if is_compressing:
+            tracker.resume()
+            wait_for(lambda: in_store(project, "staging"))
+            guard.terminate()
+        else:
+            guard.send_signal(signal.SIGHUP)  # it cuts nothing short, like an early SIGTERM
+            tracker.resume()
+        said = guard.communicate(timeout=60)[1]
+    assert ("cut short while storing or compressing" in said) == is_compressing
+    assert (guard.returncode, outcome(project)) == (0, ("completed", None))
+    assert stored_steps(project) == [1, 2, 3]
+    assert len(in_store(project, "plain")) == len(project.manifest()["artifact_hashes"]) == 3
+    project.guard("verify")
+
+    saved = {
+        step: (project.path / f"step-{step}.pt").rename(project.path / f"{step}")
+        for step in (1, 2, 3)
+    }
+    for step, original in saved.items():
+        project.guard("store", "checkout", f"train@{step}")
+        assert (project.path / f"step-{step}.pt").read_bytes() == original.read_bytes()
+    project.guard("store", "gc")
+    assert in_store(project, "plain") + in_store(project, "staging") == []
+    assert project.json("store", "fsck") == {"versions": 3, "damage": []}

@@ -23,7 +23,7 @@ from guard.runs.command_line import line_for
 from guard.runs.records import LIVE_STATES
 from guard.runs.run import RunFolder
 from guard.supervisor.messages import Action
-from guard.supervisor.recovery import read_or_recover
+from guard.supervisor.recovery import read_with_all_saves
 
 
 @click.command()
@@ -90,7 +90,7 @@ def resume(
     )
     with as_start_errors():
         take_over_run(run, say)
-    if read_or_recover(run).state in LIVE_STATES:
+    if read_with_all_saves(run).state in LIVE_STATES:
         if pick is not None or arguments or flags.keys() - {"runs-dir", "quiet"}:
             first = line_for("stop", run)
             raise GuardError(f"{run.id} is live, so it keeps its settings; first: {first}")

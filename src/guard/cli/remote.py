@@ -26,7 +26,7 @@ from guard.runs.pick import split_pick
 from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
-from guard.supervisor.recovery import read_or_recover
+from guard.supervisor.recovery import read_with_all_saves
 
 
 @click.command()
@@ -58,7 +58,7 @@ def push(
     results = []
     with remote:
         for run in runs.values():
-            read_or_recover(run)  # so that a run whose supervisor died is pushed as lost
+            read_with_all_saves(run)  # so that a run whose supervisor died is pushed as lost
             with progress_bar() as on_progress:
                 pushed = push_run(
                     run, remote, everything=everything, force=force, on_progress=on_progress

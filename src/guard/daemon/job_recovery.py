@@ -32,7 +32,7 @@ def main(state: str, run_id: str, token: str, seen_alive: str) -> None:
     entry = queue.entry(run_id)
     if entry is None or entry.start is None or entry.start.token != token:
         return
-    manifest = read_or_recover(entry.run, with_all_saves=False)
+    manifest = read_or_recover(entry.run)
     if manifest.state in LIVE_STATES:
         return  # another guard is finishing its record, or has resumed it
     why_not = None

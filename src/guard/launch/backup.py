@@ -37,7 +37,7 @@ from guard.sensors.disk import read_disks
 from guard.sensors.memory import SystemMemory
 from guard.store import ChangedError, Store, StoreError
 from guard.supervisor.job import Job
-from guard.supervisor.recovery import read_or_recover
+from guard.supervisor.recovery import read_with_all_saves
 from guard.supervisor.session import Session
 
 
@@ -147,7 +147,7 @@ def _move_out(
     """Move the writer's checkpoints away, or a script that finds its own would resume from them."""
     if not os.path.exists(writer.manifest_file):
         return
-    if read_or_recover(writer).state in LIVE_STATES:
+    if read_with_all_saves(writer).state in LIVE_STATES:
         raise GuardError(f"{writer.id} is still writing there")
     places = {restore.place_of(run, checkpoint) for checkpoint in backup.checkpoints}
     moved = []

@@ -80,6 +80,13 @@ def call_that_saved(run: RunFolder, manifest: Manifest, checkpoint: Checkpoint) 
     return Call(whole.script, values, [path, folder, *(p for p in whole.places if within(path, p))])
 
 
+def _call_of_unscanned(run: RunFolder, manifest: Manifest) -> Call:
+    """Where its last saves lie is not known, so any rerun of its script may save over them."""
+    whole = call_of(manifest.command, os.path.realpath(manifest.cwd))
+    folders = {str(run.resolve(named_path(c)).parent) for c in manifest.checkpoints}
+    return Call(whole.script, [], [*whole.places, *sorted(folders)])
+
+
 def final_checkpoints(run: RunFolder, manifest: Manifest) -> list[Checkpoint]:
     """Of each series of the run's saves, the one that RUN@last prefers, if it is on disk."""
     from guard.runs.pick import rank
@@ -137,6 +144,8 @@ def _read_index(runs_dir: Path) -> list[_Line]:
 def _line(run: RunFolder, without: Collection[Checkpoint] = ()) -> _Line:
     with suppress(GuardError, OSError):  # damaged, or another user's
         manifest = run.read_manifest()
+        if manifest.has_unscanned_saves:
+            return _Line(str(run.path), [_call_of_unscanned(run, manifest)])
         if manifest.state not in LIVE_STATES and manifest.checkpoints:
             unstored = (c for c in final_checkpoints(run, manifest) if not c.stored)
             outside = [c for c in unstored if os.path.isabs(c.path) and c not in without]

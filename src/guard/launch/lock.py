@@ -16,7 +16,7 @@ from guard.core import jsonio, procfs
 from guard.core.errors import GuardError
 from guard.runs.records import LIVE_STATES, Supervisor
 from guard.runs.run import RunFolder, this_supervisor
-from guard.supervisor.recovery import read_or_recover
+from guard.supervisor.recovery import read_with_all_saves
 
 Purpose = Literal["resume", "protect"]
 
@@ -39,7 +39,7 @@ def locked_run(run: RunFolder, purpose: Purpose) -> Iterator[None]:
     """Hold the lock for the block. Raises GuardError if the run is live, or already locked."""
     descriptor = _take(run)
     try:
-        if read_or_recover(run).state in LIVE_STATES:
+        if read_with_all_saves(run).state in LIVE_STATES:
             raise GuardError(f"{run.id} is live already")
         os.ftruncate(descriptor, 0)
         with suppress(OSError):  # on a full disk, the flock alone must do

@@ -26,7 +26,7 @@ from guard.runs.run import RunFolder
 from guard.runs.writer import amend_checkpoints
 from guard.store import ChangedError, Store
 from guard.supervisor.job import Job, mentions
-from guard.supervisor.recovery import read_or_recover
+from guard.supervisor.recovery import read_with_all_saves
 from guard.supervisor.session import Session
 
 
@@ -67,7 +67,7 @@ class _Places:
     def checkpoints_of(self, other: RunFolder) -> list[Checkpoint]:
         """An ended run's final checkpoints there, and all that it saved since the job last ran."""
         with suppress(GuardError, OSError):  # damaged, or another user's
-            manifest = read_or_recover(other)
+            manifest = read_with_all_saves(other)
             is_backed_up = has_pending_backup(other) or parent_has_pending_backup(other)
             if manifest.state in LIVE_STATES or is_backed_up:
                 return []

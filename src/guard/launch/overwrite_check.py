@@ -37,7 +37,7 @@ from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES, Checkpoint
 from guard.runs.run import RunFolder
 from guard.supervisor.job import Job, mentions
-from guard.supervisor.recovery import read_or_recover
+from guard.supervisor.recovery import read_with_all_saves
 
 REDIRECTION_ADVICE = (
     "Send its output elsewhere, with {output_dir} in its arguments or with --output-args "
@@ -197,7 +197,7 @@ def _risk(run: RunFolder, reuses_folder: bool) -> Risk:
 
 
 def _why_busy(run: RunFolder) -> str | None:
-    if (state := read_or_recover(run).state) in LIVE_STATES:
+    if (state := read_with_all_saves(run).state) in LIVE_STATES:
         return f"{run.id} is {state}"
     return busy_with(run, holder) if (holder := lock_holder(run)) else None
 

@@ -48,9 +48,9 @@ def as_node_0(run: RunFolder, job: Job, layout: NodeLayout) -> tuple[Job, "Resum
 
     # Imported here, so that they do not delay a new run.
     from guard.launch.resume import Resume, refuse_unless_resumable_by_id
-    from guard.supervisor.recovery import read_or_recover
+    from guard.supervisor.recovery import read_with_all_saves
 
-    manifest = read_or_recover(run)
+    manifest = read_with_all_saves(run)
     _refuse_if_live(run, manifest)
     refuse_unless_resumable_by_id(run, job)
     if os.path.realpath(manifest.cwd) != os.path.realpath(job.cwd):

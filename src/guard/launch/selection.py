@@ -35,7 +35,7 @@ from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.runs.snapshots import why_no_snapshot
 from guard.store.repository import Repository
-from guard.supervisor.recovery import read_or_recover
+from guard.supervisor.recovery import read_with_all_saves
 
 Say = Callable[[str], None]
 
@@ -62,7 +62,7 @@ def choose_checkpoint(run: RunFolder, pick: Pick | None, say: Say | None = None)
 
     A run whose guard died is recovered first, and a file whose date or size is new is hashed.
     """
-    read_or_recover(run)
+    read_with_all_saves(run)
     found = candidates(run, pick, say)
     unchanged = (
         c for c in found if is_stored(run, c) or is_untouched(run, c) or not differing_files(run, c)

@@ -30,9 +30,7 @@ def run_to_control(runs_dir: Path, reference: str | None) -> RunFolder:
     for run in all_runs(runs_dir):
         with suppress(RecordError):
             is_locked = os.path.exists(run.lock_file)
-            if (
-                is_locked and read_or_recover(run, with_all_saves=False).state in LIVE_STATES
-            ) or _restarting_pid(run):
+            if (is_locked and read_or_recover(run).state in LIVE_STATES) or _restarting_pid(run):
                 live.append(run)
     if len(live) > 1:
         raise UsageError("\n".join(["several runs are live; name one:", *(r.id for r in live)]))
@@ -60,7 +58,7 @@ def stacks_of(run: RunFolder) -> list[Stack]:
 
 def _supervisor_here(run: RunFolder) -> tuple[RunFolder, Supervisor]:
     """A live run's supervisor on this machine, and the folder that it records in."""
-    manifest = read_or_recover(run, with_all_saves=False)
+    manifest = read_or_recover(run)
     if manifest.state not in LIVE_STATES:
         raise GuardError(f"{run.id} has ended ({manifest.state})")
     supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
@@ -75,7 +73,7 @@ def _supervisor_here(run: RunFolder) -> tuple[RunFolder, Supervisor]:
 
 
 def wait_until_ended(run: RunFolder) -> Manifest:
-    while (manifest := read_or_recover(run, with_all_saves=False)).state in LIVE_STATES:
+    while (manifest := read_or_recover(run)).state in LIVE_STATES:
         time.sleep(_POLL_S)
     return manifest
 
@@ -100,7 +98,7 @@ def _restarting_pid(run: RunFolder) -> int | None:
 def _local_supervisor(run: RunFolder) -> tuple[RunFolder, Supervisor] | None:
     """The supervisor of one of the run's nodes on this host. It forwards requests to the others."""
     for node in other_nodes(run).values():
-        manifest = read_or_recover(node, with_all_saves=False)
+        manifest = read_or_recover(node)
         supervisor = manifest.attempts[-1].supervisor
         if manifest.state in LIVE_STATES and supervisor and liveness(node, supervisor) == "alive":
             return node, supervisor

@@ -73,7 +73,7 @@ def _is_partly_removed(run: RunFolder) -> bool:
 
 
 def _refuse_if_needed(run: RunFolder) -> None:
-    manifest = read_or_recover(run, with_all_saves=False)
+    manifest = read_or_recover(run)
     if manifest.run_id != run.id:
         raise GuardError(
             f"{run.path} is not the folder of run {manifest.run_id}, so it is left alone"

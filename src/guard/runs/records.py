@@ -369,6 +369,11 @@ class Manifest(Struct, kw_only=True):
         return [words for words, _ in groupby(filter(None, added))]  # a restart repeats them
 
     @property
+    def has_unscanned_saves(self) -> bool:
+        """Whether it has ended, and guard was cut short before it had recorded the last saves."""
+        return self.state not in LIVE_STATES and any(a.is_unscanned for a in self.attempts[-1:])
+
+    @property
     def file_mode(self) -> int:
         """The permissions for a file that shows `config`, which may come from private files."""
         return permissions.strictest(entry.mode for entry in self.inputs)

@@ -26,16 +26,9 @@ _LOG_LATE_S = 1.0  # rows can be this much newer than the last status
 _UNSEEN_S = 0.1  # from a save to the moment that the tracker sees it
 
 
-def read_or_recover(run: RunFolder, *, with_all_saves: bool = True) -> Manifest:
-    """The run's manifest. If the run turns out to be lost, its record is finished first.
-
-    `with_all_saves`, so is that of a run whose guard was cut short, which may take long.
-    """
+def read_or_recover(run: RunFolder) -> Manifest:
+    """The run's manifest. If the run turns out to be lost, its record is finished first."""
     manifest = run.read_manifest()
-    is_unscanned = any(attempt.is_unscanned for attempt in manifest.attempts[-1:])
-    if with_all_saves and is_unscanned and manifest.state not in LIVE_STATES:
-        with suppress(GuardError, OSError):  # another command is at it, or the run is not ours
-            return _with_unscanned_saves(run)
     supervisor = _live_supervisor(manifest)
     if supervisor is None or liveness(run, supervisor) != "dead":
         return manifest
@@ -55,15 +48,27 @@ def read_or_recover(run: RunFolder, *, with_all_saves: bool = True) -> Manifest:
         os.close(lock)
 
 
+def read_with_all_saves(run: RunFolder) -> Manifest:
+    """As `read_or_recover`, once any saves that a guard was cut short of recording are recorded.
+
+    That hashes and stores them, which may take long.
+    """
+    manifest = read_or_recover(run)
+    if manifest.has_unscanned_saves:
+        with suppress(GuardError, OSError):  # another command is at it, or the run is not ours
+            return _record_unscanned_saves(run)
+    return manifest
+
+
 def finish_all_lost(runs_dir: Path) -> None:
     for run in all_runs(runs_dir):
         for folder in (*other_nodes(run).values(), run):
             if os.path.exists(folder.lock_file):
                 with suppress(GuardError, OSError):
-                    read_or_recover(folder)
+                    read_with_all_saves(folder)
 
 
-def _with_unscanned_saves(run: RunFolder) -> Manifest:
+def _record_unscanned_saves(run: RunFolder) -> Manifest:
     with amending(run) as writer:
         manifest = run.read_manifest()
         result = _result(run, manifest, _ALL_KILLED)

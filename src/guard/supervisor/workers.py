@@ -33,7 +33,7 @@ _UPLOADERS: tuple[WorkerName, ...] = ("push", "wandb")
 
 _WORK: dict[WorkerName, str] = {
     "checkpoints": "reading its last checkpoints and metrics",
-    "storing": "storing checkpoints",
+    "storing": "storing or compressing checkpoints",
     "snapshots": "checking its snapshot",
     "provenance": "hashing its inputs",
     "neighbours": "finishing the records of lost runs",

@@ -33,7 +33,7 @@ from guard.runs.run import RunFolder
 from guard.runs.settings import RawValue
 from guard.runs.writer import amend_checkpoints
 from guard.supervisor.job import Job
-from guard.supervisor.recovery import read_or_recover
+from guard.supervisor.recovery import read_with_all_saves
 from guard.supervisor.session import Session
 from guard.verify.compare import check_fields
 from guard.verify.fields import FieldFilter
@@ -81,7 +81,7 @@ def prepare_replay(
     original: RunFolder, options: ReplayOptions, on_progress: OnProgress
 ) -> Iterator[PreparedReplay]:
     """Check and prepare everything. It raises GuardError early, since a replay may take days."""
-    manifest = read_or_recover(original)
+    manifest = read_with_all_saves(original)
     _check_replayable(original, manifest, options.fields)
     if options.interrupt and manifest.attempts[-1].last_step is None:
         last_resume_step(original)  # the agent saw no step, so it needs a resume point

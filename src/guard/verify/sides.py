@@ -23,7 +23,7 @@ from guard.runs.pick import find_run_and_pick
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
 from guard.runs.run import RunFolder
 from guard.store import NotStoredError, Store
-from guard.supervisor.recovery import read_or_recover
+from guard.supervisor.recovery import read_with_all_saves
 from guard.verify.fields import flattened
 
 _INPUT_KINDS = ("code", "config", "seed", "data", "packages", "hardware")
@@ -151,7 +151,7 @@ def side_of_path(path: Path, on_progress: OnProgress) -> Side:
 
 def side_of_run(run: RunFolder, only: Checkpoint | None = None) -> Side:
     """The run as a side. With `only`, it has that one checkpoint and no final metrics."""
-    manifest = read_or_recover(run)
+    manifest = read_with_all_saves(run)
     versions = [only] if only else recorded_checkpoints(run)
     usable = [c for c in versions if c.sha256 and c.state != "torn" and (only or c.owner == "run")]
     inputs = (pair for root in _inputs(run, manifest) for pair in flattened(*root))

@@ -14,7 +14,7 @@ from guard.runs.good import is_guess, is_own
 from guard.runs.lookup import all_runs
 from guard.runs.records import Checkpoint, CheckpointState
 from guard.runs.run import RecordError, RunFolder
-from guard.supervisor.recovery import read_or_recover
+from guard.supervisor.recovery import read_with_all_saves
 from guard.verify.sides import hash_checkpoint
 
 
@@ -63,7 +63,7 @@ def _mentions(run: RunFolder, hashes: set[str]) -> bool:
 def _origins_in(run: RunFolder, hashes: set[str], *, is_folder: bool) -> Iterator[FileOrigin]:
     """The run's matches. A folder must hold all of a checkpoint's files; a file may be any one."""
     listed: set[str] = set()
-    manifest = read_or_recover(run)
+    manifest = read_with_all_saves(run)
     for checkpoint in filter(None, [*recorded_checkpoints(run, manifest), manifest.snapshot]):
         files = file_hashes(checkpoint)
         listed.update(files)

@@ -32,9 +32,7 @@ def read_output(run: RunFolder, *, follow: bool, on_gap: Callable[[], None]) -> 
     files: list[FileIO] = []  # the last stays open, so that no newer file can take its inode
     try:
         while True:
-            ended = (
-                not follow or read_or_recover(run, with_all_saves=False).state not in LIVE_STATES
-            )
+            ended = not follow or read_or_recover(run).state not in LIVE_STATES
             _add_newer(files, _open_logs(run), on_gap)
             idle = True
             for file in files:

@@ -56,7 +56,7 @@ class RunView:
 
 def view_run(run: RunFolder) -> RunView:
     """Read a run's state, first closing its record if its supervisor has died."""
-    manifest = read_or_recover(run, with_all_saves=False)
+    manifest = read_or_recover(run)
     supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
     other_host = None
     if manifest.state in LIVE_STATES and supervisor and liveness(run, supervisor) == "elsewhere":
