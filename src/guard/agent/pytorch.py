@@ -101,8 +101,12 @@ def _watch_steps(torch: Any) -> None:
         return result
 
     def after_step(optimizer: Any, *_: Any) -> None:
-        if not is_compiling() and trainer.this.framework is None:
-            _on_step(id(optimizer))
+        if is_compiling() or trainer.this.framework or faults.is_off:
+            return
+        try:  # as `faults.guarded` does, without the cost of its call
+            _training().on_step(id(optimizer), sys._getframe(1))
+        except Exception as error:
+            faults.turn_off(error)
 
     optimizers.Optimizer.__init__, autograd.backward = __init__, backward
     optimizers.register_optimizer_step_post_hook(after_step)
@@ -111,12 +115,7 @@ def _watch_steps(torch: Any) -> None:
 @faults.guarded
 def _on_new_optimizer() -> None:
     if trainer.this.framework is None:
-        _training().of_this_process().on_new_optimizer()
-
-
-@faults.guarded
-def _on_step(optimizer_id: int) -> None:
-    _training().of_this_process().on_step(optimizer_id)
+        _training().on_new_optimizer()
 
 
 @cache
@@ -124,4 +123,4 @@ def _training() -> Any:
     """Imported when it is first needed. An `import` statement would cost each step 1 µs."""
     from .loops import training
 
-    return training
+    return training.this

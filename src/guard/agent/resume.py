@@ -128,7 +128,7 @@ def is_from_earlier_attempts(path: Any) -> bool:
 
 
 def is_pending() -> bool:
-    return _pending_in == os.getpid()
+    return _pending_in is not None and _pending_in == os.getpid()  # each step asks
 
 
 def is_awaited() -> bool:

@@ -22,7 +22,7 @@ from typing import Any
 
 from . import faults, identity, project, protocol, reports, resume, seeds
 
-_PROGRESS_EVERY_S = 0.5
+_PROGRESS_EVERY_S = 0.9  # guard reads it each second
 _HOLD_POLL_S = 0.02
 _FILE_CLOCK_LAG_NS = 10**7
 
@@ -101,7 +101,8 @@ class Trainer:
         if self.stepped_s:
             gap_s = now_s - self.stepped_s
             self.usual_gap_s += (gap_s - self.usual_gap_s) / (8 if self.usual_gap_s else 1)
-            self.longest_gap_s = max(self.longest_gap_s, gap_s)
+            if gap_s > self.longest_gap_s:
+                self.longest_gap_s = gap_s
         self.stepped_s = now_s
         if now_s - self._reported_s >= _PROGRESS_EVERY_S:
             self._reported_s = now_s
@@ -176,6 +177,7 @@ class Trainer:
         finally:
             self._is_saving = False
         self.stepped_s = time.monotonic()
+        self._reported_s = 0.0  # so that the record shows at once that it has trained on
 
     def _save_part(self, request: dict[str, Any], write: Callable[[str], dict[str, Any]]) -> None:
         rank, world_size = project.rank_and_world_size()

@@ -430,7 +430,7 @@ def test_an_edit_may_remove_a_method_or_decorate_a_function(forked):
 
 def test_steps_that_a_crash_undid_may_rotate_their_checkpoints_again(forked):
     rotating = """
-    import os, shutil, time
+    import os, shutil
     last = None
     for number in range(9):
         step(x)
@@ -439,9 +439,7 @@ def test_steps_that_a_crash_undid_may_rotate_their_checkpoints_again(forked):
             shutil.rmtree(last)
         last = f"save-{number}"
         if number == 7 and not os.path.exists("mended"):
-            time.sleep(0.6)  # so that the next step is reported
-            step(x)
-            os._exit(1)
+            os._exit(1)  # before its last steps are reported
     """
     run = stopped(forked(ONE_MODEL, rotating), at=3)
     assert run.attempt() == 1

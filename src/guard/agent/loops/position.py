@@ -98,8 +98,9 @@ def calling_levels(frame: FrameType) -> tuple[list[Level], str | None]:
             callee = next(filter(_is_level, stack[number:]), caller).f_code
             return levels, f"it trains inside a model or generator, at {source.where(callee)}"
         if _is_level(caller):
+            callees = tuple(below.f_code.co_name for below in stack[number + 1 :])
             try:
-                way = _way_to_call(caller, [below.f_code.co_name for below in stack[number + 1 :]])
+                way = _way_to_call(code, code.co_filename, caller.f_lineno, callees)
             except Unsavable as error:
                 return levels, str(error)
             levels.append(Level(caller, way, "call"))
@@ -128,10 +129,10 @@ def _is_inner_scope(code: CodeType) -> bool:
     return is_nameless or bool(code.co_flags & _SUSPENDABLE)
 
 
-def _way_to_call(frame: FrameType, callees: list[str]) -> list[Link]:
+@cache
+def _way_to_call(code: CodeType, file: str, line: int, callees: tuple[str, ...]) -> list[Link]:
     """Raises Unsavable unless running the statement again would make that call before any other."""
-    code, line = frame.f_code, frame.f_lineno
-    ways = source.ways_to(source.scope_of(code, code.co_filename), line)
+    ways = source.ways_to(source.scope_of(code, file), line)
     calls = [(way, n) for way in ways for n in source.own_nodes(way[-1].statement) if _is_call(n)]
     named = [(way, call) for way, call in calls if source.name_of(call) in callees]
     outermost = [(w, c) for w, c in calls if not any(c in _below(other) for _, other in calls)]

@@ -14,9 +14,11 @@ from typing import Any
 
 from .. import trainer
 
+_UNREPORTED_S = 5.0  # a run that is killed has taken more steps than its record shows
+
 
 def allow(last_step: int, saved_ns: int) -> None:
-    """Up to that step, it is no error to delete what is gone, or to make a folder again.
+    """Until just past that step, it is no error to delete what is gone, or make a folder again.
 
     The folder must be newer than the snapshot, which was saved at `saved_ns`.
     """
@@ -40,7 +42,8 @@ def _forgiving(
         try:
             real(path, *arguments, **named)
         except expected:
-            if os.getpid() != pid or trainer.this.step > last_step or not is_done(path):
+            past_s = (trainer.this.step - last_step - 1) * trainer.this.usual_gap_s
+            if os.getpid() != pid or past_s > _UNREPORTED_S or not is_done(path):
                 raise
 
     return function

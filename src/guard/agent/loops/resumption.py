@@ -66,7 +66,7 @@ class Resumption:
         return [way.frame for way in self.ways]
 
     def arrive(self) -> Any:
-        from .training import of_this_process
+        from . import training
 
         iterators, reasons = self.state.restore_all(self.frames())
         last = [way.carry_on(own) for way, own in zip(self.ways, iterators)][-1]
@@ -76,7 +76,7 @@ class Resumption:
         self.ways.clear()
         del self.state
         resume.finish(self.part, self.part["step"], reasons)
-        of_this_process().carry_on(self.part, baseline)
+        training.this.carry_on(self.part, baseline)
         if resume.plan["last_step"] > self.part["step"]:
             repeated_steps.allow(resume.plan["last_step"], os.stat(self.part["folder"]).st_mtime_ns)
         return last

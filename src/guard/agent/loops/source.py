@@ -121,6 +121,7 @@ def spans(node: Any, line: int) -> bool:
     return bool(first_line(node) <= line <= node.end_lineno)
 
 
+@cache
 def ways_to(scope: Any, line: int) -> list[list[Link]]:
     """The way down to each of the scope's statements that has code of its own on this line."""
     found: list[list[Link]] = []

@@ -10,7 +10,6 @@ import ast
 import os
 import sys
 import time
-from functools import cache
 from types import FrameType
 from typing import Any
 
@@ -32,7 +31,7 @@ class Training:
         self._steps: set[Site] = set()
         self._optimizers: set[Site] = set()
         self._stacks: set[tuple[int, ...]] = set()  # of the steps, in a form that is quick to make
-        self._stepped: set[int] = set()  # the optimizers that have, in this step
+        self._stepped: list[int] = []  # the optimizers that have, in this step
         self._baseline: Baseline | None = None
         self._totals: dict[str, int] = {}
         self._has_begun = False
@@ -56,33 +55,32 @@ class Training:
         self._optimizers.add(position.site_of(sys._getframe()))
         self._stepped.clear()
 
-    def on_step(self, optimizer_id: int) -> None:
-        """A step ends when an optimizer comes round again, so a GAN's two make one."""
+    def on_step(self, optimizer_id: int, caller: FrameType) -> None:
+        """A step ends when an optimizer comes round again, so a GAN's two make one.
+
+        This runs with cold caches, where each call or new object costs about a microsecond.
+        """
         if resume.is_pending():
             if optimizer_id != id(None):
                 resume.refuse("the script trained again before it came to where it had stopped")
             return
-        frame, this = sys._getframe(), trainer.this
-        self._note_site(frame)
+        stack: tuple[int, ...] = ()
+        frame: FrameType | None = caller
+        while frame is not None:
+            stack += (id(frame.f_code), frame.f_lasti)
+            frame = frame.f_back
+        if stack not in self._stacks and len(self._stacks) < _MAX_SITES:
+            self._stacks.add(stack)
+            self._steps.add(position.site_of(caller))
         if not self._has_begun:
-            self._take_first_step(frame)
-        is_new = not self._stepped or optimizer_id in self._stepped
-        if is_new:
-            self._stepped.clear()
-        self._stepped.add(optimizer_id)
-        if is_new:
-            this.count_step()
-            if this.request and not self._loop and this.is_snapshot_due():
-                self._await_turn(frame)
-
-    def _note_site(self, frame: FrameType) -> None:
-        stack, caller = list[int](), frame.f_back
-        while caller is not None:
-            stack += (id(caller.f_code), caller.f_lasti)
-            caller = caller.f_back
-        if (key := tuple(stack)) not in self._stacks and len(self._stacks) < _MAX_SITES:
-            self._stacks.add(key)
-            self._steps.add(position.site_of(frame))
+            self._take_first_step(sys._getframe())
+        if self._stepped and optimizer_id not in self._stepped:
+            self._stepped.append(optimizer_id)
+            return
+        self._stepped = [optimizer_id]
+        trainer.this.count_step()
+        if trainer.this.request and not self._loop and trainer.this.is_snapshot_due():
+            self._await_turn(sys._getframe())
 
     def _take_first_step(self, frame: FrameType) -> None:
         if resume.parts and resume.take_part():
@@ -124,11 +122,12 @@ class Training:
 
     def _lateness(self) -> int:
         """0 while a step is to be expected; 1 after that; 2 once half of guard's wait is over."""
-        this = trainer.this
-        if this.request is None or project.rank_and_world_size()[1] > 1:
+        request = trainer.this.request
+        if request is None or project.rank_and_world_size()[1] > 1:
             return 0  # ranks can agree only on a step
-        waited_s, patience_s = time.monotonic() - this.requested_s, float(this.request["patience"])
-        expected_s = min(max(2 * this.usual_gap_s, _LEAST_WAIT_S), patience_s / 3)
+        waited_s = time.monotonic() - trainer.this.requested_s
+        patience_s = float(request["patience"])
+        expected_s = min(max(2 * trainer.this.usual_gap_s, _LEAST_WAIT_S), patience_s / 3)
         return (waited_s > expected_s) + (waited_s > patience_s / 2)
 
     def _trace(self, levels: list[Level]) -> None:
@@ -233,9 +232,6 @@ def _report_constants(levels: list[Level]) -> None:
             return
 
 
-@cache
-def of_this_process() -> Training:
-    return Training()
-
-
-os.register_at_fork(after_in_child=of_this_process.cache_clear)  # a forked process may train too
+this = Training()
+# A forked process may train too.
+os.register_at_fork(after_in_child=lambda: vars(this).update(vars(Training())))
