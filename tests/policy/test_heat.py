@@ -93,6 +93,15 @@ def test_another_pause_is_no_part_of_what_a_hold_costs(limits):
     assert policy.decide(hot(70), 100).holding.duty_fraction == 1
 
 
+@pytest.mark.parametrize(("last_c", "expected"), [(82, "hold hold run"), (75, "run run run")])
+def test_the_time_in_which_guard_was_suspended_tells_a_hold_nothing(limits, last_c, expected):
+    policy = AllPolicies(limits())
+    story(policy, [(s, hot(c)) for s, c in (FIRST_PAUSE | {0: 82, 1: last_c, 2: last_c}).items()])
+    after_fg = [(100, replace(hot(last_c), is_paused=True)), (100.2, hot(40)), (101, hot(40))]
+    assert story(policy, after_fg) == expected
+    assert policy.decide(hot(40), 102).holding
+
+
 @pytest.mark.parametrize(
     ("thresholds", "expected"),
     [

@@ -1,12 +1,16 @@
 """A real run on a card that is held at its limit, and on a hot CPU."""
 
-import signal
 import subprocess
+import time
 
+import pexpect
 import psutil
 import pytest
 
-from support.hot_card import HotCard, heating
+from guard.core.units import GIB
+
+from support.hot_card import HotCard, heating, into_hold, into_short_pause
+from support.libcuda import CHECKPOINTED, CUDA_TRAINER, RUNNING, Driver
 from support.nvml import Cards
 from support.project import GUARD
 from support.stepper import finish as finish_resumed
@@ -21,6 +25,7 @@ from support.trainers import (
     script,
     start,
     wait_frozen,
+    wait_statuses,
     wait_thawed,
 )
 from support.waiting import wait_for
@@ -31,17 +36,6 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def cards(project, tmp_path):
     return Cards(project, tmp_path)
-
-
-def into_short_pause(project, cards):
-    """The card stays hot, so that this lasts for 4 s."""
-    cards.set(0, temperature=82)
-    project.wait_state("paused")
-    cards.set(0, temperature=70)
-    project.wait_state("running")
-    cards.set(0, temperature=82)
-    wait_frozen(project)
-    assert project.status()["state"] == "running"
 
 
 def test_a_held_run_is_running_and_its_pauses_count_towards_no_timeout(project, cards):
@@ -75,19 +69,67 @@ def test_guards_death_in_a_short_pause_leaves_nothing_frozen(project, cards):
     wait_for(lambda: job(project) == [])
 
 
-def test_ctrl_z_in_a_short_pause_outlasts_it(project, cards):
-    command = [GUARD, "exec", script(project, FAMILY)]
-    # In a session of its own, the kernel would discard its SIGTSTP.
-    guard = subprocess.Popen(command, cwd=project.path, env=project.env, process_group=0)
-    project.wait_file("ready")
-    into_short_pause(project, cards)
-    guard.send_signal(signal.SIGTSTP)
-    wait_for(lambda: psutil.Process(guard.pid).status() == psutil.STATUS_STOPPED)
-    cards.set(0, temperature=70)
-    assert all(frozen(project))
-    guard.send_signal(signal.SIGCONT)
-    wait_thawed(project)
-    finish(project, guard)
+def test_a_stop_in_a_short_pause_waits_for_the_next_file_of_a_save(project, cards):
+    body = """
+    note("ready")
+    for name in ("model", "optimizer"):
+        until(name)
+        save(f"{name}.pt", step=7)
+    until("end")
+    """
+    guard = start(project, body)
+    into_hold(project, cards)
+    project.write("model")
+    project.wait_file("model.pt")
+    cards.set(0, temperature=82)
+    wait_frozen(project)
+    project.write("optimizer")
+    time.sleep(3)  # as long as a stop waits for a next file
+    project.guard("stop")
+    guard.wait()
+    assert (project.path / "optimizer.pt").exists()
+
+
+def test_a_held_run_is_parked_and_comes_back_to_its_hold(project, cards):
+    with Driver(project, cards) as driver:
+        guard = start(project, CUDA_TRAINER)
+        driver.allocate(pid := project.status()["pid"], GIB)
+        into_short_pause(project, cards)
+        for _ in ("in a short pause", "between two"):
+            project.guard("pause", "--release-gpu")
+            assert driver.state(pid) == CHECKPOINTED
+            wait_frozen(project)
+            cards.set(0, temperature=70)
+            project.guard("resume")
+            wait_thawed(project)
+            assert driver.state(pid) == RUNNING
+            wait_for(lambda: project.status()["duty_fraction"])
+        finish(project, guard)
+    assert [events(project).count(name) for name in ("holding", "released")] == [1, 0]
+
+
+@pytest.mark.parametrize("wrapper", ["", "timeout 999"], ids=["plain", "lent the terminal"])
+def test_ctrl_z_and_fg_work_in_a_short_pause_and_between_two(project, cards, wrapper):
+    name = script(project, "note('ready'); print(input().upper())")
+    env = project.env | {"PS1": "<shell>", "HISTFILE": ""}
+    with pexpect.spawn("bash --norc --noediting -i", cwd=project.path, env=env, timeout=60) as bash:
+        bash.sendline(f"guard exec {wrapper} python {name}")
+        project.wait_file("ready")
+        into_hold(project, cards)
+        for temperature_c in (82, 70):
+            wait_statuses(project)  # by now, its read has got it the terminal
+            cards.set(0, temperature=temperature_c)
+            wait_for(lambda is_hot=temperature_c == 82: all(frozen(project)) == is_hot)
+            wait_statuses(project, 1)
+            bash.sendcontrol("z")
+            cards.set(0, temperature=70)
+            bash.expect("Stopped.*<shell>")
+            wait_frozen(project)
+            bash.sendline("fg")
+            project.wait_state("running")
+        bash.sendline("ada")
+        bash.expect_exact("ADA")
+        project.wait_state("completed")
 
 
 def test_a_pause_by_hand_outlasts_a_short_one(project, cards):

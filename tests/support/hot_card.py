@@ -16,6 +16,7 @@ from guard.policy.readings import Readings
 from guard.runs.records import Gpu
 
 from support.policies import AllPolicies
+from support.trainers import wait_frozen, wait_thawed
 
 LIMIT_C, FULL_POWER_W = 82, 350
 CARDS = [(84, 20), (89, 20), (89, 8), (95, 40)]  # where each would settle; its sink's time constant
@@ -76,6 +77,24 @@ def simulate(card, limits, seconds, *, whole=round, policy=None, start_s=0):
             is_paused = bool(decision.pause_reasons or (holding and holding.is_pausing))
             wake_at_s = holding and holding.resume_at_s
             yield decision
+
+
+def into_short_pause(project, cards):
+    """The card stays hot, so that this lasts for 4 s."""
+    cards.set(0, temperature=LIMIT_C)
+    project.wait_state("paused")
+    cards.set(0, temperature=70)
+    project.wait_state("running")
+    cards.set(0, temperature=LIMIT_C)
+    wait_frozen(project)
+    assert project.status()["state"] == "running"
+
+
+def into_hold(project, cards):
+    """Between two short pauses."""
+    into_short_pause(project, cards)
+    cards.set(0, temperature=70)
+    wait_thawed(project)
 
 
 @contextmanager

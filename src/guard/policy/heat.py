@@ -79,6 +79,8 @@ class GpuHeatPolicy:
         if readings.gpus:  # a card that the run turns out not to use no longer pauses it
             uuids = {gpu.uuid for gpu in readings.gpus}
             pauses.current = {k: pause for k, pause in pauses.current.items() if k in uuids}
+        if readings.is_paused:  # first, as guard itself may have been suspended until now
+            self._hold.begin_again(now_s)
         excesses = []
         for gpu in readings.gpus:
             pause_c, resume_c, _ = temperatures(self._limits, gpu)

@@ -67,6 +67,8 @@ class TemperatureHold:
         """Call during any other pause, which says nothing of what the hold costs or needs."""
         if self.began_s is not None:
             self.began_s = self._resumed_at_s = now_s
+        if self._paused_at_s is not None:
+            self._paused_at_s = now_s
 
     def duty_fraction(self, now_s: float) -> float | None:
         """The share of recent time in which it let the run go on. None unless it is active."""

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections import deque
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from guard.core import procfs
 from guard.core.units import format_duration
 from guard.policy.readings import URGENT_STOP_S, Decision, Holding, Readings
+from guard.process.save_wait import BEFORE_KILL
 from guard.process.shutdown import OtherNodes, Shutdown
 from guard.process.terminal import Terminal
 from guard.process.tree import Tree, has_several_ranks
@@ -25,6 +27,7 @@ from guard.supervisor.workers import Workers
 
 BRIEF_RUN_S = 5.0
 _REPEAT_SIGSTOP_S = 1.0  # in case someone else continues a process
+_RECENT_S = BEFORE_KILL.gap_s  # of active time: the longest gap between the files of a save
 
 _PAUSED_BY_HAND = Reason("user", "guard pause was run")
 PAUSED_BY_TERMINAL = Reason("user", "suspended from its terminal")
@@ -43,6 +46,7 @@ class Pause:
         self._sigstop_at_s: float | None = None
         self._began_s = self._counted_to_s = self._brief_run_until_s = 0.0
         self._is_in_short_pause = False
+        self._recent = deque[tuple[float, float]]()  # `active_s` and `paused_s` as each began
         self.reason: Reason | None = None  # as recorded
 
     @property
@@ -58,13 +62,23 @@ class Pause:
         now_s, self._is_in_short_pause = time.monotonic(), paused and is_short
         if not paused:
             if self.tree_paused:
+                if self._terminal.needs_foreground:  # or a read that it was in would fail
+                    self._terminal.lend()
                 self._tree.unpause()
             self._sigstop_at_s = None
         elif self._sigstop_at_s is None or now_s - self._sigstop_at_s >= _REPEAT_SIGSTOP_S:
             self._tree.pause()
+            if not self.tree_paused:
+                self._note_beginning()
             self._sigstop_at_s = now_s
-        if paused and not is_short:
-            self._terminal.reclaim(now=True)  # a paused child cannot pass on a Ctrl-C
+        if paused:
+            self._terminal.reclaim(now=True)  # a paused child cannot pass on Ctrl-C or Ctrl-Z
+
+    def _note_beginning(self) -> None:
+        active_s = self._record.active_s
+        self._recent.append((active_s, self._record.paused_s))
+        while self._recent[0][0] < active_s - _RECENT_S:
+            self._recent.popleft()
 
     def begin_brief_run(self) -> None:
         """Let the tree run for a few seconds despite a pause, so that it can answer a Ctrl-C."""
@@ -84,10 +98,10 @@ class Pause:
     def end_for_stop(self) -> float:
         """End the pause without a signal: from now on, the `Shutdown` decides what runs.
 
-        Returns how long the pause lasted, or 0 if there was none.
+        Returns how long the run has lately been paused, which is no part of a gap in a save.
         """
         self.count_time()
-        paused_s = time.monotonic() - self._began_s if self.reason else 0.0
+        paused_s = self._record.paused_s - self._recent[0][1] if self._recent else 0.0
         self.reason = self._sigstop_at_s = self._record.holding = None
         self._is_in_short_pause = False
         return paused_s
