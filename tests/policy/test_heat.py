@@ -119,6 +119,11 @@ def test_auto_stays_under_each_threshold_and_says_if_there_is_none(limits, thres
     assert ("gpu_no_threshold" in warnings) == (thresholds == (None, None))
 
 
+def test_auto_pauses_under_an_abort_temperature_that_was_given(limits):
+    auto = limits(gpu_pause_temp="auto", gpu_abort_temp="85")
+    assert temperatures(auto, hot(50, 95, 93).gpus[0]) == (80, 73, 85)
+
+
 def test_auto_is_suggested_to_a_run_that_is_often_paused(limits):
     policy = AllPolicies(limits(no_gpu_hold="true"))
     warnings = [policy.decide(hot(70 if s % 2 else 83), s * 10).warnings for s in range(9)]

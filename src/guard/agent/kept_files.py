@@ -114,17 +114,18 @@ def attach_h5py(module: Any) -> None:
         module.File.__init__ = open_file
 
 
-def begun_again(first_step_ns: int) -> list[str]:
-    """The HDF5 files that training wrote to, and that the set-up has made anew and still has open.
+def begun_again() -> list[str]:
+    """The kept HDF5 files that the set-up has made anew and still has open.
 
-    They cannot be put back under the library. One that only the set-up wrote need not be.
+    They cannot be put back under the library.
     """
     paths = _hdf5_paths.intersection(_open_files("self")) if _folder else ()
-    found = [path for path in sorted(paths) if os.path.exists(_folder + path)]
-    for path in found:
-        if os.stat(_folder + path).st_mtime_ns < first_step_ns:
-            os.unlink(_folder + path)
-    return [path for path in found if os.path.exists(_folder + path)]
+    return [path for path in sorted(paths) if os.path.exists(_folder + path)]
+
+
+def discard_if_older(path: str, time_ns: int) -> None:
+    if os.stat(_folder + path).st_mtime_ns < time_ns:
+        os.unlink(_folder + path)
 
 
 def set_aside(path: str, step: int) -> str:

@@ -3,7 +3,7 @@
     plan.json     guard     what to resume from; only a resumed attempt has one
     request.json  guard     asks for a snapshot, with REQUEST_SIGNAL
     PID.jsonl     a process its reports, each an object with a `kind`
-    PID.progress  a trainer its step, overwritten twice a second
+    PID.progress  a trainer its step, overwritten about once a second
     stacks.txt    any       its stack, appended on STACK_SIGNAL; guard asks one at a time
 
 A snapshot is a folder with a *part* for each trainer: NAME.json, written last, describes the files

@@ -151,7 +151,9 @@ def finish(part: dict[str, Any] | None, step: int, inexact_because: list[str]) -
         world_size = project.rank_and_world_size()[1]
         if world_size > 1 and world_size != len(parts):
             refuse(f"it has {world_size} ranks now, and had {len(parts)}")
-    begun_again = kept_files.begun_again(part["first_step_ns"] if part else 0)
+    for path in kept_files.begun_again():  # one that only the set-up wrote holds no work
+        kept_files.discard_if_older(path, part["first_step_ns"] if part else 0)
+    begun_again = kept_files.begun_again()
     reasons += [f"its set-up began {project.relative(path)} again" for path in begun_again]
     if reasons and plan["exact"]:
         refuse(f"--exact was given, and {reasons[0]}")

@@ -27,12 +27,13 @@ def temperatures(limits: Limits, gpu: Gpu) -> Temperatures:
         limits.gpu_resume_temp_c,
         limits.gpu_abort_temp_c,
     )
+    abort = slowdown if abort == "auto" else abort
     if pause == "auto":
         under_operating = (operating or slowdown) - _PAUSE_BELOW_MAX_OPERATING_C
-        pause = min(slowdown - _PAUSE_BELOW_SLOWDOWN_C, under_operating)
+        pause = min(min(slowdown, abort or slowdown) - _PAUSE_BELOW_SLOWDOWN_C, under_operating)
     if resume == "auto" or (pause and resume and resume >= pause):
         resume = pause and pause - RESUME_BELOW_PAUSE_C
-    return Temperatures(pause, resume, slowdown if abort == "auto" else abort)
+    return Temperatures(pause, resume, abort)
 
 
 class GpuPolicy:

@@ -152,7 +152,7 @@ class AgentInterruption(Interruption):
                 return
 
     def _is_far_enough(self, progress: TrainerProgress) -> bool:
-        """Steps are reported only twice a second. A run too short to time is stopped at once."""
+        """Steps are reported only once a second. A run too short to time is stopped at once."""
         if self._steps_per_s is None:
             return True
         step = progress.step + (time.monotonic() - progress.at_s) * self._steps_per_s
