@@ -142,3 +142,11 @@ def test_nothing_of_a_folder_is_stored_if_one_file_has_changed_or_does_not_fit(s
         store.store_checkpoint(run, checkpoint, "safety", compress=False)
     assert (plain_files(store), store.holds(run)) == ([], [])
     assert Drafts(run).path(checkpoint.files[0].sha256).exists() is False
+
+
+def test_a_copy_that_cannot_be_written_gives_its_real_cause(store, run):
+    copy_plainly(store, run, 1)
+    (store.path / "drafts" / run.id).rmdir()
+    (store.path / "drafts" / run.id).symlink_to("unmounted")
+    with pytest.raises(FileExistsError):
+        copy_plainly(store, run, 2)

@@ -4,6 +4,7 @@ A draft lies in the store's folder, and is named by its SHA-256. It is not yet s
 only until the machine is next started. The store takes it in by renaming it.
 """
 
+import errno
 import fcntl
 import os
 import shutil
@@ -29,6 +30,7 @@ class Drafts:
         self._runs_dir, self._min_free_bytes = run.runs_dir, min_free_bytes
         self._folder = store_dir(run.runs_dir) / DRAFTS_FOLDER / run.id
         self._suffix = f".{boot_id()}"
+        self.last_error: OSError | None = None  # why `hash_and_copy` left no draft
 
     def path(self, sha256: str) -> Path:
         return self._folder / f"{sha256}{self._suffix}"
@@ -59,6 +61,7 @@ class Drafts:
             copy.keep_as(self.path(sha256))
         finally:
             copy.give_up()
+            self.last_error = copy.error
         return sha256
 
 
@@ -69,6 +72,7 @@ class _Copy:
         self._path, self._min_free_bytes = path, min_free_bytes
         self._descriptor: int | None = None
         self._left_bytes = self._unsent_bytes = 0
+        self.error: OSError | None = None
 
     def begin(self, source: str | Path, size_bytes: int, mode: int | None) -> None:
         """Where the filesystem can share the source's blocks, that is all there is to do."""
@@ -78,7 +82,8 @@ class _Copy:
             self._require_room()  # a clone needs it too, once its source is overwritten
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
             self._descriptor = os.open(self._path, flags, permissions.strictest([mode]))
-        except OSError:
+        except OSError as error:
+            self.error = error
             return
         with suppress(OSError), open(os.open(source, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             fcntl.ioctl(self._descriptor, _FICLONE, file.fileno())
@@ -89,7 +94,7 @@ class _Copy:
             return
         try:
             if os.write(self._descriptor, block) < len(block):
-                raise OSError
+                raise OSError(errno.ENOSPC, "no room")
             self._left_bytes -= len(block)
             self._unsent_bytes += len(block)
             if self._unsent_bytes >= _WRITE_OUT_BYTES:
@@ -97,15 +102,18 @@ class _Copy:
                 os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
                 self._unsent_bytes = 0
                 self._require_room()
-        except OSError:
+        except OSError as error:
+            self.error = error
             self.give_up()
 
     def keep_as(self, path: Path) -> None:
         if (descriptor := self._descriptor) is not None:
             self._descriptor = None
-            with suppress(OSError):
+            try:
                 os.close(descriptor)  # NFS may report a failed write only here
                 os.replace(self._path, path)
+            except OSError as error:
+                self.error = error
 
     def give_up(self) -> None:
         with suppress(OSError):
@@ -118,4 +126,4 @@ class _Copy:
     def _require_room(self) -> None:
         free_bytes = shutil.disk_usage(self._path.parent).free
         if free_bytes - self._left_bytes - MIB < self._min_free_bytes:
-            raise OSError
+            raise OSError(errno.ENOSPC, "no room")

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import lru_cache
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ class DeltaBases(Generic[T]):
         )
 
 
+@lru_cache(maxsize=256)  # each file is a candidate base for many
 def _similarity_keys(path: str) -> list[tuple[str, ...]]:
     """Keys that similar paths share, the closest kind of match first.
 

@@ -1,5 +1,6 @@
 """Plain copies: files that the store holds just as they are, because that is quickest."""
 
+import errno
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,6 +31,8 @@ def store_plain(
                 path = root / file.path
                 with reading_recorded(path, file) as check:
                     check(drafts.hash_and_copy(path, meter.counter(f"copying {path.name}")))
+                if (error := drafts.last_error) and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise error
                 if not drafts.path(file.sha256).exists():
                     raise no_room(repository, min_free_bytes)
             for sha256 in wanted:

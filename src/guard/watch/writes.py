@@ -149,7 +149,9 @@ class TreeWrites:
 
     def _is_between_files(self, poll: _Poll) -> bool:
         """Whether every noted file was written clearly before the poll, or after it."""
-        return not self._files_between(poll.began_ns - TICK_NS, poll.ended_ns)
+        files = self._files_by_date
+        first = bisect_left(files, (poll.began_ns - TICK_NS + 1,))
+        return first == len(files) or files[first].modified_ns > poll.ended_ns
 
     def _files_between(self, after_ns: int, until_ns: int) -> list[_File]:
         files, date = self._files_by_date, attrgetter("modified_ns")
