@@ -19,7 +19,7 @@ PARALLEL := --numprocesses 4 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 .NOTPARALLEL:
-.PHONY: demo test test-trainers test-slow test-ram test-conda test-soak test-systemd test-slurm bench lint
+.PHONY: demo test test-trainers test-slow test-ram test-conda test-soak test-gpu test-systemd test-slurm bench lint
 
 demo: $(DEMO_READY)
 	. $(BIN)/activate && examples/demo.sh
@@ -45,6 +45,9 @@ test-conda: $(CONDA_ENV)/ready
 
 test-soak: $(READY) $(ULTRALYTICS)
 	$(BIN)/pytest -m soak $(PARALLEL)
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu $(PARALLEL) --timeout 600
 
 # In a virtual machine, where compiling would be many times slower.
 test-systemd: $(READY)

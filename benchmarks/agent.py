@@ -160,14 +160,15 @@ def position():
 IN_BURSTS = """
 import itertools, sys, time, torch
 torch.manual_seed(0)
+batch_size, steps, device = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 layers = [layer for _ in range(4) for layer in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
-model = torch.nn.Sequential(*layers)
+model = torch.nn.Sequential(*layers).to(device)
 optimizer = torch.optim.AdamW(model.parameters())
-batch_size, steps = map(int, sys.argv[1:])
 loader = torch.utils.data.DataLoader(torch.randn(batch_size * steps, 256), batch_size, shuffle=True)
 for burst, _ in enumerate(sys.stdin):
     began_s = time.perf_counter()
     for batch in loader:
+        batch = batch.to(device)
         loss = (model(batch) - batch).square().mean()
         optimizer.zero_grad()
         loss.backward()
@@ -175,7 +176,7 @@ for burst, _ in enumerate(sys.stdin):
     step_s = (time.perf_counter() - began_s) / steps
     print(f"step={steps * burst} loss={loss.item():.4f}", step_s, flush=True)
 """
-WARM_UP_BURSTS, BURSTS, PROCESS_PAIRS = 40, 120, 10
+WARM_UP_BURSTS, BURSTS, PROCESS_PAIRS = 20, 300, 10
 
 
 def burst_s(process):
@@ -209,9 +210,9 @@ def interleaved(*arguments):
     return *(statistics.mean(times) for times in zip(*pairs, strict=True)), share
 
 
-def slowdown(batch_size=128, steps=10):
+def slowdown(batch_size=128, steps=10, device="cpu"):
     """Training under guard with its agent, in bursts that alternate with a bare trainer's"""
-    pairs = [interleaved(str(batch_size), str(steps)) for _ in range(PROCESS_PAIRS)]
+    pairs = [interleaved(str(batch_size), str(steps), device) for _ in range(PROCESS_PAIRS)]
     bare_s, _, shares = zip(*pairs, strict=True)
     changes = [guarded / bare - 1 for bare, guarded, _ in pairs]
     error = 2 * statistics.stdev(changes) / len(changes) ** 0.5

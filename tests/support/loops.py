@@ -69,6 +69,13 @@ def take_ticks(folder):
     return ticks
 
 
+def bare(project, script, *command):
+    """Write train.py, and give the ticks of running it without guard."""
+    project.env["PYTHONPATH"] = str(write_script(project.path, PRELUDE, script))
+    subprocess.run(command or ["python", "train.py"], cwd=project.path, env=project.env, check=True)
+    return take_ticks(project.path)
+
+
 def stop_at(project, tick, *command):
     """Run guard with this command, and `guard stop` it at that tick. Returns what guard said."""
     project.write("stop-at", str(tick))

@@ -24,23 +24,38 @@ _is_reported = False
 
 
 def attach(name: str, module: Any) -> None:
+    if name == "torch":
+        _note_first_seed(name, module.default_generator)
+        module.cuda._lazy_call(lambda: _note_cuda_seeds(module.cuda))  # when CUDA is first used
+        _watch_seeding(module, "manual_seed")
+        return
     key = f"{name} {project.process_name()}"
     earlier = earlier_states().get(key)
     if name == "random":
         if earlier:
             module.setstate((earlier[0], tuple(earlier[1]), earlier[2]))
         first_states[key] = module.getstate()
-    elif name == "numpy.random":
+    else:
         if earlier:
             module.set_state(tuple(earlier))
         kind, words, *rest = module.get_state()
         first_states[key] = [kind, words.tolist(), *rest]
         _note_entropy(module.bit_generator)
-    else:
-        if earlier is not None:
-            module.default_generator.manual_seed(earlier)
-        first_states[key] = module.default_generator.initial_seed()
-    _watch_seeding(module, "manual_seed" if name == "torch" else "seed")
+    _watch_seeding(module, "seed")
+
+
+def _note_first_seed(name: str, generator: Any) -> None:
+    key = f"{name} {project.process_name()}"
+    if key in earlier_states():
+        generator.manual_seed(earlier_states()[key])
+    first_states[key] = generator.initial_seed()
+
+
+@faults.guarded
+def _note_cuda_seeds(cuda: Any) -> None:
+    """torch applies the script's own seed, if it has given one, after this."""
+    for card, generator in enumerate(cuda.default_generators):
+        _note_first_seed(f"cuda:{card}", generator)
 
 
 def _note_entropy(bit_generator: Any) -> None:
@@ -109,4 +124,5 @@ def set_state(state: dict[str, Any]) -> None:
         torch = sys.modules["torch"]
         torch.set_rng_state(state["torch"].clone())
         for card, one in enumerate(state.get("cuda", [])[: torch.cuda.device_count()]):
+            torch.cuda.init()  # or the set-up's seed, which also waits for that, would come last
             torch.cuda.set_rng_state(one.clone(), card)

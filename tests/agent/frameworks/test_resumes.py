@@ -172,6 +172,20 @@ def test_a_variant_resumes_exactly(project, command, moments):
     training.check_exact()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "command",
+    [
+        "with_trainer.py cuda workers=1",
+        "with_trainer.py cuda fp16",
+        "with_lightning.py cuda",
+        "with_lightning.py cuda precision=16-mixed",
+    ],
+)
+def test_a_run_on_a_gpu_resumes_exactly(project, command):
+    test_a_variant_resumes_exactly(project, command, "step 3, evaluation 12")
+
+
 @soak
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("command", ["with_trainer.py evaluate=epoch", "with_lightning.py"])

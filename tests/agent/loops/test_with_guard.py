@@ -2,12 +2,11 @@
 
 import os
 import signal
-import subprocess
 
 import pytest
 
 from support.loop_shapes import SHAPES
-from support.loops import ONE_MODEL, PRELUDE, stop_at, take_ticks, write_script
+from support.loops import ONE_MODEL, bare, stop_at, take_ticks
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.trainers
@@ -79,13 +78,6 @@ if __name__ == "__main__":
             step(batch)
     finish(model)
 """
-
-
-def bare(project, script, *command):
-    """Write train.py, and give the ticks of running it without guard."""
-    project.env["PYTHONPATH"] = str(write_script(project.path, PRELUDE, script))
-    subprocess.run(command or ["python", "train.py"], cwd=project.path, env=project.env, check=True)
-    return take_ticks(project.path)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,8 @@ def at(moment, rate=None):
 def note_result(*values):
     digest = hashlib.sha256()
     for value in values:
-        digest.update(np.asarray(value.detach() if torch.is_tensor(value) else value).tobytes())
+        value = value.numpy(force=True) if torch.is_tensor(value) else value
+        digest.update(np.asarray(value).tobytes())
     if not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0:
         with open("result.txt", "a") as file:
             print(digest.hexdigest(), file=file)
