@@ -5,15 +5,11 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from itertools import pairwise
 
 import psutil
 from bench import MIB, SILENT, row, scratch_project, steady_cost
-from msgspec.structs import replace
-
-from guard.runs.run import create_run
-from guard.runs.writer import RunWriter
 
 from support.job_queue import QueueHarness, UniqueCards
 from support.waiting import wait_for
@@ -74,21 +70,16 @@ def freed_card():
 
 
 def fill(harness):
-    """Copies of one submitted job, which spare starting Python a thousand times."""
-    harness.submit("job-0", command=["sleep", "600"])
-    [first] = harness.queue.entries()
-    job, manifest = harness.queue.submission(first.run_id), first.run.read_manifest()
-    for number in range(1, JOBS):
-        name = f"job-{number}"
-        run = create_run(first.run.runs_dir, name, None, ExitStack())
-        RunWriter(run).write_manifest(replace(manifest, run_id=run.id, name=name), sync=False)
-        harness.queue.add(replace(first, run_id=run.id, name=name, position=number + 1), job)
+    """Submit a sweep of JOBS runs, called job-0 and so on."""
+    grid = "--grid=n=" + ",".join(map(str, range(JOBS)))
+    sweep = "--sweep", "all", "--name", "job-{n}", grid, "--in-place"
+    harness.project.guard("submit", *sweep, "sh", "-c", "sleep 600", "{n}")
 
 
 def long_queue():
     print(f"With {JOBS:,} jobs queued and the daemon running (target: no command over 1 s)")
     with harness_with(1) as (harness, cards):
-        fill(harness)
+        row("submitting them as a sweep (target: 10 s)", f"{timed_s(fill, harness):.1f} s")
         cards.set(0, processes={os.getpid(): MIB})
         harness.start_daemon()
         row("the daemon, while they wait", cost(harness, IDLE_S / 2))

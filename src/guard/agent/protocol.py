@@ -13,6 +13,7 @@ in NAME/. It is whole when it has as many parts as each of them says.
 import os
 
 FOLDER_VARIABLE = "GUARD_AGENT"
+PIN_VARIABLE = "GUARD_PIN"  # see pinned.py
 PLAN = "plan.json"
 REQUEST = "request.json"
 STACKS = "stacks.txt"

@@ -42,6 +42,7 @@ runs_dir_option = click.option(
     help="Where runs are kept.  [default: the nearest guard-runs]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+sweep_option = click.option("--sweep", metavar="NAME", help="Every run of this sweep.")
 run_argument = click.argument("reference", metavar="[RUN]", required=False)
 
 

@@ -79,7 +79,7 @@ def _load(name: str) -> click.Command:
         case "daemon":
             from guard.cli.daemon import daemon as command
         case "submit":
-            from guard.cli.queue import submit as command
+            from guard.cli.submit import submit as command
         case "queue":
             from guard.cli.queue import queue as command
         case "service":

@@ -26,7 +26,7 @@ def with_arguments(command: list[str], cwd: Path, added: list[str]) -> list[str]
         _USES_SHELL_ARGUMENTS, script_text(command, cwd)
     ):
         raise GuardError(f'{call.programs[-1]} ignores its arguments; pass them on with "$@"')
-    line = _shell_line_index(command)
+    line = shell_line_index(command)
     if line is None or re.search(_USES_SHELL_ARGUMENTS, command[line]):
         return [*command, *added]
     if not _ends_with(command[line], [call.programs[-1], *call.arguments]):
@@ -59,7 +59,7 @@ def given_values(command: list[str], options: list[str]) -> list[str]:
 
 def _find_option(command: list[str], option: list[Argument]) -> list[tuple[int, int]]:
     """The slices of `command` in which the script is given this option, with whatever value."""
-    if _shell_line_index(command) is not None:
+    if shell_line_index(command) is not None:
         return []
     given = parse_arguments(parse_command(command).arguments)
     offset = len(command) - len(given)
@@ -85,7 +85,7 @@ def _spelling(argument: Argument) -> tuple[str, str]:
     return "positional", argument.word
 
 
-def _shell_line_index(command: list[str]) -> int | None:
+def shell_line_index(command: list[str]) -> int | None:
     """The index of LINE, if the command is of the form `bash -c LINE`."""
     call = parse_command(command)
     if SHELLS.isdisjoint(map(os.path.basename, call.programs)):

@@ -17,6 +17,11 @@ _INPUT = re.compile(
     r"data|input|pretrain|resume|init|load|from|cache|config|name_or_path|tokenizer|vocab|teacher"
 )
 _PLACE = re.compile(r"ckpt|checkpoint|log|dir|folder|work|exp|run|path|root|prefix|^-?\w?$")
+NOT_FOR_CHECKPOINTS = r"log|tensorboard|\btb|wandb|cache|sample|plot|metric|te?mp|profil"
+_SURELY_OUTPUT = re.compile(
+    r"(^|[-_.])(out(put)?|(out(put)?|save|results?|ckpt|checkpoints?|work|run|exp|root)"
+    r"[-_.]?(dir|folder|path|file|root|to))$|^-o$|^--save$"
+)
 _MAX_WORDS = 256
 _MAX_PLACES = 32  # a shell can expand a glob to thousands of arguments
 
@@ -39,6 +44,14 @@ def named_places(
             if is_output or not (is_input or within(cwd, path)):
                 places[path] = None
     return list(places)
+
+
+def is_output_option(name: str, value: str) -> bool:
+    """Whether it surely names where a script saves. `named_places` also takes mere guesses."""
+    key = name.lower()
+    is_other = re.search(NOT_FOR_CHECKPOINTS, key) or _INPUT.search(key)
+    is_input = re.search("ckpt|checkpoint", key) and os.path.isfile(value)
+    return bool(_SURELY_OUTPUT.search(key)) and not (is_other or is_input or value.isdecimal())
 
 
 def named_by_processes(

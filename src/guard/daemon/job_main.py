@@ -9,10 +9,13 @@ from msgspec.structs import replace
 
 from guard.core.errors import GuardError
 from guard.core.progress import hidden_progress
+from guard.core.text import first_few
 from guard.daemon import systemd
 from guard.daemon.queue import Queue, QueueEntry, Submission
+from guard.launch.pinned_code import with_recorded_pin
 from guard.launch.run_job import Steps, run_job
 from guard.provenance.redaction import redact_text
+from guard.provenance.sources import changed_since
 from guard.runs.records import Reason
 from guard.runs.settings import Settings
 from guard.runs.writer import ended_event
@@ -30,9 +33,10 @@ _POLL_S = 0.5
 def build_job(entry: QueueEntry, submission: Submission) -> Job:
     # The machine may reach a limit between the daemon's check and the run's own, so wait for it.
     settings = Settings(submission.flags | {"wait": "true"}, Path(submission.cwd))
-    return Job(
+    job = Job(
         command=submission.command, settings=settings, environment=dict(os.environ), run=entry.run
     )
+    return with_recorded_pin(job, entry.run.read_manifest())
 
 
 def main(state: str, run_id: str, token: str) -> None:
@@ -46,7 +50,7 @@ def main(state: str, run_id: str, token: str) -> None:
         if job.settings.restart:
             queue.amend_start(run_id, token, restarts=True)
         with session.before_each_child(lambda _: _wait_while_parked(session, queue, run_id)):
-            outcome = _run(session, entry, job)
+            outcome = _run(session, entry, submission, job)
     except (Exception, Interrupted) as error:  # nobody reads this process's stderr
         if systemd.is_going_down():
             queue.amend_start(run_id, token, ended_at_shutdown=True)
@@ -61,16 +65,24 @@ def main(state: str, run_id: str, token: str) -> None:
     session.exit_as(outcome)
 
 
-def _run(session: Session, entry: QueueEntry, job: Job) -> "Outcome":
-    if len(entry.run.read_manifest().attempts) != entry.earlier_attempts:
+def _run(session: Session, entry: QueueEntry, submission: Submission, job: Job) -> "Outcome":
+    manifest = entry.run.read_manifest()
+    if len(manifest.attempts) != entry.earlier_attempts:
         raise GuardError("someone else has started it")
+    if changed := changed_since(submission.code):
+        job.warnings.append(
+            f"the code has changed since the job was submitted: {first_few(changed)}. It runs as "
+            "it is now; see --pin-code."
+        )
     if entry.resume_after is None:
         return run_job(session, job, Steps(requeue=False))
 
-    from guard.launch.resume import (
-        Resume,  # not sooner, so that it does not delay a plain start
-    )
+    # Not sooner, so that they do not delay a plain start.
+    from guard.launch.from_record import with_added_arguments
+    from guard.launch.resume import Resume
 
+    job = with_added_arguments(job, [*manifest.added_arguments, submission.added_arguments])
+    job = replace(job, added_arguments=submission.added_arguments)
     return run_job(session, job, Steps(resume=Resume(run=entry.run), requeue=False))
 
 

@@ -155,6 +155,8 @@ class RunningJobs:
         if self._queue.swap(entry, None):
             self._back_off_s = _FIRST_BACK_OFF_S
             log(_end_message(manifest))
+        if manifest.state == "completed":
+            self._queue.forget(entry.run)
         return False
 
     def _handle_false_start(self, entry: QueueEntry, start: JobStart) -> None:

@@ -10,7 +10,8 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
+from zlib import crc32
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -82,6 +83,9 @@ class QueueEntry(Struct, kw_only=True):
     gpus: int = 0
     among: list[str] | None = None  # the UUIDs of the cards that it may have; None for any
     preemptible: bool = False
+    shares_gpu: bool = False  # with other such jobs, while their --max-vram fit
+    sweep: str | None = None
+    params: dict[str, str] = {}  # redacted
     after: list[str] = []  # the folders of the runs that must complete first
     limits: Limits = field(default_factory=Limits)
     start: JobStart | None = None
@@ -113,6 +117,8 @@ class Submission(Struct, kw_only=True):
     environment: dict[str, str]
     umask: int
     open_files: int
+    code: dict[str, int] = {}  # unless it is pinned: by path, a checksum of each source file
+    added_arguments: list[str] = []  # by `guard resume --sweep NAME -- ARGS`
 
 
 class _Versioned(Struct):
@@ -125,14 +131,16 @@ class Queue:
     def __init__(self, state: Path | None = None) -> None:
         self.state = state or state_folder()
         self.folder = self.state / "queue"
+        self._sweeps_folder = self.state / "sweeps"
         self.problems: list[str] = []  # one for each file that the last `entries` could not read
         self._cache: dict[str, tuple[tuple[int, int], QueueEntry]] = {}  # by file name
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, name: Literal["queue", "submit"] = "queue") -> Iterator[None]:
+        """The lock called `submit` only makes submissions take turns. It is taken first."""
         make_private(self.state)
         make_private(self.folder)
-        descriptor = os.open(self.state / "queue.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        descriptor = os.open(self.state / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
@@ -172,6 +180,28 @@ class Queue:
     def add(self, entry: QueueEntry, submission: Submission) -> None:
         write_atomic(self._file(entry.run_id, "launch"), jsonio.encode(submission), mode=0o600)
         self.save(entry)
+        if entry.sweep:
+            self._sweeps_folder.mkdir(mode=0o700, exist_ok=True)
+            self.forget(entry.run)
+            for kind in ("launch", "job"):
+                os.link(self._file(entry.run_id, kind), self._kept_file(entry.run, kind))
+
+    def as_submitted(self, run: RunFolder) -> tuple[QueueEntry, Submission] | None:
+        """A sweep's job, which is kept until `forget` so that it can be queued again."""
+        try:
+            entry = _load(self._kept_file(run, "job"), QueueEntry)
+            return entry, _load(self._kept_file(run, "launch"), Submission)
+        except FileNotFoundError:
+            return None
+
+    def forget(self, run: RunFolder) -> None:
+        """Call once a run has completed, or has been removed."""
+        for kind in ("job", "launch"):
+            self._kept_file(run, kind).unlink(missing_ok=True)
+
+    def _kept_file(self, run: RunFolder, kind: str) -> Path:
+        """Ids are unique only among the jobs that are in the queue, and within a runs folder."""
+        return self._sweeps_folder / f"{run.id}.{crc32(bytes(run.runs_dir)):08x}.{kind}"
 
     def save(self, entry: QueueEntry) -> None:
         write_atomic(self._file(entry.run_id, "job"), jsonio.encode(entry), mode=0o600)

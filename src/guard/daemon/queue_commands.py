@@ -1,6 +1,6 @@
 """`guard queue`: listing, reordering and cancelling jobs. None of it needs a daemon."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Literal
@@ -40,10 +40,23 @@ def cancel_jobs(queue: Queue, references: Sequence[str] | None) -> list[QueueEnt
             cancelled = list(
                 {(e := _find(entries, name)).run_id: e for name in references}.values()
             )
-        with ThreadPoolExecutor(_THREADS) as pool:
-            batches = (cancelled[start::_THREADS] for start in range(min(_THREADS, len(cancelled))))
-            list(pool.map(partial(_cancel, queue), batches))
+        _cancel_all(queue, cancelled)
     return cancelled
+
+
+def cancel_runs(queue: Queue, runs: Iterable[RunFolder]) -> list[QueueEntry]:
+    """Cancel those of these runs that wait in the queue, all at once. Returns their jobs."""
+    wanted = set(runs)
+    with queue.locked():
+        cancelled = [e for e in queue.entries() if e.run in wanted and _has_not_started(e)]
+        _cancel_all(queue, cancelled)
+    return cancelled
+
+
+def _cancel_all(queue: Queue, entries: list[QueueEntry]) -> None:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        batches = (entries[start::_THREADS] for start in range(min(_THREADS, len(entries))))
+        list(pool.map(partial(_cancel, queue), batches))
 
 
 def cancel_if_queued(run: RunFolder) -> bool:
@@ -146,6 +159,9 @@ class ListedJob(Struct, kw_only=True):
     gpus: int
     cards: list[str]
     preemptible: bool
+    shares_gpu: bool
+    sweep: str | None
+    params: dict[str, str]
     resuming: bool
     after: list[str]
     command: list[str]
@@ -168,6 +184,9 @@ def _listed(entry: QueueEntry, dependencies: Dependencies, waiting: dict[str, st
         gpus=entry.gpus,
         cards=entry.start.cards if entry.start else [],
         preemptible=entry.preemptible,
+        shares_gpu=entry.shares_gpu,
+        sweep=entry.sweep,
+        params=entry.params,
         resuming=entry.resume_after is not None,
         after=entry.after,
         command=entry.command,

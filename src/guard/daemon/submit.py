@@ -1,10 +1,14 @@
-"""`guard submit`: making the checks that `guard exec` would, and adding the job to the queue."""
+"""`guard submit`: making the checks that `guard exec` would, and adding jobs to the queue."""
 
 import os
 import resource
 from collections.abc import Sequence
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from guard.core import __version__, clock
 from guard.core.atomic import sync_folder
@@ -14,60 +18,159 @@ from guard.core.units import format_size
 from guard.daemon.dependencies import Dependencies
 from guard.daemon.gpus import GpuScanner
 from guard.daemon.queue import Queue, QueueEntry, Submission
-from guard.daemon.records import (
-    waiting_reason,
-)
+from guard.daemon.records import waiting_reason
 from guard.policy.limits import limits_from, reserve_bytes
-from guard.provenance.startup import StartupFacts
+from guard.provenance import pins
+from guard.provenance.sources import checksums, source_files
+from guard.provenance.startup import CaptureRequest, StartupFacts
 from guard.runs.lookup import find_run
 from guard.runs.records import Limits, Manifest, Reason
 from guard.runs.run import RunFolder, RunsDirError, create_run
+from guard.runs.settings import Settings
 from guard.runs.writer import RunWriter
 from guard.sensors.gpu import VISIBILITY_VARIABLES
 from guard.sensors.memory import SystemMemory
 from guard.supervisor.job import Job
 
+_THREADS = 16  # each job's files are synced, and the disk commits those of several together
 
-def submit_job(
-    job: Job, *, gpus: int | None, priority: int, after: Sequence[str], preemptible: bool
-) -> QueueEntry:
-    """Create a queued run and its job. If it raises GuardError, it leaves nothing behind."""
-    settings, queue = job.settings, Queue()
-    limits = _checked_limits(job)
-    job.check_runnable()
-    facts = StartupFacts(job.command, job.cwd, configs=settings.config, inputs=settings.input)
-    gpus, among = _gpu_request(job, gpus)
-    folders = [str(_find_dependency(queue, settings.runs_dir, name).path) for name in after]
+
+class QueueOptions(NamedTuple):
+    """What `guard submit` takes beyond a run's settings."""
+
+    gpus: int | None = None
+    priority: int = 0
+    after: Sequence[str] = ()
+    preemptible: bool = False
+    shares_gpu: bool = False
+    pins_code: bool = False
+    sweep: str | None = None
+
+
+class NewJob(NamedTuple):
+    job: Job  # with a `pin`, if it joins a sweep that has one
+    params: dict[str, str]  # redacted
+
+
+def checked_facts(jobs: Sequence[Job]) -> list[StartupFacts]:
+    """Make the checks that `guard exec` would. Raises GuardError."""
+    for job in {job.command[0]: job for job in jobs}.values():
+        job.check_runnable()
+    return [
+        StartupFacts(
+            job.command,
+            job.cwd,
+            configs=job.settings.config,
+            inputs=job.settings.input,
+            source_of=job.source_of,
+        )
+        for job in jobs
+    ]
+
+
+def submit_jobs(new: Sequence[NewJob], options: QueueOptions) -> list[QueueEntry]:
+    """Create a queued run for each job. If it raises, it leaves nothing behind.
+
+    The jobs may differ only in their commands, and in their names and paths.
+    """
+    jobs, queue = [one.job for one in new], Queue()
+    first, all_facts = jobs[0], checked_facts(jobs)
+    limits, runs_dir = checked_limits(first.settings), first.settings.runs_dir
+    gpus, among = _gpu_request(first, options.gpus)
+    if options.shares_gpu:
+        check_sharing(limits, gpus, preemptible=options.preemptible)
+    folders = [str(_find_dependency(queue, runs_dir, name).path) for name in options.after]
+    requests = [facts.request(None) for facts in all_facts]
+    code = {} if options.pins_code else _code_checksums(requests, runs_dir)
     with queue.locked(), ExitStack() as undo:
-        entries = queue.entries()
-        obstacle = Dependencies(entries).obstacle(folders)
+        queued = queue.entries()
+        obstacle = Dependencies(queued).obstacle(folders)
         if obstacle and obstacle.held:
             raise GuardError(f"not queued: it {obstacle.message}, and so would never start")
-        run = _new_run(job, facts, {entry.run_id for entry in entries}, undo)
-        entry = QueueEntry(
-            run_id=run.id,
-            runs_dir=str(run.runs_dir),
-            name=job.name,
-            command=facts.command,
-            submitted_at=clock.stamp(),
-            position=max((entry.position for entry in entries), default=0) + 1,
-            priority=priority,
-            gpus=gpus,
-            among=among,
-            preemptible=preemptible,
-            after=folders if obstacle else [],
-            limits=limits,
-        )
-        _write_manifest(run, job, facts, entry, waiting_reason(run.id, obstacle))
-        undo.callback(queue.remove, [run.id])
-        queue.add(entry, _submission(job))
+        pin = _pin(first, requests, undo) if options.pins_code else None
+        record = pins.read_record(pin) if pin else None
+        commit = record.commit if record else all_facts[0].commit
+        taken = {entry.run_id for entry in queued}
+        runs = [_new_run(runs_dir, job.name, commit, taken, undo) for job in jobs]
+        entries = [
+            QueueEntry(
+                run_id=run.id,
+                runs_dir=str(runs_dir),
+                name=job.name,
+                command=facts.command,
+                submitted_at=clock.stamp(),
+                position=position,
+                priority=options.priority,
+                gpus=gpus,
+                among=among,
+                preemptible=options.preemptible,
+                shares_gpu=options.shares_gpu,
+                sweep=options.sweep,
+                params=params,
+                after=folders if obstacle else [],
+                limits=limits,
+            )
+            for position, (run, (job, params), facts) in enumerate(
+                zip(runs, new, all_facts, strict=True), next_position(queued)
+            )
+        ]
+        submissions = [_submission(job, code) for job in jobs]
+
+        def add(entry: QueueEntry, facts: StartupFacts, submission: Submission) -> None:
+            manifest = _queued_manifest(entry, facts, waiting_reason(entry.run_id, obstacle))
+            manifest = replace(manifest, git_sha=commit, pin=pin.name if pin else None)
+            RunWriter(entry.run).write_manifest(manifest)
+            queue.add(entry, submission)
+
+        sync_folder(runs_dir)
+        undo.callback(_withdraw, queue, runs)
+        pool = ThreadPoolExecutor(_THREADS)
+        undo.callback(pool.shutdown, cancel_futures=True)
+        list(pool.map(add, entries, all_facts, submissions))
         undo.pop_all()
-    return entry
+    return entries
 
 
-def _checked_limits(job: Job) -> Limits:
+def next_position(entries: Sequence[QueueEntry]) -> int:
+    return max((entry.position for entry in entries), default=0) + 1
+
+
+def _withdraw(queue: Queue, runs: list[RunFolder]) -> None:
+    queue.remove(run.id for run in runs)
+    for run in runs:
+        queue.forget(run)
+
+
+def _pin(job: Job, requests: list[CaptureRequest], undo: ExitStack) -> Path:
+    runs_dir = job.settings.runs_dir
+    try:
+        if job.pin:
+            pins.extend_pin(job.pin, requests, runs_dir)
+        return job.pin or pins.create_pin(requests, runs_dir, undo)
+    except OSError as error:
+        raise RunsDirError(runs_dir, error) from None
+
+
+def _code_checksums(requests: list[CaptureRequest], runs_dir: Path) -> dict[str, int]:
+    """They only serve a warning, so a project that cannot be listed goes without."""
+    with suppress(GuardError):
+        return checksums(source_files(requests, runs_dir))
+    return {}
+
+
+def check_sharing(limits: Limits, gpus: int, *, preemptible: bool) -> None:
+    """Raise UsageError unless a job with these can be given --share-gpu."""
+    if not (limits.max_vram_bytes or limits.max_vram_fraction):
+        raise UsageError("--share-gpu needs --max-vram, which is what the job reserves of a card")
+    if gpus != 1:
+        raise UsageError(f"--share-gpu is for a job on one GPU, and this one has {gpus}")
+    if preemptible:
+        raise UsageError("a job that shares a card cannot be --preemptible")
+
+
+def checked_limits(settings: Settings) -> Limits:
     total_bytes = SystemMemory().read().total_bytes
-    limits = limits_from(job.settings, total_bytes)
+    limits = limits_from(settings, total_bytes)
     usable_bytes = total_bytes - (reserve_bytes(limits, total_bytes) or 0)
     if limits.max_ram_bytes and limits.max_ram_bytes >= usable_bytes:
         raise UsageError(
@@ -106,14 +209,15 @@ def _find_dependency(queue: Queue, runs_dir: Path, reference: str) -> RunFolder:
     return next(of_any_project, None) or find_run(runs_dir, reference)
 
 
-def _new_run(job: Job, facts: StartupFacts, taken: set[str], undo: ExitStack) -> RunFolder:
+def _new_run(
+    runs_dir: Path, name: str, commit: str | None, taken: set[str], undo: ExitStack
+) -> RunFolder:
     """Create the run's folder, with an id that no queued job of another project has."""
-    runs_dir = job.settings.runs_dir
     try:
         with ExitStack() as rejected:
             while True:
                 discard = rejected.enter_context(ExitStack())
-                run = create_run(runs_dir, job.name, facts.commit, discard)
+                run = create_run(runs_dir, name, commit, discard)
                 if run.id not in taken:
                     undo.enter_context(discard.pop_all())
                     return run
@@ -121,27 +225,25 @@ def _new_run(job: Job, facts: StartupFacts, taken: set[str], undo: ExitStack) ->
         raise RunsDirError(runs_dir, error) from None
 
 
-def _write_manifest(
-    run: RunFolder, job: Job, facts: StartupFacts, entry: QueueEntry, reason: Reason
-) -> None:
-    manifest = Manifest(
+def _queued_manifest(entry: QueueEntry, facts: StartupFacts, reason: Reason) -> Manifest:
+    return Manifest(
         guard_version=__version__,
-        run_id=run.id,
-        name=job.name,
+        run_id=entry.run_id,
+        name=entry.name,
         state="queued",
         reason=reason,
         command=facts.command,
-        cwd=str(job.cwd),
+        cwd=facts.request(None).cwd,
+        runs_dir=entry.runs_dir,
         started_at=entry.submitted_at,
-        git_sha=facts.commit,
         limits=entry.limits,
         redactions=facts.redactions,
+        sweep=entry.sweep,
+        params=entry.params,
     )
-    RunWriter(run).write_manifest(manifest)
-    sync_folder(run.runs_dir)
 
 
-def _submission(job: Job) -> Submission:
+def _submission(job: Job, code: dict[str, int]) -> Submission:
     os.umask(umask := os.umask(0o077))
     return Submission(
         command=job.command,
@@ -150,4 +252,5 @@ def _submission(job: Job) -> Submission:
         environment=dict(job.environment),
         umask=umask,
         open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
+        code=code,
     )

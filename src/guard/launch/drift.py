@@ -44,6 +44,8 @@ def with_drift(run: RunFolder, job: Job, on_progress: OnProgress) -> Job:
 
 def _code_changes(run: RunFolder, manifest: Manifest, job: Job, now: RunFolder) -> Iterator[str]:
     began_ns = epoch_ns(manifest.started_at) + 10**6
+    if job.pin:
+        return
     if manifest.git is None:
         if (script := script_file(job.command, job.cwd)) and script.stat().st_mtime_ns > began_ns:
             yield f"the code has changed since the run began: {shown(script)} was edited."

@@ -180,18 +180,18 @@ def saved_configs(
     wanted_now = {os.path.abspath(os.path.expanduser(path)) for path in as_now}
     with tempfile.TemporaryDirectory(prefix="guard-") as private:
         for number, entry in enumerate(manifest.inputs):
-            if entry.kind != "config" or _is_unchanged(entry):
+            if entry.kind != "config" or _is_unchanged(entry, job):
                 continue
             change = f"the config {shown(entry.path)} " + (
                 "has changed" if os.path.exists(entry.path) else "is gone"
             )
-            is_named = _with_path_replaced(command, job.cwd, entry.path, "") != command
+            is_named = with_path_replaced(command, job.cwd, entry.path, "") != command
             if entry.path in wanted_now or not is_named or not _has_copy(run, entry):
                 warnings.append(f"{change} since the run began, and is taken as it is now.")
-                changed[entry.path] = _hash_now(entry)
+                changed[entry.path] = _hash_now(entry, job)
                 continue
             copy = _copy_with_secrets(run, manifest, entry, secrets, Path(private, str(number)))
-            command = _with_path_replaced(command, job.cwd, entry.path, str(copy))
+            command = with_path_replaced(command, job.cwd, entry.path, str(copy))
             warnings.append(f"{change}, so the run's saved copy is used.")
             if os.path.exists(entry.path):
                 warnings[-1] += f" To use it as it is now, add --config {shown(entry.path)}"
@@ -258,13 +258,13 @@ def _environment(
     return environment, warnings
 
 
-def _is_unchanged(entry: Input) -> bool:
-    return entry.sha256 is not None and _hash_now(entry) == entry.sha256
+def _is_unchanged(entry: Input, job: Job) -> bool:
+    return entry.sha256 is not None and _hash_now(entry, job) == entry.sha256
 
 
-def _hash_now(entry: Input) -> str | None:
+def _hash_now(entry: Input, job: Job) -> str | None:
     with suppress(OSError, Changed):
-        return hash_file(entry.path)
+        return hash_file(job.source_of(entry.path))
     return None
 
 
@@ -290,7 +290,7 @@ def _copy_with_secrets(
     return private / copy.name
 
 
-def _with_path_replaced(command: list[str], cwd: Path, old: str, new: str) -> list[str]:
+def with_path_replaced(command: list[str], cwd: Path, old: str, new: str) -> list[str]:
     """The command, with `new` wherever it names file `old`: alone, after = or @, or in a list."""
     real = os.path.realpath(old)
 

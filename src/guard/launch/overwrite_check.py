@@ -21,7 +21,7 @@ from guard.checkpoints.names import is_checkpoint_folder
 from guard.command.edit import given_values, with_options
 from guard.command.frameworks import recipe_for
 from guard.command.parse import parse_command, script_text
-from guard.command.places import named_places
+from guard.command.places import NOT_FOR_CHECKPOINTS, named_places
 from guard.core import jsonio
 from guard.core.errors import GuardError
 from guard.core.paths import shown, within, without_numbers
@@ -43,8 +43,7 @@ REDIRECTION_ADVICE = (
     "Send its output elsewhere, with {output_dir} in its arguments or with --output-args "
     "'--out {output_dir}'; or add --in-place, to let it write there."
 )
-_ASKS_FOR_OUTPUT = r"GUARD_OUTPUT_DIR|\bguard\.(output_dir|save)\("
-_NOT_FOR_CHECKPOINTS = r"log|tensorboard|\btb|wandb|cache|sample|plot|metric|te?mp|profil"
+ASKS_FOR_OUTPUT = r"GUARD_OUTPUT_DIR|\bguard\.(output_dir|save)\("
 
 
 def saved_outside(run: RunFolder) -> list[Checkpoint]:
@@ -222,7 +221,7 @@ def _redirected(
         return OutputPlan(job=job, writes=f"{where or shlex.join(options)}, by {source}")
     is_same_script = parse_command(old_command).script == parse_command(job.command).script
     placeholders = _placeholder_uses(job.command)
-    uses_api = re.search(_ASKS_FOR_OUTPUT, script_text(job.command, job.cwd))
+    uses_api = re.search(ASKS_FOR_OUTPUT, script_text(job.command, job.cwd))
     # The original may have used its folder for logs, and saved its checkpoints elsewhere.
     did_not_help = is_same_script and saved_outside(original)
     has_new_placeholder = bool(placeholders - _placeholder_uses(old_command))
@@ -253,7 +252,7 @@ def _redirection_may_fail(
     if not given and _recipe_options(original, job)[0]:
         return False
     known = f"{script_text(job.command, job.cwd)} {shlex.join(old_command)}".replace("_", "-")
-    likely = (flag for flag in flags if not re.search(_NOT_FOR_CHECKPOINTS, flag.lower()))
+    likely = (flag for flag in flags if not re.search(NOT_FOR_CHECKPOINTS, flag.lower()))
     is_known_flag = any(flag.replace("_", "-") in known for flag in likely)
     return not is_known_flag or contains_checkpoints(job.command[1:])
 

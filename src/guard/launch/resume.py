@@ -18,6 +18,7 @@ from guard.launch.lock import locked_run
 from guard.launch.moved_project import check_for_former_paths, record_moved_checkpoints
 from guard.launch.other_runs import store_other_runs
 from guard.launch.overwrite_check import Risk, plan_output
+from guard.launch.pinned_code import with_recorded_pin
 from guard.launch.preflight import wait_until_clear
 from guard.launch.resume_args import resume_arguments, with_likely_arguments, with_resume_args
 from guard.launch.resume_point import (
@@ -83,7 +84,7 @@ def job_to_resume(
     if last and not arguments and last not in manifest.added_arguments:
         text = "the last attempt failed before any step or save that guard saw, so its arguments"
         job.warnings.append(f"{text} are dropped: {shlex.join(last)}")
-    return replace(job, run=run, added_arguments=list(arguments))
+    return with_recorded_pin(replace(job, run=run, added_arguments=list(arguments)), manifest)
 
 
 def plan_resume(job: Job, resume: Resume) -> tuple[Job, list[Risk]]:

@@ -3,10 +3,13 @@
 import os
 import signal
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from guard.core.errors import GuardError, UsageError
+from guard.daemon.queue import Queue
+from guard.daemon.queue_commands import cancel_if_queued, cancel_runs
 from guard.launch.lock import lock_holder
 from guard.process.stacks import read_stacks
 from guard.process.tree import Tree
@@ -14,12 +17,13 @@ from guard.runs.agent_reports import ReportReader
 from guard.runs.lookup import all_runs, find_run
 from guard.runs.nodes import other_nodes
 from guard.runs.records import LIVE_STATES, Manifest, Stack, Supervisor
-from guard.runs.run import RecordError, RunFolder, liveness
+from guard.runs.run import RecordError, RunFolder, boot_id, liveness
 from guard.supervisor.control import ask
 from guard.supervisor.messages import Action
 from guard.supervisor.recovery import read_or_recover
 
 _POLL_S = 0.1
+_START_S = 10.0
 
 
 def run_to_control(runs_dir: Path, reference: str | None) -> RunFolder:
@@ -70,6 +74,40 @@ def _supervisor_here(run: RunFolder) -> tuple[RunFolder, Supervisor]:
             raise GuardError(f"{run.id} runs on {', '.join(hosts)}; control it from there")
         return local
     return run, supervisor
+
+
+def stop_runs(
+    runs: list[RunFolder], action: Action, warn: Callable[[str], None], *, wait: bool
+) -> tuple[int, int]:
+    """Cancel those that are queued, and then stop the live ones. Returns how many of each."""
+    queue, asked = Queue(), []
+    cancelled = cancel_runs(queue, runs)
+    for run in runs:
+        _wait_while_starting(queue, run)
+        try:
+            if cancel_restart(run, wait=wait):
+                asked.append(run)
+            elif read_or_recover(run).state in LIVE_STATES and not cancel_if_queued(run):
+                send_request(run, action)
+                asked.append(run)
+        except GuardError as error:
+            warn(str(error))
+    for run in asked if wait else ():
+        wait_until_ended(run)
+    return len(cancelled), len(asked)
+
+
+def _wait_while_starting(queue: Queue, run: RunFolder) -> None:
+    """A job's process can be asked to stop only once it has recorded its attempt."""
+    until_s = time.monotonic() + _START_S
+    while (entry := queue.entry(run.id)) and entry.run == run and entry.start:
+        is_alive = entry.start.is_running(boot_id())
+        if not is_alive or len(run.read_manifest().attempts) > entry.earlier_attempts:
+            return
+        if entry.start.process and time.monotonic() > until_s:  # it waits for the machine
+            with suppress(ProcessLookupError):
+                os.kill(entry.start.process.pid, signal.SIGTERM)
+        time.sleep(_POLL_S)
 
 
 def wait_until_ended(run: RunFolder) -> Manifest:

@@ -8,8 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from guard.core.errors import GuardError
-from guard.core.paths import repository_root
-from guard.provenance import code, configs, datasets, environment, fingerprints
+from guard.provenance import code, configs, datasets, environment, fingerprints, pins
 from guard.provenance.interpreter import python_of
 from guard.provenance.redaction import redact_command
 from guard.provenance.startup import CaptureRequest
@@ -79,11 +78,12 @@ class _Steps:
         }
 
     def code(self) -> Iterator[ManifestFields]:
-        known = set(self._redactor.known_values)
-        fingerprints.note(self._run, known)
-        if root := repository_root(self._cwd):
-            found = code.record(self._run, self._request, root, self._redactor)
-            fingerprints.note(self._run, set(self._redactor.known_values) - known)
+        fingerprints.note(self._run, self._redactor.known_values)
+        if self._request.pin:
+            found = pins.copy_record(Path(self._request.pin), self._run)
+        else:
+            found = code.record_if_in_git(self._run, self._request, self._redactor)
+        if found:
             self._redactions = self._redactions + found.redactions
             yield {
                 "git_sha": found.commit,

@@ -12,8 +12,9 @@ from msgspec import Struct
 
 from guard.core import permissions
 from guard.core.atomic import write_atomic
+from guard.core.paths import repository_root
 from guard.core.units import MIB
-from guard.provenance import patch
+from guard.provenance import fingerprints, patch
 from guard.provenance.git import GitEntry, GitRepository, GitStatus
 from guard.provenance.patch import FileVersion
 from guard.provenance.redaction import Redactor, is_code
@@ -23,8 +24,8 @@ from guard.runs.run import RunFolder
 
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".cmake", ".mk")
 _SCRIPT_NAMES = ("Makefile", "Dockerfile", "CMakeLists.txt", "requirements*.txt", "*.lock")
-_CONFIG_SUFFIXES = (*CONFIG_SUFFIXES, ".jinja", ".j2")
-_NOT_SOURCE = [
+CONFIG_AND_TEMPLATE_SUFFIXES = (*CONFIG_SUFFIXES, ".jinja", ".j2")
+NOT_SOURCE = [
     *("guard-runs", "site-packages", "node_modules", "__pycache__", ".ipynb_checkpoints"),
     *("wandb", "mlruns", "lightning_logs", ".hydra", "checkpoint-[0-9]*", ".cache", ".*_cache"),
 ]
@@ -53,7 +54,7 @@ def is_script(path: str) -> bool:
     )
 
 
-def _is_secret_file(path: str) -> bool:
+def is_secret_file(path: str) -> bool:
     return _name_matches(path, _SECRET_FILES)
 
 
@@ -84,14 +85,14 @@ def _uncommitted_sources(
     def is_config(path: str) -> bool:
         # A file written since the start is the run's output, not its config.
         return (
-            path.lower().endswith(_CONFIG_SUFFIXES)
+            path.lower().endswith(CONFIG_AND_TEMPLATE_SUFFIXES)
             and not f"{path}/".startswith(data)
             and not _changed_since(root / path, request.started_ns)
         )
 
     folders = [p for p in status.untracked if p.endswith("/") and p not in data and in_project(p)]
     listed = repository.untracked_in(
-        folders if len(folders) <= _MAX_FOLDERS else ["."], skipping=_NOT_SOURCE
+        folders if len(folders) <= _MAX_FOLDERS else ["."], skipping=NOT_SOURCE
     )
     files = [p for p in status.untracked if not p.endswith("/")] + listed
     code = [p for p in files if f"{p}/" in named or p.endswith("/") or is_script(p)]
@@ -121,6 +122,18 @@ class RecordedCode(Struct):
     dirty: bool
     git: Git
     redactions: list[Redaction]
+
+
+def record_if_in_git(
+    run: RunFolder, request: CaptureRequest, redactor: Redactor
+) -> RecordedCode | None:
+    """As `record`. It also notes the secrets that the diff has shown."""
+    if (root := repository_root(Path(request.cwd))) is None:
+        return None
+    known = set(redactor.known_values)
+    found = record(run, request, root, redactor)
+    fingerprints.note(run, set(redactor.known_values) - known)
+    return found
 
 
 def record(run: RunFolder, request: CaptureRequest, root: Path, redactor: Redactor) -> RecordedCode:
@@ -189,7 +202,7 @@ def _within_budget(root: Path, paths: list[str], entries: dict[str, GitEntry]) -
     chosen, left_bytes = set(), _MAX_READ_BYTES
     for path in sorted(paths, key=lambda path: not is_script(path)):
         old_bytes = entries[path].size_bytes if path in entries else 0
-        if old_bytes is None or _is_secret_file(path) or os.path.exists(root / path / ".git"):
+        if old_bytes is None or is_secret_file(path) or os.path.exists(root / path / ".git"):
             continue
         try:
             new_bytes = (root / path).lstat().st_size

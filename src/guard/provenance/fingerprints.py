@@ -33,7 +33,16 @@ def note(run: RunFolder, values: Iterable[str]) -> None:
     """Keep what `redact_output` needs to recognise these values."""
     salt = os.urandom(16)
     found = (_Fingerprint(value[:2], len(value), salt, _digest(value, salt)) for value in values)
-    if lines := b"".join(map(jsonio.encode, found)):
+    _append(run, b"".join(map(jsonio.encode, found)))
+
+
+def copy(source: RunFolder, run: RunFolder) -> None:
+    with suppress(FileNotFoundError):
+        _append(run, (source.path / _FILE).read_bytes())
+
+
+def _append(run: RunFolder, lines: bytes) -> None:
+    if lines:
         with suppress(OSError):  # guard's own disk write never fails a run
             descriptor = os.open(run.path / _FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
             with open(descriptor, "wb") as file:

@@ -6,7 +6,8 @@ as soon as the run has started.
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from msgspec import Struct, field
@@ -24,7 +25,7 @@ MAX_CONFIG_BYTES = 1024 * 1024
 _MAX_GUESSED_CONFIGS = 32  # a glob over a dataset's JSON files must not delay the start
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
-_CONFIG_WORDS = {"config", "configs", "cfg", "conf", "flagfile", "hparams"}
+CONFIG_WORDS = {"config", "configs", "cfg", "conf", "flagfile", "hparams"}
 _TEXT_SUFFIXES = ("", ".py", ".txt", ".args", ".flags", ".env")
 _OUTPUT_WORDS = {"out", "output", "save", "log", "result", "results", "report"}
 _DATA_WORDS = {"data", "dataset", "train", "val", "valid", "validation", "test", "eval", "vocab"}
@@ -82,6 +83,7 @@ class CaptureRequest(Struct, kw_only=True):
     started_ns: int = field(name="opened_ns")
     configs: list[ConfigFile]
     inputs: list[str]
+    pin: str | None = None  # the folder of pinned code, which has its own record of the commit
 
     def redactor(self) -> Redactor:
         """One that knows the secrets of the environment, the command, the configs and `.env`."""
@@ -103,10 +105,19 @@ def decode(data: bytes) -> str:
 
 
 class StartupFacts:
-    """Collects the facts on construction. Raises UsageError for a bad --config or --input."""
+    """Collects the facts on construction. Raises UsageError for a bad --config or --input.
+
+    `source_of` gives the file to read for a config's path.
+    """
 
     def __init__(
-        self, command: list[str], cwd: Path, *, configs: list[str], inputs: list[str]
+        self,
+        command: list[str],
+        cwd: Path,
+        *,
+        configs: list[str],
+        inputs: list[str],
+        source_of: Callable[[str], str] = str,
     ) -> None:
         self._started_ns = time.time_ns()
         self._unredacted = command
@@ -114,11 +125,11 @@ class StartupFacts:
         self._inputs = list(
             dict.fromkeys(_require_readable("--input", path, cwd) for path in inputs)
         )
-        self._configs = _read_configs(command, cwd, configs)
+        self._configs = _read_configs(command, cwd, configs, source_of)
         self.commit = head_commit(cwd)
         self.command, self.redactions = redact_command(command)
 
-    def request(self, python: str | None) -> CaptureRequest:
+    def request(self, python: str | None, pin: Path | None = None) -> CaptureRequest:
         return CaptureRequest(
             command=self._unredacted,
             cwd=str(self._cwd),
@@ -127,6 +138,7 @@ class StartupFacts:
             started_ns=self._started_ns,
             configs=self._configs,
             inputs=self._inputs,
+            pin=str(pin) if pin else None,
         )
 
 
@@ -136,8 +148,10 @@ def _absolute(typed: str, cwd: Path) -> str:
     return os.path.realpath(path) if ".." in path.parts else str(path)
 
 
-def _require_readable(flag: str, typed: str, cwd: Path) -> str:
-    path = _absolute(typed, cwd)
+def _require_readable(
+    flag: str, typed: str, cwd: Path, source_of: Callable[[str], str] = str
+) -> str:
+    path = source_of(_absolute(typed, cwd))
     wanted = "file" if flag == "--config" else "file or folder"
     if not typed or not os.path.exists(path):
         raise UsageError(f"{flag} {typed}: no such {wanted}")
@@ -145,28 +159,28 @@ def _require_readable(flag: str, typed: str, cwd: Path) -> str:
         raise UsageError(f"{flag} {typed}: not a regular {wanted}")
     if not os.access(path, os.R_OK):
         raise UsageError(f"{flag} {typed}: permission denied")
-    return path
+    return _absolute(typed, cwd)
 
 
-def _read_configs(command: list[str], cwd: Path, given: list[str]) -> list[ConfigFile]:
+def _read_configs(
+    command: list[str], cwd: Path, given: list[str], source_of: Callable[[str], str]
+) -> list[ConfigFile]:
     """Read the files given with --config, and those that the command line seems to name."""
+
+    def existing(candidates: Iterator[str]) -> list[str]:
+        # Regular files only: reading `--config <(...)` would drain the pipe before the script does.
+        paths = (_absolute(typed, cwd) for typed in candidates)
+        files = (path for path in paths if os.path.isfile(source_of(path)))
+        return list(islice(files, _MAX_GUESSED_CONFIGS))
+
     call = parse_command(command)
-    launcher = _existing_files(_config_candidates(call.launcher_arguments), cwd)
-    script = [_require_readable("--config", path, cwd) for path in given]
-    script += _existing_files(_hydra_config(call), cwd) + _existing_files(
-        _config_candidates(call.arguments), cwd
-    )
+    launcher = existing(_config_candidates(call.launcher_arguments))
+    script = [_require_readable("--config", path, cwd, source_of) for path in given]
+    script += existing(_hydra_config(call)) + existing(_config_candidates(call.arguments))
     return [
-        ConfigFile(path=path, data=_read_if_small(path), for_launcher=path not in script)
+        ConfigFile(path=path, data=_read_if_small(source_of(path)), for_launcher=path not in script)
         for path in dict.fromkeys(launcher + script)
     ]
-
-
-def _existing_files(candidates: Iterator[str], cwd: Path) -> list[str]:
-    # Regular files only: reading `--config <(...)` would drain the pipe before the script does.
-    paths = (_absolute(typed, cwd) for typed in candidates)
-    files = (path for path in paths if os.path.isfile(path))
-    return [path for _, path in zip(range(_MAX_GUESSED_CONFIGS), files, strict=False)]
 
 
 def _options(arguments: list[str]) -> Iterator[tuple[str, str]]:
@@ -192,12 +206,12 @@ def _is_config(option: str, path: str) -> bool:
     if path.startswith("-") or suffix not in CONFIG_SUFFIXES + _TEXT_SUFFIXES:
         return False
     option_words = set(words(option))
-    if option_words & _CONFIG_WORDS or option == "-c":
+    if option_words & CONFIG_WORDS or option == "-c":
         return True
     if suffix == ".py":  # as nanoGPT and OpenMMLab take them
-        return not _CONFIG_WORDS.isdisjoint(words(path))
+        return not CONFIG_WORDS.isdisjoint(words(path))
     is_data = (
-        suffix == ".json" and option_words & _DATA_WORDS and not _CONFIG_WORDS & set(words(path))
+        suffix == ".json" and option_words & _DATA_WORDS and not CONFIG_WORDS & set(words(path))
     )
     return suffix in CONFIG_SUFFIXES and not option_words & _OUTPUT_WORDS and not is_data
 

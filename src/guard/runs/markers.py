@@ -8,6 +8,7 @@ from pathlib import Path
 
 REPLAYS_FOLDER = ".replays"  # in the runs folder: the scratch checkouts of replays
 REPLAY_LINK = ".run"  # in one of those: a link to the run that uses it
+PINS_FOLDER = ".pins"  # in the runs folder: the pinned code of queued jobs
 
 ORIGIN_FILE = ".pulled.json"  # says which remote the run came from
 DISOWNED = ".not-own"  # lists the files that were seen to be written by others

@@ -349,6 +349,9 @@ class Manifest(Struct, kw_only=True):
     handles_stop: bool = False  # the agent saw that the script has its own handler for the signal
     unresumable_because: str | None = None  # why the agent can save no snapshot
     parent: Parent | None = None
+    sweep: str | None = None
+    params: dict[str, str] = {}  # its values of the sweep's grid, as typed
+    pin: Annotated[str, Meta(pattern=r"^\w+\Z")] | None = None  # the id of its pinned code
     attempts: list[Attempt] = []
     world_size: int | None = None
     node: int | None = None  # whose record this is, in a run on several; the run's own is node 0's

@@ -58,18 +58,18 @@ def _changed_inputs(job: Job, manifest: Manifest) -> list[str]:
 
 
 def with_agent(
-    environment: Mapping[str, str], folder: Path | None, hash_seed: int | None
+    environment: Mapping[str, str], folder: Path | None, hash_seed: int | None, pin: Path | None
 ) -> dict[str, str]:
-    """The environment in which each Python loads the agent or, with no `folder`, none does."""
-    variables = {k: v for k, v in environment.items() if k != protocol.FOLDER_VARIABLE}
-    if folder is None:
+    """The environment in which each Python loads the agent, given a `folder`, and reads `pin`."""
+    own = {protocol.FOLDER_VARIABLE: folder, protocol.PIN_VARIABLE: pin}
+    variables = {k: v for k, v in environment.items() if k not in own}
+    if not (folder or pin):
         return variables
     given = variables["PYTHONPATH"].split(os.pathsep) if variables.get("PYTHONPATH") else []
     variables["PYTHONPATH"] = os.pathsep.join([_SITE, *(path for path in given if path != _SITE)])
-    variables[protocol.FOLDER_VARIABLE] = str(folder)
-    if not variables.get("PYTHONHASHSEED"):  # so that a set has the same order in each attempt
+    if folder and not variables.get("PYTHONHASHSEED"):  # a set then keeps its order in each attempt
         variables["PYTHONHASHSEED"] = str(hash_seed)
-    return variables
+    return variables | {name: str(path) for name, path in own.items() if path}
 
 
 def remove(run: RunFolder, manifest: Manifest) -> None:

@@ -83,6 +83,7 @@ class Job(Struct, kw_only=True):
     changed_inputs: dict[str, str | None] = {}  # as in `Attempt`
     replaced_arguments: dict[str, str] = {}  # by each word that names a saved config: the original
     hash_seed: int | None = None  # that of the run which this one repeats or branches from
+    pin: Path | None = None  # the folder of its pinned code
     parent: Parent | None = None
     node_info: NodeInfo | None = None
     warnings: list[str] = []  # to print and record once it has started
@@ -127,11 +128,20 @@ class Job(Struct, kw_only=True):
         has_agent = not (self.settings.no_agent or self.node_info)
         return has_agent and not self.says_how_to_resume(typed_command)
 
+    def source_of(self, path: str) -> str:
+        """The file that its Pythons read for `path`: the pinned copy, if there is one."""
+        if self.pin is None:
+            return path
+
+        from guard.agent.pinned import Pin
+
+        return Pin(str(self.pin)).copy_of(path) or path
+
     def python(self) -> str | None:
         """The interpreter, if the command is a Python script. Raises StartError."""
         if not self.command[0].lower().endswith(".py"):
             return None
-        script = self.cwd / self.command[0]
+        script = self.source_of(str(self.cwd / self.command[0]))
         if not os.path.isfile(script):
             raise StartError(f"{self.command[0]}: no such script", 127)
         if not os.access(script, os.R_OK):
@@ -140,7 +150,7 @@ class Job(Struct, kw_only=True):
 
     def executable(self) -> str:
         """The program of any other command, found as a shell would find it. Raises StartError."""
-        name = self.command[0]
+        name = (self.runs_as or self.command)[0]
         folders = [""] if "/" in name else os.get_exec_path(self.environment)
         paths = [path for f in folders if os.path.isfile(path := self.cwd / f / name)]
         if runnable := [path for path in paths if os.access(path, os.X_OK)]:

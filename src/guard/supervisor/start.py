@@ -78,7 +78,9 @@ def start_child(
         executable = python or job.executable()
         is_new = job.run is None or not job.run.read_manifest().attempts
         configs, inputs = (settings.config, settings.input) if is_new else ([], [])
-        startup = StartupFacts(job.command, job.cwd, configs=configs, inputs=inputs)
+        startup = StartupFacts(
+            job.command, job.cwd, configs=configs, inputs=inputs, source_of=job.source_of
+        )
         if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
             raise StartError("this kernel does not list children in /proc (CONFIG_PROC_CHILDREN)")
         _await_healthy_machine(job, limits, system, gpus, inbox, console)
@@ -108,7 +110,7 @@ def start_child(
             executable,
             argv,
             str(job.cwd),
-            agent_folder.with_agent(environment, agent_dir, manifest.hash_seed),
+            agent_folder.with_agent(environment, agent_dir, manifest.hash_seed, job.pin),
             inbox.original_mask,
             job_cgroup.procs_file if job_cgroup else None,
         )
@@ -134,7 +136,7 @@ def start_child(
         system=system,
         held_bytes=held_bytes,
         gpus=gpus,
-        provenance=startup.request(python),
+        provenance=startup.request(python, job.pin),
     )
 
 
@@ -212,17 +214,23 @@ def _record_attempt(
     elif is_new_node:
         undo.callback(folder.manifest_file.unlink, missing_ok=True)
     if manifest is None or not manifest.attempts:
-        manifest = Manifest(
-            run_id=(job.run or folder).id,
-            name=job.name,
-            state="running",
-            command=startup.command,
-            cwd=str(job.cwd),
-            started_at=now,
-            git_sha=startup.commit,
-            redactions=startup.redactions,
-            parent=job.parent,
+        queued, manifest = (
+            manifest,
+            Manifest(
+                run_id=(job.run or folder).id,
+                name=job.name,
+                state="running",
+                command=startup.command,
+                cwd=str(job.cwd),
+                started_at=now,
+                git_sha=startup.commit,
+                redactions=startup.redactions,
+                parent=job.parent,
+            ),
         )
+        if queued:
+            manifest.sweep, manifest.params = queued.sweep, queued.params
+            manifest.git_sha = queued.git_sha if job.pin else startup.commit
     attempt = Attempt(
         number=(node_info and node_info.attempt) or len(manifest.attempts) + 1,
         started_at=now,
@@ -243,6 +251,7 @@ def _record_attempt(
         ended_at=None,
         options=_recorded_options(job),
         hash_seed=manifest.hash_seed or job.hash_seed or int.from_bytes(os.urandom(3)) + 1,
+        pin=job.pin.name if job.pin else None,
         limits=limits,
         search=job.search,
         attempts=[*manifest.attempts, attempt],

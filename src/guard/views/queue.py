@@ -33,8 +33,10 @@ def _row(job: ListedJob) -> list[Cell]:
 def _note(job: ListedJob) -> str:
     resuming = job.resuming and job.state == "queued"
     parts = [
+        wording.params(job.params),
         "to be resumed" if resuming else None,
         job.reason,
         "preemptible" if job.preemptible else None,
+        "shares its card" if job.shares_gpu else None,
     ]
     return "; ".join(filter(None, parts))

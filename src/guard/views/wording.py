@@ -1,6 +1,6 @@
 """Phrases that several commands print, so that a fact reads the same in all of them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -249,3 +249,8 @@ def _node_row(view: NodeView) -> list[Cell]:
         Cell(heat or ""),
         Cell(why),
     ]
+
+
+def params(values: Mapping[str, object]) -> str:
+    """A sweep's parameters, or other settings: `lr=1e-3 seed=0`."""
+    return " ".join(f"{key}={value}" for key, value in values.items())

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import SourceFileLoader
 from types import CodeType, FrameType
 from typing import Any
 
-from .. import faults, identity, project, resume
+from .. import faults, identity, main_script, project, resume
 
 _parts: list[dict[str, Any]] = []
 problems: list[str] = []  # why the code cannot be resumed
@@ -23,7 +22,7 @@ def rewrite_on_import(parts: list[dict[str, Any]]) -> None:
         return rewritten(self.path) or real(self, name)
 
     SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
-    sys.path_hooks.insert(0, _ScriptFinder)
+    main_script.replace_with(rewritten)
 
 
 def _levels() -> list[dict[str, Any]]:
@@ -79,46 +78,3 @@ def _on_enter(depth: int, frame: FrameType) -> None:
             _resumptions[os.getpid()] = Resumption(part)
     if resumption := _resumptions.get(os.getpid()):
         resumption.enter(depth, frame)
-
-
-class _ScriptFinder:
-    """Python compiles a script without any loader, unless a path hook takes it for a package."""
-
-    def __init__(self, path: str) -> None:
-        self._path, self._file = path, os.path.abspath(path)
-        self._code = rewritten(self._file) if path.endswith(".py") else None
-        if self._code is None:
-            raise ImportError
-
-    def find_spec(self, name: str, target: object = None) -> ModuleSpec | None:
-        if name != "__main__":
-            return None
-        spec = ModuleSpec(name, self, origin=self._file)  # type: ignore[arg-type]
-        spec.has_location = True
-        return spec
-
-    def exec_module(self, module: object) -> None:
-        raise ImportError("a script is run, not imported")
-
-    def create_module(self, spec: object) -> None:
-        return None
-
-    def get_code(self, name: str) -> CodeType:
-        """Code that first undoes what running it as a package has changed."""
-        sys.path.remove(self._path)
-        is_first = sys.argv[0] == self._path or os.path.abspath(sys.argv[0]) == self._file
-        folder = os.path.dirname(os.path.realpath(self._file))
-        if is_first and folder not in sys.path[:1] and not getattr(sys.flags, "safe_path", False):
-            sys.path.insert(0, folder)
-        _scripts[:] = [self._code]
-        start = f"__import__('sys').modules[{__name__!r}].run_script(globals())"
-        return compile(start, "<guard>", "exec")
-
-
-_scripts: list[Any] = []
-
-
-def run_script(variables: dict[str, Any]) -> None:
-    loader = SourceFileLoader("__main__", variables["__file__"])
-    variables.update(__spec__=None, __package__=None, __cached__=None, __loader__=loader)
-    exec(_scripts.pop(), variables)

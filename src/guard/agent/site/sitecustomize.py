@@ -13,7 +13,10 @@ def _start_agent(package):  # type: (str) -> None
     spec = machinery.spec_from_file_location("_guard_agent", package + "/__init__.py")
     agent = sys.modules[spec.name] = sys.modules["_frozen_importlib"].module_from_spec(spec)
     spec.loader.exec_module(agent)
-    agent.start()
+    if os.environ.get("GUARD_PIN"):
+        __import__("_guard_agent.pinned").pinned.install(os.environ["GUARD_PIN"])
+    if os.environ.get("GUARD_AGENT"):
+        agent.start()
 
 
 def _run_the_hidden_one():  # type: () -> None
@@ -30,8 +33,8 @@ def _run_the_hidden_one():  # type: () -> None
 _here = os.path.dirname(__file__)
 sys.path[:] = [_folder for _folder in sys.path if _folder != _here]
 try:
-    _is_wanted = os.environ.get("GUARD_AGENT") and "_guard_agent" not in sys.modules
-    if _is_wanted and sys.hexversion >= 0x03090000:
+    _is_wanted = os.environ.get("GUARD_AGENT") or os.environ.get("GUARD_PIN")
+    if _is_wanted and "_guard_agent" not in sys.modules and sys.hexversion >= 0x03090000:
         _start_agent(os.path.dirname(_here))
 finally:
     _run_the_hidden_one()

@@ -1,0 +1,97 @@
+"""`guard resume --sweep`: putting the runs that did not complete back in the queue."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from guard.command.edit import with_options
+from guard.core.errors import GuardError
+from guard.daemon.job_main import build_job
+from guard.daemon.queue import Queue, QueueEntry, Submission
+from guard.daemon.records import record_requeued, waiting_reason
+from guard.daemon.submit import check_sharing, checked_limits, next_position
+from guard.launch.resume import check_checkpoints
+from guard.launch.resume_snapshot import snapshot_to_resume
+from guard.provenance.redaction import redact_command, redact_text
+from guard.runs.command_line import line_for
+from guard.runs.records import LIVE_STATES, Manifest
+from guard.runs.run import RunFolder, boot_id
+from guard.runs.settings import RawValue, Settings
+from guard.runs.writer import RunWriter
+from guard.supervisor.recovery import read_with_all_saves
+
+
+class Requeued(Struct):
+    queued: int = 0
+    left_alone: Counter[str] = field(default_factory=Counter)  # by state
+    refused: dict[str, str] = {}  # by run id: why
+
+
+def requeue_unfinished(
+    runs: list[RunFolder], flags: Mapping[str, RawValue], arguments: list[str]
+) -> Requeued:
+    """Queue each again as it was submitted, but with these settings and arguments."""
+    queue, outcome, jobs = Queue(), Requeued(), []
+    for run in runs:
+        manifest, entry = read_with_all_saves(run), queue.entry(run.id)
+        if manifest.state in LIVE_STATES or manifest.state == "completed":
+            outcome.left_alone[manifest.state] += 1
+        elif entry and (entry.start is None or entry.start.is_running(boot_id())):
+            outcome.left_alone["queued"] += 1
+        else:
+            try:
+                jobs.append((manifest, entry, *_job_of(queue, run, manifest, flags, arguments)))
+            except GuardError as error:
+                outcome.refused[run.id] = redact_text(str(error).partition("\n")[0].rstrip("."))
+    with queue.locked():
+        first = next_position(queue.entries())
+        jobs.sort(key=lambda job: job[2].position)
+        for position, (manifest, seen, entry, submission) in enumerate(jobs, first):
+            if queue.entry(entry.run_id) in (None, seen):  # or another has just queued it
+                _record(entry, manifest)
+                queue.add(replace(entry, position=position), submission)
+                outcome.queued += 1
+    return outcome
+
+
+def _job_of(
+    queue: Queue,
+    run: RunFolder,
+    manifest: Manifest,
+    flags: Mapping[str, RawValue],
+    arguments: list[str],
+) -> tuple[QueueEntry, Submission]:
+    """Raises GuardError if it would not start, or would lose the run's work."""
+    if (submitted := queue.as_submitted(run)) is None:
+        raise GuardError(f"this queue never had it; resume it by itself: {line_for('resume', run)}")
+    entry, submission = submitted
+    cwd = Path(submission.cwd)
+    if not os.path.isdir(cwd):
+        raise GuardError(f"its folder, {cwd}, is gone")
+    own = {name: raw for name, raw in flags.items() if name != "runs-dir"}
+    submission = replace(submission, flags=submission.flags | own, added_arguments=[])
+    limits = checked_limits(Settings(submission.flags, cwd))
+    if entry.shares_gpu:
+        check_sharing(limits, entry.gpus, preemptible=entry.preemptible)
+    entry = replace(entry, limits=limits, resume_after=len(manifest.attempts) or None)
+    command = with_options(submission.command, cwd, arguments)
+    if not manifest.attempts:
+        entry.command = redact_command(command)[0]
+        return entry, replace(submission, command=command)
+    job = build_job(entry, submission)
+    if snapshot_to_resume(run, job) is None:
+        check_checkpoints(run, job, None)
+    return entry, replace(submission, added_arguments=arguments)
+
+
+def _record(entry: QueueEntry, manifest: Manifest) -> None:
+    if manifest.attempts:
+        record_requeued(entry.run)
+        return
+    reason = waiting_reason(entry.run_id, None)
+    queued = replace(manifest, state="queued", reason=reason, ended_at=None, command=entry.command)
+    RunWriter(entry.run).write_manifest(queued)

@@ -1,0 +1,85 @@
+"""`guard submit --sweep`: the job for each combination of a grid."""
+
+import re
+from collections.abc import Callable, Sequence
+from copy import copy
+
+from msgspec.structs import replace
+
+from guard.command import grid
+from guard.command.parse import script_text
+from guard.core.errors import UsageError
+from guard.core.paths import shown
+from guard.core.text import first_few, plural
+from guard.daemon.submit import NewJob
+from guard.launch.pinned_code import with_recorded_pin
+from guard.launch.shared_output import kept_apart
+from guard.provenance import pins
+from guard.provenance.redaction import Redactor, redact_command
+from guard.runs.command_line import line_in
+from guard.runs.settings import Settings
+from guard.runs.sweeps import sweeps_in
+from guard.supervisor.job import Job
+
+_MAX_NAME_LENGTH = 100
+_SETTINGS_WITH_PARAMS = ("watch", "config", "input")
+
+
+def plan_sweep(
+    job: Job, name: str, grids: Sequence[str], *, in_place: bool, warn: Callable[[str], None]
+) -> tuple[list[NewJob], list[str]]:
+    """The jobs to queue, and the ids of those that the sweep has already. Raises GuardError."""
+    if not name.strip() or len(name) > _MAX_NAME_LENGTH or not name.isprintable():
+        raise UsageError(f"--sweep takes a name of up to {_MAX_NAME_LENGTH} printable characters")
+    points = grid.combinations(grids)
+    _refuse_flags_for_hydra(job, points[0])
+    earlier = [run.read_manifest() for run in sweeps_in(job.settings.runs_dir).get(name, [])]
+    if pinned := next((manifest for manifest in earlier if manifest.pin), None):
+        job = replace(job, pin=with_recorded_pin(job, pinned).pin)
+    new, doubt = [_job_at(job, name, params) for params in points], None
+    if not in_place and (len(new) > 1 or earlier):
+        jobs, doubt = kept_apart([one.job for one in new])
+        new = [one._replace(job=apart) for one, apart in zip(new, jobs, strict=True)]
+    ids = {(*manifest.command, *manifest.params.values()): manifest.run_id for manifest in earlier}
+    found = [ids and ids.get((*redact_command(j.command)[0], *p.values())) for j, p in new]
+    if doubt:
+        warn(doubt)
+    if job.pin and (changed := sorted(map(shown, pins.changed_files(job.pin)))):
+        warn(
+            f"{name} keeps the code that it began with, though this has changed: "
+            f"{first_few(changed)}. For the new code, give the sweep another name."
+        )
+    if known := [run_id for run_id in found if run_id]:
+        line = line_in(job.settings.runs_dir, "resume", "--sweep", name)
+        warn(f"{name} has {plural(len(known), 'run')} of these already. To finish those: {line}")
+    return [one for one, run_id in zip(new, found, strict=True) if not run_id], known
+
+
+def _refuse_flags_for_hydra(job: Job, params: grid.Params) -> None:
+    unplaced = grid.unplaced_keys(job.command, params)
+    if unplaced and re.search(r"^@hydra\.main\b", script_text(job.command, job.cwd), re.MULTILINE):
+        key = unplaced[0]
+        raise UsageError(f"Hydra takes no --{key}; add {key}={{{key}}} to the script's arguments")
+
+
+def _job_at(job: Job, sweep: str, params: grid.Params) -> NewJob:
+    command = grid.with_params(job.command, job.cwd, params)
+    redactor = Redactor()
+    redactor.command(command)
+    words = redactor.command(["", *(f"--{key}={value}" for key, value in params.items())])[0][1:]
+    public = {key: word.partition("=")[2] for key, word in zip(params, words, strict=True)}
+    settings = _settings_at(job.settings, params)
+    pairs = (f"{key}={value}" for key, value in public.items())
+    settings.name = grid.filled(settings.name or "", public) or ",".join([sweep, *pairs])
+    settings.given = settings.given | {"name": settings.name}
+    return NewJob(replace(job, command=command, settings=settings), public)
+
+
+def _settings_at(settings: Settings, params: grid.Params) -> Settings:
+    """A copy, with the values in its paths. Reading the files for each run would be slow."""
+    settings = copy(settings)
+    for name in filter(settings.given.__contains__, _SETTINGS_WITH_PARAMS):
+        paths = [grid.filled(path, params) for path in settings.value(name)]
+        setattr(settings, name, paths)
+        settings.given = settings.given | {name: paths}
+    return settings

@@ -1,0 +1,142 @@
+"""Submitting, stopping and resuming a sweep as one."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from support.project import ROOT
+from support.waiting import wait_for
+
+# It notes its arguments, and lasts until there is a file called `end`.
+TRAIN = """
+import json, os, sys, time
+print(json.dumps(sys.argv[1:]), file=open(os.environ["GUARD_OUTPUT_DIR"] + "/arguments", "a"))
+while not os.path.exists("end"):
+    time.sleep(0.05)
+"""
+
+
+@pytest.fixture(autouse=True)
+def script(project):
+    project.write("train.py", TRAIN)
+
+
+def submit(project, *arguments, **options):
+    return project.guard("submit", "--sweep", "s", *arguments, **options)
+
+
+def manifests(project, ids):
+    return [project.manifest(project.runs_dir / run_id) for run_id in ids]
+
+
+def arguments(project, run_id):
+    file = project.runs_dir / run_id / "output/arguments"
+    return list(map(json.loads, file.read_text().splitlines())) if file.exists() else []
+
+
+def test_each_combination_is_a_run_with_its_parameters(project, harness):
+    grid = "--grid", "lr=1e-3,3e-4", "--grid", 'tag="a, b"', "train.py", "optim.lr={lr}"
+    assert submit(project, "--dry-run", *grid).stdout.splitlines() == [
+        "train.py optim.lr=1e-3 --tag 'a, b'",
+        "train.py optim.lr=3e-4 --tag 'a, b'",
+    ]
+    assert not project.runs_dir.exists()
+    ids = submit(project, *grid).stdout.split()
+    assert "lr=3e-4 tag=a, b" in project.guard("queue").stdout
+    project.write("end")
+    harness.start_daemon()
+    harness.wait_empty()
+    first, second = manifests(project, ids)
+    assert (first["state"], first["sweep"]) == ("completed", "s")
+    assert (second["params"], second["name"]) == (
+        {"lr": "3e-4", "tag": "a, b"},
+        "s,lr=3e-4,tag=a, b",
+    )
+    assert arguments(project, ids[0]) == [["optim.lr=1e-3", "--tag", "a, b"]]
+    assert [path.name for path in project.runs_dir.glob(".pins/[!.]*")] == [first["pin"]]
+    wait_for(lambda: not list(harness.state.glob("sweeps/*")))
+
+
+def test_a_sweep_that_is_submitted_again_gains_only_new_runs_on_the_same_code(project):
+    ids = submit(project, "--grid", "seed=0,1", "train.py").stdout.split()
+    project.write("train.py", TRAIN + "# edited")
+    again = submit(project, "--grid", "seed=0,1,2", "train.py")
+    assert again.stdout.split()[:2] == ids
+    assert "keeps the code that it began with, though this has changed: train.py" in again.stderr
+    found = manifests(project, again.stdout.split())
+    assert (len(found), len({manifest["pin"] for manifest in found})) == (3, 1)
+
+
+def test_a_sweep_is_stopped_and_resumed_as_one(project, harness):
+    ids = submit(project, "--grid", "seed=0,1,2", "train.py").stdout.split()
+    harness.submit("other")
+    harness.start_daemon("--cpu-jobs", "1")
+    wait_for(lambda: arguments(project, ids[0]))
+    assert "1 stopped, 2 cancelled" in project.guard("stop", "--sweep", "s").stderr
+    assert {manifest["state"] for manifest in manifests(project, ids)} == {"interrupted"}
+    harness.wait_start("other")
+    resume = "resume", "--sweep", "s"
+    assert "3 queued again" in project.guard(*resume, "--timeout", "1h", "--", "--amp").stderr
+    assert "0 queued again, 3 queued" in project.guard(*resume).stderr
+    harness.end("other")
+    project.write("end")
+    harness.wait_empty()
+    assert [arguments(project, run_id) for run_id in ids[:2]] == [
+        [["--seed", "0"], ["--seed", "0", "--amp"]],
+        [["--seed", "1", "--amp"]],
+    ]
+    assert {manifest["limits"]["timeout_s"] for manifest in manifests(project, ids)} == {3600}
+    assert "0 queued again, 3 completed" in project.guard(*resume).stderr
+
+
+def test_cancelling_a_sweep_leaves_other_jobs(project, harness):
+    submit(project, "--grid", "seed=0,1", "train.py")
+    harness.submit("other")
+    assert "cancelled 2 jobs" in project.guard("queue", "cancel", "--sweep", "s").stderr
+    assert harness.order() == ["other"]
+    assert "it has s" in project.guard("stop", "--sweep", "t", expect=1).stderr
+
+
+def test_a_secret_in_the_grid_is_in_no_record(project, harness):
+    secret = "hf_" + "a1B2" * 9
+    said = submit(
+        project, "--grid", f"api_key={secret}", "--grid", "k=1,2", "train.py", "{api_key}"
+    )
+    records = [*project.runs_dir.glob("*/*.json"), *harness.state.glob("*/*.job")]
+    texts = [said.stdout, said.stderr, *(path.read_text() for path in records)]
+    assert len(records) > 2 and secret.lower()[3:] not in "".join(texts).lower()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--sweep s --grid =1 train.py", "KEY=VALUE"),
+        ("--grid k=1 train.py", "need --sweep"),
+        ("--sweep s --grid k=1,2 train.py --out results", "several runs would save to results"),
+        ("--sweep s --grid k=1,2 --config {k}.yaml train.py", "2.yaml: no such file"),
+        ("--sweep s --grid k=1,2 hydra_app.py", "add k={k}"),
+    ],
+)
+def test_bad_input_gets_one_line_and_queues_nothing(project, harness, words, cause):
+    project.write("1.yaml")
+    project.write("hydra_app.py", "@hydra.main()\ndef main(config): ...")
+    [line] = project.guard("submit", *words.split(), expect=2).stderr.splitlines()
+    assert cause in line
+    assert (harness.order(), project.runs_dir.exists()) == ([], False)
+
+
+@pytest.mark.slow
+def test_the_manuals_optuna_example_finds_the_best_of_its_trials(project, harness):
+    example = ROOT / "examples/optuna_search.py"
+    in_manual = (ROOT / "docs/sweeps.md").read_text().split("```python\n")[1].split("```")[0]
+    assert in_manual in example.read_text()
+    project.write("train.py", "import sys\nprint('step=1 val_loss=' + sys.argv[-1])")
+    harness.start_daemon("--cpu-jobs", "2")
+    command = [sys.executable, example, "4", "train.py", "--out", "{output_dir}"]
+    best = subprocess.check_output(command, cwd=project.path, env=project.env, text=True)
+    found = manifests(project, [run["run_id"] for run in project.json("ls")])
+    lowest = min((manifest["params"]["lr"] for manifest in found), key=float)
+    assert best == f"best: lr={lowest} val_loss={float(lowest)}\n"
+    assert len({manifest["pin"] for manifest in found}) == 1
