@@ -1,4 +1,4 @@
-"""Which checkpoint RUN@best means: the trainer's own best.*, or the save after the best value."""
+"""A run's best values, and RUN@best: the trainer's own best.*, or the save after the best value."""
 
 import math
 import os
@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from guard.core.errors import GuardError
-from guard.metrics import names
+from guard.metrics import history, names
 from guard.metrics.matching import Matches, match, written_s
 from guard.metrics.ranking import Metric, ranking_metric
 from guard.runs.checkpoints import named_path
 from guard.runs.good import is_guess, is_healthy, is_own
 from guard.runs.pick import abandoned, name_pattern, rank
-from guard.runs.records import Attempt, Checkpoint
+from guard.runs.records import Attempt, Checkpoint, Manifest, Metrics
 from guard.runs.run import RunFolder
 
 _FOLDER_WORDS = {"best", "model", "checkpoint", "ckpt"}
@@ -25,6 +25,17 @@ class Best(NamedTuple):
     checkpoint: Checkpoint
     why: str  # as in "it followed the lowest val_loss, 0.3 at epoch 2"
     copies: list[Checkpoint]  # the whole ones that hold the same model, the most fitting first
+
+
+def best_values(run: RunFolder, manifest: Manifest) -> Metrics:
+    """Each loss's and score's best finite value, among those that no resume has superseded."""
+    found: dict[str, float] = {}
+    for point in history.read_history(run):
+        for name, value in point.values.items():
+            if names.has_direction(name) and math.isfinite(value):
+                better = max if names.is_higher_better(name) else min
+                found[name] = better(found.get(name, value), value)
+    return dict(found)
 
 
 def find_best(

@@ -108,6 +108,13 @@ def score_rank(name: str) -> int | None:
     return min((_SCORES.index(word) for word in found if word in _SCORES), default=None)
 
 
+@lru_cache(maxsize=512)
+def has_direction(name: str) -> bool:
+    """Whether the name says which way is better. If so, `is_higher_better` has the answer."""
+    return is_loss(name) or score_rank(name) is not None
+
+
+@lru_cache(maxsize=512)
 def is_higher_better(name: str) -> bool:
     rank = score_rank(name)
     return rank is not None and _SCORES[rank] in _HIGHER_IS_BETTER.split("|")

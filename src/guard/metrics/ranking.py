@@ -45,11 +45,7 @@ def ranking_metric(run: RunFolder, min_values: int) -> Metric | None:
         counts.update(point.values.keys())
         if point.step is None or not any(map(names.is_whole_loss, point.values)):
             apart.update(point.values)
-    fit = [
-        name
-        for name, count in counts.items()
-        if count >= min_values and (names.is_loss(name) or names.score_rank(name) is not None)
-    ]
+    fit = [n for n, count in counts.items() if count >= min_values and names.has_direction(n)]
     if not fit:
         return None
     name = min(fit, key=lambda name: _preference(name, name in apart))
