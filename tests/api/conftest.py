@@ -11,4 +11,5 @@ def inside(project, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("XDG_CONFIG_HOME", project.env["XDG_CONFIG_HOME"])
     monkeypatch.setenv("XDG_CACHE_HOME", project.env["XDG_CACHE_HOME"])
+    monkeypatch.setenv("XDG_STATE_HOME", project.env["XDG_STATE_HOME"])
     return project

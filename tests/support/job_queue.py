@@ -9,8 +9,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from guard.core import procfs
-from guard.daemon.queue import Queue, state_folder
+from guard.daemon.queue import Queue
 from guard.daemon.status import read_status
+from guard.runs.state import state_folder
 from guard.runs.writer import RunWriter
 
 from support.nvml import Cards

@@ -8,8 +8,9 @@ from rich.cells import cell_len
 
 from guard.core import jsonio
 from guard.core.units import GIB
-from guard.daemon.queue import Queue, QueueEntry, state_folder
+from guard.daemon.queue import Queue, QueueEntry
 from guard.runs.records import Gpu, Limits, Peaks, Reason, Status
+from guard.runs.state import state_folder
 from guard.views import top_frame
 
 from support.nvml import Cards

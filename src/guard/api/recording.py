@@ -22,6 +22,7 @@ from guard.provenance.startup import ConfigFile, StartupFacts
 from guard.runs.checkpoints import artifact_hashes
 from guard.runs.messages import Message, WarningMessage
 from guard.runs.records import Attempt, Manifest, Reason, Search, State, Status
+from guard.runs.register import register
 from guard.runs.run import create_run, mark_latest, take_lock, this_supervisor
 from guard.runs.writer import AttemptResult, RunWriter, final_manifest, new_event
 from guard.watch.window import AttemptWindow
@@ -83,6 +84,7 @@ class Recording:
             undo.pop_all()
         self.update()
         mark_latest(self.run)
+        register(runs_dir)
 
     def update(self, **fields: Any) -> None:
         """Set fields of the manifest, and write it."""

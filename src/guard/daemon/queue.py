@@ -6,7 +6,6 @@ which docs/formats.md describes: add fields with defaults, and never rename or r
 
 import fcntl
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,22 +19,12 @@ from guard.core import jsonio, procfs
 from guard.core.atomic import sync_folder, write_atomic
 from guard.core.errors import GuardError
 from guard.runs.records import Limits, Process
-from guard.runs.run import RunFolder, this_supervisor
+from guard.runs.run import RunFolder
+from guard.runs.state import state_folder
 
 FORMAT = 1
 
 T = TypeVar("T")
-
-
-def state_home() -> Path:
-    given = os.environ.get("XDG_STATE_HOME", "")
-    return Path(given if os.path.isabs(given) else os.path.expanduser("~/.local/state"))
-
-
-def state_folder() -> Path:
-    """The daemon's folder, which may not exist yet. It is per machine, as homes can be on NFS."""
-    here = this_supervisor()
-    return state_home() / "guard" / re.sub(r"[^\w-]", "_", here.machine_id or here.host)
 
 
 def make_private(folder: Path) -> None:

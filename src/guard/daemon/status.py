@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from guard.core import jsonio, procfs
 from guard.core.atomic import write_atomic
-from guard.daemon.queue import state_folder
 from guard.runs.records import SCHEMA_VERSION, Gpu, Supervisor
 from guard.runs.run import this_supervisor
+from guard.runs.state import state_folder
 
 _FILE = "status.json"
 

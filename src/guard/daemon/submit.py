@@ -25,6 +25,7 @@ from guard.provenance.sources import checksums, source_files
 from guard.provenance.startup import CaptureRequest, StartupFacts
 from guard.runs.lookup import find_run
 from guard.runs.records import Limits, Manifest, Reason
+from guard.runs.register import register
 from guard.runs.run import RunFolder, RunsDirError, create_run
 from guard.runs.settings import Settings
 from guard.runs.writer import RunWriter
@@ -128,6 +129,7 @@ def submit_jobs(new: Sequence[NewJob], options: QueueOptions) -> list[QueueEntry
         undo.callback(pool.shutdown, cancel_futures=True)
         list(pool.map(add, entries, all_facts, submissions))
         undo.pop_all()
+    register(runs_dir)
     return entries
 
 

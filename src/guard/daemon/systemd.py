@@ -10,8 +10,8 @@ from pathlib import Path
 from guard.core import procfs
 from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError
-from guard.daemon.queue import state_home
 from guard.daemon.status import read_status
+from guard.runs.state import state_home
 
 _TIMEOUT_S = 60.0
 

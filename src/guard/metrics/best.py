@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from guard.core.errors import GuardError
-from guard.metrics import history, names
+from guard.metrics import names
 from guard.metrics.matching import Matches, match, written_s
+from guard.metrics.ranges import best_end, read_ranges
 from guard.metrics.ranking import Metric, ranking_metric
 from guard.runs.checkpoints import named_path
 from guard.runs.good import is_guess, is_healthy, is_own
@@ -29,13 +30,8 @@ class Best(NamedTuple):
 
 def best_values(run: RunFolder, manifest: Manifest) -> Metrics:
     """Each loss's and score's best finite value, among those that no resume has superseded."""
-    found: dict[str, float] = {}
-    for point in history.read_history(run):
-        for name, value in point.values.items():
-            if names.has_direction(name) and math.isfinite(value):
-                better = max if names.is_higher_better(name) else min
-                found[name] = better(found.get(name, value), value)
-    return dict(found)
+    ranges = read_ranges(run, manifest.metrics).items()
+    return {name: best_end(name, values) for name, values in ranges if names.has_direction(name)}
 
 
 def find_best(

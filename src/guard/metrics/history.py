@@ -129,8 +129,11 @@ def read_all(run: RunFolder) -> Iterator[Point]:
             continue
 
 
-def append(run: RunFolder, points: Iterable[Point]) -> None:
-    jsonio.append_encoded(run.metrics_file, b"".join(map(_to_line, points)))
+def append(run: RunFolder, points: Iterable[Point]) -> int:
+    """Returns the number of bytes that they take."""
+    lines = b"".join(map(_to_line, points))
+    jsonio.append_encoded(run.metrics_file, lines)
+    return len(lines)
 
 
 def rewrite(run: RunFolder, points: Iterable[Point]) -> None:

@@ -1,4 +1,4 @@
-"""The writer of metrics.jsonl and metrics.json, which merges several sources into one series.
+"""The writer of metrics.jsonl and its summaries, which merges several sources into one series.
 
 A trainer often prints a value, logs it to TensorBoard and saves it with its state, each rounded and
 named differently, and minutes apart. So in each attempt a metric is recorded only from the best
@@ -22,12 +22,13 @@ from guard.core import clock, jsonio
 from guard.core.atomic import write_atomic
 from guard.metrics import history, names
 from guard.metrics.history import SOURCES, Point
+from guard.metrics.ranges import Ranges
 from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.records import Checkpoint, Manifest, Metrics
 from guard.runs.run import RunFolder
 
 MAX_NAMES = 1000
-_MAX_SUMMARY_NAMES = 48  # the status is written each second, and kept every five
+MAX_SUMMARY_NAMES = 48  # the status is written each second, and kept every five
 _MAX_FALLBACK_POINTS = 500
 _MAX_UNWRITTEN = 2000
 
@@ -82,6 +83,7 @@ class Series:
         self._outranked: set[str] = set()  # identities already written from a worse source
         self._previous: dict[str, Point] = {}  # each source's last
         self._streak = _Streak("", "")
+        self._ranges = Ranges()
         self._has_fallbacks = False
         self.overflowed = False
 
@@ -161,7 +163,8 @@ class Series:
         """Write metrics.jsonl. On OSError, the newest points are kept for the next call."""
         self._settle()
         if self._unwritten:
-            history.append(self._run, self._unwritten)
+            self._ranges.history_bytes += history.append(self._run, self._unwritten)
+            self._ranges.add(self._unwritten)
             self._unwritten.clear()
         if self._outranked:
             history.rewrite(self._run, map(self._without_outranked, history.read_all(self._run)))
@@ -169,11 +172,13 @@ class Series:
             self._has_fallbacks = True
 
     def save_latest(self, *, sync: bool) -> None:
-        """Write metrics.json."""
+        """Write metrics.json and metric-ranges.json."""
         self._settle()
         if self._latest or self._run.latest_metrics_file.exists():
             data = jsonio.encode(self._last_values(list(self._latest)), pretty=True)
             write_atomic(self._run.latest_metrics_file, data, sync=sync)
+            self._ranges = self._ranges.up_to_date(self._run)
+            write_atomic(self._run.metric_ranges_file, jsonio.encode(self._ranges), sync=False)
 
     def finalize(self) -> None:
         """Record the fallback values that come after the best source's last one."""
@@ -191,7 +196,7 @@ class Series:
         """The latest values. If there are too many, losses and then other results are preferred."""
         self._settle()
         ranked = sorted(self._latest, key=lambda n: (not names.is_loss(n), not names.is_result(n)))
-        chosen = set(ranked[:_MAX_SUMMARY_NAMES])
+        chosen = set(ranked[:MAX_SUMMARY_NAMES])
         return self._last_values([name for name in self._latest if name in chosen])
 
     def _last_values(self, chosen: list[str]) -> Metrics:

@@ -177,14 +177,14 @@ def argument_settings(arguments: list[str]) -> Iterator[tuple[str, Any]]:
 def _option_value(words: list[str]) -> Any:
     """True for a flag with no value; otherwise its value, or a list of several."""
     values: list[Any] = []
-    for value in map(_parse_value, words):
+    for value in map(parse_value, words):
         if values and isinstance(value, str) != isinstance(values[0], str):
             break  # a positional argument, as in `--epochs 3 data/`
         values.append(value)
     return values if len(values) > 1 else values[0] if values else True
 
 
-def _parse_value(text: str) -> Any:
+def parse_value(text: str) -> Any:
     """A command-line value as a number, list, mapping, boolean or None, or else as it is."""
     if _INTEGER.fullmatch(text):
         return int(text)

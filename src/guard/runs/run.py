@@ -114,6 +114,10 @@ class RunFolder:
         return self.path / "metrics.json"
 
     @property
+    def metric_ranges_file(self) -> Path:
+        return self.path / "metric-ranges.json"
+
+    @property
     def metrics_bookmarks_file(self) -> Path:
         """How far each source of metrics has been read."""
         return self.path / ".metrics-read.json"

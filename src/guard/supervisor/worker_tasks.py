@@ -159,10 +159,12 @@ def check_snapshots(run: RunFolder, args: WorkerArgs) -> None:
 
 
 def finish_lost_runs(run: RunFolder, args: WorkerArgs) -> None:
-    """Finish the record of each lost run in the same runs folder."""
+    """Finish the record of each lost run in the same runs folder, and register that folder."""
+    from guard.runs.register import register
     from guard.supervisor.recovery import finish_all_lost
 
     _obey({})
+    register(run.runs_dir)
     finish_all_lost(run.runs_dir)
 
 

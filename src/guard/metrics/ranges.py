@@ -1,0 +1,60 @@
+"""Each metric's lowest and highest value, kept so that a table need not read every history."""
+
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+
+from msgspec import Struct
+
+from guard.core import jsonio
+from guard.metrics import history, names
+from guard.metrics.history import Point
+from guard.metrics.tail import size_bytes
+from guard.runs.records import SCHEMA_VERSION, Metrics
+from guard.runs.run import RunFolder
+
+Range = tuple[int | float, int | float]  # the lowest and the highest
+
+
+class Ranges(Struct, kw_only=True):
+    """metric-ranges.json. It leaves out values that are superseded or not finite."""
+
+    schema_version: int = SCHEMA_VERSION
+    history_bytes: int = 0  # the size of the metrics.jsonl that it describes
+    ranges: dict[str, Range] = {}
+
+    def add(self, points: Iterable[Point]) -> None:
+        ranges = self.ranges
+        for point in points:
+            for name, value in point.values.items():
+                if math.isfinite(value):
+                    low, high = ranges.get(name) or ranges.setdefault(name, (value, value))
+                    if value < low:
+                        ranges[name] = value, high
+                    elif value > high:
+                        ranges[name] = low, value
+
+    def up_to_date(self, run: RunFolder) -> "Ranges":
+        """These, or new ones if metrics.jsonl has changed without them, as in an older release."""
+        if (size := size_bytes(str(run.metrics_file))) == self.history_bytes:
+            return self
+        found = Ranges(history_bytes=size)
+        found.add(history.read_history(run))
+        return found
+
+
+def read_ranges(run: RunFolder, last: Metrics) -> dict[str, Range]:
+    """The range of each metric that was ever finite. `last` serves for one with no history."""
+    recorded = Ranges()
+    with suppress(OSError, ValueError):
+        recorded = jsonio.decode(run.metric_ranges_file.read_bytes(), Ranges)
+    found = recorded.up_to_date(run).ranges
+    for name, value in last.items():
+        if name not in found and not isinstance(value, str):
+            found[name] = value, value
+    return found
+
+
+def best_end(name: str, values: Range) -> float:
+    """The better end of a metric's range. Its name must have a direction."""
+    return values[names.is_higher_better(name)]
