@@ -9,7 +9,6 @@ from msgspec import Struct
 from guard.core import jsonio
 from guard.metrics import history, names
 from guard.metrics.history import Point
-from guard.metrics.tail import size_bytes
 from guard.runs.records import SCHEMA_VERSION, Metrics
 from guard.runs.run import RunFolder
 
@@ -36,7 +35,10 @@ class Ranges(Struct, kw_only=True):
 
     def up_to_date(self, run: RunFolder) -> "Ranges":
         """These, or new ones if metrics.jsonl has changed without them, as in an older release."""
-        if (size := size_bytes(str(run.metrics_file))) == self.history_bytes:
+        size = 0
+        with suppress(OSError):
+            size = run.metrics_file.stat().st_size
+        if size == self.history_bytes:
             return self
         found = Ranges(history_bytes=size)
         found.add(history.read_history(run))
