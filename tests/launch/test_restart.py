@@ -145,9 +145,17 @@ def held(*cards):
 
 @pytest.mark.parametrize("seen", [(card(2, 0), card(12, 10), card(12, 0)), (card(2), card(12))])
 def test_vram_has_drained_when_only_the_others_is_left_or_in_the_end(seen):
-    assert undrained([card(12)], held(*seen), 1)
-    assert not undrained([card(2)], held(*seen), 1)
-    assert not undrained([card(12)], held(*seen), DRAIN_S)
+    assert undrained([card(12)], held(*seen), Limits(), 1)
+    assert not undrained([card(2)], held(*seen), Limits(), 1)
+    assert not undrained([card(12)], held(*seen), Limits(), DRAIN_S)
+
+
+def test_on_a_shared_card_a_resume_waits_only_for_room_and_for_the_pause_temperature():
+    limits = Limits(shares_gpu=True, gpu_pause_temp_c=82.0, gpu_resume_temp_c=80.0)
+    assert not undrained([card(16)], held(card(8, 6)), limits, 1)
+    assert "4 GiB of VRAM free" in undrained([card(20)], held(card(8, 6)), limits, 1)
+    assert not unfit([Gpu(uuid="a", temperature_c=81)], held(card(8, 6)), limits)
+    assert "cool to 81" in unfit([Gpu(uuid="a", temperature_c=82)], held(card(8, 6)), limits)
 
 
 def test_a_card_that_another_job_has_filled_is_waited_for():

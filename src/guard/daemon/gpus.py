@@ -17,8 +17,7 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from guard.core import locks, procfs
-from guard.core.units import GIB, format_size
-from guard.daemon.admission import CardState
+from guard.daemon.admission import CardState, user_by_memory
 from guard.runs.records import Gpu, Peaks
 from guard.runs.run import RecordError, RunFolder
 from guard.sensors.gpu import DRIVER_HUNG, DRIVER_TIMEOUT_S, DRIVERS, VISIBILITY_VARIABLES
@@ -27,8 +26,6 @@ from guard.sensors.gpu.base import Card, Driver
 _REOPEN_EVERY_S = 30.0  # at boot, the daemon may be up before the driver
 # Drivers do not list a desktop among the compute processes, and under AMD or WSL2 they list
 # nothing. So a card also counts as used if it has more memory or load than a desktop would need.
-_DESKTOP_BYTES = 2 * GIB
-_DESKTOP_SHARE = 0.25
 _DESKTOP_PERCENT = 50
 
 _LOADING_S = 120.0  # a run that has touched no card by then is assumed to need none
@@ -51,15 +48,20 @@ class GpuScanner:
         self._requested = threading.Event()
         self._results: SimpleQueue[GpuScan] = SimpleQueue()
         self._hung = False
+        self._job_pids: Collection[int] = ()
         threading.Thread(target=self._serve, daemon=True).start()
 
-    def scan(self) -> GpuScan:
-        """Read the cards. The result is never older than the call."""
+    def scan(self, job_pids: Collection[int] = ()) -> GpuScan:
+        """Read the cards. The result is never older than the call.
+
+        The processes in `job_pids`, and those below them, are the queue's jobs.
+        """
         if self._hung:
             if self._results.empty():
                 return GpuScan([], DRIVER_HUNG)
             self._results.get()  # the late answer to an earlier call
             self._hung = False
+        self._job_pids = job_pids
         self._requested.set()
         with suppress(Empty):
             return self._results.get(timeout=DRIVER_TIMEOUT_S)
@@ -97,21 +99,34 @@ class GpuScanner:
 
     def _read(self, card: Card) -> CardState:
         pids = card.pids()
+        of_jobs = set(procfs.descendants(*self._job_pids))
+        usage = card.usage(of_jobs) if of_jobs else None
+        others = [pid for pid in pids if pid not in of_jobs]
+        if usage and not usage.seen and usage.vram_bytes is None:
+            # In a container the driver gives the host's pids, which may be those of the jobs.
+            others = list(filter(procfs.running, others))
         gpu = card.read()
-        return CardState(gpu, self._user(gpu, pids))
+        return CardState(
+            gpu,
+            user=self._program(pids) or _unlisted_user(gpu),
+            outside_user=self._program(others),
+            jobs_bytes=usage.vram_bytes if usage else None,
+            driver_bytes=card.driver_bytes(),
+        )
 
-    def _user(self, gpu: Gpu, pids: list[int]) -> str | None:
+    def _program(self, pids: list[int]) -> str | None:
         for pid in pids:
             program = os.path.basename(procfs.command_line(pid)[0].partition(" ")[0])
             if program not in self._shared_with:
                 return f"{program or 'a program'} (pid {pid})"
-        desktop_bytes = int(min(_DESKTOP_BYTES, _DESKTOP_SHARE * (gpu.vram_total_bytes or 0)))
-        if desktop_bytes and (gpu.vram_used_bytes or 0) > desktop_bytes:
-            return f"programs that hold over {format_size(desktop_bytes)} of it"
-        # The load is an average, so it stays high for a second after a job ends.
-        if (gpu.utilization_percent or 0) > _DESKTOP_PERCENT:
-            return "programs that keep it busy"
         return None
+
+
+def _unlisted_user(gpu: Gpu) -> str | None:
+    # The load is an average, so it stays high for a second after a job ends.
+    is_busy = (gpu.utilization_percent or 0) > _DESKTOP_PERCENT
+    by_load = "programs that keep it busy" if is_busy else None
+    return user_by_memory(gpu, gpu.vram_used_bytes or 0) or by_load
 
 
 class GpuLocks:

@@ -34,7 +34,12 @@ def build_job(entry: QueueEntry, submission: Submission) -> Job:
     # The machine may reach a limit between the daemon's check and the run's own, so wait for it.
     settings = Settings(submission.flags | {"wait": "true"}, Path(submission.cwd))
     job = Job(
-        command=submission.command, settings=settings, environment=dict(os.environ), run=entry.run
+        command=submission.command,
+        settings=settings,
+        environment=dict(os.environ),
+        run=entry.run,
+        is_queued=True,
+        shares_gpu=entry.shares_gpu,
     )
     return with_recorded_pin(job, entry.run.read_manifest())
 

@@ -12,6 +12,7 @@ import psutil
 from guard.core import clock
 from guard.core.errors import GuardError
 from guard.core.text import plural
+from guard.daemon.admission import reservation_bytes
 from guard.daemon.gpus import GpuScanner
 from guard.daemon.log import log
 from guard.daemon.queue import Queue, make_private
@@ -99,7 +100,14 @@ class _StatusPublisher:
         (cards, problem), memory = self._scanner.scan(), self._memory.read()
         if problem and problem != (last and last.gpu_problem):
             log(f"warning: {problem}. Jobs that need a GPU wait.")
-        users = {gpu.uuid: user for gpu, user in cards if user} | self._scheduler.holders
+        holders = self._scheduler.holders
+        users = {card.gpu.uuid: card.user for card in cards if card.user}
+        users |= {uuid: entries[0].run_id for uuid, entries in holders.items()}
+        reservations = {
+            gpu.uuid: {entry.run_id: reservation_bytes(entry.limits, gpu) for entry in sharers}
+            for gpu in (card.gpu for card in cards)
+            if (sharers := [entry for entry in holders.get(gpu.uuid, []) if entry.shares_gpu])
+        }
         cpu_percent = psutil.cpu_percent()  # since the previous call, so the first is meaningless
         self._last = MachineStatus(
             time=clock.stamp(),
@@ -110,6 +118,7 @@ class _StatusPublisher:
             gpus=[card.gpu for card in cards],
             gpu_problem=problem,
             users=users,
+            reservations=reservations,
             waiting=waiting,
         )
         try:

@@ -27,6 +27,8 @@ _HELP = {
     "gpu_temperature_celsius": "The card's temperature.",
     "gpu_memory_bytes": "The card's memory.",
     "gpu_memory_used_bytes": "How much of the card's memory is used.",
+    "gpu_memory_reserved_bytes": "How much of it the jobs that share the card have reserved.",
+    "gpu_sharing_jobs": "How many jobs share the card.",
     "gpu_power_watts": "The power that the card draws.",
     "gpu_utilization_ratio": "The share of the time that the card is working.",
     "queue_jobs": "The jobs in the queue, by state.",
@@ -86,16 +88,19 @@ def _machine_samples(status: MachineStatus) -> Iterator[_Sample]:
     yield "machine_memory_available_bytes", {}, status.ram_available_bytes
     yield "machine_cpu_ratio", {}, _ratio(status.cpu_percent)
     for gpu in status.gpus:
-        yield from _gpu_samples(gpu, in_use=gpu.uuid in status.users)
+        yield from _gpu_samples(gpu, status)
 
 
-def _gpu_samples(gpu: Gpu, *, in_use: bool) -> Iterator[_Sample]:
+def _gpu_samples(gpu: Gpu, status: MachineStatus) -> Iterator[_Sample]:
     labels = {"uuid": gpu.uuid, "gpu": str(gpu.index), "model": gpu.name or ""}
     yield "gpu_up", labels, not gpu.lost
-    yield "gpu_in_use", labels, in_use
+    yield "gpu_in_use", labels, gpu.uuid in status.users
     yield "gpu_temperature_celsius", labels, gpu.temperature_c
     yield "gpu_memory_bytes", labels, gpu.vram_total_bytes
     yield "gpu_memory_used_bytes", labels, gpu.vram_used_bytes
+    reservations = status.reservations.get(gpu.uuid, {})
+    yield "gpu_memory_reserved_bytes", labels, sum(reservations.values())
+    yield "gpu_sharing_jobs", labels, len(reservations)
     yield "gpu_power_watts", labels, gpu.power_w
     yield "gpu_utilization_ratio", labels, _ratio(gpu.utilization_percent)
 

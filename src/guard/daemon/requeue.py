@@ -76,7 +76,7 @@ def _job_of(
     submission = replace(submission, flags=submission.flags | own, added_arguments=[])
     limits = checked_limits(Settings(submission.flags, cwd))
     if entry.shares_gpu:
-        check_sharing(limits, entry.gpus, preemptible=entry.preemptible)
+        check_sharing(limits, entry.gpus, entry.among, preemptible=entry.preemptible)
     entry = replace(entry, limits=limits, resume_after=len(manifest.attempts) or None)
     command = with_options(submission.command, cwd, arguments)
     if not manifest.attempts:

@@ -38,7 +38,7 @@ class Scheduler:
         self._unreadable: dict[str, str] = {}  # by run id: what is wrong with its folder
         self._recorded: dict[str, Obstacle | None] = {}  # by run id: what its manifest says
         self.waiting: dict[str, str] = {}  # by run id: why it has not started
-        self.holders: dict[str, str] = {}  # by card UUID: the id of the run that has it
+        self.holders: dict[str, list[QueueEntry]] = {}  # by card UUID: the jobs that have it
 
     def recover(self) -> None:
         """Finish whatever an earlier daemon was doing when it ended."""
@@ -55,7 +55,10 @@ class Scheduler:
         started = {entry.run_id: (entry, entry.start) for entry in entries if entry.start}
         self._jobs.forget_all_but({start.token for _, start in started.values()})
         active = [pair for pair in started.values() if self._jobs.refresh(*pair)]
-        self.holders = {uuid: e.run_id for e, s in active if not s.parked for uuid in s.cards}
+        self.holders = {}
+        for entry, start in active:
+            for uuid in () if start.parked else start.cards:
+                self.holders.setdefault(uuid, []).append(entry)
         self._gpu_locks.keep_only({uuid for _, start in active for uuid in start.cards})
         queued = entries[len(started) :]  # the started jobs are listed first
         if not queued and not any(start.parked for _, start in active):
@@ -67,7 +70,7 @@ class Scheduler:
         obstacles = {entry.run_id: dependencies.obstacle(entry.after) for entry in dependents}
         ready = [e for e in queued if not obstacles.get(e.run_id) and self._seems_startable(e)]
         running = list(filter(None, (self._running_job(*pair, in_progress) for pair in active)))
-        decided = self._plan(ready, running, {str(entry.run.path) for entry, _ in active})
+        decided = self._plan(ready, running, active)
 
         for run_id in decided.unpark:
             self._preemptor.unpark(*started[run_id])
@@ -118,20 +121,27 @@ class Scheduler:
         )
 
     def _plan(
-        self, ready: list[QueueEntry], running: list[RunningJob], own_runs: set[str]
+        self,
+        ready: list[QueueEntry],
+        running: list[RunningJob],
+        active: list[tuple[QueueEntry, JobStart]],
     ) -> Admissions:
-        """Read the GPUs and RAM, and plan. `own_runs` has the folders of the started jobs."""
+        """Read the GPUs and RAM, and plan."""
+        own_runs = {str(entry.run.path) for entry, _ in active}
+        has_sharers = any(entry.shares_gpu for entry in ready)
+        job_pids = [start.process.pid for _, start in active if start.process and has_sharers]
         wants_cards = any(entry.gpus for entry in ready)
-        scanned = self._scanner.scan().cards if wants_cards else []
+        scanned = self._scanner.scan(job_pids).cards if wants_cards else []
         cards = [
-            CardState(gpu, user or self._gpu_locks.other_user(gpu.uuid)) for gpu, user in scanned
+            card._replace(user=card.user or self._gpu_locks.other_user(card.gpu.uuid))
+            for card in scanned
         ]
         machine = MachineRam(*self._memory.read()[:2])
 
         def decide() -> Admissions:
             others = (r for r in self._live_runs if cards and str(r.run.path) not in own_runs)
             taken = {uuid: other.run.id for other in others for uuid in other.cards()}
-            seen = [CardState(gpu, taken.get(gpu.uuid, user)) for gpu, user in cards]
+            seen = [_used_by(card, taken.get(card.gpu.uuid)) for card in cards]
             return plan(ready, running, seen, machine, self._cpu_jobs)
 
         decided = decide()
@@ -196,6 +206,10 @@ class Scheduler:
         if changed and reason.kind == "held":
             log(f"{entry.run_id} is held: it {reason.message}. {reason.advice}")
         return changed
+
+
+def _used_by(card: CardState, outside_user: str | None) -> CardState:
+    return card._replace(user=outside_user, outside_user=outside_user) if outside_user else card
 
 
 def _is_finishing(status: Status) -> bool:

@@ -23,6 +23,9 @@ class MachineStatus(Struct, kw_only=True):
     gpus: list[Gpu] = []
     gpu_problem: str | None = None
     users: dict[str, str] = {}  # by card UUID: the id of the run that uses it, or another program
+    # By card UUID, then by run id: the bytes that each job with --share-gpu reserves there.
+    # `users` names the first of them.
+    reservations: dict[str, dict[str, int]] = {}
     waiting: dict[str, str] = {}  # by run id: why a job whose turn it is has not started
 
 

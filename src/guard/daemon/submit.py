@@ -5,6 +5,7 @@ import resource
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,8 +16,9 @@ from guard.core.atomic import sync_folder
 from guard.core.errors import GuardError, UsageError
 from guard.core.text import plural
 from guard.core.units import format_size
+from guard.daemon.admission import reservation_bytes
 from guard.daemon.dependencies import Dependencies
-from guard.daemon.gpus import GpuScanner
+from guard.daemon.gpus import GpuScan, GpuScanner
 from guard.daemon.queue import Queue, QueueEntry, Submission
 from guard.daemon.records import waiting_reason
 from guard.policy.limits import limits_from, reserve_bytes
@@ -79,7 +81,7 @@ def submit_jobs(new: Sequence[NewJob], options: QueueOptions) -> list[QueueEntry
     limits, runs_dir = checked_limits(first.settings), first.settings.runs_dir
     gpus, among = _gpu_request(first, options.gpus)
     if options.shares_gpu:
-        check_sharing(limits, gpus, preemptible=options.preemptible)
+        check_sharing(limits, gpus, among, preemptible=options.preemptible)
     folders = [str(_find_dependency(queue, runs_dir, name).path) for name in options.after]
     requests = [facts.request(None) for facts in all_facts]
     code = {} if options.pins_code else _code_checksums(requests, runs_dir)
@@ -160,7 +162,7 @@ def _code_checksums(requests: list[CaptureRequest], runs_dir: Path) -> dict[str,
     return {}
 
 
-def check_sharing(limits: Limits, gpus: int, *, preemptible: bool) -> None:
+def check_sharing(limits: Limits, gpus: int, among: list[str] | None, *, preemptible: bool) -> None:
     """Raise UsageError unless a job with these can be given --share-gpu."""
     if not (limits.max_vram_bytes or limits.max_vram_fraction):
         raise UsageError("--share-gpu needs --max-vram, which is what the job reserves of a card")
@@ -168,6 +170,21 @@ def check_sharing(limits: Limits, gpus: int, *, preemptible: bool) -> None:
         raise UsageError(f"--share-gpu is for a job on one GPU, and this one has {gpus}")
     if preemptible:
         raise UsageError("a job that shares a card cannot be --preemptible")
+    cards = [card for card in _scanned()[1].cards if among is None or card.gpu.uuid in among]
+    if cards and not any(card.could_hold(limits) for card in cards):
+        card = max(cards, key=lambda card: card.capacity_bytes or 0)
+        wanted = format_size(reservation_bytes(limits, card.gpu))
+        raise UsageError(
+            f"a job that shares a card starts when its --max-vram is free, and {wanted} never "
+            f"will be: the largest card can give {format_size(card.capacity_bytes or 0)}"
+        )
+
+
+@cache
+def _scanned() -> tuple[GpuScanner, GpuScan]:
+    """The cards, read once for all the jobs of a command."""
+    scanner = GpuScanner()
+    return scanner, scanner.scan()
 
 
 def checked_limits(settings: Settings) -> Limits:
@@ -186,8 +203,8 @@ def _gpu_request(job: Job, wanted: int | None) -> tuple[int, list[str] | None]:
     """How many GPUs the job needs, and the UUIDs that it may have, or None for any."""
     if wanted == 0:
         return 0, None
-    scanner = GpuScanner()
-    if problem := scanner.scan().problem:
+    scanner, (_, problem) = _scanned()
+    if problem:
         raise GuardError(f"{problem}. For a job that needs no GPU, add --gpus 0")
     visible = scanner.visible(job.environment)
     chosen_by = [name for name in VISIBILITY_VARIABLES if name in job.environment]

@@ -11,7 +11,7 @@ from guard.core.units import MIB, format_size
 from guard.policy.decide import reason_to_refuse
 from guard.policy.disk import disk_short
 from guard.policy.gpu import gpu_label, temperatures
-from guard.policy.limits import least_free_bytes
+from guard.policy.limits import least_free_bytes, vram_limit_bytes
 from guard.policy.readings import Disk, MachineRam, Readings
 from guard.process import sd_notify
 from guard.runs.checkpoints import named_path
@@ -44,13 +44,23 @@ def footprints(statuses: Iterable[Status]) -> dict[str, Footprint]:
     return found
 
 
-def undrained(gpus: list[Gpu], held: dict[str, Footprint], ended_s_ago: float) -> str | None:
-    """Which card still holds the ended attempt's VRAM, in words. A driver frees it late."""
+def undrained(
+    gpus: list[Gpu], held: dict[str, Footprint], limits: Limits, ended_s_ago: float
+) -> str | None:
+    """Which card still holds the ended attempt's VRAM, in words. A driver frees it late.
+
+    On a shared card the other jobs come, go and grow, so all that counts is whether there is room.
+    """
+    if ended_s_ago >= DRAIN_S:
+        return None
     for gpu in gpus:
         if gpu.uuid not in held or gpu.vram_used_bytes is None or held[gpu.uuid].own_bytes == 0:
             continue
+        if limits.shares_gpu:
+            reserved_bytes = vram_limit_bytes(limits, gpu.vram_total_bytes)
+            return _too_full(gpu, held[gpu.uuid].own_bytes or reserved_bytes)
         extra_bytes = gpu.vram_used_bytes - held[gpu.uuid].others_bytes
-        if extra_bytes > _SLACK_BYTES and ended_s_ago < DRAIN_S:
+        if extra_bytes > _SLACK_BYTES:
             return f"{format_size(extra_bytes)} of VRAM on {gpu_label(gpu)} has yet to drain"
     return None
 
@@ -61,19 +71,21 @@ def unfit(gpus: list[Gpu], held: dict[str, Footprint], limits: Limits) -> str | 
         own_bytes = held[gpu.uuid].own_bytes
         if gpu.lost:
             return f"{gpu_label(gpu)} does not answer"
-        if own_bytes and gpu.vram_total_bytes and gpu.vram_used_bytes is not None:
-            free_bytes = gpu.vram_total_bytes - gpu.vram_used_bytes
-            if free_bytes + _SLACK_BYTES < own_bytes:
-                free, needed = format_size(free_bytes), format_size(own_bytes)
-                return f"{gpu_label(gpu)} has {free} of VRAM free, and the run held {needed}"
-        temperature_c, resume_c = gpu.temperature_c, temperatures(limits, gpu).resume_c
-        if (
-            own_bytes != 0
-            and temperature_c is not None
-            and resume_c is not None
-            and temperature_c > resume_c
-        ):
-            return f"{gpu_label(gpu)} is at {temperature_c:g} °C, and must cool to {resume_c:g}"
+        if full := _too_full(gpu, own_bytes):
+            return full
+        temperature_c, (pause_c, resume_c, _) = gpu.temperature_c, temperatures(limits, gpu)
+        start_c = pause_c - 1 if limits.shares_gpu and pause_c else resume_c  # others keep it warm
+        if own_bytes != 0 and temperature_c and start_c and temperature_c > start_c:
+            return f"{gpu_label(gpu)} is at {temperature_c:g} °C, and must cool to {start_c:g}"
+    return None
+
+
+def _too_full(gpu: Gpu, needed_bytes: int | None) -> str | None:
+    if needed_bytes and gpu.vram_total_bytes and gpu.vram_used_bytes is not None:
+        free_bytes = gpu.vram_total_bytes - gpu.vram_used_bytes
+        if free_bytes + _SLACK_BYTES < needed_bytes:
+            free, needed = format_size(free_bytes), format_size(needed_bytes)
+            return f"{gpu_label(gpu)} has {free} of VRAM free, and the run needs {needed}"
     return None
 
 
@@ -105,7 +117,7 @@ def wait_until_clear(session: Session, run: RunFolder, job: Job, *, only_drain: 
     cards, memory = GpuSampler(job.environment), SystemMemory()
 
     def reason_to_wait() -> str | None:
-        draining = undrained(cards.latest, held, clock.age_s(ended_at))
+        draining = undrained(cards.latest, held, limits, clock.age_s(ended_at))
         if draining or only_drain:
             return draining
         readings = Readings(machine=MachineRam(*memory.read()[:2]), gpus=cards.latest)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from guard.core.units import format_size
-from guard.policy.limits import RESUME_BELOW_PAUSE_C, vram_limit_bytes
+from guard.policy.limits import RESUME_BELOW_PAUSE_C, SHARED_RESUME_BELOW_PAUSE_C, vram_limit_bytes
 from guard.policy.readings import Decision, Readings
 from guard.runs.records import Gpu, Limits, Reason
 
@@ -32,7 +32,8 @@ def temperatures(limits: Limits, gpu: Gpu) -> Temperatures:
         under_operating = (operating or slowdown) - _PAUSE_BELOW_MAX_OPERATING_C
         pause = min(min(slowdown, abort or slowdown) - _PAUSE_BELOW_SLOWDOWN_C, under_operating)
     if resume == "auto" or (pause and resume and resume >= pause):
-        resume = pause and pause - RESUME_BELOW_PAUSE_C
+        below_c = SHARED_RESUME_BELOW_PAUSE_C if limits.shares_gpu else RESUME_BELOW_PAUSE_C
+        resume = pause and pause - below_c
     return Temperatures(pause, resume, abort)
 
 

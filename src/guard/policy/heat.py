@@ -69,7 +69,8 @@ class GpuHeatPolicy:
     """
 
     def __init__(self, limits: Limits) -> None:
-        self._limits, self._pauses, self._hold = limits, LongPauses(), TemperatureHold()
+        self._limits, self._pauses = limits, LongPauses()
+        self._hold = TemperatureHold(shares_gpu=limits.shares_gpu)
         self._hottest: Gpu | None = None  # as it was when a short pause last began
         self._energy_j = defaultdict[str, float](float)  # by UUID, since the hold began
         self._decided_at_s = 0.0

@@ -9,9 +9,11 @@ _SYSTEM_RAM_RESERVE = 0.1
 _LARGEST_RESERVE_BYTES = 8 * GIB
 _SMALL_DISK_RESERVE = 0.25  # the default alone would pause for ever on a 64 MiB /dev/shm
 RESUME_BELOW_PAUSE_C = 7
+# Another job's temperature hold lets a shared card cool by this much, and no further.
+SHARED_RESUME_BELOW_PAUSE_C = 2
 
 
-def limits_from(settings: Settings, ram_total_bytes: int) -> Limits:
+def limits_from(settings: Settings, ram_total_bytes: int, *, shares_gpu: bool = False) -> Limits:
     """The limits for this machine. Raises UsageError for settings that contradict each other."""
     pause, resume, abort = (
         settings.gpu_pause_temp,
@@ -22,7 +24,8 @@ def limits_from(settings: Settings, ram_total_bytes: int) -> Limits:
         abort = "auto"
     _check_temperatures(pause, resume, abort, "gpu-pause-temp" in settings.given)
     if resume in (None, "auto"):
-        resume = pause - RESUME_BELOW_PAUSE_C if isinstance(pause, float) else pause
+        below_c = SHARED_RESUME_BELOW_PAUSE_C if shares_gpu else RESUME_BELOW_PAUSE_C
+        resume = pause - below_c if isinstance(pause, float) else pause
     max_ram, max_vram, min_disk = settings.max_ram, settings.max_vram, settings.min_disk
     disk_fraction = min_disk if isinstance(min_disk, float) else None
     return Limits(
@@ -33,6 +36,7 @@ def limits_from(settings: Settings, ram_total_bytes: int) -> Limits:
         cpu_pause_temp_c=settings.cpu_pause_temp,
         max_vram_bytes=max_vram if isinstance(max_vram, int) else None,
         max_vram_fraction=max_vram if isinstance(max_vram, float) else None,
+        shares_gpu=shares_gpu,
         max_ram_bytes=int(max_ram * ram_total_bytes) if isinstance(max_ram, float) else max_ram,
         max_system_ram_fraction=_system_ram_fraction(settings, ram_total_bytes),
         min_disk_bytes=min_disk if isinstance(min_disk, int) else None,

@@ -4,6 +4,9 @@ A long pause wastes the time in which the card is cooler than it need be. A hold
 the run goes on until the card reads the limit, and is paused until the die has begun to cool. That
 waits out any kernels that were queued. The die cools much faster than its heat sink, so each pause
 is then drawn out by as much as lets the run go on for about `_RUN_S` before the next.
+
+Jobs that share a card each have a hold, and all draw their pauses out by the same fixed time. If
+each chose its own, the first to resume would heat the card again, and keep the others paused.
 """
 
 from collections import deque
@@ -22,7 +25,8 @@ _LETS_GO_AFTER_S = 60.0
 class TemperatureHold:
     """Says when to pause. It is active from its first pause until none has been needed for long."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, shares_gpu: bool = False) -> None:
+        self._gain = 0.0 if shares_gpu else _GAIN
         self.began_s: float | None = None  # None unless it is active
         self.resume_at_s: float | None = None  # in a pause, once the die has begun to cool
         self._paused_at_s: float | None = None
@@ -85,5 +89,5 @@ class TemperatureHold:
             self.began_s, self._extra_s = now_s, _FIRST_EXTRA_S
         else:
             short_s = max(-1.0, _RUN_S - (now_s - self._resumed_at_s))
-            self._extra_s = min(max(0.0, self._extra_s + _GAIN * short_s), _LONGEST_EXTRA_S)
+            self._extra_s = min(max(0.0, self._extra_s + self._gain * short_s), _LONGEST_EXTRA_S)
         self._paused_at_s = now_s

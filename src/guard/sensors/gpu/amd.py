@@ -97,6 +97,9 @@ class AmdCard:
     def identity(self) -> Gpu:
         return self._identity
 
+    def driver_bytes(self) -> int:
+        return 0
+
     def ratings(self) -> CardRatings:
         return CardRatings()
 

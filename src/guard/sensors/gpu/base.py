@@ -36,6 +36,9 @@ class Card(Protocol):
 
     def ratings(self) -> CardRatings: ...
 
+    def driver_bytes(self) -> int:
+        """The memory that the driver keeps for itself, and leaves out of `vram_used_bytes`."""
+
     def temperature_c(self) -> float | None: ...
 
     def read(self) -> Gpu:

@@ -132,6 +132,10 @@ class NvidiaCard:
             compute_capability=self._query("GetCudaComputeCapability", self._handle),
         )
 
+    def driver_bytes(self) -> int:
+        memory = self._query("GetMemoryInfo", self._memory_handle, _MEMORY_V2)
+        return 0 if memory is None else int(memory.reserved)
+
     def temperature_c(self) -> float | None:
         degrees = self._query("GetTemperatureV", self._handle, _DIE_SENSOR)
         if degrees is None:
