@@ -10,7 +10,7 @@ from guard.core import clock, jsonio
 from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.records import Process, Stamp
 from guard.runs.run import RecordError
-from guard.views.ls import summaries
+from guard.views.table.summaries import summaries
 
 from support.records import add_checkpoint, make_run, set_status, update
 from support.transfers import make_run as make_ended_run

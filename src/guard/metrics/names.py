@@ -132,6 +132,19 @@ def is_held_out(name: str) -> bool:
 
 
 @lru_cache(maxsize=512)
+def importance(name: str) -> tuple[bool, ...]:
+    """A sort key for when room is short: results of validation, test and training, then the rest.
+
+    In each, the whole loss comes first, then scores, and then the parts of the loss.
+    """
+    parts = set(words(name))
+    is_judged = has_direction(name)
+    is_total = is_loss(name) and parts - _HELD_OUT <= {"loss", "train", "training", "total"}
+    is_validation = is_judged and is_held_out(name)
+    return not is_judged, not is_validation, "test" in parts, not is_total, is_loss(name)
+
+
+@lru_cache(maxsize=512)
 def identity(name: str, *, in_summary: bool) -> str:
     """A key that is the same however a logger spells the name: `loss`, `train/loss`, `Loss/train`.
 

@@ -38,7 +38,7 @@ def is_own(folder: Path) -> bool:
 def registered() -> list[Path]:
     """The runs folders that exist, of every machine that shares this home.
 
-    Those that are gone are forgotten, unless another machine registered them: it may still see them.
+    One that is gone is forgotten, unless another machine registered it: that may still see it.
     """
     state, found = state_folder(), set()
     with suppress(OSError):

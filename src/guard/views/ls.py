@@ -1,101 +1,115 @@
-"""The output of `guard ls`: a summary of each run, as a table or as a tree of branches."""
+"""The plain output of `guard ls`: runs of any kind, each with its own settings and metrics."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import accumulate
-from pathlib import Path
 from typing import Any, NamedTuple
-
-from msgspec import Struct
-from msgspec.structs import replace
 
 from guard.core.jsonio import to_plain
 from guard.core.units import format_duration
-from guard.runs.lookup import all_runs, start_order
-from guard.runs.nan_weights import newest_if_nan
-from guard.runs.records import LIVE_STATES, Metrics, Parent, Reason, Seconds, Stamp, State
-from guard.runs.run import RecordError, RunFolder
+from guard.runs.records import Parent
 from guard.views import wording
-from guard.views.run_view import view_run
+from guard.views.table.columns import Column, Columns
+from guard.views.table.differing import differing_settings
+from guard.views.table.rows import Row
+from guard.views.table.summaries import RunSummary, Summary, UnreadableRun
 from guard.views.text import GAP, Cell, cells, clipped, columns, heading, table
 
-_MIN_ID_CELLS = 32  # enough for the start time, a short name and the commit
-_MIN_METRIC_CELLS = 11  # loss=0.1234
+MIN_ID_CELLS = 32  # enough for the start time, a short name and the commit
+_MIN_PAIRS_CELLS = 15  # val_loss=0.1234
 _MAX_INDENTS = 12  # a longer chain of branches is indented no further
 
 
-class RunSummary(Struct, kw_only=True):
-    """A run in a listing: the few fields of its manifest that are quick to read."""
-
-    run_id: str
-    name: str
-    state: State
-    stale: bool = False
-    reason: Reason | None = None
-    exit_code: int | None = None
-    started_at: Stamp
-    ended_at: Stamp | None = None
-    duration_s: Seconds | None = None
-    git_sha: str | None = None
-    git_dirty: bool | None = None
-    metrics: Metrics = {}
-    parent: Parent | None = None
-    nan_weights: bool = False  # in its newest save
-
-
-class UnreadableRun(Struct, kw_only=True):
-    """A run whose manifest is missing or damaged."""
-
-    run_id: str
-    state: None = None
-    problem: str
-
-
 class _TreeRow(NamedTuple):
-    run: RunSummary | UnreadableRun
+    run: Summary
     parent: Parent | None
     depth: int
     last: bool  # among its parent's children
 
 
-def summaries(runs_dir: Path) -> list[RunSummary | UnreadableRun]:
-    """Every run, oldest first."""
-    found = [_summary(run) for run in all_runs(runs_dir)]
-    return sorted(found, key=lambda s: start_order(s.run_id, getattr(s, "started_at", "")))
+def listing_lines(rows: Sequence[Row], known: Columns, *, as_tree: bool) -> list[str]:
+    labels = [row.summary.run_id for row in rows]
+    if as_tree:
+        by_id, tree = dict(zip(labels, rows, strict=True)), _tree_rows([r.summary for r in rows])
+        rows, labels = [by_id[row.run.run_id] for row in tree], list(_tree_labels(tree))
+    runs, projects = [row.summary for row in rows], [str(row.field("project")) for row in rows]
+    fixed = {"PROJECT": list(map(Cell, projects))} if len(set(projects)) > 1 else {}
+    fixed |= {"RUN": list(map(Cell, labels)), "STATE": list(map(run_state, runs))}
+    fixed |= {"TOOK": list(map(_took, runs)), "AGE": list(map(_age, runs))}
+    settings = differing_settings(rows, known)
+    pairs = {
+        "SETTINGS": [_setting_pairs(row, settings) for row in rows],
+        "METRICS": [wording.metric_pairs(getattr(run, "metrics", {})) for run in runs],
+    }
+    shown = _fitted(fixed, {title: column for title, column in pairs.items() if any(column)})
+    times = [number for number, title in enumerate(shown) if title in ("TOOK", "AGE")]
+    return table([heading(*shown), *zip(*shown.values(), strict=True)], right=times)
 
 
-def _summary(run: RunFolder) -> RunSummary | UnreadableRun:
-    try:
-        summary = run.read_manifest_as(RunSummary)
-        summary.run_id = run.id  # a copied or renamed folder is listed under its new name
-        summary.nan_weights = _ends_in_nan(run)
-        if summary.state not in LIVE_STATES:
-            return summary
-        view = view_run(run)
-    except RecordError as error:
-        return UnreadableRun(run_id=run.id, problem=str(error))
-    return replace(
-        summary,
-        state=view.status.state,
-        stale=view.stale,
-        reason=view.status.reason,
-        exit_code=view.manifest.exit_code,
-        ended_at=view.manifest.ended_at,
-        duration_s=view.status.elapsed_s or None,
-        metrics=view.status.metrics,
-    )
+def run_state(run: Summary) -> Cell:
+    if isinstance(run, UnreadableRun):
+        return Cell("unreadable", "red")
+    if run.stale:
+        return wording.state_cell("stale")
+    if run.reason is None and run.nan_weights:
+        return Cell(f"{run.state}: {wording.NAN_WEIGHTS}", "yellow")
+    if run.reason is None or run.state in ("interrupted", "lost"):  # the state says it all
+        return wording.state_cell(run.state)
+    if run.reason.kind == "exit" and run.exit_code is not None:
+        return wording.state_cell(run.state, f"exit {run.exit_code}")
+    return wording.state_cell(run.state, run.reason.kind)
 
 
-def _ends_in_nan(run: RunFolder) -> bool:
-    with suppress(OSError):
-        # Parsing every run's checkpoints would take seconds among thousands of runs.
-        if b'"finite": false' in run.manifest_file.read_bytes():
-            return newest_if_nan(run.read_manifest().checkpoints) is not None
-    return False
+def _took(run: Summary) -> Cell:
+    duration_s = run.duration_s if isinstance(run, RunSummary) else None
+    return Cell("" if duration_s is None else format_duration(duration_s))
 
 
-def _tree_rows(runs: list[RunSummary | UnreadableRun]) -> list[_TreeRow]:
+def _age(run: Summary) -> Cell:
+    return Cell(wording.age(run.started_at) if isinstance(run, RunSummary) else "")
+
+
+def _setting_pairs(row: Row, settings: list[Column]) -> list[str]:
+    """A sweep's values as they were typed, and then the other settings."""
+    values = {c.name.removeprefix("config."): row.settings.get(c.key) for c in settings}
+    known = {name: value for name, value in values.items() if value is not None}
+    return [wording.params({name: row.params.get(name, value)}) for name, value in known.items()]
+
+
+def _fitted(
+    fixed: dict[str, list[Cell]], pairs: dict[str, list[list[str]]]
+) -> dict[str, list[Cell]]:
+    """The columns, narrowed to the terminal. Those of `pairs` share the room that is left.
+
+    Long ids are cut first. Then the age goes, since an id has the start time too, and the duration.
+    """
+    widths = {t: max(len(t), *(cells(cell.text) for cell in c)) for t, c in fixed.items()}
+    wanted = {t: max(len(t), *(cells(" ".join(row)) for row in c)) for t, c in pairs.items()}
+    least = sum(min(width, _MIN_PAIRS_CELLS) for width in wanted.values())
+
+    def room() -> int:
+        return columns() - sum(widths.values()) - len(GAP) * (len(widths) + len(pairs) - 1)
+
+    widths["RUN"] = min(widths["RUN"], max(MIN_ID_CELLS, widths["RUN"] + room() - least))
+    for title in ("AGE", "TOOK"):
+        if room() < least:
+            del widths[title]
+    shown = {title: fixed[title] for title in widths}
+    shown["RUN"] = [Cell(clipped(cell.text, widths["RUN"])) for cell in fixed["RUN"]]
+    left = room()
+    for number, title in enumerate(sorted(pairs, key=wanted.__getitem__)):
+        widths[title] = min(wanted[title], max(left // (len(pairs) - number), len(title)))
+        left -= widths[title]
+    return shown | {t: [Cell(_as_many_as_fit(row, widths[t])) for row in pairs[t]] for t in pairs}
+
+
+def _as_many_as_fit(pairs: list[str], room: int) -> str:
+    ends = accumulate(cells(pair) + 1 for pair in pairs)
+    fitting = sum(end <= room + 1 for end in ends)
+    return clipped(" ".join(pairs[: max(1, fitting)]), room)
+
+
+def _tree_rows(runs: list[Summary]) -> list[_TreeRow]:
     """Each run, followed by its descendants. One whose parent was removed becomes a root."""
     parents = {run.run_id: run.parent if isinstance(run, RunSummary) else None for run in runs}
     children = defaultdict(list)
@@ -117,15 +131,10 @@ def _tree_rows(runs: list[RunSummary | UnreadableRun]) -> list[_TreeRow]:
     return list(rows.values())
 
 
-def tree_json(runs: list[RunSummary | UnreadableRun]) -> list[dict[str, Any]]:
+def tree_json(runs: list[Summary]) -> list[dict[str, Any]]:
     return [
         to_plain(row.run) | {"parent": row.parent, "depth": row.depth} for row in _tree_rows(runs)
     ]
-
-
-def tree_lines(runs: list[RunSummary | UnreadableRun]) -> list[str]:
-    rows = _tree_rows(runs)
-    return table_lines([row.run for row in rows], list(_tree_labels(rows)))
 
 
 def _tree_labels(rows: list[_TreeRow]) -> Iterator[str]:
@@ -141,60 +150,3 @@ def _tree_labels(rows: list[_TreeRow]) -> Iterator[str]:
             label = "".join(indents[-_MAX_INDENTS:]) + ("└ " if row.last else "├ ") + label
             indents.append("  " if row.last else "│ ")
         yield label
-
-
-def table_lines(runs: list[RunSummary | UnreadableRun], labels: Sequence[str] = ()) -> list[str]:
-    """The table of runs. `labels`, if given, replace the ids."""
-    rows = [heading("RUN", "STATE", "TOOK", "AGE"), *map(_row, runs)]
-    for row, label in zip(rows[1:], labels, strict=False):
-        row[0] = Cell(label)
-    metrics = [wording.metric_pairs(r.metrics) if isinstance(r, RunSummary) else [] for r in runs]
-    room = _fit(rows, reserved=len(GAP) + _MIN_METRIC_CELLS if any(metrics) else 0)
-    times = range(2, len(rows[0]))
-    if any(metrics):
-        last = [*heading("METRICS"), *(Cell(_as_many_as_fit(pairs, room)) for pairs in metrics)]
-        rows = [[*row, cell] for row, cell in zip(rows, last, strict=True)]
-    return table(rows, right=times)
-
-
-def _row(run: RunSummary | UnreadableRun) -> list[Cell]:
-    if isinstance(run, UnreadableRun):
-        return [Cell(run.run_id), Cell("unreadable", "red"), Cell(""), Cell("")]
-    took = "" if run.duration_s is None else format_duration(run.duration_s)
-    return [Cell(run.run_id), _state(run), Cell(took), Cell(wording.age(run.started_at))]
-
-
-def _state(run: RunSummary) -> Cell:
-    if run.stale:
-        return wording.state_cell("stale")
-    if run.reason is None and run.nan_weights:
-        return Cell(f"{run.state}: {wording.NAN_WEIGHTS}", "yellow")
-    if run.reason is None or run.state in ("interrupted", "lost"):  # the state says it all
-        return wording.state_cell(run.state)
-    if run.reason.kind == "exit" and run.exit_code is not None:
-        return wording.state_cell(run.state, f"exit {run.exit_code}")
-    return wording.state_cell(run.state, run.reason.kind)
-
-
-def _fit(rows: list[list[Cell]], reserved: int) -> int:
-    """Narrow `rows` in place until `reserved` cells are free, and return the room for the metrics.
-
-    Long ids are cut first. Then the age column is dropped, since an id has the start time too.
-    """
-    widths = [max(cells(cell.text) for cell in column) for column in zip(*rows, strict=True)]
-
-    def spare() -> int:
-        return columns() - sum(widths) - len(GAP) * (len(widths) - 1) - reserved
-
-    if spare() < 0:
-        widths[0] = min(widths[0], max(_MIN_ID_CELLS, widths[0] + spare()))
-        if spare() < 0:
-            widths.pop()
-        rows[:] = [[Cell(clipped(row[0].text, widths[0])), *row[1 : len(widths)]] for row in rows]
-    return max(spare(), 0) + _MIN_METRIC_CELLS
-
-
-def _as_many_as_fit(pairs: list[str], room: int) -> str:
-    ends = accumulate(cells(pair) + 1 for pair in pairs)
-    fitting = sum(end <= room + 1 for end in ends)
-    return clipped(" ".join(pairs[: max(1, fitting)]), room)

@@ -1,5 +1,6 @@
 """Phrases that several commands print, so that a fact reads the same in all of them."""
 
+import math
 from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
@@ -7,10 +8,10 @@ from msgspec.structs import replace
 from guard.core import clock
 from guard.core.paths import shown
 from guard.core.units import format_duration, format_size
-from guard.metrics.names import is_held_out, is_loss, is_result
+from guard.metrics.names import importance, is_held_out, is_loss, is_result
 from guard.runs.checkpoints import is_on_disk, named_path
 from guard.runs.command_line import line_for
-from guard.runs.good import is_guess, is_healthy, is_own
+from guard.runs.good import is_at_hand, is_guess, is_healthy, is_own
 from guard.runs.records import LIVE_STATES, Checkpoint, Gpu, Metrics, Peaks, Status, highest
 from guard.runs.run import RunFolder
 from guard.runs.stacks import where
@@ -144,21 +145,28 @@ def checkpoint_caveat(checkpoint: Checkpoint) -> str | None:
         None if is_healthy(checkpoint) else NAN_WEIGHTS,
         None if is_own(checkpoint) else OWNER_UNKNOWN,
         OWNER_GUESSED if is_guess(checkpoint) else None,
-        None if checkpoint.present else "in the store" if checkpoint.stored else "gone",
+        "in the store" if checkpoint.stored and not checkpoint.present else None,
+        None if is_at_hand(checkpoint) else "pruned" if checkpoint.pruned else "gone",
     )
     return " ".join(caveats) or None
 
 
 def metric_pairs(metrics: Metrics) -> list[str]:
-    """`name=value` for each metric. Losses come first, since a narrow terminal shows only a few."""
-    names = sorted(metrics, key=lambda name: (name != "loss", "loss" not in name.lower()))
-    return [f"{name}={metric_value(metrics[name])}" for name in names]
+    """`name=value` for each metric. The most important come first, as a terminal shows few."""
+    return [f"{name}={metric_value(metrics[name])}" for name in sorted(metrics, key=importance)]
 
 
 def metric_value(value: float | str) -> str:
     if not isinstance(value, float):
         return str(value)
+    if math.isnan(value):
+        return "NaN"
     return f"{value:.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def setting_value(value: object) -> str:
+    """Never rounded, so that --where finds what is shown."""
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def leading_metric(metrics: Iterable[str]) -> str | None:
@@ -253,4 +261,4 @@ def _node_row(view: NodeView) -> list[Cell]:
 
 def params(values: Mapping[str, object]) -> str:
     """A sweep's parameters, or other settings: `lr=1e-3 seed=0`."""
-    return " ".join(f"{key}={value}" for key, value in values.items())
+    return " ".join(f"{key}={setting_value(value)}" for key, value in values.items())

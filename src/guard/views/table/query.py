@@ -1,0 +1,154 @@
+"""What a user asks of the table, and the answer: runs filtered, grouped and sorted."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from guard.core.errors import GuardError, UsageError
+from guard.core.text import first_few
+from guard.views.table.columns import Column, Columns
+from guard.views.table.conditions import parse_condition
+from guard.views.table.differing import differing_settings
+from guard.views.table.groups import COUNTS, SUFFIXES, Groups
+from guard.views.table.result import Heading, Table, sort_order
+from guard.views.table.rows import Row
+from guard.views.table.summaries import RunSummary, Summary
+
+
+@dataclass(frozen=True)
+class Query:
+    """As the options of `guard ls` were typed. The last three may hold lists, with commas."""
+
+    sweep: str | None = None
+    where: Sequence[str] = ()
+    sort: Sequence[str] = ()  # `-NAME` is descending
+    columns: Sequence[str] = ()
+    group_by: Sequence[str] = ()
+
+
+def build_table(runs: Sequence[Summary], query: Query) -> Table:
+    """Raises GuardError for an unknown sweep, and UsageError for a bad column or condition."""
+    selection = Selection(runs, query)
+    return selection.groups_table() if query.group_by else selection.runs_table()
+
+
+class Selection:
+    """The runs that pass a query's filters, and the columns that it names."""
+
+    def __init__(self, runs: Sequence[Summary], query: Query) -> None:
+        rows = [Row(run) for run in _of_sweep(runs, query.sweep)]
+        self._query, self.columns = query, Columns(rows)
+        conditions = [parse_condition(text, self.columns, rows) for text in query.where]
+        self._filtered_on = [condition.column for condition in conditions]
+        self.rows = [row for row in rows if all(c.holds(c.column.value(row)) for c in conditions)]
+        self._sorts = [(n.removeprefix("-"), n[0] == "-") for n in _names("--sort", query.sort)]
+        self._chosen = list(_names("--columns", query.columns))
+
+    def sorted_rows(self) -> list[Row]:
+        keys = [
+            (list(map(self.columns.find(name).value, self.rows)), is_descending)
+            for name, is_descending in self._sorts
+        ]
+        return [self.rows[number] for number in sort_order(keys, len(self.rows))]
+
+    def runs_table(self) -> Table:
+        rows = self.sorted_rows()
+        shown = [column for name in self._chosen for column in self.columns.matching(name)]
+        asked = [*shown, *(self.columns.find(name) for name, _ in self._sorts), *self._filtered_on]
+        shown = list(dict.fromkeys(shown or self._default_columns(asked)))
+        headings = [_heading(column, column in asked) for column in shown]
+        values = [[column.value(row) for column in shown] for row in rows]
+        return Table(headings, values, [row.summary for row in rows], self._notes(asked))
+
+    def _default_columns(self, asked: list[Column]) -> list[Column]:
+        def fields(*keys: str) -> list[Column]:
+            return [self.columns.of("run", key) for key in keys]
+
+        places = [c for c in fields("project", "sweep") if len(set(map(c.value, self.rows))) > 1]
+        return [
+            *fields("run_id", "name"),
+            *places,
+            *fields("state"),
+            *differing_settings(self.rows, self.columns),
+            *(column for column in asked if column.kind == "config"),
+            *(column for column in asked if column.is_metric),
+            *self._logged_metrics(),
+            *fields("duration_s", "started_at"),
+            *asked,
+        ]
+
+    def _logged_metrics(self) -> list[Column]:
+        logged = set().union(*(row.metrics for row in self.rows))
+        return [column for column in self.columns.metrics if column.key in logged]
+
+    def groups_table(self) -> Table:
+        keys = [self.columns.find(name) for name in _names("--group-by", self._query.group_by)]
+        groups, settings = Groups(self.rows, keys), differing_settings(self.rows, self.columns)
+        chosen = [column for name in self._chosen for column in self._in_group(name)]
+        sorted_on = [column for name, _ in self._sorts for column in self._in_group(name)]
+        asked = [*keys, *chosen, *sorted_on]
+        shown = [*chosen, *sorted_on]
+        if not self._chosen:
+            constant = [column for column in settings if not groups.varies(column)]
+            shown = [*constant, *sorted_on, *self._logged_metrics()]
+        cells = groups.cells(list(dict.fromkeys(shown)), asked)
+        by_name = {heading.name: values for heading, values in cells.items()}
+        sort_keys = [(by_name[self._heading_of(name, cells)], d) for name, d in self._sorts]
+        rows = [
+            [values[n] for values in cells.values()] for n in sort_order(sort_keys, len(groups))
+        ]
+        notes = [*self._notes([*asked, *self._filtered_on]), *groups.notes(settings)]
+        return Table(list(cells), rows, None, notes)
+
+    def _in_group(self, name: str) -> list[Column]:
+        """The runs' columns behind a name in a table of groups: `val_loss` for `val_loss_sd`."""
+        if name in COUNTS:
+            return []
+        measure = self._measure_of(name)
+        return [measure] if measure else self.columns.matching(name)
+
+    def _measure_of(self, name: str) -> Column | None:
+        for stem in (name.removesuffix(suffix) for suffix in SUFFIXES if name.endswith(suffix)):
+            column = self.columns.get(stem)
+            if column and (column.is_metric or column.full_name == "run.duration_s"):
+                return self.columns.find(stem)
+        return None
+
+    def _heading_of(self, name: str, headings: Iterable[Heading]) -> str:
+        """The heading that --sort means, which may spell the column's name another way."""
+        known = [heading.name for heading in headings]
+        spellings = [name]
+        if name not in COUNTS:
+            measure = self._measure_of(name)
+            column = measure or self.columns.find(name)
+            suffix = name[name.rindex("_") :] if measure else ""
+            spellings = [column.full_name + suffix, column.name + suffix]
+        if found := next(filter(known.__contains__, spellings), None):
+            return found
+        raise UsageError(f"no column {name!r} in these groups; they have {first_few(known)}")
+
+    def _notes(self, asked: list[Column]) -> list[str]:
+        return list(dict.fromkeys(filter(None, map(self.columns.ambiguity, asked))))
+
+
+def _of_sweep(runs: Sequence[Summary], sweep: str | None) -> Sequence[Summary]:
+    if sweep is None:
+        return runs
+    readable = [run for run in runs if isinstance(run, RunSummary)]
+    if found := [run for run in readable if run.sweep == sweep]:
+        return found
+    known = first_few(list(dict.fromkeys(run.sweep for run in readable if run.sweep)))
+    raise GuardError(f"no sweep {sweep!r}" + (f"; there is {known}" if known else ""))
+
+
+def _names(option: str, given: Sequence[str]) -> Iterator[str]:
+    for text in given:
+        for name in map(str.strip, text.split(",")):
+            if not name:
+                raise UsageError(f"{option} takes names with commas between, and not {text[:80]!r}")
+            yield name
+
+
+def _heading(column: Column, is_asked: bool) -> Heading:
+    if column.kind == "run":
+        return Heading(column.name, "field", column.key, is_asked)
+    return Heading(column.name, "metric" if column.is_metric else "setting", column.name, is_asked)
