@@ -24,13 +24,14 @@ _RUN_HELP = "RUN is an id, a unique prefix, a name or a folder. Left out, it is 
 _PROGRESS_DELAY_S = 0.7  # quicker work shows no bar, and never pays for importing rich
 
 
-def _runs_dir(ctx: click.Context, param: click.Parameter, flag: str | None) -> Path:
+def chosen_runs_dir(ctx: click.Context, param: click.Parameter | None, flag: str | None) -> Path:
     if given := flag or os.environ.get("GUARD_RUNS_DIR"):
         return real_path(os.path.expanduser(given))
     try:
         return Settings({}, Path.cwd()).runs_dir
     except UsageError as error:  # a typo in guard.toml must not keep anyone from stopping a run
-        warn(str(error))
+        if not ctx.resilient_parsing:  # which is for a shell's completion
+            warn(str(error))
         return default_runs_dir(Path.cwd())
 
 
@@ -38,7 +39,7 @@ def _runs_dir(ctx: click.Context, param: click.Parameter, flag: str | None) -> P
 runs_dir_option = click.option(
     "--runs-dir",
     metavar="DIR",
-    callback=_runs_dir,
+    callback=chosen_runs_dir,
     help="Where runs are kept.  [default: the nearest guard-runs]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -59,6 +60,11 @@ def say(*lines: str) -> None:
 
 def warn(text: str, *more_lines: str) -> None:
     say(f"warning: {text}", *more_lines)
+
+
+def can_ask() -> bool:
+    """Whether there is a terminal on which to put a question, and to read its answer."""
+    return os.isatty(0) and os.isatty(2)
 
 
 def print_styled(lines: Iterable[str]) -> None:

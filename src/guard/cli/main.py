@@ -7,6 +7,7 @@ To add a subcommand, write its click command in a module of this package, list i
 import os
 import signal
 import sys
+from typing import TYPE_CHECKING
 
 import click
 
@@ -14,13 +15,17 @@ from guard.core import __version__
 from guard.core.errors import GuardError
 from guard.core.text import guard_message
 
+if TYPE_CHECKING:
+    from click.shell_completion import CompletionItem
+
 # The commands, in the order and under the headings of `guard --help`.
 _SECTIONS = {
-    "Run": ("exec", "pause", "resume", "stop", "snapshot", "branch", "eval"),
+    "Run": ("exec", "attach", "pause", "resume", "stop", "snapshot", "branch", "eval"),
     "Look": ("status", "ls", "show", "logs", "stack", "top", "report", "diff", "which"),
     "Prove": ("verify", "replay"),
-    "Keep": ("store", "push", "pull", "rm"),
+    "Keep": ("store", "push", "pull", "prune", "rm"),
     "Machine": ("profile", "calibrate", "daemon", "submit", "queue", "service"),
+    "Help": ("help", "completion"),
 }
 
 
@@ -30,6 +35,8 @@ def _load(name: str) -> click.Command:
     match name:
         case "exec":
             from guard.cli.exec import execute as command
+        case "attach":
+            from guard.cli.attach import attach as command
         case "pause":
             from guard.cli.control import pause as command
         case "resume":
@@ -70,6 +77,8 @@ def _load(name: str) -> click.Command:
             from guard.cli.remote import push as command
         case "pull":
             from guard.cli.remote import pull as command
+        case "prune":
+            from guard.cli.prune import prune as command
         case "rm":
             from guard.cli.rm import rm as command
         case "profile":
@@ -84,6 +93,10 @@ def _load(name: str) -> click.Command:
             from guard.cli.queue import queue as command
         case "service":
             from guard.cli.daemon import service as command
+        case "help":
+            from guard.cli.help import show_help as command
+        case "completion":
+            from guard.cli.completion import completion as command
         case _:
             raise LookupError(f"{name} is in _SECTIONS, but _load does not import it")
     return command
@@ -94,12 +107,24 @@ class _LazyGroup(click.Group):
         return [name for names in _SECTIONS.values() for name in names]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return _load(cmd_name) if cmd_name in self.list_commands(ctx) else None
+        command = _load(cmd_name) if cmd_name in self.list_commands(ctx) else None
+        if command and ctx.resilient_parsing:  # a shell is asking for completions
+            from guard.cli.completion import add_completions
+
+            add_completions(command)
+        return command
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> "list[CompletionItem]":
+        """Without the commands' help, for which all of them would have to be imported."""
+        from click.shell_completion import CompletionItem
+
+        names = (name for name in self.list_commands(ctx) if name.startswith(incomplete))
+        return [*map(CompletionItem, names), *click.Command.shell_complete(self, ctx, incomplete)]
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in _SECTIONS.items():
             with formatter.section(title):
-                formatter.write_dl([(f"{n:9}", _load(n).get_short_help_str(66)) for n in names])
+                formatter.write_dl([(f"{n:10}", _load(n).get_short_help_str(65)) for n in names])
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -116,6 +141,8 @@ def guard() -> None:
 def main() -> None:
     if sys.platform != "linux":
         sys.exit("guard: runs only on Linux and WSL2, because it works through /proc")
+    if "_GUARD_COMPLETE" in os.environ:
+        _load("completion")  # which tells click of its shells
     try:
         sys.exit(guard.main(prog_name="guard", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

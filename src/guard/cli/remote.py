@@ -12,66 +12,100 @@ from guard.cli.common import (
     progress_bar,
     runs_dir_option,
     say,
+    sweep_option,
+    warn,
 )
 from guard.core.errors import GuardError, UsageError
-from guard.core.text import plural
+from guard.core.text import first_few, plural
 from guard.core.units import format_size
 from guard.launch.fetch import checkpoint_to_pull, take_over_run
-from guard.remotes.pull import all_checkpoints, pull_run
-from guard.remotes.push import push_run
+from guard.remotes.history import DivergedError
+from guard.remotes.pull import PullResult, all_checkpoints, pull_run
+from guard.remotes.push import PushResult, push_run
 from guard.remotes.remote import Remote
 from guard.runs.addresses import is_name
 from guard.runs.lookup import find_run
 from guard.runs.pick import split_pick
-from guard.runs.records import Checkpoint
+from guard.runs.results import MAX_FILE_BYTES, MAX_FILES, MAX_TOTAL_BYTES
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
+from guard.runs.sweeps import selected_runs
 from guard.supervisor.recovery import read_with_all_saves
 
 
 @click.command()
 @click.argument("words", nargs=-1, metavar="[RUN]... [REMOTE]")
+@sweep_option
 @click.option(
     "--all",
     "everything",
     is_flag=True,
-    help="Send every checkpoint that is on disk, and a snapshot even if it holds a secret.",
+    help="Send every checkpoint that is on disk, and a snapshot or result that holds a secret.",
 )
 @click.option("--force", is_flag=True, help="Replace a copy there that has other work.")
 @json_option
 @runs_dir_option
 def push(
-    words: tuple[str, ...], everything: bool, force: bool, as_json: bool, runs_dir: Path
+    words: tuple[str, ...],
+    sweep: str | None,
+    everything: bool,
+    force: bool,
+    as_json: bool,
+    runs_dir: Path,
 ) -> None:
     """Copy runs and their checkpoints to a remote.
 
-    It sends the record, the snapshot, the resume point, recent weights and all that the store holds
-    for the run, less what the remote has. REMOTE is a name under [remotes] in guard.toml, a
-    folder, s3://BUCKET/FOLDER, sftp://USER@HOST/FOLDER or wandb://ENTITY/PROJECT.
+    It sends the record, the snapshot, the resume point, recent weights, all that the store holds
+    for the run, and the files of up to 4 MiB in its output folder, less what the remote has. REMOTE
+    is a name under [remotes] in guard.toml, a folder,
+    s3://BUCKET/FOLDER, sftp://USER@HOST/FOLDER or wandb://ENTITY/PROJECT.
 
     \b
-    Example:
+    Examples:
       guard push baseline s3://my-bucket/runs
+      guard push --sweep lr-search /mnt/nas/runs
     """
-    references, remote = _parse_runs_and_remote(words, runs_dir)
-    runs = {run.id: run for run in map(partial(find_run, runs_dir), references or [None])}
-    results = []
+    references, remote = _parse_runs_and_remote(words, runs_dir, only_remote=sweep is not None)
+    runs = selected_runs(runs_dir, references, sweep) or [find_run(runs_dir, None)]
+    results, problems, unstarted = [], [], 0
     with remote:
-        for run in runs.values():
-            read_with_all_saves(run)  # so that a run whose supervisor died is pushed as lost
-            with progress_bar() as on_progress:
-                pushed = push_run(
-                    run, remote, everything=everything, force=force, on_progress=on_progress
-                )
+        for run in runs:
+            manifest = read_with_all_saves(run)  # a run whose supervisor died is pushed as lost
+            if sweep is not None and not manifest.attempts:
+                unstarted += 1
+                continue
+            try:
+                with progress_bar() as on_progress:
+                    pushed = push_run(
+                        run, remote, everything=everything, force=force, on_progress=on_progress
+                    )
+            except DivergedError as error:  # which says nothing of the other runs
+                problems.append(str(error))
+                continue
             results.append(pushed)
-            held = _count(pushed.checkpoints, pushed.snapshot)
-            sent = f"{format_size(pushed.sent_bytes)} sent; it has {held}"
-            done = f"pushed {run.id} to {remote.name}: {sent}."
-            say(done if pushed.changed else f"{remote.name} already has {run.id}.")
+            problems += pushed.problems
+            _say_pushed(pushed, remote)
+    if unstarted:
+        say(f"left out {plural(unstarted, 'run')} that had not started.")
     if as_json:
         print_json(results)
-    if problems := [problem for pushed in results for problem in pushed.problems]:
+    if problems:
         raise GuardError("\n".join(problems))
+
+
+def _say_pushed(pushed: PushResult, remote: Remote) -> None:
+    if not pushed.changed:
+        say(f"{remote.name} already has {pushed.run_id}.")
+        return
+    sent = f"{format_size(pushed.sent_bytes)} sent; it has {_count(pushed)}"
+    lines = [f"pushed {pushed.run_id} to {remote.name}: {sent}."]
+    if pushed.redacted:
+        lines.append(f"Sent with secrets redacted: {first_few(pushed.redacted)}.")
+    if pushed.over_limits:
+        each, total = map(format_size, (MAX_FILE_BYTES, MAX_TOTAL_BYTES))
+        limits = f"{each} each, or {MAX_FILES} files and {total} in all"
+        lines.append(f"Not sent, being over {limits}: {first_few(pushed.over_limits)}.")
+    say(*lines)
 
 
 @click.command()
@@ -108,11 +142,11 @@ def pull(
             force=force,
             on_progress=on_progress,
         )
-    received = (
-        f"{format_size(pulled.received_bytes)}, with {_count(pulled.checkpoints, pulled.snapshot)}"
-    )
+    received = f"{format_size(pulled.received_bytes)}, with {_count(pulled)}"
     done = f"pulled {pulled.run_id} from {remote.name}: {received}."
     say(done if pulled.changed else f"{remote.name} has nothing new of {pulled.run_id}.")
+    if pulled.differing:
+        warn(f"left as they are here, unlike the remote's: {first_few(pulled.differing)}")
     if take_over:
         take_over_run(RunFolder(Path(pulled.path)), say, at_once=True)
     if as_json:
@@ -122,11 +156,11 @@ def pull(
 
 
 def _parse_runs_and_remote(
-    words: tuple[str, ...], runs_dir: Path
-) -> tuple[list[str | None], Remote]:
+    words: tuple[str, ...], runs_dir: Path, *, only_remote: bool = False
+) -> tuple[list[str], Remote]:
     """The last word is the remote, unless it can only be a run and there is a default."""
     settings, references = Settings({"runs-dir": str(runs_dir)}, Path.cwd()), list(words)
-    if words and _is_remote(words[-1], settings):
+    if words and (only_remote or _is_remote(words[-1], settings)):
         name = references.pop()
     elif settings.default_remote and not _ends_with_unknown_name(words, runs_dir):
         name = settings.default_remote
@@ -136,7 +170,7 @@ def _parse_runs_and_remote(
         raise UsageError('name a remote, or set one in guard.toml: remote = "s3://BUCKET/FOLDER"')
     if any("://" in reference for reference in references):
         raise UsageError("the remote goes last, after the runs")
-    return [*references], Remote(settings.remote_address(name), name)
+    return references, Remote(settings.remote_address(name), name)
 
 
 def _is_remote(word: str, settings: Settings) -> bool:
@@ -156,8 +190,10 @@ def _ends_with_unknown_name(words: tuple[str, ...], runs_dir: Path) -> bool:
     return False
 
 
-def _count(checkpoints: list[Checkpoint], snapshot: Checkpoint | None) -> str:
-    counted = plural(len(checkpoints), "checkpoint") if checkpoints else "no checkpoint"
-    if snapshot is None:
-        return counted
-    return f"{counted} and a snapshot" if checkpoints else "a snapshot"
+def _count(moved: PushResult | PullResult) -> str:
+    parts = [plural(len(moved.checkpoints), "checkpoint")] if moved.checkpoints else []
+    parts += ["a snapshot"] if moved.snapshot else []
+    counted = " and ".join(parts) or "no checkpoint"
+    return (
+        f"{counted}, and {plural(len(moved.results), 'result file')}" if moved.results else counted
+    )

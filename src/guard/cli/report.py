@@ -2,17 +2,22 @@
 
 import os
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
-from guard.cli.common import runs_dir_option
+from guard.cli.common import runs_dir_option, say, sweep_option
 from guard.core import permissions
 from guard.core.atomic import write_atomic
 from guard.core.errors import GuardError, UsageError
 from guard.core.paths import shown
+from guard.manage.ranking import rank_runs
 from guard.runs.lookup import find_run
+from guard.runs.run import RunFolder
+from guard.runs.sweeps import selected_runs
+from guard.supervisor.recovery import read_or_recover
 from guard.views.timeline import COLOURS, read_reported_runs
 
 _MARKER = "<!doctype html>\n<!-- guard report -->\n"  # identifies a file as a report
@@ -20,6 +25,7 @@ _MARKER = "<!doctype html>\n<!-- guard report -->\n"  # identifies a file as a r
 
 @click.command()
 @click.argument("references", metavar="[RUN]...", nargs=-1)
+@sweep_option
 @click.option(
     "-o",
     "--output",
@@ -28,10 +34,13 @@ _MARKER = "<!doctype html>\n<!-- guard report -->\n"  # identifies a file as a r
 )
 @click.option("--force", is_flag=True, help="Replace a file that is not an earlier report.")
 @runs_dir_option
-def report(references: tuple[str, ...], output: str | None, force: bool, runs_dir: Path) -> None:
+def report(
+    references: tuple[str, ...], sweep: str | None, output: str | None, force: bool, runs_dir: Path
+) -> None:
     """Write an HTML page of one run, or several side by side.
 
-    The page needs no other file and no network. Its path is printed.
+    The page needs no other file and no network. Its path is printed. It has room for eight runs, so
+    of a larger sweep it shows the best eight.
 
     \b
     Example:
@@ -42,8 +51,10 @@ def report(references: tuple[str, ...], output: str | None, force: bool, runs_di
             "a report needs matplotlib, which is guard's plots extra. In a clone of guard, run: "
             'pip install ".[plots]"'
         )
-    found = (find_run(runs_dir, reference) for reference in references or [None])
-    runs = list({run.path: run for run in found}.values())
+    runs = selected_runs(runs_dir, references, sweep) or [find_run(runs_dir, None)]
+    note = None
+    if sweep is not None and len(runs) > len(COLOURS):
+        runs, note = _best_of_sweep(sweep, runs)
     if len(runs) > len(COLOURS):
         raise UsageError(f"a report shows at most {len(COLOURS)} runs, and these are {len(runs)}")
     default = runs[0].path / ("report.html" if len(runs) == 1 else "comparison.html")
@@ -54,11 +65,31 @@ def report(references: tuple[str, ...], output: str | None, force: bool, runs_di
     from guard.views.report import report_page  # imports matplotlib
 
     reported = read_reported_runs(runs)
-    data = report_page(reported, _MARKER).encode()
+    data = report_page(reported, _MARKER, note).encode()
+    if note:
+        say(note)
     if path:
         _write(path, data, permissions.strictest(r.view.manifest.file_mode for r in reported))
     sys.stdout.buffer.write(os.fsencode(shown(path)) + b"\n" if path else data)
     sys.stdout.buffer.flush()
+
+
+def _best_of_sweep(sweep: str, runs: list[RunFolder]) -> tuple[list[RunFolder], str]:
+    """As many of its runs as a report has room for, and a sentence that says which they are."""
+    manifests = {run: read_or_recover(run) for run in runs}
+    completed = {run: found for run, found in manifests.items() if found.state == "completed"}
+    best, parts = [], []
+    with suppress(GuardError):  # none has completed, or logged a loss or a score
+        ranking = rank_runs(completed)
+        best = list(ranking.values)[: len(COLOURS)]
+        parts.append(f"the best {len(best)} that completed, by {ranking}")
+    unranked = sorted((r for r in runs if r not in best), key=lambda r: not manifests[r].attempts)
+    if others := unranked[: len(COLOURS) - len(best)]:
+        parts.append(f"the first {len(others)} that cannot be ranked")
+    return [
+        *best,
+        *others,
+    ], f"Of the {len(runs):,} runs of {sweep}, this shows {', and '.join(parts)}."
 
 
 def _check_target(path: Path, force: bool) -> None:

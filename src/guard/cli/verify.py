@@ -177,8 +177,9 @@ def diff(
 def which(file: Path, as_json: bool, runs_dir: Path) -> None:
     """Name the run and step that made a file.
 
-    FILE is a checkpoint, a checkpoint's folder or one file from it. It is known by its bytes, so
-    it may have been renamed or copied. Exits 1 if no run recorded it.
+    FILE is a checkpoint, a checkpoint's folder or one file from it, or a result of up to 4 MiB
+    from a run's output folder. It is known by its bytes, so it may have been renamed or copied.
+    Exits 1 if no run recorded it.
 
     \b
     Example:

@@ -45,7 +45,8 @@ class UnavailableError(GuardError):
 
     def __init__(self, run: RunFolder, checkpoint: Checkpoint) -> None:
         is_there = os.path.exists(run.resolve(named_path(checkpoint)))
-        fate = "has changed since it was recorded" if is_there else "is gone"
+        gone = "was deleted by guard prune" if checkpoint.pruned else "is gone"
+        fate = "has changed since it was recorded" if is_there else gone
         super().__init__(f"{describe(run, checkpoint)} {fate}, and the store has no copy")
 
 
@@ -156,6 +157,8 @@ def _why_none(run: RunFolder, recorded: list[Checkpoint]) -> str:
             if number is None
             else f"{why}; {ask}, ask for it as {quoted_reference(run, number)}"
         )
+    if any(checkpoint.pruned for checkpoint in recorded):
+        return f"no good checkpoint of {run.id} is left: guard prune deleted them"
     if recorded:
         show = line_for("show", run)
         return f"no good checkpoint of {run.id} is left, on disk or in the store; see {show}"

@@ -72,6 +72,13 @@ class CheckpointEntry(Struct):
     modes: dict[str, Mode] = {}  # the permissions of its files, by their paths within it
 
 
+class ResultEntry(Struct):
+    """A small file from the run's `output/`."""
+
+    part: ObjectName  # all of it
+    mode: Mode
+
+
 class AttemptProgress(Struct, frozen=True):
     """How far an attempt got."""
 
@@ -93,6 +100,8 @@ class Revision(Struct, kw_only=True):
     snapshot: CheckpointEntry | None = None  # the manifest's, if it could be sent. Never sealed
     sealed: list[ObjectName] = []  # never deleted, so other runs may use them
     modes: dict[str, Mode] = {}  # the permissions of `files`
+    # Not among `files`, in which earlier releases refuse a path under output/.
+    results: dict[str, ResultEntry] = {}
 
 
 def _hash(data: bytes) -> str:
@@ -237,15 +246,16 @@ def parts_of(run: RunFolder, path: str) -> Iterator[bytes]:
                 if is_log and len(part) == PART_BYTES and (end := part.rfind(b"\n") + 1):
                     file.seek(end - len(part), os.SEEK_CUR)  # a secret must not be cut in two
                     part = part[:end]
-                yield _redacted(RunFolder(run.resolve(path).parent), part) if is_log else part
+                yield redacted(RunFolder(run.resolve(path).parent), part) if is_log else part
     except FileNotFoundError:
         return  # a log that was just rotated
 
 
-def _redacted(run: RunFolder, part: bytes) -> bytes:
+def redacted(run: RunFolder, part: bytes) -> bytes:
+    """Text that the run wrote, without the secrets that guard knows."""
     if (run, digest := _hash(part)) in _parts_without_secrets:
         return part
     text = redact_output(run, part.decode(errors="surrogateescape"))
-    if (redacted := text.encode(errors="surrogateescape")) == part:
+    if (data := text.encode(errors="surrogateescape")) == part:
         _parts_without_secrets.add((run, digest))
-    return redacted
+    return data

@@ -22,6 +22,7 @@ from guard.remotes import relocate
 from guard.remotes.format import CheckpointEntry, Revision, is_record_file, parse, record_files
 from guard.remotes.history import DivergedError, are_different_runs, compare, history_of
 from guard.remotes.remote import Head, Remote
+from guard.remotes.results import check_result_paths, fetch_results
 from guard.remotes.transport import RemoteError
 from guard.runs.checkpoints import (
     artifact_hashes,
@@ -62,6 +63,8 @@ class PullResult(Struct, kw_only=True):
     received_bytes: int
     checkpoints: list[Checkpoint]  # the remote's checkpoints that the store now has
     snapshot: Checkpoint | None = None  # the remote's, if that is now in the run's folder
+    results: list[str] = []  # the remote's result files that are now in the run's folder
+    differing: list[str] = []  # those that were not fetched, since another file is in the way
 
 
 def all_checkpoints(
@@ -148,6 +151,10 @@ class _Pull:
             if replaces:
                 self._install(draft, checkpoints, holds)
         has_fetched = self.with_snapshot and self._fetch_snapshot()
+        # What the run itself wrote here is superseded by what a later attempt wrote there.
+        replaceable = self._ours.result_hashes if self._ours and replaces and not self.force else {}
+        written = dict(fetch_results(self.remote, self.run, self._revision.results, replaceable))
+        has_fetched = has_fetched or any(written.values())
         snapshot = self.run.read_manifest().snapshot if self.with_snapshot else None
         return PullResult(
             run_id=self.run.id,
@@ -156,6 +163,8 @@ class _Pull:
             received_bytes=0,
             checkpoints=[hold.checkpoint for hold in holds],
             snapshot=snapshot if snapshot and is_on_disk(self.run, snapshot) else None,
+            results=[path for path in self._revision.results if written.get(path, True)],
+            differing=[path for path in written if not written[path]],
         )
 
     def _read_ours(self) -> Manifest | None:
@@ -363,6 +372,7 @@ def _manifest_of(head: Head) -> Manifest:
         raise RemoteError(f"{head.run_id} was written by a newer guard; upgrade guard to pull it")
     manifest = parse(what, text, Manifest)
     relocate.check_manifest(manifest, head.run_id)
+    check_result_paths(head.run_id, head.revision.results)
     if head.revision.snapshot:
         relocate.check_snapshot(head.revision.snapshot.checkpoint)
     return manifest

@@ -17,6 +17,7 @@ from guard.checkpoints.retention_rules import keep_setting, plan_holds, worth_st
 from guard.core import jsonio, permissions
 from guard.core.errors import GuardError
 from guard.core.progress import OnProgress, no_progress
+from guard.core.text import first_few
 from guard.policy.limits import least_free_bytes
 from guard.provenance.fingerprints import is_secret_in
 from guard.remotes.format import (
@@ -28,6 +29,7 @@ from guard.remotes.format import (
     DamagedObjectError,
     Inventory,
     Pack,
+    ResultEntry,
     Revision,
     compressed,
     data_name,
@@ -37,6 +39,7 @@ from guard.remotes.format import (
 )
 from guard.remotes.history import DivergedError, are_different_runs, compare, covers, history_of
 from guard.remotes.remote import Head, RaceError, Remote
+from guard.remotes.results import OutgoingResults, read_results
 from guard.remotes.transport import DeniedError, RemoteError
 from guard.runs.checkpoints import file_hashes, is_on_disk, recorded_checkpoints
 from guard.runs.command_line import line_for
@@ -143,7 +146,10 @@ class PushResult(Struct, kw_only=True):
     sent_bytes: int
     checkpoints: list[Checkpoint]  # all that the remote now has
     snapshot: Checkpoint | None = None
-    problems: list[str]  # one for each checkpoint that could not be sent
+    results: list[str] = []  # the result files that the remote now has
+    redacted: list[str] = []  # those of them that went without a secret
+    over_limits: list[str] = []  # the files in output/ that are too large, or too many, to be sent
+    problems: list[str]  # what could not be sent, and why
 
 
 def push_run(
@@ -209,17 +215,23 @@ class _Push:
         sender = _Sender(self.remote, self.run, other_revisions, floor_bytes, self.on_progress)
         entries = self._send_checkpoints(sender, head.revision.checkpoints if head else [])
         snapshot = self._send_snapshot(sender, head.revision.snapshot if head else None)
+        outgoing = self._read_results()
+        results = self._send_results(sender, outgoing, head.revision.results if head else {})
         history = self._history()
         changed = self.force or not head or not _is_current(head.revision, history, entries, sender)
-        if changed := changed or bool(head and snapshot != head.revision.snapshot):
+        there = (head.revision.snapshot, head.revision.results) if head else None
+        if changed := changed or (snapshot, results) != there:
             revision = self._send_record(sender, head, history, entries)
-            self._commit(replace(revision, snapshot=snapshot), sender, head, older)
+            self._commit(replace(revision, snapshot=snapshot, results=results), sender, head, older)
         return PushResult(
             run_id=self.run.id,
             changed=changed,
             sent_bytes=0,
             checkpoints=[entry.checkpoint for entry in entries],
             snapshot=snapshot.checkpoint if snapshot else None,
+            results=list(results),
+            redacted=outgoing.redacted,
+            over_limits=outgoing.over_limits,
             problems=self._problems,
         )
 
@@ -299,6 +311,31 @@ class _Push:
         modes = self._modes_of(snapshot)
         objects = self._send(sender, snapshot, modes)
         return CheckpointEntry(snapshot, "safety", objects, modes=modes) if objects else old
+
+    def _read_results(self) -> OutgoingResults:
+        """A live run has none: a file of its may be half written, or part of a save under way."""
+        if self._is_live:
+            return OutgoingResults()
+        outgoing = read_results(self.run, self._checkpoints, with_secret=self.everything)
+        if outgoing.secret:
+            line = line_for("push --all", self.run).adding(self.remote.name)
+            text = f"not sent, for holding a secret: {first_few(outgoing.secret)}"
+            self._problems.append(f"{text}. To send even so: {line}")
+        return outgoing
+
+    def _send_results(
+        self, sender: _Sender, outgoing: OutgoingResults, there: dict[str, ResultEntry]
+    ) -> dict[str, ResultEntry]:
+        """Those that only the remote has stay there, unless the push is forced."""
+        modes = {entry.part: entry.mode for entry in outgoing.entries.values()}
+        for mode in set(modes.values()):
+            lacking = (name for name in modes if modes[name] == mode and not sender.has(name))
+            if objects := {name: compressed(outgoing.contents[name]) for name in lacking}:
+                self.remote.write(objects.items(), mode)
+                sender.present |= {name: len(stored) for name, stored in objects.items()}
+                self.on_progress("sending the results", 0, 1)
+        kept = {path: e for path, e in there.items() if sender.has(e.part) and not self.force}
+        return kept | outgoing.entries
 
     def _holds_secret(self, snapshot: Checkpoint) -> bool:
         with suppress(FileNotFoundError):  # a newer one has replaced it, so it cannot be sent
@@ -408,6 +445,7 @@ class _Push:
             *revision.sealed,
             *(name for names in revision.files.values() for name in names),
             *(name for entry in revision.checkpoints for name in entry.objects),
+            *(entry.part for entry in revision.results.values()),
             *(revision.snapshot.objects if revision.snapshot else ()),
         }
         unused = [n for n in sender.present.keys() - needed if n.startswith(f"data/{self.run.id}/")]

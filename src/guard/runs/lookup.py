@@ -74,12 +74,23 @@ def find_run(runs_dir: Path, reference: str | None) -> RunFolder:
 
 def runs_named(runs_dir: Path, name: str) -> list[RunFolder]:
     """The runs with this name, oldest first."""
-    found = {run: _name_and_start(run) for run in all_runs(runs_dir)}
-    starts = {run: head.started_at for run, head in found.items() if head and head.name == name}
-    return sorted(starts, key=starts.__getitem__)
+    return runs_by_name(runs_dir).get(name, [])
+
+
+def runs_by_name(runs_dir: Path) -> dict[str, list[RunFolder]]:
+    """The runs with each name, oldest first."""
+    heads = ((run, head) for run in all_runs(runs_dir) if (head := _name_and_start(run)))
+    found: dict[str, list[RunFolder]] = {}
+    for run, head in sorted(heads, key=lambda pair: pair[1].started_at):
+        found.setdefault(head.name, []).append(run)
+    return found
 
 
 def no_runs_message(runs_dir: Path) -> str:
+    from guard.runs.register import registered
+
+    if set(registered()) - {runs_dir}:
+        return f"no runs in {runs_dir}; for those of other projects: guard ls --all-projects"
     return f"no runs in {runs_dir}; start one with: guard exec train.py"
 
 

@@ -147,7 +147,9 @@ def closed_attempts(live: Manifest, result: AttemptResult) -> list[Attempt]:
 
 
 def final_manifest(run: RunFolder, live: Manifest, result: AttemptResult) -> Manifest:
-    """`live`, with the attempt closed and every checkpoint listed."""
+    """`live`, with the attempt closed and every checkpoint and result file listed."""
+    from guard.runs.results import result_hashes  # not before the child starts
+
     checkpoints = recorded_checkpoints(run, live)
     attempts = closed_attempts(live, result)
     return replace(
@@ -160,6 +162,7 @@ def final_manifest(run: RunFolder, live: Manifest, result: AttemptResult) -> Man
         seed=recorded_seed(run.path) if live.seed is None else live.seed,
         checkpoints=checkpoints,
         artifact_hashes=artifact_hashes(checkpoints),
+        result_hashes=result_hashes(run, checkpoints),
         attempts=attempts,
     )
 

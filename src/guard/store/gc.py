@@ -13,7 +13,7 @@ from guard.core.progress import OnProgress
 from guard.runs.command_line import line_in
 from guard.runs.run import RunFolder
 from guard.store.blocks import chain
-from guard.store.errors import DamagedError
+from guard.store.errors import DamagedError, StoreError
 from guard.store.records import Freed, Hold, Version
 from guard.store.repository import Repository, listing, read_record
 
@@ -62,6 +62,27 @@ def reclaim(repository: Repository, on_progress: OnProgress) -> Freed:
         versions = filter(None, map(repository.find_version, hashes))
         ids = {id for version in versions for id in version.needs()}
         return _sweep(repository, hashes, ids, released, Version.needs)
+
+
+def reclaimable(repository: Repository, hold_files: set[Path]) -> list[Path]:
+    """The files that `reclaim` would delete, were these holds released. It changes nothing."""
+    released = [*hold_files, *listing(repository.released_dir)]
+    try:
+        hashes = {sha256 for path in released for sha256 in _held_hashes(path)}
+        hashes -= repository.roots(without=hold_files) if hashes else set()
+        ids = {id for v in filter(None, map(repository.find_version, hashes)) for id in v.needs()}
+        for path in listing(repository.versions_dir) if ids else ():
+            if path.name not in hashes:
+                ids.difference_update(repository.read_version(path.name).needs())
+    except (StoreError, FileNotFoundError):  # it is damaged, or another sweep is under way
+        return []
+    return [
+        *released,
+        *listing(repository.staging_dir),
+        *map(repository.version_file, hashes),
+        *map(repository.plain_file, hashes),
+        *(Path(repository.block_file(id)) for id in ids),
+    ]
 
 
 def _current_needs(repository: Repository, version: Version) -> Iterator[bytes]:

@@ -4,7 +4,7 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar, get_args
@@ -244,12 +244,12 @@ class Repository:
             self.plain_file(f.sha256).exists() or self.find_version(f.sha256) for f in hold.files
         ):
             raise NotStoredError(f"{hold.checkpoint.path} is not in the store")
-        path = self._hold_file(hold)
+        path = self.hold_file(hold)
         make_folder(path.parent)
         write_atomic(path, seal(hold))
 
     def release(self, hold: Hold) -> None:
-        self._release_file(self._hold_file(hold))
+        self._release_file(self.hold_file(hold))
 
     def release_run(self, run_id: str) -> None:
         for path in self.hold_files(run_id):
@@ -266,7 +266,7 @@ class Repository:
                 path.rename(self.released_dir / os.urandom(16).hex())
                 sync_folder(path.parent)  # or a power loss could bring it back without its blocks
 
-    def _hold_file(self, hold: Hold) -> Path:
+    def hold_file(self, hold: Hold) -> Path:
         name = f"{hold.kind}-{hold.checkpoint.number}-{hold.source_run_id}"
         return self.holds_dir / hold.run_id / name
 
@@ -288,14 +288,18 @@ class Repository:
         run = RunFolder(self.runs_dir / hold.source_run_id)
         return run.resolve(run.located([hold.checkpoint])[0].path) / file.path
 
-    def roots(self, *, skip_damaged: bool = False) -> set[str]:
-        """The SHA-256 of each version that a commit, the index or a hold refers to."""
+    def roots(self, *, skip_damaged: bool = False, without: Container[Path] = ()) -> set[str]:
+        """The SHA-256 of each version that a commit, the index or a hold refers to.
+
+        `without` has the files of holds that are not to count.
+        """
         owners: list[Commit | Hold]
         if skip_damaged:
             owners, added = [*self.sound_commits(), *self.sound_holds()], self.sound_index()
         else:
             owners, added = [*self.read_commits(), *self.read_holds()], self.read_index().files
-        hashes = {file.sha256 for owner in owners for file in owner.files}
+        counted = (o for o in owners if isinstance(o, Commit) or self.hold_file(o) not in without)
+        hashes = {file.sha256 for owner in counted for file in owner.files}
         return hashes | {entry.file.sha256 for entry in added}
 
     def sound_holds(self, run_id: str | None = None) -> list[Hold]:

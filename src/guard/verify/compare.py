@@ -11,6 +11,7 @@ from guard.core import __version__, clock
 from guard.core.errors import UsageError
 from guard.core.paths import real_path
 from guard.core.progress import OnProgress
+from guard.runs.good import is_pruned
 from guard.runs.run import RunFolder
 from guard.verify.checkpoints import compare_checkpoints, pair_checkpoints
 from guard.verify.differences import (
@@ -154,6 +155,7 @@ def _verified_run(side: Side, folder: Path, record: Path, files: list[FileCheck]
         manifest_sha256=hashlib.sha256(record.read_bytes()).hexdigest(),
         ok=all(file.outcome == "matches" for file in files),
         files=files,
+        pruned=sum(map(is_pruned, side.manifest.checkpoints)) if side.manifest else 0,
     )
 
 

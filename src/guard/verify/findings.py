@@ -90,6 +90,7 @@ class VerifiedRun(Struct, kw_only=True):
     manifest_sha256: str
     ok: bool
     files: list[FileCheck]
+    pruned: int = 0  # how many of its checkpoints `guard prune` deleted
 
 
 class ResumeCheck(Struct, kw_only=True):

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from guard.core.progress import OnProgress
 from guard.runs.checkpoints import file_hashes, recorded_checkpoints
-from guard.runs.good import is_guess, is_own
+from guard.runs.good import is_guess, is_own, is_pruned
 from guard.runs.lookup import all_runs
 from guard.runs.records import Checkpoint, CheckpointState
 from guard.runs.run import RecordError, RunFolder
@@ -30,6 +30,7 @@ class FileOrigin(Struct, kw_only=True):
     written_at: str | None = None
     owner_known: bool = True
     owner_guessed: bool = False
+    pruned: bool = False  # the run's own copy has been deleted
 
 
 class OriginSearch(NamedTuple):
@@ -70,7 +71,7 @@ def _origins_in(run: RunFolder, hashes: set[str], *, is_folder: bool) -> Iterato
         matching = [path for path, sha256 in files.items() if sha256 in hashes]
         if matching and (not is_folder or len(matching) == len(files)):
             yield _origin(run, checkpoint, checkpoint.path if is_folder else matching[0])
-    for path, sha256 in manifest.artifact_hashes.items():
+    for path, sha256 in (manifest.artifact_hashes | manifest.result_hashes).items():
         if sha256 in hashes and path not in listed:
             yield FileOrigin(run_id=run.id, path=os.fspath(run.resolve(path)))
 
@@ -86,4 +87,5 @@ def _origin(run: RunFolder, checkpoint: Checkpoint, path: str) -> FileOrigin:
         written_at=checkpoint.written_at,
         owner_known=is_own(checkpoint),
         owner_guessed=is_guess(checkpoint),
+        pruned=is_pruned(checkpoint),
     )

@@ -36,8 +36,8 @@ _ENERGY_NOTE = (
 _Row = tuple[str, Sequence[str | None]]  # a label, and a text for each run
 
 
-def report_page(runs: Sequence[ReportedRun], marker: str) -> str:
-    """The whole page. It starts with `marker`, which includes the doctype."""
+def report_page(runs: Sequence[ReportedRun], marker: str, note: str | None = None) -> str:
+    """The whole page. It starts with `marker`, which includes the doctype, and `note` heads it."""
     title = _escaped(", ".join(run.label for run in runs))
     style = files(__package__).joinpath("report.css").read_text("utf-8")
     parts = [
@@ -47,6 +47,7 @@ def report_page(runs: Sequence[ReportedRun], marker: str) -> str:
         f'<link rel="icon" href="data:,"><title>{title}</title><style>{style}</style>',
         f"<main><header><h1>{title}</h1>",
         f"<p>guard {__version__} report, {_utc_time(clock.stamp())}</p></header>",
+        note and f"<p>{_escaped(note)}</p>",
         _summary(runs),
         _over_time(runs),
         _metrics(runs),

@@ -17,7 +17,7 @@ from guard.runs.checkpoints import named_path
 from guard.runs.good import is_whole
 from guard.runs.pick import last_good
 from guard.runs.records import Checkpoint, Event, Manifest
-from guard.runs.run import RunFolder
+from guard.runs.run import RunFolder, attached_pid
 from guard.runs.settings import Settings
 from guard.views import wording
 from guard.views.run_view import RunView, current_checkpoints, nodes_json, view_nodes
@@ -52,6 +52,7 @@ def show_lines(view: RunView) -> list[str]:
         *wording.hang_field(view),
         *_facts(view),
         *wording.nodes_section(nodes),
+        *section("Inputs", _inputs(view.manifest)),
         *section("Checkpoints", _checkpoints(view)),
         *section("Events", _events(view)),
         *section("Warnings", list(warnings)),
@@ -78,9 +79,11 @@ def _facts(view: RunView) -> list[str]:
         *field("Exit status", str(manifest.exit_code or "")),
         *field("Command", [shlex.quote(argument) for argument in manifest.command]),
         *field("Then with", [shlex.quote(argument) for argument in added]),
+        *field("Sweep", phrases(manifest.sweep, wording.params(manifest.params))),
         *field("Directory", [manifest.cwd]),
         *field("Record", [shown(view.run.path)]),
         *field("Started", started),
+        *field("Attached", _attached(manifest)),
         *field("Resumed", _resumed(manifest)),
         *wording.snapshot_field(view),
         *wording.paused_field(paused_s),
@@ -90,6 +93,11 @@ def _facts(view: RunView) -> list[str]:
         *wording.peaks_field(manifest.peaks),
         *field("Metrics", wording.metric_pairs(view.status.metrics)),
     ]
+
+
+def _attached(manifest: Manifest) -> str:
+    process = manifest.attempts[0].attached if manifest.attempts else None
+    return f"to process {process.pid}, which was going already" if process else ""
 
 
 def _resumed(manifest: Manifest) -> str:
@@ -107,13 +115,32 @@ def _local_time(stamp: str) -> datetime:
 
 
 def _code(manifest: Manifest) -> list[str]:
+    pinned = manifest.pin and "pinned at submission"
     if manifest.git_sha is None:
-        return []
+        return phrases(pinned)
     branch = manifest.git and manifest.git.branch
     return phrases(
         manifest.git_sha[:7] + (f" on {branch}" if branch else ""),
         {True: "with uncommitted changes", False: "clean", None: None}[manifest.git_dirty],
+        pinned,
     )
+
+
+def _inputs(manifest: Manifest) -> list[str]:
+    """What --input named: each path, with its whole hash under it."""
+    later = {path: sha for a in manifest.attempts for path, sha in a.changed_inputs.items()}
+    lines = []
+    for entry in (entry for entry in manifest.inputs if entry.kind == "data"):
+        facts = phrases(
+            wording.size("{}", entry.size_bytes),
+            None if entry.file_count is None else plural(entry.file_count, "file"),
+            entry.problem,
+            "changed while it was read" if entry.changed else None,
+            "changed before a later attempt" if entry.path in later else None,
+        )
+        lines.append(f"{styled(shown(entry.path))}  {styled(' '.join(facts), 'dim')}")
+        lines += indented([styled(f"SHA-256 {entry.sha256 or 'unknown'}", "dim")])
+    return indented(lines)
 
 
 def _checkpoints(view: RunView) -> list[str]:
@@ -171,6 +198,14 @@ def _earlier(count: int, file: str) -> list[str]:
 
 
 def _next_commands(view: RunView) -> list[str]:
+    commands = _commands_for_state(view)
+    if not (view.manifest.attempts and (attempt := view.manifest.attempts[-1]).attached):
+        return commands
+    again = [f"guard attach {pid}"] if not view.live and (pid := attached_pid(attempt)) else []
+    return again + [command for command in commands if not command.startswith("guard logs")]
+
+
+def _commands_for_state(view: RunView) -> list[str]:
     here = view.run.runs_dir == Settings({}, Path.cwd()).runs_dir
     run = shlex.quote(view.run.id if here else shown(view.run.path))
     status = view.status

@@ -39,10 +39,16 @@ _OUTCOMES = {
     "different": Cell("different", "red"),
     "undecided": Cell("only by hash", "yellow"),
 }
-_AGREEMENTS = {
-    "identical_bytes": "identical in bytes",
-    "identical_tensors": "identical in tensors, though the bytes differ",
-    "identical_metrics": "identical in final metrics; neither has a checkpoint",
+_AGREEMENTS = {  # the verdict in words: if all else agrees too, and if it does not
+    "identical_bytes": ("They are identical in bytes.", "Their checkpoints are identical."),
+    "identical_tensors": (
+        "They are identical in tensors, though the bytes differ.",
+        "Their checkpoints hold identical tensors, in different bytes.",
+    ),
+    "identical_metrics": (
+        "They are identical in final metrics; neither has a checkpoint.",
+        "The final metrics that both have are identical; neither has a checkpoint.",
+    ),
 }
 
 
@@ -74,6 +80,7 @@ def _origin_row(origin: FileOrigin) -> list[Cell]:
         NAN_WEIGHTS if origin.finite is False else None,
         None if origin.owner_known else OWNER_UNKNOWN,
         OWNER_GUESSED if origin.owner_guessed else None,
+        "pruned" if origin.pruned else None,
     ]
     return [
         Cell(origin.run_id, "bold"),
@@ -102,7 +109,10 @@ def _resume_lines(report: VerifyReport) -> list[str]:
 def _file_lines(checked: VerifiedRun) -> list[str]:
     faulty = [c for c in checked.files if c.outcome != "matches" or c.torn or c.nan_weights]
     rows = [_file_row(Path(checked.folder), check) for check in faulty]
-    return [*table(rows), f"{styled(checked.run_id, 'bold')}  {_files_summary(checked.files)}"]
+    summary = _files_summary(checked.files)
+    if checked.pruned:
+        summary += styled(f"; {plural(checked.pruned, 'checkpoint')} pruned", "yellow")
+    return [*table(rows), f"{styled(checked.run_id, 'bold')}  {summary}"]
 
 
 def _file_row(folder: Path, check: FileCheck) -> list[Cell]:
@@ -256,16 +266,25 @@ def _verdict_lines(found: Comparison) -> list[str]:
     if metric := found.first_metric_difference:
         values = f"{_value(metric.a)} → {_value(metric.b)}"
         lines.append(f"The metrics first differ at step {metric.step}: {metric.name} {values}.")
-    for kind, differences in (("Inputs", found.inputs), ("Final metrics", found.metrics)):
-        if names := [d.field for d in differences if d.counts]:
-            lines.append(f"{kind} that differ: {_first_names(names)}. See --ignore.")
+    for kind, names in _counted_differences(found).items():
+        lines.append(f"{kind} that differ: {_first_names(names)}. See --ignore.")
     return lines
+
+
+def _counted_differences(found: Comparison) -> dict[str, list[str]]:
+    """By kind, the fields outside the checkpoints that make the runs disagree."""
+    kinds = {"Inputs": found.inputs, "Final metrics": found.metrics}
+    names = {kind: [d.field for d in some if d.counts] for kind, some in kinds.items()}
+    return {kind: fields for kind, fields in names.items() if fields}
 
 
 def _headline(found: Comparison) -> str:
     if found.verdict in _AGREEMENTS:
-        agreement = _AGREEMENTS[found.verdict]
-        return f"{'They are' if found.ok else 'They do not agree, though'} {agreement}."
+        agreeing, alike = _AGREEMENTS[found.verdict]
+        if found.ok:
+            return agreeing
+        kinds = " and ".join(kind.lower() for kind in _counted_differences(found))
+        return f"They differ in their {kinds}. {alike}"
     if found.verdict == "nothing_to_compare":
         return "Nothing to compare: they have no checkpoint or final metric in common."
     if found.verdict == "undecided":

@@ -1,0 +1,115 @@
+"""What keeps a run or a checkpoint from being deleted: guard's work on it, or another run."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from guard.command.arguments import named_values
+from guard.command.places import is_output_option, mentioned_paths
+from guard.daemon.queue import Queue
+from guard.launch.backup import has_pending_backup, restore_backup_command
+from guard.launch.lock import busy_with, is_locked, lock_holder
+from guard.runs.checkpoints import file_hashes, files_of, recorded_checkpoints
+from guard.runs.command_line import line_for
+from guard.runs.lookup import all_runs
+from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
+from guard.runs.run import RecordError, RunFolder
+from guard.verify.fields import flattened
+
+
+def is_queued(run: RunFolder, manifest: Manifest, queue: Queue) -> bool:
+    job = queue.entry(run.id)
+    return manifest.state == "queued" or bool(job and job.run == run and job.start is None)
+
+
+def why_in_use(run: RunFolder, manifest: Manifest, queue: Queue) -> str | None:
+    """A sentence that says why nothing of the run may be deleted now, if that is so."""
+    if is_queued(run, manifest, queue):
+        return f"{run.id} is queued; first: guard queue cancel {run.id}"
+    if manifest.state in LIVE_STATES:
+        return f"{run.id} is {manifest.state}; first: {line_for('stop', run)}"
+    if is_locked(run):
+        holder = lock_holder(run)
+        return busy_with(run, holder) if holder else f"another guard has {run.id}"
+    if has_pending_backup(run):
+        return (
+            f"some checkpoints of {run.id} may be only in the store; "
+            f"first: {restore_backup_command(run)}"
+        )
+    return None
+
+
+class Needs:
+    """The checkpoints that runs need, other than those `going`. It reads each run once.
+
+    It knows the runs beside those, and the jobs in the queue. Each table gives a run's id.
+    """
+
+    def __init__(self, going: Collection[RunFolder]) -> None:
+        self._files: dict[tuple[str, str], str] = {}  # recorded, by real path and SHA-256
+        self._starting_points: dict[tuple[str, str | None], str] = {}  # by parent and SHA-256
+        self._named: dict[Path, str] = {}  # in a command or config, as other than its output
+        self._inputs: dict[Path, str] = {}  # folders that are needed with all that they hold
+        folders = {run.path for run in going}
+        # Runs share most of their arguments, so each is looked at once.
+        self._paths_in = cache(lambda text, cwd: [*map(Path, mentioned_paths(["", text], cwd))])
+        self._is_in_going_run = cache(lambda path: not folders.isdisjoint((path, *path.parents)))
+        jobs = Queue().entries()
+        beside = (run for folder in {run.runs_dir for run in going} for run in all_runs(folder))
+        for run in {*beside, *(job.run for job in jobs)}.difference(going):
+            with suppress(RecordError):
+                self._add_run(run, run.read_manifest())
+        self._inputs |= {Path(folder): job.run_id for job in jobs for folder in job.after}
+
+    def _add_run(self, run: RunFolder, manifest: Manifest) -> None:
+        recorded = recorded_checkpoints(run, manifest)
+        for checkpoint in recorded:
+            if checkpoint.present:
+                self.add_files(run, checkpoint)
+        parent = manifest.parent
+        if parent and not (parent.kind == "eval" and manifest.state == "completed"):
+            self._starting_points[parent.run_id, parent.checkpoint_sha256] = run.id
+        self._add_named(run, manifest, {file.parent for c in recorded for file in files_of(run, c)})
+
+    def _add_named(self, run: RunFolder, manifest: Manifest, saved_in: set[Path]) -> None:
+        """Note each path that the run's command, config or --input names."""
+
+        def paths(texts: Iterable[object]) -> set[Path]:
+            strings = (text for text in texts if isinstance(text, str))
+            return {path for text in strings for path in self._paths_in(text, manifest.cwd)}
+
+        words = [*manifest.command, *(w for added in manifest.added_arguments for w in added)]
+        outputs = paths(
+            value for name, value in named_values(words) if is_output_option(name, value)
+        )
+        for path in paths([*words, *(value for _, value in flattened("", manifest.config))]):
+            if self._is_in_going_run(path):
+                self._inputs[path] = run.id
+            elif path not in outputs and path not in saved_in:
+                self._named[path] = run.id
+        given = manifest.options.get("input", ())  # a queued run has yet to record its inputs
+        inputs = paths([*(entry.path for entry in manifest.inputs), *given])
+        self._inputs |= dict.fromkeys(inputs, run.id)
+
+    def add_files(self, run: RunFolder, checkpoint: Checkpoint) -> None:
+        """Count a checkpoint's files as needed by the run that recorded them."""
+        self._files |= dict.fromkeys(_real_files(run, checkpoint), run.id)
+
+    def user_of(self, run: RunFolder, checkpoint: Checkpoint) -> str | None:
+        """The id of a run that needs this checkpoint of `run`, or one of its files."""
+        return next(filter(None, self._users(run, checkpoint)), None)
+
+    def _users(self, run: RunFolder, checkpoint: Checkpoint) -> Iterator[str | None]:
+        if checkpoint.sha256:
+            yield self._starting_points.get((run.id, checkpoint.sha256))
+        yield self._inputs.get(run.path)
+        yield from map(self._files.get, _real_files(run, checkpoint))
+        for file in map(Path, map(os.path.realpath, files_of(run, checkpoint))):
+            yield from map(self._named.get, (file, file.parent, run.resolve(checkpoint.path)))
+            yield from map(self._inputs.get, (file, *file.parents))
+
+
+def _real_files(run: RunFolder, checkpoint: Checkpoint) -> list[tuple[str, str]]:
+    return [(os.path.realpath(run.resolve(p)), sha) for p, sha in file_hashes(checkpoint).items()]
