@@ -65,6 +65,9 @@ def test_a_job_runs_its_pinned_code_on_the_projects_data(project, harness, comma
 
 
 def test_code_that_was_deleted_or_hidden_by_a_package_is_still_found(project, harness):
+    project.write(
+        "train.py", MAIN + "assert (here / 'conf').is_dir() and not (here / 'lib').exists()"
+    )
     harness.submit("job", "--pin-code", command=["train.py", "--config", "conf/base.yaml"])
     edit(project)
     (project.path / "train.py").unlink()

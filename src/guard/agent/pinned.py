@@ -173,13 +173,21 @@ def _redirect_finder(pin: Pin) -> None:
 
 
 def _stat_deleted_files(pin: Pin) -> None:
-    """A script may ask whether a config exists before it opens it."""
+    """A script may ask whether a config exists before it opens it, as Hydra does of its folders.
+
+    No other folder seems to exist, since a script would then not make it for its output.
+    """
+
+    def config_folder(path: Any) -> str | None:
+        place = pin.folder_for(os.fsdecode(path))
+        name = place.removeprefix(pin.files).lower() if place else ""
+        return place if "conf" in name or "cfg" in name else None
 
     def stat(path: Any, **named: Any) -> os.stat_result:
         try:
             return _real_stat(path, **named)
         except FileNotFoundError:
-            if named.get("dir_fd") is None and (copy := pin.copy_of(path)):
+            if named.get("dir_fd") is None and (copy := pin.copy_of(path) or config_folder(path)):
                 return _real_stat(copy)
             raise
 

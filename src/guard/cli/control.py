@@ -9,6 +9,7 @@ from guard.cli.common import run_argument, runs_dir_option, say, sweep_option, w
 from guard.cli.run_options import (
     RunCommand,
     as_start_errors,
+    detach_option,
     fetch,
     given_flags,
     in_place_option,
@@ -62,6 +63,7 @@ class _ResumeCommand(RunCommand):
 @click.option("--unpin", is_flag=True, help="Run the code as it is now, and not as it was pinned.")
 @secret_option
 @in_place_option
+@detach_option
 def resume(
     reference: str | None,
     arguments: tuple[str, ...],
@@ -69,6 +71,7 @@ def resume(
     unpin: bool,
     secrets: tuple[str, ...],
     in_place: bool,
+    detach: bool,
     **parameters: Any,
 ) -> None:
     """Carry on an ended run where it stopped, or wake a paused one.
@@ -123,7 +126,7 @@ def resume(
             job.pin = None
         elif job.pin and as_now:
             raise UsageError(f"the configs of {run.id} are pinned; to take them anew, add --unpin")
-        with open_session(flags) as session:
+        with open_session(flags, detach=detach) as session:
             outcome = run_job(session, job, Steps(resume=request, secrets=secret_values))
     session.exit_as(outcome)
 
@@ -177,7 +180,8 @@ def stop(
         cancelled, stopped = stop_runs(runs, action, warn, wait=not no_wait)
         line = line_in(runs_dir, "resume", "--sweep", sweep)
         how = "stopping" if no_wait else "stopped"
-        say(f"{sweep}: {stopped:,} {how}, {cancelled:,} cancelled. To carry on: {line}")
+        counts = f"{stopped:,} {how}, {cancelled:,} cancelled. To carry on: {line}"
+        say(f"{sweep}: {counts if stopped or cancelled else 'no run is queued or live.'}")
         return
     run = run_to_control(runs_dir, reference)
     if cancel_if_queued(run):
