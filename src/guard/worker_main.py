@@ -39,6 +39,10 @@ def main(name: WorkerName, *arguments: str) -> None:
             from guard.daemon import job_recovery
 
             job_recovery.main(*arguments)
+        case "notify":
+            from guard.notifications import main as notifications
+
+            notifications.main()
         case _:
             assert_never(name)
 

@@ -53,7 +53,10 @@ def decide(ready, running, cards):
 def test_sharers_spread_over_the_free_cards_and_then_fill_them():
     ready = [job(name, 0.45) for name in "abcdef"]
     assert decide(ready, [], [card(0), card(1)]) == {
-        **{"a": "c0", "b": "c1", "c": "c0", "d": "c1"},
+        "a": "c0",
+        "b": "c1",
+        "c": "c0",
+        "d": "c1",
         "e": "waits for 45% of a card's VRAM: GPU 0 has 21.6 GiB of 23.5 GiB reserved by a, c; "
         "GPU 1 has 21.6 GiB of 23.5 GiB reserved by b, d",
     }

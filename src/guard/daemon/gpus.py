@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
+from guard.command.parse import script_name
 from guard.core import locks, procfs
 from guard.daemon.admission import CardState, user_by_memory
 from guard.runs.records import Gpu, Peaks
@@ -116,9 +117,11 @@ class GpuScanner:
 
     def _program(self, pids: list[int]) -> str | None:
         for pid in pids:
-            program = os.path.basename(procfs.command_line(pid)[0].partition(" ")[0])
-            if program not in self._shared_with:
-                return f"{program or 'a program'} (pid {pid})"
+            command = procfs.command_line(pid)
+            program = os.path.basename(command[0].partition(" ")[0])
+            name = script_name(command) or program
+            if program not in self._shared_with and name not in self._shared_with:
+                return f"{name or 'a program'} (pid {pid})"
         return None
 
 

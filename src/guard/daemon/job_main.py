@@ -12,11 +12,13 @@ from guard.core.progress import hidden_progress
 from guard.core.text import first_few
 from guard.daemon import systemd
 from guard.daemon.queue import Queue, QueueEntry, Submission
+from guard.daemon.records import record_start_failure
+from guard.daemon.subscriptions import Subscriptions, subscription_key
 from guard.launch.pinned_code import with_recorded_pin
 from guard.launch.run_job import Steps, run_job
 from guard.provenance.redaction import redact_text
 from guard.provenance.sources import changed_since
-from guard.runs.records import Reason
+from guard.runs.records import LIVE_STATES, Manifest, Reason
 from guard.runs.settings import Settings
 from guard.runs.writer import ended_event
 from guard.supervisor.hooks import Hooks
@@ -50,6 +52,9 @@ def main(state: str, run_id: str, token: str) -> None:
     if entry is None:
         return
     session = Session(quiet=True, progress=hidden_progress)
+    subscription = Subscriptions(queue).get(subscription_key(entry))
+    urls = subscription.urls if subscription else []  # those of its whole sweep
+    submission = replace(submission, flags=submission.flags | {"notify": urls})
     try:
         job = build_job(entry, submission)
         if job.settings.restart:
@@ -62,11 +67,15 @@ def main(state: str, run_id: str, token: str) -> None:
         else:
             problem = redact_text(_describe(error), submission.command)
             queue.amend_start(run_id, token, problem=problem)
+            with suppress(GuardError, OSError):
+                _notify_of_failure(queue, entry, urls, problem)
             with suppress(GuardError):
                 _fire_failure_hooks(entry, build_job(entry, submission), problem)
         os._exit(125)
     if outcome.manifest.state != "completed" and systemd.is_going_down():
         queue.amend_start(run_id, token, ended_at_shutdown=True)
+    else:
+        _notify(entry, urls, outcome.manifest)
     session.exit_as(outcome)
 
 
@@ -105,6 +114,24 @@ def _fire_failure_hooks(entry: QueueEntry, job: Job, problem: str) -> None:
     hooks = Hooks(job.hooks, entry.run, job.environment, post=lambda _: None)
     hooks.fire(ended_event(failed), failed)
     hooks.wait()
+
+
+def _notify(entry: QueueEntry, urls: list[str], manifest: Manifest) -> None:
+    if urls:
+        from guard.supervisor.notify import notify_end
+
+        notify_end(urls, entry.run, manifest, is_queued=True)
+
+
+def _notify_of_failure(queue: Queue, entry: QueueEntry, urls: list[str], problem: str) -> None:
+    """The daemon would record and report the failure too, but it may be down."""
+    if not urls:
+        return
+    with queue.locked():
+        if len(entry.run.read_manifest().attempts) == entry.earlier_attempts:
+            record_start_failure(entry, problem)
+    if (manifest := entry.run.read_manifest()).state not in LIVE_STATES:  # or the keeper reports it
+        _notify(entry, urls, manifest)
 
 
 def _describe(error: BaseException) -> str:

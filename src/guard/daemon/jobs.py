@@ -8,7 +8,6 @@ import os
 import subprocess
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -16,14 +15,11 @@ from guard.core.errors import GuardError
 from guard.daemon import systemd
 from guard.daemon.log import log
 from guard.daemon.queue import JobStart, Queue, QueueEntry
-from guard.daemon.records import (
-    record_not_resumed,
-    record_unstarted,
-)
+from guard.daemon.records import record_start_failure
 from guard.policy.gpu import gpu_label
 from guard.process import sd_notify
 from guard.process.worker import worker_command
-from guard.runs.records import LIVE_STATES, Gpu, Manifest, Reason
+from guard.runs.records import LIVE_STATES, Gpu, Manifest
 from guard.runs.run import RecordError, liveness, this_supervisor
 
 # The reasons for these are in systemd/guard-job@.service.
@@ -194,11 +190,7 @@ class RunningJobs:
         with self._queue.locked():
             if self._queue.entry(entry.run_id) != entry:
                 return
-            if entry.resume_after is not None:
-                record_not_resumed(entry.run, why)
-            else:
-                with suppress(OSError):
-                    record_unstarted(entry.run, "failed", Reason("not_started", why))
+            record_start_failure(entry, why)
             self._queue.remove([entry.run_id])
         log(f"{entry.run_id} could not be started: {why.rstrip('.')}.")
 

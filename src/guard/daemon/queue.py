@@ -51,6 +51,7 @@ class JobStart(Struct, kw_only=True):
     restarts: bool = False  # it has --restart, so it keeps its cards when its script exits
     parked: bool = False  # by the daemon, for a job of higher priority
     ended_at_shutdown: bool = False
+    has_ended: bool = False  # for good, though its process may not have. Only set with --notify
     problem: str | None = None  # why its script could not be started
 
     def is_running(self, boot_id: str) -> bool:

@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from guard.core import clock
 from guard.core.errors import GuardError
 from guard.daemon.dependencies import Obstacle
-from guard.runs.records import LIVE_STATES, Reason, State
+from guard.daemon.queue import QueueEntry
+from guard.runs.records import LIVE_STATES, Manifest, Reason, State
 from guard.runs.run import RecordError, RunFolder
 from guard.runs.writer import RunWriter, amending, new_event
 
@@ -40,6 +41,20 @@ def record_unstarted(run: RunFolder, state: State, reason: Reason, *, sync: bool
             RunWriter(run).write_manifest(ended, sync=sync)
 
 
+def was_cancelled(manifest: Manifest) -> bool:
+    """Whether the run was taken out of the queue before it ever started."""
+    return manifest.state == "interrupted" and not manifest.attempts
+
+
+def record_start_failure(entry: QueueEntry, why: str) -> None:
+    """Record that the job's script could not be started. Hold the queue's lock."""
+    if entry.resume_after is not None:
+        record_not_resumed(entry.run, why)
+    else:
+        with suppress(OSError):
+            record_unstarted(entry.run, "failed", Reason("not_started", why))
+
+
 def record_requeued(run: RunFolder) -> None:
     """Record that an ended run is back in the queue."""
     _record_advice(run, "queued", "It is in the queue, to be resumed; see guard queue.")
@@ -54,6 +69,7 @@ def _record_advice(run: RunFolder, event: str, advice: str) -> None:
     """Replace the advice in the run's manifest and log it as an event, unless the run is live."""
     with suppress(GuardError, OSError), amending(run) as writer:
         manifest = run.read_manifest()
-        if manifest.reason and manifest.state not in LIVE_STATES:
+        is_news = manifest.reason and manifest.reason.advice != advice
+        if manifest.reason and is_news and manifest.state not in LIVE_STATES:
             writer.write_manifest(replace(manifest, reason=replace(manifest.reason, advice=advice)))
             writer.append_event(new_event(len(manifest.attempts), event, advice))

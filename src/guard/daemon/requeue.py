@@ -14,6 +14,7 @@ from guard.daemon.job_main import build_job
 from guard.daemon.queue import Queue, QueueEntry, Submission
 from guard.daemon.records import record_requeued, waiting_reason
 from guard.daemon.submit import check_sharing, checked_limits, next_position
+from guard.daemon.subscriptions import Subscriptions
 from guard.launch.resume import check_checkpoints
 from guard.launch.resume_snapshot import snapshot_to_resume
 from guard.provenance.redaction import redact_command, redact_text
@@ -22,6 +23,7 @@ from guard.runs.records import LIVE_STATES, Manifest
 from guard.runs.run import RunFolder, boot_id
 from guard.runs.settings import RawValue, Settings
 from guard.runs.writer import RunWriter
+from guard.supervisor.notify import check_urls
 from guard.supervisor.recovery import read_with_all_saves
 
 
@@ -36,6 +38,8 @@ def requeue_unfinished(
 ) -> Requeued:
     """Queue each again as it was submitted, but with these settings and arguments."""
     queue, outcome, jobs = Queue(), Requeued(), []
+    check_urls(Settings(flags, Path.cwd()).notify_urls if "notify" in flags else [])
+    by_urls = {}  # by its --notify: a job that has been queued
     for run in runs:
         manifest, entry = read_with_all_saves(run), queue.entry(run.id)
         if manifest.state in LIVE_STATES or manifest.state == "completed":
@@ -55,6 +59,10 @@ def requeue_unfinished(
                 _record(entry, manifest)
                 queue.add(replace(entry, position=position), submission)
                 outcome.queued += 1
+                by_urls[tuple(submission.flags.get("notify", ()))] = entry, submission
+        for entry, submission in by_urls.values():
+            urls = Settings(submission.flags, Path(submission.cwd)).notify_urls
+            Subscriptions(queue).add(entry, urls, submission.environment)
     return outcome
 
 

@@ -12,6 +12,7 @@ from guard.daemon.dependencies import Dependencies, Obstacle
 from guard.daemon.gpus import GpuLocks, GpuScanner, LiveRun, find_live_runs
 from guard.daemon.jobs import RunningJobs
 from guard.daemon.log import log
+from guard.daemon.notifier import Notifier
 from guard.daemon.preemption import Preemptor
 from guard.daemon.queue import JobStart, Queue, QueueEntry
 from guard.daemon.records import (
@@ -32,6 +33,7 @@ class Scheduler:
         self._queue, self._scanner, self._cpu_jobs = queue, scanner, cpu_jobs
         self._jobs, self._preemptor = RunningJobs(queue), Preemptor(queue)
         self._memory, self._gpu_locks = SystemMemory(), GpuLocks()
+        self._notifier = Notifier(queue.state)
         self._entries: list[QueueEntry] = []
         self._read_as_of_ns: int | None = None
         self._live_runs: list[LiveRun] = []
@@ -52,6 +54,7 @@ class Scheduler:
         """Start, park and unpark jobs. Returns whether any job is queued or parked."""
         in_progress = self._preemptor.in_progress()
         entries = self._read_queue()
+        self._notifier.tick(entries)
         started = {entry.run_id: (entry, entry.start) for entry in entries if entry.start}
         self._jobs.forget_all_but({start.token for _, start in started.values()})
         active = [pair for pair in started.values() if self._jobs.refresh(*pair)]
@@ -205,6 +208,7 @@ class Scheduler:
             changed = record_waiting(entry.run, reason)
         if changed and reason.kind == "held":
             log(f"{entry.run_id} is held: it {reason.message}. {reason.advice}")
+            self._notifier.on_held(entry, reason)
         return changed
 
 

@@ -21,6 +21,7 @@ from guard.daemon.dependencies import Dependencies
 from guard.daemon.gpus import GpuScan, GpuScanner
 from guard.daemon.queue import Queue, QueueEntry, Submission
 from guard.daemon.records import waiting_reason
+from guard.daemon.subscriptions import Subscriptions
 from guard.policy.limits import limits_from, reserve_bytes
 from guard.provenance import pins
 from guard.provenance.sources import checksums, source_files
@@ -34,6 +35,7 @@ from guard.runs.writer import RunWriter
 from guard.sensors.gpu import VISIBILITY_VARIABLES
 from guard.sensors.memory import SystemMemory
 from guard.supervisor.job import Job
+from guard.supervisor.notify import check_urls
 
 _THREADS = 16  # each job's files are synced, and the disk commits those of several together
 
@@ -82,6 +84,7 @@ def submit_jobs(new: Sequence[NewJob], options: QueueOptions) -> list[QueueEntry
     gpus, among = _gpu_request(first, options.gpus)
     if options.shares_gpu:
         check_sharing(limits, gpus, among, preemptible=options.preemptible)
+    check_urls(first.notify_urls)
     folders = [str(_find_dependency(queue, runs_dir, name).path) for name in options.after]
     requests = [facts.request(None) for facts in all_facts]
     code = {} if options.pins_code else _code_checksums(requests, runs_dir)
@@ -130,6 +133,7 @@ def submit_jobs(new: Sequence[NewJob], options: QueueOptions) -> list[QueueEntry
         pool = ThreadPoolExecutor(_THREADS)
         undo.callback(pool.shutdown, cancel_futures=True)
         list(pool.map(add, entries, all_facts, submissions))
+        Subscriptions(queue).add(entries[0], first.notify_urls, submissions[0].environment)
         undo.pop_all()
     register(runs_dir)
     return entries

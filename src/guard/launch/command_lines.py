@@ -45,7 +45,7 @@ def from_folder(line: CommandLine, cwd: str) -> str:
 def _as_flags(options: Mapping[str, Any]) -> list[str]:
     words: list[str] = []
     for name, raw in options.items():
-        if name not in OPTIONS or name == "on":  # a hook may hold a secret
+        if name not in OPTIONS or OPTIONS[name].secret:
             continue
         if OPTIONS[name].metavar is None:
             words += [f"--{name}"] if OPTIONS[name].parse(raw) else []

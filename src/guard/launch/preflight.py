@@ -20,6 +20,7 @@ from guard.runs.run import RunFolder
 from guard.sensors.disk import read_disks
 from guard.sensors.memory import SystemMemory
 from guard.supervisor.job import Job
+from guard.supervisor.notify import Alerts
 from guard.supervisor.samplers import GpuSampler
 from guard.supervisor.session import Session
 
@@ -128,6 +129,7 @@ def wait_until_clear(session: Session, run: RunFolder, job: Job, *, only_drain: 
             or _full_disk(read_disks(folders), limits, save_bytes)
         )
 
+    alerts = Alerts(job.notify_urls, run, session.console.warn, is_queued=job.is_queued)
     try:
         cards.wait_for_first_reading()
         warned_of = None
@@ -136,8 +138,11 @@ def wait_until_clear(session: Session, run: RunFolder, job: Job, *, only_drain: 
             if warned_of != (kind := re.sub(r"[\d.]+ ?\S*", "", waiting_for)):
                 session.console.warn(f"waiting to resume: {waiting_for}.")
                 warned_of = kind
+                alerts.close()
+                alerts.begin("restart", f"it waits to restart, as {waiting_for}.")
             sleep_with_status(session, _POLL_S, f"waiting to resume: {waiting_for}")
     finally:
+        alerts.close()
         cards.close()
 
 

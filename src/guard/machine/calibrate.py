@@ -30,6 +30,7 @@ _TRIAL_SETTINGS: dict[str, RawValue] = {
     "input": [],
     "config": [],
     "on": [],
+    "notify": [],
     "push": [],
     "wandb": [],
 }

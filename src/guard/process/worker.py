@@ -19,6 +19,7 @@ WorkerName = Literal[
     "job-entry",
     "job-main",
     "job-recovery",
+    "notify",
 ]
 
 

@@ -14,6 +14,7 @@ from guard.runs.records import Redaction
 _SHAPE_HINTS = (
     *("hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "wandb_v1_"),
     *("AIza", "AKIA", "ASIA", "xox", "eyJ", "Bearer ", "hooks", "-----BEGIN", "login"),
+    "notify",
     *secret_commands.PROGRAMS,
 )
 _MAX_KNOWN = 500  # each is looked for in every text. Later ones are redacted only where named

@@ -37,7 +37,10 @@ def find(words: list[str], *, may_be_prose: bool = False) -> Iterator[SecretInWo
     program = ""
     for index, (previous, word) in enumerate(zip(["", *words], words, strict=False)):
         named = f"{previous.rpartition('/')[2]} login" if word == "login" else word
-        if (name := named.rpartition("/")[2]) in _OPTIONS and "://" not in word:
+        if "://" in word and (previous == "--notify" or word.startswith("--notify=")):
+            url = word.removeprefix("--notify=")
+            yield SecretInWord(index, len(word) - len(url), len(word), "notify")
+        elif (name := named.rpartition("/")[2]) in _OPTIONS and "://" not in word:
             program = name
         elif program == "wandb login":
             is_plain = word.replace("-", "").replace("_", "").isalnum() and word[0] != "-"

@@ -46,6 +46,11 @@ _SHAPES = re.compile(
 )
 _URL_USER = re.compile(r"(\w{0,8})://([^\s/:@\"']*)(?::([^\s/\"']*))?@")
 _URL_SIGNATURE = re.compile(r"(?i)[?&]([\w-]{0,20}signature|sig|key)=([^\s&#\"']+)")
+# guard's own setting, as an option or in TOML, where it may be a list with comments.
+_NOTIFY = re.compile(
+    r"""notify["']?(?:[ ]*=[ ]*\[(?:"[^"\n]*"|'[^'\n]*'|[^\]"']){0,2000}+|[=, \t]+\S+)"""
+)
+_ANY_URL = re.compile(r"""\w{1,20}://[^\s"']+""")
 _HINT = re.compile("|".join(HINTS), re.IGNORECASE)
 _NAME = re.compile(r"[\w.-]*")
 _NAME_TAIL = re.compile(r"[\w-]{0,80}")
@@ -123,6 +128,8 @@ def _in_urls(text: str) -> Iterator[Span]:
         alone = not password or password == "x-oauth-basic"
         if alone and user and scheme.startswith("http") and not is_reference(user):
             yield *url.span(2), "url_user"
+    for setting in _NOTIFY.finditer(text):
+        yield from ((*url.span(), "notify") for url in _ANY_URL.finditer(text, *setting.span()))
     for parameter in _URL_SIGNATURE.finditer(text):
         if not is_reference(parameter[2]):
             yield *parameter.span(2), parameter[1]

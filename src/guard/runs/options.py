@@ -41,6 +41,7 @@ class Option(Struct, frozen=True):
     default: str | None = None
     many: bool = False
     path: bool = False  # in a settings file, relative to that file
+    secret: bool = False  # so that no record or suggested command has it
     name: str = ""  # of its flag and its key: max-ram
     field: str = ""  # of Options: max_ram
 
@@ -93,6 +94,16 @@ def _hook(text: str) -> tuple[str, str]:
     if event.lower() not in HOOK_EVENTS or not command:
         raise ValueError(f"write EVENT=COMMAND, where EVENT is one of {', '.join(HOOK_EVENTS)}")
     return event.lower(), command
+
+
+def _notify_url(text: str) -> str:
+    """The URL, or "" for none. It is a secret, so the error does not quote it."""
+    if text.strip().lower() in ("none", "off"):
+        return ""
+    scheme, separator, _ = text.strip().partition("://")
+    if not (separator and scheme.isalnum()):
+        raise ValueError("write one of apprise's URLs, such as ntfy://TOPIC, or none")
+    return text.strip()
 
 
 def _wandb_project(text: str) -> str:
@@ -201,7 +212,10 @@ class Options:
         "REMOTE", "Resuming", "Where to fetch a run that is not here.", parse_remote)
     on: list[tuple[str, str]] = _option("EVENT=COMMAND", "Telling others",
         "Run a command with the event as JSON on stdin: paused, failed, ended, all…",
-        _hook, many=True)
+        _hook, many=True, secret=True)
+    notify: list[str] = _option("URL", "Telling others",
+        "Send a message when the run or its sweep ends, or needs you: ntfy://TOPIC, slack://…",
+        _notify_url, many=True, secret=True)
     push: str | None = _option(
         "REMOTE", "Telling others", "Mirror the record and checkpoints as they appear.",
         parse_remote)

@@ -60,6 +60,10 @@ class Settings(Options):
         return path.resolve() if given else default_runs_dir(self.cwd)
 
     @property
+    def notify_urls(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, self.notify)))
+
+    @property
     def default_remote(self) -> str | None:
         """The `remote` setting, else `push`, else the only one that has a name."""
         only = next(iter(self.remotes)) if len(self.remotes) == 1 else None

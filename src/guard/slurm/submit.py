@@ -20,6 +20,7 @@ from guard.runs.run import RunsDirError, checked_id, slug
 from guard.slurm.client import error_message, lead_time_s
 from guard.slurm.requeue import slurm_dir
 from guard.supervisor.job import Job
+from guard.supervisor.notify import check_urls
 
 _MAX_SIGNAL_LEAD_S = 65535  # the most that sbatch --signal accepts
 _ANY_NODE_BYTES = 1 << 60  # the node's RAM is not known yet
@@ -104,6 +105,7 @@ def _options(job: Job) -> list[str]:
     """Check the job's settings, and return them as options for `guard exec`."""
     settings = job.settings
     limits_from(settings, _ANY_NODE_BYTES)
+    check_urls(settings.notify_urls)
     StartupFacts(job.command, job.cwd, configs=settings.config, inputs=settings.input)
     given = settings.given | {"runs-dir": str(settings.runs_dir)}
     if python := job.python():

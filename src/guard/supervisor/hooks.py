@@ -14,11 +14,14 @@ from guard.core import jsonio
 from guard.runs.messages import WarningMessage
 from guard.runs.records import Event, Manifest
 from guard.runs.run import RunFolder
+from guard.supervisor.job import Job
 from guard.supervisor.messages import Post, Recheck
 
 TIMEOUT_S = 30.0
 _MAX_WAITING = 100  # then the oldest is dropped
 _TOO_SLOW = "cannot keep up, and misses events"
+
+OnEvent = Callable[[Event, Manifest], None]
 
 
 class Hooks:
@@ -141,6 +144,26 @@ class Hooks:
         self._post(
             WarningMessage(f"hook:{name}", f"a hook for {name} {problem}. The run carries on.")
         )
+
+
+def with_alerts(
+    fire: OnEvent, job: Job, run: RunFolder, post: Post, on_started: Callable[[int], None]
+) -> OnEvent:
+    """`fire`, which under --notify also looks in each event for trouble that needs a person."""
+    if not job.notify_urls:
+        return fire
+
+    from guard.supervisor.notify import WARNING_KIND, Alerts
+
+    def warn(text: str) -> None:
+        post(WarningMessage(WARNING_KIND, text))
+
+    def on_event(event: Event, manifest: Manifest) -> None:
+        fire(event, manifest)
+        alerts.on_event(event, manifest)
+
+    alerts = Alerts(job.notify_urls, run, warn, is_queued=job.is_queued, on_started=on_started)
+    return on_event
 
 
 def _pipe_of(data: bytes) -> BinaryIO:
