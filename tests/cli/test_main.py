@@ -19,3 +19,10 @@ def test_exec_imports_no_other_command_and_no_view(project):
     of_cli = {name.removeprefix("guard.cli.") for name in imported if "guard.cli." in name}
     assert of_cli == {"main", "exec", "common", "run_options"}
     assert not imported & {"guard.views", "rich", "numpy", "psutil"}
+
+
+def test_help_gives_that_of_a_subcommand(project):
+    assert (
+        project.guard("help", "store", "add").stdout == project.guard("store", "add", "-h").stdout
+    )
+    assert "see guard help store" in project.guard("help", "store", "ad", expect=2).stderr

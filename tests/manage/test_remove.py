@@ -1,6 +1,9 @@
+import os
 import shutil
+from pathlib import Path
 
 from guard.launch.lock import locked_run
+from guard.manage.space import freeable_bytes
 from guard.runs.records import Attempt, Parent
 from guard.runs.run import this_supervisor
 from guard.store import Store
@@ -82,3 +85,34 @@ def test_rm_takes_a_replays_checkout_and_what_an_earlier_rm_left(project):
     project.guard("rm", "train")
     assert [path.exists() for path in (gone.path, kept.path, left)] == [False, True, False]
     assert list(project.runs_dir.glob(".removing-*")) == []
+
+
+def test_rm_checks_all_before_it_removes_any_and_takes_a_parent_with_its_branch(project):
+    other, parent = make_run(project.runs_dir, "other"), make_run(project.runs_dir, "parent")
+    make_run(project.runs_dir, "child", parent=Parent(run_id=parent.id, kind="branch"))
+    project.guard("rm", "other", "parent", expect=1)
+    project.guard("rm", "other", "typo", expect=1)
+    assert other.path.exists()
+    assert "removed 3 runs" in project.guard("rm", "other", "parent", "child", other.id).stderr
+
+
+def test_a_sweep_goes_with_its_pin_and_its_jobs_once_it_is_stopped(project):
+    project.write("train.py")
+    project.guard("submit", "--sweep", "s", "--grid", "lr=1,2", "train.py", "--out", "{output_dir}")
+    refusal = project.guard("rm", "--sweep", "s", expect=1).stderr
+    project.guard(*refusal.partition("first: guard ")[2].split())
+    dry = project.guard("rm", "--sweep", "s", "--dry-run")
+    assert all((project.runs_dir / run_id).exists() for run_id in dry.stdout.split())
+    done = project.guard("rm", "--sweep", "s")
+    assert done.stderr.partition("freed ")[2] == dry.stderr.partition("free ")[2] != ""
+    assert list(project.runs_dir.glob(".pins/*/")) == []
+    assert list(Path(project.env["XDG_STATE_HOME"]).rglob("*.launch")) == []
+
+
+def test_a_file_is_freed_only_with_its_last_link_and_a_hole_never(tmp_path):
+    first = save(tmp_path / "a/first", b"x" * 2**20)
+    (tmp_path / "a/link").symlink_to(save(tmp_path / "target", b"x" * 2**20))
+    os.link(first, second := tmp_path / "second")
+    os.truncate(save(tmp_path / "a/sparse", b""), 2**30)
+    assert freeable_bytes([tmp_path / "a", first]) // 2**20 == 0
+    assert freeable_bytes([tmp_path / "a", second]) // 2**20 == 1

@@ -171,3 +171,11 @@ def test_runs_do_not_pass_on_what_came_before_an_end_that_was_not_compared(proje
             add_checkpoint(run, project.path / name / f"{final}.pt", final.encode())
     found = comparison(project, "c", "d", expect=1)
     assert (found["verdict"], found["metrics"][0]["counts"]) == ("undecided", True)
+
+
+def test_runs_with_the_same_tensors_and_other_inputs_get_two_plain_sentences(project):
+    run_with(project, "a", {1: 1}, seed=1)
+    run_with(project, "b", {1: 1}, seed=2, padding=b"x")
+    assert project.guard("verify", "a", "b", expect=1).stdout.splitlines()[-2] == (
+        "They differ in their inputs. Their checkpoints hold identical tensors, in different bytes."
+    )

@@ -144,3 +144,14 @@ def test_without_matplotlib_it_says_what_to_install(project):
         command, cwd=project.path, env=project.env, capture_output=True, text=True
     )
     assert done.returncode == 1 and 'pip install ".[plots]"' in done.stderr
+
+
+def test_a_large_sweep_gets_a_report_of_its_best_eight_and_says_so(project):
+    runs = [started_run(project, f"run{number}") for number in range(10)]
+    for number, run in enumerate(runs):
+        update(run, sweep="s", state="failed" if number == 9 else "completed")
+        log(run, "val_acc", [number])
+    done = project.guard("report", "--sweep", "s", "-o", "-")
+    assert [run.id in done.stdout for run in runs] == [False, *[True] * 8, False]
+    note = "Of the 10 runs of s, this shows the best 8 that completed, by the highest val_acc"
+    assert note in done.stdout and note in done.stderr

@@ -1,7 +1,7 @@
 import shlex
 
 from guard.core import jsonio
-from guard.runs.records import Event, Peaks, Reason
+from guard.runs.records import Event, Input, Peaks, Reason
 
 from support.records import add_checkpoint, ago, make_run, set_status, update
 from support.screen import on_terminal, uncoloured_lines
@@ -78,3 +78,11 @@ def test_a_newer_guards_run_gets_one_clear_line(project):
     update(make_run(project), schema_version=99)
     [line] = project.guard("show", expect=1).stderr.splitlines()
     assert "upgrade guard" in line
+
+
+def test_a_sweeps_run_shows_its_params_its_pin_and_the_hashes_of_its_inputs(project):
+    data = Input(kind="data", path=str(project.path / "data"), sha256="ab" * 32, file_count=3)
+    make_run(project, sweep="search", params={"lr": "1e-3"}, pin="0a", inputs=[data])
+    output = project.guard("show").stdout
+    for words in ("search", "lr=1e-3", "pinned at submission", "data  3 files", "ab" * 32):
+        assert words in output

@@ -15,6 +15,7 @@ from click.shell_completion import (
     CompletionItem,
     FishComplete,
     ShellComplete,
+    ZshComplete,
     add_completion_class,
     get_completion_class,
     split_arg_string,
@@ -57,7 +58,18 @@ complete --no-files --command %(prog_name)s --arguments '(%(complete_func)s)'
 """
 
 
-class _Readline(ShellComplete):
+class _WholeWords(ShellComplete):
+    """A shell replaces all of `--sweep=lr`, and click gives only what follows the `=`."""
+
+    def get_completions(self, args: list[str], incomplete: str) -> list[CompletionItem]:
+        items = super().get_completions(args, incomplete)
+        if option := re.match("-[^=]*=", incomplete):
+            for item in items:
+                item.value = option[0] + item.value
+        return items
+
+
+class _Readline(_WholeWords):
     """For bash. COMP_WORDS is the line up to the cursor, and COMP_CWORD the end to replace."""
 
     name = "readline"
@@ -72,10 +84,9 @@ class _Readline(ShellComplete):
         before = line.removesuffix(replaced)
         is_quoted = before.endswith(("'", '"'))
         replaced = replaced if is_quoted else "".join(split_arg_string(replaced))
-        typed = incomplete.partition("=")[2] if re.match("-.*=", incomplete) else incomplete
         items = super().get_completions(args, incomplete)
         for item in items:
-            rest = item.value[max(0, len(typed) - len(replaced)) :]
+            rest = item.value[max(0, len(incomplete) - len(replaced)) :]
             special = {"'": "(?!)", '"': r'["$`\\]'}[before[-1]] if is_quoted else r"[^\w,=./:+%-]"
             item.value = re.sub(special, r"\\\g<0>", rest)
         return items
@@ -84,7 +95,11 @@ class _Readline(ShellComplete):
         return f"{item.type},{item.value}"
 
 
-class _Fish(FishComplete):
+class _Zsh(_WholeWords, ZshComplete):
+    """With click's own script."""
+
+
+class _Fish(_WholeWords, FishComplete):
     source_template = _FISH_SCRIPT
 
     def format_completion(self, item: CompletionItem) -> str:
@@ -93,6 +108,7 @@ class _Fish(FishComplete):
 
 
 add_completion_class(_Readline)
+add_completion_class(_Zsh)
 add_completion_class(_Fish)
 
 

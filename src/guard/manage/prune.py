@@ -121,7 +121,14 @@ def _has_good_checkpoint(run: RunFolder, manifest: Manifest) -> bool:
     return any(
         is_stored(run, c) or is_untouched(run, c) or not differing_files(run, c)
         for c in rank(recorded, manifest.attempts, "last", lambda c: is_usable(run, c))
+        if not _is_beside_models(c, manifest)
     )
+
+
+def _is_beside_models(checkpoint: Checkpoint, manifest: Manifest) -> bool:
+    """Whether it is known to be no model, as predictions.npz is, and the run saved models too."""
+    is_artifact = checkpoint.role == "artifact" and checkpoint.state == "intact"
+    return is_artifact and any(other.role != "artifact" for other in manifest.checkpoints)
 
 
 def _recorded(run: RunFolder, manifest: Manifest) -> Iterator[Deletion]:
@@ -149,8 +156,7 @@ def _why_not_own_model(deletion: Deletion, manifest: Manifest) -> str | None:
     has_no_evidence = checkpoint.evidence is None and os.path.isabs(checkpoint.path)  # release 0.1
     if is_guess(checkpoint) or has_no_evidence:
         return "guard only guesses that this run wrote it"
-    is_artifact = checkpoint.role == "artifact" and checkpoint.state == "intact"
-    if is_artifact and any(other.role != "artifact" for other in manifest.checkpoints):
+    if _is_beside_models(checkpoint, manifest):
         return "it holds no model, and may be a result"
     return None
 

@@ -71,7 +71,9 @@ def _origins_in(run: RunFolder, hashes: set[str], *, is_folder: bool) -> Iterato
         matching = [path for path, sha256 in files.items() if sha256 in hashes]
         if matching and (not is_folder or len(matching) == len(files)):
             yield _origin(run, checkpoint, checkpoint.path if is_folder else matching[0])
-    for path, sha256 in (manifest.artifact_hashes | manifest.result_hashes).items():
+    # A tokenizer.json among a run's results says nothing of who made a folder that has it too.
+    results = {} if is_folder else manifest.result_hashes
+    for path, sha256 in (manifest.artifact_hashes | results).items():
         if sha256 in hashes and path not in listed:
             yield FileOrigin(run_id=run.id, path=os.fspath(run.resolve(path)))
 
