@@ -1,12 +1,16 @@
 """What it costs to record and store a run's output. Sections in `_x10` run only if named."""
 
 import hashlib
+import json
 import os
 import resource
 import shutil
 import statistics
 import sys
 import time
+from functools import partial
+from random import Random
+from timeit import repeat
 
 import psutil
 from bench import SILENT, row, run_sections, scratch_project
@@ -146,6 +150,52 @@ def metrics_x10():
     metrics(10**7)
 
 
+SWEEP_MEMBER = """
+import argparse
+parser = argparse.ArgumentParser()
+for name in ("lr", "width", "seed", "out", *(f"option_{number}" for number in range(36))):
+    parser.add_argument(f"--{name}", default=0)
+parser.parse_args()
+with open(os.environ["GUARD_METRICS_FILE"], "a") as file:
+    for step in range(1000):
+        values = dict.fromkeys(("loss", "acc", "val_loss", "val_acc", "grad_norm"), 1 / (step + 1))
+        print(str({"step": step, **values}).replace("'", '"'), file=file)
+save(f"{os.environ['GUARD_OUTPUT_DIR']}/last.pt", step=1000)
+"""
+
+
+def copy_as_sweep(project, count):
+    """Replace the one real run by copies with other settings and results, and the same history."""
+    real = project.latest.rename(project.path / "real")
+    manifest, random = project.manifest(real), Random(0)
+    for number in range(count):
+        run_id = f"20261225-000000__grid-{number}__nogit"
+        params = {"lr": f"{number // 250 + 1}e-4", "width": number // 5 % 50, "seed": number % 5}
+        fields = {"run_id": run_id, "sweep": "grid", "config": manifest["config"] | params}
+        fields["params"] = {key: str(value) for key, value in params.items()}
+        fields["metrics"] = {name: random.random() for name in manifest["metrics"]}
+        (run := project.runs_dir / run_id).mkdir()
+        (run / "manifest.json").write_text(json.dumps(manifest | fields, indent=2))
+        for name in ("metrics.jsonl", "metric-ranges.json"):
+            os.link(real / name, run / name)
+
+
+def table(count=10_000):
+    """guard ls over 10,000 cached runs of 40 settings and 5 metrics; median of 5. Target: 2 s"""
+    queries = {
+        "2,000 groups, as CSV": "--sweep grid --group-by lr,width --sort val_loss --csv",
+        "40 groups, by best value": "--sweep grid --group-by lr --sort best.val_loss",
+        "filtered and sorted": "--where val_loss<0.5 --sort -val_acc",
+        "every run": "",
+    }
+    with scratch_project() as project:
+        project.guard("exec", trainers.script(project, SWEEP_MEMBER), "--out", "{output_dir}")
+        copy_as_sweep(project, count)
+        for label, options in queries.items():
+            times = repeat(partial(project.guard, "ls", *options.split()), number=1, repeat=5)
+            row(label, f"{statistics.median(times):.2f} s, {min(times):.2f} to {max(times):.2f}")
+
+
 if __name__ == "__main__":
     larger = [safety_copy_x10, keep_all_x10, metrics_x10] if sys.argv[1:] else []
-    run_sections([safety_copy, keep_all, metrics, *larger])
+    run_sections([safety_copy, keep_all, metrics, table, *larger])

@@ -80,3 +80,11 @@ def test_ctrl_c_ends_following_and_gives_the_cursor_back(project):
         terminal.expect(pexpect.EOF)
     assert "\x1b[?25h" in terminal.before
     assert "Traceback" not in terminal.before
+
+
+def test_other_live_runs_are_mentioned(project):
+    for name, host in (("first", None), ("silent", "far"), ("shown", None)):
+        run = make_run(project, name, "running", host=host, params={"lr": "1e-3"})
+        run.lock_file.touch()
+    shown = project.guard("status").stdout
+    assert "Params      lr=1e-3\n" in shown and shown.endswith("Also live   first. See guard top\n")

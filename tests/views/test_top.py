@@ -1,6 +1,8 @@
 import math
 import re
 import signal
+import subprocess
+import sys
 import termios
 
 import pytest
@@ -122,3 +124,16 @@ def test_a_signal_leaves_the_terminal_as_it_was(project):
 )
 def test_a_bar_is_full_only_at_the_limit_and_unknown_is_not_zero(cells, expected):
     assert "".join(cell.text for cell in cells) == expected
+
+
+def test_jobs_show_their_params_and_an_unguarded_one_its_script(project, tmp_path):
+    cards = Cards(project, tmp_path)
+    script = project.write("deep/finetune.py", "input()")
+    command = [sys.executable, "-u", script, "--token", "hunter2"]
+    run = make_run(project, "lr-search,lr=1e-3", params={"lr": "1e-3"})
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as job:
+        cards.set(0, processes={job.pid: GIB})
+        shown = project.guard("top").stdout
+        job.kill()
+    assert f"finetune.py (pid {job.pid})" in shown and "hunter2" not in shown
+    assert f"lr-search  lr=1e-3  {run.read_manifest().state}" in shown

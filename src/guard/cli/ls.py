@@ -13,9 +13,9 @@ from guard.cli.common import (
     say,
     sweep_option,
 )
-from guard.core.errors import UsageError
+from guard.core.errors import GuardError, UsageError
 from guard.runs.lookup import no_runs_message
-from guard.runs.register import is_own, register, registered
+from guard.runs.register import is_own, register
 from guard.views.ls import listing_lines, tree_json
 from guard.views.table.query import Query, Selection, build_table
 from guard.views.table.result import Table
@@ -69,16 +69,21 @@ def ls(
       guard ls --where state=completed --sort -best.val_acc
       guard ls --sweep lr-search --group-by lr --sort val_loss --csv
     """
-    query = Query(sweep, **options)
+    query = Query(sweep, all_projects=all_projects, **options)
+    is_narrowed = bool(sweep or query.where or query.sort)
     is_table = as_csv or bool(query.columns or query.group_by)
     if as_csv and as_json:
         raise UsageError("give --csv or --json, not both")
     if tree and (is_table or all_projects):
         raise UsageError("--tree cannot go with --columns, --group-by, --csv or --all-projects")
     runs = summaries(*_runs_dirs(runs_dir, all_projects))
-    if not runs and sweep is None:
-        print_json([]) if as_json else say(_no_runs(runs_dir, all_projects))
-    elif is_table or (query != Query() and not (tree or as_json)):
+    if not runs and sweep is not None:
+        raise GuardError(_no_runs(runs_dir, all_projects))
+    if not runs and as_json:
+        print_json([])
+    elif not runs:
+        say(_no_runs(runs_dir, all_projects))
+    elif is_table or (is_narrowed and not (tree or as_json)):
         _print_table(build_table(runs, query), as_csv, as_json)
     else:
         _print_listing(runs, query, tree, as_json)
@@ -100,8 +105,6 @@ def _runs_dirs(runs_dir: Path, all_projects: bool) -> list[Path]:
 def _no_runs(runs_dir: Path, all_projects: bool) -> str:
     if all_projects:
         return "no runs in any project that guard knows; guard ls in a project adds it"
-    if set(registered()) - {runs_dir}:
-        return f"no runs in {runs_dir}; for those of other projects: guard ls --all-projects"
     return no_runs_message(runs_dir)
 
 
@@ -124,11 +127,12 @@ def _print_table(table: Table, as_csv: bool, as_json: bool) -> None:
 
 def _print_listing(runs: list[Summary], query: Query, tree: bool, as_json: bool) -> None:
     selection = Selection(runs, query)
-    rows = selection.sorted_rows()
+    for note in selection.notes():
+        say(note)
     if as_json:
-        listed = [row.summary for row in rows]
+        listed = [row.summary for row in selection.sorted_rows()]
         print_json(tree_json(listed) if tree else listed)
-    elif rows:
-        print_styled(listing_lines(rows, selection.columns, as_tree=tree))
+    elif selection.rows:
+        print_styled(listing_lines(selection, as_tree=tree))
     else:
         say(_NO_MATCH)

@@ -17,7 +17,7 @@ from guard.cli.common import (
 )
 from guard.runs.lookup import find_run
 from guard.views.run_view import RunView, view_run, watch
-from guard.views.status import status_json, status_line, status_panel
+from guard.views.status import others_field, status_json, status_line, status_panel
 
 _LINE_EVERY_S = 5.0
 
@@ -41,7 +41,7 @@ def status(reference: str | None, follow: bool, as_json: bool, runs_dir: Path) -
     if as_json:
         _print_json_changes(watch(run) if follow else iter([view_run(run)]), pretty=not follow)
     elif not follow:
-        print_styled(status_panel(view_run(run)))
+        print_styled(status_panel(view_run(run)) + others_field(run))
     elif sys.stdout.isatty():
         _follow_on_terminal(watch(run))
     else:

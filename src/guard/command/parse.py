@@ -1,6 +1,7 @@
 """Split a command line into its launchers, the script that they start, and its arguments."""
 
 import os
+import re
 from pathlib import Path
 
 from msgspec import Struct
@@ -49,6 +50,16 @@ def parse_command(command: list[str]) -> Invocation:
         invocation.launcher_arguments += rest[:start]
         invocation.arguments = rest[start:]
     return invocation
+
+
+def script_name(command: list[str]) -> str | None:
+    """The name of the Python script or module that a process runs, and never code or arguments."""
+    if not is_python(os.path.basename(command[0])):
+        return None
+    start = 1 + count_python_options(command[1:])
+    if start >= len(command) or command[start] == "-" or re.fullmatch(r"-\w*c", command[start - 1]):
+        return None
+    return os.path.basename(command[start])
 
 
 def script_file(command: list[str], cwd: Path) -> Path | None:

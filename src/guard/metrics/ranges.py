@@ -1,6 +1,7 @@
 """Each metric's lowest and highest value, kept so that a table need not read every history."""
 
 import math
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -10,7 +11,7 @@ from guard.core import jsonio
 from guard.metrics import history, names
 from guard.metrics.history import Point
 from guard.runs.records import SCHEMA_VERSION, Metrics
-from guard.runs.run import RunFolder
+from guard.runs.run import METRIC_RANGES_FILE, METRICS_FILE, RunFolder
 
 Range = tuple[int | float, int | float]  # the lowest and the highest
 
@@ -37,7 +38,7 @@ class Ranges(Struct, kw_only=True):
         """These, or new ones if metrics.jsonl has changed without them, as in an older release."""
         size = 0
         with suppress(OSError):
-            size = run.metrics_file.stat().st_size
+            size = os.stat(f"{run.path}/{METRICS_FILE}").st_size
         if size == self.history_bytes:
             return self
         found = Ranges(history_bytes=size)
@@ -48,8 +49,9 @@ class Ranges(Struct, kw_only=True):
 def read_ranges(run: RunFolder, last: Metrics) -> dict[str, Range]:
     """The range of each metric that was ever finite. `last` serves for one with no history."""
     recorded = Ranges()
-    with suppress(OSError, ValueError):
-        recorded = jsonio.decode(run.metric_ranges_file.read_bytes(), Ranges)
+    path = f"{run.path}/{METRIC_RANGES_FILE}"  # among thousands of runs, pathlib doubles the time
+    with suppress(OSError, ValueError), open(path, "rb", buffering=0) as file:
+        recorded = jsonio.decode(file.read(), Ranges)
     found = recorded.up_to_date(run).ranges
     for name, value in last.items():
         if name not in found and not isinstance(value, str):

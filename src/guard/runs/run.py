@@ -16,6 +16,7 @@ from guard.core import jsonio, procfs
 from guard.core.errors import GuardError, StartError, UsageError
 from guard.runs.records import (
     SCHEMA_VERSION,
+    Attempt,
     Checkpoint,
     Manifest,
     Move,
@@ -25,6 +26,8 @@ from guard.runs.records import (
 )
 
 RUNS_DIR_NAME = "guard-runs"
+METRICS_FILE, METRIC_RANGES_FILE = "metrics.jsonl", "metric-ranges.json"
+_MANIFEST_FILE = "manifest.json"
 _MAX_ID_LENGTH = 100
 
 T = TypeVar("T")
@@ -82,7 +85,7 @@ class RunFolder:
 
     @property
     def manifest_file(self) -> Path:
-        return self.path / "manifest.json"
+        return self.path / _MANIFEST_FILE
 
     @property
     def status_file(self) -> Path:
@@ -107,7 +110,7 @@ class RunFolder:
 
     @property
     def metrics_file(self) -> Path:
-        return self.path / "metrics.jsonl"
+        return self.path / METRICS_FILE
 
     @property
     def latest_metrics_file(self) -> Path:
@@ -115,7 +118,7 @@ class RunFolder:
 
     @property
     def metric_ranges_file(self) -> Path:
-        return self.path / "metric-ranges.json"
+        return self.path / METRIC_RANGES_FILE
 
     @property
     def metrics_bookmarks_file(self) -> Path:
@@ -180,13 +183,22 @@ class RunFolder:
     def read_manifest(self) -> Manifest:
         return self.read_manifest_as(Manifest)
 
-    def read_manifest_as(self, view: type[T]) -> T:
+    def read_manifest_bytes(self) -> bytes:
+        try:
+            # pathlib and a buffer would double the time, which a listing spends on every run.
+            with open(f"{self.path}/{_MANIFEST_FILE}", "rb", buffering=0) as file:
+                return file.read()
+        except OSError as error:
+            raise RecordError(f"cannot read {self.manifest_file}: {error.strerror}") from None
+
+    def read_manifest_as(self, view: type[T], data: bytes | None = None) -> T:
         """The manifest as any struct with some of its fields, which is quicker than all of it.
 
         If the project has been copied or moved, the paths are those of where it is now.
+        `data` is the file's bytes, if the caller has read them.
         """
+        data = self.read_manifest_bytes() if data is None else data
         try:
-            data = self.manifest_file.read_bytes()
             head = jsonio.decode(data, _Head)
             if (version := head.schema_version) > SCHEMA_VERSION:
                 raise RecordError(
@@ -359,6 +371,14 @@ def liveness(run: RunFolder, supervisor: Supervisor) -> Liveness:
     if supervisor.boot_id == here.boot_id and procfs.running(process.pid, process.start_ticks):
         return "alive"
     return "alive" if _locked(run) else "dead"
+
+
+def attached_pid(attempt: Attempt) -> int | None:
+    """The pid of the process that `guard attach` was given, while that runs on this machine."""
+    process, supervisor = attempt.attached, attempt.supervisor
+    if process is None or supervisor is None or supervisor.boot_id != boot_id():
+        return None
+    return process.pid if procfs.running(process.pid, process.start_ticks) else None
 
 
 def take_lock(run: RunFolder) -> int | None:

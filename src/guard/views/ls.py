@@ -1,7 +1,7 @@
 """The plain output of `guard ls`: runs of any kind, each with its own settings and metrics."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -9,14 +9,15 @@ from guard.core.jsonio import to_plain
 from guard.core.units import format_duration
 from guard.runs.records import Parent
 from guard.views import wording
-from guard.views.table.columns import Column, Columns
 from guard.views.table.differing import differing_settings
+from guard.views.table.query import Selection
 from guard.views.table.rows import Row
 from guard.views.table.summaries import RunSummary, Summary, UnreadableRun
 from guard.views.text import GAP, Cell, cells, clipped, columns, heading, table
 
 MIN_ID_CELLS = 32  # enough for the start time, a short name and the commit
-_MIN_PAIRS_CELLS = 15  # val_loss=0.1234
+_LEADING_PAIRS, _MAX_LEADING_CELLS = {"SETTINGS": 2, "METRICS": 1}, 24  # these come before the age
+_LAST_CUTS = (("RUN", 20), ("PROJECT", 12), ("SETTINGS", 8), ("METRICS", 8))  # the least cells
 _MAX_INDENTS = 12  # a longer chain of branches is indented no further
 
 
@@ -27,16 +28,19 @@ class _TreeRow(NamedTuple):
     last: bool  # among its parent's children
 
 
-def listing_lines(rows: Sequence[Row], known: Columns, *, as_tree: bool) -> list[str]:
+def listing_lines(selection: Selection, *, as_tree: bool) -> list[str]:
+    rows = selection.sorted_rows()
     labels = [row.summary.run_id for row in rows]
     if as_tree:
         by_id, tree = dict(zip(labels, rows, strict=True)), _tree_rows([r.summary for r in rows])
         rows, labels = [by_id[row.run.run_id] for row in tree], list(_tree_labels(tree))
-    runs, projects = [row.summary for row in rows], [str(row.field("project")) for row in rows]
-    fixed = {"PROJECT": list(map(Cell, projects))} if len(set(projects)) > 1 else {}
+    runs, fixed = [row.summary for row in rows], {}
+    if selection.query.all_projects:
+        fixed["PROJECT"] = [Cell(str(row.field("project"))) for row in rows]
     fixed |= {"RUN": list(map(Cell, labels)), "STATE": list(map(run_state, runs))}
     fixed |= {"TOOK": list(map(_took, runs)), "AGE": list(map(_age, runs))}
-    settings = differing_settings(rows, known)
+    differing = enumerate(differing_settings(rows, selection.columns))
+    settings = {c.key: (place, c.name.removeprefix("config.")) for place, c in differing}
     pairs = {
         "SETTINGS": [_setting_pairs(row, settings) for row in rows],
         "METRICS": [wording.metric_pairs(getattr(run, "metrics", {})) for run in runs],
@@ -69,11 +73,11 @@ def _age(run: Summary) -> Cell:
     return Cell(wording.age(run.started_at) if isinstance(run, RunSummary) else "")
 
 
-def _setting_pairs(row: Row, settings: list[Column]) -> list[str]:
-    """A sweep's values as they were typed, and then the other settings."""
-    values = {c.name.removeprefix("config."): row.settings.get(c.key) for c in settings}
-    known = {name: value for name, value in values.items() if value is not None}
-    return [wording.params({name: row.params.get(name, value)}) for name, value in known.items()]
+def _setting_pairs(row: Row, settings: dict[str, tuple[int, str]]) -> list[str]:
+    """`settings` has each key's place and name. A sweep's values come first, as they were typed."""
+    own = sorted((*settings[key], key) for key in settings.keys() & row.settings.keys())
+    others = {name: row.settings[key] for _, name, key in own if name not in row.params}
+    return [wording.params({name: value}) for name, value in (row.params | others).items()]
 
 
 def _fitted(
@@ -85,21 +89,30 @@ def _fitted(
     """
     widths = {t: max(len(t), *(cells(cell.text) for cell in c)) for t, c in fixed.items()}
     wanted = {t: max(len(t), *(cells(" ".join(row)) for row in c)) for t, c in pairs.items()}
-    least = sum(min(width, _MIN_PAIRS_CELLS) for width in wanted.values())
+    for title, column in pairs.items():
+        leading = (cells(" ".join(row[: _LEADING_PAIRS[title]])) for row in column)
+        widths[title] = min(max(len(title), *leading), _MAX_LEADING_CELLS)
 
-    def room() -> int:
-        return columns() - sum(widths.values()) - len(GAP) * (len(widths) + len(pairs) - 1)
+    def spare() -> int:
+        return columns() - sum(widths.values()) - len(GAP) * (len(widths) - 1)
 
-    widths["RUN"] = min(widths["RUN"], max(MIN_ID_CELLS, widths["RUN"] + room() - least))
+    def narrow(title: str, least: int) -> None:
+        if title in widths:
+            widths[title] = min(widths[title], max(least, widths[title] + spare()))
+
+    narrow("RUN", MIN_ID_CELLS)
     for title in ("AGE", "TOOK"):
-        if room() < least:
+        if spare() < 0:
             del widths[title]
-    shown = {title: fixed[title] for title in widths}
-    shown["RUN"] = [Cell(clipped(cell.text, widths["RUN"])) for cell in fixed["RUN"]]
-    left = room()
-    for number, title in enumerate(sorted(pairs, key=wanted.__getitem__)):
-        widths[title] = min(wanted[title], max(left // (len(pairs) - number), len(title)))
-        left -= widths[title]
+    for title, least in _LAST_CUTS:
+        narrow(title, least)
+    for number, title in enumerate(sorted(pairs, key=lambda title: wanted[title] - widths[title])):
+        widths[title] = min(wanted[title], widths[title] + max(spare(), 0) // (len(pairs) - number))
+    shown = {
+        title: [Cell(clipped(text, widths[title]), style) for text, style in column]
+        for title, column in fixed.items()
+        if title in widths
+    }
     return shown | {t: [Cell(_as_many_as_fit(row, widths[t])) for row in pairs[t]] for t in pairs}
 
 

@@ -1,9 +1,11 @@
 """Reads the current state of a run, and of its nodes, from outside its supervisor."""
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -13,6 +15,7 @@ from guard.core import clock, jsonio
 from guard.launch.selection import is_stored
 from guard.runs.checkpoints import differing_files, is_on_disk, is_untouched, recorded_checkpoints
 from guard.runs.good import is_at_hand, is_whole
+from guard.runs.lookup import all_runs
 from guard.runs.moves import moved_checkpoint
 from guard.runs.nodes import node_folder
 from guard.runs.pick import rank
@@ -62,6 +65,22 @@ def view_run(run: RunFolder) -> RunView:
     if manifest.state in LIVE_STATES and supervisor and liveness(run, supervisor) == "elsewhere":
         other_host = supervisor.host
     return RunView(run, manifest, _current_status(run, manifest), other_host)
+
+
+def live_runs(runs_dir: Path) -> list[tuple[RunFolder, str]]:
+    """Each run that has started and is known to be going, with its name. It changes no record."""
+    found = []
+    with suppress(OSError):
+        for run in (run for run in all_runs(runs_dir) if os.path.exists(run.lock_file)):
+            with suppress(RecordError):
+                manifest = run.read_manifest()
+                supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
+                if manifest.state in LIVE_STATES - {"queued"} and supervisor:
+                    where, status = liveness(run, supervisor), _current_status(run, manifest)
+                    is_heard = clock.age_s(status.time) <= _STALE_AFTER_S
+                    if where == "alive" or (where == "elsewhere" and is_heard):
+                        found.append((run, manifest.name))
+    return found
 
 
 def watch(run: RunFolder) -> Iterator[RunView]:

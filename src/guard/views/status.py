@@ -1,14 +1,19 @@
 """The output of `guard status`: a panel, a single line, or JSON."""
 
+from collections import Counter
 from datetime import datetime
 from typing import Any
 
 from guard.core import clock, jsonio
+from guard.core.text import first_few
 from guard.core.units import format_duration
+from guard.runs.command_line import line_in
 from guard.runs.pick import last_good
 from guard.runs.records import Gpu
+from guard.runs.register import registered
+from guard.runs.run import RunFolder
 from guard.views import wording
-from guard.views.run_view import RunView, current_checkpoints, nodes_json, view_nodes
+from guard.views.run_view import RunView, current_checkpoints, live_runs, nodes_json, view_nodes
 from guard.views.text import GAP, field, phrases, styled
 from guard.views.wording import amount, gpu_label, size
 
@@ -37,7 +42,8 @@ def status_line(view: RunView) -> str:
 
 
 def status_panel(view: RunView) -> list[str]:
-    lines = wording.headline(view) + _progress(view) + wording.hang_field(view)
+    lines = wording.headline(view) + field("Params", wording.params(view.manifest.params))
+    lines += _progress(view) + wording.hang_field(view)
     if view.live:
         lines += _readings(view)
     else:
@@ -46,6 +52,17 @@ def status_panel(view: RunView) -> list[str]:
     lines += _checkpoints(view) + wording.snapshot_field(view)
     lines += field("Metrics", wording.metric_pairs(view.status.metrics))
     return lines + wording.nodes_section(view_nodes(view))
+
+
+def others_field(run: RunFolder) -> list[str]:
+    """The user's other live runs: those beside this one by name, and the rest as a count."""
+    beside = [name for other, name in live_runs(run.runs_dir) if other != run]
+    away = sum(len(live_runs(folder)) for folder in registered() if folder != run.runs_dir)
+    names = [f"{name} ({count})" if count > 1 else name for name, count in Counter(beside).items()]
+    parts = [first_few(names), f"{away:,} in other projects" if away else ""]
+    command = "guard ls --all-projects" if away else line_in(run.runs_dir, "top")
+    text = "; ".join(filter(None, parts))
+    return field("Also live", text and f"{text}. See {command}")
 
 
 def _progress(view: RunView) -> list[str]:

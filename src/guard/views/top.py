@@ -12,6 +12,7 @@ from typing import Any
 from guard.core import clock
 from guard.core.errors import GuardError
 from guard.core.units import KIB
+from guard.daemon.gpus import GpuScanner
 from guard.daemon.queue import Queue, QueueEntry
 from guard.daemon.status import MachineStatus, read_status
 from guard.metrics.history import from_record
@@ -45,6 +46,7 @@ class TopData:
     limits: Limits  # those that a run started here now would get
     cards: list[Gpu]
     gpu_problem: str | None
+    other_users: dict[str, str]  # by card UUID: a program on it that is of none of the live runs
     live: list[RunView]
     ended: list[RunView]  # the newest first
     queued: list[QueueEntry]
@@ -61,6 +63,7 @@ class TopSampler:
         self._limits = limits_from(Settings({}, Path.cwd()), self._memory.read().total_bytes)
         self._cards = GpuSampler({})  # every card, whatever CUDA_VISIBLE_DEVICES says
         self._cards.wait_for_first_reading()
+        self._scanner = GpuScanner()
         self._history: dict[tuple[str, str], PeaksBySecond] = defaultdict(dict)
         self._runs_with_history: set[Path] = set()
         self._listed: list[RunFolder] = []
@@ -89,6 +92,7 @@ class TopSampler:
             gpu_problem="the GPU driver does not answer"
             if self._cards.reading.hung
             else self._cards.reading.problem,
+            other_users=self._other_users(live),
             live=live,
             ended=[view for view in reversed(views) if not view.live][:_ENDED_RUNS],
             queued=[entry for entry in entries if entry.start is None],
@@ -96,6 +100,16 @@ class TopSampler:
             history=self._history,
             curves={view.run.id: curve for view in live if (curve := _metric_curve(view))},
         )
+
+    def _other_users(self, live: list[RunView]) -> dict[str, str]:
+        if self._cards.reading.hung or not self._cards.latest:
+            return {}
+        here = [view for view in live if view.other_host is None]
+        supervisors = [a.supervisor for view in here for a in view.manifest.attempts[-1:]]
+        pids = [supervisor.process.pid for supervisor in supervisors if supervisor]
+        pids += [view.status.pid for view in here if view.status.pid]  # it may be attached
+        cards = self._scanner.scan(pids).cards
+        return {card.gpu.uuid: card.outside_user for card in cards if card.outside_user}
 
     def _entries(self) -> list[QueueEntry]:
         try:

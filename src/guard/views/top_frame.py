@@ -11,7 +11,7 @@ from guard.daemon.queue import QueueEntry
 from guard.policy.gpu import temperatures
 from guard.policy.limits import vram_limit_bytes
 from guard.runs.good import is_healthy
-from guard.runs.records import Gpu, Limits, highest
+from guard.runs.records import Gpu, Limits, Manifest, highest
 from guard.views import wording
 from guard.views.run_view import RunView
 from guard.views.text import GAP, Cell, cells, clipped, styled
@@ -24,6 +24,7 @@ _NEAR_LIMIT = 0.9
 _READING_DELAY_S = 3  # a new bar appears only once a reading for it can have arrived
 
 _Line = list[Cell]
+_Job = Manifest | QueueEntry
 
 _MIN_TEMPERATURE_C = 30  # the temperature of the lowest bar
 _MAX_BARS = 50  # a run's history has a reading each 5 s, and every bar needs one
@@ -102,9 +103,11 @@ class _Frame:
     def __init__(self, data: TopData, columns: int) -> None:
         self._data, self._columns = data, columns
         self._bars = max(4, min(_MAX_BARS, (columns - _CELLS_BESIDE_BARS) // 2))
-        names = [view.manifest.name for view in (*data.live, *data.ended)]
-        names += [entry.name for entry in data.queued[:100]]
-        self._name_cells = min(_NAME_CELLS, max(map(cells, names), default=0))
+        jobs: list[_Job] = [view.manifest for view in (*data.live, *data.ended)]
+        jobs += data.queued[:100]
+        self._name_cells = min(_NAME_CELLS, max((cells(_name(job)) for job in jobs), default=0))
+        widest = max((cells(wording.params(job.params)) for job in jobs), default=0)
+        self._params_cells = min(widest, max(_NAME_CELLS, columns // 3))
 
     def lines(self, rows: int | None) -> list[_Line]:
         """To fit `rows`, drop ended runs first, then the end of the queue, then details."""
@@ -156,7 +159,8 @@ class _Frame:
         if gpu.lost:
             return [*line, Cell(f"{GAP}lost", "red")]
         load = [Cell(GAP + text) for text in wording.gpu_load(gpu)]
-        daemon, names = self._data.daemon, ", ".join(view.manifest.name for view in users)
+        daemon, other = self._data.daemon, self._data.other_users.get(gpu.uuid)
+        names = ", ".join(filter(None, [other, *(view.manifest.name for view in users)]))
         names = names or (daemon.users.get(gpu.uuid, "") if daemon else "")
         return [*line, *load, Cell(GAP + names, "dim")]
 
@@ -194,8 +198,14 @@ class _Frame:
 
     def _title(self, view: RunView, when: str, style: str | None) -> _Line:
         state = wording.state_cell(view.state)
-        name = Cell(_padded(view.manifest.name, self._name_cells) + GAP, style)
+        name = Cell(self._label(view.manifest), style)
         return [name, Cell(state.text.ljust(9) + " ", state.style), Cell(when)]
+
+    def _label(self, job: _Job) -> str:
+        label = _padded(_name(job), self._name_cells) + GAP
+        if self._params_cells:
+            label += _padded(wording.params(job.params), self._params_cells) + GAP
+        return label
 
     def _ended(self, view: RunView) -> _Line:
         line = self._title(view, wording.ended_ago(view), None)
@@ -209,8 +219,7 @@ class _Frame:
             facts.append(f"priority {entry.priority}")
         facts.append(f"queued {wording.ago(entry.submitted_at)}")
         why = daemon.waiting.get(entry.run_id, "") if daemon else ""
-        name = _padded(entry.name, self._name_cells)
-        return [Cell(name + GAP + ", ".join(facts)), Cell(GAP + why, "dim")]
+        return [Cell(self._label(entry) + ", ".join(facts)), Cell(GAP + why, "dim")]
 
     def _gauge(
         self,
@@ -234,6 +243,11 @@ def _section(title: str, lines: list[_Line], count: int, room: int) -> list[_Lin
     if count > room - 2:
         lines = [*lines[: room - 3], [Cell(f"… {count - room + 3:,} more", "dim")]]
     return [[], [Cell(title, "dim")], *lines]
+
+
+def _name(job: _Job) -> str:
+    """Without the parameters that a sweep puts in a name, since they are shown beside it."""
+    return job.name.removesuffix("".join(f",{key}={value}" for key, value in job.params.items()))
 
 
 def _progress(view: RunView) -> str:

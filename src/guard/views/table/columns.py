@@ -30,6 +30,10 @@ class Column(NamedTuple):
     def is_metric(self) -> bool:
         return self.kind not in ("run", "config")
 
+    @property
+    def has_mean(self) -> bool:
+        return self.is_metric or self.full_name == "run.duration_s"
+
     def value(self, row: Row) -> Value:
         if self.kind == "config":
             return row.settings.get(self.key)
@@ -120,7 +124,7 @@ class Columns:
         else:
             near = _near(name, list(self._by_name))
         if near:
-            return f"did you mean {first_few(near)}?"
+            return f"did you mean {' or '.join(near[:3])}?"
         settings = first_few([column.name for column in self.settings]) or "none"
         metrics = first_few([column.name for column in self.metrics]) or "none yet"
         return f"the settings are {settings}; the metrics are {metrics}"

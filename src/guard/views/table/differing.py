@@ -1,5 +1,6 @@
 """Which settings tell some runs apart, and so deserve a column."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import chain
@@ -7,6 +8,8 @@ from itertools import chain
 from guard.command.places import is_output_option
 from guard.views.table.columns import Column, Columns
 from guard.views.table.rows import Row, Value, comparable
+
+_LOG_PATH = re.compile(r"(^|[_.])log(s|ging)?_?(dir|file|path)$")
 
 
 def differing_settings(rows: Sequence[Row], columns: Columns) -> list[Column]:
@@ -47,13 +50,11 @@ def _is_own_path(key: str, values: set[Value], rows: Sequence[Row]) -> bool:
     texts = [value for value in values if isinstance(value, str)]
     if len(texts) < len(values):
         return False
-    if is_output_option(key, texts[0]) and ("/" in "".join(texts) or not key.endswith("output")):
+    if is_output_option(key, texts[0]) or _LOG_PATH.search(key):
         return True
-    return any(
-        row.summary.run_id in text and f"/{row.summary.run_id}/" in f"/{text}/"
-        for row in rows
-        if (text := str(row.settings.get(key, "")))
-    ) or any("{output_dir}" in text or "{run_id}" in text for text in texts)
+    if any("{output_dir}" in text or "{run_id}" in text for text in texts):
+        return True
+    return any(f"/{r.summary.run_id}/" in f"/{r.settings[key]}/" for r in rows if key in r.settings)
 
 
 def _repeats(column: Column, other: Column, rows: Sequence[Row]) -> bool:

@@ -1,11 +1,11 @@
 """Groups of runs as rows: how many completed, and each metric's mean and deviation over those."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from guard.core.text import first_few, plural
+from guard.core.text import first_few
 from guard.views.table.columns import Column
 from guard.views.table.result import Heading, sort_order
 from guard.views.table.rows import Row, Value, comparable
@@ -37,7 +37,7 @@ class Groups:
         self, columns: Sequence[Column], asked: Sequence[Column]
     ) -> dict[Heading, list[Value]]:
         """Each heading's values, one for each group. The counts follow the settings."""
-        measures = [column for column in columns if self._is_averaged(column)]
+        measures = [column for column in columns if column.has_mean and column not in self._keys]
         generated = {*COUNTS, *(c.name + suffix for c in measures for suffix in SUFFIXES)}
         named = {c: c.full_name if c.name in generated else c.name for c in (*self._keys, *columns)}
         found: dict[Heading, list[Value]] = {}
@@ -60,16 +60,10 @@ class Groups:
         """What the means are taken over, among these settings, and which runs they leave out."""
         if varied := [column.name for column in settings if self.varies(column)]:
             yield f"averaged over {first_few(varied)}"
-        states: dict[Value, int] = defaultdict(int)
-        for row in (row for group in self._members for row in group if not row.is_completed):
-            states[row.field("state")] += 1
+        states = Counter(r.field("state") for g in self._members for r in g if not r.is_completed)
         if states:
             counts = ", ".join(f"{count:,} {state}" for state, count in states.items())
-            yield f"no mean counts the {plural(sum(states.values()), 'incomplete run')}: {counts}"
-
-    def _is_averaged(self, column: Column) -> bool:
-        is_measure = column.is_metric or column.full_name == "run.duration_s"
-        return is_measure and column not in self._keys
+            yield f"incomplete, and so in no mean: {counts}"
 
     def _shared_values(self, column: Column) -> Iterator[Value]:
         """A group's value is that of the runs in its means; it has none if they disagree."""

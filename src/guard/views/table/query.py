@@ -16,13 +16,14 @@ from guard.views.table.summaries import RunSummary, Summary
 
 @dataclass(frozen=True)
 class Query:
-    """As the options of `guard ls` were typed. The last three may hold lists, with commas."""
+    """As the options of `guard ls` were typed. Names may be in lists, with commas."""
 
     sweep: str | None = None
     where: Sequence[str] = ()
     sort: Sequence[str] = ()  # `-NAME` is descending
     columns: Sequence[str] = ()
     group_by: Sequence[str] = ()
+    all_projects: bool = False  # the runs are of any project, so each row names its own
 
 
 def build_table(runs: Sequence[Summary], query: Query) -> Table:
@@ -36,12 +37,17 @@ class Selection:
 
     def __init__(self, runs: Sequence[Summary], query: Query) -> None:
         rows = [Row(run) for run in _of_sweep(runs, query.sweep)]
-        self._query, self.columns = query, Columns(rows)
+        self.query, self.columns = query, Columns(rows)
         conditions = [parse_condition(text, self.columns, rows) for text in query.where]
         self._filtered_on = [condition.column for condition in conditions]
         self.rows = [row for row in rows if all(c.holds(c.column.value(row)) for c in conditions)]
         self._sorts = [(n.removeprefix("-"), n[0] == "-") for n in _names("--sort", query.sort)]
         self._chosen = list(_names("--columns", query.columns))
+
+    def notes(self, *named: Column) -> list[str]:
+        """Which column an ambiguous name was taken for, in the filters and among `named`."""
+        ambiguities = map(self.columns.ambiguity, [*named, *self._filtered_on])
+        return list(dict.fromkeys(filter(None, ambiguities)))
 
     def sorted_rows(self) -> list[Row]:
         keys = [
@@ -57,16 +63,17 @@ class Selection:
         shown = list(dict.fromkeys(shown or self._default_columns(asked)))
         headings = [_heading(column, column in asked) for column in shown]
         values = [[column.value(row) for column in shown] for row in rows]
-        return Table(headings, values, [row.summary for row in rows], self._notes(asked))
+        return Table(headings, values, [row.summary for row in rows], self.notes(*asked))
 
     def _default_columns(self, asked: list[Column]) -> list[Column]:
         def fields(*keys: str) -> list[Column]:
             return [self.columns.of("run", key) for key in keys]
 
-        places = [c for c in fields("project", "sweep") if len(set(map(c.value, self.rows))) > 1]
+        sweeps = {row.field("sweep") for row in self.rows}
         return [
             *fields("run_id", "name"),
-            *places,
+            *(fields("project") if self.query.all_projects else ()),
+            *(fields("sweep") if len(sweeps) > 1 else ()),
             *fields("state"),
             *differing_settings(self.rows, self.columns),
             *(column for column in asked if column.kind == "config"),
@@ -81,7 +88,7 @@ class Selection:
         return [column for column in self.columns.metrics if column.key in logged]
 
     def groups_table(self) -> Table:
-        keys = [self.columns.find(name) for name in _names("--group-by", self._query.group_by)]
+        keys = [self.columns.find(name) for name in _names("--group-by", self.query.group_by)]
         groups, settings = Groups(self.rows, keys), differing_settings(self.rows, self.columns)
         chosen = [column for name in self._chosen for column in self._in_group(name)]
         sorted_on = [column for name, _ in self._sorts for column in self._in_group(name)]
@@ -96,7 +103,7 @@ class Selection:
         rows = [
             [values[n] for values in cells.values()] for n in sort_order(sort_keys, len(groups))
         ]
-        notes = [*self._notes([*asked, *self._filtered_on]), *groups.notes(settings)]
+        notes = [*self.notes(*asked), *groups.notes(settings)]
         return Table(list(cells), rows, None, notes)
 
     def _in_group(self, name: str) -> list[Column]:
@@ -109,7 +116,7 @@ class Selection:
     def _measure_of(self, name: str) -> Column | None:
         for stem in (name.removesuffix(suffix) for suffix in SUFFIXES if name.endswith(suffix)):
             column = self.columns.get(stem)
-            if column and (column.is_metric or column.full_name == "run.duration_s"):
+            if column and column.has_mean:
                 return self.columns.find(stem)
         return None
 
@@ -126,9 +133,6 @@ class Selection:
             return found
         raise UsageError(f"no column {name!r} in these groups; they have {first_few(known)}")
 
-    def _notes(self, asked: list[Column]) -> list[str]:
-        return list(dict.fromkeys(filter(None, map(self.columns.ambiguity, asked))))
-
 
 def _of_sweep(runs: Sequence[Summary], sweep: str | None) -> Sequence[Summary]:
     if sweep is None:
@@ -137,13 +141,13 @@ def _of_sweep(runs: Sequence[Summary], sweep: str | None) -> Sequence[Summary]:
     if found := [run for run in readable if run.sweep == sweep]:
         return found
     known = first_few(list(dict.fromkeys(run.sweep for run in readable if run.sweep)))
-    raise GuardError(f"no sweep {sweep!r}" + (f"; there is {known}" if known else ""))
+    raise GuardError(f"no sweep {sweep!r}" + (f"; the sweeps are {known}" if known else ""))
 
 
 def _names(option: str, given: Sequence[str]) -> Iterator[str]:
     for text in given:
         for name in map(str.strip, text.split(",")):
-            if not name:
+            if not name.removeprefix("-"):
                 raise UsageError(f"{option} takes names with commas between, and not {text[:80]!r}")
             yield name
 

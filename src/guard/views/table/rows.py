@@ -22,6 +22,8 @@ FIELDS = (
     *("started_at", "ended_at", "duration_s", "git_sha", "git_dirty", "nan_weights"),
 )
 
+_folder = lru_cache(maxsize=256)(Path)
+
 
 class Row:
     def __init__(self, summary: Summary) -> None:
@@ -67,7 +69,7 @@ class Row:
 
     @property
     def _run(self) -> RunFolder:
-        return RunFolder(Path(f"{self.summary.runs_dir}/{self.summary.run_id}"))
+        return RunFolder(_folder(self.summary.runs_dir or "") / self.summary.run_id)
 
 
 def setting_key(name: str) -> str:

@@ -1,6 +1,5 @@
 """The few fields of each run's manifest that a listing needs, and that are quick to read."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -58,9 +57,11 @@ def summaries(*runs_dirs: Path) -> list[Summary]:
 
 def _summary(run: RunFolder, runs_dir: str) -> Summary:
     try:
-        summary = run.read_manifest_as(RunSummary)
+        summary = run.read_manifest_as(RunSummary, data := run.read_manifest_bytes())
         summary.run_id, summary.runs_dir = run.id, runs_dir  # it may have been renamed or moved
-        summary.nan_weights = _ends_in_nan(run)
+        # Parsing every run's checkpoints would take seconds among thousands of runs.
+        if b'"finite": false' in data:
+            summary.nan_weights = newest_if_nan(run.read_manifest().checkpoints) is not None
         if summary.state not in LIVE_STATES:
             return summary
         view = view_run(run)
@@ -76,11 +77,3 @@ def _summary(run: RunFolder, runs_dir: str) -> Summary:
         duration_s=view.status.elapsed_s or None,
         metrics=view.status.metrics,
     )
-
-
-def _ends_in_nan(run: RunFolder) -> bool:
-    with suppress(OSError):
-        # Parsing every run's checkpoints would take seconds among thousands of runs.
-        if b'"finite": false' in run.manifest_file.read_bytes():
-            return newest_if_nan(run.read_manifest().checkpoints) is not None
-    return False
