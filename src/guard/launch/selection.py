@@ -120,6 +120,11 @@ def is_stored(run: RunFolder, checkpoint: Checkpoint) -> bool:
     return Repository(run.runs_dir).has_checkpoint(checkpoint)
 
 
+def is_pruned(run: RunFolder, checkpoint: Checkpoint) -> bool:
+    """Whether `guard prune` deleted it, and nothing has brought it back."""
+    return checkpoint.pruned and not (checkpoint.present or is_stored(run, checkpoint))
+
+
 def _doubt(run: RunFolder, suspect: Checkpoint) -> str:
     return f"{describe(run, suspect)} may be incomplete, since {suspect.problem}"
 
@@ -157,7 +162,7 @@ def _why_none(run: RunFolder, recorded: list[Checkpoint]) -> str:
             if number is None
             else f"{why}; {ask}, ask for it as {quoted_reference(run, number)}"
         )
-    if any(checkpoint.pruned for checkpoint in recorded):
+    if any(is_pruned(run, checkpoint) for checkpoint in recorded):
         return f"no good checkpoint of {run.id} is left: guard prune deleted them"
     if recorded:
         show = line_for("show", run)

@@ -145,7 +145,7 @@ class Removal:
                 paths += (path for path in run.path.iterdir() if path.name != SET_ASIDE)
             else:
                 paths.append(run.path)
-            paths.append(repository.drafts_dir / run.id)
+            paths += (repository.drafts_dir / run.id, repository.holds_dir / run.id)
         holds = {path for run in self.runs for path in repository.hold_files(run.id)}
         return [*paths, *reclaimable(repository, holds)]
 

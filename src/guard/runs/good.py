@@ -49,10 +49,5 @@ def most_surely_own(checkpoints: Iterable[Checkpoint]) -> list[Checkpoint]:
     return [checkpoint for checkpoint in own if not is_guess(checkpoint)] or own
 
 
-def is_pruned(checkpoint: Checkpoint) -> bool:
-    """Whether it is not at hand because `guard prune` deleted it."""
-    return checkpoint.pruned and not is_at_hand(checkpoint)
-
-
 def is_at_hand(checkpoint: Checkpoint) -> bool:
     return checkpoint.present or checkpoint.stored

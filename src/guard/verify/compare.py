@@ -11,7 +11,7 @@ from guard.core import __version__, clock
 from guard.core.errors import UsageError
 from guard.core.paths import real_path
 from guard.core.progress import OnProgress
-from guard.runs.good import is_pruned
+from guard.launch.selection import is_pruned
 from guard.runs.run import RunFolder
 from guard.verify.checkpoints import compare_checkpoints, pair_checkpoints
 from guard.verify.differences import (
@@ -120,6 +120,7 @@ def verify_runs(
         assert side.manifest
         files = check_run_files(run, side.manifest, on_progress)
         checked.append(_verified_run(side, run.path, run.manifest_file, files))
+        checked[-1].pruned = sum(is_pruned(run, c) for c in side.manifest.checkpoints)
     return _report(sides, checked, fields, on_progress)
 
 
@@ -155,7 +156,6 @@ def _verified_run(side: Side, folder: Path, record: Path, files: list[FileCheck]
         manifest_sha256=hashlib.sha256(record.read_bytes()).hexdigest(),
         ok=all(file.outcome == "matches" for file in files),
         files=files,
-        pruned=sum(map(is_pruned, side.manifest.checkpoints)) if side.manifest else 0,
     )
 
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from guard.core.progress import OnProgress
+from guard.launch.selection import is_pruned
 from guard.runs.checkpoints import file_hashes, recorded_checkpoints
-from guard.runs.good import is_guess, is_own, is_pruned
+from guard.runs.good import is_guess, is_own
 from guard.runs.lookup import all_runs
 from guard.runs.records import Checkpoint, CheckpointState
 from guard.runs.run import RecordError, RunFolder
@@ -89,5 +90,5 @@ def _origin(run: RunFolder, checkpoint: Checkpoint, path: str) -> FileOrigin:
         written_at=checkpoint.written_at,
         owner_known=is_own(checkpoint),
         owner_guessed=is_guess(checkpoint),
-        pruned=is_pruned(checkpoint),
+        pruned=is_pruned(run, checkpoint),
     )
