@@ -1,6 +1,7 @@
 """guard logs: what a run's script printed."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -12,6 +13,7 @@ from guard.cli.common import (
     with_run_help,
 )
 from guard.runs.lookup import find_run
+from guard.runs.run import RecordError
 from guard.views.logs import log_folder, read_output
 
 
@@ -31,6 +33,10 @@ def logs(reference: str | None, follow: bool, node: int, runs_dir: Path) -> None
       guard logs -f
     """
     folder = log_folder(find_run(runs_dir, reference), node)
+    with suppress(RecordError):  # a log can be read without its manifest
+        if (attempts := folder.read_manifest().attempts) and attempts[0].attached:
+            say("guard attached to a running process, so it has none of that process's output.")
+            follow = follow and len(attempts) > 1
     for chunk in read_output(folder, follow=follow, on_gap=_warn_of_gap):
         sys.stdout.buffer.write(chunk)
         sys.stdout.buffer.flush()

@@ -32,6 +32,9 @@ secret_option = click.option(
 in_place_option = click.option(
     "--in-place", is_flag=True, help="Let it write over the original's checkpoints."
 )
+detach_option = click.option(
+    "--detach", is_flag=True, help="Print the run's id and return; the run outlives the terminal."
+)
 dry_run_option = click.option(
     "--dry-run", is_flag=True, help="Only show the command, and where it would write."
 )
@@ -105,8 +108,18 @@ def fetch(flags: dict[str, RawValue], reference: str | None) -> None:
         fetch_run(settings, settings.runs_dir, reference, say, on_progress)
 
 
-def open_session(flags: dict[str, RawValue]) -> Session:
-    return Session(quiet=Settings(flags, Path.cwd()).quiet, progress=progress_bar)
+def open_session(flags: dict[str, RawValue], *, detach: bool = False) -> Session:
+    return new_session(quiet=Settings(flags, Path.cwd()).quiet, detach=detach)
+
+
+def new_session(*, quiet: bool, detach: bool) -> Session:
+    """With `detach`, it returns only in the new process that supervises the run."""
+    if not detach:
+        return Session(quiet=quiet, progress=progress_bar)
+
+    from guard.launch.detach import detached_session
+
+    return detached_session(quiet=quiet, progress=progress_bar)
 
 
 @contextmanager

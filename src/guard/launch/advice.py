@@ -10,7 +10,7 @@ from typing import NamedTuple
 from guard.core.errors import GuardError
 from guard.launch.command_lines import exec_line
 from guard.launch.from_record import missing_secrets, recorded_python
-from guard.launch.resume import check_checkpoints
+from guard.launch.resume import check_attached, check_checkpoints
 from guard.launch.resume_args import resume_arguments, with_likely_arguments
 from guard.launch.resume_point import NoResumePointError, resume_points
 from guard.launch.resume_snapshot import can_pass_checkpoint, snapshot_to_resume
@@ -46,6 +46,7 @@ def _advice(run: RunFolder, manifest: Manifest) -> Advice | None:
     options = {name: raw for name, raw in manifest.options.items() if name in OPTIONS}
     settings = Settings(options, Path(manifest.cwd))
     job = Job(command=manifest.command, settings=settings, environment={})
+    check_attached(run, manifest, job)
     if manifest.command[0].lower().endswith(".py") and not ran_elsewhere(run, manifest):
         recorded_python(manifest)
     pick: Pick | None = None

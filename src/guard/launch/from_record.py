@@ -128,7 +128,7 @@ def recorded_job(
     of_command = [r for r in manifest.redactions if r.source == "command"]
     command = secrets.filled(manifest.command, [r.key for r in of_command], "the command")
     options = {n: v for n, v in manifest.options.items() if n in OPTIONS and n not in without}
-    options |= {name: _absolute(name, raw) for name, raw in flags.items()}
+    options |= {name: absolute_option(name, raw) for name, raw in flags.items()}
     if command[0].lower().endswith(".py") and "python" not in flags and not is_pulled:
         options["python"] = recorded_python(manifest)
     for name, raw in options.items():
@@ -223,10 +223,10 @@ def _for_this_machine(manifest: Manifest) -> Manifest:
     )
 
 
-def _absolute(name: str, raw: RawValue) -> RawValue:
+def absolute_option(name: str, raw: RawValue) -> RawValue:
     """An option's value, with a path made absolute from the current directory."""
     if isinstance(raw, list):
-        return [str(_absolute(name, item)) for item in raw]
+        return [str(absolute_option(name, item)) for item in raw]
     on_path = name == "python" and "/" not in raw and not os.path.exists(raw)
     is_path = OPTIONS[name].path and raw.strip() and not on_path
     return os.path.abspath(os.path.expanduser(raw)) if is_path else raw

@@ -49,7 +49,7 @@ from guard.runs.good import most_surely_own
 from guard.runs.lookup import all_runs
 from guard.runs.pick import Pick
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
-from guard.runs.run import RecordError, RunFolder
+from guard.runs.run import RecordError, RunFolder, attached_pid
 from guard.runs.settings import RawValue
 from guard.runs.snapshots import current_snapshot
 from guard.supervisor.job import Job
@@ -93,6 +93,11 @@ def plan_resume(job: Job, resume: Resume) -> tuple[Job, list[Risk]]:
     It changes nothing. Raises GuardError for a run that is not one to resume.
     """
     run, manifest = resume.run, resume.run.read_manifest()
+    check_attached(run, manifest, job)
+    was_left = manifest.reason and manifest.reason.kind in ("left", "guard_died")
+    if was_left and any(attempt.attached for attempt in manifest.attempts[-1:]):
+        text = "its process may have gone on without guard, and no later save of that is recorded."
+        job = replace(job, warnings=[*job.warnings, text])
     if resume.by_user:
         _refuse_if_completed(run, manifest, job, resume.pick)
         if manifest.nodes:
@@ -253,6 +258,19 @@ def _refuse_if_evaluation(run: RunFolder, manifest: Manifest) -> None:
         raise GuardError(
             f"{run.id} is an evaluation of {parent.id}; evaluate that again, or name the run to "
             f"resume. See: {line_for('show', parent)}"
+        )
+
+
+def check_attached(run: RunFolder, manifest: Manifest, job: Job) -> None:
+    """Raises GuardError if an attached process still runs, or may have only unrecorded saves."""
+    if not (manifest.attempts and manifest.attempts[-1].attached):
+        return
+    if pid := attached_pid(manifest.attempts[-1]):
+        raise GuardError(f"the process of {run.id} still runs; to guard it: guard attach {pid}")
+    if not (recorded_checkpoints(run, manifest) or job.settings.self_resuming):
+        raise GuardError(
+            f"guard saw no checkpoint of {run.id} while it was attached, and starting again could "
+            "overwrite an earlier one. If the script finds its own, add --self-resuming"
         )
 
 

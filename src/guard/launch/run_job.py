@@ -1,4 +1,4 @@
-"""The one way to start a run: exec, resume, branch, eval, replay, calibrate and the queue use it.
+"""The one way to start a run: every command that runs a script uses it, as does the queue.
 
 `run_job` takes these steps, in this order. `Steps` says which of them a command wants.
 
@@ -10,6 +10,9 @@
 6. Run an attempt. With --restart, or if the agent refuses to resume, go back to step 5.
 7. Put back what was backed up.
 8. Requeue the Slurm job, if Slurm is what ended the run.
+9. Send the message for --notify.
+
+A job that attaches to a running process takes only step 6, once, and step 9.
 
 A step's module is imported only if the step is taken, because a plain `guard exec` must not wait.
 """
@@ -57,6 +60,17 @@ _AS_EXEC = Steps()
 
 def run_job(session: Session, job: Job, steps: Steps = _AS_EXEC) -> Outcome:
     """Run the job to the end of its last attempt. Raises GuardError if it cannot start."""
+    if job.is_queued or not job.notify_urls:  # the queue sends its jobs' messages
+        return _run(session, job, steps)
+
+    from guard.launch.notified import run_and_notify
+
+    return run_and_notify(session, job.notify_urls, lambda: _run(session, job, steps))
+
+
+def _run(session: Session, job: Job, steps: Steps) -> Outcome:
+    if job.attachment:
+        return _attempt(session, nullcontext(job))
     if "SLURM_JOB_ID" not in job.environment:
         return _run_on_this_node(session, job, steps)
 

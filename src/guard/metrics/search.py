@@ -21,7 +21,7 @@ from guard.watch.ownership import (
     Ownership,
     RunPlaces,
     file_version,
-    supervisor_pid,
+    run_pids,
 )
 from guard.watch.walk import SkipList, Walk
 
@@ -116,8 +116,7 @@ class LogOwners:
 
     @cached_property
     def _open_here(self) -> set[str]:
-        pid = supervisor_pid(self._attempt)
-        return {path for path, _ in open_for_writing(procfs.descendants(pid)[1:] if pid else [])}
+        return {path for path, _ in open_for_writing(run_pids(self._attempt)[1:])}
 
 
 def _named_by(run: RunFolder, outline: ManifestOutline) -> Iterator[str]:

@@ -34,6 +34,7 @@ _ROOT = "/sys/fs/cgroup"
 
 _TIMEOUT_S = 2.0
 _SYSTEMD = "org.freedesktop.systemd1"
+_LOGIND = "org.freedesktop.login1"
 _UNLIMITED = 2**64 - 1
 # Any other scope may be a container's, or one that its user means to stop or to account by.
 _TERMINAL_SCOPE = r"(app|vte-spawn|ptyxis-spawn|tmux-spawn)-.*\.scope"
@@ -62,8 +63,49 @@ def delegated_cgroup() -> str | None:
         return None
     if _members(own) == [os.getpid()] and _has_memory_controller(own) and _is_delegated(own):
         return own
-    destination = _safe_slice(own)
+    destination = _safe_slice(own) if _has_memory_controller(_user_manager()) else None
     return _enter_new_scope(destination, own) if destination else None
+
+
+def leave_login() -> str | None:
+    """Move this process to a scope of its own, where that is safe, so that it outlives a logout.
+
+    Returns a warning if systemd may end it even so.
+    """
+    own = cgroup_of(os.getpid())
+    if (
+        own
+        and (destination := _safe_slice(own))
+        and _enter_new_scope(destination, own)
+        and lingers()
+    ):
+        return None
+    listed = os.fsdecode(procfs.read("/proc/self/cgroup"))  # of either version
+    remedy = "To prevent that from the next run on: loginctl enable-linger"
+    if under_manager := re.search(r"/user@\d+\.service/(?:[^/\n]+\.slice/)*([^/\n]+)", listed):
+        if not lingers():
+            return f"systemd ends this guard at your last logout, as you do not linger. {remedy}"
+        return f"this guard stays in the systemd unit {under_manager[1]}, and ends if that does."
+    if re.search(f"/{_LOGIN_SCOPE}", listed) and (is_killed := _is_killed_at_logout()) is not False:
+        fate = "systemd ends this guard" if is_killed else "systemd may end this guard"
+        if lingers():
+            return f"{fate} at logout, as it could not leave the login's scope."
+        return f"{fate} at logout, as you do not linger. {remedy}"
+    return None
+
+
+def _is_killed_at_logout() -> bool | None:
+    """Whether logind ends what a login of this user leaves running, by logind.conf(5)'s rules."""
+    answer = _busctl(
+        *("get-property", _LOGIND, "/org/freedesktop/login1", f"{_LOGIND}.Manager"),
+        *("KillExcludeUsers", "KillOnlyUsers", "KillUserProcesses"),
+    )
+    if len(lines := os.fsdecode(answer).splitlines()) != 3:
+        return None
+    excluded, only = (re.findall(r'"(.*?)"', line) for line in lines[:2])
+    if _user_name() in (excluded or ["root"]):
+        return False
+    return _user_name() in only if only else lines[2] == "b true"
 
 
 def _is_delegated(unit: str) -> bool:
@@ -85,7 +127,7 @@ def _safe_slice(own: str) -> str | None:
     """A slice in which a new scope changes neither the run's limits nor its fate at logout."""
     manager, (parent, name) = _user_manager(), os.path.split(own)
     # From another pid namespace the manager shows as 0, and would take our pid for someone else's.
-    if not any(_members(f"{manager}/init.scope")) or not _has_memory_controller(manager):
+    if not any(_members(f"{manager}/init.scope")):
         return None
     if own.startswith(f"{manager}/") and re.fullmatch(_TERMINAL_SCOPE, name):
         destination, entered = parent, []
@@ -132,9 +174,13 @@ def _user_manager() -> str:
 
 def lingers() -> bool:
     """Whether the user's systemd units go on running after their last logout."""
+    return (name := _user_name()) is not None and os.path.exists(f"/var/lib/systemd/linger/{name}")
+
+
+def _user_name() -> str | None:
     with suppress(KeyError):
-        return os.path.exists(f"/var/lib/systemd/linger/{pwd.getpwuid(os.getuid()).pw_name}")
-    return False
+        return pwd.getpwuid(os.getuid()).pw_name
+    return None
 
 
 def _members(folder: str) -> list[int]:

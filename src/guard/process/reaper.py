@@ -9,18 +9,19 @@ import os
 import signal
 import threading
 from contextlib import suppress
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from guard.process.output import Relay, Report
 
 _JOB_CONTROL = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
-KeeperOrder = Literal[
+_NamedOrder = Literal[
     "hurry",  # stop waiting for a stalled reader of the output
     "asked",  # the trainers have had the stop signal, and must not get it again
     "drain",  # the tree has ended: relay the rest of its output
     "bye",  # exit, because the record is finished
 ]
+KeeperOrder = _NamedOrder | dict[int, int]  # or more of an attached tree: start ticks by pid
 
 
 class KeeperConfig(TypedDict):
@@ -36,7 +37,10 @@ class KeeperConfig(TypedDict):
     ignore: list[str]
     snapshot_attempt: int | None  # the attempt's number, if its stop is to wait for a snapshot
     hooks: list[tuple[str, str]]
+    notify: list[str]  # URLs
+    is_queued: bool
     systemd: dict[str, str]  # sd_notify's environment variables
+    attached: NotRequired[tuple[int, int]]  # the pid and start ticks of a process that is no child
 
 
 class ReaperConfig(KeeperConfig):

@@ -10,6 +10,7 @@ import threading
 from _socket import socketpair  # `socket` would add 4 ms to the start
 from collections.abc import Callable, Set
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -19,7 +20,9 @@ from guard.process import mounts
 from guard.process.terminal import Streams
 
 if TYPE_CHECKING:
+    from guard.process.attached import ExitWatcher
     from guard.process.reaper import KeeperConfig, KeeperOrder, Reaper
+    from guard.process.tree import Tree
 
 _PR_SET_CHILD_SUBREAPER = 36
 _OOM_SCORE_ADJ = 500  # the kernel should take the trainer before the desktop, or guard
@@ -42,13 +45,16 @@ class Keeper:
 
     The keeper is forked, starts the child at once, and only then replaces itself with a bare
     interpreter: the start waits for no second Python, and `pkill -f train.py` misses the keeper.
+    With no `child`, it watches the process that `config` names as attached.
     """
 
-    def __init__(self, child: Child, streams: Streams, lock: int, config: "KeeperConfig") -> None:
+    def __init__(
+        self, child: Child | None, streams: Streams, lock: int, config: "KeeperConfig"
+    ) -> None:
         _become_subreaper()
         self._config: dict[str, Any] = {**config, "streams": streams.relayed, "path": sys.path}
         self._channel, keeper_end = (end.detach() for end in socketpair())
-        self._own_reaper: Reaper | None = None  # once the keeper has died
+        self._own_reaper: Reaper | ExitWatcher | None = None  # once the keeper has died
         self._orders_sent: list[KeeperOrder] = []
         self._sending = threading.Lock()
         self.excluded_pids = set(procfs.children(os.getpid()))  # a shell's `>(tee log)`; workers
@@ -59,9 +65,17 @@ class Keeper:
         os.close(keeper_end)
         streams.close_child_ends()
         self._received = open(self._channel, "rb", closefd=False)  # noqa: SIM115
-        self.child_pid = self._await_start(child)
+        self.child_pid = self._await_start(child) if child else config["attached"][0]
 
-    def roots(self) -> list[int]:
+    @cached_property
+    def tree(self) -> "Tree":
+        from guard.process.attached import AttachedTree  # not before the child has started
+        from guard.process.tree import Tree
+
+        attached = self._config.get("attached")
+        return AttachedTree(dict([attached]), self.tell) if attached else Tree(self._roots)
+
+    def _roots(self) -> list[int]:
         """The top processes of the run's tree: the keeper's children, or ours once it has died."""
         if (below_keeper := procfs.children(self.pid)) and self._own_reaper is None:
             return below_keeper
@@ -112,8 +126,13 @@ class Keeper:
         with suppress(EOFError, OSError, ValueError), self._received:
             while True:
                 post(marshal.load(self._received))
+        from guard.process.attached import ExitWatcher
         from guard.process.reaper import Reaper
 
+        def report(*message: Any) -> None:
+            post(message)
+
+        attached = self._config.get("attached")
         with self._sending:
             os.close(self._channel)
             if "bye" in self._orders_sent:
@@ -121,15 +140,16 @@ class Keeper:
             with suppress(ChildProcessError):
                 os.waitpid(self.pid, 0)  # by then its children are ours
             config: Any = self._config | {"child": self.child_pid}
-            self._own_reaper = Reaper(config, lambda *message: post(message))
+            self._own_reaper = ExitWatcher(attached, report) if attached else Reaper(config, report)
             for order in self._orders_sent:
                 self._own_reaper.obey(order)
+        duty = "end a pause" if attached else "stop the run"
         post(
             (
                 "trouble",
                 "keeper",
                 "guard's keeper process was killed. The run and its limits carry on, but if guard "
-                "is killed too, nothing will stop the run until the next guard command.",
+                f"is killed too, nothing will {duty} until the next guard command.",
             )
         )
 
@@ -138,21 +158,14 @@ def _become_subreaper() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
 
-def _become_keeper(child: Child, streams: Streams, channel: int, lock: int) -> NoReturn:
+def _become_keeper(child: Child | None, streams: Streams, channel: int, lock: int) -> NoReturn:
     try:
         # A process group of its own, in the supervisor's session: signals to the supervisor's group
         # miss it, and the kernel never takes a paused child for an orphan and sends it SIGHUP.
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         os.setpgid(0, 0)
         _become_subreaper()
-        errno_reader, errno_writer = os.pipe()
-        pid = os.fork()
-        if pid == 0:
-            _become_child(child, streams, errno_writer)
-        os.close(errno_writer)
-        number = int(os.read(errno_reader, 16) or 0)
-        with suppress(OSError):  # guard may be dead already
-            os.write(channel, marshal.dumps((pid, number)))
+        pid, number = _fork_child(child, streams, channel) if child else (0, 0)
         if not number:
             for descriptor in (channel, lock, *(source for source, _ in streams.relayed)):
                 os.set_inheritable(descriptor, True)
@@ -160,6 +173,19 @@ def _become_keeper(child: Child, streams: Streams, channel: int, lock: int) -> N
             os.execv(sys.executable, [sys.executable, *arguments])
     finally:
         os._exit(1)
+
+
+def _fork_child(child: Child, streams: Streams, channel: int) -> tuple[int, int]:
+    """Returns its pid and the errno of its `exec`, which the supervisor is told too."""
+    errno_reader, errno_writer = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        _become_child(child, streams, errno_writer)
+    os.close(errno_writer)
+    number = int(os.read(errno_reader, 16) or 0)
+    with suppress(OSError):  # guard may be dead already
+        os.write(channel, marshal.dumps((pid, number)))
+    return pid, number
 
 
 def _become_child(child: Child, streams: Streams, errno_writer: int) -> NoReturn:

@@ -23,12 +23,12 @@ _FOREGROUND_S = 0.5
 
 
 class Streams:
-    """The ptys or pipes that the child gets for stdout and stderr."""
+    """The ptys or pipes that the child gets for stdout and stderr. An attached one gets none."""
 
-    def __init__(self) -> None:
+    def __init__(self, targets: tuple[int, ...] = (1, 2)) -> None:
         self.relayed: list[tuple[int, int]] = []  # where to read, where to write
         self._child_ends: dict[int, int] = {}
-        for target in (1, 2):
+        for target in targets:
             if target == 2 and os.path.sameopenfile(1, 2):  # one channel keeps their order
                 self._child_ends[2] = self._child_ends[1]
                 continue
@@ -67,8 +67,9 @@ class Terminal:
         self._streams, self._group = streams, child
         self._lent_until_s: float | None = None
         self._tty: int | None = None
-        with suppress(OSError):
-            self._tty = os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK)
+        if streams.relayed:  # an attached process does not get the terminal from guard
+            with suppress(OSError):
+                self._tty = os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK)
 
     def forward(self, number: int) -> None:
         """Signal the child's group, as the terminal would have."""

@@ -84,6 +84,7 @@ class CaptureRequest(Struct, kw_only=True):
     configs: list[ConfigFile]
     inputs: list[str]
     pin: str | None = None  # the folder of pinned code, which has its own record of the commit
+    environment: dict[str, str] | None = None  # the run's, if that is not the worker's own
 
     def redactor(self) -> Redactor:
         """One that knows the secrets of the environment, the command, the configs and `.env`."""

@@ -5,7 +5,6 @@ from typing import assert_never
 
 from guard.core import procfs
 from guard.policy.readings import Readings
-from guard.process.tree import Tree
 from guard.runs import agent_reports as reports
 from guard.runs.command_line import line_for
 from guard.runs.records import Reason
@@ -32,7 +31,7 @@ class AgentLink:
         self._errors = ErrorBoundary(post)
         self._reader = reports.ReportReader(started.folder, record.attempt, self._forward)
         self.settings = ReportedSettings(started, record)
-        self.hangs = Hangs(self._reader, Tree(started.keeper.roots), record, post)
+        self.hangs = Hangs(self._reader, started.keeper.tree, record, post)
         self.snapshots = Snapshots(started, self._reader, record, workers, post)
         self._is_resuming = bool(started.job.snapshot or started.job.agent_loads_checkpoint)
         self._is_training = False

@@ -22,14 +22,14 @@ from guard.supervisor import agent_folder
 from guard.supervisor.console import Console
 from guard.supervisor.control import ControlServer
 from guard.supervisor.diagnosis import diagnose, lost_a_peer, suggests_kill
-from guard.supervisor.hooks import Hooks
+from guard.supervisor.hooks import Hooks, with_alerts
 from guard.supervisor.inbox import ENDING_SIGNALS, Inbox
 from guard.supervisor.isolation import ErrorBoundary
 from guard.supervisor.job import Job
 from guard.supervisor.loop import Loop
 from guard.supervisor.messages import ControlRequest, OutputDrained, OutputFlushed, Reply, Signalled
 from guard.supervisor.recorder import BackgroundWriter, LiveRecord
-from guard.supervisor.start import StartedAttempt
+from guard.supervisor.start import OnFolder, StartedAttempt
 from guard.supervisor.state import RunState
 from guard.supervisor.summary import closing_message
 
@@ -37,6 +37,10 @@ _PROVENANCE_TIMEOUT_S = 5.0  # for hashing datasets, once guard has been told to
 _DRAIN_TIMEOUT_S = 20.0
 _TELL_AFTER_S = 5.0
 _CUT_SHORT_WITHIN_S = 2.0
+
+_EXIT_UNKNOWN = Reason(
+    "exit_unknown", "the process ended, and only its parent knows its exit status"
+)
 
 
 class Outcome(NamedTuple):
@@ -48,7 +52,11 @@ class Outcome(NamedTuple):
 
 
 def supervise(
-    started: StartedAttempt, inbox: Inbox, console: Console, progress: ShowProgress
+    started: StartedAttempt,
+    inbox: Inbox,
+    console: Console,
+    progress: ShowProgress,
+    on_started: OnFolder,
 ) -> Outcome:
     """Supervise a child until it ends, and finish its record.
 
@@ -58,13 +66,16 @@ def supervise(
     hooks = Hooks(job.hooks, started.folder, job.environment, inbox.put, keeper.excluded_pids.add)
     writer = BackgroundWriter(started.folder, started.lock, inbox.put)
     errors = ErrorBoundary(inbox.put)
-    record = LiveRecord(started.manifest, keeper.child_pid, writer, console, errors, hooks.fire)
+    on_event = with_alerts(hooks.fire, job, started.folder, inbox.put, keeper.excluded_pids.add)
+    record = LiveRecord(started.manifest, keeper.child_pid, writer, console, errors, on_event)
     loop = Loop(started, inbox, record)
     oom = OomEvidence()
     control = ControlServer(started.control, inbox.put_request)
-    record.event("started", f"attempt {record.attempt} started, as pid {keeper.child_pid}")
+    how = "attached to" if job.attachment else "started, as"
+    record.event("started", f"attempt {record.attempt} {how} pid {keeper.child_pid}")
     for number, warning in enumerate([*job.warnings, *_warnings_about_nodes(job)]):
         record.warn(f"start:{number}", warning)
+    on_started(job.run or started.folder)
 
     loop.run()
 
@@ -73,7 +84,8 @@ def supervise(
     loop.state.parking.close()
     forwarded = loop.signals.recently_forwarded()
     waits.for_log()
-    returncode = REFUSED_STATUS if loop.agent.refusal else _returncode(loop.state)
+    returncode = None if job.attachment else _returncode(loop.state)
+    returncode = REFUSED_STATUS if loop.agent.refusal else returncode
     state, reason = _final_state(started, loop, returncode, waits.output_tail, oom, forwarded)
     result = AttemptResult(state, reason, returncode, ended_at, duration_s, record.paused_s)
     result = waits.for_other_nodes(result)
@@ -122,7 +134,7 @@ class _FinalWaits:
         self._show_progress: OnProgress = lambda *_: None
         self._drained = self._flushed = self._signalled_now = self._has_told = False
         cause = loop.state.stop_cause
-        self._stopped_by_signal = cause is not None and cause.reason.kind == "signal"
+        self._stopped_by_signal = cause is not None and cause.reason.kind in ("signal", "left")
         self._began_s = time.monotonic()
         self.output_tail = ""
         started.keeper.tell("drain")
@@ -244,6 +256,8 @@ def _final_state(
         shutdown, may_be_signalled = loop.state.shutdown, cause.reason.kind == "signal"
         is_done = returncode == 0 and shutdown and shutdown.was_needless and not may_be_signalled
         return ("completed", None) if is_done else cause
+    if started.job.attachment:
+        return "lost", _EXIT_UNKNOWN
     if returncode is None:
         return "failed", Reason("exit", "the script ended, but its exit status could not be had")
     number: int | None = -returncode if -returncode in ENDING_SIGNALS else None

@@ -9,14 +9,14 @@ from guard.core.text import guard_message
 
 
 class Console:
-    def __init__(self, *, quiet: bool) -> None:
-        self._quiet = quiet
+    def __init__(self, *, quiet: bool, stderr: int = 2) -> None:
+        self._quiet, self._stderr = quiet, stderr
         self._queue: SimpleQueue[bytes | threading.Event] = SimpleQueue()
         self._writer: threading.Thread | None = None
 
     def warn(self, *lines: str) -> None:
         """Print the lines as one message, even under --quiet."""
-        erase_progress_bar = "\r\x1b[K" if os.isatty(2) else ""
+        erase_progress_bar = "\r\x1b[K" if os.isatty(self._stderr) else ""
         self._put(f"{erase_progress_bar}{guard_message(*lines)}\n".encode())
 
     def info(self, *lines: str) -> None:
@@ -41,4 +41,4 @@ class Console:
                 item.set()
                 continue
             with suppress(OSError):
-                os.write(2, item)
+                os.write(self._stderr, item)

@@ -11,7 +11,7 @@ from msgspec import Struct
 from guard.core.errors import StartError, UsageError
 from guard.process import sd_notify
 from guard.provenance.interpreter import choose_python
-from guard.runs.records import Checkpoint, Parent, Search
+from guard.runs.records import Checkpoint, Parent, Process, Search
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
 
@@ -66,6 +66,14 @@ class NodeInfo(Struct, frozen=True):
     attempt: int | None = None  # node 0's, which any other node joins
 
 
+class Attachment(Struct, frozen=True):
+    """A process that is already going, to supervise in place of a child."""
+
+    process: Process
+    environment: dict[str, str]  # that it started with
+    python: str | None
+
+
 class Job(Struct, kw_only=True):
     """Everything that one attempt is started from."""
 
@@ -84,8 +92,11 @@ class Job(Struct, kw_only=True):
     replaced_arguments: dict[str, str] = {}  # by each word that names a saved config: the original
     hash_seed: int | None = None  # that of the run which this one repeats or branches from
     pin: Path | None = None  # the folder of its pinned code
+    is_queued: bool = False  # the queue started it
+    shares_gpu: bool = False
     parent: Parent | None = None
     node_info: NodeInfo | None = None
+    attachment: Attachment | None = None  # `environment` is then only for hooks and workers
     warnings: list[str] = []  # to print and record once it has started
 
     @property
@@ -101,6 +112,10 @@ class Job(Struct, kw_only=True):
     def hooks(self) -> list[tuple[str, str]]:
         """The --on hooks. Only node 0 runs them, or each would run once for each node."""
         return [] if self.joins else list(self.settings.on)
+
+    @property
+    def notify_urls(self) -> list[str]:
+        return [] if self.joins else self.settings.notify_urls
 
     @property
     def name(self) -> str:

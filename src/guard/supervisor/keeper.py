@@ -1,7 +1,8 @@
 """The program of the keeper: the child's parent, which relays its output and outlives guard.
 
 Without a keeper, killing the supervisor during a pause would leave the tree paused for ever, and a
-trainer whose output had no reader would die at its next print, before it could save.
+trainer whose output had no reader would die at its next print, before it could save. Of a
+process that guard attached to it is not the parent, and it only wakes that if guard dies.
 
 process/spawn.py runs this file with `python -I -S`. To stay small it imports only the standard
 library and the reaper, unless the supervisor dies.
@@ -17,13 +18,14 @@ from typing import Any
 if __name__ == "__main__":  # -S leaves site-packages off the path
     sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
 
+from guard.process.attached import ExitWatcher
 from guard.process.reaper import Reaper, ReaperConfig
 
 Duties = Reaper  # a supervisor of release 0.1 imports it by this name; see guard/compat
 
 
 def main(channel: int, child: int) -> None:
-    """Obey the supervisor at the other end of socket `channel`, and stop the run if it dies."""
+    """Obey the supervisor at the other end of socket `channel`, and end the run if it dies."""
     sending = threading.Lock()
 
     def report(*message: Any) -> None:
@@ -32,15 +34,22 @@ def main(channel: int, child: int) -> None:
 
     with open(channel, "rb", closefd=False) as received:
         config: ReaperConfig = marshal.load(received) | {"child": child}
-        reaper = Reaper(config, report)
+        attached = config.get("attached")
+        reaper = ExitWatcher(attached, report) if attached else Reaper(config, report)
         with suppress(EOFError, OSError):
             while (order := marshal.load(received)) != "bye":
                 reaper.obey(order)
             os._exit(0)
     sys.path[:] = config["path"]
-    from guard.supervisor.orphaned import take_over
+    if isinstance(reaper, ExitWatcher):
+        reaper.tree.unpause()
+    from guard.supervisor.orphaned import finish_record, take_over
 
-    take_over(config, reaper)
+    if isinstance(reaper, Reaper):
+        take_over(config, reaper)
+    else:
+        with suppress(Exception):  # the next guard command tries again
+            finish_record(config)
     os._exit(0)
 
 

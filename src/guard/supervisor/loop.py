@@ -61,7 +61,9 @@ class Loop:
         self._was_short_of_ram = False
         self.started_over: Reason | None = None  # if the attempt is stopped for that
 
-        usage = TreeUsage(started.keeper.roots, started.held_bytes)
+        usage = TreeUsage(started.keeper.tree.roots, started.held_bytes)
+        if started.job.attachment:
+            usage.read(None)  # so that the CPU time before now is not taken for the first second's
         self._memory = MemorySampler(self._limits, started.system, usage, started.cgroup, post)
         self._disks = DiskSampler(self._limits, str(started.folder.path), post)
         self._heat = HeatSampler(self._limits, post)

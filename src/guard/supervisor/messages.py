@@ -54,7 +54,7 @@ class DiskReading(Struct):
 
 class ProcessExited(Struct):
     pid: int
-    returncode: int  # negative for a signal
+    returncode: int | None  # negative for a signal; None for an attached process
 
 
 class ChildSuspended(Struct):

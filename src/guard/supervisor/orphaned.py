@@ -42,7 +42,7 @@ def take_over(config: ReaperConfig, reaper: Reaper) -> None:
     reaper.reap()
     reaper.relay.drain()
     with suppress(Exception):  # there is nobody to tell, and the next guard command tries again
-        _finish_record(config)
+        finish_record(config)
     reaper.relay.flush()
 
 
@@ -73,16 +73,22 @@ def _record_stopping(config: ReaperConfig) -> None:
         record_keeper_stop(RunFolder(Path(config["run"])), config["grace_s"])
 
 
-def _finish_record(config: ReaperConfig) -> None:
+def finish_record(config: ReaperConfig) -> None:
+    """Record the run as lost, run its hooks, and send the message for --notify."""
     from guard.runs.run import RunFolder
     from guard.runs.writer import ended_event
     from guard.supervisor.hooks import Hooks
     from guard.supervisor.recovery import finish_lost
 
     run = RunFolder(Path(config["run"]))
-    if not run.lock_file.exists():  # the supervisor finished the record before it died
-        return
-    manifest = finish_lost(run, by_keeper=True)
     hooks = Hooks(config["hooks"], run, os.environ, post=lambda _: None)
-    hooks.fire(ended_event(manifest), manifest)
+    if run.lock_file.exists():
+        manifest = finish_lost(run, by_keeper=True)
+        hooks.fire(ended_event(manifest), manifest)
+    else:  # the supervisor finished the record, but sends its message only once the keeper has left
+        manifest = run.read_manifest()
+    if urls := config.get("notify"):  # a keeper of an earlier release has none
+        from guard.supervisor.notify import notify_end
+
+        notify_end(urls, run, manifest, is_queued=config["is_queued"])
     hooks.wait()

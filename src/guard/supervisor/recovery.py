@@ -11,8 +11,24 @@ from guard.core.errors import GuardError
 from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints
 from guard.runs.lookup import all_runs
 from guard.runs.nodes import on_node, other_nodes, record_guard_death
-from guard.runs.records import LIVE_STATES, Manifest, Metrics, Peaks, Reason, Status, Supervisor
-from guard.runs.run import RecordError, RunFolder, liveness, take_lock, this_supervisor
+from guard.runs.records import (
+    LIVE_STATES,
+    Attempt,
+    Manifest,
+    Metrics,
+    Peaks,
+    Reason,
+    Status,
+    Supervisor,
+)
+from guard.runs.run import (
+    RecordError,
+    RunFolder,
+    attached_pid,
+    liveness,
+    take_lock,
+    this_supervisor,
+)
 from guard.runs.writer import AttemptResult, RunWriter, amending, final_manifest, final_status
 from guard.supervisor import agent_folder
 
@@ -96,6 +112,8 @@ def record_keeper_stop(run: RunFolder, grace_s: float) -> None:
 def finish_lost(run: RunFolder, *, by_keeper: bool) -> Manifest:
     """Stop what is left of the run, record what it saved, and mark it lost.
 
+    An attached process is woken instead, and never stopped.
+
     The caller holds the run's lock. `by_keeper` means that the keeper has just stopped the tree.
     """
     from guard.runs.drafts import Drafts
@@ -104,8 +122,11 @@ def finish_lost(run: RunFolder, *, by_keeper: bool) -> Manifest:
     if (supervisor := _live_supervisor(manifest)) is None:
         run.lock_file.unlink(missing_ok=True)
         return manifest
-    reason = STOPPED_BY_KEEPER if by_keeper else _cause_of_death(supervisor)
-    ran_until_now = by_keeper or _stop_survivors(run, manifest, supervisor)
+    if manifest.attempts[-1].attached:
+        reason, ran_until_now = _leave_attached(manifest.attempts[-1], supervisor), by_keeper
+    else:
+        reason = STOPPED_BY_KEEPER if by_keeper else _cause_of_death(supervisor)
+        ran_until_now = by_keeper or _stop_survivors(run, manifest, supervisor)
     if manifest.node is not None:
         record_guard_death(run, reason, within_s=None)
         reason = on_node(reason, manifest.node, supervisor.host)
@@ -126,6 +147,17 @@ def finish_lost(run: RunFolder, *, by_keeper: bool) -> Manifest:
     Drafts(run).discard_all()
     RunWriter(run).finish(manifest, final_status(manifest, result))
     return manifest
+
+
+def _leave_attached(attempt: Attempt, supervisor: Supervisor) -> Reason:
+    """Wake the attached process, in case guard and its keeper both died in a pause."""
+    from guard.process.tree import Tree
+
+    if pid := attached_pid(attempt):
+        Tree(lambda: [pid]).unpause()
+        return Reason("guard_died", f"guard was killed, and process {pid} was left running")
+    went_down = _cause_of_death(supervisor) is _MACHINE_WENT_DOWN
+    return _MACHINE_WENT_DOWN if went_down else Reason("guard_died", "guard was killed")
 
 
 def _with_other_nodes_ended(run: RunFolder, manifest: Manifest) -> Manifest:

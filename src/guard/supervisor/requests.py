@@ -87,6 +87,9 @@ class RequestHandler:
         return Reply(f"stopping after the next checkpoint{but}")
 
     def _park(self, reason: Reason) -> Reply | None:
+        if self._state.is_attached:
+            text = "cannot park an attached process: it could not go on if guard had to leave"
+            return Reply(text, ok=False)
         if has_several_ranks(self._state.tree.pids()):
             return Reply("cannot park it: a job of several ranks would hang in NCCL", ok=False)
         self._state.parking.requests.add(reason)

@@ -165,7 +165,7 @@ class MemorySampler:
         self._closed = self._decisive = self._counted_by_kernel = False
         self._measurement_due = threading.Event()
         self._cpu_percent: float | None = None
-        self._cpu_before = time.monotonic(), 0.0
+        self._cpu_before = time.monotonic(), usage.cpu_s
         for work in (self._sample_until_closed, self._measure_until_closed):
             threading.Thread(target=work, daemon=True).start()
 

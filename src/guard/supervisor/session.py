@@ -25,12 +25,21 @@ class Session:
     Importing numpy starts threads, so that must come after. Between attempts, a signal that would
     end a program raises Interrupted from `run`, `wait` and `progress`. Used as a context manager,
     the session lets that unwind the block, and then dies of the signal.
+
+    `on_started` is given the run once each attempt is under way. It must not block.
     """
 
-    def __init__(self, *, quiet: bool, progress: ShowProgress) -> None:
+    def __init__(
+        self,
+        *,
+        quiet: bool,
+        progress: ShowProgress,
+        stderr: int = 2,
+        on_started: OnFolder = lambda _: None,
+    ) -> None:
         fill_standard_streams()
-        self._inbox, self.console = Inbox(), Console(quiet=quiet)
-        self.show_progress = progress
+        self._inbox, self.console = Inbox(), Console(quiet=quiet, stderr=stderr)
+        self.show_progress, self._on_started = progress, on_started
         self._on_folder: list[OnFolder] = []
 
     def __enter__(self) -> Self:
@@ -50,11 +59,13 @@ class Session:
             title += f", attempt {attempt}"
         if job.node_info:
             title += f", node {job.node_info.number} of {job.node_info.count}"
+        if job.attachment:
+            title += f", attached to process {job.attachment.process.pid}"
         self.console.info(title)
 
         from guard.supervisor.attempt import supervise  # not before the child has started
 
-        return supervise(started, self._inbox, self.console, self.show_progress)
+        return supervise(started, self._inbox, self.console, self.show_progress, self._on_started)
 
     def announce(self, outcome: "Outcome", event: str, text: str, kind: str | None = None) -> None:
         """Tell the user what happens after an attempt, and add that to the run's events."""
@@ -108,9 +119,12 @@ class Session:
         """End this process with the attempt's exit status."""
         if outcome.result.by_sigint:
             self.die_of(signal.SIGINT)
-        self.console.flush()
         code = outcome.result.exit_code
-        os._exit(125 if code is None else code)  # a thread may be stuck in a driver
+        self.exit_with(125 if code is None else code)
+
+    def exit_with(self, code: int) -> NoReturn:
+        self.console.flush()
+        os._exit(code)  # a thread may be stuck in a driver
 
     def die_of(self, number: signal.Signals) -> NoReturn:
         """End this process as the signal would have.

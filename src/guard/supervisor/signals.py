@@ -6,6 +6,8 @@ HUP              passed to the child's group, after a snapshot
 TSTP             passed on; if the child stops, the whole tree and guard stop with it
 WINCH            passed on, once the child's pty has the new size
 USR1, USR2, ALRM passed to the child
+
+An attached process gets none of them. Those that would end guard make it leave the process running.
 """
 
 import signal
@@ -16,6 +18,7 @@ from guard.process.shutdown import HOLD_S
 from guard.process.snapshot_request import SnapshotRequest
 from guard.process.tree import send
 from guard.runs.records import Reason
+from guard.supervisor.inbox import ENDING_SIGNALS
 from guard.supervisor.parking import PARKED_BY_HAND
 from guard.supervisor.recorder import LiveRecord
 from guard.supervisor.state import BRIEF_RUN_S, PAUSED_BY_TERMINAL, RunState, StopCause
@@ -38,7 +41,9 @@ class SignalHandler:
             return
         self._record.event("signal", message := f"guard received {number.name}")
         cause = StopCause("interrupted", Reason("signal", message))
-        if number == signal.SIGTERM:
+        if state.is_attached:
+            self._on_signal_while_attached(number)
+        elif number == signal.SIGTERM:
             state.begin_stop(cause)
         elif state.ending:
             if number in (signal.SIGINT, signal.SIGQUIT):
@@ -101,6 +106,14 @@ class SignalHandler:
         if self._forwarded and time.monotonic() - self._forwarded[0] < self._response_s:
             return self._forwarded[1]
         return None
+
+    def _on_signal_while_attached(self, number: signal.Signals) -> None:
+        if number in ENDING_SIGNALS:
+            message = f"guard received {number.name}, and left process {self._state.child} running"
+            self._state.leave(StopCause("interrupted", Reason("left", message)))
+        elif number == signal.SIGTSTP:
+            text = "not suspended, since no limit would hold and no pause would end."
+            self._record.console.warn(f"{text} Ctrl-C leaves the process running; see --detach.")
 
     def _on_hang_up(self) -> None:
         """A closed terminal sends two: its shell's and the kernel's."""

@@ -9,7 +9,6 @@ from guard.policy.readings import Readings
 from guard.policy.snapshots import is_affordable, why_no_room
 from guard.process.save_wait import LONGEST_SAVE_S
 from guard.process.snapshot_request import SnapshotRequest
-from guard.process.tree import Tree
 from guard.runs.agent_reports import ReportReader
 from guard.runs.good import is_good, is_guess
 from guard.runs.messages import SnapshotsChecked
@@ -68,7 +67,9 @@ class Snapshots:
         return self._ask(patience_s, name) if self.are_wanted else None
 
     def on_user_request(self, answer: Callable[[Reply], None]) -> None:
-        if self._started.job.settings.no_agent:
+        if self._started.job.attachment:
+            answer(Reply("no snapshot can be taken of an attached process", ok=False))
+        elif self._started.job.settings.no_agent:
             answer(Reply("no snapshot can be taken under --no-agent", ok=False))
         elif self._started.job.node_info:
             answer(Reply("no snapshot can be taken of a run on several nodes", ok=False))
@@ -153,7 +154,7 @@ class Snapshots:
         self._is_settled, self._paused_before_s = False, self._record.paused_s
         self._request = SnapshotRequest(
             self._reports,
-            Tree(self._started.keeper.roots),
+            self._started.keeper.tree,
             patience_s=patience_s,
             stop_signal=stop_signal,
             last_number=self._last_number,

@@ -4,6 +4,7 @@ All of this delays the user's script, so it does and imports little.
 """
 
 import os
+import time
 from _socket import AF_UNIX, socket  # the `socket` module would add 4 ms
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ from guard.process.terminal import Streams
 from guard.provenance.redaction import Redactor, redact_command, redact_text
 from guard.provenance.startup import CaptureRequest, StartupFacts
 from guard.runs import old_tables
+from guard.runs.options import OPTIONS
 from guard.runs.records import Attempt, Limits, Manifest, Node
 from guard.runs.run import (
     RunFolder,
@@ -37,7 +39,7 @@ from guard.sensors.memory import SystemMemory
 from guard.supervisor import agent_folder
 from guard.supervisor.console import Console
 from guard.supervisor.inbox import Inbox
-from guard.supervisor.job import Job
+from guard.supervisor.job import Attachment, Job
 from guard.supervisor.samplers import GpuSampler
 
 if TYPE_CHECKING:
@@ -67,15 +69,16 @@ class StartedAttempt(NamedTuple):
 def start_child(
     job: Job, inbox: Inbox, console: Console, on_folder: list[OnFolder]
 ) -> StartedAttempt:
-    """Start the child, or raise GuardError and leave the runs folder as it was."""
+    """Start or attach to the child, or raise GuardError and leave the runs folder as it was."""
+    attachment = job.attachment
     with ExitStack() as undo:
-        gpus = GpuSampler(job.environment)
+        gpus = GpuSampler((attachment or job).environment)
         undo.callback(gpus.close)
         settings, system = job.settings, SystemMemory()
         memory = system.read()
-        limits = limits_from(settings, memory.total_bytes)
-        python = job.python()
-        executable = python or job.executable()
+        limits = limits_from(settings, memory.total_bytes, shares_gpu=job.shares_gpu)
+        python = None if attachment else job.python()
+        executable = None if attachment else python or job.executable()
         is_new = job.run is None or not job.run.read_manifest().attempts
         configs, inputs = (settings.config, settings.input) if is_new else ([], [])
         startup = StartupFacts(
@@ -83,7 +86,9 @@ def start_child(
         )
         if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
             raise StartError("this kernel does not list children in /proc (CONFIG_PROC_CHILDREN)")
-        _await_healthy_machine(job, limits, system, gpus, inbox, console)
+        gpus.wait_for_first_reading()
+        if not attachment:  # which needs the limits all the more on a machine that is past one
+            _await_healthy_machine(job, limits, system, gpus, inbox, console)
 
         token = f"guard-{os.urandom(12).hex()}"
         control = socket(AF_UNIX)
@@ -93,7 +98,8 @@ def start_child(
             folder, lock = _lock_folder(job, startup, undo)
             for prepare in on_folder:
                 prepare(folder)
-            argv = ([python] if python else []) + job.arguments(job.run or folder)
+            words = job.command if attachment else job.arguments(job.run or folder)
+            argv = [python, *words] if python else words
             manifest = _record_attempt(job, folder, startup, limits, argv, token, undo)
             agent_dir = None
             if not settings.no_agent:
@@ -102,19 +108,22 @@ def start_child(
         except OSError as error:
             raise RunsDirError(job.run.path if job.run else settings.runs_dir, error) from None
 
-        job_cgroup = (
-            None if settings.no_cgroup else cgroup.create_job_cgroup(limits, memory.total_bytes)
-        )
-        environment = job.child_environment(job.run or folder, manifest.attempts[-1].number, token)
-        child = Child(
-            executable,
-            argv,
-            str(job.cwd),
-            agent_folder.with_agent(environment, agent_dir, manifest.hash_seed, job.pin),
-            inbox.original_mask,
-            job_cgroup.procs_file if job_cgroup else None,
-        )
-        held_bytes, streams = system.read().held_bytes, Streams()
+        child, job_cgroup = None, None
+        if executable:
+            if not settings.no_cgroup:
+                job_cgroup = cgroup.create_job_cgroup(limits, memory.total_bytes)
+            variables = job.child_environment(
+                job.run or folder, manifest.attempts[-1].number, token
+            )
+            child = Child(
+                executable,
+                argv,
+                str(job.cwd),
+                agent_folder.with_agent(variables, agent_dir, manifest.hash_seed, job.pin),
+                inbox.original_mask,
+                job_cgroup.procs_file if job_cgroup else None,
+            )
+        held_bytes, streams = system.read().held_bytes, Streams((1, 2) if child else ())
         tables = {} if job.joins else old_tables.look(folder, str(job.cwd), argv, job.search.watch)
         keeper = Keeper(child, streams, lock, _keeper_config(job, folder, manifest))
         undo.pop_all()
@@ -124,6 +133,7 @@ def start_child(
         mark_latest(folder)
     if is_new:
         job = replace(job, run=None)  # a queued run had only its folder
+    provenance = startup.request(python, job.pin)
     return StartedAttempt(
         job=job,
         folder=folder,
@@ -136,7 +146,17 @@ def start_child(
         system=system,
         held_bytes=held_bytes,
         gpus=gpus,
-        provenance=startup.request(python, job.pin),
+        provenance=_of_attachment(provenance, attachment) if attachment else provenance,
+    )
+
+
+def _of_attachment(request: CaptureRequest, attachment: Attachment) -> CaptureRequest:
+    """With the process's own start, so that the record shows what has been edited since."""
+    ticks = attachment.process.start_ticks + 1  # they are rounded down
+    boot_ns = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+    started_ns = boot_ns + ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+    return replace(
+        request, python=attachment.python, environment=attachment.environment, started_ns=started_ns
     )
 
 
@@ -154,7 +174,6 @@ def _await_healthy_machine(
     job: Job, limits: Limits, system: SystemMemory, gpus: GpuSampler, inbox: Inbox, console: Console
 ) -> None:
     """Raise ResourceLimitError if the machine is past a limit or, with --wait, wait."""
-    gpus.wait_for_first_reading()
     waiting = False
     while True:
         machine = MachineRam(*system.read()[:2])
@@ -236,11 +255,13 @@ def _record_attempt(
         started_at=now,
         command=redact_command(argv)[0],
         supervisor=this_supervisor(control=token),
+        attached=job.attachment.process if job.attachment else None,
         resumed_from=job.resumed_from,
         from_snapshot=without_files(job.snapshot),
         added_arguments=redact_command(["", *job.added_arguments])[0][1:],
         changed_inputs=job.changed_inputs if manifest.attempts else {},
     )
+    hash_seed = manifest.hash_seed or job.hash_seed or int.from_bytes(os.urandom(3)) + 1
     manifest = replace(
         manifest,
         guard_version=__version__,
@@ -250,7 +271,7 @@ def _record_attempt(
         exit_code=None,
         ended_at=None,
         options=_recorded_options(job),
-        hash_seed=manifest.hash_seed or job.hash_seed or int.from_bytes(os.urandom(3)) + 1,
+        hash_seed=None if job.attachment else hash_seed,
         pin=job.pin.name if job.pin else None,
         limits=limits,
         search=job.search,
@@ -265,17 +286,17 @@ def _record_attempt(
 
 
 def _recorded_options(job: Job) -> dict[str, object]:
-    """The options as given, except what may hold secrets: hooks, and the script's arguments."""
+    """The options as given, except what may hold secrets: hooks, URLs, the script's arguments."""
     return {
         name: redact_text(str(raw), job.settings.value(name)) if name.endswith("-args") else raw
         for name, raw in job.settings.given.items()
-        if name != "on"
+        if not OPTIONS[name].secret
     }
 
 
 def _keeper_config(job: Job, folder: RunFolder, manifest: Manifest) -> "KeeperConfig":
     limits, attempt = manifest.limits, manifest.attempts[-1].number
-    return {
+    config: KeeperConfig = {
         "run": str(folder.path),
         "log": str(folder.log_file),
         "max_log_bytes": job.settings.max_log,
@@ -286,5 +307,10 @@ def _keeper_config(job: Job, folder: RunFolder, manifest: Manifest) -> "KeeperCo
         "ignore": job.settings.ignore,
         "snapshot_attempt": attempt if job.wants_snapshots(manifest.command) else None,
         "hooks": job.hooks,
+        "notify": job.notify_urls,
+        "is_queued": job.is_queued,
         "systemd": sd_notify.own_variables(),
     }
+    if job.attachment:
+        config["attached"] = job.attachment.process.pid, job.attachment.process.start_ticks
+    return config

@@ -166,7 +166,9 @@ class RunState:
         self._decision = Decision()
         self._stop_once_restored: StopCause | None = None
         self.child = started.keeper.child_pid
-        self.tree = Tree(started.keeper.roots)
+        self.is_attached = started.job.attachment is not None
+        self._has_left = False
+        self.tree = started.keeper.tree
         self.terminal = Terminal(started.streams, self.child)
         self.pause = Pause(self.tree, self.terminal, started.folder, record)
         self.parking = Parking(started, post)
@@ -177,18 +179,20 @@ class RunState:
         self.other_nodes = OtherNodes()
         self.shutdown: Shutdown | None = None
         self.stop_cause: StopCause | None = None  # None if the child ended by itself
-        self.returncodes: dict[int, int] = {}  # of the child and, in a stop, of the trainers
+        self.returncodes: dict[int, int | None] = {}  # of the child and, in a stop, of the trainers
 
     @property
     def ending(self) -> bool:
-        return self.shutdown is not None or self._stop_once_restored is not None
+        return self._has_left or self.shutdown is not None or self._stop_once_restored is not None
 
     @property
     def ended(self) -> bool:
-        return self.shutdown is not None and self.shutdown.done
+        return self._has_left or (self.shutdown is not None and self.shutdown.done)
 
     def apply(self, decision: Decision, readings: Readings) -> None:
         """Pause, unpause or stop the tree as decided, and advance what is under way."""
+        if self._has_left:
+            return
         self._decision = decision
         if decision.stop:
             self.begin_stop(StopCause("stopped", decision.stop))
@@ -214,7 +218,9 @@ class RunState:
         if self.awaiting_foreground:
             reasons.append(PAUSED_BY_TERMINAL)
         # Pausing before measuring kept the worst overshoot to 35 MiB, against 282 the other way.
-        paused = decision.confirm_ram or (bool(reasons) and not pause.in_brief_run)
+        # But even so short a pause would put an attached process in its shell's background.
+        is_measured = decision.confirm_ram and not self.is_attached
+        paused = is_measured or (bool(reasons) and not pause.in_brief_run)
         held = bool(decision.holding and decision.holding.is_pausing) and not pause.in_brief_run
         is_short = held and not paused
         pause.set_tree_paused(
@@ -241,8 +247,21 @@ class RunState:
         cause = self._stop_once_restored or cause
         (self.shutdown or self._begin_shutdown(cause, may_save=False)).kill(why)
 
-    def on_exit(self, pid: int, returncode: int) -> None:
-        if pid == self.child or (self.shutdown and pid in self.shutdown.trainers):
+    def leave(self, cause: StopCause | None) -> None:
+        """End the attempt with all of an attached tree running, even in the middle of a stop."""
+        if self.ended:
+            return
+        self._has_left, self.stop_cause = True, cause
+        if self.shutdown:
+            self.shutdown.done = True
+        self.tree.unpause()
+        self.pause.set_reason(None, "running")
+
+    def on_exit(self, pid: int, returncode: int | None) -> None:
+        if self.is_attached:
+            if not self.shutdown:  # what it left running is not guard's to end
+                self.leave(None)
+        elif pid == self.child or (self.shutdown and pid in self.shutdown.trainers):
             self.returncodes[pid] = returncode
             if not self.shutdown:
                 self._begin_shutdown(None)

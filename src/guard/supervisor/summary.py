@@ -8,10 +8,11 @@ from guard.runs.checkpoints import named_path
 from guard.runs.good import is_at_hand, is_good, is_guess, is_healthy, is_own, may_be_whole
 from guard.runs.pick import pick_for, quoted_reference, rank
 from guard.runs.records import Checkpoint, Manifest
-from guard.runs.run import RunFolder
+from guard.runs.run import RunFolder, attached_pid
 from guard.runs.snapshots import current_snapshot, is_ahead_of
 
 _NONE_SEEN = "No checkpoint was seen; if it saved any, see --watch and --pattern."
+_NONE_WHILE_ATTACHED = "No checkpoint was seen while guard was attached; it records no earlier one."
 _UNSCANNED = "Its last saves will be recorded by the next command that needs them."
 
 
@@ -62,13 +63,16 @@ def _what_is_left(run: RunFolder, manifest: Manifest) -> str:
             return f"{found}."
         if manifest.framework is None:  # or the agent would give it that checkpoint
             return f"{found}, unless the script can start from {_place(run, last)}, which is later."
+    attempt = manifest.attempts[-1]
     if not manifest.checkpoints:
-        return _NONE_SEEN
+        return _NONE_WHILE_ATTACHED if attempt.attached else _NONE_SEEN
     later = [c for c in manifest.checkpoints if last is None or c.number > last.number]
     unknown = next((c for c in reversed(later) if _may_be_good(c)), None)
     if last is None:
         if unknown:
             return f"No checkpoint is known to be good: {_doubt(run, manifest, unknown)}."
+        if attempt.attached:  # it may have saved before guard came, or go on to
+            return "No good checkpoint was seen while guard was attached."
         work = format_duration(manifest.duration_s or 0)
         return f"No good checkpoint is left, so {work} of work is lost."
     if not is_good(last):
@@ -82,6 +86,8 @@ def _what_is_left(run: RunFolder, manifest: Manifest) -> str:
         found += " (guard only guesses that this run wrote it)"
     if unknown:
         return f"{found}. A newer one may be good too: {_doubt(run, manifest, unknown)}."
+    if attempt.attached and (attempt.stopping_at is None or attached_pid(attempt)):
+        return f"{found}."  # it goes on, or may have finished its work
     return f"{found}; {_loss_since(manifest, last)}."
 
 

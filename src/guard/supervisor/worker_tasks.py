@@ -32,7 +32,7 @@ from guard.runs.messages import (
     WorkerArgs,
     WorkerOrder,
 )
-from guard.runs.run import RunFolder
+from guard.runs.run import RunFolder, attached_pid
 
 Task = Callable[[RunFolder, WorkerArgs], None]
 
@@ -57,7 +57,11 @@ def capture_provenance(run: RunFolder, args: WorkerArgs) -> None:
     from guard.provenance.startup import CaptureRequest
 
     _obey({})
-    for fields in capture(run, jsonio.from_plain(args.details, CaptureRequest), _send):
+    request = jsonio.from_plain(args.details, CaptureRequest)
+    if request.environment is not None:
+        os.environ.clear()
+        os.environ.update({name: value for name, value in request.environment.items() if name})
+    for fields in capture(run, request, _send):
         _send(ManifestPatch(fields))
 
 
@@ -66,6 +70,8 @@ def track_checkpoints_and_metrics(run: RunFolder, args: WorkerArgs) -> None:
     from guard.metrics.collector import Collector
 
     def tree_pids() -> list[int]:
+        if (attempt := args.manifest.attempts[-1]).attached:
+            return procfs.descendants(pid) if (pid := attached_pid(attempt)) else []
         parent = args.keeper_pid if procfs.running(args.keeper_pid) else os.getppid()
         return procfs.descendants(*(set(procfs.children(parent)) - {os.getpid()}))
 

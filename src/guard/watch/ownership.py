@@ -14,7 +14,7 @@ from guard.core import procfs
 from guard.core.clock import epoch_ns
 from guard.core.paths import within, without_numbers
 from guard.runs.records import Attempt, Evidence, Search
-from guard.runs.run import RecordError, RunFolder, liveness
+from guard.runs.run import RecordError, RunFolder, attached_pid, liveness
 from guard.watch.open_files import open_for_writing
 
 Owner = Literal["run", "unknown", "other"]
@@ -67,7 +67,8 @@ class OtherRun(Struct):
     places: RunPlaces
     spans_ns: list[tuple[int, float]]  # the start and end of each attempt
     supervisor_pid: int | None  # while it is alive on this host
-    pids: list[int] = []  # the supervisor, then its descendants, at the last refresh
+    attempt: Attempt  # its last
+    pids: list[int] = []  # the supervisor, then the run's other processes, at the last refresh
 
 
 class Ownership:
@@ -113,7 +114,7 @@ class Ownership:
             if not procfs.running(other.supervisor_pid):
                 del self._manifest_versions[run_id]  # read it again, to learn when it died
                 continue
-            other.pids = procfs.descendants(other.supervisor_pid)
+            other.pids = run_pids(other.attempt)
             if os.getpid() in other.pids[1:]:  # this run is part of that one, and so no rival
                 del self.others[run_id]
             else:
@@ -165,7 +166,7 @@ class Ownership:
         saved = (c for c in outline.checkpoints if shows_series(c.owner, c.evidence))
         series = {series_of(str(run.resolve(path))) for c in saved for path in c.paths}
         places = RunPlaces(outline.cwd, set(self._named_by(run, outline)), series)
-        return OtherRun(places, spans_ns, supervisor_pid(last) if live == "alive" else None)
+        return OtherRun(places, spans_ns, supervisor_pid(last) if live == "alive" else None, last)
 
 
 def series_of(path: str) -> str:
@@ -186,6 +187,11 @@ def supervisor_pid(attempt: Attempt) -> int | None:
     """The pid of the attempt's supervisor, if that is running on this host."""
     process = attempt.supervisor.process if attempt.supervisor else None
     return process.pid if process and procfs.running(process.pid, process.start_ticks) else None
+
+
+def run_pids(attempt: Attempt) -> list[int]:
+    """A live attempt's supervisor, and then guard's other processes and the tree."""
+    return procfs.descendants(*filter(None, [supervisor_pid(attempt), attached_pid(attempt)]))
 
 
 def file_version(path: str) -> tuple[int, int]:

@@ -101,6 +101,8 @@ class TreeWrites:
         if before and after and is_counted:
             if not pids:  # nothing more can be written, so no tick need be waited out
                 self.ended_ns, began_ns = min(self.ended_ns, ended_ns), began_ns + TICK_NS
+            if before.by_calls < self._polls[-1].after.by_calls:
+                self._polls.clear()  # a process took its counts along, as an attached one does
             self._polls.append(_Poll(began_ns, ended_ns, before, after, self._logged_bytes))
         return pids, list(files)
 
