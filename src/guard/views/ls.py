@@ -57,6 +57,8 @@ def run_state(run: Summary) -> Cell:
         return wording.state_cell("stale")
     if run.reason is None and run.nan_weights:
         return Cell(f"{run.state}: {wording.NAN_WEIGHTS}", "yellow")
+    if run.reason and run.reason.kind in ("left", "exit_unknown"):  # of an attached process
+        return Cell(f"{run.state}: {run.reason.kind}", "yellow")
     if run.reason is None or run.state in ("interrupted", "lost"):  # the state says it all
         return wording.state_cell(run.state)
     if run.reason.kind == "exit" and run.exit_code is not None:
