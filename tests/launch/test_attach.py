@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from guard.core import procfs
+from guard.daemon.gpus import find_live_runs
 from guard.process.attached import AttachedTree
 
 from support.trainers import IDLE, good_steps, script, start
@@ -76,6 +77,7 @@ def test_it_records_the_process_and_its_saves_and_can_resume_it(project, unguard
     secret = "correct-horse-battery-9"
     process = unguarded(SAVER, secret, MY_TOKEN=secret, OMP_NUM_THREADS="3")
     guard = attach(project, process.pid)
+    wait_for(lambda: project.latest in [live.run.path for live in find_live_runs()])
     project.write("save")
     wait_for(lambda: good_steps(project) == [7])
     project.write("end")

@@ -61,6 +61,8 @@ class Keeper:
         os.write(self._channel, marshal.dumps(self._config))
         self.pid = os.fork()
         if self.pid == 0:
+            if child is None:  # the daemon finds live runs by this, which an attached process lacks
+                os.environ["GUARD_RUN_DIR"] = config["run"]
             _become_keeper(child, streams, keeper_end, lock)
         os.close(keeper_end)
         streams.close_child_ends()
