@@ -17,6 +17,8 @@ seen = {
     "main": "old", "model": model.NAME, "layer": layer.NAME,
     "config": open("conf/base.yaml").read(), "data": (here / "data/rows.csv").read_text(),
 }
+print("main={main} config={config}".format(**seen))
+print("step=1 loss=1")
 pathlib.Path("seen.json").write_text(json.dumps(seen))
 """
 AS_PINNED = {"main": "old", "model": "old", "layer": "old", "config": "old", "data": "new"}
@@ -94,6 +96,9 @@ def test_the_record_has_the_commit_and_diff_that_were_pinned(project, harness):
     diff = (harness.folder("job") / manifest["git"]["diff"]).read_text()
     assert "+NAME = 'old'" in diff and "'new'" not in diff
     assert not list(project.runs_dir.glob(".pins/*/files/data"))
+    replay = project.guard("replay", expect=None)
+    assert "main=old config=old" in replay.stdout
+    assert "are taken as they are now: model.py" in replay.stderr
     assert git(project, "status", "--porcelain", "guard-runs") == ""
 
 
@@ -139,6 +144,46 @@ def test_a_file_that_the_runs_write_is_not_held_to_its_pinned_text(project, harn
     harness.start_daemon("--cpu-jobs", "1")
     harness.wait_empty()
     assert (project.path / "results.yaml").read_text() == "0111"
+
+
+def test_links_archives_and_deletions_agree_with_what_is_pinned(project, harness, tmp_path):
+    script = """
+    import os, shutil, tarfile
+    from shared import util
+    assert (util.NAME, open("linked.yaml").read()) == ("old", "old")
+    with tarfile.open("code.tar", "w") as archive:
+        archive.add("model.py")
+    assert tarfile.open("code.tar").extractfile("model.py").read() == b"NAME = 'old'"
+    os.makedirs("conformer/run")
+    shutil.rmtree("conf")
+    assert not os.path.exists("conf/base.yaml") and not os.path.exists("conf")
+    """
+    project.write("train.py", script)
+    project.write("conformer/hparams.yaml")
+    shared = project.write("../my-packages/util.py", "NAME = 'old'")
+    (project.path / "shared").symlink_to(shared.parent)
+    (link := project.path / "linked.yaml").symlink_to("conf/base.yaml")
+    harness.submit("job", "--pin-code", command=["train.py"])
+    for file in (shared, project.path / "model.py"):
+        file.write_text("NAME = 'much newer'")
+    link.unlink()
+    link.symlink_to(project.write("other.yaml", "new"))
+    shutil.rmtree(project.path / "conformer")
+    run_queue(harness)
+
+
+def test_a_job_whose_pythons_did_not_read_the_pin_says_so(project, harness):
+    harness.submit("job", "--pin-code", command=["python", "-E", "train.py"])
+    edit(project)
+    manifest = run_queue(harness)
+    assert "no Python of the run read its pinned code" in manifest["warnings"][0]
+    assert (manifest["pin"], seen(project)["model"]) == (None, "new")
+
+
+def test_a_config_that_an_earlier_job_made_anew_gets_a_warning(project, harness):
+    harness.submit("prepare", command=["sh", "-c", "sleep 0.05; echo new > conf/base.yaml"])
+    harness.submit("job", "--pin-code", "--after", "prepare", command=["train.py"])
+    assert "during its --after run: conf/base.yaml." in run_queue(harness)["warnings"][0]
 
 
 def test_a_resume_keeps_the_pin_unless_told_not_to(project, harness):

@@ -1,6 +1,7 @@
 """Submitting, stopping and resuming a sweep as one."""
 
 import json
+import signal
 import subprocess
 import sys
 
@@ -69,6 +70,22 @@ def test_a_sweep_that_is_submitted_again_gains_only_new_runs_on_the_same_code(pr
     assert (len(found), len({manifest["pin"] for manifest in found})) == (3, 1)
 
 
+def test_runs_that_are_submitted_one_by_one_are_kept_apart_too(project):
+    submit(project, "--grid", "k=1", "train.py", "--out", "results")
+    said = submit(project, "--grid", "k=2", "train.py", "--out", "results", expect=2).stderr
+    assert "several runs would save to results" in said
+
+
+@pytest.mark.slow
+def test_a_hangup_in_mid_submission_queues_nothing(project, harness):
+    grid = "--grid=k=" + ",".join(map(str, range(5000)))
+    guard = project.start("submit", "--sweep", "s", grid, "train.py")
+    wait_for(lambda: list(harness.state.glob("queue/*.job")))
+    guard.send_signal(signal.SIGHUP)
+    assert guard.wait() == 129
+    assert (harness.order(), list(project.runs_dir.glob("2*"))) == ([], [])
+
+
 def test_a_sweep_is_stopped_and_resumed_as_one(project, harness):
     ids = submit(project, "--grid", "seed=0,1,2", "train.py").stdout.split()
     harness.submit("other")
@@ -117,6 +134,7 @@ def test_a_secret_in_the_grid_is_in_no_record(project, harness):
         ("--sweep s --grid k=1,2 train.py --out results", "several runs would save to results"),
         ("--sweep s --grid k=1,2 --config {k}.yaml train.py", "2.yaml: no such file"),
         ("--sweep s --grid k=1,2 hydra_app.py", "add k={k}"),
+        ("--sweep s env PYTHONPATH=. python train.py", "replaces PYTHONPATH"),
     ],
 )
 def test_bad_input_gets_one_line_and_queues_nothing(project, harness, words, cause):

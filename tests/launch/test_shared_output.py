@@ -1,7 +1,7 @@
 import pytest
 
 from guard.core.errors import UsageError
-from guard.launch.shared_output import kept_apart
+from guard.launch.shared_output import check_outputs, with_own_output
 from guard.runs.settings import Settings
 from guard.supervisor.job import Job
 
@@ -15,8 +15,8 @@ def apart(cwd, script, arguments="", **flags):
     (cwd / "train.py").write_text(OPTIONS + script)
     commands = (f"train.py --lr LR {arguments}".replace("LR", lr).split() for lr in "12")
     settings = Settings(flags, cwd)
-    jobs, doubt = kept_apart([Job(command=c, settings=settings, environment={}) for c in commands])
-    return jobs[0].command[3:], doubt is not None
+    jobs = [with_own_output(Job(command=c, settings=settings, environment={})) for c in commands]
+    return jobs[0].command[3:], check_outputs([job.command for job in jobs], cwd) is not None
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,8 @@ def apart(cwd, script, arguments="", **flags):
         ("torch.save(state, './checkpoints/last.pt')", "", "./checkpoints/last.pt"),
         ("torch.save(state, os.path.join(args.out_dir, 'last.pt'))", "", "out/last.pt"),
         ("D = Path('d')\ntorch.save(state, D / f'{epoch}.pt')", "", "d/{epoch}.pt"),
+        ("", "-o x --result-file rLR.json", "x"),
+        ("if args.save_model:\n    torch.save(state, 'm.pt')", "--save-model", "m.pt"),
         ("ModelCheckpoint(dirpath='best')", "", "best"),
     ],
 )
@@ -43,6 +45,9 @@ def test_runs_that_would_save_to_one_place_are_refused(cwd, script, arguments, p
         ("torch.save(state, f'{args.out_dir}/last.pt')", "--out-dir runs/LR", False),
         ("torch.save(state, guard.output_dir() / 'last.pt')", "", False),
         ("torch.save(state, f'{args.out_dir}/{args.lr}.pt')", "", True),
+        ("to = 'out'\ntorch.save(state, to + '/last.pt')", "--to={output_dir}", False),
+        ("", "--output out --experiment eLR", False),
+        ("if args.save_model:\n    torch.save(state, 'm.pt')", "--root_dir data", True),
         ("os.chdir(folder)\ntorch.save(state, 'last.pt')", "", True),
         ("torch.load('pretrained.pt')", "--dropout 0.1 --out-features 10 --save-every 5", True),
     ],

@@ -5,7 +5,7 @@ a script finds its data, and writes its output, where it always did. Nor does it
 project came to be on `sys.path`. A file that the run itself writes or deletes is pinned no longer.
 
 A pin is a folder. `pin.txt` has a line with the *base*, relative to the pin, and one with the
-suffixes of the files. `files/` has the copy of each, at its real path below that base.
+suffixes of the files. `files/` has the copy of each, at its `located` path below that base.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from contextlib import suppress
 from functools import wraps
 from importlib import machinery
 from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
+from stat import S_ISREG
 
 from . import main_script
 
@@ -28,8 +29,34 @@ if TYPE_CHECKING:
     from typing import Any
 
 INDEX, FILES = "pin.txt", "files"
+READ_MARK = ".read-pin"  # in the run's folder, once a Python of the attempt has come here
 
-_real_open, _real_stat, _real_unlink = io.open, os.stat, os.unlink
+_CONFIG_FOLDERS = {"conf", "confs", "config", "configs", "cfg", "cfgs"}
+
+_real_open, _real_unlink = io.open, os.unlink
+
+
+def _resolved(path: str) -> str:
+    """As `os.path.realpath`, which would call the `lstat` that is replaced here."""
+    try:
+        descriptor = os.open(path or ".", os.O_PATH)
+    except OSError:
+        folder, name = os.path.split(path)
+        return os.path.normpath(os.path.join(_resolved(folder), name)) if folder != path else path
+    try:
+        return os.readlink(f"/proc/self/fd/{descriptor}")
+    finally:
+        os.close(descriptor)
+
+
+def located(path: str) -> str:
+    """Its absolute path, with its folder's links resolved. A link to a file is pinned as a file."""
+    folder, name = os.path.split(path)
+    return os.path.join(_resolved(folder), name)
+
+
+def is_installed(path: str) -> bool:
+    return "/site-packages" in path or "/dist-packages" in path
 
 
 class Pin:
@@ -40,31 +67,30 @@ class Pin:
         self.files = f"{folder}/{FILES}"
         self.suffixes = set(suffixes.split("/"))
 
-    def place_of(self, path: str) -> str | None:
+    def place_of(self, real_path: str) -> str | None:
         """Where the copy of this file or folder would be."""
-        real = os.path.realpath(path)
-        return (
-            self.files + real[len(self.base) :] if f"{real}/".startswith(f"{self.base}/") else None
-        )
+        is_inside = f"{real_path}/".startswith(f"{self.base}/")
+        return self.files + real_path[len(self.base) :] if is_inside else None
 
     def copy_of(self, file: Any) -> str | None:
         """Its copy, if it has one. Most files are told by their names, at little cost."""
         if not isinstance(file, (str, bytes, os.PathLike)):
             return None
         path = os.fsdecode(file)
-        if os.path.splitext(path)[1] not in self.suffixes or "-packages/" in path or "\0" in path:
+        if os.path.splitext(path)[1] not in self.suffixes or is_installed(path) or "\0" in path:
             return None
-        place = self.place_of(path)
+        place = self.place_of(located(path))
         return place if place and _exists(place) and not _exists(f"{place}/") else None
 
     def folder_for(self, path: str) -> str | None:
-        place = None if "-packages" in path else self.place_of(path)
+        place = None if is_installed(path) else self.place_of(_resolved(path))
         return place if place and _exists(f"{place}/") else None
 
     def release(self, file: Any) -> None:
         if copy := self.copy_of(file):
             with suppress(OSError):
                 _real_unlink(copy)
+                os.removedirs(os.path.dirname(copy))
 
 
 def _exists(path: str) -> bool:
@@ -86,9 +112,12 @@ def install(folder: str) -> None:
     _redirect_open(pin)
     _redirect_loader(pin)
     _redirect_finder(pin)
-    _stat_deleted_files(pin)
-    for name, paths in (("unlink", 1), ("remove", 1), ("rename", 2), ("replace", 2)):
-        _release_after(pin, name, paths)
+    for name in ("stat", "lstat"):
+        _redirect_stat(pin, name)
+    for name in ("unlink", "remove", "rename", "replace"):
+        _release_after(pin, name)
+    with suppress(OSError, KeyError):
+        _real_open(f"{os.environ['GUARD_RUN_DIR']}/{READ_MARK}", "w").close()
 
 
 class _Builtin:
@@ -112,6 +141,8 @@ def _redirect_open(pin: Pin) -> None:
             if set(mode) <= set("rbt"):
                 named["opener"] = lambda _, flags: os.open(copy, flags)
             else:
+                if "w" not in mode and not is_same(copy, file):
+                    print(f"guard: the script edits {file}, as it is now.", file=sys.stderr)
                 pin.release(file)
         return _real_open(file, mode, *arguments, **named)
 
@@ -172,36 +203,40 @@ def _redirect_finder(pin: Pin) -> None:
     sys.path_hooks.append(deleted_folder)
 
 
-def _stat_deleted_files(pin: Pin) -> None:
-    """A script may ask whether a config exists before it opens it, as Hydra does of its folders.
+def _redirect_stat(pin: Pin, name: str) -> None:
+    """A pinned file exists, and has the size of what `open` gives.
 
-    No other folder seems to exist, since a script would then not make it for its output.
+    A folder of configs exists too, as Hydra asks. No other does, or a script would not make it.
     """
-
-    def config_folder(path: Any) -> str | None:
-        place = pin.folder_for(os.fsdecode(path))
-        name = place.removeprefix(pin.files).lower() if place else ""
-        return place if "conf" in name or "cfg" in name else None
-
-    def stat(path: Any, **named: Any) -> os.stat_result:
-        try:
-            return _real_stat(path, **named)
-        except FileNotFoundError:
-            if named.get("dir_fd") is None and (copy := pin.copy_of(path) or config_folder(path)):
-                return _real_stat(copy)
-            raise
-
-    _replace_in_os("stat", stat)
-
-
-def _release_after(pin: Pin, name: str, path_count: int) -> None:
     real = getattr(os, name)
 
-    def function(*arguments: Any, **named: Any) -> None:
-        real(*arguments, **named)
-        if not any(named.values()):  # or its paths are relative to other folders
-            for path in arguments[:path_count]:
-                pin.release(path)
+    def stat(path: Any, **named: Any) -> Any:
+        is_plain = named.get("dir_fd") is None
+        copy = pin.copy_of(path) if is_plain else None
+        try:
+            found = real(path, **named)
+        except FileNotFoundError:
+            folder = pin.folder_for(os.fsdecode(path)) if is_plain else None
+            if folder and _CONFIG_FOLDERS.intersection(folder[len(pin.files) :].split("/")):
+                return real(folder)
+            if copy:
+                return real(copy)
+            raise
+        is_other = copy and S_ISREG(found.st_mode) and real(copy).st_size != found.st_size
+        return real(copy) if is_other else found
+
+    _replace_in_os(name, stat)
+
+
+def _release_after(pin: Pin, name: str) -> None:
+    real = getattr(os, name)
+
+    def function(*paths: Any, **named: Any) -> None:
+        real(*paths, **named)
+        folders = named.get("dir_fd", named.get("src_dir_fd")), named.get("dst_dir_fd")
+        for path, folder in zip(paths, folders):
+            above = "" if folder is None else f"/proc/self/fd/{folder}"
+            pin.release(os.path.join(above, os.fsdecode(path)))
 
     _replace_in_os(name, function)
 

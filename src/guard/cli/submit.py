@@ -1,6 +1,8 @@
 """guard submit."""
 
 import shlex
+import signal
+import sys
 from typing import Any
 
 import click
@@ -90,6 +92,9 @@ def submit(
         return
     if sbatch_args or run_id is not None:
         raise UsageError("--sbatch-args and --run-id need --slurm")
+    for number in (signal.SIGHUP, signal.SIGTERM):  # so that what was queued so far is withdrawn
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     new, ids = [NewJob(job, {})], list[str]()
     with Queue().locked("submit"):  # so that two submissions to a new sweep share its code
         if sweep is not None:

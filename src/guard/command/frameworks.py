@@ -174,3 +174,7 @@ def save_layout_of(folder_name: str, names: Iterable[str]) -> SaveLayout | None:
         if fnmatchcase(folder_name, layout.folder) and matching_names(names, layout.markers)
     )
     return next(known, None)
+
+
+def uses_hydra(script_text: str) -> bool:
+    return re.search(r"^@hydra\.main\b", script_text, re.MULTILINE) is not None

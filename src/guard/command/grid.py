@@ -85,6 +85,12 @@ def unplaced_keys(command: list[str], params: Mapping[str, str]) -> list[str]:
     return [key for key in params if key not in placed]
 
 
+def unfilled_placeholders(command: list[str], params: Mapping[str, str]) -> list[str]:
+    """Those that are a whole value. One within a name may be for the script to fill in."""
+    matches = filter(None, (_PLACEHOLDER.fullmatch(word.rpartition("=")[2]) for word in command))
+    return [match[0] for match in matches if match[1] not in (*params, *_RESERVED)]
+
+
 def with_params(command: list[str], cwd: Path, params: Mapping[str, str]) -> list[str]:
     """The command with each value for its `{KEY}`, or else as `--KEY VALUE`. Raises GuardError."""
     line = shell_line_index(command)

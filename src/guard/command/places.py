@@ -19,7 +19,7 @@ _INPUT = re.compile(
 _PLACE = re.compile(r"ckpt|checkpoint|log|dir|folder|work|exp|run|path|root|prefix|^-?\w?$")
 NOT_FOR_CHECKPOINTS = r"log|tensorboard|\btb|wandb|cache|sample|plot|metric|te?mp|profil"
 _SURELY_OUTPUT = re.compile(
-    r"(^|[-_.])(out(put)?|(out(put)?|save|results?|ckpt|checkpoints?|work|run|exp|root)"
+    r"(^|[-_.])(out(put|f)?|(out(put)?|save|results?|ckpt|checkpoints?|work|run|exp|default_root)"
     r"[-_.]?(dir|folder|path|file|root|to))$|^-o$|^--save$"
 )
 _MAX_WORDS = 256

@@ -14,11 +14,12 @@ from guard.daemon import systemd
 from guard.daemon.queue import Queue, QueueEntry, Submission
 from guard.daemon.records import record_start_failure
 from guard.daemon.subscriptions import Subscriptions, subscription_key
-from guard.launch.pinned_code import with_recorded_pin
+from guard.launch.pinned_code import with_recorded_pin, written_during
 from guard.launch.run_job import Steps, run_job
 from guard.provenance.redaction import redact_text
 from guard.provenance.sources import changed_since
 from guard.runs.records import LIVE_STATES, Manifest, Reason
+from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
 from guard.runs.writer import ended_event
 from guard.supervisor.hooks import Hooks
@@ -87,6 +88,12 @@ def _run(session: Session, entry: QueueEntry, submission: Submission, job: Job) 
         job.warnings.append(
             f"the code has changed since the job was submitted: {first_few(changed)}. It runs as "
             "it is now; see --pin-code."
+        )
+    earlier = [RunFolder(Path(folder)) for folder in submission.after]
+    if job.pin and (made := written_during(job.pin, earlier)):
+        job.warnings.append(
+            f"it reads these as they were pinned, though they changed during its --after run: "
+            f"{first_few(made)}. If that run makes them, name them with --input."
         )
     if entry.resume_after is None:
         return run_job(session, job, Steps(requeue=False))

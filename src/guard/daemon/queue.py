@@ -6,6 +6,7 @@ which docs/formats.md describes: add fields with defaults, and never rename or r
 
 import fcntl
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +24,8 @@ from guard.runs.run import RunFolder
 from guard.runs.state import state_folder
 
 FORMAT = 1
+
+_UNMOUNTED_S = 30 * 86400  # for so long, a project that is missing may only be on another disk
 
 T = TypeVar("T")
 
@@ -80,7 +83,7 @@ class QueueEntry(Struct, kw_only=True):
     limits: Limits = field(default_factory=Limits)
     start: JobStart | None = None
     false_starts: int = 0  # how often its process died before starting the script
-    resume_after: int | None = None  # the attempt that a reboot ended, if the job is to be resumed
+    resume_after: int | None = None  # the run's last attempt, if the job is to resume it
 
     @property
     def run(self) -> RunFolder:
@@ -108,6 +111,7 @@ class Submission(Struct, kw_only=True):
     umask: int
     open_files: int
     code: dict[str, int] = {}  # unless it is pinned: by path, a checksum of each source file
+    after: list[str] = []  # as in its entry, which forgets them once they have completed
     added_arguments: list[str] = []  # by `guard resume --sweep NAME -- ARGS`
 
 
@@ -224,11 +228,20 @@ class Queue:
         sync_folder(self.folder)
 
     def remove_leftovers(self) -> None:
-        """Delete what a killed writer left: temporary files, and submissions without a job."""
+        """Delete what a killed writer left: temporary files, and submissions without a job.
+
+        Also forget the jobs of sweeps whose runs are gone.
+        """
         for path in self.folder.iterdir():
             orphan = path.suffix == ".launch" and not path.with_suffix(".job").exists()
             if orphan or path.suffix == ".tmp":
                 path.unlink()
+        for path in self._sweeps_folder.glob("*.job"):
+            with suppress(GuardError, OSError):
+                run = _load(path, QueueEntry).run
+                is_old = time.time() - path.stat().st_ctime > _UNMOUNTED_S
+                if not run.path.exists() and (run.runs_dir.parent.exists() or is_old):
+                    self.forget(run)
 
     def _file(self, run_id: str, kind: str) -> Path:
         return self.folder / f"{run_id}.{kind}"

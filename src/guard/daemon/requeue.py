@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -33,6 +34,13 @@ class Requeued(Struct):
     refused: dict[str, str] = {}  # by run id: why
 
 
+class _Job(NamedTuple):
+    manifest: Manifest
+    ended_entry: QueueEntry | None  # if no daemon has cleared it yet
+    entry: QueueEntry
+    submission: Submission
+
+
 def requeue_unfinished(
     runs: list[RunFolder], flags: Mapping[str, RawValue], arguments: list[str]
 ) -> Requeued:
@@ -42,18 +50,19 @@ def requeue_unfinished(
     by_urls = {}  # by its --notify: a job that has been queued
     for run in runs:
         manifest, entry = read_with_all_saves(run), queue.entry(run.id)
-        if manifest.state in LIVE_STATES or manifest.state == "completed":
+        is_dropped = manifest.state == "queued" and entry is None  # as by a killed submit
+        if manifest.state == "completed" or (manifest.state in LIVE_STATES and not is_dropped):
             outcome.left_alone[manifest.state] += 1
         elif entry and (entry.start is None or entry.start.is_running(boot_id())):
             outcome.left_alone["queued"] += 1
         else:
             try:
-                jobs.append((manifest, entry, *_job_of(queue, run, manifest, flags, arguments)))
+                jobs.append(_Job(manifest, entry, *_job_of(queue, run, manifest, flags, arguments)))
             except GuardError as error:
                 outcome.refused[run.id] = redact_text(str(error).partition("\n")[0].rstrip("."))
     with queue.locked():
         first = next_position(queue.entries())
-        jobs.sort(key=lambda job: job[2].position)
+        jobs.sort(key=lambda job: job.entry.position)
         for position, (manifest, seen, entry, submission) in enumerate(jobs, first):
             if queue.entry(entry.run_id) in (None, seen):  # or another has just queued it
                 _record(entry, manifest)
@@ -75,7 +84,8 @@ def _job_of(
 ) -> tuple[QueueEntry, Submission]:
     """Raises GuardError if it would not start, or would lose the run's work."""
     if (submitted := queue.as_submitted(run)) is None:
-        raise GuardError(f"this queue never had it; resume it by itself: {line_for('resume', run)}")
+        advice = line_for("resume", run) if manifest.attempts else "submit the sweep again"
+        raise GuardError(f"this queue does not know it, as after a move. Instead: {advice}")
     entry, submission = submitted
     cwd = Path(submission.cwd)
     if not os.path.isdir(cwd):

@@ -22,6 +22,7 @@ from guard.daemon.gpus import GpuScan, GpuScanner
 from guard.daemon.queue import Queue, QueueEntry, Submission
 from guard.daemon.records import waiting_reason
 from guard.daemon.subscriptions import Subscriptions
+from guard.launch.pinned_code import refuse_if_unpinnable
 from guard.policy.limits import limits_from, reserve_bytes
 from guard.provenance import pins
 from guard.provenance.sources import checksums, source_files
@@ -85,6 +86,8 @@ def submit_jobs(new: Sequence[NewJob], options: QueueOptions) -> list[QueueEntry
     if options.shares_gpu:
         check_sharing(limits, gpus, among, preemptible=options.preemptible)
     check_urls(first.notify_urls)
+    if options.pins_code:
+        refuse_if_unpinnable(first)
     folders = [str(_find_dependency(queue, runs_dir, name).path) for name in options.after]
     requests = [facts.request(None) for facts in all_facts]
     code = {} if options.pins_code else _code_checksums(requests, runs_dir)
@@ -96,43 +99,44 @@ def submit_jobs(new: Sequence[NewJob], options: QueueOptions) -> list[QueueEntry
         pin = _pin(first, requests, undo) if options.pins_code else None
         record = pins.read_record(pin) if pin else None
         commit = record.commit if record else all_facts[0].commit
-        taken = {entry.run_id for entry in queued}
-        runs = [_new_run(runs_dir, job.name, commit, taken, undo) for job in jobs]
-        entries = [
-            QueueEntry(
-                run_id=run.id,
+        taken, runs = {entry.run_id for entry in queued}, list[RunFolder]()
+
+        def new_entry(one: NewJob, facts: StartupFacts) -> QueueEntry:
+            runs.append(_new_run(runs_dir, one.job.name, commit, taken, undo))
+            return QueueEntry(
+                run_id=runs[-1].id,
                 runs_dir=str(runs_dir),
-                name=job.name,
+                name=one.job.name,
                 command=facts.command,
                 submitted_at=clock.stamp(),
-                position=position,
+                position=last_position + len(runs),
                 priority=options.priority,
                 gpus=gpus,
                 among=among,
                 preemptible=options.preemptible,
                 shares_gpu=options.shares_gpu,
                 sweep=options.sweep,
-                params=params,
+                params=one.params,
                 after=folders if obstacle else [],
                 limits=limits,
             )
-            for position, (run, (job, params), facts) in enumerate(
-                zip(runs, new, all_facts, strict=True), next_position(queued)
-            )
-        ]
-        submissions = [_submission(job, code) for job in jobs]
 
         def add(entry: QueueEntry, facts: StartupFacts, submission: Submission) -> None:
             manifest = _queued_manifest(entry, facts, waiting_reason(entry.run_id, obstacle))
-            manifest = replace(manifest, git_sha=commit, pin=pin.name if pin else None)
-            RunWriter(entry.run).write_manifest(manifest)
+            if pin:
+                manifest.pin, manifest.pinned_at = pin.name, pins.pinned_at(pin)
+            RunWriter(entry.run).write_manifest(replace(manifest, git_sha=commit))
             queue.add(entry, submission)
 
-        sync_folder(runs_dir)
+        last_position, entries = next_position(queued) - 1, list[QueueEntry]()
+        submissions = [_submission(job, code, folders) for job in jobs]
         undo.callback(_withdraw, queue, runs)
-        pool = ThreadPoolExecutor(_THREADS)
-        undo.callback(pool.shutdown, cancel_futures=True)
-        list(pool.map(add, entries, all_facts, submissions))
+        with ThreadPoolExecutor(_THREADS) as pool:
+            # A few at a time, so that a kill leaves few folders without a job.
+            for some in (slice(at, at + _THREADS) for at in range(0, len(new), _THREADS)):
+                entries += map(new_entry, new[some], all_facts[some])
+                list(pool.map(add, entries[some], all_facts[some], submissions[some]))
+        sync_folder(runs_dir)
         Subscriptions(queue).add(entries[0], first.notify_urls, submissions[0].environment)
         undo.pop_all()
     register(runs_dir)
@@ -266,7 +270,7 @@ def _queued_manifest(entry: QueueEntry, facts: StartupFacts, reason: Reason) -> 
     )
 
 
-def _submission(job: Job, code: dict[str, int]) -> Submission:
+def _submission(job: Job, code: dict[str, int], after: list[str]) -> Submission:
     os.umask(umask := os.umask(0o077))
     return Submission(
         command=job.command,
@@ -276,4 +280,5 @@ def _submission(job: Job, code: dict[str, int]) -> Submission:
         umask=umask,
         open_files=resource.getrlimit(resource.RLIMIT_NOFILE)[0],
         code=code,
+        after=after,
     )

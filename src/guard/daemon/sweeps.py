@@ -1,22 +1,25 @@
 """`guard submit --sweep`: the job for each combination of a grid."""
 
-import re
 from collections.abc import Callable, Sequence
 from copy import copy
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from guard.command import grid
+from guard.command.frameworks import uses_hydra
 from guard.command.parse import script_text
 from guard.core.errors import UsageError
 from guard.core.paths import shown
 from guard.core.text import first_few, plural
+from guard.daemon.queue import Queue
 from guard.daemon.submit import NewJob
 from guard.launch.pinned_code import with_recorded_pin
-from guard.launch.shared_output import kept_apart
+from guard.launch.shared_output import check_outputs, with_own_output
 from guard.provenance import pins
 from guard.provenance.redaction import Redactor, redact_command
 from guard.runs.command_line import line_in
+from guard.runs.records import Manifest
 from guard.runs.settings import Settings
 from guard.runs.sweeps import sweeps_in
 from guard.supervisor.job import Job
@@ -33,15 +36,19 @@ def plan_sweep(
         raise UsageError(f"--sweep takes a name of up to {_MAX_NAME_LENGTH} printable characters")
     points = grid.combinations(grids)
     _refuse_flags_for_hydra(job, points[0])
-    earlier = [run.read_manifest() for run in sweeps_in(job.settings.runs_dir).get(name, [])]
+    if unfilled := grid.unfilled_placeholders(job.command, points[0]):
+        warn(f"no --grid fills in {first_few(unfilled)}, so the script gets that as it stands.")
+    earlier = _earlier_runs(job.settings.runs_dir, name)
     if pinned := next((manifest for manifest in earlier if manifest.pin), None):
         job = replace(job, pin=with_recorded_pin(job, pinned).pin)
-    new, doubt = [_job_at(job, name, params) for params in points], None
-    if not in_place and (len(new) > 1 or earlier):
-        jobs, doubt = kept_apart([one.job for one in new])
-        new = [one._replace(job=apart) for one, apart in zip(new, jobs, strict=True)]
+    new = [_job_at(job, name, params) for params in points]
+    if not in_place:
+        new = [one._replace(job=with_own_output(one.job)) for one in new]
     ids = {(*manifest.command, *manifest.params.values()): manifest.run_id for manifest in earlier}
-    found = [ids and ids.get((*redact_command(j.command)[0], *p.values())) for j, p in new]
+    found = [ids.get((*redact_command(job.command)[0], *params.values())) for job, params in new]
+    new = [one for one, run_id in zip(new, found, strict=True) if not run_id]
+    commands = [*(one.job.command for one in new), *(manifest.command for manifest in earlier)]
+    doubt = check_outputs(commands, job.cwd) if new and commands[1:] and not in_place else None
     if doubt:
         warn(doubt)
     if job.pin and (changed := sorted(map(shown, pins.changed_files(job.pin)))):
@@ -52,12 +59,19 @@ def plan_sweep(
     if known := [run_id for run_id in found if run_id]:
         line = line_in(job.settings.runs_dir, "resume", "--sweep", name)
         warn(f"{name} has {plural(len(known), 'run')} of these already. To finish those: {line}")
-    return [one for one, run_id in zip(new, found, strict=True) if not run_id], known
+    return new, known
+
+
+def _earlier_runs(runs_dir: Path, name: str) -> list[Manifest]:
+    """Those of the sweep, but for any that never started and that the queue no longer knows."""
+    queue = Queue()
+    manifests = {run: run.read_manifest() for run in sweeps_in(runs_dir).get(name, [])}
+    return [one for run, one in manifests.items() if one.attempts or queue.as_submitted(run)]
 
 
 def _refuse_flags_for_hydra(job: Job, params: grid.Params) -> None:
     unplaced = grid.unplaced_keys(job.command, params)
-    if unplaced and re.search(r"^@hydra\.main\b", script_text(job.command, job.cwd), re.MULTILINE):
+    if unplaced and uses_hydra(script_text(job.command, job.cwd)):
         key = unplaced[0]
         raise UsageError(f"Hydra takes no --{key}; add {key}={{{key}}} to the script's arguments")
 

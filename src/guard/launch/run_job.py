@@ -194,7 +194,11 @@ def _join_attempts(session: Session, run: RunFolder, job: Job, layout: NodeLayou
 
 
 def _attempt(session: Session, preparation: AbstractContextManager[Job]) -> Outcome:
-    with preparation as job, _with_added_options(session, job) as job, _with_pin(job) as job:
+    with (
+        preparation as job,
+        _with_added_options(session, job) as job,
+        _with_pin(session, job) as job,
+    ):
         outcome = session.run(job)
     if not outcome.manifest.node:
         with suppress(Exception):  # no error of guard's may change the run's exit status
@@ -216,13 +220,13 @@ def _with_added_options(session: Session, job: Job) -> AbstractContextManager[Jo
     return with_options_in_file(session, job)
 
 
-def _with_pin(job: Job) -> AbstractContextManager[Job]:
+def _with_pin(session: Session, job: Job) -> AbstractContextManager[Job]:
     if job.pin is None:
         return nullcontext(job)
 
     from guard.launch.pinned_code import with_pinned_programs
 
-    return with_pinned_programs(job)
+    return with_pinned_programs(job, session.console.warn)
 
 
 def closing_lines(run: RunFolder, manifest: Manifest) -> list[str]:

@@ -4,13 +4,15 @@ import ast
 import os
 import re
 import warnings
+from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from guard.command.arguments import named_values
+from guard.command.arguments import named_values, parse_arguments
 from guard.command.edit import with_options
-from guard.command.frameworks import recipe_for
+from guard.command.frameworks import recipe_for, uses_hydra
 from guard.command.parse import parse_command, script_text
 from guard.command.places import is_output_option
 from guard.core.errors import UsageError
@@ -18,29 +20,52 @@ from guard.launch.overwrite_check import ASKS_FOR_OUTPUT
 from guard.supervisor.job import Job, mentions
 
 _ADVICE = "put {output_dir} in the script's arguments, or add --in-place to let them"
+_NAMES_A_RUN = (
+    r"^-*(exp(eriment)?|run|job)?[-_]?(name|id|tag)$|^-*experiment$"  # and so a subfolder
+)
 _SAVES = re.compile(r"save(_file|_model|_weights|_pretrained|_checkpoint|_state)?|ModelCheckpoint")
 
 
-def kept_apart(jobs: list[Job]) -> tuple[list[Job], str | None]:
-    """The jobs, each sent to its own folder if guard knows how; and a doubt, if it has one.
+def with_own_output(job: Job) -> Job:
+    """The job, sent to its own folder by --output-args or a recipe, unless it names one."""
+    if any(map(_has_own_place, job.command)):
+        return job
+    options = job.settings.output_args or _recipe_options(job)
+    return replace(job, command=with_options(job.command, job.cwd, options))
 
-    Raises UsageError if two of them would save to one place.
+
+def _recipe_options(job: Job) -> list[str]:
+    recipe = recipe_for(job.command, job.cwd)
+    is_known = recipe and re.search(recipe.output_args_pattern, script_text(job.command, job.cwd))
+    is_named = any(is_output_option(*pair) for pair in _values_of(job.command))
+    return list(recipe.output_args) if recipe and is_known and not is_named else []
+
+
+def check_outputs(commands: list[list[str]], cwd: Path) -> str | None:
+    """Raise UsageError if the first command's script would save to one place in two of them.
+
+    Returns a doubt, if guard cannot tell.
     """
-    first = jobs[0]
-    text = script_text(first.command, first.cwd)
-    if not any(map(_has_own_place, first.command)) and (options := _output_options(jobs, text)):
-        return [replace(j, command=with_options(j.command, j.cwd, options)) for j in jobs], None
-    places = [_output_arguments(job) for job in jobs]
-    if places[0] and len(set(places)) < len(jobs) and not _names_own_place(first):
-        name, value = next(one for one in places if places.count(one) > 1)[0]
-        raise UsageError(f"several runs would save to {value} ({name}); {_ADVICE}")
-    if path := _fixed_path(text, {name for job in jobs for name in _options_of(job)}):
+    script = parse_command(commands[0]).script
+    values = [_values_of(one) for one in commands if parse_command(one).script == script]
+    counts = Counter(pair for pairs in values for pair in pairs)
+    shared = {name: v for (name, v), count in counts.items() if count > 1 and not _has_own_place(v)}
+    outputs = {name for name, value in counts if is_output_option(name, value)}
+    text = script_text(commands[0], cwd)
+    if len(values) == 1 or any(
+        re.search(_NAMES_A_RUN, name) for name, _ in counts if name not in shared
+    ):
+        return None
+    if name := min(outputs & shared.keys(), default=None):
+        raise UsageError(f"several runs would save to {shared[name]} ({name}); {_ADVICE}")
+    if path := _fixed_path(text, {name for command in commands for name in _options_of(command)}):
         raise UsageError(f"each run would save to {path}, which the script chooses; {_ADVICE}")
-    if places[0] or any(map(_has_own_place, first.command)) or re.search(ASKS_FOR_OUTPUT, text):
-        return jobs, None
-    return jobs, (
-        "guard cannot tell where the script saves. If all runs save to one path, put {output_dir} "
-        "in its arguments."
+    if outputs or any(map(_has_own_place, commands[0])) or re.search(ASKS_FOR_OUTPUT, text):
+        return None
+    word = "hydra.run.dir={output_dir}" if uses_hydra(text) else "{output_dir}"
+    return (
+        f"guard cannot tell where the script saves. If its runs may share a path, put {word} in "
+        "its arguments."
     )
 
 
@@ -48,28 +73,14 @@ def _has_own_place(word: str) -> bool:
     return mentions([word], "output_dir") or mentions([word], "run_id")
 
 
-def _names_own_place(job: Job) -> bool:
-    return any(_has_own_place(value) for _, value in _output_arguments(job))
+def _values_of(command: list[str]) -> set[tuple[str, str]]:
+    named = named_values(parse_command(command).arguments)
+    return {(name, os.path.normpath(value)) for name, value in named if value}
 
 
-def _output_options(jobs: list[Job], text: str) -> list[str]:
-    """--output-args; or the framework's, unless the user has named a folder."""
-    first = jobs[0]
-    if first.settings.output_args:
-        return first.settings.output_args
-    recipe = recipe_for(first.command, first.cwd)
-    is_known = recipe and re.search(recipe.output_args_pattern, text)
-    return list(recipe.output_args) if recipe and is_known and not _output_arguments(first) else []
-
-
-def _output_arguments(job: Job) -> tuple[tuple[str, str], ...]:
-    named = named_values(parse_command(job.command).arguments)
-    return tuple((k, os.path.normpath(v)) for k, v in named if v and is_output_option(k, v))
-
-
-def _options_of(job: Job) -> list[str]:
-    words = parse_command(job.command).arguments
-    return [word.partition("=")[0] for word in words if word.startswith("-")]
+def _options_of(command: list[str]) -> list[str]:
+    """Their names, as variables."""
+    return [one.key for one in parse_arguments(parse_command(command).arguments) if one.name]
 
 
 def _fixed_path(text: str, given: set[str]) -> str | None:
@@ -79,14 +90,21 @@ def _fixed_path(text: str, given: set[str]) -> str | None:
         nodes = list(ast.walk(ast.parse(text)))
         if any(_name_of(node) in ("chdir", "hydra") for node in nodes):
             return None
-        values = _constants(nodes, given)
-        for node in nodes:
+        values, skipped = _constants(nodes, given), _switched_off(nodes, given)
+        for node in (node for node in nodes if node not in skipped):
             if isinstance(node, ast.Call) and _SAVES.fullmatch(_name_of(node.func)):
                 named = [k.value for k in node.keywords if re.fullmatch("f|.*path", k.arg or "")]
                 for argument in (*node.args[:2], *named):
                     if path := _as_path(argument, values):
                         return path
     return None
+
+
+def _switched_off(nodes: list[ast.AST], given: set[str]) -> set[ast.AST]:
+    """What is under an `if args.NAME:` whose option is not given, and so may never run."""
+    tests = (node for node in nodes if isinstance(node, ast.If))
+    off = (n for n in tests if isinstance(n.test, ast.Attribute) and n.test.attr not in given)
+    return {inner for node in off for statement in node.body for inner in ast.walk(statement)}
 
 
 def _name_of(node: ast.AST) -> str:
@@ -100,13 +118,13 @@ def _constants(nodes: list[ast.AST], given: set[str]) -> dict[str, ast.AST]:
     values: dict[str, ast.AST] = {}
     for node in nodes:
         if isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Name):
-            if bound.count(target.id) == 1:
+            if bound.count(target.id) == 1 and target.id not in given:
                 values[target.id] = node.value
         elif isinstance(node, ast.Call) and _name_of(node.func) == "add_argument":
             flags = [str(one.value) for one in node.args if isinstance(one, ast.Constant)]
             name = max(flags, key=len, default="").lstrip("-").replace("-", "_")
             defaults = [keyword.value for keyword in node.keywords if keyword.arg == "default"]
-            is_given = any(flag.startswith(one) for flag in flags for one in given)
+            is_given = any(flag.lstrip("-").replace("-", "_") in given for flag in flags)
             if defaults and not is_given and name not in bound:
                 values[f".{name}"] = defaults[0]
     return values

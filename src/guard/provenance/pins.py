@@ -14,8 +14,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from guard.agent.pinned import FILES, INDEX, Pin, is_same
-from guard.core import jsonio
+from guard.core import clock, jsonio
 from guard.core.atomic import sync_folder, write_atomic
+from guard.core.errors import GuardError
 from guard.provenance import code, fingerprints
 from guard.provenance.code import RecordedCode
 from guard.provenance.sources import source_files
@@ -62,8 +63,16 @@ def create_pin(requests: list[CaptureRequest], runs_dir: Path, undo: ExitStack) 
 def extend_pin(folder: Path, requests: list[CaptureRequest], runs_dir: Path) -> None:
     """Add what later jobs need and the pin lacks. The files that it has stay as they are."""
     pin = Pin(str(folder))
-    paths = (p for p in source_files(requests, runs_dir) if pin.place_of(p) and not pin.copy_of(p))
-    _add(folder, pin.base or "/", list(paths), pin.suffixes)
+    paths = [path for path in source_files(requests, runs_dir) if not pin.copy_of(path)]
+    if outside := [path for path in paths if not pin.place_of(path)]:
+        raise GuardError(
+            f"{outside[0]} is outside the code that the sweep pinned; name a new sweep"
+        )
+    _add(folder, pin.base or "/", paths, pin.suffixes)
+
+
+def pinned_at(folder: Path) -> str:
+    return clock.stamp((folder / _RECORD).stat().st_mtime)
 
 
 def _add(folder: Path, base: str, paths: list[str], suffixes: set[str]) -> None:

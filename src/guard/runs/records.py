@@ -356,6 +356,7 @@ class Manifest(Struct, kw_only=True):
     sweep: str | None = None
     params: dict[str, str] = {}  # its values of the sweep's grid, as typed
     pin: Annotated[str, Meta(pattern=r"^\w+\Z")] | None = None  # the id of its pinned code
+    pinned_at: Stamp | None = None
     attempts: list[Attempt] = []
     world_size: int | None = None
     node: int | None = None  # whose record this is, in a run on several; the run's own is node 0's

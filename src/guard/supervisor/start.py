@@ -249,7 +249,8 @@ def _record_attempt(
         )
         if queued:
             manifest.sweep, manifest.params = queued.sweep, queued.params
-            manifest.git_sha = queued.git_sha if job.pin else startup.commit
+        if queued and job.pin:
+            manifest.git_sha, manifest.pinned_at = queued.git_sha, queued.pinned_at
     attempt = Attempt(
         number=(node_info and node_info.attempt) or len(manifest.attempts) + 1,
         started_at=now,

@@ -10,6 +10,7 @@ from guard.core.birth import birth_ns
 from guard.core.clock import epoch_ns
 from guard.core.errors import GuardError
 from guard.launch.restore import place_of
+from guard.provenance.code import CONFIG_AND_TEMPLATE_SUFFIXES, is_script
 from guard.runs.checkpoints import files_of, recorded_checkpoints
 from guard.runs.lookup import all_runs
 from guard.runs.records import Manifest
@@ -28,6 +29,7 @@ class FileHistory:
 
     def __init__(self, run: RunFolder, manifest: Manifest) -> None:
         self.began_ns = epoch_ns(manifest.started_at)
+        self._pinned_ns = epoch_ns(manifest.pinned_at or manifest.started_at)
         self._ended_ns = epoch_ns(manifest.ended_at) if manifest.ended_at else math.inf
         checkpoints = recorded_checkpoints(run, manifest)
         self._saved = {path for c in checkpoints for path in files_of(run, c)}
@@ -44,14 +46,21 @@ class FileHistory:
         modified_ns = path.lstat().st_mtime_ns
         if self.is_checkpoint(path):
             return "output"
-        if modified_ns < self.began_ns:
+        read_ns = self._pinned_ns if is_script(str(path)) else self.began_ns
+        if modified_ns < read_ns:
             return "unchanged"
         if path.parent in self._save_folders and is_part_of_a_save(str(path), []):
             return "output"
-        if (made_ns := birth_ns(path) or modified_ns) < self.began_ns:
+        if (made_ns := birth_ns(path) or modified_ns) < read_ns:
             return "changed"
         is_output = any(start_ns <= made_ns <= end_ns for start_ns, end_ns in self._attempts)
         return "output" if is_output else "later"
+
+    def is_as_found(self, path: Path) -> bool:
+        """Whether the file has not been touched since the run began, or since it was pinned."""
+        is_source = is_script(str(path)) or path.name.endswith(CONFIG_AND_TEMPLATE_SUFFIXES)
+        read_ns = self._pinned_ns if is_source else self.began_ns
+        return path.exists() and path.stat().st_ctime_ns < read_ns
 
     def is_checkpoint(self, path: Path) -> bool:
         return path in self._saved

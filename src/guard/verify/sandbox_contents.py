@@ -49,7 +49,7 @@ def restore_the_rest(manifest: Manifest, checkout: WorkTree, data: SandboxData) 
     root, lacking = root_of(manifest), []
     data.bring(root)
     for name, stored in checkout.lfs_pointers():
-        if data.is_as_found(root / name):
+        if data.history.is_as_found(root / name):
             continue
         if stored.is_file():
             data.bring_file(stored, root / name)

@@ -57,7 +57,7 @@ class SandboxData:
     """Brings originals into `sandbox`. `tracked` are the files that git tracks now."""
 
     def __init__(self, sandbox: Sandbox, history: FileHistory, tracked: Collection[Path]) -> None:
-        self.sandbox, self._history, self._tracked = sandbox, history, tracked
+        self.sandbox, self.history, self._tracked = sandbox, history, tracked
         self._room = _MAX_COPIED
         self._seen: set[Path] = set()
         self._can_mount: dict[tuple[int, bool], bool] = {}  # by device, and whether it is a folder
@@ -67,10 +67,6 @@ class SandboxData:
     def warnings(self) -> Iterator[str]:
         for text, paths in self._warned.items():
             yield text.format(first_few([shown(path) for path in paths]))
-
-    def is_as_found(self, original: Path) -> bool:
-        """Whether the file has not been touched since the run began."""
-        return original.exists() and original.stat().st_ctime_ns < self._history.began_ns
 
     def bring_input(self, original: Path) -> None:
         """Bring a path that the user has named, as it is now."""
@@ -113,15 +109,15 @@ class SandboxData:
             target.unlink()
         target.parent.mkdir(parents=True, exist_ok=True)
         # A mounted file is read-only, and the replay will write what the run wrote.
-        if self._history.was_written_by_run(source) and self._has_disk_for(size):
+        if self.history.was_written_by_run(source) and self._has_disk_for(size):
             shutil.copy2(source, target)
         elif not self._bring_if_large(source, original, size, is_input=is_input):
             shutil.copy2(source, target)
             self._room = _Size(self._room.bytes - size.bytes, self._room.files - 1)
 
     def _bring_missing(self, original: Path, *, is_input: bool) -> None:
-        origin, mode = self._history.origin(original), original.lstat().st_mode
-        if self._history.is_checkpoint(original) if is_input else origin == "output":
+        origin, mode = self.history.origin(original), original.lstat().st_mode
+        if self.history.is_checkpoint(original) if is_input else origin == "output":
             self.sandbox.left_out.append(original)
             return
         is_new_code = origin == "later" and (original in self._tracked or is_script(str(original)))
@@ -141,7 +137,7 @@ class SandboxData:
     def _update(self, original: Path, *, is_input: bool) -> None:
         """A file untouched since before the run is what it read, whatever git checks out now."""
         target = self.sandbox.path_of(original)
-        if (is_input or self.is_as_found(original)) and not filecmp.cmp(original, target):
+        if (is_input or self.history.is_as_found(original)) and not filecmp.cmp(original, target):
             self.bring_file(original, original, is_input=is_input)
 
     def _bring_folder(self, original: Path, *, is_input: bool) -> None:
@@ -163,7 +159,7 @@ class SandboxData:
             self._bring_links_in(original / name)
 
     def _holds_outputs(self, folder: Path) -> bool:
-        return self._history.holds_checkpoints(folder) or self.sandbox.path.is_relative_to(folder)
+        return self.history.holds_checkpoints(folder) or self.sandbox.path.is_relative_to(folder)
 
     def _bring_links_in(self, original: Path) -> None:
         """Deal with the links in a part of the checkout that the project no longer has."""
