@@ -160,23 +160,24 @@ def position():
 IN_BURSTS = """
 import itertools, sys, time, torch
 torch.manual_seed(0)
-batch_size, steps, device = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+passes, steps, device = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 layers = [layer for _ in range(4) for layer in (torch.nn.Linear(256, 256), torch.nn.ReLU())]
 model = torch.nn.Sequential(*layers).to(device)
 optimizer = torch.optim.AdamW(model.parameters())
-loader = torch.utils.data.DataLoader(torch.randn(batch_size * steps, 256), batch_size, shuffle=True)
+loader = torch.utils.data.DataLoader(torch.randn(128 * steps, 256), 128, shuffle=True)
 for burst, _ in enumerate(sys.stdin):
     began_s = time.perf_counter()
     for batch in loader:
         batch = batch.to(device)
-        loss = (model(batch) - batch).square().mean()
         optimizer.zero_grad()
-        loss.backward()
+        for _ in range(passes):
+            loss = (model(batch) - batch).square().mean()
+            loss.backward()
         optimizer.step()
     step_s = (time.perf_counter() - began_s) / steps
     print(f"step={steps * burst} loss={loss.item():.4f}", step_s, flush=True)
 """
-WARM_UP_BURSTS, BURSTS, PROCESS_PAIRS = 20, 300, 10
+WARM_UP_BURSTS, BURSTS, PROCESS_PAIRS = 20, 150, 16
 
 
 def burst_s(process):
@@ -210,9 +211,9 @@ def interleaved(*arguments):
     return *(statistics.mean(times) for times in zip(*pairs, strict=True)), share
 
 
-def slowdown(batch_size=128, steps=10, device="cpu"):
+def slowdown(passes=1, steps=10, device="cpu"):
     """Training under guard with its agent, in bursts that alternate with a bare trainer's"""
-    pairs = [interleaved(str(batch_size), str(steps), device) for _ in range(PROCESS_PAIRS)]
+    pairs = [interleaved(str(passes), str(steps), device) for _ in range(PROCESS_PAIRS)]
     bare_s, _, shares = zip(*pairs, strict=True)
     changes = [guarded / bare - 1 for bare, guarded, _ in pairs]
     error = 2 * statistics.stdev(changes) / len(changes) ** 0.5
@@ -223,7 +224,7 @@ def slowdown(batch_size=128, steps=10, device="cpu"):
 
 def slowdown_x10():
     """The same, with steps that take about ten times as long"""
-    slowdown(batch_size=2048, steps=1)
+    slowdown(passes=14, steps=1)  # larger tensors would make each process 2% faster or slower
 
 
 SECTIONS = [start, step, snapshot, position, slowdown, slowdown_x10]
