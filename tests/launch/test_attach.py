@@ -76,7 +76,7 @@ def ending(project):
 def test_it_records_the_process_and_its_saves_and_can_resume_it(project, unguarded):
     secret = "correct-horse-battery-9"
     process = unguarded(SAVER, secret, MY_TOKEN=secret, OMP_NUM_THREADS="3")
-    guard = attach(project, process.pid)
+    guard = attach(project, process.pid, "--on", "lost=touch lost", "--on", "ended=touch ended")
     wait_for(lambda: project.latest in [live.run.path for live in find_live_runs()])
     project.write("save")
     wait_for(lambda: good_steps(project) == [7])
@@ -84,6 +84,8 @@ def test_it_records_the_process_and_its_saves_and_can_resume_it(project, unguard
     assert guard.wait() == 0
     assert ending(project) == ("lost", "exit_unknown", None)
     assert good_steps(project) == [7, 9]
+    assert (project.path / "ended").exists() and not (project.path / "lost").exists()
+    assert "ended after" in project.guard("status").stdout
     manifest = project.manifest()
     assert manifest["command"] == ["python", "train.py", "<redacted>"]
     assert manifest["cwd"] == str(project.path)
@@ -114,6 +116,20 @@ def test_a_paused_process_goes_on_when_guard_goes(project, unguarded, number, st
     guard.wait()
     assert ending(project) == (state, kind, None)
     assert all(procfs.running(pid) and not is_frozen(pid) for pid in pids)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_save_under_way_as_guard_leaves_is_not_called_torn(project, unguarded, number):
+    half = 'file = open("ckpt_9.pt", "wb", 0)\nfile.write(Path("ckpt_7.pt").read_bytes()[:500])'
+    body = SAVER.replace('until("end")', f'{half}\nnote("half")\nuntil("end")')
+    guard = attach(project, unguarded(body).pid)
+    project.write("save")
+    project.wait_file("half")
+    wait_for(lambda: good_steps(project) == [7])
+    guard.send_signal(number)
+    ending(project)
+    assert [saved["state"] for saved in project.manifest()["checkpoints"]] == ["intact"]
 
 
 @pytest.mark.slow

@@ -97,6 +97,12 @@ def test_the_metric_its_direction_and_which_value_counts_can_be_chosen(project, 
         rank_runs(manifests, "wins")
 
 
+def test_in_a_tie_the_earlier_run_stays_however_they_were_named(project):
+    runs = [scored(project, "a", 1), scored(project, "b", 1)]
+    pruned(runs[::-1])
+    assert with_last(runs) == ["a"]
+
+
 def test_a_second_prune_the_other_way_does_not_take_the_only_checkpoint_left(project):
     runs = [scored(project, "a", 1), scored(project, "b", 2)]
     add_checkpoint(runs[1], runs[1].output_dir / "predictions.npz", role="artifact")
@@ -113,7 +119,17 @@ def test_prune_spares_what_is_changed_guessed_or_needed(project):
         "of_release_0.1": {"evidence": None},
         "result": {"role": "artifact"},
     }
-    spared = [*facts, "edited", "branched", "named", "configured", "input", "shared"]
+    spared = [
+        *facts,
+        "edited",
+        "branched",
+        "named",
+        "configured",
+        "listed",
+        "input",
+        "shared",
+        "deep/a/b",
+    ]
     paths = {name: project.path / f"out/{name}.pt" for name in [*spared, "evaluated", "plain"]}
     saves = {
         name: add_checkpoint(run, path, name.encode(), **{"evidence": "open"} | facts.get(name, {}))
@@ -125,7 +141,8 @@ def test_prune_spares_what_is_changed_guessed_or_needed(project):
     for kind, name in (("branch", "branched"), ("eval", "evaluated")):
         parent = Parent(run_id=run.id, kind=kind, checkpoint_sha256=saves[name].sha256)
         make_run(project, kind, parent=parent)
-    command = ["tune.py", "--init=out/named.pt", "--out", "out"]
+    project.write("tune.yaml", "ensemble: [out/listed.pt]")
+    command = ["tune.py", "tune.yaml", "--init=out/named.pt", "--from", "out/deep", "--out", "out"]
     uses = {
         "config": {"teacher": {"path": "out/configured.pt"}},
         "options": {"input": ["out/input.pt"]},

@@ -96,6 +96,18 @@ def test_rm_checks_all_before_it_removes_any_and_takes_a_parent_with_its_branch(
     assert "removed 3 runs" in project.guard("rm", "other", "parent", "child", other.id).stderr
 
 
+def test_rm_refuses_a_run_whose_file_a_queued_job_names(project):
+    run = make_run(project.runs_dir, "base")
+    project.write("tune.py")
+    project.write("tune.yaml", f"init: {run.output_dir}/last.pt")
+    job = project.guard("submit", "--pin-code", "tune.py", "tune.yaml").stdout.strip()
+    project.write("tune.yaml", "init: null")
+    assert f"{job} is queued, and names" in project.guard("rm", "base", expect=1).stderr
+    project.guard("rm", "base", job, expect=1)
+    project.guard("queue", "cancel", job)
+    project.guard("rm", "base")
+
+
 def test_a_sweep_goes_with_its_pin_and_its_jobs_once_it_is_stopped(project):
     project.write("train.py")
     project.guard("submit", "--sweep", "s", "--grid", "lr=1,2", "train.py", "--out", "{output_dir}")

@@ -37,6 +37,7 @@ def test_small_results_travel_without_their_secrets(tmp_path):
         "plots/loss.png": b"\x89PNG\0",
         "args.txt": f"used {SECRET}".encode(),
         "args.pkl": b"\x80" + SECRET.encode(),
+        "cp1252.log": b"caf\xe9 https://me:pa55w0rd@example.invalid/",
         "host.pem": b"key",
         "large.csv": b"x" * (MAX_FILE_BYTES + 1),
         ".env": b"A=1",
@@ -45,7 +46,7 @@ def test_small_results_travel_without_their_secrets(tmp_path):
     (run.output_dir / "link").symlink_to(run.log_file)
     pushed = push(run, remote)
     assert (pushed.redacted, pushed.over_limits) == (["output/args.txt"], ["output/large.csv"])
-    assert "args.pkl, output/host.pem" in pushed.problems[0]
+    assert "args.pkl, output/cp1252.log, output/host.pem" in pushed.problems[0]
     assert not any(path.startswith("output/") for path in snapshot(remote)["files"])
     copy = pulled_run(remote, tmp_path / "there")
     assert results_of(copy) == {"args.txt": b"used <redacted>", "plots/loss.png": b"\x89PNG\0"}

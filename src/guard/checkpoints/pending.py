@@ -105,6 +105,7 @@ class PendingSaves:
         self._on_own_save = on_own_save
         self._part_expected_until_s = 0.0
         self._dismissed: set[int] = set()  # signatures
+        self._still_open: Collection[CheckpointKey] | None = None  # if the tree goes on writing
         self._delayed_since_s = self._delayed_until_s = self._checked_at_s = 0.0
         self.pending: dict[CheckpointKey, PendingSave] = {}
 
@@ -194,7 +195,10 @@ class PendingSaves:
         """Record what the reader found, or keep waiting if the save was torn or has changed."""
         key, save = result.key, self.pending[result.key]
         save.reading, save.due_s = False, 0.0
-        if result.changed:
+        is_torn = result.changed or (result.validation and result.validation.state == "torn")
+        if self._still_open is not None and (is_torn or key in self._still_open):
+            self._dismiss(key, result.on_disk)
+        elif result.changed:
             save.final_tries += final
             if save.final_tries == _MAX_FINAL_TRIES:
                 self._record_unread(result, "torn", "it was still being written when the run ended")
@@ -217,6 +221,10 @@ class PendingSaves:
         """Whether the trainer seems to be writing a save, or to be between two of its files."""
         under_way = (save.is_under_way(now_s) for save in self.pending.values())
         return now_s < self._part_expected_until_s or any(under_way)
+
+    def drop_unfinished(self, open_keys: Collection[CheckpointKey]) -> None:
+        """For a tree that outlives the attempt: a save that it has yet to finish is not torn."""
+        self._still_open = open_keys
 
     def drop_all(self) -> None:
         """Drop what is still pending, as nothing more will be written."""

@@ -42,7 +42,7 @@ from guard.runs.messages import (
     WorldSize,
 )
 from guard.runs.records import Checkpoint, Manifest
-from guard.runs.run import RunFolder
+from guard.runs.run import RunFolder, attached_pid
 from guard.watch.inotify import EventKind, FileEvent, FileEvents
 from guard.watch.ownership import RunPlaces
 from guard.watch.throttle import Throttle, Wakeup
@@ -186,7 +186,7 @@ class Tracker:
         self._events.close()
 
     def finish(self, *, completed: bool = False) -> None:
-        """End `run`. The tree is gone, so whatever is still incomplete is torn. Thread-safe."""
+        """End `run`. If the tree is gone, whatever is still incomplete is torn. Thread-safe."""
         self._completed = completed
         self._finished = True
         self._wakeup.wake()
@@ -393,7 +393,11 @@ class Tracker:
         start_bytes = self._reader.done_bytes
         with self._notifier.catch_errors():
             self._read_events()
-            self._writes.poll()
+            if attached_pid(self._manifest.attempts[-1]):
+                self._poll_tree()
+                self._saves.drop_unfinished(self._open_keys)
+            else:
+                self._writes.poll()
         self._scans = deque([self._scan_everything(), *self._scans])
         self._full_scan = None
         for _ in range(_FINAL_PASSES):  # a second pass has work only after an error

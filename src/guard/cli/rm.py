@@ -35,9 +35,8 @@ def rm(references: tuple[str, ...], sweep: str | None, dry_run: bool, runs_dir: 
     """Remove runs: their folders, and their copies in the store.
 
     Checkpoints in a run's own output folder go with it. Those written elsewhere, and commits,
-    stay. Nothing is removed if one of the runs is live or queued, or has a branch that would be
-    left behind. If several runs have a name, guard asks which on a terminal, and otherwise takes
-    the newest.
+    stay. Nothing is removed if one of the runs is live or queued, or a run that would stay needs
+    it. If several runs have a name, guard asks which on a terminal, and otherwise takes the newest.
 
     \b
     Examples:

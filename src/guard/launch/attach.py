@@ -18,8 +18,8 @@ from guard.runs.settings import RawValue, Settings
 from guard.supervisor.job import Attachment, Job
 
 _CAVEATS = (
-    "a pause puts a shell's job in the background (fg brings it back), and children that "
-    "daemonize escape the limits."
+    "a pause puts a shell's job in the background (fg brings it back), and the job dies if that "
+    "shell ends during one, even under nohup. Children that daemonize escape the limits."
 )
 
 

@@ -1,22 +1,20 @@
 """What keeps a run or a checkpoint from being deleted: guard's work on it, or another run."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from guard.command.arguments import named_values
-from guard.command.places import is_output_option, mentioned_paths
 from guard.daemon.queue import Queue
 from guard.launch.backup import has_pending_backup, restore_backup_command
 from guard.launch.lock import busy_with, is_locked, lock_holder
+from guard.manage.mentions import Mentions
 from guard.runs.checkpoints import file_hashes, files_of, recorded_checkpoints
 from guard.runs.command_line import line_for
 from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
 from guard.runs.run import RecordError, RunFolder
-from guard.verify.fields import flattened
 
 
 def is_queued(run: RunFolder, manifest: Manifest, queue: Queue) -> bool:
@@ -53,8 +51,7 @@ class Needs:
         self._named: dict[Path, str] = {}  # in a command or config, as other than its output
         self._inputs: dict[Path, str] = {}  # folders that are needed with all that they hold
         folders = {run.path for run in going}
-        # Runs share most of their arguments, so each is looked at once.
-        self._paths_in = cache(lambda text, cwd: [*map(Path, mentioned_paths(["", text], cwd))])
+        self._mentions = Mentions()
         self._is_in_going_run = cache(lambda path: not folders.isdisjoint((path, *path.parents)))
         jobs = Queue().entries()
         beside = (run for folder in {run.runs_dir for run in going} for run in all_runs(folder))
@@ -74,24 +71,15 @@ class Needs:
         self._add_named(run, manifest, {file.parent for c in recorded for file in files_of(run, c)})
 
     def _add_named(self, run: RunFolder, manifest: Manifest, saved_in: set[Path]) -> None:
-        """Note each path that the run's command, config or --input names."""
-
-        def paths(texts: Iterable[object]) -> set[Path]:
-            strings = (text for text in texts if isinstance(text, str))
-            return {path for text in strings for path in self._paths_in(text, manifest.cwd)}
-
-        words = [*manifest.command, *(w for added in manifest.added_arguments for w in added)]
-        outputs = paths(
-            value for name, value in named_values(words) if is_output_option(name, value)
-        )
-        for path in paths([*words, *(value for _, value in flattened("", manifest.config))]):
+        """Note each path that the run names. A live one may yet read anything below those."""
+        own = self._mentions.outputs(manifest) | saved_in
+        named = self._inputs if manifest.state in LIVE_STATES else self._named
+        for path in self._mentions.named(run, manifest):
             if self._is_in_going_run(path):
                 self._inputs[path] = run.id
-            elif path not in outputs and path not in saved_in:
-                self._named[path] = run.id
-        given = manifest.options.get("input", ())  # a queued run has yet to record its inputs
-        inputs = paths([*(entry.path for entry in manifest.inputs), *given])
-        self._inputs |= dict.fromkeys(inputs, run.id)
+            elif path not in own:
+                named[path] = run.id
+        self._inputs |= dict.fromkeys(self._mentions.inputs(manifest), run.id)
 
     def add_files(self, run: RunFolder, checkpoint: Checkpoint) -> None:
         """Count a checkpoint's files as needed by the run that recorded them."""

@@ -91,7 +91,8 @@ def plan_pruning(
 ) -> PrunePlan:
     """Decide what to delete, which hashes those files. Raises GuardError."""
     queue, manifests = Queue(), {run: read_with_all_saves(run) for run in runs}
-    completed = {run: found for run, found in manifests.items() if found.state == "completed"}
+    earliest_first = sorted(manifests.items(), key=lambda item: item[1].started_at)  # for ties
+    completed = {run: found for run, found in earliest_first if found.state == "completed"}
     if not completed:
         raise GuardError("none of these runs has completed, and prune spares those that have not")
     plan = PrunePlan(rank_runs(completed, metric, direction, by_last=by_last), manifests)

@@ -13,11 +13,13 @@ from msgspec import Struct
 
 from guard.core.errors import GuardError
 from guard.core.hashing import hash_file
+from guard.core.paths import real_path, shown
 from guard.core.progress import OnProgress
 from guard.core.text import first_few, plural
 from guard.daemon.queue import Queue
 from guard.launch.lock import lock_holder, locked_run
 from guard.launch.restore import SET_ASIDE
+from guard.manage.mentions import Mentions
 from guard.manage.needs import is_queued, why_in_use
 from guard.manage.space import freeable_bytes
 from guard.provenance.pins import unused_pins
@@ -37,9 +39,10 @@ from guard.supervisor.recovery import read_with_all_saves
 _REMOVING_PREFIX = ".removing-"  # of a run's folder while it is being deleted
 
 
-class _ParentField(Struct):
-    """The one field of a manifest that is read of every other run."""
+class _Outline(Struct):
+    """The fields of a manifest that are read of every other run."""
 
+    state: str | None = None
     parent: Parent | None = None
 
 
@@ -116,13 +119,33 @@ class Removal:
     def _refuse_if_needed_by_others(self) -> None:
         users = defaultdict(list)  # by run id, and what it is to them
         whole = {run.id for run in self._manifests}
+        live = {job.run for job in self._queue.entries()}.difference(self.runs)
         for other in (run for run in all_runs(self._runs_dir) if run.id not in self._ids):
-            if (parent_id := _parent_id(other)) in whole:
-                users[parent_id, "is the parent of"].append(other.id)
+            outline = _outline(other)
+            if outline.state in LIVE_STATES:
+                live.add(other)
+            if outline.parent and outline.parent.run_id in whole:
+                users[outline.parent.run_id, "is the parent of"].append(other.id)
             for run_id in whole.intersection(_runs_saved_in(other)):
                 users[run_id, "has checkpoints of"].append(other.id)
         for (run_id, relation), ids in users.items():
             raise GuardError(f"{run_id} {relation} {first_few(ids)}; remove those first")
+        self._refuse_if_named_by(live)
+
+    def _refuse_if_named_by(self, others: set[RunFolder]) -> None:
+        """A queued or live run that names a file of these runs' may have yet to read it."""
+        mentions, folders = Mentions(), {real_path(run.path): run for run in self._manifests}
+        for other in others:
+            with suppress(RecordError):
+                manifest = other.read_manifest()
+                if manifest.state not in LIVE_STATES:
+                    continue
+                for path in mentions.named(other, manifest) | mentions.inputs(manifest):
+                    for folder in folders.keys() & {path, *path.parents}:
+                        raise GuardError(
+                            f"{other.id} is {manifest.state}, and names {shown(path)}; "
+                            f"let it end before you remove {folders[folder].id}"
+                        )
 
     def _has_others_files(self, run: RunFolder) -> bool:
         """Whether a resume set aside a file that the run did not write, and no other run holds."""
@@ -190,12 +213,11 @@ def _runs_saved_in(run: RunFolder) -> set[str]:
     return {path.relative_to(run.runs_dir).parts[0] for path in inside}
 
 
-def _parent_id(run: RunFolder) -> str | None:
+def _outline(run: RunFolder) -> _Outline:
     try:
-        parent = run.read_manifest_as(_ParentField).parent
+        return run.read_manifest_as(_Outline)
     except RecordError:
-        return None
-    return parent.run_id if parent else None
+        return _Outline()
 
 
 def _removing_path(run: RunFolder) -> Path:

@@ -12,7 +12,7 @@ from guard.metrics.best import best_values
 from guard.metrics.names import importance
 from guard.notifications.delivery import Notification
 from guard.runs.command_line import line_for, line_in
-from guard.runs.records import Manifest
+from guard.runs.records import Manifest, state_word
 from guard.runs.run import RecordError, RunFolder
 from guard.runs.sweeps import sweeps_in
 from guard.supervisor.notify import NotifyRequest, Trouble
@@ -63,10 +63,9 @@ def _of_run(run: RunFolder, manifest: Manifest) -> Notification:
     if len(attempts) > 1:
         lines.append(f"That was attempt {len(attempts)}.")
     lines += [*_best(run, manifest), f"See: {line_for('show', run)}"]
-    if reason and reason.kind == "exit_unknown":
-        return Notification(f"{manifest.name} ended", lines, "warning")
-    title = f"{manifest.name} {manifest.state}"
-    if manifest.state == "interrupted":
+    state = state_word(manifest.state, reason)
+    title = f"{manifest.name} {state}"
+    if state in ("interrupted", "ended"):
         return Notification(title, lines, "warning")
     return Notification(title, lines, "success" if manifest.state == "completed" else "failure")
 

@@ -126,7 +126,7 @@ class StartupFacts:
         self._inputs = list(
             dict.fromkeys(_require_readable("--input", path, cwd) for path in inputs)
         )
-        self._configs = _read_configs(command, cwd, configs, source_of)
+        self._configs = read_configs(command, cwd, configs, source_of)
         self.commit = head_commit(cwd)
         self.command, self.redactions = redact_command(command)
 
@@ -163,7 +163,7 @@ def _require_readable(
     return _absolute(typed, cwd)
 
 
-def _read_configs(
+def read_configs(
     command: list[str], cwd: Path, given: list[str], source_of: Callable[[str], str]
 ) -> list[ConfigFile]:
     """Read the files given with --config, and those that the command line seems to name."""

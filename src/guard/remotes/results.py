@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from guard.core import permissions
 from guard.core.atomic import write_atomic
@@ -40,8 +41,8 @@ def read_results(
         with suppress(FileNotFoundError, PermissionError):
             file = run.resolve(path)
             original = file.read_bytes()
-            is_secret = is_secret_file(path) or (_is_binary(original) and is_secret_in(run, [file]))
-            if is_secret and not with_secret:
+            cannot_redact = _is_binary(original) and _holds_secret(run, file, original)
+            if (is_secret_file(path) or cannot_redact) and not with_secret:
                 results.secret.append(path)
                 continue
             if (data := _as_sent(run, original)) != original:
@@ -87,6 +88,11 @@ def _is_binary(data: bytes) -> bool:
         return "\0" in data.decode() or data.startswith(b"%PDF")
     except UnicodeDecodeError:
         return True
+
+
+def _holds_secret(run: RunFolder, file: Path, data: bytes) -> bool:
+    """For a binary. One with no NUL may be text in another encoding, so it is searched as text."""
+    return is_secret_in(run, [file]) or (b"\0" not in data and redacted(run, data) != data)
 
 
 def _as_sent(run: RunFolder, data: bytes) -> bytes:

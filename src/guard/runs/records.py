@@ -55,6 +55,11 @@ class Reason(Struct, frozen=True):
     node: int | None = None  # where it arose, in a run on several
 
 
+def state_word(state: str, reason: Reason | None) -> str:
+    """The state as people and hooks are told it. An attached process that ended was not lost."""
+    return "ended" if reason and reason.kind == "exit_unknown" else state
+
+
 class Gpu(Struct, kw_only=True):
     uuid: str
     index: int | None = None  # as nvidia-smi numbers it, which is not CUDA's order

@@ -14,7 +14,16 @@ from guard.core.errors import GuardError
 from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints, write_sums
 from guard.runs.markers import recorded_seed
 from guard.runs.pick import rank
-from guard.runs.records import Attempt, Checkpoint, Event, Manifest, Reason, State, Status
+from guard.runs.records import (
+    Attempt,
+    Checkpoint,
+    Event,
+    Manifest,
+    Reason,
+    State,
+    Status,
+    state_word,
+)
 from guard.runs.run import RunFolder, take_lock
 
 LIMIT_EXIT_CODE = 124
@@ -102,7 +111,8 @@ def ended_event(manifest: Manifest) -> Event:
     attempt, reason = manifest.attempts[-1].number if manifest.attempts else 0, manifest.reason
     if reason is None:
         return new_event(attempt, "ended", manifest.state)
-    return new_event(attempt, "ended", f"{manifest.state}: {reason.message}", reason.kind)
+    message = f"{state_word(manifest.state, reason)}: {reason.message}"
+    return new_event(attempt, "ended", message, reason.kind)
 
 
 class AttemptResult(NamedTuple):

@@ -38,9 +38,7 @@ _DRAIN_TIMEOUT_S = 20.0
 _TELL_AFTER_S = 5.0
 _CUT_SHORT_WITHIN_S = 2.0
 
-_EXIT_UNKNOWN = Reason(
-    "exit_unknown", "the process ended, and only its parent knows its exit status"
-)
+_EXIT_UNKNOWN = Reason("exit_unknown", "the process is gone; only its parent knows its exit status")
 
 
 class Outcome(NamedTuple):

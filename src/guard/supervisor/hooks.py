@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from guard.core import jsonio
 from guard.runs.messages import WarningMessage
-from guard.runs.records import Event, Manifest
+from guard.runs.records import Event, Manifest, state_word
 from guard.runs.run import RunFolder
 from guard.supervisor.job import Job
 from guard.supervisor.messages import Post, Recheck
@@ -51,7 +51,7 @@ class Hooks:
         """Queue the event for each command that wants it."""
         names = {event.event, "all"}
         if event.event == "ended":
-            names.add(manifest.state)
+            names.add(state_word(manifest.state, manifest.reason))
             # A backlog must not hold up guard's exit, or the next job.
             self._drop_backlog_at_s = time.monotonic() + TIMEOUT_S
         for command in dict.fromkeys(command for name, command in self._hooks if name in names):

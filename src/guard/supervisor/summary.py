@@ -7,7 +7,7 @@ from guard.core.units import format_duration
 from guard.runs.checkpoints import named_path
 from guard.runs.good import is_at_hand, is_good, is_guess, is_healthy, is_own, may_be_whole
 from guard.runs.pick import pick_for, quoted_reference, rank
-from guard.runs.records import Checkpoint, Manifest
+from guard.runs.records import Checkpoint, Manifest, state_word
 from guard.runs.run import RunFolder, attached_pid
 from guard.runs.snapshots import current_snapshot, is_ahead_of
 
@@ -22,7 +22,8 @@ def closing_message(run: RunFolder, manifest: Manifest) -> list[str]:
     if manifest.reason is None:
         checkpoints = "" if manifest.node else f" {_checkpoint_count(run, manifest)}"
         return [f"{manifest.state} in {duration}.{checkpoints}"]
-    lines = [f"{manifest.state} after {duration}: {manifest.reason.message.rstrip('.')}."]
+    state = state_word(manifest.state, manifest.reason)
+    lines = [f"{state} after {duration}: {manifest.reason.message.rstrip('.')}."]
     lines += filter(None, [manifest.reason.advice])
     if manifest.node:  # only node 0 knows of the checkpoints
         return lines

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from guard.core.jsonio import to_plain
 from guard.core.units import format_duration
-from guard.runs.records import Parent
+from guard.runs.records import Parent, state_word
 from guard.views import wording
 from guard.views.table.differing import differing_settings
 from guard.views.table.query import Selection
@@ -58,7 +58,7 @@ def run_state(run: Summary) -> Cell:
     if run.reason is None and run.nan_weights:
         return Cell(f"{run.state}: {wording.NAN_WEIGHTS}", "yellow")
     if run.reason and run.reason.kind in ("left", "exit_unknown"):  # of an attached process
-        return Cell(f"{run.state}: {run.reason.kind}", "yellow")
+        return wording.state_cell(state_word(run.state, run.reason), run.reason.kind)
     if run.reason is None or run.state in ("interrupted", "lost"):  # the state says it all
         return wording.state_cell(run.state)
     if run.reason.kind == "exit" and run.exit_code is not None:

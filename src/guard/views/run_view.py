@@ -25,6 +25,7 @@ from guard.runs.records import (
     Manifest,
     Node,
     Status,
+    state_word,
 )
 from guard.runs.run import RecordError, RunFolder, liveness
 from guard.supervisor.recovery import read_or_recover
@@ -54,7 +55,7 @@ class RunView:
     @property
     def state(self) -> str:
         """The state to show, which is "stale" if the recorded one cannot be trusted."""
-        return "stale" if self.stale else self.status.state
+        return "stale" if self.stale else state_word(self.status.state, self.status.reason)
 
 
 def view_run(run: RunFolder) -> RunView:

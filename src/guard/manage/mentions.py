@@ -1,0 +1,68 @@
+"""The paths that a run's command, config and --input name."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from guard.agent.pinned import Pin
+from guard.command.arguments import named_values
+from guard.command.places import is_output_option, mentioned_paths
+from guard.core.errors import GuardError
+from guard.provenance.configs import parse
+from guard.provenance.pins import pin_folder
+from guard.provenance.startup import decode, read_configs
+from guard.runs.records import Manifest
+from guard.runs.run import RunFolder
+
+
+class Mentions:
+    """Gives real paths. Runs share most of their arguments and configs, so each is read once."""
+
+    def __init__(self) -> None:
+        self._paths_in = cache(lambda text, cwd: [*map(Path, mentioned_paths(["", text], cwd))])
+        self._parse = cache(parse)
+
+    def named(self, run: RunFolder, manifest: Manifest) -> set[Path]:
+        """Those in its command and its config."""
+        is_recorded = manifest.state != "queued"
+        files = [] if is_recorded else list(self._config_documents(run, manifest))
+        return self._paths([_words(manifest), manifest.config, files], manifest)
+
+    def outputs(self, manifest: Manifest) -> set[Path]:
+        """Those where its command surely tells it to save."""
+        pairs = named_values(_words(manifest))
+        return self._paths([v for name, v in pairs if is_output_option(name, v)], manifest)
+
+    def inputs(self, manifest: Manifest) -> set[Path]:
+        given = manifest.options.get("input", ())  # a queued run has yet to record its inputs
+        return self._paths([[entry.path for entry in manifest.inputs], given], manifest)
+
+    def _paths(self, data: object, manifest: Manifest) -> set[Path]:
+        return {path for text in _strings(data) for path in self._paths_in(text, manifest.cwd)}
+
+    def _config_documents(self, run: RunFolder, manifest: Manifest) -> Iterator[object]:
+        """What it would find in its config files if it started now."""
+
+        def source_of(path: str) -> str:
+            return (pin.copy_of(path) if pin else None) or path
+
+        given = list(_strings(manifest.options.get("config")))
+        with suppress(GuardError, OSError):
+            pin = Pin(str(pin_folder(run.runs_dir, manifest.pin))) if manifest.pin else None
+            for file in read_configs(manifest.command, Path(manifest.cwd), given, source_of):
+                with suppress(ValueError):
+                    yield self._parse(decode(file.data or b""), Path(file.path).suffix)
+
+
+def _words(manifest: Manifest) -> list[str]:
+    return [*manifest.command, *(word for added in manifest.added_arguments for word in added)]
+
+
+def _strings(data: object) -> Iterator[str]:
+    """Each string among the values of nested lists and dicts."""
+    if isinstance(data, str):
+        yield data
+    elif isinstance(data, dict | list | tuple):
+        for item in data.values() if isinstance(data, dict) else data:
+            yield from _strings(item)
