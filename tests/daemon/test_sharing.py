@@ -175,6 +175,7 @@ def test_jobs_share_a_card_by_reservation_across_a_restart_of_the_daemon(
     assert status.reservations == {cards.uuids[0]: {ids["a"]: 10 * GIB, ids["b"]: 10 * GIB}}
     cards.set(0, processes={pid: 9 * GIB})
     harness.wait_reason("c", f"20 GiB of 23.5 GiB reserved by {ids['a']}, {ids['b']}")
+    assert project.guard("queue").stdout.count("reserves 10 GiB of VRAM") == 2
     harness.end("a")
     assert harness.wait_start("c") == "0"
     assert harness.manifest("c")["limits"]["gpu_resume_temp_c"] == 80

@@ -9,12 +9,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from msgspec.structs import replace
 
+from guard.core import jsonio
 from guard.core.errors import GuardError
 from guard.daemon.notifier import Notifier
 from guard.daemon.queue import JobStart
 from guard.daemon.records import record_start_failure
 from guard.notifications import delivery
 from guard.provenance.redaction import redact_command, redact_text
+from guard.runs.records import Event
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
 from guard.runs.writer import new_event
@@ -148,6 +150,17 @@ def test_only_a_trouble_that_lasts_is_reported_and_only_once(project, server):
     wait_for(lambda: set(threading.enumerate()) <= threads)
     assert titles(server) == ["true needs attention"]
     assert "paused, as /data is full" in server.messages[0]["message"]
+
+
+@pytest.mark.slow
+def test_a_nan_that_has_passed_is_not_said_to_last(project, server):
+    project.guard("exec", "sh", "-c", "echo step 1 loss=nan; echo step 2 loss=0.5")
+    run = RunFolder(project.latest)
+    (warning,) = (e for e in jsonio.read_lines(run.events_file, Event) if e.event == "warning")
+    alerts = Alerts([server.url], run, print, is_queued=False, patience_s=0)
+    alerts.on_event(warning, run.read_manifest())
+    text = wait_for(lambda: server.messages)[0]["message"]
+    assert "after this warning: loss is NaN" in text and "Latest values: loss=0.5" in text
 
 
 def submit_sweep(harness, server, losses, statuses):

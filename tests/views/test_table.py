@@ -15,7 +15,7 @@ from guard.metrics.best import best_values
 from guard.metrics.history import Point
 from guard.metrics.series import Series
 from guard.runs.lookup import all_runs
-from guard.runs.records import Reason
+from guard.runs.records import Parent, Reason
 from guard.views.table.groups import mean_and_deviation
 from guard.views.table.query import Query, build_table
 from guard.views.table.summaries import summaries
@@ -77,6 +77,35 @@ def test_groups_have_means_of_the_completed_runs_and_count_the_others_apart(swee
         "val_loss": 0.25,
         "val_loss_sd": None,
     }
+
+
+def test_a_setting_that_a_resume_changed_has_its_new_value(project):
+    member(project, "1e-3", 0, val_loss=1)
+    run = member(project, "1e-3", 1, val_loss=3)
+    (attempt,) = run.read_manifest().attempts
+    attempt.added_arguments = ["--lr", "0.5", "--epochs=3", "--batch-size", "16"]
+    update(run, attempts=[attempt])
+    table = ask(project, group_by="lr", columns="batch_size,val_loss")
+    assert table.rows == [[1e-3, None, 1, 0, 1, None], [0.5, 16, 1, 0, 3, None]]
+    assert "a resume changed lr, batch_size in 1 run" in table.notes[0]
+    assert "seed=1 lr=0.5 " in project.guard("ls").stdout
+
+
+def test_a_mean_counts_no_replay_and_says_that_it_mixes_sweeps_and_commits(project):
+    original = member(project, "1", 0, val_loss=1)
+    fields = {"config": {"lr": 1}, "seed": 0, "git_sha": "3f9c2ab"}
+    replayed = Parent(run_id=original.id, kind="replay")
+    make_run(project, parent=replayed, metrics={"val_loss": 1}, **fields)
+    make_run(project, metrics={"val_loss": 3}, **fields)
+    table = ask(project, group_by="lr")
+    assert [(record["n"], record["val_loss"]) for record in table.records()] == [(2, 2)]
+    assert "over sweep, git_sha" in table.notes[0] and table.notes[1].endswith("1 replay")
+
+
+def test_a_frameworks_many_settings_do_not_push_the_metrics_out_of_a_piped_listing(project):
+    make_run(project, config={f"setting_{n}": n for n in range(100)})
+    make_run(project, metrics={"loss": 1})
+    assert project.guard("ls").stdout.index("METRICS") < 200
 
 
 def test_json_has_the_settings_and_follows_the_filters(sweep):

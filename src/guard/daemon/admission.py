@@ -154,8 +154,8 @@ class _Planner:
             return f"needs {plural(entry.gpus, 'GPU')}, and the daemon finds {len(usable)} for it"
         if len(roomy) < entry.gpus:
             if not any(card.could_hold(entry.limits) for card in usable):
-                return f"needs {_vram(entry)}, and the daemon finds no card that large"
-            return f"waits for {_vram(entry)}, of which other programs hold too much"
+                return f"needs {wanted_vram(entry)}, and the daemon finds no card that large"
+            return f"waits for {wanted_vram(entry)}, of which other programs hold too much"
         if not self._fits(entry, self._room_without_jobs_bytes):
             return f"{_waits_for_ram(entry)}, which other programs hold"
         return None
@@ -256,7 +256,7 @@ class _Planner:
     def _waits_for_cards(self, entry: QueueEntry, usable: list[CardState]) -> str:
         uses = ((card.gpu, self._use(entry, card)) for card in usable)
         taken = [f"{gpu_label(gpu)} {use}" for gpu, use in uses if use]
-        waits = f"waits for {_vram(entry) if entry.shares_gpu else plural(entry.gpus, 'GPU')}"
+        waits = f"waits for {wanted_vram(entry) if entry.shares_gpu else plural(entry.gpus, 'GPU')}"
         return f"{waits}: {'; '.join(taken)}" if taken else waits
 
     def _use(self, entry: QueueEntry, card: CardState) -> str | None:
@@ -282,7 +282,8 @@ def _reserved_bytes(sharers: Sequence[QueueEntry], gpu: Gpu) -> int:
     return sum(reservation_bytes(sharer.limits, gpu) for sharer in sharers)
 
 
-def _vram(entry: QueueEntry) -> str:
+def wanted_vram(entry: QueueEntry) -> str:
+    """What a sharer reserves, in words."""
     if fraction := entry.limits.max_vram_fraction:
         return f"{100 * fraction:g}% of a card's VRAM"
     return f"{format_size(entry.limits.max_vram_bytes or 0)} of VRAM"

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from guard.core.errors import GuardError, UsageError
+from guard.daemon.admission import wanted_vram
 from guard.daemon.dependencies import Dependencies
 from guard.daemon.queue import Queue, QueueEntry
 from guard.daemon.records import (
@@ -160,6 +161,7 @@ class ListedJob(Struct, kw_only=True):
     cards: list[str]
     preemptible: bool
     shares_gpu: bool
+    reserves: str | None  # in words, if it shares a card
     sweep: str | None
     params: dict[str, str]
     resuming: bool
@@ -185,6 +187,7 @@ def _listed(entry: QueueEntry, dependencies: Dependencies, waiting: dict[str, st
         cards=entry.start.cards if entry.start else [],
         preemptible=entry.preemptible,
         shares_gpu=entry.shares_gpu,
+        reserves=wanted_vram(entry) if entry.shares_gpu else None,
         sweep=entry.sweep,
         params=entry.params,
         resuming=entry.resume_after is not None,

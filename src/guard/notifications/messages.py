@@ -9,15 +9,15 @@ from guard.core.text import plural, printable
 from guard.daemon.records import was_cancelled
 from guard.manage.ranking import rank_runs
 from guard.metrics.best import best_values
-from guard.metrics.names import importance
 from guard.notifications.delivery import Notification
 from guard.runs.command_line import line_for, line_in
-from guard.runs.records import Manifest, state_word
+from guard.runs.records import Manifest, Metrics, state_word
 from guard.runs.run import RecordError, RunFolder
 from guard.runs.sweeps import sweeps_in
 from guard.supervisor.notify import NotifyRequest, Trouble
 from guard.supervisor.summary import closing_message
 from guard.views import wording
+from guard.views.run_view import view_run
 
 # Some services refuse a message of over 1,000 characters or so.
 _MAX_METRICS, _MAX_REASONS, _MAX_LINE_LENGTH = 5, 2, 240
@@ -50,7 +50,8 @@ def message_for(request: NotifyRequest, run: RunFolder) -> Notification | None:
 
 
 def _of_trouble(run: RunFolder, manifest: Manifest, trouble: Trouble) -> Notification:
-    lines = [trouble.text, *_best(run, manifest), f"See: {line_for('show', run)}"]
+    latest = _values("Latest", view_run(run).status.metrics)
+    lines = [trouble.text, *latest, f"See: {line_for('show', run)}"]
     return Notification(f"{manifest.name} needs attention", lines, "warning")
 
 
@@ -91,10 +92,12 @@ def _of_sweep(name: str, runs: Runs) -> Notification:
 
 
 def _best(run: RunFolder, manifest: Manifest) -> list[str]:
-    values = best_values(run, manifest)
-    names = sorted(values, key=importance)[:_MAX_METRICS]
-    pairs = ", ".join(f"{name}={wording.metric_value(values[name])}" for name in names)
-    return [f"Best values: {pairs}"] if pairs else []
+    return _values("Best", dict(best_values(run, manifest)))
+
+
+def _values(which: str, values: Metrics) -> list[str]:
+    pairs = ", ".join(wording.metric_pairs(values)[:_MAX_METRICS])
+    return [f"{which} values: {pairs}"] if pairs else []
 
 
 def _line(text: str) -> str:

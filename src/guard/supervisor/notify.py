@@ -24,7 +24,7 @@ WAIT_S = 20.0  # for the worker, which then goes on alone
 PATIENCE_S = 600.0  # a trouble that lasts this long needs a person
 
 _PAUSES_ON_PURPOSE = ("user", "preempted")
-_LASTING_WARNINGS = ("diverged", "gpu_lost", "gpu_hung")
+_GRAVE_WARNINGS = ("diverged", "gpu_lost", "gpu_hung")
 
 
 class Trouble(NamedTuple):
@@ -127,12 +127,13 @@ class Alerts:
         elif event.event == "stacks":
             self._clear("hang")
             self.begin("hang", f"it seems to hang, as {event.message}.")
-        elif event.event == "warning" and event.kind in _LASTING_WARNINGS:
-            self.begin(event.kind, event.message)
+        elif event.event == "warning" and event.kind in _GRAVE_WARNINGS:
+            # No event says that one of these has passed, so the message must not say that it lasts.
+            self.begin(event.kind, event.message, lead="It goes on, {} after this warning")
 
-    def begin(self, kind: str, text: str) -> None:
+    def begin(self, kind: str, text: str, lead: str = "For {} now") -> None:
         if self._urls and kind not in self._timers:
-            trouble = Trouble(kind, f"For {format_duration(self._patience_s)} now: {text}")
+            trouble = Trouble(kind, f"{lead.format(format_duration(self._patience_s))}: {text}")
             timer = self._timers[kind] = threading.Timer(self._patience_s, self._report, [trouble])
             timer.daemon = True
             timer.start()

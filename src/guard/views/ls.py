@@ -11,13 +11,14 @@ from guard.runs.records import Parent, state_word
 from guard.views import wording
 from guard.views.table.differing import differing_settings
 from guard.views.table.query import Selection
-from guard.views.table.rows import Row
+from guard.views.table.rows import Row, setting_key
 from guard.views.table.summaries import RunSummary, Summary, UnreadableRun
 from guard.views.text import GAP, Cell, cells, clipped, columns, heading, table
 
 MIN_ID_CELLS = 32  # enough for the start time, a short name and the commit
 _LEADING_PAIRS, _MAX_LEADING_CELLS = {"SETTINGS": 2, "METRICS": 1}, 24  # these come before the age
 _LAST_CUTS = (("RUN", 20), ("PROJECT", 12), ("SETTINGS", 8), ("METRICS", 8))  # the least cells
+_MAX_SETTINGS_CELLS = 100  # even in a pipe: a framework has a hundred that other scripts lack
 _MAX_INDENTS = 12  # a longer chain of branches is indented no further
 
 
@@ -78,8 +79,9 @@ def _age(run: Summary) -> Cell:
 def _setting_pairs(row: Row, settings: dict[str, tuple[int, str]]) -> list[str]:
     """`settings` has each key's place and name. A sweep's values come first, as they were typed."""
     own = sorted((*settings[key], key) for key in settings.keys() & row.settings.keys())
-    others = {name: row.settings[key] for _, name, key in own if name not in row.params}
-    return [wording.params({name: value}) for name, value in (row.params | others).items()]
+    typed = {key: text for key, text in row.params.items() if setting_key(key) not in row.changed}
+    others = {name: row.settings[key] for _, name, key in own if name not in typed}
+    return [wording.params({name: value}) for name, value in (typed | others).items()]
 
 
 def _fitted(
@@ -91,6 +93,8 @@ def _fitted(
     """
     widths = {t: max(len(t), *(cells(cell.text) for cell in c)) for t, c in fixed.items()}
     wanted = {t: max(len(t), *(cells(" ".join(row)) for row in c)) for t, c in pairs.items()}
+    if "SETTINGS" in wanted:
+        wanted["SETTINGS"] = min(wanted["SETTINGS"], _MAX_SETTINGS_CELLS)
     for title, column in pairs.items():
         leading = (cells(" ".join(row[: _LEADING_PAIRS[title]])) for row in column)
         widths[title] = min(max(len(title), *leading), _MAX_LEADING_CELLS)

@@ -37,6 +37,6 @@ def _note(job: ListedJob) -> str:
         "to be resumed" if resuming else None,
         job.reason,
         "preemptible" if job.preemptible else None,
-        "shares its card" if job.shares_gpu else None,
+        f"reserves {job.reserves}" if job.reserves and not job.reason else None,
     ]
     return "; ".join(filter(None, parts))

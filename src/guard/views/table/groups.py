@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from guard.core.text import first_few
+from guard.core.text import first_few, plural
 from guard.views.table.columns import Column
 from guard.views.table.result import Heading, sort_order
 from guard.views.table.rows import Row, Value, comparable
@@ -15,11 +15,17 @@ SUFFIXES = ("_sd", "_n")
 
 
 class Groups:
-    """The runs that agree in `keys`, in the order of those values."""
+    """The runs that agree in `keys`, in the order of those values.
+
+    A replay would count the same training twice, so it is left out if its original is there.
+    """
 
     def __init__(self, rows: Sequence[Row], keys: Sequence[Column]) -> None:
         members = defaultdict(list)
-        for row in rows:
+        ids = {row.summary.run_id for row in rows}
+        counted = [row for row in rows if row.replay_of not in ids]
+        self._replays = len(rows) - len(counted)
+        for row in counted:
             members[tuple([comparable(key.value(row)) for key in keys])].append(row)
         found = list(members.values())
         order = sort_order([(values, False) for values in zip(*members, strict=True)], len(found))
@@ -56,14 +62,16 @@ class Groups:
                 found[Heading(name + suffix, "metric", name, column in asked)] = values
         return found
 
-    def notes(self, settings: Sequence[Column]) -> Iterator[str]:
-        """What the means are taken over, among these settings, and which runs they leave out."""
-        if varied := [column.name for column in settings if self.varies(column)]:
+    def notes(self, columns: Sequence[Column]) -> Iterator[str]:
+        """What the means are taken over, among these columns, and which runs they leave out."""
+        if varied := [column.name for column in columns if self.varies(column)]:
             yield f"averaged over {first_few(varied)}"
         states = Counter(r.field("state") for g in self._members for r in g if not r.is_completed)
         if states:
             counts = ", ".join(f"{count:,} {state}" for state, count in states.items())
             yield f"incomplete, and so in no mean: {counts}"
+        if self._replays:
+            yield f"left out, so that no run counts twice: {plural(self._replays, 'replay')}"
 
     def _shared_values(self, column: Column) -> Iterator[Value]:
         """A group's value is that of the runs in its means; it has none if they disagree."""

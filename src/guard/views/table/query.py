@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from guard.core.errors import GuardError, UsageError
-from guard.core.text import first_few
+from guard.core.text import first_few, plural
 from guard.views.table.columns import Column, Columns
 from guard.views.table.conditions import parse_condition
 from guard.views.table.differing import differing_settings
@@ -49,6 +50,14 @@ class Selection:
         ambiguities = map(self.columns.ambiguity, [*named, *self._filtered_on])
         return list(dict.fromkeys(filter(None, ambiguities)))
 
+    def _table_notes(self, asked: list[Column]) -> list[str]:
+        notes = self.notes(*asked)
+        if resumed := [row.changed for row in self.rows if row.changed]:
+            keys = first_few(list(dict.fromkeys(chain.from_iterable(resumed))))
+            count = plural(len(resumed), "run")
+            notes.append(f"a resume changed {keys} in {count}; the table goes by the new values")
+        return notes
+
     def sorted_rows(self) -> list[Row]:
         keys = [
             (list(map(self.columns.find(name).value, self.rows)), is_descending)
@@ -63,7 +72,7 @@ class Selection:
         shown = list(dict.fromkeys(shown or self._default_columns(asked)))
         headings = [_heading(column, column in asked) for column in shown]
         values = [[column.value(row) for column in shown] for row in rows]
-        return Table(headings, values, [row.summary for row in rows], self.notes(*asked))
+        return Table(headings, values, [row.summary for row in rows], self._table_notes(asked))
 
     def _default_columns(self, asked: list[Column]) -> list[Column]:
         def fields(*keys: str) -> list[Column]:
@@ -103,7 +112,8 @@ class Selection:
         rows = [
             [values[n] for values in cells.values()] for n in sort_order(sort_keys, len(groups))
         ]
-        notes = [*self.notes(*asked), *groups.notes(settings)]
+        origins = [self.columns.of("run", key) for key in ("project", "sweep", "git_sha")]
+        notes = [*self._table_notes(asked), *groups.notes([*origins, *settings])]
         return Table(list(cells), rows, None, notes)
 
     def _in_group(self, name: str) -> list[Column]:

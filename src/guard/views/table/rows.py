@@ -10,7 +10,7 @@ from typing import Any
 from guard.core import jsonio
 from guard.metrics.ranges import Range, read_ranges
 from guard.metrics.series import MAX_SUMMARY_NAMES
-from guard.provenance.configs import parse_value
+from guard.provenance.configs import argument_settings, parse_value
 from guard.runs.records import Metrics
 from guard.runs.run import RUNS_DIR_NAME, RunFolder
 from guard.views.table.summaries import RunSummary, Summary
@@ -31,6 +31,7 @@ class Row:
         self.is_completed = summary.state == "completed"
         self.params: dict[str, str] = {}
         self.settings: dict[str, Value] = {}  # by `setting_key`
+        self.changed: list[str] = []  # the keys of the settings that a resume has changed
         self._last: Metrics = {}
         if isinstance(summary, RunSummary):
             self.params, self._last = summary.params, summary.metrics
@@ -39,6 +40,20 @@ class Row:
                 self.settings[setting_key(name)] = typed(text)
             if summary.seed is not None:
                 self.settings.setdefault("seed", summary.seed)
+            for words in summary.added_arguments:
+                self._change_settings(words)
+
+    def _change_settings(self, arguments: list[str]) -> None:
+        for name, value in argument_settings(arguments):
+            old = self.settings.pop(key := setting_key(name), None)
+            _add_settings(self.settings, {name: value}, "")
+            if comparable(old) != comparable(self.settings.get(key)):
+                self.changed.append(key)
+
+    @property
+    def replay_of(self) -> str | None:
+        parent = self.summary.parent if isinstance(self.summary, RunSummary) else None
+        return parent.run_id if parent and parent.kind == "replay" else None
 
     def field(self, name: str) -> Value:
         """One of `FIELDS`."""

@@ -1,5 +1,6 @@
 """The few fields of each run's manifest that a listing needs, and that are quick to read."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from guard.runs.nan_weights import newest_if_nan
 from guard.runs.records import LIVE_STATES, Metrics, Parent, Reason, Seconds, Stamp, State
 from guard.runs.run import RecordError, RunFolder
 from guard.views.run_view import view_run
+
+_HAS_ADDED_ARGUMENTS = re.compile(rb'"added_arguments": \[\s*"')
 
 
 class RunSummary(Struct, kw_only=True):
@@ -34,7 +37,8 @@ class RunSummary(Struct, kw_only=True):
     sweep: str | None = None
     params: dict[str, str] = {}
     seed: int | None = None
-    config: dict[str, Any] = {}
+    config: dict[str, Any] = {}  # of its first attempt
+    added_arguments: list[list[str]] = []  # by each `guard resume RUN -- ARGS`
 
 
 class UnreadableRun(Struct, kw_only=True):
@@ -59,9 +63,11 @@ def _summary(run: RunFolder, runs_dir: str) -> Summary:
     try:
         summary = run.read_manifest_as(RunSummary, data := run.read_manifest_bytes())
         summary.run_id, summary.runs_dir = run.id, runs_dir  # it may have been renamed or moved
-        # Parsing every run's checkpoints would take seconds among thousands of runs.
-        if b'"finite": false' in data:
-            summary.nan_weights = newest_if_nan(run.read_manifest().checkpoints) is not None
+        # Parsing every run's whole manifest would take seconds among thousands of runs.
+        if b'"finite": false' in data or _HAS_ADDED_ARGUMENTS.search(data):
+            manifest = run.read_manifest()
+            summary.nan_weights = newest_if_nan(manifest.checkpoints) is not None
+            summary.added_arguments = manifest.added_arguments
         if summary.state not in LIVE_STATES:
             return summary
         view = view_run(run)
