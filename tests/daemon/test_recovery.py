@@ -161,6 +161,8 @@ def test_a_job_of_format_1_that_a_reboot_cut_off_before_its_script_still_runs(pr
     with harness.queue.locked():
         for sample in Path(__file__).with_name("format-1").iterdir():
             text = sample.read_text().replace("PROJECT", str(project.path))
+            state_home = f'"environment":{{"XDG_STATE_HOME":"{project.env["XDG_STATE_HOME"]}",'
+            text = text.replace('"environment": {', state_home)  # not the developer's own
             (harness.queue.folder / sample.name).write_text(text)
     run = RunFolder(project.runs_dir / sample.stem)
     run.inputs_dir.mkdir(parents=True)
