@@ -117,7 +117,7 @@ def test_metrics_that_cannot_be_written_are_still_reported_and_are_written_later
 )
 def test_only_a_loss_that_is_not_finite_is_divergence(project, values, said):
     run = start_run(project)
-    log(run, {"step": 7, **values}, {"step": 8, "acc": 0.5})
+    log(run, {"step": 7, **values}, {"step": 8, **values}, {"step": 9, "acc": 0.5})
     assert collect(run).diverged == said
 
 

@@ -167,7 +167,7 @@ class Collector:
             if undecided and point.step is not None and not undecided.isdisjoint(point.values):
                 self._needs_remarking = True
             earlier = None if source.may_begin_earlier else divergence  # then only its end counts
-            divergence = self._divergence.check(new) or earlier
+            divergence = earlier or self._divergence.check(new)
             if count % _POINTS_PER_WRITE == 0:
                 with self._catch_errors():
                     self._series.save()
