@@ -2,7 +2,8 @@
 
 import re
 import signal
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from guard.core.text import without_escapes
 from guard.core.units import MIB, format_size
@@ -66,22 +67,20 @@ _ERROR_ADVICE = {
 _ERROR_LINE = re.compile(r"[\w.]*(?:Error|Exception): .*|\s+what\(\): .*")  # rich's boxes, and C++
 
 
-@dataclass
-class _PrintedError:
+class _PrintedError(Struct):
     """An exception, as a traceback shows it."""
 
     line: str  # as in `ValueError: bad shape`
     position: int  # among the lines that are not an epilogue
     rank: str
-    context: list[str] = field(default_factory=list)  # its causes, and the rest of its message
+    context: list[str] = []  # its causes, and the rest of its message
 
     @property
     def text(self) -> str:
         return "\n".join([self.line, *self.context])
 
 
-@dataclass
-class _RankOutput:
+class _RankOutput(Struct):
     """Finds tracebacks in one rank's output, a line at a time."""
 
     in_frames: bool = False
