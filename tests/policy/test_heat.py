@@ -93,6 +93,16 @@ def test_another_pause_is_no_part_of_what_a_hold_costs(limits):
     assert policy.decide(hot(70), 100).holding.duty_fraction == 1
 
 
+def test_a_card_that_gets_hot_in_another_pause_is_not_said_to_be_held(limits):
+    policy = AllPolicies(limits())
+    story(policy, [(s, hot(c)) for s, c in FIRST_PAUSE.items()])
+    decision = policy.decide(replace(hot(83), is_paused=True), 0)
+    assert ([reason.kind for reason in decision.pause_reasons], decision.holding) == (
+        ["gpu_temp"],
+        None,
+    )
+
+
 @pytest.mark.parametrize(("last_c", "expected"), [(82, "hold hold run"), (75, "run run run")])
 def test_the_time_in_which_guard_was_suspended_tells_a_hold_nothing(limits, last_c, expected):
     policy = AllPolicies(limits())

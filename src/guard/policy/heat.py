@@ -89,7 +89,9 @@ class GpuHeatPolicy:
                 excesses.append((gpu.temperature_c - pause_c, gpu))
                 if gpu.temperature_c <= resume_c:
                     pauses.end_if_over(gpu.uuid, now_s)
-        if self._limits.gpu_hold and pauses.count and readings.gpus and not pauses.current:
+        # No short pause can cool a card that gets hot while the run is paused anyway.
+        may_hold = self._limits.gpu_hold and (self._hold.is_pausing or not readings.is_paused)
+        if may_hold and pauses.count and readings.gpus and not pauses.current:
             self._advance_hold(excesses, now_s)
         else:
             self._hold.end_pause(now_s)
