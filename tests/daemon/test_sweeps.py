@@ -1,6 +1,7 @@
 """Submitting, stopping and resuming a sweep as one."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -68,6 +69,16 @@ def test_a_sweep_that_is_submitted_again_gains_only_new_runs_on_the_same_code(pr
     assert "keeps the code that it began with, though this has changed: train.py" in again.stderr
     found = manifests(project, again.stdout.split())
     assert (len(found), len({manifest["pin"] for manifest in found})) == (3, 1)
+
+
+def test_a_sweep_whose_pinned_code_is_gone_says_so_once_and_pins_it_again(project):
+    submit(project, "--grid", "k=1", "train.py")
+    shutil.rmtree(project.runs_dir / ".pins")
+    second, third = (submit(project, "--grid", f"k={k}", "train.py") for k in (2, 3))
+    assert "is gone, so its new runs get the code as it is now" in second.stderr
+    assert "is gone" not in third.stderr
+    found = manifests(project, [second.stdout.strip(), third.stdout.strip()])
+    assert found[0]["pin"] == found[1]["pin"]
 
 
 def test_runs_that_are_submitted_one_by_one_are_kept_apart_too(project):

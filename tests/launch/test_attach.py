@@ -86,6 +86,9 @@ def test_it_records_the_process_and_its_saves_and_can_resume_it(project, unguard
     assert good_steps(project) == [7, 9]
     assert (project.path / "ended").exists() and not (project.path / "lost").exists()
     assert "ended after" in project.guard("status").stdout
+    assert project.json("ls", "--where", "state=ended", "--columns", "state") == [
+        {"state": "ended"}
+    ]
     manifest = project.manifest()
     assert manifest["command"] == ["python", "train.py", "<redacted>"]
     assert manifest["cwd"] == str(project.path)

@@ -29,6 +29,7 @@ def apart(cwd, script, arguments="", **flags):
         ("D = Path('d')\ntorch.save(state, D / f'{epoch}.pt')", "", "d/{epoch}.pt"),
         ("", "-o x --result-file rLR.json", "x"),
         ("if args.save_model:\n    torch.save(state, 'm.pt')", "--save-model", "m.pt"),
+        ("torch.save(state, 'last.pt')", "--tag tLR", "last.pt"),
         ("ModelCheckpoint(dirpath='best')", "", "best"),
     ],
 )
@@ -46,7 +47,8 @@ def test_runs_that_would_save_to_one_place_are_refused(cwd, script, arguments, p
         ("torch.save(state, guard.output_dir() / 'last.pt')", "", False),
         ("torch.save(state, f'{args.out_dir}/{args.lr}.pt')", "", True),
         ("to = 'out'\ntorch.save(state, to + '/last.pt')", "--to={output_dir}", False),
-        ("", "--output out --experiment eLR", False),
+        ("", "--output out --experiment eLR", True),
+        ("", "--name eLR", True),
         ("if args.save_model:\n    torch.save(state, 'm.pt')", "--root_dir data", True),
         ("os.chdir(folder)\ntorch.save(state, 'last.pt')", "", True),
         ("torch.load('pretrained.pt')", "--dropout 0.1 --out-features 10 --save-every 5", True),

@@ -5,14 +5,12 @@ import subprocess
 import pytest
 
 from support.hot_card import into_short_pause
-from support.loops import PRELUDE, take_ticks, write_script
+from support.loops import PRELUDE, TWO_RANKS, take_ticks, write_script
 from support.nvml import Cards
 from support.trainers import frozen
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.trainers
-
-TWO_RANKS = "torchrun", "--standalone", "--nproc-per-node", "2", "train.py"
 
 DDP = """
 import time

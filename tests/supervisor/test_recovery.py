@@ -87,7 +87,8 @@ def test_a_killed_helper_is_replaced(project):
 
 def test_after_a_power_loss_the_next_command_finishes_the_record(project):
     guard = start(project, f"save('last.pt', step=4); print('step=4 loss=0.5')\n{IDLE}")
-    wait_for((project.latest / "output.log").read_text)
+    log = project.latest / "output.log"  # the script may start before it is made
+    wait_for(lambda: log.exists() and log.read_text())
     lose_power(project, guard)
     with open("/proc/self/stat") as stat:  # its pid and start time recur after the reboot
         start_ticks = int(stat.read().rpartition(") ")[2].split()[19])

@@ -17,6 +17,8 @@ from guard.agent import protocol
 
 from support.waiting import wait_for
 
+TWO_RANKS = "torchrun", "--standalone", "--nproc-per-node", "2", "train.py"
+
 PRELUDE = """\
 import copy, itertools, random
 import numpy as np
@@ -85,6 +87,18 @@ def stop_at(project, tick, *command):
     (project.path / "waiting").unlink()
     project.guard("stop")
     return guard.communicate()[1]
+
+
+def check_two_stops(project, script, command, ticks):
+    """A run that is stopped at both ticks, and resumed, ends as one that ran without guard."""
+    expected = bare(project, script, *command)
+    assert "no work is lost" in stop_at(project, ticks[0], "exec", *command or ["train.py"])
+    stop_at(project, ticks[1], "resume")
+    assert "exactly" in project.guard("resume", "--exact").stderr
+    assert take_ticks(project.path) == expected
+    manifest = project.manifest()
+    assert [attempt["exact"] for attempt in manifest["attempts"]] == [None, True, True]
+    assert (manifest["state"], manifest["warnings"]) == ("completed", [])
 
 
 class ForkedRun:

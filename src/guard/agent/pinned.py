@@ -22,6 +22,7 @@ from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
 from stat import S_ISREG
 
 from . import main_script
+from .project import is_installed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -53,10 +54,6 @@ def located(path: str) -> str:
     """Its absolute path, with its folder's links resolved. A link to a file is pinned as a file."""
     folder, name = os.path.split(path)
     return os.path.join(_resolved(folder), name)
-
-
-def is_installed(path: str) -> bool:
-    return "/site-packages" in path or "/dist-packages" in path
 
 
 class Pin:
@@ -91,6 +88,11 @@ class Pin:
             with suppress(OSError):
                 _real_unlink(copy)
                 os.removedirs(os.path.dirname(copy))
+
+
+def source_of(folder: os.PathLike[str] | None, path: str) -> str:
+    """The file that is read for `path`: its copy, if the pin in this folder has one."""
+    return (Pin(os.fspath(folder)).copy_of(path) if folder else None) or path
 
 
 def _exists(path: str) -> bool:

@@ -20,10 +20,13 @@ _targets: dict[str, bool] = {}
 _project_files: dict[tuple[str, str, int], bool] = {}
 
 
+def is_installed(path: str) -> bool:
+    return "/site-packages" in path or "/dist-packages" in path
+
+
 def is_standard_file(file: str) -> bool:
     """Whether it is Python's own, guard's, or no source file at all."""
-    is_installed = "-packages/" in file
-    is_python = file.startswith(_STANDARD_LIBRARY) and not is_installed
+    is_python = file.startswith(_STANDARD_LIBRARY) and not is_installed(file)
     return is_python or file.startswith(_GUARD) or not file.endswith(".py")
 
 
@@ -46,7 +49,7 @@ def _is_project_file(file: str, package: str) -> bool:
 
 def installed_as(file: str) -> str | None:
     """Its path below the folder that an installer put it in, or None if none did."""
-    if "-packages/" in file:
+    if is_installed(file):
         return file.rpartition("-packages/")[2]
     folders = (one for one in sys.path if file.startswith(f"{one}/") and _is_target(one))
     return next((file[len(folder) + 1 :] for folder in folders), None)

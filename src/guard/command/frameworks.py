@@ -106,6 +106,13 @@ def recipe_for(command: list[str], cwd: Path) -> Recipe | None:
     return None
 
 
+def redirecting_recipe(command: list[str], cwd: Path) -> Recipe | None:
+    """The script's recipe, if the script takes that recipe's `output_args`."""
+    recipe = recipe_for(command, cwd)
+    is_taken = recipe and re.search(recipe.output_args_pattern, script_text(command, cwd))
+    return recipe if is_taken else None
+
+
 class SaveLayout(Struct, frozen=True, kw_only=True):
     """The files that make up one of a framework's checkpoints. All patterns are globs."""
 

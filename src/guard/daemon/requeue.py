@@ -59,7 +59,7 @@ def requeue_unfinished(
             try:
                 jobs.append(_Job(manifest, entry, *_job_of(queue, run, manifest, flags, arguments)))
             except GuardError as error:
-                outcome.refused[run.id] = redact_text(str(error).partition("\n")[0].rstrip("."))
+                outcome.refused[run.id] = redact_text(error.clause)
     with queue.locked():
         first = next_position(queue.entries())
         jobs.sort(key=lambda job: job.entry.position)

@@ -79,18 +79,13 @@ def submit_jobs(new: Sequence[NewJob], options: QueueOptions) -> list[QueueEntry
 
     The jobs may differ only in their commands, and in their names and paths.
     """
-    jobs, queue = [one.job for one in new], Queue()
-    first, all_facts = jobs[0], checked_facts(jobs)
-    limits, runs_dir = checked_limits(first.settings), first.settings.runs_dir
-    gpus, among = _gpu_request(first, options.gpus)
-    if options.shares_gpu:
-        check_sharing(limits, gpus, among, preemptible=options.preemptible)
-    check_urls(first.notify_urls)
-    if options.pins_code:
-        refuse_if_unpinnable(first)
+    queue, first, runs_dir = Queue(), new[0].job, new[0].job.settings.runs_dir
+    all_facts = checked_facts([one.job for one in new])
+    shared = _shared_entry(first, options)
     folders = [str(_find_dependency(queue, runs_dir, name).path) for name in options.after]
     requests = [facts.request(None) for facts in all_facts]
     code = {} if options.pins_code else _code_checksums(requests, runs_dir)
+    submissions = [_submission(one.job, code, folders) for one in new]
     with queue.locked(), ExitStack() as undo:
         queued = queue.entries()
         obstacle = Dependencies(queued).obstacle(folders)
@@ -100,36 +95,26 @@ def submit_jobs(new: Sequence[NewJob], options: QueueOptions) -> list[QueueEntry
         record = pins.read_record(pin) if pin else None
         commit = record.commit if record else all_facts[0].commit
         taken, runs = {entry.run_id for entry in queued}, list[RunFolder]()
+        shared.after, shared.position = folders if obstacle else [], next_position(queued)
 
         def new_entry(one: NewJob, facts: StartupFacts) -> QueueEntry:
             runs.append(_new_run(runs_dir, one.job.name, commit, taken, undo))
-            return QueueEntry(
+            return replace(
+                shared,
                 run_id=runs[-1].id,
-                runs_dir=str(runs_dir),
                 name=one.job.name,
                 command=facts.command,
                 submitted_at=clock.stamp(),
-                position=last_position + len(runs),
-                priority=options.priority,
-                gpus=gpus,
-                among=among,
-                preemptible=options.preemptible,
-                shares_gpu=options.shares_gpu,
-                sweep=options.sweep,
+                position=shared.position + len(runs) - 1,
                 params=one.params,
-                after=folders if obstacle else [],
-                limits=limits,
             )
 
         def add(entry: QueueEntry, facts: StartupFacts, submission: Submission) -> None:
-            manifest = _queued_manifest(entry, facts, waiting_reason(entry.run_id, obstacle))
-            if pin:
-                manifest.pin, manifest.pinned_at = pin.name, pins.pinned_at(pin)
+            manifest = _queued_manifest(entry, facts, waiting_reason(entry.run_id, obstacle), pin)
             RunWriter(entry.run).write_manifest(replace(manifest, git_sha=commit))
             queue.add(entry, submission)
 
-        last_position, entries = next_position(queued) - 1, list[QueueEntry]()
-        submissions = [_submission(job, code, folders) for job in jobs]
+        entries: list[QueueEntry] = []
         undo.callback(_withdraw, queue, runs)
         with ThreadPoolExecutor(_THREADS) as pool:
             # A few at a time, so that a kill leaves few folders without a job.
@@ -141,6 +126,32 @@ def submit_jobs(new: Sequence[NewJob], options: QueueOptions) -> list[QueueEntry
         undo.pop_all()
     register(runs_dir)
     return entries
+
+
+def _shared_entry(job: Job, options: QueueOptions) -> QueueEntry:
+    """What the entries of one submission have in common. Raises GuardError if none could run."""
+    limits = checked_limits(job.settings)
+    gpus, among = _gpu_request(job, options.gpus)
+    if options.shares_gpu:
+        check_sharing(limits, gpus, among, preemptible=options.preemptible)
+    check_urls(job.notify_urls)
+    if options.pins_code:
+        refuse_if_unpinnable(job)
+    return QueueEntry(
+        run_id="",
+        runs_dir=str(job.settings.runs_dir),
+        name=job.name,
+        command=[],
+        submitted_at="",
+        position=0,
+        priority=options.priority,
+        gpus=gpus,
+        among=among,
+        preemptible=options.preemptible,
+        shares_gpu=options.shares_gpu,
+        sweep=options.sweep,
+        limits=limits,
+    )
 
 
 def next_position(entries: Sequence[QueueEntry]) -> int:
@@ -252,7 +263,9 @@ def _new_run(
         raise RunsDirError(runs_dir, error) from None
 
 
-def _queued_manifest(entry: QueueEntry, facts: StartupFacts, reason: Reason) -> Manifest:
+def _queued_manifest(
+    entry: QueueEntry, facts: StartupFacts, reason: Reason, pin: Path | None
+) -> Manifest:
     return Manifest(
         guard_version=__version__,
         run_id=entry.run_id,
@@ -267,6 +280,8 @@ def _queued_manifest(entry: QueueEntry, facts: StartupFacts, reason: Reason) -> 
         redactions=facts.redactions,
         sweep=entry.sweep,
         params=entry.params,
+        pin=pin.name if pin else None,
+        pinned_at=pins.pinned_at(pin) if pin else None,
     )
 
 

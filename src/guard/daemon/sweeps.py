@@ -14,7 +14,6 @@ from guard.core.paths import shown
 from guard.core.text import first_few, plural
 from guard.daemon.queue import Queue
 from guard.daemon.submit import NewJob
-from guard.launch.pinned_code import with_recorded_pin
 from guard.launch.shared_output import check_outputs, with_own_output
 from guard.provenance import pins
 from guard.provenance.redaction import Redactor, redact_command
@@ -39,8 +38,8 @@ def plan_sweep(
     if unfilled := grid.unfilled_placeholders(job.command, points[0]):
         warn(f"no --grid fills in {first_few(unfilled)}, so the script gets that as it stands.")
     earlier = _earlier_runs(job.settings.runs_dir, name)
-    if pinned := next((manifest for manifest in earlier if manifest.pin), None):
-        job = replace(job, pin=with_recorded_pin(job, pinned).pin)
+    folders = {pins.pin_folder(job.settings.runs_dir, m.pin): None for m in earlier if m.pin}
+    job = replace(job, pin=next(filter(pins.is_whole, folders), None))
     new = [_job_at(job, name, params) for params in points]
     if not in_place:
         new = [one._replace(job=with_own_output(one.job)) for one in new]
@@ -51,6 +50,8 @@ def plan_sweep(
     doubt = check_outputs(commands, job.cwd) if new and commands[1:] and not in_place else None
     if doubt:
         warn(doubt)
+    if new and folders and not job.pin:
+        warn(f"the pinned code of {name} is gone, so its new runs get the code as it is now.")
     if job.pin and (changed := sorted(map(shown, pins.changed_files(job.pin)))):
         warn(
             f"{name} keeps the code that it began with, though this has changed: "

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from guard.checkpoints.names import is_checkpoint_folder
 from guard.command.edit import given_values, with_options
-from guard.command.frameworks import recipe_for
+from guard.command.frameworks import recipe_for, redirecting_recipe
 from guard.command.parse import parse_command, script_text
 from guard.command.places import NOT_FOR_CHECKPOINTS, named_places
 from guard.core import jsonio
@@ -263,10 +263,7 @@ def _flags_for_output(command: list[str]) -> list[str]:
 
 
 def _recipe_options(original: RunFolder, job: Job) -> tuple[list[str], str]:
-    recipe = recipe_for(job.command, job.cwd)
-    if recipe is None or not re.search(
-        recipe.output_args_pattern, script_text(job.command, job.cwd)
-    ):
+    if (recipe := redirecting_recipe(job.command, job.cwd)) is None:
         return [], ""
     moves = all(
         fnmatchcase(named_path(c), recipe.redirectable_glob) for c in saved_outside(original)

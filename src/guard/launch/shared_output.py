@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from guard.command.arguments import named_values, parse_arguments
 from guard.command.edit import with_options
-from guard.command.frameworks import recipe_for, uses_hydra
+from guard.command.frameworks import redirecting_recipe, uses_hydra
 from guard.command.parse import parse_command, script_text
 from guard.command.places import is_output_option
 from guard.core.errors import UsageError
@@ -20,9 +20,8 @@ from guard.launch.overwrite_check import ASKS_FOR_OUTPUT
 from guard.supervisor.job import Job, mentions
 
 _ADVICE = "put {output_dir} in the script's arguments, or add --in-place to let them"
-_NAMES_A_RUN = (
-    r"^-*(exp(eriment)?|run|job)?[-_]?(name|id|tag)$|^-*experiment$"  # and so a subfolder
-)
+# An option that many scripts, such as timm's, make a subfolder of their output.
+_NAMES_A_RUN = r"^-*(exp(eriment)?|run|job)?[-_]?(name|id|tag)$|^-*experiment$"
 _SAVES = re.compile(r"save(_file|_model|_weights|_pretrained|_checkpoint|_state)?|ModelCheckpoint")
 
 
@@ -35,10 +34,10 @@ def with_own_output(job: Job) -> Job:
 
 
 def _recipe_options(job: Job) -> list[str]:
-    recipe = recipe_for(job.command, job.cwd)
-    is_known = recipe and re.search(recipe.output_args_pattern, script_text(job.command, job.cwd))
-    is_named = any(is_output_option(*pair) for pair in _values_of(job.command))
-    return list(recipe.output_args) if recipe and is_known and not is_named else []
+    if any(is_output_option(*pair) for pair in _values_of(job.command)):
+        return []
+    recipe = redirecting_recipe(job.command, job.cwd)
+    return list(recipe.output_args) if recipe else []
 
 
 def check_outputs(commands: list[list[str]], cwd: Path) -> str | None:
@@ -52,14 +51,18 @@ def check_outputs(commands: list[list[str]], cwd: Path) -> str | None:
     shared = {name: v for (name, v), count in counts.items() if count > 1 and not _has_own_place(v)}
     outputs = {name for name, value in counts if is_output_option(name, value)}
     text = script_text(commands[0], cwd)
-    if len(values) == 1 or any(
-        re.search(_NAMES_A_RUN, name) for name, _ in counts if name not in shared
-    ):
+    if len(values) == 1:
         return None
-    if name := min(outputs & shared.keys(), default=None):
-        raise UsageError(f"several runs would save to {shared[name]} ({name}); {_ADVICE}")
     if path := _fixed_path(text, {name for command in commands for name in _options_of(command)}):
         raise UsageError(f"each run would save to {path}, which the script chooses; {_ADVICE}")
+    if name := min(outputs & shared.keys(), default=None):
+        labels = (n for n, _ in counts if n not in shared and re.search(_NAMES_A_RUN, n))
+        if label := min(labels, default=None):
+            return (
+                f"the runs share {shared[name]} ({name}). They save over each other, unless the "
+                f"script keeps them apart by {label}."
+            )
+        raise UsageError(f"several runs would save to {shared[name]} ({name}); {_ADVICE}")
     if outputs or any(map(_has_own_place, commands[0])) or re.search(ASKS_FOR_OUTPUT, text):
         return None
     word = "hydra.run.dir={output_dir}" if uses_hydra(text) else "{output_dir}"

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
-from guard.agent.pinned import Pin
+from guard.agent.pinned import source_of
 from guard.command.arguments import named_values
 from guard.command.places import is_output_option, mentioned_paths
 from guard.core.errors import GuardError
@@ -43,14 +43,11 @@ class Mentions:
 
     def _config_documents(self, run: RunFolder, manifest: Manifest) -> Iterator[object]:
         """What it would find in its config files if it started now."""
-
-        def source_of(path: str) -> str:
-            return (pin.copy_of(path) if pin else None) or path
-
         given = list(_strings(manifest.options.get("config")))
+        pin = pin_folder(run.runs_dir, manifest.pin) if manifest.pin else None
         with suppress(GuardError, OSError):
-            pin = Pin(str(pin_folder(run.runs_dir, manifest.pin))) if manifest.pin else None
-            for file in read_configs(manifest.command, Path(manifest.cwd), given, source_of):
+            source = partial(source_of, pin)
+            for file in read_configs(manifest.command, Path(manifest.cwd), given, source):
                 with suppress(ValueError):
                     yield self._parse(decode(file.data or b""), Path(file.path).suffix)
 

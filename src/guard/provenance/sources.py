@@ -8,7 +8,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from zlib import crc32
 
-from guard.agent.pinned import is_installed, located
+from guard.agent.pinned import located
+from guard.agent.project import is_installed
 from guard.command.parse import parse_command
 from guard.core.errors import GuardError
 from guard.core.paths import repository_root, shown, within

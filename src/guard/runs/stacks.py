@@ -6,7 +6,7 @@ from collections import defaultdict
 from guard.core.paths import shown
 from guard.runs.records import Frame, Stack
 
-_LIBRARY = re.compile(r"-packages/|/lib/python3[.\d]*t?/|^<")
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python3[.\d]*t?/|^<")
 
 
 def name_of(stack: Stack) -> str:

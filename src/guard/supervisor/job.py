@@ -148,9 +148,9 @@ class Job(Struct, kw_only=True):
         if self.pin is None:
             return path
 
-        from guard.agent.pinned import Pin
+        from guard.agent.pinned import source_of
 
-        return Pin(str(self.pin)).copy_of(path) or path
+        return source_of(self.pin, path)
 
     def python(self) -> str | None:
         """The interpreter, if the command is a Python script. Raises StartError."""

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.loops import bare, stop_at, take_ticks, write_script
+from support.loops import check_two_stops, stop_at, take_ticks, write_script
 
 pytestmark = pytest.mark.gpu
 
@@ -101,12 +101,7 @@ ONE_RANK = "torchrun", "--standalone", "--nproc-per-node", "1", "train.py"
     ],
 )
 def test_a_run_that_is_stopped_twice_ends_bit_identical(project, script, command):
-    expected = bare(project, script, *command)
-    assert "no work is lost" in stop_at(project, 6, "exec", *command or ["train.py"])
-    stop_at(project, 11, "resume")
-    assert "exactly" in project.guard("resume", "--exact").stderr
-    assert take_ticks(project.path) == expected
-    assert project.manifest()["warnings"] == []
+    check_two_stops(project, script, command, (6, 11))
 
 
 def test_a_set_up_with_no_seed_draws_the_same_data_on_the_card_again(project):

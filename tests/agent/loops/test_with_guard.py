@@ -6,12 +6,10 @@ import signal
 import pytest
 
 from support.loop_shapes import SHAPES
-from support.loops import ONE_MODEL, bare, stop_at, take_ticks
+from support.loops import ONE_MODEL, TWO_RANKS, bare, check_two_stops, take_ticks
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.trainers
-
-TWO_RANKS = "torchrun", "--standalone", "--nproc-per-node", "2", "train.py"
 
 DDP = """
 torch.distributed.init_process_group("gloo")
@@ -92,14 +90,7 @@ if __name__ == "__main__":
     ],
 )
 def test_a_run_that_is_stopped_twice_ends_bit_identical(project, script, command):
-    expected = bare(project, script, *command)
-    assert "no work is lost" in stop_at(project, 4, "exec", *command or ["train.py"])
-    stop_at(project, 9, "resume")
-    assert "exactly" in project.guard("resume", "--exact").stderr
-    assert take_ticks(project.path) == expected
-    manifest = project.manifest()
-    assert [attempt["exact"] for attempt in manifest["attempts"]] == [None, True, True]
-    assert (manifest["state"], manifest["warnings"]) == ("completed", [])
+    check_two_stops(project, script, command, (4, 9))
 
 
 def test_a_kill_of_everything_loses_only_the_steps_since_the_snapshot(project):

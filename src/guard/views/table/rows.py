@@ -11,7 +11,7 @@ from guard.core import jsonio
 from guard.metrics.ranges import Range, read_ranges
 from guard.metrics.series import MAX_SUMMARY_NAMES
 from guard.provenance.configs import argument_settings, parse_value
-from guard.runs.records import Metrics
+from guard.runs.records import Metrics, state_word
 from guard.runs.run import RUNS_DIR_NAME, RunFolder
 from guard.views.table.summaries import RunSummary, Summary
 
@@ -62,8 +62,8 @@ class Row:
             return _project(summary.runs_dir or "")
         if not isinstance(summary, RunSummary):
             return {"run_id": summary.run_id, "state": "unreadable"}.get(name)
-        if name == "state" and summary.stale:
-            return "stale"
+        if name == "state":
+            return "stale" if summary.stale else state_word(summary.state, summary.reason)
         if name == "reason":
             return summary.reason.kind if summary.reason else None
         value: Value = getattr(summary, name)
