@@ -71,6 +71,31 @@ def test_a_sweep_that_is_submitted_again_gains_only_new_runs_on_the_same_code(pr
     assert (len(found), len({manifest["pin"] for manifest in found})) == (3, 1)
 
 
+def test_a_run_is_known_again_in_any_order_or_spelling_and_no_other_is_taken_for_it(project):
+    [run_id] = submit(project, "--grid=lr=0.3", "--grid=seed=0", "train.py").stdout.split()
+    assert submit(project, "--grid=seed=0", "--grid=lr=3e-1", "train.py").stdout.split() == [run_id]
+    config = "--config", project.write("a.yaml")
+    other = submit(project, *config, "--grid=lr=0.3", "--grid=seed=0", "train.py").stdout
+    assert other.strip() != run_id
+    assert submit(project, *config, "--grid=lr=0.3", "--grid=seed=0", "train.py").stdout == other
+    first, second = (submit(project, f"--grid=token={v}", "train.py") for v in ("cls", "mean"))
+    assert first.stdout != second.stdout and "token is taken for a secret" in second.stderr
+
+
+def test_a_key_that_only_names_the_output_gets_a_warning(project):
+    words = "--dry-run", "--grid=lr=1,2", "train.py", "--out", "out/{lr}"
+    assert "add --lr {lr}" in submit(project, *words).stderr
+    assert submit(project, *words, "--rate={lr}").stderr == ""
+
+
+def test_a_sweep_is_resumed_whole_while_a_stopped_job_still_runs_its_hook(project, harness):
+    [run_id] = submit(project, "--on", "ended=sleep 2", "train.py").stdout.split()
+    harness.start_daemon()
+    wait_for(lambda: arguments(project, run_id))
+    project.guard("stop", "--sweep", "s")
+    assert "s: 1 queued again." in project.guard("resume", "--sweep", "s").stderr
+
+
 def test_a_sweep_whose_pinned_code_is_gone_says_so_once_and_pins_it_again(project):
     submit(project, "--grid", "k=1", "train.py")
     shutil.rmtree(project.runs_dir / ".pins")

@@ -129,6 +129,10 @@ def test_prune_spares_what_is_changed_guessed_or_needed(project):
         "input",
         "shared",
         "deep/a/b",
+        "evaluated/next",
+        "first_of_two",
+        "second_of_two",
+        "matched",
     ]
     paths = {name: project.path / f"out/{name}.pt" for name in [*spared, "evaluated", "plain"]}
     saves = {
@@ -142,7 +146,10 @@ def test_prune_spares_what_is_changed_guessed_or_needed(project):
         parent = Parent(run_id=run.id, kind=kind, checkpoint_sha256=saves[name].sha256)
         make_run(project, kind, parent=parent)
     project.write("tune.yaml", "ensemble: [out/listed.pt]")
-    command = ["tune.py", "tune.yaml", "--init=out/named.pt", "--from", "out/deep", "--out", "out"]
+    command = ["tune.py", "tune.yaml", "--init=out/named.pt", "--from", "out/deep"]
+    command += "--ckpt-dir", "out/evaluated", "--glob", "o*/match*.pt"
+    command.append("models=[out/first_of_two.pt,out/second_of_two.pt]")
+    make_run(project, "sibling", command=["train.py", "--out", "out"])
     uses = {
         "config": {"teacher": {"path": "out/configured.pt"}},
         "options": {"input": ["out/input.pt"]},

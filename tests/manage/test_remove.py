@@ -5,10 +5,11 @@ from pathlib import Path
 from guard.launch.lock import locked_run
 from guard.manage.space import freeable_bytes
 from guard.runs.records import Attempt, Parent
-from guard.runs.run import this_supervisor
+from guard.runs.run import RunFolder, this_supervisor
 from guard.store import Store
 from guard.verify.sandbox import open_sandbox
 
+from support.records import update
 from support.stores import block_files, make_run, model_bytes, record, save
 
 
@@ -106,6 +107,16 @@ def test_rm_refuses_a_run_whose_file_a_queued_job_names(project):
     project.guard("rm", "base", job, expect=1)
     project.guard("queue", "cancel", job)
     project.guard("rm", "base")
+
+
+def test_rm_refuses_the_input_of_a_job_that_is_queued_or_queued_again(project):
+    run = make_run(project.runs_dir, "base")
+    save(run.output_dir / "data", b"data")
+    project.write("tune.py")
+    job = project.guard("submit", "--sweep=s", "--input", run.output_dir, "tune.py").stdout.strip()
+    assert f"{job} is queued, and names" in project.guard("rm", "base", expect=1).stderr
+    update(RunFolder(project.runs_dir / job), state="failed")  # as one that is to be resumed
+    assert f"{job} is queued, and names" in project.guard("rm", "base", expect=1).stderr
 
 
 def test_a_sweep_goes_with_its_pin_and_its_jobs_once_it_is_stopped(project):

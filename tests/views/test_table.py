@@ -45,6 +45,11 @@ def member(project, lr, seed, state="completed", **metrics):
     return make_run(project, name, state, sweep="s", **fields)
 
 
+def test_a_grid_value_that_the_run_did_not_use_is_noted(project):
+    make_run(project, params={"lr": "0.2", "seed": "1"}, config={"lr": 0.1, "seed": 1})
+    assert ask(project).notes == ["lr is the grid's value, but 1 run recorded another"]
+
+
 @pytest.fixture
 def sweep(project):
     member(project, "1e-3", 0, loss=0.1, val_loss=0.5, val_acc=0.7)

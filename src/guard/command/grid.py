@@ -3,11 +3,14 @@
 import math
 import re
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 
+from guard.command.arguments import named_values
 from guard.command.edit import shell_line_index, with_options
+from guard.command.places import is_output_option
 from guard.core.errors import UsageError
 
 MAX_RUNS = 10_000
@@ -83,6 +86,13 @@ def unplaced_keys(command: list[str], params: Mapping[str, str]) -> list[str]:
     """Those for which the command has no `{KEY}`."""
     placed = {key for word in command for key in _PLACEHOLDER.findall(word)}
     return [key for key in params if key not in placed]
+
+
+def keys_only_in_outputs(command: list[str], params: Mapping[str, str]) -> list[str]:
+    """Those whose `{KEY}` is only in the path that the script saves to, and so sets nothing."""
+    outputs = [value for name, value in named_values(command) if is_output_option(name, value)]
+    in_all, in_outputs = (Counter(_PLACEHOLDER.findall(" ".join(w))) for w in (command, outputs))
+    return [key for key in params if 0 < in_all[key] <= in_outputs[key]]
 
 
 def unfilled_placeholders(command: list[str], params: Mapping[str, str]) -> list[str]:

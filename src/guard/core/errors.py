@@ -6,11 +6,6 @@ class GuardError(Exception):
 
     exit_code = 1
 
-    @property
-    def clause(self) -> str:
-        """What could not be done, without the advice or a full stop, to quote in a sentence."""
-        return str(self).partition("\n")[0].rstrip(".")
-
 
 class UsageError(GuardError):
     """An argument or a setting is wrong."""

@@ -40,7 +40,7 @@ def main(state: str, run_id: str, token: str, seen_alive: str) -> None:
         _check_cause(entry, entry.start, manifest, seen_alive=seen_alive == "yes")
         _check_resumable(queue, entry, manifest)
     except GuardError as error:
-        why_not = redact_text(error.clause)
+        why_not = redact_text(str(error).partition("\n")[0].rstrip("."))
     with queue.locked():
         if queue.entry(run_id) != entry:
             return  # an earlier daemon's recovery process has decided already

@@ -1,6 +1,7 @@
 """`guard resume --sweep`: putting the runs that did not complete back in the queue."""
 
 import os
+import time
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ from guard.daemon.queue import Queue, QueueEntry, Submission
 from guard.daemon.records import record_requeued, waiting_reason
 from guard.daemon.submit import check_sharing, checked_limits, next_position
 from guard.daemon.subscriptions import Subscriptions
+from guard.launch.lock import lock_holder
 from guard.launch.resume import check_checkpoints
 from guard.launch.resume_snapshot import snapshot_to_resume
 from guard.provenance.redaction import redact_command, redact_text
@@ -26,6 +28,8 @@ from guard.runs.settings import RawValue, Settings
 from guard.runs.writer import RunWriter
 from guard.supervisor.notify import check_urls
 from guard.supervisor.recovery import read_with_all_saves
+
+_EXIT_TIMEOUT_S, _POLL_S = 60.0, 0.05
 
 
 class Requeued(Struct):
@@ -49,6 +53,7 @@ def requeue_unfinished(
     check_urls(Settings(flags, Path.cwd()).notify_urls if "notify" in flags else [])
     by_urls = {}  # by its --notify: a job that has been queued
     for run in runs:
+        _wait_while_exiting(queue, run)
         manifest, entry = read_with_all_saves(run), queue.entry(run.id)
         is_dropped = manifest.state == "queued" and entry is None  # as by a killed submit
         if manifest.state == "completed" or (manifest.state in LIVE_STATES and not is_dropped):
@@ -59,7 +64,7 @@ def requeue_unfinished(
             try:
                 jobs.append(_Job(manifest, entry, *_job_of(queue, run, manifest, flags, arguments)))
             except GuardError as error:
-                outcome.refused[run.id] = redact_text(error.clause)
+                outcome.refused[run.id] = redact_text(str(error))
     with queue.locked():
         first = next_position(queue.entries())
         jobs.sort(key=lambda job: job.entry.position)
@@ -73,6 +78,17 @@ def requeue_unfinished(
             urls = Settings(submission.flags, Path(submission.cwd)).notify_urls
             Subscriptions(queue).add(entry, urls, submission.environment)
     return outcome
+
+
+def _wait_while_exiting(queue: Queue, run: RunFolder) -> None:
+    """A job's process outlives its last attempt, while it runs hooks and sends its message."""
+    until_s = time.monotonic() + _EXIT_TIMEOUT_S
+    while (entry := queue.entry(run.id)) and entry.start and entry.start.is_running(boot_id()):
+        manifest = run.read_manifest()
+        is_starting = len(manifest.attempts) == entry.earlier_attempts or lock_holder(run)
+        if is_starting or manifest.state in LIVE_STATES or time.monotonic() > until_s:
+            return
+        time.sleep(_POLL_S)
 
 
 def _job_of(

@@ -35,7 +35,7 @@ from guard.runs.settings import Settings
 from guard.runs.writer import RunWriter
 from guard.sensors.gpu import VISIBILITY_VARIABLES
 from guard.sensors.memory import SystemMemory
-from guard.supervisor.job import Job
+from guard.supervisor.job import Job, recorded_options
 from guard.supervisor.notify import check_urls
 
 _THREADS = 16  # each job's files are synced, and the disk commits those of several together
@@ -85,7 +85,7 @@ def submit_jobs(new: Sequence[NewJob], options: QueueOptions) -> list[QueueEntry
     folders = [str(_find_dependency(queue, runs_dir, name).path) for name in options.after]
     requests = [facts.request(None) for facts in all_facts]
     code = {} if options.pins_code else _code_checksums(requests, runs_dir)
-    submissions = [_submission(one.job, code, folders) for one in new]
+    os.umask(umask := os.umask(0o077))
     with queue.locked(), ExitStack() as undo:
         queued = queue.entries()
         obstacle = Dependencies(queued).obstacle(folders)
@@ -109,10 +109,11 @@ def submit_jobs(new: Sequence[NewJob], options: QueueOptions) -> list[QueueEntry
                 params=one.params,
             )
 
-        def add(entry: QueueEntry, facts: StartupFacts, submission: Submission) -> None:
+        def add(one: NewJob, entry: QueueEntry, facts: StartupFacts) -> None:
             manifest = _queued_manifest(entry, facts, waiting_reason(entry.run_id, obstacle), pin)
-            RunWriter(entry.run).write_manifest(replace(manifest, git_sha=commit))
-            queue.add(entry, submission)
+            manifest.git_sha, manifest.options = commit, recorded_options(one.job.settings)
+            RunWriter(entry.run).write_manifest(manifest)
+            queue.add(entry, _submission(one.job, code, folders, umask))
 
         entries: list[QueueEntry] = []
         undo.callback(_withdraw, queue, runs)
@@ -120,9 +121,9 @@ def submit_jobs(new: Sequence[NewJob], options: QueueOptions) -> list[QueueEntry
             # A few at a time, so that a kill leaves few folders without a job.
             for some in (slice(at, at + _THREADS) for at in range(0, len(new), _THREADS)):
                 entries += map(new_entry, new[some], all_facts[some])
-                list(pool.map(add, entries[some], all_facts[some], submissions[some]))
+                list(pool.map(add, new[some], entries[some], all_facts[some]))
         sync_folder(runs_dir)
-        Subscriptions(queue).add(entries[0], first.notify_urls, submissions[0].environment)
+        Subscriptions(queue).add(entries[0], first.notify_urls, dict(first.environment))
         undo.pop_all()
     register(runs_dir)
     return entries
@@ -285,8 +286,7 @@ def _queued_manifest(
     )
 
 
-def _submission(job: Job, code: dict[str, int], after: list[str]) -> Submission:
-    os.umask(umask := os.umask(0o077))
+def _submission(job: Job, code: dict[str, int], after: list[str], umask: int) -> Submission:
     return Submission(
         command=job.command,
         cwd=str(job.cwd),

@@ -1,5 +1,6 @@
 """`guard submit --sweep`: the job for each combination of a grid."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from copy import copy
 from pathlib import Path
@@ -16,7 +17,9 @@ from guard.daemon.queue import Queue
 from guard.daemon.submit import NewJob
 from guard.launch.shared_output import check_outputs, with_own_output
 from guard.provenance import pins
+from guard.provenance.configs import parse_value
 from guard.provenance.redaction import Redactor, redact_command
+from guard.provenance.secret_names import MARKER
 from guard.runs.command_line import line_in
 from guard.runs.records import Manifest
 from guard.runs.settings import Settings
@@ -37,15 +40,32 @@ def plan_sweep(
     _refuse_flags_for_hydra(job, points[0])
     if unfilled := grid.unfilled_placeholders(job.command, points[0]):
         warn(f"no --grid fills in {first_few(unfilled)}, so the script gets that as it stands.")
+    for key in grid.keys_only_in_outputs(job.command, points[0]):
+        warn(f"{{{key}}} only names the output. If it is a setting, add --{key} {{{key}}}.")
     earlier = _earlier_runs(job.settings.runs_dir, name)
     folders = {pins.pin_folder(job.settings.runs_dir, m.pin): None for m in earlier if m.pin}
     job = replace(job, pin=next(filter(pins.is_whole, folders), None))
-    new = [_job_at(job, name, params) for params in points]
-    if not in_place:
-        new = [one._replace(job=with_own_output(one.job)) for one in new]
-    ids = {(*manifest.command, *manifest.params.values()): manifest.run_id for manifest in earlier}
-    found = [ids.get((*redact_command(job.command)[0], *params.values())) for job, params in new]
-    new = [one for one, run_id in zip(new, found, strict=True) if not run_id]
+
+    def job_at(params: grid.Params) -> NewJob:
+        one = _job_at(job, name, params)
+        return one if in_place else one._replace(job=with_own_output(one.job))
+
+    by_point = defaultdict(list)
+    for manifest in earlier:
+        by_point[_point(manifest.params)].append(manifest)
+    found = [
+        next(
+            (m.run_id for m in by_point[_point(params)] if _is_run_of(job_at(m.params).job, m)),
+            None,
+        )
+        for params in points
+    ]
+    new = [job_at(params) for params, run_id in zip(points, found, strict=True) if not run_id]
+    if hidden := {key for one in new for key, value in one.params.items() if MARKER in value}:
+        warn(
+            f"--grid {min(hidden)} is taken for a secret, so no record has its values, and the "
+            "table cannot tell them apart."
+        )
     commands = [*(one.job.command for one in new), *(manifest.command for manifest in earlier)]
     doubt = check_outputs(commands, job.cwd) if new and commands[1:] and not in_place else None
     if doubt:
@@ -68,6 +88,17 @@ def _earlier_runs(runs_dir: Path, name: str) -> list[Manifest]:
     queue = Queue()
     manifests = {run: run.read_manifest() for run in sweeps_in(runs_dir).get(name, [])}
     return [one for run, one in manifests.items() if one.attempts or queue.as_submitted(run)]
+
+
+def _point(params: grid.Params) -> frozenset[tuple[str, object]]:
+    """The same in any order of the keys, and however a number is spelled."""
+    values = ((key, text, parse_value(text)) for key, text in params.items())
+    return frozenset((k, v if type(v) in (int, float) else text) for k, text, v in values)
+
+
+def _is_run_of(job: Job, manifest: Manifest) -> bool:
+    is_same_config = manifest.options.get("config") == job.settings.given.get("config")
+    return is_same_config and manifest.command == redact_command(job.command)[0]
 
 
 def _refuse_flags_for_hydra(job: Job, params: grid.Params) -> None:

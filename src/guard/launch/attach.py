@@ -1,14 +1,13 @@
 """`guard attach`: the checks on a process that is already going, and its job, read from /proc."""
 
 import os
-import socket
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from guard.command.launchers import is_python
 from guard.command.parse import script_file
-from guard.core import procfs
+from guard.core import locks, procfs
 from guard.core.errors import GuardError
 from guard.launch.from_record import absolute_option
 from guard.provenance.secret_names import is_secret
@@ -89,24 +88,15 @@ def _lineage(pid: int) -> list[int]:
     return found
 
 
-def _lock_address(pid: int, start_ticks: int) -> str:
-    """An abstract socket: it needs no shared folder, and is gone as soon as its holder is."""
-    return f"\0guard-attach-{pid}-{start_ticks}"
-
-
 def _lock(process: Process) -> None:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as lock:
-        try:
-            lock.bind(_lock_address(process.pid, process.start_ticks))
-        except OSError:
-            raise GuardError(f"a guard supervises process {process.pid} already") from None
-        lock.detach()
+    if (lock := locks.take(f"attach-{process.pid}-{process.start_ticks}")) is None:
+        raise GuardError(f"a guard supervises process {process.pid} already")
+    lock.detach()  # so that it is held until this process ends
 
 
 def _is_attached(pid: int) -> bool:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        stat = procfs.stat(pid)
-        return stat is not None and probe.connect_ex(_lock_address(pid, stat.start_ticks)) == 0
+    stat = procfs.stat(pid)
+    return stat is not None and locks.is_taken(f"attach-{pid}-{stat.start_ticks}")
 
 
 def _refuse_if_supervised(pid: int) -> None:

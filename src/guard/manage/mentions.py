@@ -1,8 +1,12 @@
 """The paths that a run's command, config and --input name."""
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
+from glob import iglob
+from itertools import islice
 from pathlib import Path
 
 from guard.agent.pinned import source_of
@@ -15,12 +19,14 @@ from guard.provenance.startup import decode, read_configs
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
 
+_MAX_MATCHES = 10_000  # of a pattern, which may be a dataset's
+
 
 class Mentions:
     """Gives real paths. Runs share most of their arguments and configs, so each is read once."""
 
     def __init__(self) -> None:
-        self._paths_in = cache(lambda text, cwd: [*map(Path, mentioned_paths(["", text], cwd))])
+        self._paths_in = cache(_paths_in)
         self._parse = cache(parse)
 
     def named(self, run: RunFolder, manifest: Manifest) -> set[Path]:
@@ -50,6 +56,15 @@ class Mentions:
             for file in read_configs(manifest.command, Path(manifest.cwd), given, source):
                 with suppress(ValueError):
                     yield self._parse(decode(file.data or b""), Path(file.path).suffix)
+
+
+def _paths_in(text: str, cwd: str) -> list[Path]:
+    """The text as a path, and each item of it as a list, and all that those match as patterns."""
+    words = ["", text, *re.split(r"""[][,'"]""", text)]
+    paths = [*mentioned_paths(words, cwd)]
+    for pattern in [path for path in paths if re.search("[*?[]", path)]:
+        paths += map(os.path.realpath, islice(iglob(pattern, recursive=True), _MAX_MATCHES))
+    return list(map(Path, paths))
 
 
 def _words(manifest: Manifest) -> list[str]:

@@ -54,8 +54,9 @@ class Needs:
         self._mentions = Mentions()
         self._is_in_going_run = cache(lambda path: not folders.isdisjoint((path, *path.parents)))
         jobs = Queue().entries()
+        self._in_queue = {job.run for job in jobs}
         beside = (run for folder in {run.runs_dir for run in going} for run in all_runs(folder))
-        for run in {*beside, *(job.run for job in jobs)}.difference(going):
+        for run in {*beside, *self._in_queue}.difference(going):
             with suppress(RecordError):
                 self._add_run(run, run.read_manifest())
         self._inputs |= {Path(folder): job.run_id for job in jobs for folder in job.after}
@@ -71,14 +72,14 @@ class Needs:
         self._add_named(run, manifest, {file.parent for c in recorded for file in files_of(run, c)})
 
     def _add_named(self, run: RunFolder, manifest: Manifest, saved_in: set[Path]) -> None:
-        """Note each path that the run names. A live one may yet read anything below those."""
+        """Note each path that the run names. Until it ends, it may read anything below those."""
         own = self._mentions.outputs(manifest) | saved_in
-        named = self._inputs if manifest.state in LIVE_STATES else self._named
+        has_ended = manifest.state not in LIVE_STATES and run not in self._in_queue
         for path in self._mentions.named(run, manifest):
-            if self._is_in_going_run(path):
+            if not has_ended or self._is_in_going_run(path):
                 self._inputs[path] = run.id
             elif path not in own:
-                named[path] = run.id
+                self._named[path] = run.id
         self._inputs |= dict.fromkeys(self._mentions.inputs(manifest), run.id)
 
     def add_files(self, run: RunFolder, checkpoint: Checkpoint) -> None:

@@ -43,7 +43,7 @@ def rank_runs(
     usual: Direction = "highest" if names.is_higher_better(metric) else "lowest"
     values = {}
     for run, manifest in runs.items():
-        if by_last:
+        if by_last or metric == "step":
             found = [manifest.metrics.get(metric)]
         elif names.has_direction(metric) and direction in (None, usual):
             found = [best_values(run, manifest).get(metric)]
@@ -69,5 +69,5 @@ def _usual_metric(runs: dict[RunFolder, Manifest]) -> str:
 
 
 def _known(runs: dict[RunFolder, Manifest]) -> str:
-    known = sorted({name for manifest in runs.values() for name in manifest.metrics})
+    known = sorted({name for manifest in runs.values() for name in manifest.metrics} - {"step"})
     return f"; --by takes {first_few(known)}" if known else ""

@@ -138,13 +138,14 @@ class Removal:
         for other in others:
             with suppress(RecordError):
                 manifest = other.read_manifest()
-                if manifest.state not in LIVE_STATES:
+                waits = is_queued(other, manifest, self._queue)
+                if not waits and manifest.state not in LIVE_STATES:
                     continue
                 for path in mentions.named(other, manifest) | mentions.inputs(manifest):
                     for folder in folders.keys() & {path, *path.parents}:
                         raise GuardError(
-                            f"{other.id} is {manifest.state}, and names {shown(path)}; "
-                            f"let it end before you remove {folders[folder].id}"
+                            f"{other.id} is {'queued' if waits else manifest.state}, and names "
+                            f"{shown(path)}; let it end before you remove {folders[folder].id}"
                         )
 
     def _has_others_files(self, run: RunFolder) -> bool:

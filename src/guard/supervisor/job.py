@@ -11,6 +11,8 @@ from msgspec import Struct
 from guard.core.errors import StartError, UsageError
 from guard.process import sd_notify
 from guard.provenance.interpreter import choose_python
+from guard.provenance.redaction import redact_text
+from guard.runs.options import OPTIONS
 from guard.runs.records import Checkpoint, Parent, Process, Search
 from guard.runs.run import RunFolder
 from guard.runs.settings import Settings
@@ -215,6 +217,15 @@ class Job(Struct, kw_only=True):
             "GUARD_STOP_SIGNAL": self.settings.stop_signal,
             MARK_VARIABLE: mark,
         }
+
+
+def recorded_options(settings: Settings) -> dict[str, object]:
+    """The options as given, except what may hold secrets: hooks, URLs, the script's arguments."""
+    return {
+        name: redact_text(str(raw), settings.value(name)) if name.endswith("-args") else raw
+        for name, raw in settings.given.items()
+        if not OPTIONS[name].secret
+    }
 
 
 def mentions(words: list[str], placeholder: str) -> bool:

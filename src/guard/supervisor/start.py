@@ -20,10 +20,9 @@ from guard.policy.readings import MachineRam, Readings
 from guard.process import cgroup, sd_notify
 from guard.process.spawn import Child, Keeper
 from guard.process.terminal import Streams
-from guard.provenance.redaction import Redactor, redact_command, redact_text
+from guard.provenance.redaction import Redactor, redact_command
 from guard.provenance.startup import CaptureRequest, StartupFacts
 from guard.runs import old_tables
-from guard.runs.options import OPTIONS
 from guard.runs.records import Attempt, Limits, Manifest, Node
 from guard.runs.run import (
     RunFolder,
@@ -39,7 +38,7 @@ from guard.sensors.memory import SystemMemory
 from guard.supervisor import agent_folder
 from guard.supervisor.console import Console
 from guard.supervisor.inbox import Inbox
-from guard.supervisor.job import Attachment, Job
+from guard.supervisor.job import Attachment, Job, recorded_options
 from guard.supervisor.samplers import GpuSampler
 
 if TYPE_CHECKING:
@@ -271,7 +270,7 @@ def _record_attempt(
         reason=None,
         exit_code=None,
         ended_at=None,
-        options=_recorded_options(job),
+        options=recorded_options(job.settings),
         hash_seed=None if job.attachment else hash_seed,
         pin=job.pin.name if job.pin else None,
         limits=limits,
@@ -284,15 +283,6 @@ def _record_attempt(
     # A new run's manifest is synced by the recorder, once the child is running.
     RunWriter(folder).write_manifest(manifest, sync=job.run is not None)
     return manifest
-
-
-def _recorded_options(job: Job) -> dict[str, object]:
-    """The options as given, except what may hold secrets: hooks, URLs, the script's arguments."""
-    return {
-        name: redact_text(str(raw), job.settings.value(name)) if name.endswith("-args") else raw
-        for name, raw in job.settings.given.items()
-        if not OPTIONS[name].secret
-    }
 
 
 def _keeper_config(job: Job, folder: RunFolder, manifest: Manifest) -> "KeeperConfig":

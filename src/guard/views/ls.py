@@ -58,10 +58,10 @@ def run_state(run: Summary) -> Cell:
         return wording.state_cell("stale")
     if run.reason is None and run.nan_weights:
         return Cell(f"{run.state}: {wording.NAN_WEIGHTS}", "yellow")
-    if run.reason and run.reason.kind in ("left", "exit_unknown"):  # of an attached process
-        return wording.state_cell(state_word(run.state, run.reason), run.reason.kind)
+    if run.reason and run.reason.kind == "left":  # an attached process, which goes on
+        return wording.state_cell(run.state, run.reason.kind)
     if run.reason is None or run.state in ("interrupted", "lost"):  # the state says it all
-        return wording.state_cell(run.state)
+        return wording.state_cell(state_word(run.state, run.reason))
     if run.reason.kind == "exit" and run.exit_code is not None:
         return wording.state_cell(run.state, f"exit {run.exit_code}")
     return wording.state_cell(run.state, run.reason.kind)

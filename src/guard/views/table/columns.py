@@ -87,6 +87,8 @@ class Columns:
         """Raises UsageError if there is no such column."""
         if (column := self.get(name)) is None:
             raise UsageError(f"no column {name[:80]!r}; {self._suggestion(name[:80])}")
+        if column.kind in _EXTREMES and column.key == "step":
+            raise UsageError("only the last step is kept; ask for step")
         if column.kind == "best" and not names.has_direction(column.key):
             raise UsageError(
                 f"guard cannot tell which way {column.key} is better; "
@@ -100,7 +102,7 @@ class Columns:
         if "*" in pattern and not self.get(pattern):
             candidates = [*self._by_name]
             if (prefix := pattern.partition(".")[0]) in _EXTREMES:
-                keys = [column.key for column in self.metrics]
+                keys = [column.key for column in self.metrics if column.key != "step"]
                 keys = list(filter(names.has_direction, keys)) if prefix == "best" else keys
                 candidates += [f"{prefix}.{key}" for key in keys]
             elif prefix in ("run", "config", "metrics"):

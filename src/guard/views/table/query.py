@@ -1,5 +1,6 @@
 """What a user asks of the table, and the answer: runs filtered, grouped and sorted."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -46,9 +47,12 @@ class Selection:
         self._chosen = list(_names("--columns", query.columns))
 
     def notes(self, *named: Column) -> list[str]:
-        """Which column an ambiguous name was taken for, in the filters and among `named`."""
+        """What ambiguous names mean, in the filters or `named`, and which params are in doubt."""
         ambiguities = map(self.columns.ambiguity, [*named, *self._filtered_on])
-        return list(dict.fromkeys(filter(None, ambiguities)))
+        notes = list(dict.fromkeys(filter(None, ambiguities)))
+        for key, count in Counter(key for row in self.rows for key in row.contradicted).items():
+            notes.append(f"{key} is the grid's value, but {plural(count, 'run')} recorded another")
+        return notes
 
     def _table_notes(self, asked: list[Column]) -> list[str]:
         notes = self.notes(*asked)

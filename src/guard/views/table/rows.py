@@ -32,12 +32,16 @@ class Row:
         self.params: dict[str, str] = {}
         self.settings: dict[str, Value] = {}  # by `setting_key`
         self.changed: list[str] = []  # the keys of the settings that a resume has changed
+        self.contradicted: list[str] = []  # the params for which it recorded another number
         self._last: Metrics = {}
         if isinstance(summary, RunSummary):
             self.params, self._last = summary.params, summary.metrics
             _add_settings(self.settings, summary.config, "")
             for name, text in summary.params.items():
-                self.settings[setting_key(name)] = typed(text)
+                recorded, given = self.settings.get(key := setting_key(name)), typed(text)
+                if recorded != given and {type(recorded), type(given)} <= {int, float}:
+                    self.contradicted.append(name)
+                self.settings[key] = given
             if summary.seed is not None:
                 self.settings.setdefault("seed", summary.seed)
             for words in summary.added_arguments:
