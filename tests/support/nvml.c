@@ -73,6 +73,10 @@ int nvmlDeviceGetPowerManagementLimitConstraints(device d, unsigned *least, unsi
     NUMBER(d, "min_power_limit_mw", *least);
 }
 
+int nvmlDeviceGetEnforcedPowerLimit(device d, unsigned *out) {
+    NUMBER(d, "power_limit_mw", *out);
+}
+
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *out) {
     BEGIN(index + 1, "uuid");
     *out = index + 1;

@@ -30,6 +30,7 @@ _IDLE = {
     "slowdown": 92,
     "max_operating": None,
     "min_power_limit_mw": 100_000,
+    "power_limit_mw": 350_000,
     "total": 24 * GIB,
     "reserved": 512 * MIB,
     "used": "sum",  # of the processes, unless set

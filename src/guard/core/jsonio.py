@@ -9,6 +9,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -98,6 +99,18 @@ def read_lines(path: Path, kind: type[T]) -> Iterator[T]:
                     yield decode(line, kind)
             except ValueError:
                 continue  # cut short by a crash or a full disk
+
+
+def decode_lines(data: bytes, kind: type[T]) -> list[T]:
+    """The records among some JSON Lines, at several times the speed of one `decode` for each."""
+    try:
+        return msgspec.json.Decoder(kind).decode_lines(data)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        records = []
+        for line in data.split(b"\n"):
+            with suppress(ValueError):
+                records.append(decode(line, kind))
+        return records
 
 
 def _builtins(value: object) -> Any:

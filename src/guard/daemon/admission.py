@@ -29,6 +29,7 @@ class CardState(NamedTuple):
     outside_user: str | None = None  # the same, if that is known to be none of the queue's jobs
     jobs_bytes: int | None = None  # the memory that the queue's jobs hold, if the driver tells
     driver_bytes: int = 0
+    power_limit_w: float | None = None
 
     @property
     def capacity_bytes(self) -> int | None:

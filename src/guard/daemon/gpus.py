@@ -113,6 +113,7 @@ class GpuScanner:
             outside_user=self._program(others),
             jobs_bytes=usage.vram_bytes if usage else None,
             driver_bytes=card.driver_bytes(),
+            power_limit_w=card.power_limit_w(),
         )
 
     def _program(self, pids: list[int]) -> str | None:

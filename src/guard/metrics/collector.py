@@ -15,9 +15,8 @@ from guard.metrics.tail import Source
 from guard.runs.records import Manifest, Metrics
 from guard.runs.run import RunFolder
 
-_BUSY_POLL_S = 1.0
-_IDLE_POLL_S = 5.0
-_IDLE_AFTER_S = 10.0
+_POLL_S = 1.0
+_RETRY_SEARCH_S = 10.0
 _READING_SHARE = 0.05  # of a core, however much is logged
 _MAX_POLL_S = 5.0
 _SEARCHING_SHARE = 0.0001
@@ -85,7 +84,7 @@ class Collector:
         self._finished = threading.Event()
         self._warned_kinds: set[str] = set()
         self._diverged = self._has_new_values = self._needs_remarking = False
-        self._began_s = self._last_value_s = time.monotonic()
+        self._began_s = time.monotonic()
         self._search_due_s = 0.0
         self._searched: list[str] = []
         # A metric is a sign of life, which has to be noticed before the run is called stalled.
@@ -127,8 +126,7 @@ class Collector:
             self._sources.save(final=False)
 
     def _poll_interval_s(self, cost_s: float) -> float:
-        idle = time.monotonic() - self._last_value_s > _IDLE_AFTER_S
-        interval_s = max(_IDLE_POLL_S if idle else _BUSY_POLL_S, cost_s / _READING_SHARE)
+        interval_s = max(_POLL_S, cost_s / _READING_SHARE)
         return min(interval_s, _MAX_POLL_S, max(0.1, self._max_delay_s))
 
     def _poll(self, *, final: bool) -> None:
@@ -152,7 +150,7 @@ class Collector:
     def _search(self, folders: list[str]) -> None:
         start_s, now_s = time.thread_time(), time.monotonic()
         self._searched = list(folders)
-        self._search_due_s = now_s + _IDLE_AFTER_S  # in case the search raises
+        self._search_due_s = now_s + _RETRY_SEARCH_S  # in case the search raises
         self._sources.search(folders)
         # Logs mostly appear early on, so a young run is searched more often.
         cost_s, age_s = time.thread_time() - start_s, now_s - self._began_s
@@ -189,7 +187,7 @@ class Collector:
             self._series.save_latest(sync=final)
         summary = self._series.summary()
         if self._has_new_values or (final and summary):
-            self._has_new_values, self._last_value_s = False, time.monotonic()
+            self._has_new_values = False
             self._on_metrics(summary)
 
     def _warn_once(self, kind: str, message: str) -> None:

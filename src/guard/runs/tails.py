@@ -1,8 +1,10 @@
 """Reads the last lines of a run's files, which after a week are too long to read whole."""
 
 import os
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from stat import S_ISREG
 from typing import TypeVar
 
 from guard.core import jsonio
@@ -13,6 +15,7 @@ from guard.runs.run import RunFolder
 T = TypeVar("T")
 
 _OUTPUT_BYTES = 64 * KIB
+_CHUNK_BYTES, _COMPARED_BYTES = 512 * KIB, 256
 
 
 def last_records(path: Path, kind: type[T], size_bytes: int) -> list[T]:
@@ -32,6 +35,43 @@ def last_output(run: RunFolder, count: int) -> list[str]:
         return []
     lines = without_escapes(data.decode(errors="replace")).rstrip().split("\n")
     return [line.rstrip("\r").rpartition("\r")[2].expandtabs() for line in lines[-count:]]
+
+
+class GrowingFile:
+    """A file of lines that a run appends to, and now and then replaces. Each is read once."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._inode, self._offset, self._end = path, 0, 0, b""
+
+    def new_lines(self, on_replaced: Callable[[], None]) -> Iterator[bytes]:
+        """Yield the whole lines since the last call, many at once.
+
+        If it is no longer the same file, `on_replaced` is called, and all its lines are new.
+        """
+        try:
+            descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            return
+        try:
+            if S_ISREG((status := os.fstat(descriptor)).st_mode):
+                end = os.pread(descriptor, len(self._end), self._offset - len(self._end))
+                if self._offset and (status.st_ino, end) != (self._inode, self._end):
+                    self._offset, self._end = 0, b""
+                    on_replaced()
+                self._inode = status.st_ino
+                yield from self._read(descriptor, status.st_size)
+        finally:
+            os.close(descriptor)
+
+    def _read(self, descriptor: int, size_bytes: int) -> Iterator[bytes]:
+        while self._offset < size_bytes:
+            data = os.pread(descriptor, _CHUNK_BYTES, self._offset)
+            lines = data[: data.rfind(b"\n") + 1]
+            if not lines and len(data) < _CHUNK_BYTES:
+                return  # the last line is still being written
+            lines = lines or data  # no record is so long, but a crash can leave a stretch of NULs
+            self._offset, self._end = self._offset + len(lines), lines[-_COMPARED_BYTES:]
+            yield lines
 
 
 def _tail(path: Path, size_bytes: int) -> bytes:

@@ -64,6 +64,16 @@ def read_or_recover(run: RunFolder) -> Manifest:
         os.close(lock)
 
 
+def read_without_recovery(run: RunFolder) -> Manifest:
+    """The run's manifest, with the state `lost` if its supervisor has died. It changes nothing."""
+    supervisor = _live_supervisor(manifest := run.read_manifest())
+    if supervisor is None or liveness(run, supervisor) != "dead":
+        return manifest
+    if _live_supervisor(manifest := run.read_manifest()) != supervisor:  # it has just ended
+        return manifest
+    return replace(manifest, state="lost", reason=_cause_of_death(supervisor))
+
+
 def read_with_all_saves(run: RunFolder) -> Manifest:
     """As `read_or_recover`, once any saves that a guard was cut short of recording are recorded.
 

@@ -28,7 +28,7 @@ from guard.runs.records import (
     state_word,
 )
 from guard.runs.run import RecordError, RunFolder, liveness
-from guard.supervisor.recovery import read_or_recover
+from guard.supervisor.recovery import read_or_recover, read_without_recovery
 
 POLL_S = 0.2
 _STALE_AFTER_S = 120  # NFS may show a file as it was a minute ago, and the hosts' clocks differ
@@ -42,6 +42,7 @@ class RunView:
     manifest: Manifest
     status: Status  # agrees with the manifest about whether, and how, the run ended
     other_host: str | None  # the host it runs on, if it is live and that is another host
+    read_only: bool = False  # further reading must not change a record, or hash a checkpoint
 
     @property
     def live(self) -> bool:
@@ -58,14 +59,14 @@ class RunView:
         return "stale" if self.stale else state_word(self.status.state, self.status.reason)
 
 
-def view_run(run: RunFolder) -> RunView:
-    """Read a run's state, first closing its record if its supervisor has died."""
-    manifest = read_or_recover(run)
+def view_run(run: RunFolder, *, read_only: bool = False) -> RunView:
+    """Read a run's state. Unless `read_only`, first close its record if its supervisor has died."""
+    manifest = read_without_recovery(run) if read_only else read_or_recover(run)
     supervisor = manifest.attempts[-1].supervisor if manifest.attempts else None
     other_host = None
     if manifest.state in LIVE_STATES and supervisor and liveness(run, supervisor) == "elsewhere":
         other_host = supervisor.host
-    return RunView(run, manifest, _current_status(run, manifest), other_host)
+    return RunView(run, manifest, _current_status(run, manifest), other_host, read_only)
 
 
 def live_runs(runs_dir: Path) -> list[tuple[RunFolder, str]]:
@@ -107,7 +108,9 @@ def current_checkpoints(view: RunView) -> list[Checkpoint]:
         )
         for c in recorded_checkpoints(run, view.manifest)
     ]
-    for c in () if view.live else rank(found, view.manifest.attempts, "last", is_at_hand):
+    if view.live or view.read_only:
+        return found
+    for c in rank(found, view.manifest.attempts, "last", is_at_hand):
         if c.present and not is_untouched(run, c):
             c.present = not c.stored and not differing_files(run, c)
         if is_at_hand(c):
@@ -162,7 +165,8 @@ def view_nodes(view: RunView) -> list[NodeView]:
 def _view_node(view: RunView, node: Node) -> NodeView:
     """The node as node 0's manifest lists it, updated from the node's own record."""
     with suppress(RecordError):
-        own = view_run(node_folder(view.run, node.number)) if node.number else view
+        folder = node_folder(view.run, node.number)
+        own = view_run(folder, read_only=view.read_only) if node.number else view
         if own.status.attempt == view.status.attempt:
             if node.state is None or node.state in LIVE_STATES:
                 supervisor = own.manifest.attempts[-1].supervisor

@@ -14,7 +14,7 @@ from guard.runs.register import registered
 from guard.runs.run import RunFolder
 from guard.views import wording
 from guard.views.run_view import RunView, current_checkpoints, live_runs, nodes_json, view_nodes
-from guard.views.text import GAP, field, phrases, styled
+from guard.views.text import GAP, field, fields, phrases, styled
 from guard.views.wording import amount, gpu_label, size
 
 _OLD_AFTER_S = 10.0  # a status is written each second
@@ -43,13 +43,13 @@ def status_line(view: RunView) -> str:
 
 def status_panel(view: RunView) -> list[str]:
     lines = wording.headline(view) + field("Params", wording.params(view.manifest.params))
-    lines += _progress(view) + wording.hang_field(view)
+    lines += fields([wording.progress_fact(view), wording.hang_fact(view)])
     if view.live:
         lines += _readings(view)
     else:
         lines += field("Ended", wording.ended_ago(view))
-        lines += wording.peaks_field(view.manifest.peaks)
-    lines += _checkpoints(view) + wording.snapshot_field(view)
+        lines += field(*wording.peaks_fact(view.manifest.peaks))
+    lines += _checkpoints(view) + field(*wording.snapshot_fact(view))
     lines += field("Metrics", wording.metric_pairs(view.status.metrics))
     return lines + wording.nodes_section(view_nodes(view))
 
@@ -65,20 +65,13 @@ def others_field(run: RunFolder) -> list[str]:
     return field("Also live", text and f"{text}. See {command}")
 
 
-def _progress(view: RunView) -> list[str]:
-    status, waits = view.status, view.status.data_wait_fraction
-    pace = wording.pace_phrases(status) if view.live else []
-    waiting = f"{waits:.0%} of the time waiting for data" if waits and view.live else None
-    return field("Progress", phrases(wording.step_label(status.step), *pace, waiting))
-
-
 def _readings(view: RunView) -> list[str]:
     status, lines = view.status, []
     if not view.stale:
         lines += field("Host", view.other_host or "")
         if clock.age_s(status.time) > _OLD_AFTER_S:
             lines += field("As of", wording.ago(status.time), "yellow")
-    lines += wording.paused_field(status.paused_s)
+    lines += field(*wording.paused_fact(status.paused_s))
     machine = status.system_ram_fraction
     ram = size("{}", status.ram_bytes)
     limit = size(" (limit {})", view.manifest.limits.max_ram_bytes) or ""

@@ -19,7 +19,7 @@ _Columns = dict[Heading, list[Cell]]
 
 def table_lines(table: Table) -> tuple[list[str], list[str]]:
     """The lines, and a note of any settings and metrics that there was no room for."""
-    found = {h: _cells(table, number) for number, h in enumerate(table.headings)}
+    found = {h: column_cells(table, number) for number, h in enumerate(table.headings)}
     name = _unasked_field(found, "name")
     names = found.pop(name) if name else []
     if _width(found) > columns():
@@ -36,7 +36,7 @@ def table_lines(table: Table) -> tuple[list[str], list[str]]:
     return lines, [note] if left_out else []
 
 
-def _cells(table: Table, number: int) -> list[Cell]:
+def column_cells(table: Table, number: int) -> list[Cell]:
     """A column, under its title. Only guard's own titles are in capitals."""
     heading, values = table.headings[number], [row[number] for row in table.rows]
     if heading.role != "field":

@@ -25,6 +25,13 @@ class Cell(NamedTuple):
     style: str | None = None
 
 
+class Fact(NamedTuple):
+    """A label and its text, as `field` takes them. With no text, it is not shown."""
+
+    label: str
+    words: str | Sequence[str]
+
+
 def columns() -> int:
     """The terminal's width. A pipe has no limit, so that grep finds whole messages."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
@@ -50,6 +57,10 @@ def field(label: str, words: str | Sequence[str], style: str | None = None) -> l
     """A label and its wrapped text, or no lines without text. A list wraps only between items."""
     items = words.split() if isinstance(words, str) else words
     return _hanging(f"{label} ".ljust(_LABEL_CELLS), items, style)
+
+
+def fields(facts: Iterable[Fact]) -> list[str]:
+    return [line for fact in facts for line in field(*fact)]
 
 
 def bullet(text: str) -> list[str]:

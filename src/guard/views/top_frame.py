@@ -6,17 +6,16 @@ from datetime import datetime
 from itertools import groupby
 
 from guard.core.text import plural
-from guard.core.units import GIB, format_duration, format_size
+from guard.core.units import format_duration
 from guard.daemon.queue import QueueEntry
-from guard.policy.gpu import temperatures
 from guard.policy.limits import vram_limit_bytes
-from guard.runs.good import is_healthy
-from guard.runs.records import Gpu, Limits, Manifest, highest
+from guard.runs.records import Manifest, highest
 from guard.views import wording
+from guard.views.overview import CardView
 from guard.views.run_view import RunView
 from guard.views.text import GAP, Cell, cells, clipped, styled
 from guard.views.top import WINDOW_S, TopData
-from guard.views.wording import amount, gpu_label
+from guard.views.wording import amount, gpu_label, used_of
 
 _BARS = "▁▂▃▄▅▆▇█"
 _NO_READING = "·"
@@ -102,72 +101,70 @@ def frame(data: TopData, columns: int, rows: int | None) -> list[str]:
 class _Frame:
     def __init__(self, data: TopData, columns: int) -> None:
         self._data, self._columns = data, columns
+        self._now = now = data.overview
         self._bars = max(4, min(_MAX_BARS, (columns - _CELLS_BESIDE_BARS) // 2))
-        jobs: list[_Job] = [view.manifest for view in (*data.live, *data.ended)]
-        jobs += data.queued[:100]
+        jobs: list[_Job] = [view.manifest for view in (*now.live, *now.ended)]
+        jobs += now.queued[:100]
         self._name_cells = min(_NAME_CELLS, max((cells(_name(job)) for job in jobs), default=0))
         widest = max((cells(wording.params(job.params)) for job in jobs), default=0)
         self._params_cells = min(widest, max(_NAME_CELLS, columns // 3))
 
     def lines(self, rows: int | None) -> list[_Line]:
         """To fit `rows`, drop ended runs first, then the end of the queue, then details."""
-        data, room = self._data, rows or 10**9
-        queue = [self._queued(entry) for entry in data.queued[:room]]
+        now, room = self._now, rows or 10**9
+        queue = [self._queued(entry) for entry in now.queued[:room]]
         min_queue_rows = min(len(queue), 2) + 2 if queue else 0
         for run_detail, card_detail in ((True, True), (True, False), (False, False)):
             lines = [self._header(rows is not None), [], *self._machine(card_detail)]
-            runs = [x for view in data.live for x in self._run(view)[: None if run_detail else 1]]
+            runs = [x for view in now.live for x in self._run(view)[: None if run_detail else 1]]
             if len(lines) + 2 + len(runs) + min_queue_rows <= room:
                 break
         runs = runs or [[Cell("None is live. Start one with: guard exec train.py", "dim")]]
         lines += _section("Runs", runs, len(runs), room - len(lines) - min_queue_rows)
-        lines += _section("Queue", queue, len(data.queued), room - len(lines))
-        ended = [self._ended(view) for view in data.ended][: max(0, room - len(lines) - 2)]
+        lines += _section("Queue", queue, len(now.queued), room - len(lines))
+        ended = [self._ended(view) for view in now.ended][: max(0, room - len(lines) - 2)]
         return lines + _section("Ended", ended, len(ended), room - len(lines))
 
     def _header(self, is_live: bool) -> _Line:
-        data = self._data
-        facts = [f"{datetime.fromtimestamp(data.now_s):%H:%M:%S}", f"{len(data.live)} live"]
-        if data.queued:
-            facts.append(f"{len(data.queued):,} queued")
+        now = self._now
+        facts = [f"{datetime.fromtimestamp(self._data.now_s):%H:%M:%S}", f"{len(now.live)} live"]
+        if now.queued:
+            facts.append(f"{len(now.queued):,} queued")
         line = [Cell("guard top", "bold"), Cell(GAP + GAP.join(facts) + GAP)]
-        no_daemon_style = "yellow" if data.queued else "dim"
+        no_daemon_style = "yellow" if now.queued else "dim"
         line.append(
-            Cell("daemon up", "green") if data.daemon else Cell("no daemon", no_daemon_style)
+            Cell("daemon up", "green") if now.daemon else Cell("no daemon", no_daemon_style)
         )
         hint = f"bars: {format_duration(WINDOW_S)}" + ("  q quits" if is_live else "")
         room = self._columns - sum(cells(cell.text) for cell in line)
         return [*line, Cell(hint.rjust(room), "dim")] if room > len(hint) else line
 
     def _machine(self, in_detail: bool) -> Iterator[_Line]:
-        data, limit = self._data, self._data.limits.max_system_ram_fraction
-        used = _used_of(data.machine.used_bytes, data.machine.total_bytes)
+        now, limit = self._now, self._now.limits.max_system_ram_fraction
+        used = used_of(now.ram.used_bytes, now.ram.total_bytes)
         line = self._gauge("RAM", "machine", "ram", limit or 1, used, indent="")
         yield [*line, Cell(f"runs pause at {limit:.0%}" if limit else "", "dim")]
-        if data.gpu_problem:
-            yield [Cell("GPU".ljust(8), "bold"), Cell(data.gpu_problem, "red")]
-        for gpu in data.cards:
-            users = [s for s in data.live if any(_uses(gpu, own) for own in s.status.gpus)]
-            if in_detail or gpu.lost:
-                yield self._card_title(gpu, users)
-            if not gpu.lost:
-                limits = users[0].manifest.limits if users else data.limits
-                yield self._card_gauges(gpu, limits, in_detail)
+        if now.gpu_problem:
+            yield [Cell("GPU".ljust(8), "bold"), Cell(now.gpu_problem, "red")]
+        for card in now.cards:
+            if in_detail or card.gpu.lost:
+                yield self._card_title(card)
+            if not card.gpu.lost:
+                yield self._card_gauges(card, in_detail)
 
-    def _card_title(self, gpu: Gpu, users: list[RunView]) -> _Line:
+    def _card_title(self, card: CardView) -> _Line:
+        gpu = card.gpu
         line = [Cell(gpu_label(gpu.index).ljust(8), "bold"), Cell(gpu.name or gpu.uuid)]
         if gpu.lost:
             return [*line, Cell(f"{GAP}lost", "red")]
         load = [Cell(GAP + text) for text in wording.gpu_load(gpu)]
-        daemon, other = self._data.daemon, self._data.other_users.get(gpu.uuid)
-        names = ", ".join(filter(None, [other, *(view.manifest.name for view in users)]))
-        names = names or (daemon.users.get(gpu.uuid, "") if daemon else "")
-        return [*line, *load, Cell(GAP + names, "dim")]
+        names = filter(None, [card.other_user, *(view.manifest.name for view in card.runs)])
+        return [*line, *load, Cell(GAP + ", ".join(names), "dim")]
 
-    def _card_gauges(self, gpu: Gpu, limits: Limits, in_detail: bool) -> _Line:
-        limit_c = _heat_limit(limits, gpu)
+    def _card_gauges(self, card: CardView, in_detail: bool) -> _Line:
+        gpu, limit_c = card.gpu, card.heat_limit_c
         heat = amount("{}" + (amount("/{}", limit_c) or "") + " °C", gpu.temperature_c)
-        vram = _used_of(gpu.vram_used_bytes, gpu.vram_total_bytes)
+        vram = used_of(gpu.vram_used_bytes, gpu.vram_total_bytes)
         label, indent = ("heat", GAP) if in_detail else (gpu_label(gpu.index), "")
         line = self._gauge(label, gpu.uuid, "heat", limit_c, heat, indent=indent)
         return line + self._gauge("VRAM", gpu.uuid, "vram", gpu.vram_total_bytes, vram)
@@ -178,13 +175,13 @@ class _Frame:
         if status.reason:
             title.append(Cell(GAP + status.reason.message))
         else:
-            title.append(Cell(GAP + _progress(view)))
-        ram = _used_of(status.ram_bytes, limits.max_ram_bytes)
+            title.append(Cell(GAP + GAP.join(wording.activity_phrases(view))))
+        ram = used_of(status.ram_bytes, limits.max_ram_bytes)
         gauges = self._gauge("RAM", run_id, "ram", limits.max_ram_bytes, ram)
         if (held := highest(*(gpu.vram_bytes for gpu in status.gpus))) is not None:
             total = max(status.gpus, key=lambda gpu: gpu.vram_bytes or 0).vram_total_bytes
             limit = vram_limit_bytes(limits, total) or total
-            gauges += self._gauge("VRAM", run_id, "vram", limit, _used_of(held, limit))
+            gauges += self._gauge("VRAM", run_id, "vram", limit, used_of(held, limit))
         lines = [title, gauges]
         if run_id in self._data.curves:
             name, values = self._data.curves[run_id]
@@ -213,7 +210,7 @@ class _Frame:
         return [*line, Cell(GAP + (reason.message if reason else GAP.join(pairs)), "dim")]
 
     def _queued(self, entry: QueueEntry) -> _Line:
-        daemon = self._data.daemon
+        daemon = self._now.daemon
         facts = [plural(entry.gpus, "GPU") if entry.gpus else "no GPU"]
         if entry.priority:
             facts.append(f"priority {entry.priority}")
@@ -248,40 +245,6 @@ def _section(title: str, lines: list[_Line], count: int, room: int) -> list[_Lin
 def _name(job: _Job) -> str:
     """Without the parameters that a sweep puts in a name, since they are shown beside it."""
     return job.name.removesuffix("".join(f",{key}={value}" for key, value in job.params.items()))
-
-
-def _progress(view: RunView) -> str:
-    status = view.status
-    parts = [f"on {view.other_host}"] if view.other_host else []
-    if (step := status.metrics.get("step") if status.step is None else status.step) is not None:
-        parts += [f"step {step}", *wording.pace_phrases(status)]
-    if checkpoint := status.checkpoint:
-        verb = "saved" if is_healthy(checkpoint) else f"saved {wording.NAN_WEIGHTS}"
-        if checkpoint.state in ("torn", "missed"):
-            verb = f"{checkpoint.state} save"
-        parts.append(f"{verb} {wording.ago(checkpoint.written_at)}")
-    return GAP.join(parts)
-
-
-def _uses(card: Gpu, own: Gpu) -> bool:
-    """Whether a run uses `card`. A run lists every visible card until it is seen on one."""
-    return own.uuid == card.uuid and own.vram_bytes != 0
-
-
-def _heat_limit(limits: Limits, gpu: Gpu) -> float | None:
-    pause_c, _, abort_c = temperatures(limits, gpu)
-    return pause_c or abort_c or gpu.slowdown_temperature_c
-
-
-def _used_of(used_bytes: float | None, limit_bytes: float | None) -> str | None:
-    """Memory against its limit: "3.2/12 GiB"."""
-    if used_bytes is None or not limit_bytes:
-        return wording.size("{}", used_bytes)
-    if not GIB <= limit_bytes < 1024 * GIB or 0 < used_bytes < GIB:
-        return f"{format_size(used_bytes)}/{format_size(limit_bytes)}"
-    return (
-        f"{used_bytes / GIB:.{1 if 0 < used_bytes < 100 * GIB else 0}f}/{format_size(limit_bytes)}"
-    )
 
 
 def _padded(text: str, room: int) -> str:

@@ -1,13 +1,13 @@
 """Phrases that several commands print, so that a fact reads the same in all of them."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from guard.core import clock
 from guard.core.paths import shown
-from guard.core.units import format_duration, format_size
+from guard.core.units import GIB, format_duration, format_size
 from guard.metrics.names import importance, is_held_out, is_loss, is_result
 from guard.runs.checkpoints import is_on_disk, named_path
 from guard.runs.command_line import line_for
@@ -19,9 +19,10 @@ from guard.views.run_view import NodeView, RunView
 from guard.views.text import (
     GAP,
     Cell,
+    Fact,
     cells,
     columns,
-    field,
+    fields,
     heading,
     indented,
     phrases,
@@ -51,15 +52,20 @@ def headline(view: RunView) -> list[str]:
     fits = cells(view.run.id + GAP + state.text + took) <= columns()
     name, how = styled(view.run.id, "bold"), GAP + styled(*state) + took
     lines = [name + how] if fits else [name, how]
+    return lines + fields(reason_facts(view))
+
+
+def reason_facts(view: RunView) -> list[Fact]:
+    """Why the run is in its state, and what to do about it."""
     if view.stale:
         quiet = f"{view.other_host} {_last_said(view.status)}."
-        return lines + field("Why", f"{quiet} Only that host can tell whether the run is alive.")
-    if reason := view.status.reason:
-        advice = reason.advice or ""
-        if view.status.state in ("paused", "parked") and reason.kind == "user":
-            advice = f"Carry on with: {line_for('resume', view.run)}"
-        lines += field("Why", reason.message) + field("Advice", advice)
-    return lines
+        return [Fact("Why", f"{quiet} Only that host can tell whether the run is alive.")]
+    if (reason := view.status.reason) is None:
+        return []
+    advice = reason.advice or ""
+    if view.status.state in ("paused", "parked") and reason.kind == "user":
+        advice = f"Carry on with: {line_for('resume', view.run)}"
+    return [Fact("Why", reason.message), Fact("Advice", advice)]
 
 
 def _last_said(status: Status) -> str:
@@ -82,8 +88,8 @@ def ago(stamp: str) -> str:
     return f"{age(stamp)} ago"
 
 
-def paused_field(paused_s: float) -> list[str]:
-    return field("Paused", f"{format_duration(paused_s)} in all" if paused_s else "")
+def paused_fact(paused_s: float) -> Fact:
+    return Fact("Paused", f"{format_duration(paused_s)} in all" if paused_s else "")
 
 
 def step_label(step: int | None) -> str:
@@ -108,20 +114,41 @@ def pace_phrases(status: Status) -> list[str]:
     return found
 
 
-def snapshot_field(view: RunView) -> list[str]:
+def progress_fact(view: RunView) -> Fact:
+    status, waits = view.status, view.status.data_wait_fraction
+    pace = pace_phrases(status) if view.live else []
+    waiting = f"{waits:.0%} of the time waiting for data" if waits and view.live else None
+    return Fact("Progress", phrases(step_label(status.step), *pace, waiting))
+
+
+def activity_phrases(view: RunView) -> list[str]:
+    """Where a live run is, how fast it goes, and when it last saved."""
+    status = view.status
+    parts = [f"on {view.other_host}"] if view.other_host else []
+    if (step := status.metrics.get("step") if status.step is None else status.step) is not None:
+        parts += [f"step {step}", *pace_phrases(status)]
+    if checkpoint := status.checkpoint:
+        verb = "saved" if is_healthy(checkpoint) else f"saved {NAN_WEIGHTS}"
+        if checkpoint.state in ("torn", "missed"):
+            verb = f"{checkpoint.state} save"
+        parts.append(f"{verb} {ago(checkpoint.written_at)}")
+    return parts
+
+
+def snapshot_fact(view: RunView) -> Fact:
     snapshot, because = view.manifest.snapshot, view.manifest.unresumable_because
     if snapshot is None:
-        return field("Snapshot", f"none can be saved, because {because}" if because else "")
+        return Fact("Snapshot", f"none can be saved, because {because}" if because else "")
     present = is_on_disk(view.run, snapshot)
-    return field("Snapshot", checkpoint_phrases(view.run, replace(snapshot, present=present)))
+    return Fact("Snapshot", checkpoint_phrases(view.run, replace(snapshot, present=present)))
 
 
-def hang_field(view: RunView) -> list[str]:
+def hang_fact(view: RunView) -> Fact:
     """Where the last attempt's trainers were, if it seemed to hang and did not complete."""
     hang = view.manifest.attempts[-1].hang if view.manifest.attempts else None
     if hang is None or view.manifest.state == "completed":
-        return []
-    return field("Stack", f"{ago(hang.time)}, {hang.why}: {'; '.join(where(hang.stacks))}")
+        return Fact("Stack", "")
+    return Fact("Stack", f"{ago(hang.time)}, {hang.why}: {'; '.join(where(hang.stacks))}")
 
 
 def no_checkpoint(view: RunView) -> str:
@@ -179,7 +206,7 @@ def prominence(name: str) -> tuple[bool, bool, bool]:
     return not is_loss(name), not is_result(name), is_held_out(name)
 
 
-def peaks_field(peaks: Peaks) -> list[str]:
+def peaks_fact(peaks: Peaks) -> Fact:
     machine = peaks.system_ram_fraction
     known = phrases(
         size("RAM {}", peaks.ram_bytes),
@@ -189,12 +216,23 @@ def peaks_field(peaks: Peaks) -> list[str]:
         size("VRAM {}", peaks.vram_bytes),
         watts(peaks.power_w),
     )
-    return field("Peaks", known)
+    return Fact("Peaks", known)
 
 
 def size(template: str, size_bytes: float | None) -> str | None:
     """`template` filled with a formatted size, or None if the size is unknown."""
     return None if size_bytes is None else template.format(format_size(size_bytes))
+
+
+def used_of(used_bytes: float | None, limit_bytes: float | None) -> str | None:
+    """Memory against its limit: "3.2/12 GiB"."""
+    if used_bytes is None or not limit_bytes:
+        return size("{}", used_bytes)
+    if not GIB <= limit_bytes < 1024 * GIB or 0 < used_bytes < GIB:
+        return f"{format_size(used_bytes)}/{format_size(limit_bytes)}"
+    return (
+        f"{used_bytes / GIB:.{1 if 0 < used_bytes < 100 * GIB else 0}f}/{format_size(limit_bytes)}"
+    )
 
 
 def amount(template: str, value: float | None) -> str | None:
@@ -226,10 +264,14 @@ def toolkits(cuda_version: str | None, rocm_version: str | None) -> list[str]:
 
 
 def nodes_section(nodes: list[NodeView]) -> list[str]:
+    return section("Nodes", indented(table(node_rows(nodes))))
+
+
+def node_rows(nodes: list[NodeView]) -> list[Sequence[Cell]]:
     """The table of a multi-node run's nodes, without its empty columns."""
     rows = [heading("NODE", "HOST", "STATE", "RAM", "GPU", "WHY"), *map(_node_row, nodes)]
     filled = [column for column in zip(*rows, strict=True) if any(c.text for c in column[1:])]
-    return section("Nodes", indented(table(list(zip(*filled, strict=True)))) if nodes else [])
+    return list(zip(*filled, strict=True))
 
 
 def node_phrases(nodes: list[NodeView]) -> list[str]:

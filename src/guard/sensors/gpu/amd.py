@@ -103,6 +103,9 @@ class AmdCard:
     def ratings(self) -> CardRatings:
         return CardRatings()
 
+    def power_limit_w(self) -> float | None:
+        return _scaled(self._hwmon / "power1_cap", 1e6) or None
+
     def temperature_c(self) -> float | None:
         return _scaled(self._hwmon / f"{self._sensor}_input", 1000)
 

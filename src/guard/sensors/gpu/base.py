@@ -39,6 +39,9 @@ class Card(Protocol):
     def driver_bytes(self) -> int:
         """The memory that the driver keeps for itself, and leaves out of `vram_used_bytes`."""
 
+    def power_limit_w(self) -> float | None:
+        """The draw above which the driver slows the card."""
+
     def temperature_c(self) -> float | None: ...
 
     def read(self) -> Gpu:

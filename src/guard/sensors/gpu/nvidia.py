@@ -136,6 +136,10 @@ class NvidiaCard:
         memory = self._query("GetMemoryInfo", self._memory_handle, _MEMORY_V2)
         return 0 if memory is None else int(memory.reserved)
 
+    def power_limit_w(self) -> float | None:
+        limit_mw = self._query("GetEnforcedPowerLimit", self._handle)
+        return limit_mw / 1000 if limit_mw else None
+
     def temperature_c(self) -> float | None:
         degrees = self._query("GetTemperatureV", self._handle, _DIE_SENSOR)
         if degrees is None:

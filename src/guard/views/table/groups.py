@@ -7,7 +7,7 @@ from typing import cast
 
 from guard.core.text import first_few, plural
 from guard.views.table.columns import Column
-from guard.views.table.result import Heading, sort_order
+from guard.views.table.result import Group, Heading, sort_order
 from guard.views.table.rows import Row, Value, comparable
 
 COUNTS = ("n", "incomplete")
@@ -34,6 +34,12 @@ class Groups:
 
     def __len__(self) -> int:
         return len(self._members)
+
+    def __getitem__(self, number: int) -> Group:
+        rows = self._members[number]
+        return Group(
+            {key.name: key.value(rows[0]) for key in self._keys}, [r.summary for r in rows]
+        )
 
     def varies(self, column: Column) -> bool:
         """Whether some mean is taken over several values of it."""

@@ -100,6 +100,13 @@ class Selection:
         logged = set().union(*(row.metrics for row in self.rows))
         return [column for column in self.columns.metrics if column.key in logged]
 
+    def keys_across_seeds(self) -> list[str]:
+        """The names to group by, so that a group's runs differ only in their seeds."""
+        settings = differing_settings(self.rows, self.columns)
+        keys = [column for column in settings if column in self.columns.grid] or settings
+        others = [column.name for column in keys if "seed" not in column.key.lower()]
+        return others or ["sweep" if any(row.params for row in self.rows) else "project"]
+
     def groups_table(self) -> Table:
         keys = [self.columns.find(name) for name in _names("--group-by", self.query.group_by)]
         groups, settings = Groups(self.rows, keys), differing_settings(self.rows, self.columns)
@@ -113,12 +120,11 @@ class Selection:
         cells = groups.cells(list(dict.fromkeys(shown)), asked)
         by_name = {heading.name: values for heading, values in cells.items()}
         sort_keys = [(by_name[self._heading_of(name, cells)], d) for name, d in self._sorts]
-        rows = [
-            [values[n] for values in cells.values()] for n in sort_order(sort_keys, len(groups))
-        ]
+        order = sort_order(sort_keys, len(groups))
+        rows = [[values[number] for values in cells.values()] for number in order]
         origins = [self.columns.of("run", key) for key in ("project", "sweep", "git_sha")]
         notes = [*self._table_notes(asked), *groups.notes([*origins, *settings])]
-        return Table(list(cells), rows, None, notes)
+        return Table(list(cells), rows, None, notes, [groups[number] for number in order])
 
     def _in_group(self, name: str) -> list[Column]:
         """The runs' columns behind a name in a table of groups: `val_loss` for `val_loss_sd`."""

@@ -14,11 +14,17 @@ class Heading(NamedTuple):
     is_asked: bool  # the query named it, so it is shown however little room there is
 
 
+class Group(NamedTuple):
+    values: dict[str, Value]  # by name, those that its runs were grouped by
+    runs: list[Summary]
+
+
 class Table(NamedTuple):
     headings: list[Heading]
     rows: list[list[Value]]
     runs: list[Summary] | None  # each row's run; None if the rows are groups
     notes: list[str]  # what a reader must know, such as which runs a mean leaves out
+    groups: Sequence[Group] = ()  # each row's group, if the rows are groups
 
     def records(self) -> list[dict[str, Value]]:
         names = [heading.name for heading in self.headings]

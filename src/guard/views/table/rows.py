@@ -12,8 +12,8 @@ from guard.metrics.ranges import Range, read_ranges
 from guard.metrics.series import MAX_SUMMARY_NAMES
 from guard.provenance.configs import argument_settings, parse_value
 from guard.runs.records import Metrics, state_word
-from guard.runs.run import RUNS_DIR_NAME, RunFolder
-from guard.views.table.summaries import RunSummary, Summary
+from guard.runs.run import RUNS_DIR_NAME
+from guard.views.table.summaries import RunSummary, Summary, folder_of
 
 Value = str | int | float | bool | None  # None where a run has no such value
 
@@ -21,8 +21,6 @@ FIELDS = (
     *("run_id", "state", "name", "project", "sweep", "reason", "exit_code"),
     *("started_at", "ended_at", "duration_s", "git_sha", "git_dirty", "nan_weights"),
 )
-
-_folder = lru_cache(maxsize=256)(Path)
 
 
 class Row:
@@ -79,16 +77,15 @@ class Row:
         last = self._last
         if len(last) >= MAX_SUMMARY_NAMES:
             with suppress(OSError, ValueError):
-                last = jsonio.decode(self._run.latest_metrics_file.read_bytes(), Metrics) | last
+                last = (
+                    jsonio.decode(folder_of(self.summary).latest_metrics_file.read_bytes(), Metrics)
+                    | last
+                )
         return {name: _number(v) if isinstance(v, str) else v for name, v in last.items()}
 
     @cached_property
     def ranges(self) -> dict[str, Range]:
-        return read_ranges(self._run, self._last)
-
-    @property
-    def _run(self) -> RunFolder:
-        return RunFolder(_folder(self.summary.runs_dir or "") / self.summary.run_id)
+        return read_ranges(folder_of(self.summary), self._last)
 
 
 def setting_key(name: str) -> str:

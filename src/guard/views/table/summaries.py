@@ -1,6 +1,8 @@
 """The few fields of each run's manifest that a listing needs, and that are quick to read."""
 
 import re
+from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from guard.runs.run import RecordError, RunFolder
 from guard.views.run_view import view_run
 
 _HAS_ADDED_ARGUMENTS = re.compile(rb'"added_arguments": \[\s*"')
+_path = lru_cache(maxsize=256)(Path)
 
 
 class RunSummary(Struct, kw_only=True):
@@ -55,11 +58,19 @@ Summary = RunSummary | UnreadableRun
 
 def summaries(*runs_dirs: Path) -> list[Summary]:
     """Every run in these folders, oldest first."""
-    found = [_summary(run, str(folder)) for folder in runs_dirs for run in all_runs(folder)]
+    runs = ((run, str(folder)) for folder in runs_dirs for run in all_runs(folder))
+    return oldest_first(summarize(run, runs_dir) for run, runs_dir in runs)
+
+
+def oldest_first(found: Iterable[Summary]) -> list[Summary]:
     return sorted(found, key=lambda s: start_order(s.run_id, getattr(s, "started_at", "")))
 
 
-def _summary(run: RunFolder, runs_dir: str) -> Summary:
+def folder_of(summary: Summary) -> RunFolder:
+    return RunFolder(_path(summary.runs_dir or "") / summary.run_id)
+
+
+def summarize(run: RunFolder, runs_dir: str, *, read_only: bool = False) -> Summary:
     try:
         summary = run.read_manifest_as(RunSummary, data := run.read_manifest_bytes())
         summary.run_id, summary.runs_dir = run.id, runs_dir  # it may have been renamed or moved
@@ -70,7 +81,7 @@ def _summary(run: RunFolder, runs_dir: str) -> Summary:
             summary.added_arguments = manifest.added_arguments
         if summary.state not in LIVE_STATES:
             return summary
-        view = view_run(run)
+        view = view_run(run, read_only=read_only)
     except RecordError as error:
         return UnreadableRun(run_id=run.id, problem=str(error), runs_dir=runs_dir)
     return replace(
