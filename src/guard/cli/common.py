@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import click
 
 from guard.core import jsonio
-from guard.core.errors import UsageError
+from guard.core.errors import GuardError, UsageError
 from guard.core.paths import real_path
 from guard.core.progress import OnProgress
 from guard.core.text import guard_message, printable
@@ -60,6 +60,17 @@ def say(*lines: str) -> None:
 
 def warn(text: str, *more_lines: str) -> None:
     say(f"warning: {text}", *more_lines)
+
+
+def require_plots(command: str, *modules: str) -> None:
+    """Raise GuardError unless these modules of the plots extra are installed."""
+    from importlib.util import find_spec
+
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise GuardError(
+            f"{command} needs {missing[0]}, which is in guard's plots extra. In a clone of guard, "
+            'run: pip install ".[plots]"'
+        )
 
 
 def can_ask() -> bool:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # The commands, in the order and under the headings of `guard --help`.
 _SECTIONS = {
     "Run": ("exec", "attach", "pause", "resume", "stop", "snapshot", "branch", "eval"),
-    "Look": ("status", "ls", "show", "logs", "stack", "top", "report", "diff", "which"),
+    "Look": ("status", "ls", "show", "logs", "stack", "top", "serve", "report", "diff", "which"),
     "Prove": ("verify", "replay"),
     "Keep": ("store", "push", "pull", "prune", "rm"),
     "Machine": ("profile", "calibrate", "daemon", "submit", "queue", "service"),
@@ -61,6 +61,8 @@ def _load(name: str) -> click.Command:
             from guard.cli.stack import stack as command
         case "top":
             from guard.cli.top import top as command
+        case "serve":
+            from guard.cli.serve import serve as command
         case "report":
             from guard.cli.report import report as command
         case "diff":

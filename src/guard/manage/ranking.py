@@ -1,4 +1,4 @@
-"""Putting runs in order by one metric, for `guard prune` and the report of a large sweep."""
+"""Putting runs in order by one metric, for `guard prune` and the message about a sweep."""
 
 import math
 from collections import Counter

@@ -59,8 +59,11 @@ def run_facts(view: RunView) -> list[Fact]:
         Fact("Software", software),
         Fact("Seed", "" if manifest.seed is None else str(manifest.seed)),
         wording.peaks_fact(manifest.peaks),
-        Fact("Metrics", wording.metric_pairs(view.status.metrics)),
     ]
+
+
+def metrics_fact(view: RunView) -> Fact:
+    return Fact("Metrics", wording.metric_pairs(view.status.metrics))
 
 
 def _attached(manifest: Manifest) -> str:

@@ -34,7 +34,7 @@ def show_lines(view: RunView) -> list[str]:
     warnings = (line for text in facts.all_warnings(view, nodes) for line in bullet(text))
     return [
         *wording.headline(view),
-        *fields([wording.hang_fact(view), *facts.run_facts(view)]),
+        *fields([wording.hang_fact(view), *facts.run_facts(view), facts.metrics_fact(view)]),
         *wording.nodes_section(nodes),
         *section("Inputs", _inputs(view.manifest)),
         *section("Checkpoints", _checkpoints(view)),

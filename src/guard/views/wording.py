@@ -45,14 +45,18 @@ def state_cell(state: str, detail: str | None = None) -> Cell:
 def headline(view: RunView) -> list[str]:
     """The run, its state, and why it is in that state."""
     state = state_cell(view.state)
-    took = ""
-    if view.status.elapsed_s:
-        preposition = {"running": "for", "completed": "in"}.get(state.text, "after")
-        took = f" {preposition} {format_duration(view.status.elapsed_s)}"
+    took = f" {time_taken(view)}".rstrip()
     fits = cells(view.run.id + GAP + state.text + took) <= columns()
     name, how = styled(view.run.id, "bold"), GAP + styled(*state) + took
     lines = [name + how] if fits else [name, how]
     return lines + fields(reason_facts(view))
+
+
+def time_taken(view: RunView) -> str:
+    """The words that follow the state, such as `for 3 min`."""
+    preposition = {"running": "for", "completed": "in"}.get(view.state, "after")
+    elapsed_s = view.status.elapsed_s
+    return f"{preposition} {format_duration(elapsed_s)}" if elapsed_s else ""
 
 
 def reason_facts(view: RunView) -> list[Fact]:

@@ -101,11 +101,17 @@ class Selection:
         return [column for column in self.columns.metrics if column.key in logged]
 
     def keys_across_seeds(self) -> list[str]:
-        """The names to group by, so that a group's runs differ only in their seeds."""
+        """The names to group by, so that a group's runs differ only in their seeds.
+
+        There are none unless the runs have several seeds.
+        """
         settings = differing_settings(self.rows, self.columns)
-        keys = [column for column in settings if column in self.columns.grid] or settings
+        is_grid = all(row.params for row in self.rows)  # other settings may follow from the seed
+        keys = [column for column in settings if column in self.columns.grid or not is_grid]
         others = [column.name for column in keys if "seed" not in column.key.lower()]
-        return others or ["sweep" if any(row.params for row in self.rows) else "project"]
+        if not any("seed" in column.key.lower() for column in settings):
+            return []
+        return others or ["sweep" if is_grid else "project"]
 
     def groups_table(self) -> Table:
         keys = [self.columns.find(name) for name in _names("--group-by", self.query.group_by)]

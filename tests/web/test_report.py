@@ -6,14 +6,14 @@ from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from guard.views.plots import BINS, downsample
+from guard.views.timeline import Curve, read_timeline
 
 from guard.core import clock, jsonio
 from guard.core.units import GIB
 from guard.metrics.history import Point, to_record
 from guard.runs.records import Attempt, Event, Gpu, Reason
-from guard.views.plots import BINS, downsample
 from guard.views.run_view import view_run
-from guard.views.timeline import Curve, read_timeline
 
 from support.records import add_checkpoint, make_run, update
 
