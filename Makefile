@@ -19,7 +19,7 @@ PARALLEL := --numprocesses 4 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 .NOTPARALLEL:
-.PHONY: demo test test-trainers test-slow test-ram test-conda test-soak test-gpu test-systemd test-slurm bench lint
+.PHONY: demo test test-trainers test-slow test-browser test-ram test-conda test-soak test-gpu test-systemd test-slurm bench lint
 
 demo: $(DEMO_READY)
 	. $(BIN)/activate && examples/demo.sh
@@ -34,6 +34,9 @@ test-trainers: $(READY) $(ULTRALYTICS)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow $(PARALLEL) --timeout 600
+
+test-browser: $(READY)
+	$(BIN)/pytest -m browser --numprocesses 2 --dist worksteal
 
 test-ram: $(READY)
 	$(BIN)/pytest -m system_ram
@@ -66,6 +69,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/store.py .venv/bench --series B --rounds 3 \
 		--tools guard guard-1core guard-inplace zipnn
 	$(BIN)/python benchmarks/daemon.py
+	$(BIN)/python benchmarks/serve.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -16,6 +16,14 @@ def test_the_unit_is_the_shipped_one_with_this_guard_and_this_queue(project):
     assert variable == r'Environment="XDG_STATE_HOME=/100%% \x22\xc3\xa9\x22"'
 
 
+def test_the_live_page_gets_a_second_unit(project):
+    done = project.guard("service", "install", "--print", "--serve", "[::]:80", "--allow-host=a")
+    daemon, page = (line for line in done.stdout.splitlines() if line.startswith("ExecStart="))
+    assert daemon.endswith(" daemon --cpu-jobs=1")
+    assert page.endswith(" serve --all-projects --host=:: --port=80 --allow-host=a")
+    assert "stays the same" in project.guard("service", "install", "--serve=0", expect=2).stderr
+
+
 def test_without_systemd_nothing_is_written_and_the_other_way_is_named(project):
     done = project.guard("service", "install", env=project.env | {"PATH": str(BIN)}, expect=1)
     assert "nohup guard daemon" in done.stderr

@@ -3,6 +3,7 @@
 import subprocess
 import time
 from pathlib import Path
+from urllib.request import urlopen
 
 import psutil
 import pytest
@@ -47,6 +48,10 @@ def daemon_pid():
     return int(user_systemctl("show", "--value", "--property", "MainPID", "guard"))
 
 
+def page_pid():
+    return int(user_systemctl("show", "--value", "--property", "MainPID", "guard-serve"))
+
+
 def patiently(condition):
     """Asking more often would take the guest's one core."""
     return eventually(lambda: condition() or time.sleep(1))
@@ -66,6 +71,20 @@ def project():
         output("systemctl", "start", MANAGER)
         guard(project, "service", "uninstall")
         assert daemon_pid() == 0
+
+
+def test_the_live_page_is_kept_running_at_one_address_that_no_log_has(project):
+    address = guard(project, "service", "install", "--serve", "8470").stdout.strip()
+    assert b"All is well" in urlopen(address).read()
+    first_pid = page_pid()
+    psutil.Process(first_pid).kill()
+    patiently(lambda: page_pid() not in (0, first_pid))
+    user_systemctl("start", "guard-serve")  # which waits until it is ready
+    assert b"All is well" in urlopen(address).read()
+    log = output("journalctl", "--identifier", "guard-serve")
+    assert "ssh -L" in log and address.rpartition("=")[2] not in log
+    assert "guard-serve.service" in guard(project, "service", "install").stderr
+    assert page_pid() == 0
 
 
 @pytest.mark.timeout(900)

@@ -6,10 +6,17 @@ from pathlib import Path
 import click
 
 from guard.cli.common import require_plots, runs_dir_option, say, warn
-from guard.core.errors import GuardError
 
 USUAL_PORT = 8470
 SERVING_MODULES = ("jinja2", "starlette", "uvicorn", "uplot")
+
+allow_host_option = click.option(
+    "--allow-host",
+    "names",
+    multiple=True,
+    metavar="NAME",
+    help="Another name by which a browser may ask for it, as through a proxy.",
+)
 
 
 @click.command()
@@ -25,13 +32,7 @@ SERVING_MODULES = ("jinja2", "starlette", "uvicorn", "uplot")
     metavar="ADDRESS",
     help="Where to listen; 0.0.0.0 for the whole network.  [default: 127.0.0.1]",
 )
-@click.option(
-    "--allow-host",
-    "names",
-    multiple=True,
-    metavar="NAME",
-    help="Another name by which a browser may ask for it, as through a proxy.",
-)
+@allow_host_option
 @click.option("--all-projects", is_flag=True, help="The runs of all your runs folders.")
 @click.option("--new-token", is_flag=True, help="Replace the token, and so all older addresses.")
 @runs_dir_option
@@ -54,6 +55,7 @@ def serve(
     """
     require_plots("guard serve", *SERVING_MODULES)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts one for each core
+    from guard.process import sd_notify
     from guard.views.projects import all_runs_dirs
     from guard.web.catalog import Catalog
     from guard.web.server import PageServer, PortTakenError, is_public, listen
@@ -65,20 +67,16 @@ def serve(
         if port is not None:
             raise
         listener = listen(host, 0)
-    try:
-        token = saved_token(renew=new_token)
-    except OSError as error:
-        raise GuardError(f"cannot keep the token: {error}; see XDG_STATE_HOME") from None
+    token = saved_token(renew=new_token)
     if all_projects:
         all_runs_dirs(runs_dir)  # which adds any that it finds to the register
     catalog = Catalog(runs_dir, all_projects=all_projects)
-    server = PageServer(catalog, listener, token, [host, *names])
-    bound, port = listener.getsockname()[:2]
-    click.echo(
-        page_address(os.uname().nodename if bound in ("0.0.0.0", "::") else host, port, token)
-    )
+    server = PageServer(catalog, listener, [host, *names])
+    port = listener.getsockname()[1]
+    click.echo(page_address(host, port, token))
     if is_public(listener):
         warn("the page and its token cross the network unencrypted; ssh -L is safer.")
     else:
         say(f"from another machine, first: ssh -L {port}:localhost:{port} {os.uname().nodename}")
+    sd_notify.Notifier(sd_notify.own_variables()).ready(f"listening on port {port}")
     server.serve_until_signal()

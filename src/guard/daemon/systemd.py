@@ -1,4 +1,4 @@
-"""Calling systemd's tools, and installing the daemon as a user unit (`guard service`)."""
+"""Calling systemd's tools, and installing guard's user units (`guard service`)."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from guard.core import procfs
 from guard.core.atomic import write_atomic
@@ -15,8 +16,17 @@ from guard.runs.state import state_home
 
 _TIMEOUT_S = 60.0
 
-_UNIT = "guard.service"
-_UNIT_HEADER = "# guard's daemon"  # the start of the unit file that guard writes
+
+class Unit(NamedTuple):
+    """One of the unit files beside this module."""
+
+    name: str
+    subject: str  # its first line starts with "# guard's" and this
+    command: str  # of guard's
+
+
+DAEMON = Unit("guard.service", "daemon", "daemon")
+LIVE_PAGE = Unit("guard-serve.service", "live page", "serve")
 
 
 def run(*command: str) -> str:
@@ -64,51 +74,52 @@ def _run(*command: str) -> subprocess.CompletedProcess[str]:
         raise GuardError(f"{command[0]} does not answer") from None
 
 
-def unit_file() -> Path:
+def unit_file(unit: Unit) -> Path:
     config_home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    return Path(config_home, "systemd/user", _UNIT).absolute()
+    return Path(config_home, "systemd/user", unit.name).absolute()
 
 
-def unit_text(daemon_arguments: Sequence[str]) -> str:
+def unit_text(unit: Unit, arguments: Sequence[str]) -> str:
     """The unit file. A unit reads no shell profile, so this names the interpreter and the queue."""
     if re.search(r"""["'\\$\x00-\x1f\x7f]""", sys.executable):
         raise GuardError(f"systemd cannot run {sys.executable}; install guard at a plainer path")
-    command = [sys.executable, "-P", "-m", "guard", "daemon", *daemon_arguments]
+    command = [sys.executable, "-P", "-m", "guard", unit.command, *arguments]
     variables = {"XDG_STATE_HOME": str(state_home()), "PYTHONPATH": os.environ.get("PYTHONPATH")}
     lines = ["ExecStart=" + " ".join(_quoted(word.replace("$", "$$")) for word in command)]
     lines += [f"Environment={_quoted(f'{k}={v}')}" for k, v in variables.items() if v]
-    template = Path(__file__).with_name(_UNIT).read_text(encoding="utf-8")
+    template = Path(__file__).with_name(unit.name).read_text(encoding="utf-8")
     return re.sub(r"(?m)^ExecStart=.*$", lambda _: "\n".join(lines), template)
 
 
-def install(daemon_arguments: Sequence[str]) -> None:
+def install(unit: Unit, arguments: Sequence[str]) -> None:
     """Write the unit, enable it, and start or restart it. Raises GuardError."""
-    text, path = unit_text(daemon_arguments), unit_file()
-    main_pid = _main_pid()
-    if (daemon := read_status()) and (pid := daemon.daemon.process.pid) != main_pid:
+    text, path = unit_text(unit, arguments), unit_file(unit)
+    main_pid, daemon = _main_pid(unit), read_status()
+    if unit == DAEMON and daemon and (pid := daemon.daemon.process.pid) != main_pid:
         raise GuardError(f"a daemon is running already; first: kill {pid}. Its runs carry on")
-    _refuse_if_foreign(path)
+    _refuse_if_foreign(unit)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomic(path, text.encode())
     run("systemctl", "--user", "enable", str(path))
     try:
-        run("systemctl", "--user", "restart", _UNIT)
+        run("systemctl", "--user", "restart", unit.name)
     except GuardError:
-        raise GuardError("the daemon did not start; see: journalctl --user -u guard") from None
+        log = f"journalctl --user -u {path.stem}"
+        raise GuardError(f"the {unit.subject} did not start; see: {log}") from None
 
 
-def uninstall() -> None:
-    if not (path := unit_file()).exists():
-        raise GuardError(f"the daemon is not installed: there is no {path}")
-    _refuse_if_foreign(path)
-    run("systemctl", "--user", "disable", "--now", _UNIT)
+def uninstall(unit: Unit) -> None:
+    if not (path := unit_file(unit)).exists():
+        raise GuardError(f"the {unit.subject} is not installed: there is no {path}")
+    _refuse_if_foreign(unit)
+    run("systemctl", "--user", "disable", "--now", unit.name)
     path.unlink(missing_ok=True)
     run("systemctl", "--user", "daemon-reload")
 
 
-def _main_pid() -> int:
+def _main_pid(unit: Unit) -> int:
     try:
-        return int(run("systemctl", "--user", "show", "--value", "-p", "MainPID", _UNIT))
+        return int(run("systemctl", "--user", "show", "--value", "-p", "MainPID", unit.name))
     except GuardError as error:
         raise GuardError(
             f"found no systemd user manager ({error}).\n"
@@ -116,8 +127,9 @@ def _main_pid() -> int:
         ) from None
 
 
-def _refuse_if_foreign(path: Path) -> None:
-    if path.exists() and not path.read_bytes().startswith(_UNIT_HEADER.encode()):
+def _refuse_if_foreign(unit: Unit) -> None:
+    path, header = unit_file(unit), f"# guard's {unit.subject}"
+    if path.exists() and not path.read_bytes().startswith(header.encode()):
         raise GuardError(f"{path} is not the unit that guard installs, so it is left alone")
 
 

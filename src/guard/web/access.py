@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from ipaddress import ip_address
-from secrets import compare_digest
 from urllib.parse import urlsplit
 
 from starlette.requests import HTTPConnection
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
+
+from guard.web.token import is_saved_token
 
 
 class AccessCheck:
@@ -18,18 +19,17 @@ class AccessCheck:
     cookie, since a browser would send it to every other user's server on the same machine.
     """
 
-    def __init__(self, app: ASGIApp, token: str, names: Iterable[str], is_public: bool) -> None:
-        self._app, self._token, self._is_public = app, token.encode(), is_public
+    def __init__(self, app: ASGIApp, names: Iterable[str], is_public: bool) -> None:
+        self._app, self._is_public = app, is_public
         self._names = {"localhost", *map(str.lower, names)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, app = HTTPConnection(scope), self._app
-        token = request.query_params.get("token", "").encode(errors="replace")
         if not self._is_own(request.headers.get("host", "")):
             app = PlainTextResponse(
                 "guard serve does not go by this name; see --allow-host.\n", 403
             )
-        elif not compare_digest(token, self._token):
+        elif not is_saved_token(request.query_params.get("token", "")):
             app = PlainTextResponse("Open the whole address that guard serve printed.\n", 403)
         await app(scope, receive, send)
 

@@ -162,7 +162,9 @@ def _share_scale(row: list[Axes], charts: list[Chart]) -> None:
             axes.yaxis.set_minor_formatter(NullFormatter())
         else:
             axes.set_ylim(low - room / 3, high + room)
-            axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+            axes.yaxis.set_major_locator(
+                MaxNLocator(5 if len(row) == 1 else 4, steps=[1, 2, 5, 10])
+            )
         axes.yaxis.set_major_formatter(FuncFormatter(_tick))
 
 

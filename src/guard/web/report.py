@@ -20,6 +20,7 @@ from guard.views.run_view import view_run
 from guard.views.table.query import Query, Selection, build_table
 from guard.views.table.result import Table
 from guard.views.table.summaries import Summary, folder_of, summarize
+from guard.views.text import Cell
 from guard.web import details, plots
 from guard.web.charts import Chart, Subject, add_marks, colour_of, metric_charts, reading_charts
 from guard.web.render import STATIC_DIR, render, utc_time
@@ -120,7 +121,12 @@ def report_page(folders: Sequence[RunFolder], sweep: str | None, group_by: Seque
 
 
 def _page_table(table: Table) -> _PageTable:
-    return _PageTable(page_rows(table), *page_columns(table, range(len(table.rows))))
+    """With each run's id in place of its age, which a saved page would soon have wrong."""
+    columns, notes = page_columns(table, range(len(table.rows)))
+    ids = PageColumn("run_id", "Id", False, [Cell(run.run_id) for run in table.runs or ()])
+    return _PageTable(
+        page_rows(table), [ids if c.name == "started_at" else c for c in columns], notes
+    )
 
 
 def _best_first(summaries: list[Summary]) -> list[str]:

@@ -82,6 +82,7 @@ def page_columns(table: Table, numbers: Sequence[int]) -> tuple[list[PageColumn]
             text = title.text.capitalize() if heading.role == "field" else title.text
             is_text = any(isinstance(row[number], str) for row in part.rows)
             found.append(PageColumn(heading.name, text, not is_text, cells))
+    found.sort(key=lambda column: column.name != "state")  # a phone has room for little else
     note = f"{plural(len(left_out), 'more column')} can be asked for by name"
     return found, [*table.notes, note] if left_out else table.notes
 

@@ -45,13 +45,11 @@ def is_public(listener: socket.socket) -> bool:
 class PageServer(uvicorn.Server):
     """It has nothing to finish, so it need not wake ten times a second to look for a signal."""
 
-    def __init__(
-        self, catalog: Catalog, listener: socket.socket, token: str, names: Sequence[str]
-    ) -> None:
+    def __init__(self, catalog: Catalog, listener: socket.socket, names: Sequence[str]) -> None:
         self._listener = listener
         if is_public(listener):
             names = [*names, own := os.uname().nodename, f"{own}.local"]
-        app = AccessCheck(create_app(Pages(catalog)), token, names, is_public(listener))
+        app = AccessCheck(create_app(Pages(catalog)), names, is_public(listener))
         # No access log, since each address has the token.
         quiet = {"log_level": "error", "access_log": False, "server_header": False}
         super().__init__(uvicorn.Config(app, ws="none", lifespan="off", **quiet))  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """The secret in the live page's address. It outlasts a server, so that bookmarks keep working."""
 
+import os
 import secrets
 from contextlib import suppress
 
@@ -20,5 +21,16 @@ def saved_token(*, renew: bool = False) -> str:
     return token
 
 
+def is_saved_token(given: str) -> bool:
+    """The file is read each time, so that a new token also holds for a server that is running."""
+    try:
+        token = (state_folder() / _FILE).read_bytes().strip()
+    except OSError:
+        return False
+    return bool(token) and secrets.compare_digest(token, given.encode(errors="replace"))
+
+
 def page_address(host: str, port: int, token: str) -> str:
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}/?token={token}"
+    """For a server that listens there."""
+    name = os.uname().nodename if host in ("", "0.0.0.0", "::") else host
+    return f"http://{f'[{name}]' if ':' in name else name}:{port}/?token={token}"

@@ -170,8 +170,8 @@ class Chart {
     const rows = found.slice(0, MAX_TOOLTIP_ROWS).map(([line, at]) => this.tooltipRow(line, at, at === index));
     const more = found.length > rows.length ? [`and ${found.length - rows.length} more`] : [];
     this.tooltip.replaceChildren(element("b", {}, this.place(index)), ...rows, ...more);
-    const isLeft = left > plot.over.clientWidth / 2;
-    Object.assign(this.tooltip.style, { left: isLeft ? "0" : "", right: isLeft ? "" : "0" });
+    const centred = plot.over.offsetLeft + left - this.tooltip.offsetWidth / 2;
+    this.tooltip.style.translate = `${Math.max(0, Math.min(centred, this.area.clientWidth - this.tooltip.offsetWidth))}px`;
   }
 
   /** The index of the line's point that is nearest to this one, or null if the line does not reach it. */
