@@ -50,5 +50,6 @@ def test_a_mean_is_of_the_runs_that_reach_each_step():
     mean = mean_of(*aligned(runs))
     np.testing.assert_equal(mean.middle, [4, 3.5, 5, nan, 9])
     assert mean.counts.tolist() == [3, 2, 2, 2, 1]
-    assert mean.high[0] - 4 == 4 - mean.low[0] == pytest.approx(statistics.stdev([1, 3, 8]))
+    deviation = statistics.stdev([1, 3, 8])
+    assert (mean.low[0], mean.high[0]) == pytest.approx((4 - deviation, 4 + deviation))
     assert math.isnan(mean.high[4])
