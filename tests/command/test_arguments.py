@@ -46,6 +46,7 @@ def test_the_script_is_found_behind_shells_and_launchers(line):
         ("--cfg-options=work_dir=/data/x", "/data/x"),
         ("+trainer/logger.save_dir=/data/x", "/data/x"),
         ("--trainer/out=/data/x", "/data/x"),
+        ("lr=0.1/m.pt", "/project/lr=0.1/m.pt"),
         ("runs/lr=0.1", "/project/runs/lr=0.1"),
     ],
 )

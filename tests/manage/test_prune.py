@@ -160,6 +160,30 @@ def test_prune_spares_what_is_changed_guessed_or_needed(project):
     assert [name for name, path in paths.items() if path.exists()] == spared
 
 
+@pytest.mark.parametrize(
+    ("path", "line"),
+    [
+        ("out/a.pt", "python t.py --init out/a.pt; echo done"),
+        ("out/a.pt", "(python t.py --init=out/a.pt)&&echo done"),
+        ("out/a.pt", "python t.py <out/a.pt|tee log"),
+        ("out/a.pt", "python t.py " + "word " * 300 + "out/a.pt"),
+        ("out/a.pt", "python t.py models=[" + "x.pt," * 300 + "out/a.pt]"),
+        ("out/a.pt", "python t.py --merge out/a.pt:0.5"),
+        ("out/b/2.pt", "python t.py out/{a,b}/{1..3}.pt;"),
+        ("lr=0.1/m.pt", "python t.py --init lr=0.1/m.pt"),
+        ("s,lr=0.1/m.pt", "python t.py --init s,lr=0.1/m.pt;"),
+        ("my run (1)/m.pt", "python t.py --init 'my run (1)/m.pt';"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_prune_spares_a_file_however_a_queued_shell_line_names_it(project, path, line):
+    runs = [scored(project, "a", 1), scored(project, "b", 2)]
+    add_checkpoint(runs[1], project.path / path, evidence="open")
+    make_run(project, "next", "queued", command=["sh", "-c", line])
+    pruned(runs)
+    assert (with_last(runs), (project.path / path).exists()) == (["a"], True)
+
+
 def test_only_a_folders_recorded_files_go_and_shared_blocks_stay(project):
     runs, store = [scored(project, "a", 1), scored(project, "b", 2)], Store(project.runs_dir)
     for step, run in enumerate(runs):

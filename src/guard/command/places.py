@@ -74,6 +74,7 @@ def mentioned_paths(command: Sequence[str], cwd: str) -> list[str]:
     split = (word for argument in command[1:] for word in (argument, *argument.split()))
     words = list(islice(split, _MAX_WORDS))
     values = [value for _, value in named_values(words)]
+    values += words  # as in lr=0.1/last.pt
     values += (word.rpartition("=")[2] for word in words)  # as in --set=log_dir=/data/logs
     paths = (
         os.path.realpath(os.path.join(cwd, os.path.expanduser(value)))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, partial
 from glob import iglob
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 from guard.agent.pinned import source_of
@@ -20,6 +20,9 @@ from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
 
 _MAX_MATCHES = 10_000  # of a pattern, which may be a dataset's
+_MAX_EXPANSIONS = 256
+_MAX_PATH = 4096
+_SEPARATORS = (r"""['"]""", r"\s", r"[;&|()<>`]", r"[][]", ",", ":")
 
 
 class Mentions:
@@ -59,12 +62,22 @@ class Mentions:
 
 
 def _paths_in(text: str, cwd: str) -> list[Path]:
-    """The text as a path, and each item of it as a list, and all that those match as patterns."""
-    words = ["", text, *re.split(r"""[][,'"]""", text)]
-    paths = [*mentioned_paths(words, cwd)]
+    """The text as a path, and each of its parts, and all that those match as patterns."""
+    parts = {text}
+    for separator in _SEPARATORS:  # a path may contain any of them, so the uncut parts stay
+        parts |= {piece for part in parts for piece in re.split(separator, part)}
+    words = {word for part in parts if len(part) < _MAX_PATH for word in (part, *_expanded(part))}
+    paths = list({path for word in words for path in mentioned_paths(["", word], cwd)})
     for pattern in [path for path in paths if re.search("[*?[]", path)]:
         paths += map(os.path.realpath, islice(iglob(pattern, recursive=True), _MAX_MATCHES))
     return list(map(Path, paths))
+
+
+def _expanded(word: str) -> Iterator[str]:
+    """What a shell makes of `{a,b}`, with a pattern in the place of `{1..9}`."""
+    pieces = re.split(r"\{([^{},]*,[^{}]*)\}", re.sub(r"\{\d+\.\.[\d.]+\}", "[0-9]*", word))
+    choices = (piece.split(",") if at % 2 else [piece] for at, piece in enumerate(pieces))
+    return map("".join, islice(product(*choices), _MAX_EXPANSIONS))
 
 
 def _words(manifest: Manifest) -> list[str]:
