@@ -184,6 +184,18 @@ def test_prune_spares_a_file_however_a_queued_shell_line_names_it(project, path,
     assert (with_last(runs), (project.path / path).exists()) == (["a"], True)
 
 
+def test_a_cancelled_job_needs_its_files_only_if_its_sweep_can_be_resumed(project):
+    runs = [scored(project, name, loss) for loss, name in enumerate("abc")]
+    project.write("t.py")
+    project.write("t.yaml", f"init: {runs[2].output_dir}/last.pt")
+    alone = project.guard("submit", "t.py", "--init", runs[1].output_dir / "last.pt").stdout.strip()
+    project.guard("submit", "--sweep", "next", "t.py", "--config", "t.yaml")
+    project.guard("queue", "cancel", alone)
+    project.guard("queue", "cancel", "--sweep", "next")
+    pruned(runs)
+    assert with_last(runs) == ["a", "c"]
+
+
 def test_only_a_folders_recorded_files_go_and_shared_blocks_stay(project):
     runs, store = [scored(project, "a", 1), scored(project, "b", 2)], Store(project.runs_dir)
     for step, run in enumerate(runs):

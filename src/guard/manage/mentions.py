@@ -34,7 +34,7 @@ class Mentions:
 
     def named(self, run: RunFolder, manifest: Manifest) -> set[Path]:
         """Those in its command and its config."""
-        is_recorded = manifest.state != "queued"
+        is_recorded = manifest.state != "queued" and bool(manifest.attempts)
         files = [] if is_recorded else list(self._config_documents(run, manifest))
         return self._paths([_words(manifest), manifest.config, files], manifest)
 

@@ -53,7 +53,8 @@ class Needs:
         folders = {run.path for run in going}
         self._mentions = Mentions()
         self._is_in_going_run = cache(lambda path: not folders.isdisjoint((path, *path.parents)))
-        jobs = Queue().entries()
+        self._queue = Queue()
+        jobs = self._queue.entries()
         self._in_queue = {job.run for job in jobs}
         beside = (run for folder in {run.runs_dir for run in going} for run in all_runs(folder))
         for run in {*beside, *self._in_queue}.difference(going):
@@ -73,8 +74,10 @@ class Needs:
 
     def _add_named(self, run: RunFolder, manifest: Manifest, saved_in: set[Path]) -> None:
         """Note each path that the run names. Until it ends, it may read anything below those."""
-        own = self._mentions.outputs(manifest) | saved_in
         has_ended = manifest.state not in LIVE_STATES and run not in self._in_queue
+        if has_ended and not manifest.attempts and not self._queue.as_submitted(run):
+            return  # it never started, and `resume --sweep` cannot start it
+        own = self._mentions.outputs(manifest) | saved_in
         for path in self._mentions.named(run, manifest):
             if not has_ended or self._is_in_going_run(path):
                 self._inputs[path] = run.id
