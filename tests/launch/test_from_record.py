@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from guard.command.edit import with_options
 from guard.core.errors import GuardError
-from guard.launch.from_record import Secrets, recorded_job, secrets_in
+from guard.launch.from_record import Secrets, absolute_option, recorded_job, secrets_in
 from guard.launch.overwrite_check import plan_output
 from guard.launch.resume_args import resume_arguments
 from guard.runs.records import Parent
@@ -40,6 +40,13 @@ def job_of(project, line, **flags):
 )
 def test_an_option_takes_the_place_of_an_older_one(project, command, added, result):
     assert with_options(shlex.split(command), project.path, added.split()) == shlex.split(result)
+
+
+def test_a_remote_that_is_given_now_is_relative_to_where_it_was_typed(project, monkeypatch):
+    monkeypatch.chdir(project.write("sub/file").parent)
+    assert absolute_option("push", "../nas") == str(project.path / "nas")
+    kept = ["lab", "none", "s3://bucket/runs"]
+    assert [absolute_option("push", remote) for remote in kept] == kept
 
 
 @pytest.mark.parametrize("command", ["sh -c 'python t.py | tee log'", "bash run.sh"])

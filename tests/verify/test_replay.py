@@ -84,6 +84,16 @@ def test_it_runs_the_recorded_code_config_and_data_and_leaves_the_project_as_it_
     assert "data has changed" in project.guard("replay", "train", expect=125).stderr
 
 
+def test_a_replay_is_mirrored_only_if_it_is_told_to_be(project):
+    script(project, 'save("out/step-1.pt", step=1)')
+    project.write("guard.toml", 'push = "lab"\n[remotes]\nlab = "../remote"')
+    commit_all(project)
+    project.guard("exec", "--push", "../remote", "train.py")
+    for options, is_mirrored in (([], False), (["--push", "lab"], True)):
+        project.guard("replay", "train", *options)
+        assert any(project.path.parent.glob("remote/runs/*-replay*")) == is_mirrored
+
+
 @pytest.mark.slow
 def test_without_git_it_says_so_and_puts_back_what_it_overwrote(project):
     project.guard("exec", script(project, 'save("out/step-1.pt", step=1, seed=os.getpid())'))

@@ -23,6 +23,7 @@ from guard.provenance.redaction import Redactor, is_code
 from guard.provenance.secret_names import MARKER
 from guard.provenance.startup import MAX_CONFIG_BYTES
 from guard.remotes.relocate import ran_elsewhere
+from guard.runs.addresses import anchored, is_name, parse_remote
 from guard.runs.moves import moved_program
 from guard.runs.options import OPTIONS
 from guard.runs.records import Input, Manifest
@@ -227,6 +228,8 @@ def absolute_option(name: str, raw: RawValue) -> RawValue:
     """An option's value, with a path made absolute from the current directory."""
     if isinstance(raw, list):
         return [str(absolute_option(name, item)) for item in raw]
+    if OPTIONS[name].parse is parse_remote and not is_name(raw.strip()):
+        return anchored(raw.strip(), Path.cwd())
     on_path = name == "python" and "/" not in raw and not os.path.exists(raw)
     is_path = OPTIONS[name].path and raw.strip() and not on_path
     return os.path.abspath(os.path.expanduser(raw)) if is_path else raw

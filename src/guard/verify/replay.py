@@ -30,7 +30,7 @@ from guard.runs.command_line import line_for
 from guard.runs.markers import inherit_self_resuming
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest, Parent
 from guard.runs.run import RunFolder
-from guard.runs.settings import RawValue
+from guard.runs.settings import RawValue, Settings
 from guard.runs.writer import amend_checkpoints
 from guard.supervisor.job import Job
 from guard.supervisor.recovery import read_with_all_saves
@@ -86,8 +86,7 @@ def prepare_replay(
     if options.interrupt and manifest.attempts[-1].last_step is None:
         last_resume_step(original)  # the agent saw no step, so it needs a resume point
     start = _starting_checkpoint(original, manifest)
-    # The original's name must go on meaning the original, and a timeout would cut the replay short.
-    flags = {"name": f"{manifest.name}-replay", "timeout": "none", **options.flags}
+    flags = _replay_flags(manifest, options.flags)
     with ExitStack() as stack:
         if manifest.git:
             sandbox = stack.enter_context(open_sandbox(original.runs_dir))
@@ -125,6 +124,18 @@ def prepare_replay(
             last_step=last,
             uses_agent=uses_agent,
         )
+
+
+def _replay_flags(manifest: Manifest, given: Mapping[str, RawValue]) -> dict[str, RawValue]:
+    """The settings that win over the original's.
+
+    Its name must go on meaning the original, a timeout would cut the replay short, and a remote
+    would keep the replay for good.
+    """
+    flags = {"name": f"{manifest.name}-replay", "timeout": "none", "push": "none", **given}
+    if "push" in given and (here := Settings(given, Path.cwd())).push:
+        flags["push"] = here.remote_address(here.push)  # or it would lead into the sandbox
+    return flags
 
 
 def _sandbox_plan(original: RunFolder, job: Job, in_place: bool) -> OutputPlan:
