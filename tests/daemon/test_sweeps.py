@@ -82,6 +82,26 @@ def test_a_run_is_known_again_in_any_order_or_spelling_and_no_other_is_taken_for
     assert first.stdout != second.stdout and "token is taken for a secret" in second.stderr
 
 
+def test_a_run_is_known_again_however_its_paths_are_typed(project):
+    config = project.write("c.yaml")
+    first = submit(project, "--config", "c.yaml", "train.py", "--base=c.yaml").stdout
+    assert submit(project, "--config", "./c.yaml", "./train.py", "--base=./c.yaml").stdout == first
+    assert submit(project, "--config", config, "train.py", f"--base={config}").stdout == first
+
+
+def test_a_run_is_known_again_after_a_resume_gave_it_other_arguments(project, harness):
+    first = submit(project, "--grid=seed=0", "train.py").stdout
+    for size in (16, 8):
+        project.guard("stop", "--sweep", "s")
+        project.guard("resume", "--sweep", "s", "--", "--batch-size", size)
+    assert submit(project, "--grid=seed=0", "train.py").stdout == first
+    project.write("end")
+    harness.start_daemon()
+    harness.wait_empty()
+    again = submit(project, "--grid=seed=0", "train.py")
+    assert again.stdout == first
+
+
 def test_a_key_that_only_names_the_output_gets_a_warning(project):
     words = "--dry-run", "--grid=lr=1,2", "train.py", "--out", "out/{lr}"
     assert "add --lr {lr}" in submit(project, *words).stderr

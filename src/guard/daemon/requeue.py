@@ -128,4 +128,6 @@ def _record(entry: QueueEntry, manifest: Manifest) -> None:
         return
     reason = waiting_reason(entry.run_id, None)
     queued = replace(manifest, state="queued", reason=reason, ended_at=None, command=entry.command)
+    if entry.command != manifest.command:
+        queued.submitted_command = manifest.submitted_command or manifest.command
     RunWriter(entry.run).write_manifest(queued)

@@ -1,7 +1,7 @@
 """`guard submit --sweep`: the job for each combination of a grid."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from pathlib import Path
 
@@ -97,8 +97,15 @@ def _point(params: grid.Params) -> frozenset[tuple[str, object]]:
 
 
 def _is_run_of(job: Job, manifest: Manifest) -> bool:
-    is_same_config = manifest.options.get("config") == job.settings.given.get("config")
-    return is_same_config and manifest.command == redact_command(job.command)[0]
+    """Whether the run was submitted with the job's command and configs, however paths are typed."""
+
+    def as_paths(words: Iterable[str]) -> list[list[str]]:
+        return [job.settings.absolute(word.split("=")) for word in words]
+
+    command = manifest.submitted_command or manifest.command
+    configs = job.settings.absolute(manifest.options.get("config", []))
+    is_same_config = configs == job.settings.absolute(job.settings.config)
+    return is_same_config and as_paths(command) == as_paths(redact_command(job.command)[0])
 
 
 def _refuse_flags_for_hydra(job: Job, params: grid.Params) -> None:

@@ -17,7 +17,16 @@ from guard.core.paths import repository_root, within
 from guard.runs.markers import ORIGIN_FILE
 from guard.runs.records import Checkpoint, Manifest, Move
 
-_FIELDS_WITH_PATHS = ("command", "cwd", "git", "options", "search", "inputs", "redactions")
+_FIELDS_WITH_PATHS = (
+    "command",
+    "submitted_command",
+    "cwd",
+    "git",
+    "options",
+    "search",
+    "inputs",
+    "redactions",
+)
 
 
 def followed(folder: Path, manifest: Manifest) -> Manifest:

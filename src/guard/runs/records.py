@@ -360,6 +360,7 @@ class Manifest(Struct, kw_only=True):
     parent: Parent | None = None
     sweep: str | None = None
     params: dict[str, str] = {}  # its values of the sweep's grid, as typed
+    submitted_command: list[OsText] | None = None  # if `resume --sweep` changed it before it began
     pin: Annotated[str, Meta(pattern=r"^\w+\Z")] | None = None  # the id of its pinned code
     pinned_at: Stamp | None = None
     attempts: list[Attempt] = []

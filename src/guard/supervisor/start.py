@@ -248,6 +248,7 @@ def _record_attempt(
         )
         if queued:
             manifest.sweep, manifest.params = queued.sweep, queued.params
+            manifest.submitted_command = queued.submitted_command
         if queued and job.pin:
             manifest.git_sha, manifest.pinned_at = queued.git_sha, queued.pinned_at
     attempt = Attempt(
