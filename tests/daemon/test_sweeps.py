@@ -65,7 +65,7 @@ def test_a_sweep_that_is_submitted_again_gains_only_new_runs_on_the_same_code(pr
     ids = submit(project, "--grid", "seed=0,1", "train.py").stdout.split()
     project.write("train.py", TRAIN + "# edited")
     again = submit(project, "--grid", "seed=0,1,2", "train.py")
-    assert again.stdout.split()[:2] == ids
+    assert again.stdout.split()[:2] == ids and "To finish those" in again.stderr
     assert "keeps the code that it began with, though this has changed: train.py" in again.stderr
     found = manifests(project, again.stdout.split())
     assert (len(found), len({manifest["pin"] for manifest in found})) == (3, 1)
@@ -99,7 +99,7 @@ def test_a_run_is_known_again_after_a_resume_gave_it_other_arguments(project, ha
     harness.start_daemon()
     harness.wait_empty()
     again = submit(project, "--grid=seed=0", "train.py")
-    assert again.stdout == first
+    assert again.stdout == first and "of these already.\n" in again.stderr
 
 
 def test_a_key_that_only_names_the_output_gets_a_warning(project):

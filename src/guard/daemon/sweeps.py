@@ -79,7 +79,9 @@ def plan_sweep(
         )
     if known := [run_id for run_id in found if run_id]:
         line = line_in(job.settings.runs_dir, "resume", "--sweep", name)
-        warn(f"{name} has {plural(len(known), 'run')} of these already. To finish those: {line}")
+        unfinished = {m.run_id for m in earlier if m.state != "completed"}.intersection(known)
+        advice = f" To finish those: {line}" if unfinished else ""
+        warn(f"{name} has {plural(len(known), 'run')} of these already.{advice}")
     return new, known
 
 
