@@ -8,7 +8,11 @@ import sys
 
 import pytest
 
+from guard.runs.run import RunFolder
+
 from support.project import ROOT
+from support.records import add_checkpoint
+from support.suggestions import suggested
 from support.waiting import wait_for
 
 # It notes its arguments, and lasts until there is a file called `end`.
@@ -162,6 +166,18 @@ def test_a_sweep_is_stopped_and_resumed_as_one(project, harness):
     ]
     assert {manifest["limits"]["timeout_s"] for manifest in manifests(project, ids)} == {3600}
     assert "0 queued again, 3 completed" in project.guard(*resume).stderr
+
+
+def test_a_run_that_saved_only_weights_is_told_how_to_start_afresh(project, harness):
+    project.write("train.py", "raise SystemExit(3)")
+    run = RunFolder(project.runs_dir / submit(project, "train.py").stdout.strip())
+    harness.start_daemon()
+    harness.wait_empty()
+    add_checkpoint(run, run.output_dir / "model.pt", step=1, role="weights")
+    said = project.guard("resume", "--sweep", "s", expect=1).stderr
+    assert said.splitlines()[0].count(f"{run.id} ") == 1
+    project.guard(*suggested(said, "again after:"))
+    assert "already" not in submit(project, "train.py").stderr
 
 
 def test_cancelling_a_sweep_leaves_other_jobs(project, harness):

@@ -140,7 +140,8 @@ def _resume_sweep(
     runs = sweep_runs(runs_dir, sweep)
     outcome = requeue_unfinished(runs, flags, list(arguments))
     for run_id, why in outcome.refused.items():
-        warn(*f"{run_id} is not queued again: {why}".split("\n"))
+        subject = "" if why.startswith(run_id) else f"{run_id} is "
+        warn(*f"{subject}not queued again: {why}".split("\n"))
     counts = (f"{count:,} {state}" for state, count in outcome.left_alone.items())
     say(", ".join([f"{sweep}: {outcome.queued:,} queued again", *counts]) + ".")
     if outcome.queued:

@@ -118,7 +118,11 @@ def _job_of(
         return entry, replace(submission, command=command)
     job = build_job(entry, submission)
     if snapshot_to_resume(run, job) is None:
-        check_checkpoints(run, job, None)
+        try:
+            check_checkpoints(run, job, None)
+        except GuardError as error:
+            afresh = f"To start it afresh, submit the sweep again after: {line_for('rm', run)}"
+            raise GuardError(f"{error}\n{afresh}") from None
     return entry, replace(submission, added_arguments=arguments)
 
 
