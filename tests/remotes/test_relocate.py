@@ -160,6 +160,13 @@ def test_a_fetched_run_has_its_config_from_outside_the_project(project, other, r
     assert [(start["from"], start["config"]) for start in starts(other)] == [(1, "lr: 1")]
 
 
+def test_an_id_that_guard_made_is_looked_for_on_the_remote_too(project, other, remote):
+    run_id = "20261225-120000__train__3f9c2ab"
+    transfers.push(transfers.make_run(project.runs_dir, run_id=run_id), remote)
+    refused = other.guard("exec", "--run-id", run_id, "--push", "lab", "true", expect=125)
+    assert f"has a run {run_id} already" in refused.stderr
+
+
 @pytest.mark.slow
 def test_an_id_that_the_remote_has_is_not_started_from_step_0(project, other, remote):
     transfers.push(transfers.make_run(project.runs_dir, run_id="big-1"), remote)

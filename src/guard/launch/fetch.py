@@ -16,7 +16,7 @@ from guard.metrics.best import find_best
 from guard.remotes import relocate
 from guard.remotes.mirror import RECORD_EVERY_S
 from guard.remotes.pull import close_as_lost, pull_run
-from guard.remotes.remote import NoSuchRunError, Remote, is_dated
+from guard.remotes.remote import NoSuchRunError, Remote
 from guard.remotes.transport import TIMEOUT_S
 from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.command_line import line_for
@@ -65,7 +65,7 @@ def refuse_if_on_remote(settings: Settings, run: RunFolder) -> None:
     A remote that does not answer is no reason to refuse.
     """
     name, ids = settings.push, set[str]()
-    if name is None or is_dated(run.id):  # a dated id was made up just now, for a Slurm job
+    if name is None:
         return
 
     def list_runs() -> None:

@@ -40,7 +40,7 @@ def as_node_0(run: RunFolder, job: Job, layout: NodeLayout) -> tuple[Job, "Resum
         node_info = NodeInfo(0, layout.nodes, layout.fewest_nodes, layout.world_size)
         job = replace(job, node_info=node_info)
     if not is_run(run.path):
-        if job.settings.push:
+        if job.settings.push and not job.is_id_from_slurm:
             from guard.launch.fetch import refuse_if_on_remote
 
             refuse_if_on_remote(job.settings, run)

@@ -155,7 +155,7 @@ class Remote:
         if reference is None:
             return self.head([*newest.values()][-1])
         for run_id in reversed(newest):
-            slug = run_id.partition("__")[2].rpartition("__")[0] if is_dated(run_id) else ""
+            slug = run_id.partition("__")[2].rpartition("__")[0] if _is_dated(run_id) else ""
             may_match = _alphanumeric(reference).startswith(_alphanumeric(slug)) or slug == "run"
             with suppress(DeniedError):
                 if may_match and (head := self.head(newest[run_id])).revision.name == reference:
@@ -171,7 +171,7 @@ class Remote:
     def _start_order(self, run_id: str, name: str) -> tuple[str, str]:
         history = []
         with suppress(DamagedObjectError, DeniedError):  # reported if that run is asked for
-            history = [] if is_dated(run_id) else self.head(name).revision.history
+            history = [] if _is_dated(run_id) else self.head(name).revision.history
         return start_order(run_id, history[0].started_at if history else "")
 
     def _connected(self) -> Transport:
@@ -219,7 +219,7 @@ def connect(address: str) -> Transport:
     raise ValueError(f"no transport for {scheme}://")
 
 
-def is_dated(run_id: str) -> bool:
+def _is_dated(run_id: str) -> bool:
     """Whether the id starts with the run's start time, as the ids that guard generates do."""
     return bool(start_order(run_id, "")[0])
 

@@ -137,7 +137,9 @@ def _with_run_id(job: Job, info: JobInfo | None) -> tuple[Job, bool]:
     has_run_before = line.first_round < job_runs.round and attempts > line.earlier_attempts
     if manifest and has_run_before and attempts < line.first_attempt:
         _skip_if_done(manifest, requeued_by_guard=record.requeued_round == job_runs.round - 1)
-    return job if job.run else replace(job, run_id=line.run_id), has_run_before
+    if job.run is None:
+        job = replace(job, run_id=line.run_id, is_id_from_slurm=job.run_id is None)
+    return job, has_run_before
 
 
 def _close_if_node_failed(run: RunFolder) -> None:

@@ -84,6 +84,7 @@ class Job(Struct, kw_only=True):
     settings: Settings
     environment: Mapping[str, str]
     run_id: str | None = None  # the user's choice, where guard would make one up
+    is_id_from_slurm: bool = False  # guard made `run_id` up, to keep across a job's requeues
     run: RunFolder | None = None  # an ended or a queued run, to add an attempt to
     checkpoint: Path | None = None  # to start from; if relative, to the run's folder
     resumed_from: int | None = None  # its number, if it is the run's own
