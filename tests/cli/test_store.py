@@ -6,7 +6,8 @@ import pytest
 from guard.metrics.history import Point, rewrite
 from guard.store import Store
 
-from support.stores import flip_bit, make_run, model_bytes, record, save, sha256
+from support.checkpoint_files import pack_safetensors
+from support.stores import flip_bit, make_run, model_bytes, record, save, sha256, trained
 from support.suggestions import suggested
 
 
@@ -67,6 +68,16 @@ def test_add_says_what_is_lossy_and_what_is_torn(project):
         ["spectrum", "head"]
     ]
     assert "cut\\xff.safetensors is stored as it is, but it is torn" in done.stderr
+    assert "without --sparsify first" in done.stderr
+
+
+def test_add_does_not_ask_for_an_exact_version_that_it_has_used(project):
+    for step, options in enumerate([(), ("--sparsify", 0.1)]):
+        values = {"weight": trained(step), "exp_avg": trained(0) * (-1) ** step * 2}
+        tensors = {name: ("F32", [len(v)], v.tobytes()) for name, v in values.items()}
+        save(project.path / "m.safetensors", pack_safetensors(tensors))
+        said = project.guard("store", "add", "m.safetensors", *options).stderr
+    assert "--only" in said and "--sparsify" not in said
 
 
 @pytest.mark.parametrize(

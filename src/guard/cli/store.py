@@ -104,10 +104,16 @@ def add(
         print_json(added)
     else:
         print_lines(output.added_lines(added))
-        if any(loss.method != "difference" for result in added for loss in result.losses):
+        methods = {loss.method for result in added for loss in result.losses}
+        if methods - {"difference"}:
+            advice = (
+                "If the store has none, add one version without --sparsify first"
+                if methods == {"spectrum"}
+                else "To keep them exact, name the others with --only"
+            )
             say(
                 "tensors marked spectrum or mixed had no close earlier version, and lose far more. "
-                "Add one version without --sparsify first"
+                + advice
             )
 
 
