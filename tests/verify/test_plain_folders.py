@@ -40,7 +40,8 @@ def test_a_listed_log_counts_unless_it_is_ignored(project):
         log = hashlib.sha256(project.write(f"{name}/train.log", name).read_bytes()).hexdigest()
         folder(project, name, artifact_hashes={"model.pt": SHA, "train.log": log})
     assert "differ at train.log" in verify(project, "a", "b", expect=1)
-    verify(project, "a", "b", "--ignore", "values.train.log")
+    said = verify(project, "a", "b", "--ignore", "values.train.log")
+    assert "train.log  no difference that counts" in said
 
 
 @pytest.mark.parametrize(

@@ -32,8 +32,8 @@ def field_options(command: Callback) -> Callback:
         "--match",
         metavar="FIELD",
         multiple=True,
-        help="Of the inputs, only these must agree: code, config, seed, data, packages, hardware, "
-        "or a part such as config.lr.",
+        help="Of the inputs, metrics, tensors or values, only these must agree: code, config.lr, "
+        "metrics.loss, 'tensors.model.*'.",
     )
     ignore = click.option(
         "--ignore",

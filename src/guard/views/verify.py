@@ -205,10 +205,17 @@ def _checkpoint_label(found: CheckpointComparison) -> str:
     return step_label(found.step) or Path(found.a).name
 
 
+def _outcome(found: CheckpointComparison) -> Cell:
+    has_no_tensors = not found.tensors_compared and not Path(found.a).is_dir()
+    if found.outcome == "identical_tensors" and has_no_tensors:
+        return Cell("no difference that counts", "green")
+    return _OUTCOMES[found.outcome]
+
+
 def _checkpoint_rows(found: Comparison) -> list[list[Cell]]:
     """The checkpoints' outcomes. Consecutive ones with the same outcome share a row."""
     rows = []
-    for (outcome, why), alike in groupby(found.checkpoints, lambda c: (c.outcome, c.hash_only)):
+    for (outcome, why), alike in groupby(found.checkpoints, lambda c: (_outcome(c), c.hash_only)):
         group = list(alike)
         parts = [[group[0]], group[1:]] if group[0] is found.first_difference else [group]
         for part in filter(None, parts):
@@ -216,7 +223,7 @@ def _checkpoint_rows(found: Comparison) -> list[list[Cell]]:
             if len(part) > 1:
                 where += f" ({len(part):,})"
             detail = f"the bytes differ, and {why}" if why else _tensor_count(part)
-            rows.append([Cell(where), _OUTCOMES[outcome], Cell(detail)])
+            rows.append([Cell(where), outcome, Cell(detail)])
     for side, label in (("a", found.a), ("b", found.b)):
         unpaired = [u for u in found.unpaired if u.side == side]
         names = [step_label(u.step) or shown(u.path) for u in unpaired]
