@@ -168,6 +168,7 @@ def test_prune_spares_what_is_changed_guessed_or_needed(project):
         ("out/a.pt", "python t.py <out/a.pt|tee log"),
         ("out/a.pt", "python t.py " + "word " * 300 + "out/a.pt"),
         ("out/a.pt", "python t.py models=[" + "x.pt," * 300 + "out/a.pt]"),
+        ("out/a.pt", "python t.py --init=$(pwd)/out/a.pt"),
         ("out/a.pt", "python t.py --merge out/a.pt:0.5"),
         ("out/b/2.pt", "python t.py out/{a,b}/{1..3}.pt;"),
         ("lr=0.1/m.pt", "python t.py --init lr=0.1/m.pt"),

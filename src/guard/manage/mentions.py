@@ -22,6 +22,7 @@ from guard.runs.run import RunFolder
 _MAX_MATCHES = 10_000  # of a pattern, which may be a dataset's
 _MAX_EXPANSIONS = 256
 _MAX_PATH = 4096
+_SHELL_CWD = r"\$PWD\b|\$\{PWD\}|\$\(pwd\)|`pwd`"
 _SEPARATORS = (r"""['"]""", r"\s", r"[;&|()<>`]", r"[][]", ",", ":")
 
 
@@ -63,7 +64,7 @@ class Mentions:
 
 def _paths_in(text: str, cwd: str) -> list[Path]:
     """The text as a path, and each of its parts, and all that those match as patterns."""
-    parts = {text}
+    parts = {re.sub(_SHELL_CWD, ".", text)}
     for separator in _SEPARATORS:  # a path may contain any of them, so the uncut parts stay
         parts |= {piece for part in parts for piece in re.split(separator, part)}
     words = {word for part in parts if len(part) < _MAX_PATH for word in (part, *_expanded(part))}
