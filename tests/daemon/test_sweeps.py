@@ -8,7 +8,11 @@ import sys
 
 import pytest
 
+from guard.runs.run import RunFolder
+
 from support.project import ROOT
+from support.records import add_checkpoint
+from support.suggestions import suggested
 from support.waiting import wait_for
 
 # It notes its arguments, and lasts until there is a file called `end`.
@@ -65,7 +69,7 @@ def test_a_sweep_that_is_submitted_again_gains_only_new_runs_on_the_same_code(pr
     ids = submit(project, "--grid", "seed=0,1", "train.py").stdout.split()
     project.write("train.py", TRAIN + "# edited")
     again = submit(project, "--grid", "seed=0,1,2", "train.py")
-    assert again.stdout.split()[:2] == ids
+    assert again.stdout.split()[:2] == ids and "To finish those" in again.stderr
     assert "keeps the code that it began with, though this has changed: train.py" in again.stderr
     found = manifests(project, again.stdout.split())
     assert (len(found), len({manifest["pin"] for manifest in found})) == (3, 1)
@@ -80,6 +84,26 @@ def test_a_run_is_known_again_in_any_order_or_spelling_and_no_other_is_taken_for
     assert submit(project, *config, "--grid=lr=0.3", "--grid=seed=0", "train.py").stdout == other
     first, second = (submit(project, f"--grid=token={v}", "train.py") for v in ("cls", "mean"))
     assert first.stdout != second.stdout and "token is taken for a secret" in second.stderr
+
+
+def test_a_run_is_known_again_however_its_paths_are_typed(project):
+    config = project.write("c.yaml")
+    first = submit(project, "--config", "c.yaml", "train.py", "--base=c.yaml").stdout
+    assert submit(project, "--config", "./c.yaml", "./train.py", "--base=./c.yaml").stdout == first
+    assert submit(project, "--config", config, "train.py", f"--base={config}").stdout == first
+
+
+def test_a_run_is_known_again_after_a_resume_gave_it_other_arguments(project, harness):
+    first = submit(project, "--grid=seed=0", "train.py").stdout
+    for size in (16, 8):
+        project.guard("stop", "--sweep", "s")
+        project.guard("resume", "--sweep", "s", "--", "--batch-size", size)
+    assert submit(project, "--grid=seed=0", "train.py").stdout == first
+    project.write("end")
+    harness.start_daemon()
+    harness.wait_empty()
+    again = submit(project, "--grid=seed=0", "train.py")
+    assert again.stdout == first and "of these already.\n" in again.stderr
 
 
 def test_a_key_that_only_names_the_output_gets_a_warning(project):
@@ -142,6 +166,18 @@ def test_a_sweep_is_stopped_and_resumed_as_one(project, harness):
     ]
     assert {manifest["limits"]["timeout_s"] for manifest in manifests(project, ids)} == {3600}
     assert "0 queued again, 3 completed" in project.guard(*resume).stderr
+
+
+def test_a_run_that_saved_only_weights_is_told_how_to_start_afresh(project, harness):
+    project.write("train.py", "raise SystemExit(3)")
+    run = RunFolder(project.runs_dir / submit(project, "train.py").stdout.strip())
+    harness.start_daemon()
+    harness.wait_empty()
+    add_checkpoint(run, run.output_dir / "model.pt", step=1, role="weights")
+    said = project.guard("resume", "--sweep", "s", expect=1).stderr
+    assert said.splitlines()[0].count(f"{run.id} ") == 1
+    project.guard(*suggested(said, "again after:"))
+    assert "already" not in submit(project, "train.py").stderr
 
 
 def test_cancelling_a_sweep_leaves_other_jobs(project, harness):
