@@ -5,24 +5,24 @@ Times are in seconds since the run's first attempt started.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
-from itertools import compress, repeat
-from operator import is_not
+from itertools import filterfalse, repeat
+from operator import attrgetter, is_not
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, defstruct
 
 from guard.core import clock, jsonio
-from guard.metrics.history import from_record, to_record
 from guard.runs.records import Gpu, Manifest, Peaks, highest
 from guard.runs.run import RunFolder
 from guard.runs.tails import GrowingFile
 from guard.web.curves import MAX_VALUE, Curve, Floats, Span
 
 Axis = Literal["step", "time"]
+_Value: Any = float | Literal["NaN", "Infinity", "-Infinity"] | None
 
 _GAP_S = 60.0  # readings are 5 s apart, so a longer silence means that guard was not watching
 _PAUSED_STATES = ("paused", "parked")
@@ -34,6 +34,37 @@ def start_of(manifest: Manifest) -> float:
     return clock.epoch_s((manifest.attempts[0] if manifest.attempts else manifest).started_at)
 
 
+class _MetricsDecoder:
+    """Parses only some fields of metrics.jsonl, with no loop in Python: it may have a million."""
+
+    def __init__(self, names: Sequence[str], axis: Axis) -> None:
+        self.fields = {name: f"_metric_{number}" for number, name in enumerate(names)}
+        # msgspec takes no key that JSON must escape, so those are replaced in the text.
+        self._escaped = {
+            jsonio.encode(name).rstrip() + b":": f'"{field}":'.encode()
+            for name, field in self.fields.items()
+            if _is_escaped(name)
+        }
+        keys = {field: name for name, field in self.fields.items() if not _is_escaped(name)}
+        place: Any = (
+            [("step", float | None)] if axis == "step" else [("time", datetime), ("attempt", int)]
+        )
+        values = [(field, _Value, None) for field in self.fields.values()]
+        fields = [*place, ("superseded", bool, False), *values]
+        self._record = defstruct("Record", fields, rename=keys, gc=False)
+
+    def decode(self, lines: bytes) -> list[Any]:
+        """The records that no resume has superseded."""
+        for key, field in self._escaped.items():
+            lines = lines.replace(key, field)
+        records = jsonio.decode_lines(lines, self._record)
+        return list(filterfalse(attrgetter("superseded"), records))
+
+
+def _is_escaped(name: str) -> bool:
+    return b"\\" in jsonio.encode(name)
+
+
 class MetricCurves:
     """Some metrics of one run, along one axis, without what a resume has superseded."""
 
@@ -41,7 +72,7 @@ class MetricCurves:
         self, run: RunFolder, names: Sequence[str], axis: Axis, window: Span | None = None
     ) -> None:
         self._run, self._names, self._axis, self._window = run, names, axis, window
-        self._file = GrowingFile(run.metrics_file)
+        self._file, self._decoder = GrowingFile(run.metrics_file), _MetricsDecoder(names, axis)
         self._clear()
 
     def _clear(self) -> None:
@@ -54,32 +85,20 @@ class MetricCurves:
     def update(self) -> "MetricCurves":
         """Read what has been added. Raises RecordError."""
         for lines in self._file.new_lines(self._clear):
-            records = jsonio.decode_lines(lines, dict[str, Any])
-            if any(_fields(records, "superseded")):
-                records = [record for record in records if not record.get("superseded")]
-            try:
-                columns = self._columns(records)
-            except (TypeError, ValueError, OverflowError):
-                columns = self._columns(list(_valid(records)))
-            for name, (x, values, attempts) in columns.items():
-                self._add(name, x, values, attempts)
+            records = self._decoder.decode(lines)
+            if self._axis == "step":
+                x = attempts = _floats(map(attrgetter("step"), records))
+            else:
+                self._start_s = self._start_s or start_of(self._run.read_manifest())
+                times = map(datetime.timestamp, map(attrgetter("time"), records))
+                x = _floats(times) - self._start_s
+                attempts = _floats(map(attrgetter("attempt"), records))
+            for name, field in self._decoder.fields.items():
+                given = list(map(attrgetter(field), records))
+                has = np.fromiter(map(is_not, given, repeat(None)), bool)
+                if has.any():
+                    self._add(name, x[has], _floats(given)[has], attempts[has])
         return self
-
-    def _columns(self, records: list[dict[str, Any]]) -> dict[str, tuple[Floats, Floats, Floats]]:
-        """Each metric's x, values and attempts. Python runs no loop here: there may be millions."""
-        if self._axis == "step":
-            x = attempts = _floats(_fields(records, "step"))
-        else:
-            self._start_s = self._start_s or start_of(self._run.read_manifest())
-            times = map(datetime.timestamp, map(datetime.fromisoformat, _fields(records, "time")))
-            x, attempts = _floats(times) - self._start_s, _floats(_fields(records, "attempt"))
-        found = {}
-        for name in self._names:
-            given = list(_fields(records, name))
-            if any(has := list(map(is_not, given, repeat(None)))):
-                mask = np.array(has)
-                found[name] = x[mask], _floats(compress(given, has)), attempts[mask]
-        return found
 
     def _add(self, name: str, x: Floats, values: Floats, attempts: Floats) -> None:
         if not (has_x := np.isfinite(x)).all():
@@ -97,19 +116,9 @@ class MetricCurves:
             self.curves[name].add(x, values)
 
 
-def _fields(records: list[dict[str, Any]], name: str) -> Iterator[Any]:
-    return map(dict.get, records, repeat(name))
-
-
-def _floats(values: Iterator[Any]) -> Floats:
+def _floats(values: Iterable[Any]) -> Floats:
     """None, and the text "NaN", become NaN."""
     return np.fromiter(values, float)
-
-
-def _valid(records: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    for record in records:
-        with suppress(KeyError, TypeError, ValueError, OverflowError):
-            yield to_record(from_record(record))
 
 
 class _StepMetric(Struct):
