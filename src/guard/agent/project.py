@@ -64,8 +64,16 @@ def _is_target(folder: str) -> bool:
 
 
 def is_project_module(module: object) -> bool:
+    """A module of a library's package is not, wherever its file is: torch.compile writes some."""
+    if (file := _file_of(module)) is None or not is_project_file(file):
+        return False
+    package = _file_of(sys.modules.get(str(vars(module).get("__name__")).partition(".")[0]))
+    return package is None or not installed_as(package) or is_project_file(package)
+
+
+def _file_of(module: object) -> str | None:
     file = vars(module).get("__file__") if type(module) is type(sys) else None
-    return isinstance(file, str) and is_project_file(file)
+    return file if isinstance(file, str) else None
 
 
 def namespaces() -> dict[str, dict[str, Any]]:

@@ -61,6 +61,9 @@ for epoch in range(4):
 finish(model)
 """
 
+# It writes Python modules outside the project, and puts them among torch's own.
+INDUCTOR = COMPILED.replace("backend=backend", "backend='inductor'")
+
 SPAWNED_WORKERS = """
 class Noisy(Dataset):
     def __len__(self):
@@ -85,6 +88,7 @@ if __name__ == "__main__":
         pytest.param(DDP, TWO_RANKS, id="DDP"),
         pytest.param(ACCELERATE, (), id="accelerate"),
         pytest.param(ONE_MODEL + COMPILED, (), id="torch.compile"),
+        pytest.param(ONE_MODEL + INDUCTOR, (), id="inductor", marks=pytest.mark.soak),
         pytest.param(ONE_MODEL + SPAWNED_WORKERS, (), id="spawned workers"),
         pytest.param(ACCELERATE, TWO_RANKS, id="accelerate on ranks"),
     ],
