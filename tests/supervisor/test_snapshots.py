@@ -64,11 +64,15 @@ def test_a_shutdown_that_signals_all_of_guards_scope_loses_no_step(project):
 def test_a_signal_waits_for_a_snapshot_unless_it_is_ctrl_c(project, number):
     guard = train(project, "exec", stepper(project))
     guard.send_signal(number)
-    guard.communicate()
+    said = guard.communicate()[1]
     manifest = project.manifest()
     assert (manifest["state"], manifest["exit_code"]) == ("interrupted", 128 + number)
     saved = manifest["snapshot"] and manifest["snapshot"]["step"]
     assert saved == (None if number == signal.SIGINT else steps(project)[-1])
+    if number == signal.SIGINT:
+        for text in (said, project.guard("resume", expect=125).stderr):
+            assert "Ctrl-C saves no snapshot; guard stop does." in text
+            assert "--watch" not in text and "--self-resuming" not in text
 
 
 def test_sigkill_of_everything_loses_only_the_work_since_the_last_snapshot(project):

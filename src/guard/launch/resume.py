@@ -51,7 +51,7 @@ from guard.runs.pick import Pick
 from guard.runs.records import LIVE_STATES, Checkpoint, Manifest
 from guard.runs.run import RecordError, RunFolder, attached_pid
 from guard.runs.settings import RawValue
-from guard.runs.snapshots import current_snapshot
+from guard.runs.snapshots import CTRL_C_UNSAVED, current_snapshot
 from guard.supervisor.job import Job
 from guard.supervisor.recovery import read_or_recover
 from guard.supervisor.session import Session
@@ -295,6 +295,11 @@ def _refuse_if_none_seen(run: RunFolder, manifest: Manifest, job: Job, retry: Co
         return
     if not recorded_checkpoints(run, manifest) and resume_arguments(job, run) is None:
         afresh = from_folder(exec_line(manifest.command, manifest.options), manifest.cwd)
+        if manifest.reason == CTRL_C_UNSAVED:
+            raise GuardError(
+                f"guard saw no checkpoint of {run.id}. {CTRL_C_UNSAVED.advice}\n"
+                f"To start it afresh: {afresh}"
+            )
         raise GuardError(
             f"guard saw no checkpoint of {run.id}, and knows no way to resume its script.\n"
             f"To start it afresh: {afresh}\n"

@@ -7,8 +7,12 @@ from pathlib import Path
 from msgspec import Struct
 
 from guard.core import jsonio
-from guard.runs.records import Checkpoint, Manifest
+from guard.runs.records import Checkpoint, Manifest, Reason
 from guard.runs.run import RunFolder
+
+CTRL_C = Reason("user", "Ctrl-C was pressed")
+# Of a run whose snapshot a stop would have saved.
+CTRL_C_UNSAVED = Reason(CTRL_C.kind, CTRL_C.message, "Ctrl-C saves no snapshot; guard stop does.")
 
 
 class Part(Struct):
@@ -54,6 +58,12 @@ def is_ahead_of(checkpoint: Checkpoint, snapshot: Checkpoint) -> bool:
     """Whether it is further on. A set-up that runs again may save too, which is only later."""
     is_behind = checkpoint.step is not None and checkpoint.step <= (snapshot.step or 0)
     return checkpoint.written_at > snapshot.written_at and not is_behind
+
+
+def agent_saves_at_stop(manifest: Manifest) -> bool:
+    """Whether the agent saw the last attempt train, and would save it if a stop asked."""
+    has_trained = manifest.attempts[-1].last_step is not None
+    return has_trained and not (manifest.unresumable_because or manifest.handles_stop)
 
 
 def why_no_snapshot(manifest: Manifest) -> str:

@@ -16,6 +16,7 @@ from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints, write_
 from guard.runs.messages import Progress
 from guard.runs.records import Manifest, Reason, State
 from guard.runs.run import RunFolder
+from guard.runs.snapshots import CTRL_C, CTRL_C_UNSAVED, agent_saves_at_stop
 from guard.runs.writer import AttemptResult, closed_attempts
 from guard.sensors.oom import OomEvidence
 from guard.supervisor import agent_folder
@@ -85,6 +86,12 @@ def supervise(
     returncode = None if job.attachment else _returncode(loop.state)
     returncode = REFUSED_STATUS if loop.agent.refusal else returncode
     state, reason = _final_state(started, loop, returncode, waits.output_tail, oom, forwarded)
+    if (
+        reason == CTRL_C
+        and loop.agent.snapshots.are_wanted
+        and agent_saves_at_stop(record.manifest)
+    ):
+        reason = CTRL_C_UNSAVED
     result = AttemptResult(state, reason, returncode, ended_at, duration_s, record.paused_s)
     result = waits.for_other_nodes(result)
     # Hashing can take long. If guard is killed meanwhile, this says how the run really ended.
@@ -263,7 +270,7 @@ def _final_state(
     if forwarded and not may_have_been_ignored:
         number = forwarded
     if number == signal.SIGINT:
-        return "interrupted", Reason("user", "Ctrl-C was pressed")
+        return "interrupted", CTRL_C
     if number:
         return "interrupted", Reason("signal", f"ended by {signal.Signals(number).name}")
     if returncode == 0:

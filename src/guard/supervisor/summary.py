@@ -9,7 +9,7 @@ from guard.runs.good import is_at_hand, is_good, is_guess, is_healthy, is_own, m
 from guard.runs.pick import pick_for, quoted_reference, rank
 from guard.runs.records import Checkpoint, Manifest, state_word
 from guard.runs.run import RunFolder, attached_pid
-from guard.runs.snapshots import current_snapshot, is_ahead_of
+from guard.runs.snapshots import CTRL_C_UNSAVED, current_snapshot, is_ahead_of
 
 _NONE_SEEN = "No checkpoint was seen; if it saved any, see --watch and --pattern."
 _NONE_WHILE_ATTACHED = "No checkpoint was seen while guard was attached; it records no earlier one."
@@ -66,6 +66,8 @@ def _what_is_left(run: RunFolder, manifest: Manifest) -> str:
             return f"{found}, unless the script can start from {_place(run, last)}, which is later."
     attempt = manifest.attempts[-1]
     if not manifest.checkpoints:
+        if manifest.reason == CTRL_C_UNSAVED:
+            return "No checkpoint was seen."
         return _NONE_WHILE_ATTACHED if attempt.attached else _NONE_SEEN
     later = [c for c in manifest.checkpoints if last is None or c.number > last.number]
     unknown = next((c for c in reversed(later) if _may_be_good(c)), None)

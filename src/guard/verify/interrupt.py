@@ -15,6 +15,7 @@ from guard.runs.good import was_good
 from guard.runs.markers import is_self_resuming
 from guard.runs.records import Checkpoint, Manifest
 from guard.runs.run import RunFolder
+from guard.runs.snapshots import agent_saves_at_stop
 from guard.supervisor.job import Job
 from guard.supervisor.messages import STOPPING, Reply
 from guard.supervisor.session import Session
@@ -108,10 +109,8 @@ class Interruption:
 
 def can_use_agent(original: RunFolder, job: Job) -> bool:
     """Whether the agent saw the run train, and would take a snapshot of this replay of it."""
-    manifest = original.read_manifest()
-    has_trained = manifest.attempts[-1].last_step is not None and not manifest.unresumable_because
-    saves_itself = manifest.handles_stop or is_self_resuming(original.path)
-    return has_trained and job.wants_snapshots(job.command) and not saves_itself
+    is_wanted = job.wants_snapshots(job.command) and not is_self_resuming(original.path)
+    return is_wanted and agent_saves_at_stop(original.read_manifest())
 
 
 class AgentInterruption(Interruption):
