@@ -179,6 +179,20 @@ def test_an_npz_that_was_closed_halfway_through_an_array_is_torn(
     assert inspect_file(tmp_path / "m.npz").state == state
 
 
+@pytest.mark.parametrize("savez", [np.savez, np.savez_compressed])
+def test_an_npz_states_its_step_and_optimizer(tmp_path, savez):
+    def inspect(**arrays):
+        savez(tmp_path / "m.npz", weight=np.ones(3), **arrays)
+        found = inspect_file(tmp_path / "m.npz")
+        return found.step, found.epoch, found.has_optimizer
+
+    assert inspect(optimizer_state={"pickled": 1}, step=4, epoch=0) == (4, 0, True)
+    for dtype in ("u2", ">i4", "f2", ">f8"):
+        assert inspect(global_step=np.array(300, dtype)) == (300, None, False)
+    for no_step in (-1, 0.5, np.nan, True, 4j, None, [4, 5]):
+        assert inspect(step=no_step) == (None, None, False)
+
+
 @pytest.mark.parametrize(
     ("top", "step", "epoch"),
     [

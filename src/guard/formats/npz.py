@@ -2,9 +2,20 @@
 
 import math
 import re
+import struct
 import zlib
 
-from guard.formats.base import Array, Contents, Torn, Unchecked
+from guard.formats.base import (
+    EPOCH_KEYS,
+    STEP_KEYS,
+    Array,
+    Contents,
+    Torn,
+    Unchecked,
+    find_epoch,
+    find_step,
+    names_optimizer,
+)
 from guard.formats.zip import ZipMember
 
 _NPY_HEAD_BYTES = 1024
@@ -12,13 +23,23 @@ _NPY_HEADER = re.compile(  # of an array of numbers, as numpy writes it
     rb"\x93NUMPY\x01\x00(?s:..)\{'descr': '(?P<kind>.[biufc])(?P<bytes>\d+)', "
     rb"'fortran_order': \w+, 'shape': \((?P<shape>[\d, ]*)\), \} *\n"
 )
+_FLOAT_CODES = {2: "e", 4: "f", 8: "d"}  # struct's, by size
 
 
 def check_members(members: list[ZipMember]) -> Contents:
-    for member in members:
-        if member.name.endswith(".npy"):
-            _check_npy(member)
-    return Contents("zip", has_tensors=any(m.name.endswith((".npy", ".h5")) for m in members))
+    arrays = [(m.name.removesuffix(".npy"), m) for m in members if m.name.endswith(".npy")]
+    counts: dict[object, object] = {}
+    for name, member in arrays:
+        _check_npy(member)
+        if name in (*STEP_KEYS, *EPOCH_KEYS):
+            counts[name] = _read_scalar(member)
+    return Contents(
+        "zip",
+        step=find_step(counts),
+        epoch=find_epoch(counts),
+        has_optimizer=any(names_optimizer(name) for name, _ in arrays),
+        has_tensors=any(m.name.endswith((".npy", ".h5")) for m in members),
+    )
 
 
 def find_array(member: ZipMember) -> Array | None:
@@ -42,6 +63,23 @@ def _check_npy(member: ZipMember) -> None:
         size_bytes = header.end() + math.prod(_shape(header)) * int(header["bytes"])
         if size_bytes > member.size_bytes:
             raise Torn(f"{member.name[:40]} is cut short")
+
+
+def _read_scalar(member: ZipMember) -> float | None:
+    """The number in an .npy member, if that is one integer or float."""
+    header = _read_header(member)
+    if header is None or _shape(header):
+        return None
+    order, kind = map(chr, header["kind"])
+    size_bytes = int(header["bytes"])
+    data = header.string[header.end() :][:size_bytes]
+    if len(data) < size_bytes:
+        return None
+    if kind in "iu":
+        return int.from_bytes(data, "big" if order == ">" else "little", signed=kind == "i")
+    if kind == "f" and order in "<>" and size_bytes in _FLOAT_CODES:
+        return float(struct.unpack(order + _FLOAT_CODES[size_bytes], data)[0])
+    return None
 
 
 def _read_header(member: ZipMember) -> re.Match[bytes] | None:
