@@ -5,7 +5,10 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from guard.core.errors import GuardError
 from guard.launch.advice import how_to_carry_on
+from guard.launch.from_record import Secrets
+from guard.launch.resume import Resume, check_checkpoints, job_to_resume, plan_resume
 from guard.launch.selection import select
 from guard.runs.records import Node, Reason
 from guard.supervisor.summary import closing_message
@@ -100,6 +103,18 @@ def test_nothing_is_suggested_that_could_only_be_refused(project):
     assert "--self-resuming" in refusal and "--resume-args" not in refusal
 
 
+@pytest.mark.parametrize("state", ["completed", "failed"])
+def test_an_option_that_the_script_lacks_is_called_an_example(project, state):
+    run = ended(project, {"role": "weights"}, state=state)
+    for has_option in (True, False):
+        job = job_to_resume(run, {}, Secrets())
+        with pytest.raises(GuardError, match="even so: guard resume") as refusal:
+            plan_resume(job, Resume(run=run, by_user=True))
+            check_checkpoints(run, job, None)
+        assert ("--resume is only an example" in str(refusal.value)) != has_option
+        project.write("train.py", "")
+
+
 @pytest.mark.slow
 def test_the_closing_command_runs_from_another_runs_folder_and_asks_for_the_secret(project):
     command = trainer(project, "crash-2"), "--hub-token", TOKEN, "--steps", 2
@@ -117,8 +132,8 @@ def test_the_closing_command_runs_from_another_runs_folder_and_asks_for_the_secr
         ({"state": "completed"}, ["resume"], "To resume it even so:"),
         ({"state": "completed"}, ["resume"], "with other arguments:"),
         ({"role": "weights"}, ["resume", *RESUME_ARGS], "To resume from it even so:"),
-        ({}, ["branch", "r", "--", "--steps", "1"], "Say how:"),
-        ({}, ["exec", "--run-id", "ID", "train.py", "--steps", "1"], "Say how:"),
+        ({}, ["branch", "r", "--", "--steps", "1"], "Say how, as in:"),
+        ({}, ["exec", "--run-id", "ID", "train.py", "--steps", "1"], "Say how, as in:"),
         ({"kind": "diverged"}, ["show"], "Next"),
     ],
 )

@@ -20,7 +20,12 @@ from guard.launch.other_runs import store_other_runs
 from guard.launch.overwrite_check import Risk, plan_output
 from guard.launch.pinned_code import with_recorded_pin
 from guard.launch.preflight import wait_until_clear
-from guard.launch.resume_args import resume_arguments, with_likely_arguments, with_resume_args
+from guard.launch.resume_args import (
+    missing_flag_notes,
+    resume_arguments,
+    with_likely_arguments,
+    with_resume_args,
+)
 from guard.launch.resume_point import (
     NoResumePointError,
     refuse_if_unfindable,
@@ -201,7 +206,8 @@ def check_checkpoints(run: RunFolder, job: Job, pick: Pick | None) -> tuple[Job,
         if run.read_manifest().nodes:  # --run-id takes no pick
             raise
         line = _complete_line("resume", run, job, "last")
-        raise GuardError(f"{error}\nTo resume from it even so: {line}") from None
+        lines = [str(error), *missing_flag_notes(job, line), f"To resume from it even so: {line}"]
+        raise GuardError("\n".join(lines)) from None
     if points and agent_loads_checkpoint(run, job):
         return replace(job, agent_loads_checkpoint=True), points
     if points and job.settings.exact:
@@ -281,6 +287,7 @@ def _refuse_if_completed(run: RunFolder, manifest: Manifest, job: Job, pick: Pic
     with suppress(GuardError):  # then neither would run
         candidates(run, None)
         branch = _complete_line("branch", run, job, None)
+        lines += missing_flag_notes(job, branch)
         lines.append(f"To train on with other arguments: {branch} -- ARGS")
         if not manifest.nodes:
             lines.append(f"To resume it even so: {_complete_line('resume', run, job, 'last')}")

@@ -35,7 +35,7 @@ def with_resume_args(run: RunFolder, job: Job, *, retry: CommandLine | None = No
         line = with_likely_arguments(retry or retry_line("resume", run, job), job)
         raise GuardError(
             "guard does not know how to tell this script its checkpoint, and it would start "
-            f"again from step 0. Say how:\n  {line}\n"
+            f"again from step 0. Say how, as in:\n  {line}\n"
             "or add --self-resuming, if it finds its own or reads GUARD_CHECKPOINT."
         )
     return replace(job, command=with_options(job.command, job.cwd, arguments))
@@ -96,9 +96,24 @@ def with_likely_arguments(line: CommandLine, job: Job) -> CommandLine:
     return line.adding("--resume-args", arguments)
 
 
+def missing_flag_notes(job: Job, line: CommandLine) -> list[str]:
+    """What to say before `line`, if its guess at --resume-args names an option not seen."""
+    if job.settings.resume_args or "--resume-args" not in line.head or _resume_flag(job):
+        return []
+    return [
+        "guard sees no option in the script that takes a checkpoint. It needs one for what "
+        "follows, where --resume is only an example."
+    ]
+
+
 def _likely_arguments(job: Job) -> str:
-    """A guess at --resume-args for the user to check, from the script's arguments and text."""
+    """A guess at --resume-args for the user to check."""
+    return f"{_resume_flag(job) or '--resume'} {{checkpoint}}"
+
+
+def _resume_flag(job: Job) -> str | None:
+    """The option that seems to take a checkpoint, from the script's arguments and text."""
     given = (word.partition("=")[0] for word in job.command)
     flags = [word for word in given if re.fullmatch(_RESUME_FLAG, word)]
     flags += re.findall(f"[\"']({_RESUME_FLAG})[\"']", script_text(job.command, job.cwd))
-    return f"{min(flags, key=lambda flag: 'resume' not in flag, default='--resume')} {{checkpoint}}"
+    return min(flags, key=lambda flag: "resume" not in flag, default=None)
