@@ -96,7 +96,17 @@ def test_a_save_under_way_finishes_before_the_signal(project):
     guard.terminate()
     assert guard.wait() == 143
     assert good_steps(project) == [3]
-    assert "waiting" in events(project)
+    assert "that is being written" in (project.latest / "events.jsonl").read_text()
+
+
+@pytest.mark.slow
+def test_a_wait_for_a_saves_next_file_does_not_say_that_one_is_being_written(project):
+    guard = start(project, f"save('checkpoint-1/model-00001-of-00002.bin')\n{IDLE}")
+    guard.terminate()
+    wait_for(lambda: "waiting" in events(project))
+    project.guard("stop", "--now")
+    guard.wait()
+    assert "waiting in case" in (project.latest / "events.jsonl").read_text()
 
 
 @pytest.mark.slow

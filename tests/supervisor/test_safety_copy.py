@@ -104,6 +104,7 @@ def test_a_trainer_that_outruns_the_store_has_its_newest_protected_and_the_skip_
     wait_for(lambda: stored_steps(project) == [39])
     finish(project, guard)
     assert "skipped" in events(project)
+    assert "as a newer was ready" in (project.latest / "events.jsonl").read_text()
 
 
 def test_a_copy_never_takes_the_disk_under_its_limit(project):

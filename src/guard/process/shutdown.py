@@ -348,7 +348,10 @@ class Shutdown:
             is_sure = self._saves.wait.has_seen_writing or is_unfinished
             if is_sure and not self._has_reported_wait:
                 self._has_reported_wait = True
-                self._report("waiting", "waiting for the checkpoint that is being written")
+                if self._saves.wait.writers:
+                    self._report("waiting", "waiting for the checkpoint that is being written")
+                else:
+                    self._report("waiting", "waiting in case the latest save has more to write")
             self._unpause()
         return is_under_way is False
 

@@ -335,7 +335,7 @@ class LiveRecord:
 
     @_isolated
     def set_stored(self, numbers: list[int], skipped: list[int]) -> None:
-        """Record which checkpoints the store holds, and which it had no time for."""
+        """Record which checkpoints the store holds, and which it passed over for a newer one."""
         held = set(numbers)
         listed = [replace(c, stored=c.number in held) for c in self.manifest.checkpoints]
         self.update(checkpoints=listed)
@@ -343,7 +343,9 @@ class LiveRecord:
         if skipped:
             count = plural(len(skipped), "checkpoint")
             span = f"{skipped[0]} to {skipped[-1]}" if len(skipped) > 1 else skipped[0]
-            self.event("skipped", f"{count} came faster than guard could store: number {span}")
+            self.event(
+                "skipped", f"no copy was stored of {count}, as a newer was ready: number {span}"
+            )
 
     def set_metrics(self, metrics: Metrics) -> None:
         """Too frequent to sync a manifest for: the status has them, as will the next manifest."""
