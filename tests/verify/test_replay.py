@@ -4,10 +4,17 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
+
+from guard.core.progress import no_progress
+from guard.verify.compare import verify_runs
+from guard.verify.fields import FieldFilter
+from guard.verify.interrupt import add_resume_check
+from guard.views.verify import verify_lines
 
 from support.comparing import commit_all, git
 from support.project import ROOT
-from support.records import make_run
+from support.records import make_run, update
 from support.trainers import script
 
 RESUME = ["--resume-args", "--resume {checkpoint}"]
@@ -133,6 +140,16 @@ def test_an_interrupted_replay_passes_only_if_it_carried_on(project, arguments, 
     project.guard("exec", *RESUME, "train.py", *arguments)
     assert words in project.guard("replay", "--interrupt", expect=code).stdout
     assert [a["state"] for a in project.manifest()["attempts"]] == ["interrupted", "completed"]
+
+
+@pytest.mark.parametrize("added", [[], ["--lr", "1"]])
+def test_the_resume_is_not_blamed_if_the_original_changed_its_arguments(project, added):
+    original, replay = (make_run(project, name) for name in "ab")
+    [attempt] = original.read_manifest().attempts
+    update(original, attempts=[replace(attempt, added_arguments=added)])
+    report = replace(verify_runs([original, replay], FieldFilter((), ()), no_progress), ok=False)
+    last = verify_lines(add_resume_check(report, original, replay, None))[-1]
+    assert ("with other arguments" if added else "the resume is to blame") in last
 
 
 @pytest.mark.slow

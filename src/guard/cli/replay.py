@@ -96,9 +96,9 @@ def replay(
             session.exit_as(outcome)
         with session.progress() as on_progress:
             report = verify_runs([original, outcome.run], options.fields, on_progress)
-    print_report(
-        add_resume_check(report, outcome.run, unproven) if interrupt else report, output, as_json
-    )
+    if interrupt:
+        report = add_resume_check(report, original, outcome.run, unproven)
+    print_report(report, output, as_json)
     if not report.ok or unproven:
         raise click.exceptions.Exit(1)
 

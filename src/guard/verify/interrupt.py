@@ -170,8 +170,12 @@ def _why_unproven(replay: RunFolder, manifest: Manifest, start: Checkpoint) -> s
     return None
 
 
-def add_resume_check(report: VerifyReport, replay: RunFolder, unproven: str | None) -> VerifyReport:
+def add_resume_check(
+    report: VerifyReport, original: RunFolder, replay: RunFolder, unproven: str | None
+) -> VerifyReport:
     """The report with the result of `--interrupt`. An unproven resume makes it fail."""
+    if not (report.ok or unproven) and original.read_manifest().added_arguments:
+        unproven = "the original was resumed with other arguments, and the replay has its first"
     attempt = replay.read_manifest().attempts[-1]
     number = attempt.resumed_from or attempt.ignored_checkpoint
     step = next((c.step for c in recorded_checkpoints(replay) if c.number == number), None)
