@@ -30,7 +30,7 @@ from guard.runs.lookup import find_run
 from guard.runs.run import RunFolder
 
 
-@click.command(cls=RunCommand)
+@click.command(cls=RunCommand, default_name="RUN's name with -branch added")
 @click.argument("reference", metavar="RUN[@STEP]", required=False)
 @click.argument("arguments", nargs=-1, metavar="[-- ARGS...]")
 @dry_run_option
@@ -112,7 +112,8 @@ def evaluate(
     """Run a script against a checkpoint, as a run of its own.
 
     The script gets a copy of the checkpoint as {checkpoint} and GUARD_CHECKPOINT, and the run's
-    config, in a JSON file, as {config} and GUARD_CONFIG. After the @ comes a number, last or best.
+    config, in a JSON file, as {config} and GUARD_CONFIG. After the @ comes a number, last, best or
+    snapshot.
 
     \b
     Example:

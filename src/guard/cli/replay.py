@@ -30,7 +30,11 @@ from guard.verify.interrupt import add_resume_check
 from guard.verify.replay import ReplayOptions, prepare_replay, run_replay
 
 
-@click.command(cls=RunCommand, without=("input", "config", "restart", "ignore"))
+@click.command(
+    cls=RunCommand,
+    without=("input", "config", "restart", "ignore"),
+    default_name="RUN's name with -replay added",
+)
 @run_argument
 @click.option("--interrupt", is_flag=True, help="End it midway and resume it, to test resuming.")
 @click.option(

@@ -46,9 +46,19 @@ class RunCommand(click.Command):
     Its function takes them as `**parameters`, and reads them with `given_flags`.
     """
 
-    def __init__(self, *args: Any, without: Collection[str] = (), **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        without: Collection[str] = (),
+        default_name: str = "the script's name",
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
-        self._settings = {o: _as_click(o) for o in OPTIONS.values() if o.name not in without}
+        self._settings = {
+            o: _as_click(o, default_name if o.name == "name" else o.default)
+            for o in OPTIONS.values()
+            if o.name not in without
+        }
         self._own = [param for param in self.params if isinstance(param, click.Option)]
         self.params += self._settings.values()
 
@@ -72,15 +82,14 @@ def given_flags(parameters: dict[str, Any]) -> dict[str, RawValue]:
     return flags
 
 
-def _as_click(option: Option) -> click.Option:
+def _as_click(option: Option, default: str | None) -> click.Option:
     if option.metavar is None:
         return click.Option([f"--{option.name}"], is_flag=True, help=option.help)
-    default = f"  [default: {option.default}]" if option.default else ""
     return click.Option(
         [f"--{option.name}"],
         metavar=option.metavar,
         multiple=option.many,
-        help=option.help + default,
+        help=f"{option.help}  [default: {default}]" if default else option.help,
     )
 
 

@@ -150,8 +150,7 @@ class Options:
     """
 
     # fmt: off
-    name: str | None = _option(
-        "NAME", "Everyday options", "Name the run.  [default: the script's name]")
+    name: str | None = _option("NAME", "Everyday options", "Name the run.")
     max_ram: Share = _option("SIZE", "Everyday options",
         "Stop when the run's processes hold this much RAM: 12G, or 80%.", _SHARE)
     max_vram: Share = _option("SIZE", "Everyday options",
