@@ -71,7 +71,7 @@ def test_a_suspect_is_had_only_by_its_step_and_with_a_warning(project):
 
 def test_a_suspect_is_backed_up_before_a_branch_can_save_over_it(project):
     run = ended(project, {}, {"state": "torn", "suspect": True}, **{"self-resuming": "true"})
-    assert "the original's 2 checkpoints" in project.guard("branch", "--dry-run", run.id).stdout
+    assert "2 existing checkpoints" in project.guard("branch", "--dry-run", run.id).stdout
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def test_a_live_parent_is_refused_unless_the_branch_is_sent_elsewhere(project):
     wait_for(lambda: project.status() and good_steps(project) == [1, 2])
     parent, before = project.latest, contents(project.path / "out")
     assert "could overwrite what is in out" in project.guard("branch", expect=125).stderr
-    assert "over the original's" in project.guard("branch", "--dry-run", "--in-place").stdout
+    assert "over the existing" in project.guard("branch", "--dry-run", "--in-place").stdout
 
     asked = "base@1", "--output-args", "--out {output_dir}", "--", "--steps", 2, "--seed", 9
     plan = project.guard("branch", "--dry-run", *asked).stdout

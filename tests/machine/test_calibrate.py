@@ -166,17 +166,23 @@ Path(ELSEWHERE).write_text("trial")
 
 
 def test_checkpoints_that_no_run_made_are_as_they_were_for_each_trial_and_after(project, tmp_path):
-    names = ["out/ckpt.pt", "out/checkpoint-5/model.bin", "out/checkpoint-5/a.json", "../far/b.pt"]
+    names = [
+        "out/ckpt.pt",
+        "out/checkpoint-5/model.bin",
+        "out/checkpoint-5/a.json",
+        "../far/b.pt",
+        "c.pt",
+    ]
     files = [project.write(name, name) for name in names]
     script(project, f'save_to = ELSEWHERE = "{tmp_path}/far/b.pt"' + SAVES_AND_PRUNES)
     plan = calibrate(project, "--dry-run").stdout
-    assert "3 checkpoints" in plan and not project.runs_dir.exists() and not notes(project)
+    assert "4 existing checkpoints" in plan and not project.runs_dir.exists() and not notes(project)
 
     done = calibrate(project, "--candidates=4")
     assert [file.read_text() for file in files] == names
     assert notes(project) == ["out/ckpt.pt,checkpoint-5+ckpt.pt"] * 2
     assert sorted(os.listdir(project.path / "out")) == ["checkpoint-5", "ckpt.pt"]
-    assert "set-aside" in done.stderr
+    assert "set-aside" in done.stderr and "the current folder, out" in done.stderr
 
 
 def test_an_old_checkpoint_that_a_trial_links_to_is_not_taken_for_its_own(project):

@@ -22,7 +22,7 @@ from guard.core.progress import OnProgress
 from guard.core.text import plural
 from guard.launch import restore
 from guard.launch.lock import locked_run
-from guard.launch.overwrite_check import REDIRECTION_ADVICE, Risk, describe_backup, places_of
+from guard.launch.overwrite_check import REDIRECTION_ADVICE, Risk, describe_backup, describe_places
 from guard.launch.selection import is_stored
 from guard.policy.limits import least_free_bytes, limits_from
 from guard.runs.checkpoints import differing_files, is_on_disk, recorded_checkpoints
@@ -67,10 +67,9 @@ def backed_up(session: Session, job: Job, at_risk: Sequence[Risk]) -> Iterator[N
             stack.enter_context(locked_run(risk.run, "protect"))
             restore_backup(session, risk.run)
         if at_risk:
-            places = ", ".join(map(shown, places_of(at_risk)))
             commands = (restore_backup_command(risk.run) for risk in at_risk)
             session.console.warn(
-                f"this may write to {places}, so {describe_backup(at_risk)}.",
+                f"this may write to {describe_places(at_risk)}, so {describe_backup(at_risk)}.",
                 *(f"If guard is killed, run: {command}" for command in commands),
             )
         for risk in at_risk:

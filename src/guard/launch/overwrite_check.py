@@ -12,7 +12,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import pairwise
-from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -124,9 +123,9 @@ def plan_output(
         job = plan.job
     if not risks and (recorded_checkpoints(original) or not _why_busy(original)):
         return OutputPlan(job=job, writes="where the script chooses; no checkpoint is at risk")
-    places = ", ".join(map(shown, places_of(risks))) or "the same folder"
+    places = describe_places(risks) or "the same folder"
     if in_place:
-        return OutputPlan(job=job, writes=f"{places}, over the original's checkpoints (--in-place)")
+        return OutputPlan(job=job, writes=f"{places}, over the existing checkpoints (--in-place)")
     for run in [risk.run for risk in risks] or [original]:
         if busy := _why_busy(run):
             raise BusyError(
@@ -149,16 +148,17 @@ def plan_lines(plan: OutputPlan) -> list[str]:
     return [f"{label:12}{printable(text)}" for label, text in rows]
 
 
-def places_of(risks: Sequence[Risk]) -> list[Path]:
+def describe_places(risks: Sequence[Risk]) -> str:
     """The folders that hold the checkpoints at risk."""
-    return sorted({place_of(risk.run, c) for risk in risks for c in risk.checkpoints})
+    places = sorted({place_of(risk.run, c) for risk in risks for c in risk.checkpoints})
+    return ", ".join("the current folder" if name == "." else name for name in map(shown, places))
 
 
 def describe_backup(risks: Sequence[Risk]) -> str:
     checkpoints = [c for risk in risks for c in risk.checkpoints]
     size = format_size(sum(c.size_bytes or 0 for c in checkpoints))
-    count = plural(len(checkpoints), "checkpoint")
-    return f"the original's {count} ({size}) will be stored first, and put back afterwards"
+    count = plural(len(checkpoints), "existing checkpoint")
+    return f"{count} ({size}) will be stored first, and put back afterwards"
 
 
 def _risks(original: RunFolder, job: Job, reuses_folder: bool) -> list[Risk]:
