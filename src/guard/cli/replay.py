@@ -30,7 +30,11 @@ from guard.verify.interrupt import add_resume_check
 from guard.verify.replay import ReplayOptions, prepare_replay, run_replay
 
 
-@click.command(cls=RunCommand, without=("input", "config", "restart", "ignore"))
+@click.command(
+    cls=RunCommand,
+    without=("input", "config", "restart", "ignore"),
+    default_name="RUN's name with -replay added",
+)
 @run_argument
 @click.option("--interrupt", is_flag=True, help="End it midway and resume it, to test resuming.")
 @click.option(
@@ -96,9 +100,9 @@ def replay(
             session.exit_as(outcome)
         with session.progress() as on_progress:
             report = verify_runs([original, outcome.run], options.fields, on_progress)
-    print_report(
-        add_resume_check(report, outcome.run, unproven) if interrupt else report, output, as_json
-    )
+    if interrupt:
+        report = add_resume_check(report, original, outcome.run, unproven)
+    print_report(report, output, as_json)
     if not report.ok or unproven:
         raise click.exceptions.Exit(1)
 
