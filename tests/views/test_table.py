@@ -17,7 +17,7 @@ from guard.metrics.series import Series
 from guard.runs.lookup import all_runs
 from guard.runs.records import Parent, Reason
 from guard.views.table.groups import mean_and_deviation
-from guard.views.table.query import Query, build_table
+from guard.views.table.query import Query, Selection, build_table
 from guard.views.table.summaries import summaries
 
 from support.records import make_run, update
@@ -43,6 +43,20 @@ def member(project, lr, seed, state="completed", **metrics):
     name = f"s,lr={lr},seed={seed}"
     fields = {"config": config, "seed": seed, "params": params, "metrics": metrics}
     return make_run(project, name, state, sweep="s", **fields)
+
+
+def test_means_across_seeds_never_mix_sweeps_and_need_no_key_twice(project):
+    def keys():
+        return Selection(summaries(project.runs_dir), Query()).keys_across_seeds()
+
+    member(project, "1e-3", 0), member(project, "3e-4", 0)
+    assert keys() == []
+    other = member(project, "1e-3", 1)
+    assert keys() == ["lr"]
+    update(other, sweep="another")
+    assert keys() == ["sweep", "lr"]
+    make_run(project, config={"depth": 1, "width": 2})
+    assert keys() == ["sweep", "lr"]
 
 
 def test_a_grid_value_that_the_run_did_not_use_is_noted(project):

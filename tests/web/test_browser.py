@@ -76,6 +76,12 @@ def test_a_run_appears_and_goes_on_without_a_reload(project, page):
     page.locator("#live").get_by_role("link", name="first").click()
     project.write("go-3")
     expect(page.locator(".log")).to_contain_text("step=3 loss=0.33")
+    page.locator(".log pre").select_text()
+    project.write("go-4")
+    expect(page.locator("#headline")).to_contain_text("loss=0.25")
+    assert page.evaluate("getSelection().toString()").split()[-2] == "step=3"
+    page.locator("h1").click()
+    expect(page.locator(".log")).to_contain_text("step=4")
     project.guard("pause")
     expect(page.locator("#headline")).to_contain_text("Carry on with: guard resume")
     project.guard("resume")
@@ -137,7 +143,8 @@ def test_a_spike_stays_and_zooming_finds_its_step(project, page):
                 box["x"] + box["width"] * (step - first) / (last - first), box["y"] + 50
             )
             press()
-        zoomed = chart(page, "loss", lambda found, before=last: found["ends"][1] < before)
+        chart(page, "loss", lambda found, before=last: found["ends"][1] < before)
+    zoomed = chart(page, "loss", lambda found: 100 in found["values"][0])
     assert zoomed["x"][zoomed["values"][0].index(100)] == 31_337
     page.get_by_role("link", name="Log scale").click()
     chart(page, "loss", lambda found: max(found["values"][0]) == 2)
@@ -166,11 +173,29 @@ def test_it_works_by_keyboard(project, page):
     for key in ("End", "ArrowLeft"):
         page.keyboard.press(key)
     expect(page.locator(".tooltip")).to_have_text("step 1newer2")
-    page.keyboard.press("+")
-    chart(page, "loss", lambda found: found["ends"] == [0.5, 1.5])
+    for _ in range(2):
+        page.keyboard.press("+")
+    chart(page, "loss", lambda found: found["ends"] == pytest.approx([0.75, 1.25], abs=0.01))
     tab_to(page.get_by_role("link", name="older"))
     page.keyboard.press("Enter")
     expect(page.locator("h1")).to_have_text("older")
+
+
+def test_a_finger_zooms_and_a_curve_is_smoothed(project, browser):
+    log(started_run(project), "loss", [step % 2 for step in range(101)])
+    phone = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
+    with browser.new_context(**phone) as context:
+        page = context.new_page()
+        page.goto(Server(project).address)
+        page.get_by_role("link", name="Smooth").tap()
+        smooth = chart(page, "loss", lambda found: 0.4 < found["values"][0][50] < 0.6)
+        assert smooth["high"][0][50:52] == [0, 1]
+        page.locator(".u-over").scroll_into_view_if_needed()
+        box, screen = page.locator(".u-over").bounding_box(), context.new_cdp_session(page)
+        for kind, share in (("Start", 0.2), ("Move", 0.4), ("Move", 0.6), ("End", None)):
+            points = [{"x": box["x"] + share * box["width"], "y": box["y"] + 50}] if share else []
+            screen.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
+        chart(page, "loss", lambda found: found["ends"] == pytest.approx([20, 60], abs=1))
 
 
 def test_a_lost_connection_is_shown_and_mended(project, page):

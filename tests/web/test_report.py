@@ -80,6 +80,7 @@ def test_a_sweep_gets_the_means_of_its_completed_runs_and_a_row_for_every_run(pr
     assert "lr=0.1 3 0 1.1 1 lr=0.2 3 0 1.2 1 lr=0.3 2 1 1.8 0.7071" in page.text
     assert "incomplete, and so in no mean: 1 failed" in page.text
     assert all(run.id in page.text for run in runs) and "script" not in page.tags
+    assert page.text.index(runs[0].id) > max(page.text.index(run.id) for run in runs[1:])
     assert done.stdout.count("PolyCollection_") == 3  # a band for each group
     by_seed = project.guard("report", "--sweep", "s", "--group-by", "seed", "-o", "-")
     assert "seed=0 2 1 0.15" in Page(by_seed.stdout).text

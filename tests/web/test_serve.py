@@ -75,6 +75,16 @@ def test_no_request_reaches_a_file_outside_the_runs(project):
     assert "unreadable" in server.text()
 
 
+def test_a_project_that_is_away_for_a_while_is_not_forgotten(project, tmp_path):
+    started_run(project, "kept")
+    project.guard("ls")
+    project.path.rename(tmp_path / "away")
+    server = Server(project, "--all-projects", cwd=tmp_path)
+    assert "No runs yet" in server.text()
+    (tmp_path / "away").rename(project.path)
+    wait_for(lambda: "kept" in server.text())
+
+
 def test_a_lost_run_is_shown_as_lost_and_no_record_changes(project):
     dead = replace(this_supervisor(), boot_id="earlier")
     lost = make_run(
@@ -90,7 +100,7 @@ def test_a_lost_run_is_shown_as_lost_and_no_record_changes(project):
 
     before, server = contents(), Server(project)
     overview = server.text()
-    assert "2 things need a look" in overview and "lost was lost: the machine went down" in overview
+    assert "2 things need a look" in overview and "s ago: the machine went down" in overview
     assert "failed failed 46 min ago: it exited with status 1" in overview
     assert "damaged__x unreadable" in overview
     assert f"guard show {lost.id}" in server.text(f"/runs/{lost.id}")
@@ -98,6 +108,47 @@ def test_a_lost_run_is_shown_as_lost_and_no_record_changes(project):
     assert "manifest.json" in server.ask("/runs/damaged__x").body
     assert server.charts() == server.charts(f"/runs/{lost.id}") == {}
     assert contents() == before
+
+
+def test_a_lost_run_has_its_last_values_and_is_news_for_a_night(project):
+    dead = replace(this_supervisor(), boot_id="earlier")
+    attempts = [Attempt(number=1, started_at=ago(90_000), supervisor=dead)]
+    run = make_run(project, "lost", "running", attempts=attempts, metrics={"loss": 9})
+    set_status(run, time=ago(80_000), elapsed_s=700, metrics={"loss": 0.1})
+    text = Server(project).text()
+    assert "All is well" in text and "lost lost 0.1 11 min 40 s" in text
+
+
+def test_a_failure_is_news_until_its_name_is_started_again(project):
+    def failed(name, **fields):
+        return make_run(project, name, "failed", reason=Reason("exit", f"{name} broke"), **fields)
+
+    failed("retried"), make_run(project, "retried", started_at=ago(60), ended_at=ago(1))
+    failed("beside"), make_run(project, "beside")
+    make_run(project, "diverged", metrics={"loss": "NaN"})
+    notebook = make_run(project, "notebook", "running")
+    notebook.lock_file.touch()
+    set_status(notebook, time=ago(600))
+    verdict = Server(project).text().partition("Machine")[0]
+    assert verdict.endswith(
+        "2 things need a look 1 run live diverged completed 46 min ago: its loss is NaN "
+        "beside #1 failed 46 min ago: beside broke "
+    )
+
+
+def test_a_line_keeps_its_colour_and_a_link_all_its_picks(project):
+    runs = [started_run(project, f"{number}{'long' * 20}") for number in range(60)]
+    for run in runs[:3]:
+        log(run, "loss", [1])
+    server = Server(project)
+
+    def colours(*numbers):
+        lines = server.charts(pick=[runs[number].id for number in numbers])["loss"]["lines"]
+        return [line["colour"] for line in lines]
+
+    assert colours(0, 1, 2)[1:] == colours(1, 2) == colours(2, 1)[::-1]
+    links = [v for _, v in Page(server.ask(pick=[run.id for run in runs]).body).attributes if v]
+    assert [link.count("pick=") for link in links if link.endswith("log=1")] == [60]
 
 
 def test_the_machine_comes_first_with_its_limits_users_and_queue(project, tmp_path):
@@ -165,7 +216,9 @@ def test_a_runs_words_stay_text_and_its_secrets_are_redacted(project):
     answers = server.ask(), server.ask(group_by="k", where=HOSTILE), server.ask(f"/runs/{run.id}")
     for page in (Page(answer.body) for answer in answers):
         sources = [value for name, value in page.attributes if name in ("src", "href")]
-        assert all(source.startswith(("/", "data:")) and "//" not in source for source in sources)
+        assert all(
+            source.startswith(("/", "#", "data:")) and "//" not in source for source in sources
+        )
         assert page.tags.count("script") == 4 and HOSTILE in page.text
     assert f"{HOSTILE}:88 in step" in page.text and f"{HOSTILE} <redacted> <redacted>" in page.text
     assert list(server.charts()) == ['"><script>']

@@ -56,7 +56,6 @@ def serve(
     require_plots("guard serve", *SERVING_MODULES)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or numpy starts one for each core
     from guard.process import sd_notify
-    from guard.views.projects import all_runs_dirs
     from guard.web.catalog import Catalog
     from guard.web.server import PageServer, PortTakenError, is_public, listen
     from guard.web.token import page_address, saved_token
@@ -68,8 +67,6 @@ def serve(
             raise
         listener = listen(host, 0)
     token = saved_token(renew=new_token)
-    if all_projects:
-        all_runs_dirs(runs_dir)  # which adds any that it finds to the register
     catalog = Catalog(runs_dir, all_projects=all_projects)
     server = PageServer(catalog, listener, [host, *names])
     port = listener.getsockname()[1]

@@ -35,10 +35,10 @@ def is_own(folder: Path) -> bool:
         return False
 
 
-def registered() -> list[Path]:
+def registered(*, forget_missing: bool = False) -> list[Path]:
     """The runs folders that exist, of every machine that shares this home.
 
-    One that is gone is forgotten, unless another machine registered it: that may still see it.
+    `forget_missing` spares those that another machine registered, since that may still see them.
     """
     state, found = state_folder(), set()
     with suppress(OSError):
@@ -47,6 +47,6 @@ def registered() -> list[Path]:
                 path = os.fsdecode(entry.read_bytes())
                 if os.path.isdir(path):
                     found.add(Path(os.path.realpath(path)))
-                elif entry.is_relative_to(state):
+                elif forget_missing and entry.is_relative_to(state):
                     entry.unlink()
     return sorted(found)

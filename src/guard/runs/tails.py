@@ -14,7 +14,7 @@ from guard.runs.run import RunFolder
 
 T = TypeVar("T")
 
-_OUTPUT_BYTES = 64 * KIB
+_OUTPUT_BYTES, _LONGEST_SECRET = 64 * KIB, 16 * KIB
 _CHUNK_BYTES, _COMPARED_BYTES = 512 * KIB, 256
 
 
@@ -27,13 +27,18 @@ def last_records(path: Path, kind: type[T], size_bytes: int) -> list[T]:
     return records
 
 
-def last_output(run: RunFolder, count: int) -> list[str]:
-    """The last lines that the script printed, without colours, and a progress bar as it ended."""
-    data = _tail(run.log_file, _OUTPUT_BYTES)
-    data = _tail(run.older_log_file, _OUTPUT_BYTES - len(data)) + data
-    if not data:
-        return []
-    lines = without_escapes(data.decode(errors="replace")).rstrip().split("\n")
+def last_output(run: RunFolder, count: int, redact: Callable[[str], str] = str) -> list[str]:
+    """The last lines that the script printed, without colours, and a progress bar as it ended.
+
+    `redact` is also given the text before them, since a secret is known only when it is whole.
+    """
+    size_bytes = _OUTPUT_BYTES + _LONGEST_SECRET
+    data = _tail(run.log_file, size_bytes)
+    data = _tail(run.older_log_file, size_bytes - len(data)) + data
+    text = redact(without_escapes(data.decode(errors="replace")))
+    if len(data) == size_bytes:
+        text = text[min(_LONGEST_SECRET, len(text) // 2) :]
+    lines = text.rstrip().split("\n") if text else []
     return [line.rstrip("\r").rpartition("\r")[2].expandtabs() for line in lines[-count:]]
 
 

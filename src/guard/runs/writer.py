@@ -156,11 +156,8 @@ def closed_attempts(live: Manifest, result: AttemptResult) -> list[Attempt]:
     return [*live.attempts[:-1], attempt]
 
 
-def final_manifest(run: RunFolder, live: Manifest, result: AttemptResult) -> Manifest:
-    """`live`, with the attempt closed and every checkpoint and result file listed."""
-    from guard.runs.results import result_hashes  # not before the child starts
-
-    checkpoints = recorded_checkpoints(run, live)
+def ended_manifest(live: Manifest, result: AttemptResult) -> Manifest:
+    """`live`, with the attempt closed."""
     attempts = closed_attempts(live, result)
     return replace(
         live,
@@ -169,11 +166,21 @@ def final_manifest(run: RunFolder, live: Manifest, result: AttemptResult) -> Man
         exit_code=result.exit_code,
         ended_at=result.ended_at,
         duration_s=round(sum(a.duration_s or 0 for a in attempts), 3),
+        attempts=attempts,
+    )
+
+
+def final_manifest(run: RunFolder, live: Manifest, result: AttemptResult) -> Manifest:
+    """As `ended_manifest`, with every checkpoint and result file listed."""
+    from guard.runs.results import result_hashes  # not before the child starts
+
+    checkpoints = recorded_checkpoints(run, live)
+    return replace(
+        ended_manifest(live, result),
         seed=recorded_seed(run.path) if live.seed is None else live.seed,
         checkpoints=checkpoints,
         artifact_hashes=artifact_hashes(checkpoints),
         result_hashes=result_hashes(run, checkpoints),
-        attempts=attempts,
     )
 
 

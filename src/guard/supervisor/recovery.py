@@ -29,7 +29,14 @@ from guard.runs.run import (
     take_lock,
     this_supervisor,
 )
-from guard.runs.writer import AttemptResult, RunWriter, amending, final_manifest, final_status
+from guard.runs.writer import (
+    AttemptResult,
+    RunWriter,
+    amending,
+    ended_manifest,
+    final_manifest,
+    final_status,
+)
 from guard.supervisor import agent_folder
 
 STOPPED_BY_KEEPER = Reason("guard_died", "guard was killed, so the run was stopped")
@@ -65,13 +72,15 @@ def read_or_recover(run: RunFolder) -> Manifest:
 
 
 def read_without_recovery(run: RunFolder) -> Manifest:
-    """The run's manifest, with the state `lost` if its supervisor has died. It changes nothing."""
+    """The run's manifest, ended as of its last status if its supervisor died. It only reads."""
     supervisor = _live_supervisor(manifest := run.read_manifest())
     if supervisor is None or liveness(run, supervisor) != "dead":
         return manifest
     if _live_supervisor(manifest := run.read_manifest()) != supervisor:  # it has just ended
         return manifest
-    return replace(manifest, state="lost", reason=_cause_of_death(supervisor))
+    result = _result(run, manifest, _cause_of_death(supervisor))
+    status = _last_status(run, manifest)
+    return ended_manifest(replace(manifest, metrics=(status or manifest).metrics), result)
 
 
 def read_with_all_saves(run: RunFolder) -> Manifest:

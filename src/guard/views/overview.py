@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,15 +56,17 @@ class Overview:
 class OverviewReader:
     """It costs nothing between calls to `read`."""
 
-    def __init__(self, *, read_only: bool = False) -> None:
-        self._read_only = read_only
+    def __init__(self, view: Callable[[RunFolder], RunView] = view_run) -> None:
+        self._view = view
         self._queue, self._memory, self._scanner = Queue(), SystemMemory(), GpuScanner()
-        self._limits = limits_from(Settings({}, Path.cwd()), self._memory.read().total_bytes)
+        self._limits = self._read_limits()
         self._listed: list[RunFolder] = []
         self._listed_at_s = float("-inf")
 
     def read(self, runs_dirs: Iterable[Path]) -> Overview:
         """With the runs in these folders, and the queue's jobs wherever they are."""
+        with suppress(GuardError, OSError):  # guard.toml is being edited
+            self._limits = self._read_limits()
         jobs = self._entries()
         waiting = {entry.run for entry in jobs if entry.start is None}
         started = [entry.run for entry in jobs if entry.start]
@@ -83,6 +85,9 @@ class OverviewReader:
             jobs=jobs,
             daemon=daemon,
         )
+
+    def _read_limits(self) -> Limits:
+        return limits_from(Settings({}, Path.cwd()), self._memory.read().total_bytes)
 
     def _card_view(
         self, card: CardState, live: list[RunView], daemon: MachineStatus | None
@@ -103,7 +108,10 @@ class OverviewReader:
     def _runs_to_show(self, runs_dirs: Iterable[Path], waiting: set[RunFolder]) -> list[RunFolder]:
         """The newest ended runs, and all with a lock file. This avoids reading every manifest."""
         if time.monotonic() - self._listed_at_s >= _LISTING_EVERY_S:
-            runs = [run for folder in runs_dirs for run in all_runs(folder) if run not in waiting]
+            runs = []
+            for folder in runs_dirs:
+                with suppress(OSError):  # another user's
+                    runs += [run for run in all_runs(folder) if run not in waiting]
             locked = [os.path.exists(run.lock_file) for run in runs]
             newest = set([n for n, is_locked in enumerate(locked) if not is_locked][-_ENDED_RUNS:])
             self._listed = [run for n, run in enumerate(runs) if locked[n] or n in newest]
@@ -113,7 +121,7 @@ class OverviewReader:
     def _views(self, runs: Iterable[RunFolder]) -> Iterator[RunView]:
         for run in runs:
             with suppress(GuardError, OSError):  # removed or damaged; guard ls reports the latter
-                if (view := view_run(run, read_only=self._read_only)).status.state != "queued":
+                if (view := self._view(run)).status.state != "queued":
                     yield view
 
 

@@ -15,13 +15,17 @@ _BUDGET_ENTRIES, _MAX_ENTRIES_EACH = 5000, 500
 
 
 def all_runs_dirs(current: Path) -> list[Path]:
-    """Those in the register, which first gains any that an earlier release used, or that moved."""
-    found = {*registered()}
-    for folder in {current, *_of_queued_jobs(), *_under_home(current)} - found:
-        if is_own(folder):
-            register(folder)
-        found.add(folder)
-    return sorted(found)
+    """Those in the register, which first gains the `found_runs_dirs` and loses any that is gone."""
+    known = {*registered(forget_missing=True)}
+    new = found_runs_dirs(current) - known
+    for folder in filter(is_own, new):
+        register(folder)
+    return sorted(known | new)
+
+
+def found_runs_dirs(current: Path) -> set[Path]:
+    """Those that the register may lack, since they moved or only an earlier release used them."""
+    return {current, *_of_queued_jobs(), *_under_home(current)}
 
 
 def _of_queued_jobs() -> set[Path]:

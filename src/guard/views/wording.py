@@ -118,9 +118,14 @@ def pace_phrases(status: Status) -> list[str]:
     return found
 
 
+def _current_pace(view: RunView) -> list[str]:
+    hangs = any(attempt.hang for attempt in view.manifest.attempts[-1:])
+    return pace_phrases(view.status) if view.live and not hangs else []
+
+
 def progress_fact(view: RunView) -> Fact:
     status, waits = view.status, view.status.data_wait_fraction
-    pace = pace_phrases(status) if view.live else []
+    pace = _current_pace(view)
     waiting = f"{waits:.0%} of the time waiting for data" if waits and view.live else None
     return Fact("Progress", phrases(step_label(status.step), *pace, waiting))
 
@@ -130,7 +135,7 @@ def activity_phrases(view: RunView) -> list[str]:
     status = view.status
     parts = [f"on {view.other_host}"] if view.other_host else []
     if (step := status.metrics.get("step") if status.step is None else status.step) is not None:
-        parts += [f"step {step}", *pace_phrases(status)]
+        parts += [f"step {step}", *_current_pace(view)]
     if checkpoint := status.checkpoint:
         verb = "saved" if is_healthy(checkpoint) else f"saved {NAN_WEIGHTS}"
         if checkpoint.state in ("torn", "missed"):

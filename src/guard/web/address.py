@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from urllib.parse import quote, urlencode
 
+from markupsafe import escape
+
 from guard.views.table.query import Query
 from guard.web.curves import Span
 from guard.web.timeline import Axis
@@ -15,7 +17,9 @@ Change = str | int | Sequence[str] | None
 
 
 class Address:
-    """Its keys: `token`; `guard ls`'s options; `pick`, `page`; `metric`, `x`, `log`; each axis."""
+    """Its keys are `token`, the options of `guard ls`, `pick` and `page`, and for the charts
+    `metric`, `x`, `log`, `smooth`, `step` and `time`.
+    """
 
     def __init__(self, path: str, pairs: Iterable[tuple[str, str]]) -> None:
         self.path, self._pairs = path, [(key, value) for key, value in pairs if value.strip()]
@@ -34,7 +38,8 @@ class Address:
         given = [(key.replace("_", "-"), value) for key, value in changes.items()]
         pairs = [*self.without(*(key for key, _ in given)), *((k, v) for k, v in given if v)]
         query = urlencode(pairs, doseq=True, safe=",", errors="backslashreplace")
-        return f"{quote(self.path, errors='backslashreplace')}?{query}"
+        path = quote(self.path, errors="backslashreplace")
+        return escape(f"{path}?{query}")  # so that a template does not shorten it, as it does text
 
     def toggled(self, key: str, value: str, current: Sequence[str]) -> str:
         others = [one for one in current if one != value]

@@ -1,11 +1,13 @@
 """The live page's routes. Each takes only GET and HEAD."""
 
+import asyncio
 from collections.abc import Callable
 from hashlib import blake2b
 from importlib.util import find_spec
 from pathlib import Path
 
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
@@ -26,18 +28,28 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "private, no-cache",
 }
+_PAGES_AT_ONCE = 4
 _HTML, _JSON = "text/html", "application/json"
 
 
 def create_app(pages: Pages) -> Starlette:
+    # A page never waits behind charts, whose histories may take seconds to read.
+    turns = {_HTML: asyncio.Semaphore(_PAGES_AT_ONCE), _JSON: asyncio.Semaphore(1)}
+
     def route(path: str, answer: Callable[..., str | bytes], media_type: str) -> Route:
-        def endpoint(request: Request) -> Response:
+        def respond(request: Request) -> Response:
             address = Address(request.scope["path"], request.query_params.multi_items())
             try:
                 return _response(request, answer(address, **request.path_params), media_type)
             except (GuardError, OSError) as error:
                 status = 404 if isinstance(error, UnknownRunError) else 422
                 return Response(pages.problem(address, str(error)), status, _HEADERS, _HTML)
+
+        async def endpoint(request: Request) -> Response:
+            async with turns[media_type]:
+                if await request.is_disconnected():  # as after each of several quick zooms
+                    return Response(None, 204)
+                return await run_in_threadpool(respond, request)
 
         return Route(path, endpoint)
 

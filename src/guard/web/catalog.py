@@ -8,12 +8,16 @@ from zlib import crc32
 
 from guard.core.errors import GuardError
 from guard.runs.lookup import all_runs
+from guard.runs.nodes import other_nodes
 from guard.runs.records import LIVE_STATES
 from guard.runs.register import registered
 from guard.runs.run import RunFolder
+from guard.views.projects import found_runs_dirs
+from guard.views.run_view import RunView, view_run
 from guard.views.table.summaries import Summary, UnreadableRun, oldest_first, summarize
 
 _LISTING_S = 0.3  # a page and its charts are asked for together
+_RECORD_SUFFIXES = (".json", ".jsonl", ".log", ".log.1")
 _UNDER_WAY = LIVE_STATES - {"queued"}
 
 _Version = tuple[int, int, int]
@@ -28,12 +32,14 @@ class Catalog:
 
     def __init__(self, runs_dir: Path, *, all_projects: bool) -> None:
         self.runs_dir, self.all_projects = runs_dir, all_projects
+        self._found = sorted(found_runs_dirs(runs_dir)) if all_projects else []
         self._known: dict[tuple[str, str], tuple[_Version | None, Summary]] = {}
         self._listed: list[Summary] = []
         self._listed_at_s = float("-inf")
 
     def runs_dirs(self) -> list[Path]:
-        return list(dict.fromkeys([self.runs_dir, *(registered() if self.all_projects else ())]))
+        others = [*registered(), *self._found] if self.all_projects else []
+        return list(dict.fromkeys([self.runs_dir, *others]))
 
     def summaries(self) -> list[Summary]:
         """Oldest first."""
@@ -60,15 +66,20 @@ class Catalog:
         return f"/runs/{self.key(run.runs_dir, run.id)}" if is_served else None
 
     def find(self, key: str) -> RunFolder:
-        """Only a key that a listing has leads to a folder. Raises GuardError."""
+        """Only a key that a listing has leads to a folder. Raises UnknownRunError."""
         for folder in self.runs_dirs():
             with suppress(OSError):
                 for run in all_runs(folder):
                     if key.startswith(run.id) and self.key(folder, run.id) == key:
-                        if problem := _why_not_read(run):
-                            raise GuardError(problem)
                         return run
         raise UnknownRunError(f"there is no run {key}; it may have been removed")
+
+
+def read_only_view(run: RunFolder) -> RunView:
+    """Raises GuardError if the run is damaged, or one of its records is a link."""
+    if problem := _why_not_read(run):
+        raise GuardError(problem)
+    return view_run(run, read_only=True)
 
 
 def _up_to_date(
@@ -87,8 +98,9 @@ def _up_to_date(
 
 def _why_not_read(run: RunFolder) -> str | None:
     """guard makes none of a run's records a link, and one could lead to any file of the user's."""
-    with suppress(OSError), os.scandir(run.path) as entries:
-        for entry in entries:
-            if entry.is_symlink() and entry.name.endswith((".json", ".jsonl", ".log", ".log.1")):
-                return f"{entry.path} is a link, which guard serve does not follow"
+    for folder in (run, *other_nodes(run).values()):
+        with suppress(OSError), os.scandir(folder.path) as entries:
+            for entry in entries:
+                if entry.is_symlink() and entry.name.endswith(_RECORD_SUFFIXES):
+                    return f"{entry.path} is a link, which guard serve does not follow"
     return None

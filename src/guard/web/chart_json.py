@@ -24,6 +24,7 @@ def _chart(chart: Chart) -> dict[str, object]:
         "unit": chart.unit,
         "limit": chart.limit,
         "x": chart.x.round(3).tolist(),
+        "width": chart.width,
         "lines": list(map(_line, chart.lines)),
         "marks": [(kind, float(start), float(end)) for kind, start, end in chart.marks],
         "notes": list(map(printable, chart.notes)),

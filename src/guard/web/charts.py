@@ -18,12 +18,7 @@ from guard.views.run_view import RunView
 from guard.web.curves import MAX_BINS, Curve, Floats, Span, Values, aligned, mean_of
 from guard.web.timeline import Axis, MetricCurves, ReadingCurves, Timelines, start_of
 
-# Each is legible on both white and black.
-COLOURS = (
-    *("#3b82f6", "#d946a8", "#14a3a3", "#f0703c", "#8b5cf6"),
-    *("#84a818", "#a97155", "#d4a017", "#38b6e8", "#e5484d"),
-)
-GREY = "#8190a5"
+_TIMING_WORDS = {"runtime", "second", "seconds", "time"}
 
 Windows = Mapping[Axis, Span]  # the part of each axis to show; all of one that is absent
 LineKind = Literal["run", "mean", "apart"]  # `apart` is a run that its group's mean leaves out
@@ -55,6 +50,7 @@ class Chart:
     title: str
     axis: Axis
     x: Floats
+    width: float  # of a bin, or 0 if each x is exact
     lines: list[Line]
     unit: str | None = None  # of a reading; a metric has none
     limit: float | None = None
@@ -62,14 +58,14 @@ class Chart:
     notes: list[str] = field(default_factory=list)
 
 
-def colour_of(number: int) -> str:
-    return COLOURS[number] if number < len(COLOURS) else GREY
-
-
 def worth_drawing(logged: Iterable[str]) -> list[str]:
-    """The metrics in order: the most important first, and counters such as `epoch` last."""
+    """The metrics in order: the most important first, and counters and timings last."""
     found = dict.fromkeys(name for name in logged if name != "step")
-    return sorted(found, key=lambda name: (names.is_epoch(name), names.importance(name)))
+    return sorted(found, key=lambda name: (_is_counter_or_timing(name), names.importance(name)))
+
+
+def _is_counter_or_timing(name: str) -> bool:
+    return names.is_epoch(name) or not _TIMING_WORDS.isdisjoint(names.words(name))
 
 
 def metric_charts(
@@ -82,7 +78,7 @@ def metric_charts(
     """One for each metric that any has logged. It is by time if some run gave it no step."""
     found = {}
     for run in (run for subject in subjects for run in subject.runs if metrics):
-        with suppress(RecordError):  # it has been removed or damaged, as its row will show
+        with suppress(RecordError, ValueError, OverflowError):  # one damaged run hides no other
             found[run] = timelines.metrics(run, metrics, axis, windows.get(axis))
     by_time = [
         name
@@ -104,8 +100,12 @@ def _metric_chart(
     curves = {run: one.curves[name] for run, one in found.items() if one.curves[name]}
     if not curves:
         return None
-    x, each = aligned(list(curves.values()))
-    by_run, chart, not_finite = dict(zip(curves, each, strict=True)), Chart(name, axis, x, []), []
+    x, width, each = aligned(list(curves.values()))
+    by_run, chart, not_finite = (
+        dict(zip(curves, each, strict=True)),
+        Chart(name, axis, x, width, []),
+        [],
+    )
     for subject in subjects:
         if runs := [run for run in subject.runs if run in by_run]:
             own = [by_run[run] for run in runs]
@@ -114,6 +114,8 @@ def _metric_chart(
         if firsts:
             place = f"step {min(firsts):,.0f}" if axis == "step" else format_duration(min(firsts))
             not_finite.append(f"{place} in {subject.label}" if len(subjects) > 1 else place)
+    if any(name in found[run].without_steps for run in curves):
+        chart.notes.append(f"Some values of {name} have no step, and show only by time.")
     if not_finite:
         chart.notes.append(f"{name} is first NaN or infinite at {first_few(not_finite)}.")
     return chart
@@ -143,8 +145,8 @@ def reading_charts(view: RunView, readings: ReadingCurves, subject: Subject) -> 
 def _reading_chart(
     title: str, unit: str, limit: float | None, curve: Curve, subject: Subject
 ) -> Chart:
-    x, [values] = aligned([curve])
-    return Chart(title, "time", x, [Line(subject, values)], unit, limit)
+    x, width, [values] = aligned([curve])
+    return Chart(title, "time", x, width, [Line(subject, values)], unit, limit)
 
 
 def add_marks(

@@ -81,8 +81,8 @@ class Values(NamedTuple):
     counts: Floats | None = None  # for a mean: how many runs it is of
 
 
-def aligned(curves: Sequence[Curve]) -> tuple[Floats, list[Values]]:
-    """One x axis for all, and each curve on it: its bins' means, between their extremes."""
+def aligned(curves: Sequence[Curve]) -> tuple[Floats, float, list[Values]]:
+    """One x axis for all, the width of its bins, and each curve's means and extremes in those."""
     x = np.sort(np.concatenate([curve.bins.x for curve in curves]))
     width = _fitting_width(x, max(curve.width for curve in curves))
     keys, firsts = np.unique(_keys(x, width), return_index=True)
@@ -92,7 +92,7 @@ def aligned(curves: Sequence[Curve]) -> tuple[Floats, list[Values]]:
         columns, is_point = np.full((3, len(keys)), math.nan), np.zeros(len(keys), bool)
         columns[:, places], is_point[places] = (bins.mean, bins.low, bins.high), True
         found.append(Values(columns[0], columns[1], columns[2], is_point))
-    return x[firsts], found
+    return x[firsts], width, found
 
 
 def mean_of(x: Floats, runs: Sequence[Values]) -> Values:

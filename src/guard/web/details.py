@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from guard.provenance.fingerprints import redact_output
@@ -12,7 +13,6 @@ from guard.views import wording
 from guard.views.facts import notable_events
 
 _MAX_EVENTS = 100
-_REDACTED_LINES = 1000  # more than are shown, since a private key is known only by its first line
 
 
 class LastEvents(NamedTuple):
@@ -27,8 +27,7 @@ def last_events(run: RunFolder) -> LastEvents:
 
 def redacted_output(run: RunFolder, count: int) -> list[str]:
     """The last lines that it printed. The log on disk is not redacted."""
-    text = redact_output(run, "\n".join(last_output(run, _REDACTED_LINES)))
-    return text.split("\n")[-count:] if text else []
+    return last_output(run, count, partial(redact_output, run))
 
 
 def flat_config(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 
 from guard.core.errors import GuardError
 from guard.core.text import plural
@@ -11,8 +12,8 @@ from guard.views.table.result import Table
 from guard.views.table.summaries import RunSummary, Summary
 from guard.web.address import Address
 from guard.web.catalog import Catalog
-from guard.web.charts import colour_of
-from guard.web.rows import PageRow, fitting_rows, metrics_of, page_rows
+from guard.web.labels import Labels
+from guard.web.rows import PageRow, fitting_rows, metrics_of, page_rows, subjects_of
 
 _ROWS_PER_PAGE = 12  # so that the curves stay near
 _DRAWN_BY_DEFAULT = 6
@@ -25,17 +26,18 @@ class Listing:
 
     def __init__(self, catalog: Catalog, runs: Sequence[Summary], address: Address) -> None:
         self._catalog, self.total = catalog, len(runs)
-        self.all_projects = catalog.all_projects
+        self.all_projects, self.labels = catalog.all_projects, Labels(runs)
         self.sweeps = list(dict.fromkeys(filter(None, (getattr(r, "sweep", "") for r in runs))))
         self.table, self.problem = Table([], [], [], []), ""
         self.names: list[str] = []  # that a query can use
         self.seed_keys: list[str] = []  # to group by, if there are several seeds to average
+        self.best_first: list[str] = []  # to sort those groups by
         try:
             if runs:
                 self._answer(Selection(_by_urgency(runs), address.query(catalog.all_projects)))
         except GuardError as error:
             self.problem = str(error)
-        self.rows = page_rows(self.table)
+        self.rows = page_rows(self.table, self.labels)
         self.pages = max(1, math.ceil(len(self.rows) / _ROWS_PER_PAGE))
         self.page = min(address.page, self.pages)
         first = (self.page - 1) * _ROWS_PER_PAGE
@@ -44,7 +46,9 @@ class Listing:
         self.picked_keys = list(map(self.key, picked))
         self.drawn = fitting_rows(picked, MAX_DRAWN_RUNS)
         self.left_out = sum(bool(row.drawable) for row in picked) - len(self.drawn)
-        self.colours = {self.key(row): colour_of(n) for n, row in enumerate(self.drawn)}
+        colours = self.labels.colours([row.runs for row in self.drawn])
+        self.colours = dict(zip(map(self.key, self.drawn), colours, strict=True))
+        self.subjects = subjects_of(self.drawn, colours, self.labels)
         self.metrics = metrics_of(self.drawn)
 
     @property
@@ -63,6 +67,7 @@ class Listing:
         self.names = [column.name for column in (*columns.settings, *columns.metrics)]
         self.table = selection.groups_table() if is_grouped else selection.runs_table()
         self.seed_keys = [] if is_grouped else selection.keys_across_seeds()
+        self.best_first = selection.best_first()
 
     def key(self, row: PageRow) -> str:
         """How an address picks it."""
@@ -71,10 +76,12 @@ class Listing:
         )
 
     def _picked(self, keys: list[str]) -> list[PageRow]:
-        if not keys:
-            return [row for row in self.rows if row.drawable][:_DRAWN_BY_DEFAULT]
-        by_key = {self.key(row): row for row in self.rows}
-        return [by_key[key] for key in dict.fromkeys(keys) if key in by_key]
+        """The first few, unless the address picks one of these rows, or says that it picks none."""
+        by_key = {self.key(row): row for row in self.rows} if keys else {}
+        picked = [by_key[key] for key in dict.fromkeys(keys) if key in by_key]
+        if picked or NONE_PICKED in keys:
+            return picked
+        return list(islice((row for row in self.rows if row.drawable), _DRAWN_BY_DEFAULT))
 
 
 def _by_urgency(runs: Sequence[Summary]) -> list[Summary]:

@@ -1,6 +1,7 @@
 """The top of the live page: gauges for the machine, and whatever needs a person."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from guard.policy.disk import disk_short
 from guard.policy.limits import least_free_bytes
 from guard.policy.readings import Disk
 from guard.runs.good import is_healthy
-from guard.runs.records import state_word
+from guard.runs.records import Metrics, state_word
 from guard.runs.run import RunFolder
 from guard.sensors.disk import read_disks
 from guard.views import wording
@@ -52,8 +53,7 @@ class Machine:
         self, overview: Overview, runs_dirs: Sequence[Path], runs: Sequence[Summary]
     ) -> None:
         self.overview = overview
-        by_size = {disk.total_bytes: disk for disk in read_disks(map(str, reversed(runs_dirs)))}
-        self._disks = list(by_size.values())  # so, one for each filesystem
+        self._disks = read_disks({_device(folder): str(folder) for folder in runs_dirs}.values())
         jobs = list_jobs(overview.jobs, overview.daemon)
         self.waiting = [job for job in jobs if job.state in ("queued", "held")]
         self.problems = [
@@ -71,7 +71,7 @@ class Machine:
 
     def gauges(self) -> Iterator[Gauge]:
         ram, limit = self.overview.ram, self.overview.limits.max_system_ram_fraction
-        text = f"{used_of(ram.used_bytes, ram.total_bytes)}"
+        text = used_of(ram.used_bytes, ram.total_bytes) or ""
         share = ram.used_bytes / ram.total_bytes / (limit or 1)
         yield Gauge("RAM", f"{text}, limit {limit:.0%}" if limit else text, share)
         yield from map(self._disk_gauge, self._disks)
@@ -126,9 +126,20 @@ class Machine:
             yield Problem(f"The queue holds {plural(len(held), 'job')}: one {held[0].reason}")
 
 
+def _device(folder: Path) -> int | None:
+    """That of its filesystem, though the folder may not exist yet."""
+    for path in (folder, *folder.parents):
+        with suppress(OSError):
+            return path.stat().st_dev
+    return None
+
+
 def _live_problem(view: RunView) -> Problem | None:
     status, attempts = view.status, view.manifest.attempts
-    if view.stale or (not view.other_host and clock.age_s(status.time) > _SILENT_S):
+    has_loop = any(
+        a.supervisor and a.supervisor.control for a in attempts[-1:]
+    )  # a notebook has none
+    if view.stale or (has_loop and not view.other_host and clock.age_s(status.time) > _SILENT_S):
         text = f"was last heard from {wording.ago(status.time)}"
     elif status.reason and status.reason.kind not in ("user", "preempted", "signal"):
         text = f"is {view.state}: {status.reason.message}"
@@ -136,27 +147,37 @@ def _live_problem(view: RunView) -> Problem | None:
         text = f"seems to hang: {hang.why}"
     elif status.checkpoint and not is_healthy(status.checkpoint):
         text = f"saved {wording.NAN_WEIGHTS}"
-    elif any(value == "NaN" and is_loss(name) for name, value in status.metrics.items()):
+    elif _has_nan_loss(status.metrics):
         text = "has a loss of NaN"
     else:
         return None
     return Problem(text, view.run, view.manifest.name)
 
 
+def _has_nan_loss(metrics: Metrics) -> bool:
+    return any(value == "NaN" and is_loss(name) for name, value in metrics.items())
+
+
 def _recent_failures(runs: Sequence[Summary], queued: set[str]) -> Iterator[Problem]:
-    """Newest first. One is no longer news once a later run of its name has not failed."""
-    superseded = set()
+    """Newest first. One is no longer news once a run of its name has been started after its end."""
+    last_starts: dict[tuple[str | None, str], str] = {}
     for run in (run for run in reversed(runs) if isinstance(run, RunSummary)):
-        state = state_word(run.state, run.reason)
-        if state not in ("failed", "stopped", "lost"):
-            superseded.add((run.runs_dir, run.name))
+        last_start = last_starts.setdefault((run.runs_dir, run.name), run.started_at)
+        if not (run.ended_at and (failure := _failure(run))) or run.run_id in queued:
             continue
-        is_retried = (run.runs_dir, run.name) in superseded or run.run_id in queued
-        is_recent = run.ended_at is None or clock.age_s(run.ended_at) < _RECENT_S
-        if run.reason and is_recent and not is_retried:
-            when = f" {wording.ago(run.ended_at)}" if run.ended_at else ""
-            verb = state if state == "failed" else f"was {state}"
-            yield Problem(f"{verb}{when}: {run.reason.message}", folder_of(run), run.name)
+        if clock.age_s(run.ended_at) < _RECENT_S and last_start <= run.ended_at:
+            verb, why = failure
+            yield Problem(f"{verb} {wording.ago(run.ended_at)}: {why}", folder_of(run), run.name)
+
+
+def _failure(run: RunSummary) -> tuple[str, str] | None:
+    """How it ended, and what is wrong."""
+    state = state_word(run.state, run.reason)
+    if run.reason and state in ("failed", "stopped", "lost"):
+        return state if state == "failed" else f"was {state}", run.reason.message
+    if state == "completed" and (run.nan_weights or _has_nan_loss(run.metrics)):
+        return state, f"it saved {wording.NAN_WEIGHTS}" if run.nan_weights else "its loss is NaN"
+    return None
 
 
 def _against(value: float | None, limit: float | None, unit: str) -> str:

@@ -13,25 +13,25 @@ from guard.runs.stacks import name_of
 from guard.views import facts, wording
 from guard.views.next_commands import next_commands
 from guard.views.overview import OverviewReader
-from guard.views.run_view import RunView, current_checkpoints, view_nodes, view_run
+from guard.views.run_view import RunView, current_checkpoints, view_nodes
 from guard.views.table.rows import Row
 from guard.views.table.summaries import folder_of, summarize
 from guard.web import details
 from guard.web.address import Address
-from guard.web.catalog import Catalog
+from guard.web.catalog import Catalog, read_only_view
 from guard.web.chart_json import charts_json
 from guard.web.charts import (
-    COLOURS,
     Subject,
     add_marks,
     metric_charts,
     reading_charts,
     worth_drawing,
 )
+from guard.web.labels import COLOURS
 from guard.web.listing import MAX_DRAWN_RUNS, NONE_PICKED, Listing
 from guard.web.machine import Machine
 from guard.web.render import render
-from guard.web.rows import page_columns, subjects_of
+from guard.web.rows import page_columns
 from guard.web.timeline import Timelines
 
 _USUAL_CHARTS, _MAX_CHARTS = 6, 12
@@ -40,12 +40,12 @@ _ADVICE_S = 30  # it takes long to work out, and for an ended run it seldom chan
 
 
 class Pages:
-    """Thread-safe. A page never waits for a long history to be read for a chart."""
+    """Any number of threads may ask for pages, but only one at a time for charts."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog, self._timelines = catalog, Timelines()
-        self._overview = OverviewReader(read_only=True)
-        self._listing_lock, self._timelines_lock = threading.Lock(), threading.Lock()
+        self._overview = OverviewReader(read_only_view)
+        self._listing_lock = threading.Lock()
 
     def overview(self, address: Address) -> str:
         with self._listing_lock:
@@ -71,16 +71,14 @@ class Pages:
             runs = self._catalog.summaries()
         listing = Listing(self._catalog, runs, address)
         metrics = _charted(address, listing.metrics)
-        with self._timelines_lock:
-            self._timelines.forget_oldest()
-            subjects = subjects_of(listing.drawn)
-            return charts_json(
-                metric_charts(self._timelines, subjects, metrics, address.axis, address.windows)
-            )
+        self._timelines.forget_oldest()
+        return charts_json(
+            metric_charts(self._timelines, listing.subjects, metrics, address.axis, address.windows)
+        )
 
     def run(self, address: Address, key: str) -> str:
         """Raises GuardError for a run that is unknown or damaged."""
-        view = view_run(self._catalog.find(key), read_only=True)
+        view = read_only_view(self._catalog.find(key))
         found, nodes, metrics = current_checkpoints(view), view_nodes(view), _metrics_of(view.run)
         listed, attempts = found[-_CHECKPOINT_ROWS:], view.manifest.attempts
         hang = attempts[-1].hang if attempts and view.manifest.state != "completed" else None
@@ -110,16 +108,15 @@ class Pages:
         )
 
     def run_charts(self, address: Address, key: str) -> bytes:
-        view, windows = view_run(self._catalog.find(key), read_only=True), address.windows
+        view, windows = read_only_view(self._catalog.find(key)), address.windows
         metrics = _charted(address, _metrics_of(view.run))
         subject = Subject(view.manifest.name, COLOURS[0], [view.run])
-        with self._timelines_lock:
-            self._timelines.forget_oldest()
-            readings = self._timelines.readings(view.run, windows.get("time"))
-            charts = metric_charts(self._timelines, [subject], metrics, address.axis, windows)
-            charts += reading_charts(view, readings, subject._replace(colour=COLOURS[2]))
-            add_marks(charts, view, readings, windows)
-            return charts_json(charts)
+        self._timelines.forget_oldest()
+        readings = self._timelines.readings(view.run, windows.get("time"))
+        charts = metric_charts(self._timelines, [subject], metrics, address.axis, windows)
+        charts += reading_charts(view, readings, subject._replace(colour=COLOURS[2]))
+        add_marks(charts, view, readings, windows)
+        return charts_json(charts)
 
     def problem(self, address: Address, message: str) -> str:
         return self._render("problem.html", address, message=message)
@@ -137,9 +134,9 @@ class Pages:
 
 
 def _charted(address: Address, metrics: Sequence[str]) -> list[str]:
-    """Those that the address names, or else the most important."""
-    asked = [name for name in metrics if name in address.all("metric")]
-    return asked[:_MAX_CHARTS] or list(metrics[:_USUAL_CHARTS])
+    """The last that the address names, or else the most important."""
+    asked = [name for name in dict.fromkeys(address.all("metric")) if name in metrics]
+    return asked[-_MAX_CHARTS:] or list(metrics[:_USUAL_CHARTS])
 
 
 def _metrics_of(run: RunFolder) -> list[str]:
@@ -157,4 +154,4 @@ def _next_commands(view: RunView) -> list[str]:
 @lru_cache(maxsize=16)
 def _commands_once_ended(run: RunFolder, ended_at: str | None, period: float) -> list[str]:
     """The other arguments only key the cache."""
-    return next_commands(view_run(run, read_only=True))
+    return next_commands(read_only_view(run))

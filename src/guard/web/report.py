@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from markupsafe import Markup
@@ -16,13 +17,15 @@ from guard.runs.checkpoints import recorded_checkpoints
 from guard.runs.good import is_healthy
 from guard.runs.run import RunFolder
 from guard.views import wording
+from guard.views.ls import run_state
 from guard.views.run_view import view_run
 from guard.views.table.query import Query, Selection, build_table
 from guard.views.table.result import Table
-from guard.views.table.summaries import Summary, folder_of, summarize
+from guard.views.table.summaries import Summary, folder_of, oldest_first, summarize
 from guard.views.text import Cell
 from guard.web import details, plots
-from guard.web.charts import Chart, Subject, add_marks, colour_of, metric_charts, reading_charts
+from guard.web.charts import Chart, Subject, add_marks, metric_charts, reading_charts
+from guard.web.labels import COLOURS, GREY, Labels
 from guard.web.render import STATIC_DIR, render, utc_time
 from guard.web.rows import (
     PageColumn,
@@ -49,15 +52,16 @@ class _Run:
     """One of a few runs that are shown side by side."""
 
     def __init__(self, row: PageRow, colour: str, timelines: Timelines) -> None:
-        self.label, self.colour = row.label, colour
+        self.label, self.colour, self.state = row.label, colour, run_state(row.runs[0])
         self.view = view_run(run := folder_of(row.runs[0]))
         self.readings = timelines.readings(run, None)
         self.checkpoints = recorded_checkpoints(run, self.view.manifest)
         self.events = details.last_events(run)
         self.output = details.redacted_output(run, _OUTPUT_LINES)
 
-    def charts(self, timelines: Timelines, metric: str | None) -> list[Chart]:
-        """That metric and the readings, by time."""
+    def charts(self, timelines: Timelines) -> list[Chart]:
+        """Its leading metric and its readings, by time."""
+        metric = wording.leading_metric(self.view.status.metrics)
         subject = Subject(self.label, self.colour, [self.view.run])
         charts = metric_charts(timelines, [subject], [metric] if metric else [], "time", {})
         charts += reading_charts(self.view, self.readings, subject)
@@ -76,24 +80,32 @@ def report_page(folders: Sequence[RunFolder], sweep: str | None, group_by: Seque
 
     Raises GuardError for a bad `group_by`, or a damaged run among a few.
     """
-    summaries, timelines = [summarize(run, str(run.runs_dir)) for run in folders], Timelines()
-    is_few = len(folders) <= _MAX_SIDE_BY_SIDE
+    summaries = [summarize(run, str(run.runs_dir)) for run in folders]
+    is_few, timelines, labels = (
+        len(folders) <= _MAX_SIDE_BY_SIDE,
+        Timelines(),
+        Labels(oldest_first(summaries)),
+    )
     is_summary = bool(sweep or group_by) or not is_few
-    order = _best_first(summaries) if is_summary else []
-    each = _page_table(build_table(summaries, Query(sort=order)))
-    groups = _groups(summaries, group_by, order) if is_summary else None
+    order = Selection(summaries, Query()).best_first() if is_summary else []
+    table = build_table(summaries, Query(sort=order))
+    each = _page_table(_completed_first(table) if is_summary else table, labels)
+    grouped = _groups(summaries, group_by, order) if is_summary else None
+    groups = grouped and _page_table(grouped, labels)
     rows = (groups or each).rows
     drawn = fitting_rows(rows, _MAX_DRAWN_RUNS)[:_MAX_DRAWN_ROWS]
-    metrics = metrics_of(drawn)
-    charts = metric_charts(timelines, subjects_of(drawn), metrics[:_MAX_CHARTS], "step", {})
-    colours = {row.label: colour_of(number) for number, row in enumerate(drawn)}
-    runs = [
-        _Run(row, colours.get(row.label) or colour_of(len(drawn) + number), timelines)
-        for number, row in enumerate(each.rows if is_few else [])
-    ]
+    # Runs that are shown side by side need colours too, if the lines are those of their groups.
+    coloured = {row.label: row for row in (*drawn, *(each.rows if is_few else ()))}
+    colours = dict(zip(coloured, chain(COLOURS, repeat(GREY)), strict=False))
+    subjects, metrics = (
+        subjects_of(drawn, [colours[row.label] for row in drawn], labels),
+        metrics_of(drawn),
+    )
+    charts = metric_charts(timelines, subjects, metrics[:_MAX_CHARTS], "step", {})
+    runs = [_Run(row, colours[row.label], timelines) for row in (each.rows if is_few else ())]
     per_row = 2 if len(charts) in (1, 2, 4) else 3
     runs_per_row = 2 if len(runs) == 4 else max(1, min(3, len(runs)))
-    over_time = [run.charts(timelines, wording.leading_metric(metrics)) for run in runs]
+    over_time = [run.charts(timelines) for run in runs]
     undrawn = {
         "metric": len(metrics[_MAX_CHARTS:]),
         "row": sum(bool(r.drawable) for r in rows) - len(drawn),
@@ -120,36 +132,32 @@ def report_page(folders: Sequence[RunFolder], sweep: str | None, group_by: Seque
     )
 
 
-def _page_table(table: Table) -> _PageTable:
+def _completed_first(table: Table) -> Table:
+    """A run that was cut short must not pass for the best."""
+    pairs = sorted(
+        zip(table.runs or (), table.rows, strict=True), key=lambda p: p[0].state != "completed"
+    )
+    return table._replace(runs=[run for run, _ in pairs], rows=[row for _, row in pairs])
+
+
+def _page_table(table: Table, labels: Labels) -> _PageTable:
     """With each run's id in place of its age, which a saved page would soon have wrong."""
     columns, notes = page_columns(table, range(len(table.rows)))
     ids = PageColumn("run_id", "Id", False, [Cell(run.run_id) for run in table.runs or ()])
     return _PageTable(
-        page_rows(table), [ids if c.name == "started_at" else c for c in columns], notes
+        page_rows(table, labels), [ids if c.name == "started_at" else c for c in columns], notes
     )
 
 
-def _best_first(summaries: list[Summary]) -> list[str]:
-    """As `--sort`: the most important metric, if its name says which way is better."""
-    for column in Selection(summaries, Query()).columns.metrics[:1]:
-        if names.has_direction(column.key) and "," not in column.key:
-            return [
-                f"-{column.full_name}" if names.is_higher_better(column.key) else column.full_name
-            ]
-    return []
-
-
-def _groups(
-    summaries: list[Summary], group_by: Sequence[str], order: list[str]
-) -> _PageTable | None:
+def _groups(summaries: list[Summary], group_by: Sequence[str], order: list[str]) -> Table | None:
     """By default across seeds, unless that leaves each run alone."""
     if group_by:
-        return _page_table(build_table(summaries, Query(sort=order, group_by=group_by)))
+        return build_table(summaries, Query(sort=order, group_by=group_by))
     with suppress(GuardError):  # a name that a query cannot spell
         keys = Selection(summaries, Query()).keys_across_seeds()
         table = build_table(summaries, Query(sort=order, group_by=keys))
         if keys and len(table.rows) < len(summaries):
-            return _page_table(table)
+            return table
     return None
 
 
@@ -192,12 +200,13 @@ def _facts(runs: Sequence[_Run]) -> list[_Row]:
     return [row for row in rows if any(row[1])]
 
 
-def _settings(runs: Sequence[_Run]) -> list[_Row]:
-    """Of several runs, only those that differ."""
+def _settings(runs: Sequence[_Run]) -> tuple[list[_Row], list[_Row]]:
+    """Those that differ, or all of a single run's; and those that some runs merely lack."""
     configs = [dict(details.flat_config(run.view.manifest.config)) for run in runs]
     keys = dict.fromkeys(key for config in configs for key in config)
     rows: list[_Row] = [(key, [config.get(key) for config in configs]) for key in keys]
-    return [row for row in rows if len(runs) == 1 or len(set(row[1])) > 1]
+    differing = [row for row in rows if len(runs) == 1 or len(set(row[1]) - {None}) > 1]
+    return differing, [row for row in rows if None in row[1] and len(set(row[1])) == 2]
 
 
 def _peak(run: _Run, quantity: str) -> float | None:

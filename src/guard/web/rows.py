@@ -1,19 +1,20 @@
 """The table of `guard ls` as a page shows it, and the lines that its rows put on a chart."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from guard.core.text import plural
 from guard.views import wording
-from guard.views.table.result import Group, Table
-from guard.views.table.rows import Row
+from guard.views.table.result import Group, Heading, Table
+from guard.views.table.rows import Row, Value
 from guard.views.table.summaries import RunSummary, Summary, folder_of
 from guard.views.table_text import column_cells
 from guard.views.text import Cell
-from guard.web.charts import Subject, colour_of, worth_drawing
+from guard.web.charts import Subject, worth_drawing
+from guard.web.labels import Labels
 
-_MAX_UNASKED = {"setting": 10, "metric": 12}  # a framework may have a hundred of each
+_LEADING_SETTINGS = 3
+_MAX_SETTINGS, _MAX_METRICS = 10, 12  # that were not asked for; a framework may have a hundred
 
 
 class PageColumn(NamedTuple):
@@ -40,25 +41,14 @@ class PageRow(NamedTuple):
         return [run for run in self.runs if isinstance(run, RunSummary) and run.state != "queued"]
 
 
-def page_rows(table: Table) -> list[PageRow]:
+def page_rows(table: Table, labels: Labels) -> list[PageRow]:
     if table.runs is None:
         return [PageRow(" ".join(_conditions(group)), group.runs, group) for group in table.groups]
-    return [
-        PageRow(label, [run]) for label, run in zip(labels(table.runs), table.runs, strict=True)
-    ]
+    return [PageRow(labels.of(run), [run]) for run in table.runs]
 
 
 def _conditions(group: Group) -> list[str]:
     return [wording.params({name: "none" if v is None else v}) for name, v in group.values.items()]
-
-
-def labels(runs: Sequence[Summary]) -> list[str]:
-    """Each run's name, or its id if that does not tell it from the others."""
-    names = [run.name if isinstance(run, RunSummary) else run.run_id for run in runs]
-    counts = Counter(names)
-    return [
-        name if counts[name] == 1 else run.run_id for name, run in zip(names, runs, strict=True)
-    ]
 
 
 def page_columns(table: Table, numbers: Sequence[int]) -> tuple[list[PageColumn], list[str]]:
@@ -68,38 +58,51 @@ def page_columns(table: Table, numbers: Sequence[int]) -> tuple[list[PageColumn]
         rows=[table.rows[number] for number in numbers],
         runs=table.runs and [table.runs[number] for number in numbers],
     )
-    found, subjects, left_out = [], {role: set[str]() for role in _MAX_UNASKED}, set()
-    in_label = table.groups[0].values if table.groups else ()
-    for number, heading in enumerate(table.headings):
-        if not heading.is_asked and (known := subjects.get(heading.role)) is not None:
-            if heading.subject not in known and len(known) >= _MAX_UNASKED[heading.role]:
-                left_out.add(heading.subject)
-                continue
-            known.add(heading.subject)
-        is_label = heading.role == "field" and heading.subject in ("run_id", "name")
-        if not (is_label or heading.name in in_label):
-            title, *cells = column_cells(part, number)
-            text = title.text.capitalize() if heading.role == "field" else title.text
-            is_text = any(isinstance(row[number], str) for row in part.rows)
-            found.append(PageColumn(heading.name, text, not is_text, cells))
-    found.sort(key=lambda column: column.name != "state")  # a phone has room for little else
-    note = f"{plural(len(left_out), 'more column')} can be asked for by name"
+    shown, left_out = _shown_headings(table, part.rows)
+    found = []
+    for heading in shown:
+        title, *cells = column_cells(part, number := table.headings.index(heading))
+        text = title.text.capitalize() if heading.role == "field" else title.text
+        is_text = any(isinstance(row[number], str) for row in part.rows)
+        found.append(PageColumn(heading.name, text, not is_text, cells))
+    note = f"{plural(left_out, 'more column')} can be asked for by name"
     return found, [*table.notes, note] if left_out else table.notes
 
 
-def subjects_of(rows: Sequence[PageRow]) -> list[Subject]:
+def _shown_headings(table: Table, rows: list[list[Value]]) -> tuple[list[Heading], int]:
+    """In order, and how many were left out. Only a few settings come before the metrics."""
+    in_label = table.groups[0].values if table.groups else ("run_id", "name")
+    headings = [
+        heading
+        for number, heading in enumerate(table.headings)
+        if heading.name not in in_label
+        if heading.is_asked or any(row[number] is not None for row in rows)
+    ]
+    if all(heading.is_asked for heading in headings):
+        return headings, 0
+    settings, metrics = ([h for h in headings if h.role == role] for role in ("setting", "metric"))
+    subjects = list(dict.fromkeys(heading.subject for heading in metrics))[_MAX_METRICS:]
+    extra = [*settings[_MAX_SETTINGS:], *(h for h in metrics if h.subject in subjects)]
+    left_out = {heading for heading in extra if not heading.is_asked}
+    state = [heading for heading in headings if heading.name == "state"]
+    counts = [heading for heading in headings if heading.role == "count"]
+    ordered = dict.fromkeys([*state, *settings[:_LEADING_SETTINGS], *counts, *metrics, *headings])
+    return [h for h in ordered if h not in left_out], len({h.subject for h in left_out})
+
+
+def subjects_of(rows: Sequence[PageRow], colours: Sequence[str], labels: Labels) -> list[Subject]:
     """A line for each run. A group's mean is of its completed runs; the rest are drawn apart."""
     found = []
-    for number, row in enumerate(rows):
-        colour, runs = colour_of(number), row.drawable
+    for row, colour in zip(rows, colours, strict=True):
+        runs = row.drawable
         if row.group is None:
             found += [Subject(row.label, colour, [folder_of(run)]) for run in runs]
             continue
         if completed := [folder_of(run) for run in runs if run.state == "completed"]:
             found.append(Subject(row.label, colour, completed, "mean"))
-        for label, run in zip(labels(runs), runs, strict=True):
-            if run.state != "completed":
-                found.append(Subject(f"{label} ({run.state})", colour, [folder_of(run)], "apart"))
+        for run in (run for run in runs if run.state != "completed"):
+            label = f"{labels.of(run)} ({run.state})"
+            found.append(Subject(label, colour, [folder_of(run)], "apart"))
     return found
 
 

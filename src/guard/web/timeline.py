@@ -16,7 +16,7 @@ import numpy as np
 from msgspec import Struct, defstruct
 
 from guard.core import clock, jsonio
-from guard.runs.records import Gpu, Manifest, Peaks, highest
+from guard.runs.records import Gpu, Int64, Manifest, Peaks, highest
 from guard.runs.run import RunFolder
 from guard.runs.tails import GrowingFile
 from guard.web.curves import MAX_VALUE, Curve, Floats, Span
@@ -86,19 +86,21 @@ class MetricCurves:
         """Read what has been added. Raises RecordError."""
         for lines in self._file.new_lines(self._clear):
             records = self._decoder.decode(lines)
-            if self._axis == "step":
-                x = attempts = _floats(map(attrgetter("step"), records))
-            else:
-                self._start_s = self._start_s or start_of(self._run.read_manifest())
-                times = map(datetime.timestamp, map(attrgetter("time"), records))
-                x = _floats(times) - self._start_s
-                attempts = _floats(map(attrgetter("attempt"), records))
+            x, attempts = self._places(records)
             for name, field in self._decoder.fields.items():
                 given = list(map(attrgetter(field), records))
                 has = np.fromiter(map(is_not, given, repeat(None)), bool)
                 if has.any():
                     self._add(name, x[has], _floats(given)[has], attempts[has])
         return self
+
+    def _places(self, records: list[Any]) -> tuple[Floats, Floats]:
+        """Each one's x and attempt. A line by step goes on across attempts, so there all are 0."""
+        if self._axis == "step":
+            return _floats(map(attrgetter("step"), records)), np.zeros(len(records))
+        self._start_s = self._start_s or start_of(self._run.read_manifest())
+        times = map(datetime.timestamp, map(attrgetter("time"), records))
+        return _floats(times) - self._start_s, _floats(map(attrgetter("attempt"), records))
 
     def _add(self, name: str, x: Floats, values: Floats, attempts: Floats) -> None:
         if not (has_x := np.isfinite(x)).all():
@@ -131,9 +133,9 @@ class _StatusLine(Struct):
     time: str
     attempt: int
     state: str
-    step: int | None = None
+    step: Int64 | None = None
     metrics: _StepMetric | None = None
-    ram_bytes: int | None = None
+    ram_bytes: Int64 | None = None
     gpus: list[Gpu] = []
     peaks: Peaks | None = None
 
@@ -157,7 +159,6 @@ class ReadingCurves:
         self.gaps: list[Span] = []  # between attempts, or while guard was not watching
         self.energy_kwh: float | None = None
         self.cards: dict[str, Gpu] = {}
-        self.end_s = 0.0
         self._before: tuple[float, _StatusLine] | None = None
 
     def update(self) -> "ReadingCurves":
@@ -190,7 +191,7 @@ class ReadingCurves:
                 yield from ((name, (then_s + at_s) / 2, None, None) for name, _, _ in quantities)
         yield from ((name, at_s, value, peak) for name, value, peak in quantities)
         self.cards |= {gpu.uuid: gpu for gpu in line.gpus}
-        self.end_s, self._before = max(self.end_s, at_s), (at_s, line)
+        self._before = at_s, line
 
     def _add_interval(
         self, from_s: float, first: _StatusLine, to_s: float, last: _StatusLine

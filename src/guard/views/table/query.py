@@ -3,16 +3,17 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, filterfalse
 
 from guard.core.errors import GuardError, UsageError
 from guard.core.text import first_few, plural
+from guard.metrics import names
 from guard.views.table.columns import Column, Columns
 from guard.views.table.conditions import parse_condition
 from guard.views.table.differing import differing_settings
 from guard.views.table.groups import COUNTS, SUFFIXES, Groups
 from guard.views.table.result import Heading, Table, sort_order
-from guard.views.table.rows import Row
+from guard.views.table.rows import Row, Value, comparable
 from guard.views.table.summaries import RunSummary, Summary
 
 
@@ -101,17 +102,32 @@ class Selection:
         return [column for column in self.columns.metrics if column.key in logged]
 
     def keys_across_seeds(self) -> list[str]:
-        """The names to group by, so that a group's runs differ only in their seeds.
+        """The fewest names to group by, so that a group's runs differ only in their seeds.
 
         There are none unless the runs have several seeds.
         """
         settings = differing_settings(self.rows, self.columns)
-        is_grid = all(row.params for row in self.rows)  # other settings may follow from the seed
-        keys = [column for column in settings if column in self.columns.grid or not is_grid]
-        others = [column.name for column in keys if "seed" not in column.key.lower()]
-        if not any("seed" in column.key.lower() for column in settings):
+        seeds = ({seed.value(row) for row in self.rows} for seed in filter(_is_seed, settings))
+        if not any(len(values) > 1 for values in seeds):
             return []
-        return others or ["sweep" if is_grid else "project"]
+        if all(row.params for row in self.rows):  # any other setting may follow from the seed
+            settings = [column for column in settings if column in self.columns.grid]
+        origins = [self.columns.of("run", key) for key in ("project", "sweep")]
+        keys, groups = list[str](), [0] * len(self.rows)
+        for column in (*origins, *filterfalse(_is_seed, settings)):
+            numbers: dict[tuple[int, Value], int] = {}
+            pairs = zip(groups, (comparable(column.value(row)) for row in self.rows), strict=True)
+            finer = [numbers.setdefault(pair, len(numbers)) for pair in pairs]
+            if len(numbers) > max(groups) + 1:
+                keys, groups = [*keys, column.name], finer
+        return keys or ["sweep" if self.rows[0].params else "project"]
+
+    def best_first(self) -> list[str]:
+        """As `--sort`: the most important metric, if its name says which way is better."""
+        for column in self.columns.metrics[:1]:
+            if names.has_direction(column.key) and "," not in column.key:
+                return [f"-{column.name}" if names.is_higher_better(column.key) else column.name]
+        return []
 
     def groups_table(self) -> Table:
         keys = [self.columns.find(name) for name in _names("--group-by", self.query.group_by)]
@@ -158,6 +174,10 @@ class Selection:
         if found := next(filter(known.__contains__, spellings), None):
             return found
         raise UsageError(f"no column {name!r} in these groups; they have {first_few(known)}")
+
+
+def _is_seed(column: Column) -> bool:
+    return "seed" in column.key.lower()
 
 
 def _of_sweep(runs: Sequence[Summary], sweep: str | None) -> Sequence[Summary]:

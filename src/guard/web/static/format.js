@@ -1,15 +1,25 @@
 // Numbers as the charts show them, and where their axes get ticks.
 "use strict";
 
-const DURATION_UNITS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
-const DURATION_STEPS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200];
+const DURATION_UNITS = [
+  ["d", 86400],
+  ["h", 3600],
+  ["min", 60],
+  ["s", 1],
+];
+const DURATION_STEPS = [
+  1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200,
+];
 
 function formatNumber(value, digits = 5) {
   const size = Math.abs(value);
   if (size !== 0 && (size < 1e-4 || size >= 1e9)) {
     return Number(value.toPrecision(digits)).toExponential();
   }
-  return value.toLocaleString("en", size >= 10 ** digits ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits });
+  return value.toLocaleString(
+    "en",
+    size >= 10 ** digits ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits },
+  );
 }
 
 /** In its largest units, such as "2 h 14 min". Any unit below `resolution` is left out. */
@@ -46,7 +56,9 @@ function logTicks(low, high) {
   const decades = high - low;
   if (decades > 2.5) return multiples(Math.ceil(decades / 6), low, high);
   if (decades < 1) {
-    return multiples(roundStep((10 ** high - 10 ** low) / 5), 10 ** low, 10 ** high).map(Math.log10);
+    return multiples(roundStep((10 ** high - 10 ** low) / 5), 10 ** low, 10 ** high).map(
+      Math.log10,
+    );
   }
   const powers = multiples(1, low - 1, high);
   const ticks = powers.flatMap((power) => [1, 2, 5].map((factor) => power + Math.log10(factor)));

@@ -8,8 +8,8 @@ const CHARTS_TIMEOUT_MS = 300000; // the first reading of a long history takes a
 
 /** Fetches one address again and again while the tab is visible, and shows each new answer. */
 class Poller {
-  constructor({ address, show, onResult = () => {}, timeoutMs }) {
-    Object.assign(this, { address, show, onResult, timeoutMs });
+  constructor({ address, show, timeoutMs }) {
+    Object.assign(this, { address, show, timeoutMs });
   }
 
   async restart() {
@@ -27,7 +27,8 @@ class Poller {
     }
     clearTimeout(timeout);
     if (request !== this.request) return;
-    this.onResult(problem);
+    this.problem = problem;
+    showConnection();
     // Slow answers are asked for less often, so that the page never takes much of a core.
     const restMs = Math.min(Math.max(POLL_MS, 5 * (performance.now() - began)), RETRY_MS);
     this.timer = setTimeout(() => this.restart(), problem ? RETRY_MS : restMs);
@@ -37,8 +38,9 @@ class Poller {
     const response = await fetch(address, { signal });
     const text = await response.text();
     if (!response.ok && ![404, 422].includes(response.status)) throw response;
-    if (address + text !== this.shown) this.show(text, response);
-    this.shown = address + text;
+    if (address + text === this.shown && !this.isBehind) return;
+    [this.shown, this.isBehind] = [address + text, false];
+    this.show(text, response);
   }
 }
 
@@ -48,7 +50,7 @@ function morph(old, fresh) {
     if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
     return;
   }
-  if (old.hasAttribute("data-kept")) return;
+  if (old.hasAttribute("data-kept") || isBeingRead(old)) return;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
     if (name === "open" || value === old.getAttribute(name)) continue;
@@ -57,7 +59,9 @@ function morph(old, fresh) {
   }
   if (old.type === "checkbox") old.checked = fresh.checked;
 
-  const byId = new Map([...old.children].filter((child) => child.id).map((child) => [child.id, child]));
+  const byId = new Map(
+    [...old.children].filter((child) => child.id).map((child) => [child.id, child]),
+  );
   const withoutId = [...old.childNodes].filter((child) => !child.id);
   const wanted = [...fresh.childNodes].map((child) => {
     const match = child.id ? byId.get(child.id) : withoutId.shift();
@@ -68,16 +72,28 @@ function morph(old, fresh) {
   setChildren(old, wanted);
 }
 
+/** A log stands still while it is scrolled back, or some of it is selected. */
+function isBeingRead(node) {
+  if (!node.classList.contains("log")) return false;
+  const selection = getSelection();
+  const isRead =
+    node.scrollTop < -1 || (!selection.isCollapsed && node.contains(selection.anchorNode));
+  if (isRead) pagePoller.isBehind = true;
+  return isRead;
+}
+
 /** As `replaceChildren`, but it leaves alone those that are in their places. */
 function setChildren(parent, wanted) {
   const staying = new Set(wanted);
   for (const child of [...parent.childNodes]) if (!staying.has(child)) child.remove();
   wanted.forEach((child, place) => {
-    if (parent.childNodes[place] !== child) parent.insertBefore(child, parent.childNodes[place] ?? null);
+    if (parent.childNodes[place] !== child)
+      parent.insertBefore(child, parent.childNodes[place] ?? null);
   });
 }
 
 const charts = new Map(); // by title and unit
+let chartsData = [];
 let shownQuery = location.search;
 let lastHeard = new Date();
 
@@ -92,36 +108,53 @@ function showPage(text) {
 }
 
 function showCharts(text, response) {
+  if (response.ok) chartsData = JSON.parse(text);
+  drawCharts();
+}
+
+function drawCharts() {
   const place = document.getElementById("charts");
-  if (!place || !response.ok) return;
+  if (!place) return;
   const query = new URLSearchParams(location.search);
-  const found = JSON.parse(text).map((data) => {
+  const found = chartsData.map((data) => {
     const key = `${data.unit} ${data.title}`;
     if (!charts.has(key)) charts.set(key, new Chart(data.title, zoom));
     return [charts.get(key), data];
   });
-  setChildren(place, found.map(([chart]) => chart.figure));
+  setChildren(
+    place,
+    found.map(([chart]) => chart.figure),
+  );
   for (const [chart, data] of found) {
     const ends = query.get(data.axis)?.split(",").map(Number);
     const isRange = ends?.length === 2 && ends[0] < ends[1] && Number.isFinite(ends[1] - ends[0]);
-    chart.show(data, isRange ? ends : null, Boolean(query.get("log")));
+    const [isLog, isSmooth] = [query.has("log"), query.has("smooth")];
+    chart.show(data, { range: isRange ? ends : null, isLog, isSmooth });
   }
 }
 
-function showConnection(problem) {
+function showConnection() {
+  const problem = pagePoller.problem ?? chartsPoller.problem;
   if (!problem) lastHeard = new Date();
   const since = `This is as of ${lastHeard.toLocaleTimeString()}.`;
-  const trouble = problem?.status === 403
-    ? `The token has changed. ${since} Open the new address.`
-    : `${problem?.status ? "guard serve met an error" : "No connection"}. ${since} Trying again…`;
+  const trouble =
+    problem?.status === 403
+      ? `The token has changed. ${since} Open the new address.`
+      : `${problem?.status ? "guard serve met an error" : "No connection"}. ${since} Trying again…`;
   const [status, text] = [document.getElementById("connection"), problem ? trouble : "● live"];
   document.body.classList.toggle("offline", Boolean(problem));
   if (status.textContent !== text) status.textContent = text;
 }
 
-const pagePoller = new Poller({ address: () => location.href, show: showPage, onResult: showConnection, timeoutMs: TIMEOUT_MS });
+const pagePoller = new Poller({
+  address: () => location.href,
+  show: showPage,
+  timeoutMs: TIMEOUT_MS,
+});
 const chartsPoller = new Poller({
-  address: () => document.getElementById("charts") && `${location.pathname.replace(/\/$/, "")}/charts${location.search}`,
+  address: () =>
+    document.getElementById("charts") &&
+    `${location.pathname.replace(/\/$/, "")}/charts${location.search}`,
   show: showCharts,
   timeoutMs: CHARTS_TIMEOUT_MS,
 });
@@ -132,13 +165,14 @@ function refresh() {
 }
 
 function redrawCharts() {
-  chartsPoller.shown = null;
+  chartsPoller.isBehind = true;
   chartsPoller.restart();
 }
 
 function go(query) {
   const filled = [...query].filter(([, value]) => value.trim());
   history.pushState(null, "", `?${new URLSearchParams(filled)}`);
+  drawCharts(); // at once, with the points that it has
   refresh();
 }
 
@@ -164,7 +198,7 @@ function pick(box) {
 document.addEventListener("click", (event) => {
   const link = event.target.closest("a");
   const opensElsewhere = event.ctrlKey || event.metaKey || event.shiftKey || event.altKey;
-  if (link?.pathname === location.pathname && !opensElsewhere) {
+  if (link?.pathname === location.pathname && !link.hash && !opensElsewhere) {
     event.preventDefault();
     go(new URLSearchParams(link.search));
   }
@@ -180,5 +214,5 @@ document.addEventListener("change", ({ target }) => {
 document.addEventListener("visibilitychange", refresh);
 addEventListener("popstate", refresh);
 addEventListener("online", refresh);
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", redrawCharts);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawCharts);
 refresh();
