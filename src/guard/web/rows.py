@@ -34,7 +34,8 @@ class PageRow(NamedTuple):
     @property
     def conditions(self) -> list[str]:
         """Those that select a group's runs, as `--where` takes them."""
-        return _conditions(self.group) if self.group else []
+        values = self.group.values if self.group else {}
+        return [wording.params({name: "none" if v is None else v}) for name, v in values.items()]
 
     @property
     def drawable(self) -> list[RunSummary]:
@@ -43,12 +44,13 @@ class PageRow(NamedTuple):
 
 def page_rows(table: Table, labels: Labels) -> list[PageRow]:
     if table.runs is None:
-        return [PageRow(" ".join(_conditions(group)), group.runs, group) for group in table.groups]
+        return [PageRow(_group_label(group), group.runs, group) for group in table.groups]
     return [PageRow(labels.of(run), [run]) for run in table.runs]
 
 
-def _conditions(group: Group) -> list[str]:
-    return [wording.params({name: "none" if v is None else v}) for name, v in group.values.items()]
+def _group_label(group: Group) -> str:
+    known = {name: value for name, value in group.values.items() if value is not None}
+    return wording.params(known) or f"no {' or '.join(group.values)}"
 
 
 def page_columns(table: Table, numbers: Sequence[int]) -> tuple[list[PageColumn], list[str]]:

@@ -255,7 +255,8 @@ class Chart {
       this.area.getBoundingClientRect().bottom + this.tooltip.offsetHeight > innerHeight;
     this.tooltip.classList.toggle("above", lacksRoom);
     const centred = plot.over.offsetLeft + left - this.tooltip.offsetWidth / 2;
-    this.tooltip.style.translate = `${Math.max(0, Math.min(centred, this.area.clientWidth - this.tooltip.offsetWidth))}px`;
+    const rightmost = this.area.clientWidth - this.tooltip.offsetWidth;
+    this.tooltip.style.translate = `${Math.max(0, Math.min(centred, rightmost))}px`;
   }
 
   /** The index of the line's nearest point, or null if the line does not reach this far. */
@@ -378,7 +379,7 @@ function smoothed(values) {
   const places = values.flatMap((value, index) => (value === null ? [] : [index]));
   const found = [...values];
   places.forEach((index, at) => {
-    const reach = Math.min(Math.ceil(places.length * SMOOTHED_SHARE), at, places.length - 1 - at);
+    const reach = Math.min(Math.round(places.length * SMOOTHED_SHARE), at, places.length - 1 - at);
     const near = places.slice(at - reach, at + reach + 1);
     found[index] = near.reduce((sum, other) => sum + values[other], 0) / near.length;
   });

@@ -137,10 +137,11 @@ function showConnection() {
   const problem = pagePoller.problem ?? chartsPoller.problem;
   if (!problem) lastHeard = new Date();
   const since = `This is as of ${lastHeard.toLocaleTimeString()}.`;
+  const cause = problem?.status ? "guard serve met an error" : "No connection";
   const trouble =
     problem?.status === 403
       ? `The token has changed. ${since} Open the new address.`
-      : `${problem?.status ? "guard serve met an error" : "No connection"}. ${since} Trying again…`;
+      : `${cause}. ${since} Trying again…`;
   const [status, text] = [document.getElementById("connection"), problem ? trouble : "● live"];
   document.body.classList.toggle("offline", Boolean(problem));
   if (status.textContent !== text) status.textContent = text;
