@@ -5,12 +5,11 @@ whose parent exits goes to init, where no walk finds it.
 """
 
 import select
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from guard.core import procfs
-from guard.process.output import Report
+from guard.process.output import Report, start_lasting
 from guard.process.tree import Tree, open_pidfd
 
 if TYPE_CHECKING:
@@ -63,7 +62,7 @@ class ExitWatcher:
         pid, start_ticks = process
         self._report = report
         self.tree = AttachedTree({pid: start_ticks})
-        threading.Thread(target=self._await_exit, args=process, daemon=True).start()
+        start_lasting(self._await_exit, *process)
 
     def obey(self, order: "KeeperOrder") -> None:
         if isinstance(order, dict):

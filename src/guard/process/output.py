@@ -19,6 +19,25 @@ _HEARTBEAT_S = 0.2
 Report = Callable[..., None]
 
 
+def start_lasting(work: Callable[..., None], *arguments: object) -> threading.Event:
+    """Do `work` in a thread that never ends, and return the event that says when it is done.
+
+    Linux adds what an ended thread wrote to its process's count, as it does for a reaped child.
+    watch/writes.py would then take the keeper's writes for the run's.
+    """
+    done = threading.Event()
+
+    def run() -> None:
+        try:
+            work(*arguments)
+        finally:
+            done.set()
+        threading.Event().wait()
+
+    threading.Thread(target=run, daemon=True).start()
+    return done
+
+
 class Relay:
     """Copies each (source, target) pair of file descriptors in `streams`, in threads.
 
@@ -41,12 +60,10 @@ class Relay:
         self._tail = b""
         self._ended, self._end = os.pipe()  # wakes the readers when the tree has ended
         self._writers = [_Writer(target, report) for _, target in streams]
-        self._readers = [
-            threading.Thread(target=self._read, args=(source, writer), daemon=True)
+        self._reads_done = [
+            start_lasting(self._read, source, writer)
             for (source, _), writer in zip(streams, self._writers, strict=True)
         ]
-        for reader in self._readers:
-            reader.start()
 
     def hurry(self) -> None:
         """From now on, drop output that its reader has stopped taking.
@@ -61,8 +78,8 @@ class Relay:
         for writer in self._writers:
             writer.configure(unbounded=True)
         os.write(self._end, b".")
-        for reader in self._readers:
-            reader.join()
+        for done in self._reads_done:
+            done.wait()
         return self._tail
 
     def flush(self) -> None:

@@ -11,7 +11,7 @@ import threading
 from contextlib import suppress
 from typing import Literal, NotRequired, TypedDict
 
-from guard.process.output import Relay, Report
+from guard.process.output import Relay, Report, start_lasting
 
 _JOB_CONTROL = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
@@ -66,7 +66,7 @@ class Reaper:
         self.relay = Relay(
             config["streams"], config["log"], config["max_log_bytes"], config["heartbeat"], report
         )
-        threading.Thread(target=self._reap_until_childless, daemon=True).start()
+        start_lasting(self._reap_until_childless)
 
     def obey(self, order: KeeperOrder) -> None:
         if order == "hurry":
@@ -74,7 +74,7 @@ class Reaper:
         elif order == "asked":
             self.asked = True
         elif order == "drain":
-            threading.Thread(target=self._drain, daemon=True).start()
+            start_lasting(self._drain)
 
     def reap(self) -> None:
         """Report each child that has exited or stopped.

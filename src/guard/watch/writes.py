@@ -27,6 +27,7 @@ _MAX_FILES = 512
 _LEAST_APPENDED_BYTES = KIB  # a file that grew by less was more likely written anew
 _ROUNDING_BYTES = 16 * KIB  # whole pages are counted, a new file's metadata among them
 _LOGS_BYTES = 64 * KIB  # the pages that logs which are opened for each line may dirty
+_SMALL_BYTES = 64 * KIB  # a run that saves nothing often writes as much, in logs and caches
 
 
 class _Written(NamedTuple):
@@ -46,6 +47,7 @@ class _Poll(NamedTuple):
     before: _Written
     after: _Written
     logged_bytes: int  # so far, to files that the tree keeps open and that are no checkpoints
+    printed_bytes: int  # so far, of which the keeper may not yet have read the last
 
 
 class OpenHistory:
@@ -73,11 +75,12 @@ class TreeWrites:
     """Polls of what a run's tree writes.
 
     Bytes are counted only given `keeper_pid`, as the counts of exited processes pass to the keeper.
+    Its threads must not end, or theirs would too.
     """
 
     def __init__(self, pids: Callable[[], list[int]], keeper_pid: int | None) -> None:
         self._pids, self._keeper_pid = pids, keeper_pid
-        self._polls = deque([_Poll(0, 0, _Written(0, 0), _Written(0, 0), 0)], maxlen=_MAX_POLLS)
+        self._polls = deque([_Poll(0, 0, _Written(0, 0), _Written(0, 0), 0, 0)], maxlen=_MAX_POLLS)
         self._files: dict[int, _File] = {}  # by inode
         self._files_by_date: list[_File] = []
         self._log_sizes: dict[int, int] = {}  # by inode
@@ -92,7 +95,7 @@ class TreeWrites:
         began_ns, pids = time.time_ns(), self._pids()
         before = self._count(pids)
         files = dict(open_for_writing(pids))
-        after = self._count(pids)
+        after, printed_bytes = self._count(pids), self._count_printed()
         # A process that was reaped meanwhile has been counted twice, or not at all.
         is_counted = before and after and self._pids() == pids
         ended_ns = time.time_ns()
@@ -103,7 +106,9 @@ class TreeWrites:
                 self.ended_ns, began_ns = min(self.ended_ns, ended_ns), began_ns + TICK_NS
             if before.by_calls < self._polls[-1].after.by_calls:
                 self._polls.clear()  # a process took its counts along, as an attached one does
-            self._polls.append(_Poll(began_ns, ended_ns, before, after, self._logged_bytes))
+            self._polls.append(
+                _Poll(began_ns, ended_ns, before, after, self._logged_bytes, printed_bytes)
+            )
         return pids, list(files)
 
     def note_file(self, inode: int, modified_ns: int, size_bytes: int) -> None:
@@ -170,7 +175,10 @@ class TreeWrites:
         by_calls, to_disk = (count - logged_bytes for count in _written(start, end))
         if not 0 < (total := sum(sizes)) <= by_calls:
             return False
-        if by_calls <= 1.05 * total:
+        unexplained_bytes = abs(by_calls - (end.printed_bytes - start.printed_bytes) - total)
+        if total <= _SMALL_BYTES:
+            return unexplained_bytes <= (0 if has_rival else 0.05 * total)
+        if unexplained_bytes <= 0.05 * total:
             return True
         # The rest may have gone to pipes. The count of pages leaves those out, but is rougher.
         if has_rival:
@@ -182,6 +190,13 @@ class TreeWrites:
         for inode in sizes.keys() & self._log_sizes.keys():
             self._logged_bytes += max(0, sizes[inode] - self._log_sizes[inode])
         self._log_sizes = sizes
+
+    def _count_printed(self) -> int:
+        """The keeper reads the tree's output in threads, and all else in its main one."""
+        if (pid := self._keeper_pid) is None:
+            return 0
+        paths = (f"/proc/{pid}/task/{tid}/io" for tid in procfs.threads(pid) if int(tid) != pid)
+        return sum(procfs.fields(procfs.read(path)).get("rchar", 0) for path in paths)
 
     def _count(self, pids: list[int]) -> _Written | None:
         """All that the tree has ever written, or None if some of it cannot be read."""
