@@ -280,6 +280,8 @@ def after_step(step):
     assert "waits for data" in warning
     project.write("hang")
     hang = wait_for(lambda: project.manifest()["attempts"][0]["hang"])
+    step = project.status()["step"]  # the last that was reported, and perhaps not the last made
+    assert hang["why"] == f"its steps ceased within a second of step {step}"
     assert "after_step" in json.dumps(hang["stacks"])
     assert "in after_step" in " ".join(project.guard("status").stdout.split())
     (project.path / "hang").unlink()

@@ -96,9 +96,8 @@ class AgentLink:
         """Call while the run is neither paused nor ending."""
         record = self._record
         if self._is_training and record.pace.has_ceased(record.active_s):
-            self.hangs.record(
-                f"its steps ceased after step {record.manifest.attempts[-1].last_step}"
-            )
+            step = record.manifest.attempts[-1].last_step  # the agent reports one each second
+            self.hangs.record(f"its steps ceased within a second of step {step}")
         elif self._is_training and record.manifest.unresumable_because is None:
             self.snapshots.ask_if_due(readings)
 
