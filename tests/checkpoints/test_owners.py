@@ -73,6 +73,19 @@ def test_two_runs_that_name_nothing_and_share_a_folder_each_have_their_own(proje
         ]
 
 
+def test_a_save_of_unknown_owner_gives_no_claim_to_the_log_beside_it(project):
+    trainer = start(project)
+    trainer.save(["own.safetensors"], 1)
+    recorded(trainer, 1)
+    obedient.write(project.path / "logs/version_0/checkpoints/a.safetensors", 2)
+    assert recorded(trainer, 2)[1] == (2, "unknown", None)
+    other = start(project)
+    project.write("logs/version_0/metrics.csv", "step,loss\n1,0.5\n")
+    trainer.exit(0)
+    other.exit(0)
+    assert trainer.run.read_manifest().metrics == {}
+
+
 def test_a_run_inside_another_has_its_saves_recorded(project):
     inner = start(project, before=[GUARD, "exec"])
     inner.save(["last.safetensors"], 1)

@@ -7,8 +7,10 @@ import time
 import pytest
 
 from guard.core import procfs
+from guard.runs.records import Checkpoint
 
 from support.collecting import append, collect, collecting, latest, log, series, start_run
+from support.records import update
 from support.waiting import wait_for
 
 CLEAN = "epoch,step,loss\n0,10,0.5\n1,20,0.25\n"
@@ -242,6 +244,18 @@ def test_a_log_beside_a_runs_checkpoints_is_that_runs(project):
         append(path, f"step,loss\n{version},0.5\n")
     collect(run, [project.path / "lightning_logs/version_0/checkpoints"])
     assert series(run) == [(0, 0.5)]
+
+
+@pytest.mark.parametrize("owner", ["run", "unknown"])
+def test_only_its_own_checkpoint_gives_another_run_a_claim_to_the_log_beside_it(project, owner):
+    run, other = start_run(project), start_run(project)
+    folder = project.path / "lightning_logs/version_0/checkpoints"
+    folder.mkdir(parents=True)
+    save = Checkpoint(number=1, path=f"{folder}/a.ckpt", state="intact", written_at="", owner=owner)
+    update(other, checkpoints=[save])
+    append(folder.parent / "metrics.csv", CLEAN)
+    collect(run, [folder])
+    assert series(run, "epoch") == ([] if owner == "run" else [(10, 0), (20, 1)])
 
 
 @pytest.mark.parametrize("writer_is_ours", [True, False])

@@ -81,7 +81,10 @@ class PendingSave(Struct, kw_only=True):
 
 
 class PendingSaves:
-    """An attempt's pending saves. `on_own_save` is called at each check of one of this run's."""
+    """An attempt's pending saves.
+
+    `on_own_save` is called at each check of one that may be this run's, with whether it is.
+    """
 
     def __init__(
         self,
@@ -93,7 +96,7 @@ class PendingSaves:
         reader: CheckpointReader,
         recorder: SaveRecorder,
         notify: Callable[[Message], None],
-        on_own_save: Callable[[CheckpointKey, DiskState], None],
+        on_own_save: Callable[[CheckpointKey, DiskState, bool], None],
     ) -> None:
         self._grouping = grouping
         self._window = window
@@ -185,9 +188,10 @@ class PendingSaves:
             self._recorder.record_move(key, *moved, on_disk)
             return
         inside = self._window.contains(on_disk.saved_ns, on_disk.modified_ns)
-        save.foreign = not inside or self._owners.attribute(key, on_disk).owner == "other"
+        owner = self._owners.attribute(key, on_disk).owner if inside else "other"
+        save.foreign = owner == "other"
         if not save.foreign:
-            self._on_own_save(key, on_disk)
+            self._on_own_save(key, on_disk, owner == "run")
         if final or (key not in open_keys and self._has_settled(key, save, on_disk, now_s)):
             self._submit_or_dismiss(key, save, on_disk, is_draft=is_draft, final=final)
 

@@ -116,7 +116,8 @@ class Tracker:
         self._wakeup = Wakeup()
         self._known_pids: set[int] = set()
         self._open_keys: set[CheckpointKey] = set()
-        self._reported_folders: list[str] = []
+        self._reported_folders: tuple[list[str], list[str]] = [], []
+        self._doubted_folders: set[str] = set()
         self._idle_events = 0  # reads of events in a row that concerned no checkpoint
         self._scans: deque[Scan] = deque()
         self._full_scan: Scan | None = None
@@ -365,7 +366,7 @@ class Tracker:
             self._owners.learn(message.checkpoint)
         self._notifier.send(message)
 
-    def _watch_save(self, key: CheckpointKey, on_disk: DiskState) -> None:
+    def _watch_save(self, key: CheckpointKey, on_disk: DiskState, is_own: bool) -> None:
         """Watch the folders that one of this run's saves is written in."""
         if self._is_live:
             with suppress(OSError):  # should all be killed now, this shows that the run was alive
@@ -373,6 +374,10 @@ class Tracker:
         if not (on_disk.is_file or key.is_group):
             self._events.watch_temporarily(key.path)
         folder = key.save_folder
+        if is_own:
+            self._doubted_folders.discard(folder)
+        else:
+            self._doubted_folders.add(folder)
         if self._scanner.add_save_folder(folder) and not self._scanner.covers(folder):
             self._scans.append(self._scanner.scan_save_folder(folder))
 
@@ -384,9 +389,10 @@ class Tracker:
             self._saving = saving
             self._notifier.send(SaveActivity(saving))
         places = sorted({*filter(os.path.isdir, self._given_folders), *self._scanner.save_folders})
-        if places != self._reported_folders:
-            self._reported_folders = places
-            self._notifier.send(OutputFolders(list(filter(os.path.isdir, places))))
+        doubted = [place for place in places if place in self._doubted_folders]
+        if (places, doubted) != self._reported_folders:
+            self._reported_folders = places, doubted
+            self._notifier.send(OutputFolders(list(filter(os.path.isdir, places)), doubted))
 
     def _finalize(self) -> None:
         """Scan everything once more, and record every save that is still pending."""

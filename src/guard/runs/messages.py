@@ -45,6 +45,7 @@ class OutputFolders(Struct, tag="Places"):
     """The existing folders that the run is known to write to, so that their disks are watched."""
 
     folders: list[str]
+    doubted: list[str] = []  # those of them whose last save is of unknown owner
 
 
 class WorldSize(Struct, tag="Ranks"):

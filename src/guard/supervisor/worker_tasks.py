@@ -77,7 +77,7 @@ def track_checkpoints_and_metrics(run: RunFolder, args: WorkerArgs) -> None:
 
     def notify(message: Message) -> None:
         if isinstance(message, OutputFolders):
-            folders[:] = message.folders
+            folders[:] = [folder for folder in message.folders if folder not in message.doubted]
         if watcher:
             watcher.observe(message)
         _send(message)
