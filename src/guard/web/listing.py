@@ -49,7 +49,10 @@ class Listing:
         colours = self.labels.colours([row.runs for row in self.drawn])
         self.colours = dict(zip(map(self.key, self.drawn), colours, strict=True))
         self.subjects = subjects_of(self.drawn, colours, self.labels)
-        self.metrics = metrics_of(self.drawn)
+
+    @property
+    def metrics(self) -> list[str]:
+        return metrics_of(self.drawn)
 
     @property
     def count(self) -> str:

@@ -14,7 +14,6 @@ from guard.views import facts, wording
 from guard.views.next_commands import next_commands
 from guard.views.overview import OverviewReader
 from guard.views.run_view import RunView, current_checkpoints, view_nodes
-from guard.views.table.rows import Row
 from guard.views.table.summaries import folder_of, summarize
 from guard.web import details
 from guard.web.address import Address
@@ -31,7 +30,7 @@ from guard.web.labels import COLOURS
 from guard.web.listing import MAX_DRAWN_RUNS, NONE_PICKED, Listing
 from guard.web.machine import Machine
 from guard.web.render import render
-from guard.web.rows import page_columns
+from guard.web.rows import logged_names, page_columns
 from guard.web.timeline import Timelines
 
 _USUAL_CHARTS, _MAX_CHARTS = 6, 12
@@ -46,12 +45,12 @@ class Pages:
         self._catalog, self._timelines = catalog, Timelines()
         self._overview = OverviewReader(read_only_view)
         self._listing_lock = threading.Lock()
+        self._last_listing: tuple[object, Listing] | None = None
 
     def overview(self, address: Address) -> str:
         with self._listing_lock:
-            folders, runs = self._catalog.runs_dirs(), self._catalog.summaries()
-            machine = Machine(self._overview.read(folders), folders, runs)
-        listing = Listing(self._catalog, runs, address)
+            folders, listing = self._catalog.runs_dirs(), self._listing(address)
+            machine = Machine(self._overview.read(folders), folders, self._catalog.summaries())
         columns, notes = page_columns(listing.table, listing.in_view)
         return self._render(
             "overview.html",
@@ -60,16 +59,15 @@ class Pages:
             listing=listing,
             columns=columns,
             notes=notes,
-            metrics=listing.metrics,
-            charted=_charted(address, listing.metrics),
+            metrics=(metrics := listing.metrics),
+            charted=_charted(address, metrics),
             max_drawn=MAX_DRAWN_RUNS,
             none_picked=NONE_PICKED,
         )
 
     def overview_charts(self, address: Address) -> bytes:
         with self._listing_lock:
-            runs = self._catalog.summaries()
-        listing = Listing(self._catalog, runs, address)
+            listing = self._listing(address)
         metrics = _charted(address, listing.metrics)
         self._timelines.forget_oldest()
         return charts_json(
@@ -121,6 +119,14 @@ class Pages:
     def problem(self, address: Address, message: str) -> str:
         return self._render("problem.html", address, message=message)
 
+    def _listing(self, address: Address) -> Listing:
+        """The last one, unless a run or the view has changed. Hold `_listing_lock`."""
+        runs = self._catalog.summaries()
+        asked = runs, address.without("token")
+        if self._last_listing is None or self._last_listing[0] != asked:
+            self._last_listing = asked, Listing(self._catalog, runs, address)
+        return self._last_listing[1]
+
     def _render(self, template: str, address: Address, **values: object) -> str:
         catalog = self._catalog
 
@@ -140,7 +146,7 @@ def _charted(address: Address, metrics: Sequence[str]) -> list[str]:
 
 
 def _metrics_of(run: RunFolder) -> list[str]:
-    return worth_drawing(Row(summarize(run, str(run.runs_dir), read_only=True)).metrics)
+    return worth_drawing(logged_names(summarize(run, str(run.runs_dir), read_only=True)))
 
 
 def _next_commands(view: RunView) -> list[str]:

@@ -1,9 +1,12 @@
 """The table of `guard ls` as a page shows it, and the lines that its rows put on a chart."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
+from guard.core import jsonio
 from guard.core.text import plural
+from guard.runs.records import LIVE_STATES, Metrics
 from guard.views import wording
 from guard.views.table.result import Group, Heading, Table
 from guard.views.table.rows import Row, Value
@@ -119,4 +122,13 @@ def fitting_rows(rows: Iterable[PageRow], max_runs: int) -> list[PageRow]:
 
 
 def metrics_of(rows: Iterable[PageRow]) -> list[str]:
-    return worth_drawing(name for row in rows for run in row.drawable for name in Row(run).metrics)
+    return worth_drawing(name for row in rows for run in row.drawable for name in logged_names(run))
+
+
+def logged_names(run: Summary) -> list[str]:
+    """Those of a live run's metrics too that its status, which lags by a second, has yet to get."""
+    names = list(Row(run).metrics)
+    if run.state in LIVE_STATES:
+        with suppress(OSError, ValueError):
+            names += jsonio.decode(folder_of(run).latest_metrics_file.read_bytes(), Metrics)
+    return names
