@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from guard.runs.run import RunFolder
 from guard.views.table.summaries import RunSummary, Summary
 
-# Each is legible on both white and black.
+# Each is legible on both white and black. Those that are near in this order are unlike.
 COLOURS = (
-    *("#3b82f6", "#d946a8", "#14a3a3", "#f0703c", "#8b5cf6"),
-    *("#84a818", "#a97155", "#d4a017", "#38b6e8", "#e5484d"),
+    *("#3b82f6", "#f0703c", "#14a3a3", "#d946a8", "#8b5cf6"),
+    *("#d4a017", "#5aa82e", "#e5484d", "#38b6e8", "#a97155"),
 )
 GREY = "#8190a5"
 
