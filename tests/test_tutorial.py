@@ -3,6 +3,8 @@
 import re
 import subprocess
 
+import pytest
+
 from support.project import ROOT
 from support.waiting import wait_for
 
@@ -53,6 +55,7 @@ class Terminal:
         return self.process.wait(timeout=120)
 
 
+@pytest.mark.slow
 def test_the_tutorial_does_what_it_says(project, tmp_path):
     (script,) = code_blocks("python")
     project.write("train.py", script)

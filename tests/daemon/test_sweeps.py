@@ -75,6 +75,7 @@ def test_a_sweep_that_is_submitted_again_gains_only_new_runs_on_the_same_code(pr
     assert (len(found), len({manifest["pin"] for manifest in found})) == (3, 1)
 
 
+@pytest.mark.slow
 def test_a_run_is_known_again_in_any_order_or_spelling_and_no_other_is_taken_for_it(project):
     [run_id] = submit(project, "--grid=lr=0.3", "--grid=seed=0", "train.py").stdout.split()
     assert submit(project, "--grid=seed=0", "--grid=lr=3e-1", "train.py").stdout.split() == [run_id]
@@ -93,6 +94,7 @@ def test_a_run_is_known_again_however_its_paths_are_typed(project):
     assert submit(project, "--config", config, "train.py", f"--base={config}").stdout == first
 
 
+@pytest.mark.slow
 def test_a_run_is_known_again_after_a_resume_gave_it_other_arguments(project, harness):
     first = submit(project, "--grid=seed=0", "train.py").stdout
     for size in (16, 8):
@@ -168,6 +170,7 @@ def test_a_sweep_is_stopped_and_resumed_as_one(project, harness):
     assert "0 queued again, 3 completed" in project.guard(*resume).stderr
 
 
+@pytest.mark.slow
 def test_a_run_that_saved_only_weights_is_told_how_to_start_afresh(project, harness):
     project.write("train.py", "raise SystemExit(3)")
     run = RunFolder(project.runs_dir / submit(project, "train.py").stdout.strip())

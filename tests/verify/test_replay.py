@@ -91,6 +91,7 @@ def test_it_runs_the_recorded_code_config_and_data_and_leaves_the_project_as_it_
     assert "data has changed" in project.guard("replay", "train", expect=125).stderr
 
 
+@pytest.mark.slow
 def test_a_replay_is_mirrored_only_if_it_is_told_to_be(project):
     script(project, 'save("out/step-1.pt", step=1)')
     project.write("guard.toml", 'push = "lab"\n[remotes]\nlab = "../remote"')

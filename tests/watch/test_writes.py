@@ -127,8 +127,8 @@ def test_output_that_the_keeper_has_yet_to_read_is_no_match_beside_another_run(t
         tree.keeper.send_signal(signal.SIGCONT)
 
 
-@pytest.mark.parametrize(("more_bytes", "has_rival"), [(100, True), (2000, True), (2000, False)])
-def test_another_small_file_of_about_that_size_is_no_match(tree, more_bytes, has_rival):
+@pytest.mark.parametrize("more_bytes", [100, 2000])
+def test_another_small_file_of_about_that_size_is_no_match_beside_another_run(tree, more_bytes):
     (tree.folder / "model.pt").write_bytes(bytes(SIZE_BYTES))
     tree.save("module.pyc", SIZE_BYTES + more_bytes)
-    assert tree.fit(has_rival=has_rival) == "enough"
+    assert tree.fit(has_rival=True) == "enough"

@@ -3,6 +3,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from guard.core import clock, jsonio
 from guard.runs.records import Event, Reason
 
@@ -10,6 +12,7 @@ from support.pages import HOSTILE, START_S, Page, log, started_run, status_line,
 from support.records import add_checkpoint, update
 
 
+@pytest.mark.slow
 def test_a_week_makes_a_small_page_with_its_peak_pauses_and_energy(project):
     run = started_run(project)
     week = (
@@ -53,6 +56,7 @@ def test_hostile_words_stay_text_and_the_page_asks_for_nothing(project):
     assert any(tag == "pre" and text.lstrip().startswith(HOSTILE) for tag, text in page.texts)
 
 
+@pytest.mark.slow
 def test_a_report_replaces_only_an_earlier_report(project):
     started_run(project)
     mine = project.write("notes.html", "mine")

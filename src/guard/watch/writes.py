@@ -175,10 +175,10 @@ class TreeWrites:
         by_calls, to_disk = (count - logged_bytes for count in _written(start, end))
         if not 0 < (total := sum(sizes)) <= by_calls:
             return False
-        unexplained_bytes = abs(by_calls - (end.printed_bytes - start.printed_bytes) - total)
-        if total <= _SMALL_BYTES:
-            return unexplained_bytes <= (0 if has_rival else 0.05 * total)
-        if unexplained_bytes <= 0.05 * total:
+        unprinted_bytes = by_calls - (end.printed_bytes - start.printed_bytes)
+        if has_rival and total <= _SMALL_BYTES:
+            return total in (unprinted_bytes, by_calls)  # the keeper may have read older output
+        if abs(unprinted_bytes - total) <= 0.05 * total:
             return True
         # The rest may have gone to pipes. The count of pages leaves those out, but is rougher.
         if has_rival:
