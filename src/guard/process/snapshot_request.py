@@ -49,7 +49,7 @@ class SnapshotRequest:
         self._size_bytes = 0
         self._saving_since_s: float | None = None
         self.number: int | None = None  # the snapshot's, once the trainers have been asked
-        self.is_done = self.is_saved = False
+        self.is_done = self.is_saved = self.has_trainer_ended = False
         self.problem: str | None = None  # why it is not saved; None if the script saves by itself
         self.traceback: str | None = None
         self.saving_s = 0.0
@@ -148,7 +148,7 @@ class SnapshotRequest:
                 self.is_saved = True
                 return
             if not all(pid in living for pid in waiting):
-                self.problem = "its trainer ended first"
+                self.problem, self.has_trainer_ended = "its trainer ended first", True
                 return
             if time.monotonic() >= resend_at_s:
                 resend_at_s = time.monotonic() + _RESEND_S

@@ -37,6 +37,7 @@ class Snapshots:
         self._request: SnapshotRequest | None = None  # the newest
         self._is_settled = True  # its outcome has been dealt with
         self._needs_last_check = False  # a request was given up, and may have been met since
+        self._warning_unless_completed: str | None = None
         self._waiting: list[Callable[[Reply], None]] = []  # to answer each `guard snapshot`
         self._covered_until_s = 0.0  # in active time: the last snapshot, try or resume point
         self._periodic_s = 0.0  # spent on periodic snapshots
@@ -118,7 +119,9 @@ class Snapshots:
         self._needs_last_check |= request.number is not None
         message = f"no snapshot was saved, because {request.problem}"
         self._answer(Reply(message, ok=False))
-        if request.number is not None and request.problem:  # or that was said at its first step
+        if request.stop_signal and request.has_trainer_ended:  # its exit status is yet to come
+            self._warning_unless_completed = f"{message}."
+        elif request.number is not None and request.problem:  # or that was said at its first step
             kind = "snapshot:stop" if request.stop_signal else "snapshot"
             record.warn(kind, f"{message}.", request.traceback)
 
@@ -141,6 +144,8 @@ class Snapshots:
         """The tree has ended. A run that has `completed` needs no snapshot."""
         if self._request:
             self._request.withdraw()
+        if self._warning_unless_completed and not completed:
+            self._record.warn("snapshot:stop", self._warning_unless_completed)
         if completed and (self._request or self._record.manifest.snapshot):
             self._workers.delete_snapshots()
         elif self._needs_last_check or not self._is_settled:
