@@ -134,7 +134,9 @@ def test_eval_gets_a_copy_and_the_config_and_cannot_harm_the_original(project):
         sys.exit(4 if sys.argv[3:] == ["--dry-run"] else 5)
     """
     command = script(project, body, "score.py"), "{checkpoint}", "{config}", "--dry-run"
-    project.guard("eval", "base@best", "--name", "scored", *command, expect=4)
+    ended = project.guard("eval", "base@best", "--name", "scored", *command, expect=4)
+    assert "failed after" in ended.stderr
+    assert "No checkpoint" not in ended.stderr
     manifest = project.manifest()
     assert (project.path / "weights").read_bytes() == before["step-3.pt"]
     config = json.loads((project.path / "config").read_text())

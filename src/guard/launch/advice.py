@@ -33,8 +33,7 @@ class Advice(NamedTuple):
 def how_to_carry_on(run: RunFolder, manifest: Manifest) -> Advice | None:
     """None if it has completed, is no training run, or cannot be carried on."""
     can_run = manifest.attempts and manifest.attempts[-1].command and os.path.isdir(manifest.cwd)
-    is_training = manifest.parent is None or manifest.parent.kind != "eval"
-    if not can_run or not is_training or manifest.state == "completed":
+    if not can_run or manifest.is_evaluation or manifest.state == "completed":
         return None
     try:
         return _advice(run, manifest)

@@ -259,7 +259,7 @@ def _one_node_only(manifest: Manifest) -> str:
 
 
 def _refuse_if_evaluation(run: RunFolder, manifest: Manifest) -> None:
-    if manifest.parent and manifest.parent.kind == "eval":
+    if manifest.parent and manifest.is_evaluation:
         parent = RunFolder(run.runs_dir / manifest.parent.run_id)
         raise GuardError(
             f"{run.id} is an evaluation of {parent.id}; evaluate that again, or name the run to "

@@ -68,7 +68,7 @@ class Needs:
             if checkpoint.present:
                 self.add_files(run, checkpoint)
         parent = manifest.parent
-        if parent and not (parent.kind == "eval" and manifest.state == "completed"):
+        if parent and not (manifest.is_evaluation and manifest.state == "completed"):
             self._starting_points[parent.run_id, parent.checkpoint_sha256] = run.id
         self._add_named(run, manifest, {file.parent for c in recorded for file in files_of(run, c)})
 

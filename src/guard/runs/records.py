@@ -383,6 +383,10 @@ class Manifest(Struct, kw_only=True):
         return [words for words, _ in groupby(filter(None, added))]  # a restart repeats them
 
     @property
+    def is_evaluation(self) -> bool:
+        return self.parent is not None and self.parent.kind == "eval"
+
+    @property
     def has_unscanned_saves(self) -> bool:
         """Whether it has ended, and guard was cut short before it had recorded the last saves."""
         return self.state not in LIVE_STATES and any(a.is_unscanned for a in self.attempts[-1:])

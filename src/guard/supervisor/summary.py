@@ -19,15 +19,15 @@ _UNSCANNED = "Its last saves will be recorded by the next command that needs the
 def closing_message(run: RunFolder, manifest: Manifest) -> list[str]:
     """Lines that say how it ended, and which checkpoint is left."""
     duration = format_duration(manifest.attempts[-1].duration_s or 0)
+    # Only node 0 knows of the checkpoints, and an evaluation is not expected to save any.
+    omits_checkpoints = manifest.node or (manifest.is_evaluation and not manifest.checkpoints)
     if manifest.reason is None:
-        checkpoints = "" if manifest.node else f" {_checkpoint_count(run, manifest)}"
+        checkpoints = "" if omits_checkpoints else f" {_checkpoint_count(run, manifest)}"
         return [f"{manifest.state} in {duration}.{checkpoints}"]
     state = state_word(manifest.state, manifest.reason)
     lines = [f"{state} after {duration}: {manifest.reason.message.rstrip('.')}."]
     lines += filter(None, [manifest.reason.advice])
-    if manifest.node:  # only node 0 knows of the checkpoints
-        return lines
-    return [*lines, _what_is_left(run, manifest)]
+    return lines if omits_checkpoints else [*lines, _what_is_left(run, manifest)]
 
 
 def _last(manifest: Manifest) -> Checkpoint | None:

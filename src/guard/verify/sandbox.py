@@ -237,7 +237,7 @@ class Relocation:
             self._sandbox.link(home)  # for a command such as .venv/bin/python or uv run
         environment["UV_NO_SYNC"] = "1"  # or uv would point the user's environment at the sandbox
         environment["PWD"] = str(self._sandbox.path_of(self._cwd))
-        if self._manifest.parent and self._manifest.parent.kind == "eval" and self._configs:
+        if self._manifest.is_evaluation and self._configs:
             environment["GUARD_CONFIG"] = self._relocated_path(self._configs[0])
         search = [
             self._relocated_path(entry) for entry in environment.get("PYTHONPATH", "").split(":")
