@@ -188,7 +188,8 @@ def test_a_finger_zooms_and_a_curve_is_smoothed(project, browser):
         page = context.new_page()
         page.goto(Server(project).address)
         page.get_by_role("link", name="Smooth").tap()
-        smooth = chart(page, "loss", lambda found: 0.4 < found["values"][0][50] < 0.6)
+        smooth = chart(page, "loss", lambda found: found["high"][0][50] is not None)
+        assert smooth["values"][0][50:52] == [0.4, 0.6]  # the means of five
         assert smooth["high"][0][50:52] == [0, 1]
         page.locator(".u-over").scroll_into_view_if_needed()
         box, screen = page.locator(".u-over").bounding_box(), context.new_cdp_session(page)
