@@ -1,14 +1,11 @@
-"""Everything that guard relies on in watchdog's private inotify binding.
+"""File events.
 
 A queue overflow and running out of watches are in tests/checkpoints/test_faults.py.
 """
 
-import ctypes
-import errno
 import os
 
 import pytest
-from watchdog.observers.inotify_c import inotify_add_watch
 
 from guard.watch import inotify
 from guard.watch.inotify import FileEvents
@@ -61,6 +58,5 @@ def test_the_oldest_temporary_watch_is_removed_from_the_kernel(events, tmp_path)
     assert read(events) == [("created", "new", True)]
 
 
-def test_a_failed_watch_returns_minus_one_and_sets_errno(events, tmp_path):
-    assert inotify_add_watch(events.descriptor, os.fsencode(tmp_path / "missing"), 1) == -1
-    assert ctypes.get_errno() == errno.ENOENT
+def test_a_missing_folder_is_not_watched_and_is_no_shortage_of_watches(events, tmp_path):
+    assert not events.watch(str(tmp_path / "missing"))

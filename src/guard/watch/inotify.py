@@ -1,9 +1,7 @@
 """File events from inotify, which the tracker takes as hints of where to look.
 
-This calls watchdog's binding of the inotify system calls, which is not its public interface. The
-public Observer costs a polling thread for each folder, whereas here events wait in the kernel,
-which merges repeats, until they are read. So pyproject.toml bounds watchdog's version, and
-tests/watch/test_inotify.py checks everything used here.
+It calls libc itself, so that events wait in the kernel, which merges repeats, until they are read.
+The watchdog package would take a thread for each folder, and about 2 MiB.
 """
 
 import ctypes
@@ -14,32 +12,32 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from watchdog.observers.inotify_c import InotifyConstants as In
-from watchdog.observers.inotify_c import (
-    WatchDescriptor,
-    inotify_add_watch,
-    inotify_init,
-    inotify_rm_watch,
-)
-
 from guard.core.paths import within
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+# From <sys/inotify.h>.
+_IN_MODIFY, _IN_CLOSE_WRITE, _IN_MOVED_FROM, _IN_MOVED_TO = 0x2, 0x8, 0x40, 0x80
+_IN_CREATE, _IN_DELETE, _IN_DELETE_SELF, _IN_MOVE_SELF = 0x100, 0x200, 0x400, 0x800
+_IN_Q_OVERFLOW, _IN_IGNORED = 0x4000, 0x8000
+_IN_ONLYDIR, _IN_ISDIR, _IN_ONESHOT = 0x1000000, 0x40000000, 0x80000000
 
 # "arrived" and "left" are the two ends of a rename. "lost" means that the kernel dropped events.
 EventKind = Literal["created", "written", "arrived", "left", "deleted", "touched", "lost"]
 
 _KINDS: dict[int, EventKind] = {
-    In.IN_CREATE: "created",
-    In.IN_CLOSE_WRITE: "written",
-    In.IN_MOVED_TO: "arrived",
-    In.IN_MOVED_FROM: "left",
-    In.IN_MOVE_SELF: "left",
-    In.IN_DELETE: "deleted",
-    In.IN_DELETE_SELF: "deleted",
-    In.IN_MODIFY: "touched",
+    _IN_CREATE: "created",
+    _IN_CLOSE_WRITE: "written",
+    _IN_MOVED_TO: "arrived",
+    _IN_MOVED_FROM: "left",
+    _IN_MOVE_SELF: "left",
+    _IN_DELETE: "deleted",
+    _IN_DELETE_SELF: "deleted",
+    _IN_MODIFY: "touched",
 }
 # An event for every write to a 2 GiB file costs a second of CPU, so only the first is reported.
-_FOLDER_MASK = (sum(_KINDS) - In.IN_MODIFY) | In.IN_ONLYDIR
-_FILE_MASK = In.IN_MODIFY | In.IN_ONESHOT
+_FOLDER_MASK = (sum(_KINDS) - _IN_MODIFY) | _IN_ONLYDIR
+_FILE_MASK = _IN_MODIFY | _IN_ONESHOT
 _HEADER = struct.Struct("iIII")
 
 # All of a user's programs share one limit on watches, which can be as low as 8,192.
@@ -59,13 +57,12 @@ class FileEvents:
     def __init__(self, on_exhausted: Callable[[], None]) -> None:
         """`on_exhausted` is called whenever the system has no more watches or instances."""
         self._on_exhausted = on_exhausted
-        self._paths: dict[WatchDescriptor, str] = {}
-        self._permanent: dict[str, WatchDescriptor] = {}
-        self._temporary: dict[str, WatchDescriptor] = {}  # least recently used first
-        self.descriptor = inotify_init()
-        if self.descriptor >= 0:
-            os.set_blocking(self.descriptor, False)
-            os.set_inheritable(self.descriptor, False)
+        self._paths: dict[int, str] = {}
+        self._permanent: dict[str, int] = {}
+        self._temporary: dict[str, int] = {}  # least recently used first
+        self.descriptor: int = _libc.inotify_init1(
+            os.O_NONBLOCK | os.O_CLOEXEC
+        )  # or -1, with errno
 
     def close(self) -> None:
         if self.descriptor >= 0:
@@ -102,19 +99,19 @@ class FileEvents:
                 if event := self._event(watch, mask, name):
                     yield event
 
-    def _event(self, watch: WatchDescriptor, mask: int, name: str) -> FileEvent | None:
-        if mask & In.IN_Q_OVERFLOW:
+    def _event(self, watch: int, mask: int, name: str) -> FileEvent | None:
+        if mask & _IN_Q_OVERFLOW:
             for path in [*self._permanent, *self._temporary]:  # any may have moved unnoticed
                 self._drop(path)
             return FileEvent("lost", "", False)
         if (watched := self._paths.get(watch)) is None:
             return None
-        if mask & In.IN_IGNORED:
+        if mask & _IN_IGNORED:
             self._drop(watched)
-        if (kind := _KINDS.get(mask & ~In.IN_ISDIR)) is None:
+        if (kind := _KINDS.get(mask & ~_IN_ISDIR)) is None:
             return None
         path = os.path.join(watched, name) if name else watched
-        is_folder = bool(mask & (In.IN_ISDIR | In.IN_MOVE_SELF | In.IN_DELETE_SELF))
+        is_folder = bool(mask & (_IN_ISDIR | _IN_MOVE_SELF | _IN_DELETE_SELF))
         if is_folder and kind == "left":
             for moved in [p for p in self._paths.values() if within(p, path)]:
                 self._drop(moved)
@@ -124,8 +121,8 @@ class FileEvents:
             self._temporary[watched] = self._temporary.pop(watched)
         return FileEvent(kind, path, is_folder)
 
-    def _add(self, path: str, mask: int, pool: dict[str, WatchDescriptor]) -> None:
-        watch = inotify_add_watch(self.descriptor, os.fsencode(path), mask)
+    def _add(self, path: str, mask: int, pool: dict[str, int]) -> None:
+        watch = _libc.inotify_add_watch(self.descriptor, os.fsencode(path), ctypes.c_uint32(mask))
         if watch < 0:
             if self.descriptor < 0 or ctypes.get_errno() in (errno.ENOSPC, errno.ENOMEM):
                 self._on_exhausted()
@@ -138,9 +135,9 @@ class FileEvents:
 
     def _drop(self, path: str) -> None:
         if (watch := self._forget(path)) is not None:
-            inotify_rm_watch(self.descriptor, watch)
+            _libc.inotify_rm_watch(self.descriptor, watch)
 
-    def _forget(self, path: str) -> WatchDescriptor | None:
+    def _forget(self, path: str) -> int | None:
         watch = self._permanent.pop(path, None) or self._temporary.pop(path, None)
         if watch is not None:
             del self._paths[watch]
