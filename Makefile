@@ -30,10 +30,10 @@ test: $(READY)
 
 # These are bound by the CPU.
 test-trainers: $(READY) $(ULTRALYTICS)
-	$(BIN)/pytest -m trainers --numprocesses 2 --dist worksteal
+	$(BIN)/pytest -m 'trainers and not soak' --numprocesses 2 --dist worksteal
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow $(PARALLEL) --timeout 600
+	$(BIN)/pytest -m 'slow and not soak' $(PARALLEL) --timeout 600
 
 test-browser: $(READY)
 	$(BIN)/pytest -m browser --numprocesses 2 --dist worksteal

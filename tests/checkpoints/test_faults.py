@@ -179,7 +179,7 @@ def test_a_run_that_began_in_what_is_now_the_future_keeps_its_checkpoints(begin,
     assert run.table("state") == [("a.pt", "intact")]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_memory_is_flat_over_ten_thousand_checkpoints(begin, cwd):
     run = begin().track()
     held_bytes = []

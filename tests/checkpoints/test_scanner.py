@@ -106,6 +106,7 @@ def test_a_folder_is_learned_from_the_arguments_of_a_scripts_child(begin, tmp_pa
     assert [found.path for found in run.track().wait_count(1)] == [str(path)]
 
 
+@pytest.mark.slow
 def test_a_dataset_does_not_crowd_out_a_deep_checkpoint(begin, cwd):
     for label in range(2500):
         os.makedirs(f"{cwd}/data/{label}")

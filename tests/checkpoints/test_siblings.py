@@ -281,6 +281,7 @@ def test_the_name_of_a_project_under_a_disks_folder_says_nothing_of_its_files(be
 
 @pytest.mark.parametrize("word", ["rank", "gpu"])
 @pytest.mark.parametrize("names", ["model.pt extra.pt optimizer.pt", "a/model.pt b/optimizer.pt"])
+@pytest.mark.slow
 def test_all_in_the_ranks_save_folders_is_one_save_however_late_a_rank_is(begin, cwd, word, names):
     run, names = begin(), names.split()
     run.manifest.world_size = 2

@@ -180,6 +180,7 @@ def test_a_job_whose_pythons_did_not_read_the_pin_says_so(project, harness):
     assert (manifest["pin"], seen(project)["model"]) == (None, "new")
 
 
+@pytest.mark.slow
 def test_a_config_that_an_earlier_job_made_anew_gets_a_warning(project, harness):
     harness.submit("prepare", command=["sh", "-c", "sleep 0.05; echo new > conf/base.yaml"])
     harness.submit("job", "--pin-code", "--after", "prepare", command=["train.py"])

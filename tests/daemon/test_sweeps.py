@@ -148,6 +148,7 @@ def test_a_hangup_in_mid_submission_queues_nothing(project, harness):
     assert (harness.order(), list(project.runs_dir.glob("2*"))) == ([], [])
 
 
+@pytest.mark.slow
 def test_a_sweep_is_stopped_and_resumed_as_one(project, harness):
     ids = submit(project, "--grid", "seed=0,1,2", "train.py").stdout.split()
     harness.submit("other")

@@ -12,6 +12,7 @@ from support.waiting import wait_for
 TOKEN = "hf_" + "a1B2" * 9
 
 
+@pytest.mark.slow
 def test_a_script_that_cannot_be_told_is_refused_with_a_command_that_works(project):
     write_torch(project.path / "old.pt", step=0)
     command = trainer(project, "tear-3"), "--resume", "old.pt", "--steps", 4

@@ -34,6 +34,7 @@ def manager(project):
         yield manager
 
 
+@pytest.mark.slow
 def test_ready_comes_first_and_the_watchdog_is_fed_in_every_state(project, manager):
     guard = trainers.start(project, trainers.STUBBORN)
     running = {"STATUS": f"running ({project.latest.name})", "WATCHDOG": "1"}

@@ -258,6 +258,7 @@ note("next")
         pytest.param("yes | python train.py", None, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_whatever_reads_a_trainers_output_lets_it_save(project, line, log):
     for name, body in {"train.py": TALKER, "logger.py": LOGGER, "wrapper.py": WRAPPER}.items():
         script(project, body, name)

@@ -78,6 +78,7 @@ def test_a_nested_guard_has_its_own_agent(project):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.slow
 def test_workers_run_as_ever_and_do_not_count_as_trainers(project, method):
     set_up = f"""
 import multiprocessing
@@ -96,6 +97,7 @@ if __name__ == "__mp_main__":
     assert "warning" not in said
 
 
+@pytest.mark.slow
 def test_no_agent_and_the_hash_seed_hold_for_every_attempt(project):
     project.write("a.py", f"{HAS_AGENT}; print(hash('text')); sys.exit(3)")
     for options in ([], ["--no-agent"]):
@@ -239,6 +241,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 def test_stack_and_a_stall_name_the_line_and_the_rank_that_differs(project):
     script(project, RANKS)
     project.write("all.sh", "for n in 0 1 2; do RANK=$n python train.py & done; sleep 60 & wait")

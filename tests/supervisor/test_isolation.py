@@ -50,6 +50,7 @@ def assert_reported_once_with_traceback(project):
         ("guard.supervisor.hooks", "Hooks.fire"),
     ],
 )
+@pytest.mark.slow
 def test_a_hot_card_still_pauses_the_run_and_then_stops_it_with_a_save(
     project, tmp_path, module, attribute
 ):

@@ -103,6 +103,7 @@ leak(600)
     assert "no room to save" in project.record("events.jsonl")[-2]["message"]
 
 
+@pytest.mark.slow
 def test_the_timeout_asks_first_and_says_what_was_lost(project):
     script(project, SAVER)
     result = project.guard("exec", "--timeout", "3s", "train.py", expect=124)

@@ -133,6 +133,7 @@ def test_a_frozen_tree_that_outlived_guard_and_keeper_is_stopped_by_the_next_com
 
 
 @pytest.mark.parametrize("end", ["terminate", "kill"])
+@pytest.mark.slow
 def test_guard_ended_while_it_hashes_a_dataset_still_records_how_the_script_ended(project, end):
     os.truncate(project.write("dataset"), 1 << 40)
     guard = project.start("exec", "--input", "dataset", "sh", "-c", "exit 3")

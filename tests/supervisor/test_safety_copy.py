@@ -73,6 +73,7 @@ def test_a_trainer_killed_while_overwriting_its_only_checkpoint_loses_nothing(pr
         ("step-{step}.pt", "all", [1, 2, 3]),
     ],
 )
+@pytest.mark.slow
 def test_what_stays_in_the_store_after_the_run(project, path, keep, expected):
     run_steps(project, path, "--keep", keep)
     assert stored_steps(project) == expected

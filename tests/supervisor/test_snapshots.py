@@ -93,6 +93,7 @@ def test_sigkill_of_everything_loses_only_the_work_since_the_last_snapshot(proje
     ("fault", "why"),
     [("no-space", "No space left"), ("tear", "is torn"), ("nan", "NaN or infinity")],
 )
+@pytest.mark.slow
 def test_a_snapshot_that_fails_leaves_the_one_before_and_the_run_going(project, fault, why):
     guard = train(project, "exec", stepper(project))
     project.guard("snapshot")
@@ -200,6 +201,7 @@ def test_a_crash_that_a_pipe_hides_does_not_cost_the_snapshot(project, crash):
         )
 
 
+@pytest.mark.slow
 def test_periodic_snapshots_replace_each_other(project):
     train(project, "exec", "--snapshot-every", "1s", stepper(project))
     wait_for(lambda: (project.status()["snapshot"] or {}).get("number", 0) >= 2)
@@ -254,6 +256,7 @@ def linger():
     assert (guard.returncode, project.manifest()["warnings"]) == (0, [])
 
 
+@pytest.mark.slow
 def test_a_stop_lets_a_periodic_snapshot_finish_that_outlasts_the_grace(project):
     options = "--snapshot-every", "1s", "--grace", "1s"
     guard = project.start("exec", *options, stepper(project, "", "stick"))

@@ -90,7 +90,7 @@ if __name__ == "__main__":
         pytest.param(ONE_MODEL + COMPILED, (), id="torch.compile"),
         pytest.param(ONE_MODEL + INDUCTOR, (), id="inductor", marks=pytest.mark.soak),
         pytest.param(ONE_MODEL + SPAWNED_WORKERS, (), id="spawned workers"),
-        pytest.param(ACCELERATE, TWO_RANKS, id="accelerate on ranks"),
+        pytest.param(ACCELERATE, TWO_RANKS, id="accelerate on ranks", marks=pytest.mark.soak),
     ],
 )
 def test_a_run_that_is_stopped_twice_ends_bit_identical(project, script, command):
