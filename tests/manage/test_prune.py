@@ -169,6 +169,11 @@ def test_prune_spares_what_is_changed_guessed_or_needed(project):
         ("out/a.pt", "python t.py " + "word " * 300 + "out/a.pt"),
         ("out/a.pt", "python t.py models=[" + "x.pt," * 300 + "out/a.pt]"),
         ("out/a.pt", "python t.py --init=$(pwd)/out/a.pt"),
+        ("out/a.pt", 'python t.py --init "$PWD"/out/a.pt'),
+        ("out/a.pt", 'python t.py --init "$(pwd)"/out/a.pt'),
+        ("out/a.pt", 'python t.py --init "${PWD}/out/a.pt"'),
+        ("out/a.pt", "python t.py 'out/**/a.pt'"),
+        ("out/b/c/a.pt", "python t.py 'out/**/*.pt'"),
         ("out/a.pt", "python t.py --merge out/a.pt:0.5"),
         ("out/b/2.pt", "python t.py out/{a,b}/{1..3}.pt;"),
         ("lr=0.1/m.pt", "python t.py --init lr=0.1/m.pt"),
@@ -183,6 +188,17 @@ def test_prune_spares_a_file_however_a_queued_shell_line_names_it(project, path,
     make_run(project, "next", "queued", command=["sh", "-c", line])
     pruned(runs)
     assert (with_last(runs), (project.path / path).exists()) == (["a"], True)
+
+
+def test_a_recursive_pattern_is_not_walked_and_spares_only_what_it_matches(project):
+    runs = [scored(project, "a", 1), scored(project, "b", 2)]
+    (project.path / "loop").mkdir()
+    for name in "xy":
+        (project.path / "loop" / name).symlink_to(".")
+    line = """python t.py 'loop/**/*.jpg' "$DATA"/**/*.pt"""
+    make_run(project, "next", "queued", command=["sh", "-c", line])
+    pruned(runs)
+    assert with_last(runs) == ["a"]
 
 
 def test_a_cancelled_job_needs_its_files_only_if_its_sweep_can_be_resumed(project):

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from functools import cache, partial
 from glob import iglob
 from itertools import islice, product
@@ -22,7 +23,7 @@ from guard.runs.run import RunFolder
 _MAX_MATCHES = 10_000  # of a pattern, which may be a dataset's
 _MAX_EXPANSIONS = 256
 _MAX_PATH = 4096
-_SHELL_CWD = r"\$PWD\b|\$\{PWD\}|\$\(pwd\)|`pwd`"
+_SHELL_CWD = r'(\$PWD\b|\$\{PWD\}|\$\(pwd\)|`pwd`)"?'
 _SEPARATORS = (r"""['"]""", r"\s", r"[;&|()<>`]", r"[][]", ",", ":")
 
 
@@ -62,16 +63,36 @@ class Mentions:
                     yield self._parse(decode(file.data or b""), Path(file.path).suffix)
 
 
+class PathUsers:
+    """The id of a run that names each path, as itself or by a pattern with `**`."""
+
+    def __init__(self) -> None:
+        self._by_path: dict[Path, str] = {}
+        self._by_pattern: dict[str, str] = {}
+
+    def add(self, path: Path, run_id: str) -> None:
+        self._by_path[path] = run_id
+        if "**" in str(path):  # to fnmatch, any `*` spans folders, so this errs towards a match
+            self._by_pattern[str(path).replace("**/", "*")] = run_id
+
+    def get(self, path: Path) -> str | None:
+        matching = (run for glob, run in self._by_pattern.items() if fnmatchcase(str(path), glob))
+        return self._by_path.get(path) or next(matching, None)
+
+
 def _paths_in(text: str, cwd: str) -> list[Path]:
-    """The text as a path, and each of its parts, and all that those match as patterns."""
+    """The text as a path, and each of its parts, and all that those match as patterns.
+
+    A pattern with `**` is left for `PathUsers` to match, since a walk of it may never end.
+    """
     parts = {re.sub(_SHELL_CWD, ".", text)}
     for separator in _SEPARATORS:  # a path may contain any of them, so the uncut parts stay
         parts |= {piece for part in parts for piece in re.split(separator, part)}
     words = {word for part in parts if len(part) < _MAX_PATH for word in (part, *_expanded(part))}
     paths = list({path for word in words for path in mentioned_paths(["", word], cwd)})
-    for pattern in [path for path in paths if re.search("[*?[]", path)]:
-        paths += map(os.path.realpath, islice(iglob(pattern, recursive=True), _MAX_MATCHES))
-    return list(map(Path, paths))
+    for pattern in [path for path in paths if re.search("[*?[]", path) and "**" not in path]:
+        paths += map(os.path.realpath, islice(iglob(pattern), _MAX_MATCHES))
+    return [Path(path) for path in paths if not path.startswith("/**")]  # cut from "$DATA"/**
 
 
 def _expanded(word: str) -> Iterator[str]:

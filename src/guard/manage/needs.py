@@ -9,7 +9,7 @@ from pathlib import Path
 from guard.daemon.queue import Queue
 from guard.launch.backup import has_pending_backup, restore_backup_command
 from guard.launch.lock import busy_with, is_locked, lock_holder
-from guard.manage.mentions import Mentions
+from guard.manage.mentions import Mentions, PathUsers
 from guard.runs.checkpoints import file_hashes, files_of, recorded_checkpoints
 from guard.runs.command_line import line_for
 from guard.runs.lookup import all_runs
@@ -48,8 +48,8 @@ class Needs:
     def __init__(self, going: Collection[RunFolder]) -> None:
         self._files: dict[tuple[str, str], str] = {}  # recorded, by real path and SHA-256
         self._starting_points: dict[tuple[str, str | None], str] = {}  # by parent and SHA-256
-        self._named: dict[Path, str] = {}  # in a command or config, as other than its output
-        self._inputs: dict[Path, str] = {}  # folders that are needed with all that they hold
+        self._named = PathUsers()  # in a command or config, as other than its output
+        self._inputs = PathUsers()  # folders that are needed with all that they hold
         folders = {run.path for run in going}
         self._mentions = Mentions()
         self._is_in_going_run = cache(lambda path: not folders.isdisjoint((path, *path.parents)))
@@ -60,7 +60,9 @@ class Needs:
         for run in {*beside, *self._in_queue}.difference(going):
             with suppress(RecordError):
                 self._add_run(run, run.read_manifest())
-        self._inputs |= {Path(folder): job.run_id for job in jobs for folder in job.after}
+        for job in jobs:
+            for folder in job.after:
+                self._inputs.add(Path(folder), job.run_id)
 
     def _add_run(self, run: RunFolder, manifest: Manifest) -> None:
         recorded = recorded_checkpoints(run, manifest)
@@ -80,10 +82,11 @@ class Needs:
         own = self._mentions.outputs(manifest) | saved_in
         for path in self._mentions.named(run, manifest):
             if not has_ended or self._is_in_going_run(path):
-                self._inputs[path] = run.id
+                self._inputs.add(path, run.id)
             elif path not in own:
-                self._named[path] = run.id
-        self._inputs |= dict.fromkeys(self._mentions.inputs(manifest), run.id)
+                self._named.add(path, run.id)
+        for path in self._mentions.inputs(manifest):
+            self._inputs.add(path, run.id)
 
     def add_files(self, run: RunFolder, checkpoint: Checkpoint) -> None:
         """Count a checkpoint's files as needed by the run that recorded them."""
