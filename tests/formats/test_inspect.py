@@ -187,6 +187,8 @@ def test_an_npz_states_its_step_and_optimizer(tmp_path, savez):
         return found.step, found.epoch, found.has_optimizer
 
     assert inspect(optimizer_state={"pickled": 1}, step=4, epoch=0) == (4, 0, True)
+    for setting in ("adam", b"adam"):
+        assert inspect(optimizer=setting) == (None, None, False)
     for dtype in ("u2", ">i4", "f2", ">f8"):
         assert inspect(global_step=np.array(300, dtype)) == (300, None, False)
     for no_step in (-1, 0.5, np.nan, True, 4j, None, [4, 5]):

@@ -23,6 +23,7 @@ _NPY_HEADER = re.compile(  # of an array of numbers, as numpy writes it
     rb"\x93NUMPY\x01\x00(?s:..)\{'descr': '(?P<kind>.[biufc])(?P<bytes>\d+)', "
     rb"'fortran_order': \w+, 'shape': \((?P<shape>[\d, ]*)\), \} *\n"
 )
+_NPY_OF_TEXT = re.compile(rb"\x93NUMPY\x01\x00(?s:..)\{'descr': '.[US]")
 _FLOAT_CODES = {2: "e", 4: "f", 8: "d"}  # struct's, by size
 
 
@@ -37,7 +38,7 @@ def check_members(members: list[ZipMember]) -> Contents:
         "zip",
         step=find_step(counts),
         epoch=find_epoch(counts),
-        has_optimizer=any(names_optimizer(name) for name, _ in arrays),
+        has_optimizer=any(names_optimizer(name) and not _is_text(m) for name, m in arrays),
         has_tensors=any(m.name.endswith((".npy", ".h5")) for m in members),
     )
 
@@ -82,14 +83,23 @@ def _read_scalar(member: ZipMember) -> float | None:
     return None
 
 
+def _is_text(member: ZipMember) -> bool:
+    """As is a setting such as optimizer="adam", which is no state."""
+    return _NPY_OF_TEXT.match(_head(member)) is not None
+
+
 def _read_header(member: ZipMember) -> re.Match[bytes] | None:
+    return _NPY_HEADER.match(_head(member))
+
+
+def _head(member: ZipMember) -> bytes:
     head = member.data.head(_NPY_HEAD_BYTES)
     if member.compressed:
         try:
             head = zlib.decompressobj(-zlib.MAX_WBITS).decompress(head, _NPY_HEAD_BYTES)
         except zlib.error:
             raise Unchecked("one of its arrays cannot be decompressed") from None
-    return _NPY_HEADER.match(head)
+    return head
 
 
 def _shape(header: re.Match[bytes]) -> tuple[int, ...]:
