@@ -28,3 +28,12 @@ def test_without_systemd_nothing_is_written_and_the_other_way_is_named(project):
     done = project.guard("service", "install", env=project.env | {"PATH": str(BIN)}, expect=1)
     assert "nohup guard daemon" in done.stderr
     assert not Path(project.env["XDG_CONFIG_HOME"]).exists()
+
+
+def test_the_users_own_unit_for_a_live_page_is_passed_over(project):
+    unit = Path(project.env["XDG_CONFIG_HOME"], "systemd/user/guard-serve.service")
+    unit.parent.mkdir(parents=True)
+    unit.write_text("[Unit]\n")
+    done = project.guard("service", "uninstall", env=project.env | {"PATH": str(BIN)}, expect=1)
+    assert "daemon is not installed" in done.stderr
+    assert unit.read_text() == "[Unit]\n"

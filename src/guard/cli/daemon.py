@@ -154,6 +154,6 @@ def uninstall() -> None:
 
 
 def _uninstall_live_page() -> None:
-    if (path := systemd.unit_file(systemd.LIVE_PAGE)).exists():
+    if systemd.is_installed(systemd.LIVE_PAGE):
         systemd.uninstall(systemd.LIVE_PAGE)
-        say(f"removed {path}.")
+        say(f"removed {systemd.unit_file(systemd.LIVE_PAGE)}.")

@@ -108,6 +108,12 @@ def install(unit: Unit, arguments: Sequence[str]) -> None:
         raise GuardError(f"the {unit.subject} did not start; see: {log}") from None
 
 
+def is_installed(unit: Unit) -> bool:
+    """Whether its file is there, and is guard's rather than the user's own."""
+    path, header = unit_file(unit), f"# guard's {unit.subject}"
+    return path.exists() and path.read_bytes().startswith(header.encode())
+
+
 def uninstall(unit: Unit) -> None:
     if not (path := unit_file(unit)).exists():
         raise GuardError(f"the {unit.subject} is not installed: there is no {path}")
@@ -128,8 +134,7 @@ def _main_pid(unit: Unit) -> int:
 
 
 def _refuse_if_foreign(unit: Unit) -> None:
-    path, header = unit_file(unit), f"# guard's {unit.subject}"
-    if path.exists() and not path.read_bytes().startswith(header.encode()):
+    if (path := unit_file(unit)).exists() and not is_installed(unit):
         raise GuardError(f"{path} is not the unit that guard installs, so it is left alone")
 
 
