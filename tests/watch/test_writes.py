@@ -80,8 +80,8 @@ class Tree:
         time.sleep(2 * TICK_NS / 1e9)
 
     def fit(self, *, has_rival):
-        file = (self.folder / "model.pt").stat()
-        self.writes.note_file(file.st_ino, file.st_mtime_ns, file.st_size)
+        file = (path := self.folder / "model.pt").stat()
+        self.writes.note_file(str(path), file.st_ino, file.st_mtime_ns, file.st_size)
         self.poll()
         return self.writes.fit(file.st_ino, has_rival=has_rival)
 
@@ -132,3 +132,9 @@ def test_another_small_file_of_about_that_size_is_no_match_beside_another_run(tr
     (tree.folder / "model.pt").write_bytes(bytes(SIZE_BYTES))
     tree.save("module.pyc", SIZE_BYTES + more_bytes)
     assert tree.fit(has_rival=True) == "enough"
+
+
+def test_a_small_zip_matches_beside_another_run_though_its_headers_are_written_twice(tree):
+    tree.do("import zipfile; archive = zipfile.ZipFile('model.pt', 'w')")
+    tree.do("[archive.writestr(name, bytes(99)) for name in ('w', 'step')]; archive.close()")
+    assert tree.fit(has_rival=True) == "exact"

@@ -113,7 +113,7 @@ class CheckpointOwners:
             return _OTHERS
         if self.reported.find(key, on_disk):
             self._tree_saves = True
-            self._note_new_files(on_disk)
+            self._note_new_files(key, on_disk)
             return Attribution("run", "agent")
         if on_disk.saved_ns > min(self._alive_until_ns, self._writes.ended_ns):
             return _UNKNOWN
@@ -121,7 +121,7 @@ class CheckpointOwners:
         new = {n: f for n, f in on_disk.files.items() if f.modified_ns >= self._since_ns}
         if not any(file.size_bytes for file in new.values()):
             return self._by_place(key.path, rivals)
-        self._note_new_files(on_disk)
+        self._note_new_files(key, on_disk)
         # Whoever wrote the last of its large files made this version.
         least_bytes = max(file.size_bytes for file in new.values()) / 10
         large = (name for name, file in new.items() if file.size_bytes >= least_bytes)
@@ -144,10 +144,11 @@ class CheckpointOwners:
             return Attribution("run", "guess") if by_place.owner == "run" else _OTHERS
         return _OTHERS if rivals else _UNKNOWN
 
-    def _note_new_files(self, on_disk: DiskState) -> None:
-        for file in on_disk.files.values():
+    def _note_new_files(self, key: CheckpointKey, on_disk: DiskState) -> None:
+        for name, file in on_disk.files.items():
             if file.modified_ns >= self._since_ns:
-                self._writes.note_file(file.inode, file.modified_ns, file.size_bytes)
+                path = key.file_path(name)
+                self._writes.note_file(path, file.inode, file.modified_ns, file.size_bytes)
 
     def _by_place(self, path: str, rivals: list[RunPlaces]) -> Attribution:
         if self._ownership.is_in_output(path):

@@ -3,6 +3,7 @@
 `zipfile` is not used because it ignores stray bytes before and after an archive.
 """
 
+import os
 import struct
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ _END64 = struct.Struct("<4s28xQQQ")
 _LOCATOR_BYTES = 20
 _CENTRAL = struct.Struct("<4s4xHH8xIIHHH8xI")
 _LOCAL = struct.Struct("<4s22xHH")
+_LOCAL_CRC_AT = 14
 _IN_ZIP64 = 0xFFFFFFFF  # the real value is in the entry's zip64 extra field
 
 
@@ -45,6 +47,20 @@ def read_archives(source: ByteRange) -> list[list[ZipMember]]:
         archives.append(members)
         source = source.part(0, start)
     return archives[::-1]
+
+
+def rewritten_bytes(path: str) -> int:
+    """How much of a file its writer wrote twice. 0 if it is no zip, or cannot be read.
+
+    A local header that has its member's CRC-32 is written again after the data, as by `zipfile`.
+    """
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            members = [member for archive in read_archives(ByteRange(file)) for member in archive]
+    except (OSError, Torn, Unchecked):
+        return 0
+    starts = ((member.data.start, member.crc_offsets[1]) for member in members)
+    return sum(data_at - crc_at + _LOCAL_CRC_AT for data_at, crc_at in starts if crc_at < data_at)
 
 
 def _read_last_archive(source: ByteRange) -> tuple[int, list[ZipMember]]:
@@ -92,7 +108,7 @@ def _read_member(body: ByteRange, directory: bytes, at: int) -> tuple[ZipMember,
     if (magic, local_magic) != (b"PK\x01\x02", MAGIC) or (method == 0 and stored != size):
         raise Torn("one of its zip entries is damaged")
     data = body.part(offset + _LOCAL.size + sum(local_lengths), stored)
-    second_crc = data.end + 4 if flags & 8 else body.start + offset + 14
+    second_crc = data.end + 4 if flags & 8 else body.start + offset + _LOCAL_CRC_AT
     member = ZipMember(
         name.decode(errors="replace"), data, method != 0, size, (body.end + at + 16, second_crc)
     )

@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple
 
 from guard.core import procfs
 from guard.core.units import KIB
+from guard.formats.zip import rewritten_bytes
 from guard.watch.open_files import open_for_writing
 from guard.watch.window import TICK_NS
 
@@ -39,6 +40,7 @@ class _File(NamedTuple):
     modified_ns: int
     size_bytes: int
     least_bytes: int  # that its last change took to write: less than all, if it was appended to
+    path: str
 
 
 class _Poll(NamedTuple):
@@ -111,10 +113,10 @@ class TreeWrites:
             )
         return pids, list(files)
 
-    def note_file(self, inode: int, modified_ns: int, size_bytes: int) -> None:
+    def note_file(self, path: str, inode: int, modified_ns: int, size_bytes: int) -> None:
         """Note a checkpoint's file as it is now, whoever wrote it."""
         was_noted = inode in self._files
-        before = self._files.pop(inode, _File(0, 0, 0))
+        before = self._files.pop(inode, _File(0, 0, 0, path))
         if was_noted and (before.modified_ns, before.size_bytes) == (modified_ns, size_bytes):
             self._files[inode] = before
             return
@@ -122,7 +124,7 @@ class TreeWrites:
             self._forget(before)
         growth_bytes = size_bytes - before.size_bytes
         least_bytes = growth_bytes if growth_bytes >= _LEAST_APPENDED_BYTES else size_bytes
-        self._files[inode] = _File(modified_ns, size_bytes, least_bytes)
+        self._files[inode] = _File(modified_ns, size_bytes, least_bytes, path)
         insort(self._files_by_date, self._files[inode])
         self.has_new_file = True
         if len(self._files) > _MAX_FILES:
@@ -135,7 +137,7 @@ class TreeWrites:
         """
         if inode not in self._files:
             return None
-        modified_ns, _, least_bytes = self._files[inode]
+        modified_ns, _, least_bytes, _ = self._files[inode]
         polls = self._polls
         split = bisect_left(polls, modified_ns, key=attrgetter("ended_ns"))
         if not split:
@@ -171,18 +173,19 @@ class TreeWrites:
     def _is_exact(self, start: _Poll, end: _Poll, has_rival: bool) -> bool:
         """Whether the count matches all the files of that time, which it cannot tell apart."""
         logged_bytes = end.logged_bytes - start.logged_bytes
-        sizes = [file.size_bytes for file in self._files_between(start.ended_ns, end.ended_ns)]
+        files = self._files_between(start.ended_ns, end.ended_ns)
         by_calls, to_disk = (count - logged_bytes for count in _written(start, end))
-        if not 0 < (total := sum(sizes)) <= by_calls:
+        if not 0 < (total := sum(file.size_bytes for file in files)) <= by_calls:
             return False
         unprinted_bytes = by_calls - (end.printed_bytes - start.printed_bytes)
         if has_rival and total <= _SMALL_BYTES:
-            return total in (unprinted_bytes, by_calls)  # the keeper may have read older output
+            counts = unprinted_bytes, by_calls  # the keeper may have read older output
+            return total in counts or total + sum(rewritten_bytes(f.path) for f in files) in counts
         if abs(unprinted_bytes - total) <= 0.05 * total:
             return True
         # The rest may have gone to pipes. The count of pages leaves those out, but is rougher.
         if has_rival:
-            return len(sizes) == 1 and total <= to_disk <= total + _ROUNDING_BYTES
+            return len(files) == 1 and total <= to_disk <= total + _ROUNDING_BYTES
         return total <= to_disk <= 2 * total + _LOGS_BYTES
 
     def _count_logged(self, open_files: Iterable[os.stat_result]) -> None:
