@@ -20,7 +20,6 @@ from support.trainers import (
     outcome,
     start,
     wait_frozen,
-    wait_statuses,
 )
 from support.waiting import wait_for
 
@@ -57,16 +56,30 @@ def test_a_parked_run_leaves_the_card_and_is_restored_only_once_its_vram_is_free
     wait_frozen(project)
 
     driver.allocate(BORROWER, 22 * GIB + 600 * MIB)  # enough but for what the driver reserves
-    cards.set(0, temperature=90)
     assert "when that is free" in project.guard("resume").stderr
-    wait_statuses(project, 3)
+    cards.set(0, temperature=90)
+    wait_for(lambda: project.status()["gpus"][0]["temperature_c"] == 90)
+    driver.allocate(BORROWER, 0)
+    wait_for(lambda: project.status()["reason"]["message"] == "its card is too hot")
     assert (project.status()["state"], "Restore" in driver.calls) == ("parked", False)
 
     cards.set(0, temperature=50)
-    driver.allocate(BORROWER, 0)
     project.wait_state("running")
     assert driver.state(pid) == RUNNING
     finish(project, guard)
+
+
+def test_a_stop_restores_a_parked_run_to_let_it_save_though_its_card_is_too_hot(
+    project, cards, driver
+):
+    guard, _ = train(project, driver)
+    project.guard("pause", "--release-gpu")
+    cards.set(0, temperature=90)
+    wait_for(lambda: project.status()["gpus"][0]["temperature_c"] == 90)
+    assert "when that has cooled" in project.guard("resume").stderr
+    project.guard("stop")
+    guard.wait()
+    assert [checkpoint["step"] for checkpoint in project.manifest()["checkpoints"]] == [7]
 
 
 def test_the_ram_that_holds_its_vram_is_not_held_against_it(project, driver):

@@ -10,6 +10,7 @@ from typing import Literal
 
 from guard.core import jsonio
 from guard.core.atomic import write_atomic
+from guard.policy.gpu import overheated
 from guard.policy.limits import reserve_bytes
 from guard.policy.readings import Readings
 from guard.process import cuda_checkpoint
@@ -22,6 +23,7 @@ PARKED_BY_QUEUE = Reason(
     "preempted", "a job of higher priority has its GPU", "Resumes after that job."
 )
 _NO_VRAM = Reason("vram", "its VRAM is taken", "Resumes when that is free.")
+_TOO_HOT = Reason("parking", "its card is too hot", "Resumes when that has cooled.")
 
 _RETRY_S = 2.0
 _MAX_ABORTED_MOVES = 2  # moves in a row that hung, or were killed
@@ -43,9 +45,10 @@ class Parking:
         self._answers: list[Callable[[Reply], None]] = []
         self._reason = PARKED_BY_HAND  # shown also while the VRAM moves back
         self._aborted_moves = 0
+        self._is_stopping = False
         self.requests: set[Reason] = set()
         self.needs_tree_running = False
-        self.cannot_restore = False  # the last try failed, as when the VRAM is taken
+        self.cannot_restore = False  # for now, as when the VRAM is taken
         self.broken: str | None = None  # why the run can never go on
 
     @property
@@ -76,7 +79,7 @@ class Parking:
     def restore_now(self) -> None:
         """The run is to stop, so drop all requests, and try to restore it without delay."""
         self.requests.clear()
-        self.cannot_restore, self._retry_at_s = False, 0.0
+        self.cannot_restore, self._retry_at_s, self._is_stopping = False, 0.0, True
 
     def advance(self, readings: Readings, pids: Callable[[], list[int]]) -> None:
         """Start a move, if one is due."""
@@ -86,9 +89,11 @@ class Parking:
             self._start("park", os.getpid(), self._ram_room_bytes(readings), *pids())
         elif self.requests:
             self._reason, self.cannot_restore, self._retry_at_s = self.reasons[0], False, 0.0
-        elif self.parked and time.monotonic() >= self._retry_at_s and self._may_fit(readings):
-            self.cannot_restore = False
-            self._start("restore")
+        elif self.parked and time.monotonic() >= self._retry_at_s:
+            obstacle = self._obstacle(readings)
+            self._reason, self.cannot_restore = obstacle or self._reason, obstacle is not None
+            if obstacle is None:
+                self._start("restore")
 
     def answer_if_settled(self) -> None:
         """Reply to waiting commands, unless a move is under way. Publish the state first."""
@@ -143,6 +148,13 @@ class Parking:
             return 0
         reserve = reserve_bytes(self._started.manifest.limits, machine.total_bytes)
         return machine.available_bytes - (reserve or int(machine.total_bytes * _MIN_RESERVE))
+
+    def _obstacle(self, readings: Readings) -> Reason | None:
+        """Why not to restore it now. On a card at the abort temperature it would be stopped."""
+        if not self._may_fit(readings):
+            return _NO_VRAM
+        is_hot = any(overheated(self._started.manifest.limits, gpu) for gpu in readings.gpus)
+        return _TOO_HOT if is_hot and not self._is_stopping else None
 
     def _may_fit(self, readings: Readings) -> bool:
         """Whether a restore is worth trying.
