@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from guard.core.paths import without_waiting
+
 PathT = TypeVar("PathT", bound=str | os.PathLike[str])
 
 _BLOCK_BYTES = 256 * 1024  # stays in a core's cache between the read and the hash
@@ -30,8 +32,7 @@ def hash_file(
 
     Raises Changed or OSError, and whatever `on_bytes` raises to give up.
     """
-    # Without O_NONBLOCK, opening a named pipe would wait for a writer.
-    with open(path, "rb", 0, opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)) as file:
+    with open(path, "rb", 0, opener=without_waiting) as file:
         before = os.fstat(file.fileno())
         if not stat.S_ISREG(before.st_mode):
             raise OSError(errno.EINVAL, "Not a regular file", os.fspath(path))

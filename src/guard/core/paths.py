@@ -1,4 +1,4 @@
-"""Comparing and showing paths, and finding the git repository around a folder."""
+"""Comparing, showing and opening paths, and finding the git repository around a folder."""
 
 import os
 import re
@@ -21,6 +21,11 @@ def shown(path: Path | str) -> str:
         return os.fspath(Path(path).relative_to(Path.cwd()))
     except (OSError, ValueError):
         return os.fspath(path)
+
+
+def without_waiting(path: str, flags: int) -> int:
+    """An `opener` for `open`, which on a named pipe would otherwise wait for a writer."""
+    return os.open(path, flags | os.O_NONBLOCK)
 
 
 def real_path(path: str | os.PathLike[str]) -> Path:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+from guard.core.paths import without_waiting
 from guard.formats import distcp, orbax
 from guard.formats.base import ByteRange, Contents, Tensor, Torn, Unchecked
 from guard.formats.registry import HEAD_BYTES, MAGICS, SUFFIXES_WITH_MAGIC, detect_format
@@ -28,8 +29,7 @@ class Inspection:
 def inspect_file(path: Path) -> Inspection:
     """Check a file by its content, with its suffix as a hint. Raises only OSError."""
     suffix = path.suffix.lower()
-    # Without O_NONBLOCK, opening a FIFO that has a checkpoint's name would wait for ever.
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+    with open(path, "rb", opener=without_waiting) as file:
         source = ByteRange(file)
         head = os.pread(file.fileno(), HEAD_BYTES, 0)
         if suffix == ".distcp":

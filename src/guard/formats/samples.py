@@ -1,12 +1,12 @@
 """Read a sample of each floating-point tensor in a checkpoint file."""
 
-import os
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from guard.core.paths import without_waiting
 from guard.formats import distcp, hdf5_datasets, npz
 from guard.formats.base import Array, ByteRange, Tensor, Torn, Unchecked
 from guard.formats.registry import HEAD_BYTES, detect_format
@@ -32,7 +32,7 @@ class Sample:
 def sample_floats(path: Path) -> Iterator[Sample]:
     """A sample of each float tensor that guard can locate. Raises only OSError."""
     with (
-        open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file,
+        open(path, "rb", opener=without_waiting) as file,
         suppress(Torn, Unchecked, zlib.error),
     ):
         source = ByteRange(file)

@@ -3,10 +3,10 @@
 `zipfile` is not used because it ignores stray bytes before and after an archive.
 """
 
-import os
 import struct
 from dataclasses import dataclass
 
+from guard.core.paths import without_waiting
 from guard.formats.base import MAX_TENSORS, ByteRange, Torn, Unchecked
 
 MAGIC = b"PK\x03\x04"
@@ -55,7 +55,7 @@ def rewritten_bytes(path: str) -> int:
     A local header that has its member's CRC-32 is written again after the data, as by `zipfile`.
     """
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        with open(path, "rb", opener=without_waiting) as file:
             members = [member for archive in read_archives(ByteRange(file)) for member in archive]
     except (OSError, Torn, Unchecked):
         return 0

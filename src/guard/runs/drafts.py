@@ -14,6 +14,7 @@ from pathlib import Path
 
 from guard.core import permissions
 from guard.core.hashing import Changed, hash_file, stamp_of
+from guard.core.paths import without_waiting
 from guard.core.units import MIB
 from guard.runs.run import RunFolder, boot_id, store_dir
 
@@ -85,7 +86,7 @@ class _Copy:
         except OSError as error:
             self.error = error
             return
-        with suppress(OSError), open(os.open(source, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        with suppress(OSError), open(source, "rb", opener=without_waiting) as file:
             fcntl.ioctl(self._descriptor, _FICLONE, file.fileno())
             self._left_bytes = 0
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from guard.core.hashing import Changed, hash_file
-from guard.core.paths import real_path
+from guard.core.paths import real_path, without_waiting
 from guard.core.progress import Meter, OnProgress
 from guard.store.errors import StoreError
 from guard.store.records import BLOCK_BYTES
@@ -20,8 +20,7 @@ _COARSE_TICK_S = 2.0  # on filesystems that keep whole seconds
 
 
 def open_regular(path: Path) -> BinaryIO:
-    # Without O_NONBLOCK, opening a named pipe would wait for a writer.
-    file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))  # noqa: SIM115
+    file = open(path, "rb", opener=without_waiting)  # noqa: SIM115
     if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
         raise StoreError(f"{path} is not a regular file")
