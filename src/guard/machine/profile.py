@@ -31,6 +31,7 @@ from guard.runs.run import RunFolder
 from guard.sensors.disk import read_disks
 from guard.sensors.hardware import CardProfile, describe, read_cards, usable_cores
 from guard.sensors.memory import SystemMemory
+from guard.watch import inotify
 
 _HOST_PID_NAMESPACE = "pid:[4026531836]"  # the kernel's PROC_PID_INIT_INO
 _TIMEOUT_S = 10.0
@@ -227,7 +228,7 @@ def _disk(runs_dir: Path) -> _Finding:
 
 
 def _file_events() -> _Finding:
-    descriptor = ctypes.CDLL(None, use_errno=True).inotify_init1(os.O_CLOEXEC)
+    descriptor = inotify.new_instance()
     if descriptor < 0:
         return False, f"inotify: {os.strerror(ctypes.get_errno())}; scans find checkpoints later"
     os.close(descriptor)

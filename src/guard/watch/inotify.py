@@ -51,6 +51,11 @@ class FileEvent(NamedTuple):
     is_folder: bool
 
 
+def new_instance() -> int:
+    """The descriptor of a new inotify instance, or -1 with the cause in `ctypes.get_errno()`."""
+    return int(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+
+
 class FileEvents:
     """One inotify instance, with a bounded number of permanent and of temporary watches."""
 
@@ -60,9 +65,7 @@ class FileEvents:
         self._paths: dict[int, str] = {}
         self._permanent: dict[str, int] = {}
         self._temporary: dict[str, int] = {}  # least recently used first
-        self.descriptor: int = _libc.inotify_init1(
-            os.O_NONBLOCK | os.O_CLOEXEC
-        )  # or -1, with errno
+        self.descriptor = new_instance()
 
     def close(self) -> None:
         if self.descriptor >= 0:
