@@ -254,8 +254,8 @@ note("next")
         ("text=$(python train.py)", "guard-runs/latest/output.log"),
         ("while read -r line; do :; done < <(python train.py)", "guard-runs/latest/output.log"),
         ("python wrapper.py", "guard-runs/latest/output.log"),
-        pytest.param("python wrapper.py exits", None, marks=pytest.mark.slow),
-        pytest.param("yes | python train.py", None, marks=pytest.mark.slow),
+        ("python wrapper.py exits", None),
+        ("yes | python train.py", None),
     ],
 )
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from support.trainers import (
     outcome,
     start,
     wait_frozen,
+    wait_statuses,
 )
 from support.waiting import wait_for
 
@@ -59,6 +60,9 @@ def test_a_parked_run_leaves_the_card_and_is_restored_only_once_its_vram_is_free
     assert "when that is free" in project.guard("resume").stderr
     cards.set(0, temperature=90)
     wait_for(lambda: project.status()["gpus"][0]["temperature_c"] == 90)
+    wait_statuses(project, 3)
+    assert (project.status()["state"], "Restore" in driver.calls) == ("parked", False)
+
     driver.allocate(BORROWER, 0)
     wait_for(lambda: project.status()["reason"]["message"] == "its card is too hot")
     assert (project.status()["state"], "Restore" in driver.calls) == ("parked", False)
