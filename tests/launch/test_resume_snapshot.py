@@ -256,7 +256,8 @@ def test_the_saved_copy_of_an_edited_config_is_no_new_argument(project):
 @pytest.mark.parametrize("keep", ["1", "none"])
 def test_a_checkpoint_that_was_overwritten_since_the_stop_is_put_back(project, keep):
     set_up = 'def after_step(step): step == 1 and save("best.pt", step=step)'
-    stop(project, train(project, "exec", "--keep", keep, stepper(project, set_up)))
+    named = "--best", "best.pt"  # or so small a save may be the run's only by a guess
+    stop(project, train(project, "exec", "--keep", keep, stepper(project, set_up), *named))
     best, run = project.path / "best.pt", project.latest.name
     own = best.read_bytes()
     project.guard("exec", "--keep=none", script(project, 'save("best.pt", step=7)', "other.py"))

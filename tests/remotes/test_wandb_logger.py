@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -40,6 +41,11 @@ sys.exit(3)
 """
 
 
+def without_progress(said):
+    """guard says what it is still doing only if the machine is slow."""
+    return re.sub(r"guard: the script has ended, and guard is .* cuts that short\.\n", "", said)
+
+
 @pytest.fixture
 def server(project):
     with serving(project) as server:
@@ -73,7 +79,7 @@ def test_a_resumed_run_is_one_wandb_run_with_each_record_once(project, server):
     command = (trainer, "--steps", 4, "--config", "c.yaml", os.fsdecode(b"caf\xe9"))
     project.guard(*EXEC, "--name", "first", *resumable.RESUME_ARGS, *command, expect=3)
 
-    assert "W&B" not in project.guard("resume").stderr
+    assert "W&B" not in without_progress(project.guard("resume").stderr)
     [run] = server.runs.values()
     assert run is logged(project, server)
     assert (run.name, run.exit_codes) == ("first", [3, 0])
@@ -126,7 +132,7 @@ def test_an_outage_gets_one_warning_and_loses_or_repeats_nothing(project, server
     setattr(server, fault, False)
     project.write("go")
 
-    assert guard.communicate()[1].count("W&B") == 1
+    assert without_progress(guard.communicate()[1]).count("W&B") == 1
     assert guard.returncode == 0
     run = logged(project, server)
     assert (run.column("guard/loss"), run.exit_codes) == ([0.5, 0.25], [0])

@@ -40,7 +40,7 @@ def cards(project, tmp_path):
 
 def test_a_held_run_is_running_and_its_pauses_count_towards_no_timeout(project, cards):
     guard = start(project, FAMILY, "--timeout", "5s")
-    card = HotCard(120, 8, sink_c=71)
+    card = HotCard(120, 20, sink_c=72)  # any faster, and a late reading would end the hold
     with heating(card, cards, psutil.Process(project.status()["pid"])):
         wait_for(lambda: project.status()["duty_fraction"])
         assert "held" in project.guard("status").stdout
