@@ -266,6 +266,22 @@ def test_a_checkpoint_that_was_overwritten_since_the_stop_is_put_back(project, k
     assert ("best.pt has changed" in said) == (keep == "none")
 
 
+def test_an_overwritten_checkpoint_that_is_only_guessed_to_be_the_runs_makes_it_inexact(project):
+    set_up = """
+def after_step(step):
+    if step == 1:
+        save("best.pt", step=step)
+        open("junk", "wb").write(bytes(900_000))
+"""
+    stop(project, train(project, "exec", stepper(project, set_up)))
+    best, run = project.path / "best.pt", project.latest.name
+    assert [c["evidence"] for c in project.manifest()["checkpoints"]] == ["guess"]
+    project.guard("exec", "--keep=none", script(project, 'save("best.pt", step=7)', "other.py"))
+    others = best.read_bytes()
+    assert "not exactly: best.pt has changed" in finish(project, run).stderr
+    assert best.read_bytes() == others
+
+
 def test_the_last_checkpoint_is_put_back_if_it_was_deleted_since_the_stop(project):
     set_up = 'def after_step(step): step == 1 and save("best.pt", step=step)'
     stop(project, train(project, "exec", stepper(project, set_up)))

@@ -13,7 +13,13 @@ from guard.launch.restore import restore
 from guard.launch.resume_args import resume_arguments, with_likely_arguments
 from guard.launch.resume_point import resume_points
 from guard.launch.selection import candidates
-from guard.runs.checkpoints import describe, is_on_disk, is_untouched, recorded_checkpoints
+from guard.runs.checkpoints import (
+    describe,
+    differing_files,
+    is_on_disk,
+    is_untouched,
+    recorded_checkpoints,
+)
 from guard.runs.good import is_good, is_guess
 from guard.runs.markers import is_self_resuming
 from guard.runs.pick import Pick
@@ -99,14 +105,23 @@ def with_own_checkpoints(
     lost: dict[str, str | None] = {}
     final = final_checkpoints(run, run.read_manifest())
     for one in newest.values():
-        is_needed = is_good(one) and not is_guess(one) and (is_on_disk(run, one) or one in final)
-        if is_needed and not is_untouched(run, one):
-            try:
-                for message in restore(run, one, on_progress):
-                    session.console.warn(message)
-            except GuardError:
-                lost[str(run.resolve(one.path))] = None
+        is_needed = is_good(one) and (is_on_disk(run, one) or one in final)
+        is_changed = is_needed and not is_untouched(run, one)
+        if is_changed and not _put_back(session, run, one, on_progress):
+            lost[str(run.resolve(one.path))] = None
     return replace(job, changed_inputs=job.changed_inputs | lost)
+
+
+def _put_back(session: Session, run: RunFolder, one: Checkpoint, on_progress: OnProgress) -> bool:
+    """Whether its bytes are then in place. A guess may be another program's, so is left alone."""
+    if is_guess(one):
+        return not differing_files(run, one, on_progress)
+    try:
+        for message in restore(run, one, on_progress):
+            session.console.warn(message)
+    except GuardError:
+        return False
+    return True
 
 
 def _is_told(run: RunFolder, job: Job) -> bool:
