@@ -34,12 +34,12 @@ from guard.runs.good import is_own
 from guard.runs.lookup import all_runs
 from guard.runs.records import Checkpoint, Evidence, Manifest
 from guard.runs.run import RunFolder
+from guard.watch.changes import FileVersion, file_version
 from guard.watch.ownership import (
     Attribution,
     ManifestOutline,
     Ownership,
     RunPlaces,
-    file_version,
     series_of,
     shows_series,
 )
@@ -70,7 +70,7 @@ class CheckpointOwners:
         self._open_elsewhere = OpenHistory()
         self._tree_saves = False  # the tree has been seen to write checkpoints itself
         self._other_runs: list[RunFolder] = []
-        self._path_hashes: dict[str, tuple[tuple[int, int], array[int]]] = {}  # by run id
+        self._path_hashes: dict[str, tuple[FileVersion, array[int]]] = {}  # by run id
 
     def learn(self, checkpoint: Checkpoint) -> None:
         """Take note of one of this run's recorded checkpoints, of any attempt."""

@@ -14,14 +14,32 @@ def replacing(path: Path, *, sync: bool = True, mode: int = 0o666) -> Iterator[B
 
     With `sync`, the bytes and the rename are on the disk by then, and so survive a power loss.
     """
+    with (
+        _new_version(path, sync, mode) as descriptor,
+        open(descriptor, "wb", closefd=False) as file,
+    ):
+        yield file
+
+
+def write_atomic(path: Path, data: bytes, *, sync: bool = True, mode: int = 0o666) -> None:
+    """As `replacing`, without the cost of a file object."""
+    with _new_version(path, sync, mode) as descriptor:
+        while data:
+            data = data[os.write(descriptor, data) :]
+
+
+@contextmanager
+def _new_version(path: Path, sync: bool, mode: int) -> Iterator[int]:
     folder = os.path.dirname(path) or "."
     temporary = f"{folder}/.guard-{os.getpid()}-{get_ident():x}-{os.urandom(4).hex()}.tmp"
     try:
-        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            yield file
+        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+        try:
+            yield descriptor
             if sync:
-                file.flush()
-                os.fsync(file.fileno())
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
         os.replace(temporary, path)
     except BaseException:
         with suppress(OSError):
@@ -29,11 +47,6 @@ def replacing(path: Path, *, sync: bool = True, mode: int = 0o666) -> Iterator[B
         raise
     if sync:
         sync_folder(folder)
-
-
-def write_atomic(path: Path, data: bytes, *, sync: bool = True, mode: int = 0o666) -> None:
-    with replacing(path, sync=sync, mode=mode) as file:
-        file.write(data)
 
 
 def make_folder(folder: Path | str) -> None:

@@ -14,6 +14,7 @@ from guard.metrics.sources import Sources
 from guard.metrics.tail import Source
 from guard.runs.records import Manifest, Metrics
 from guard.runs.run import RunFolder
+from guard.watch.changes import Changes
 
 _POLL_S = 1.0
 _RETRY_SEARCH_S = 10.0
@@ -81,7 +82,7 @@ class Collector:
         self._on_metrics, self._on_diverged, self._on_warning = on_metrics, on_diverged, on_warning
         self._series = Series(run, manifest.attempts[-1].number)
         self._divergence = Divergence()
-        self._finished = threading.Event()
+        self._finished, self._changes = threading.Event(), Changes()
         self._warned_kinds: set[str] = set()
         self._diverged = self._has_new_values = self._needs_remarking = False
         self._began_s = time.monotonic()
@@ -102,7 +103,8 @@ class Collector:
             while not self._finished.is_set():
                 start_s = time.thread_time()
                 self._poll(final=False)
-                self._finished.wait(self._poll_interval_s(time.thread_time() - start_s))
+                self._rest(time.thread_time() - start_s)
+            self._changes.close()
             self._poll(final=True)
             if disputed := self._sources.disputed:
                 message = f"{disputed[0]} may be another run's, so its metrics were not read."
@@ -113,6 +115,11 @@ class Collector:
     def finish(self) -> None:
         """End `run`, once the tree is gone. Thread-safe."""
         self._finished.set()
+        self._changes.wake()
+
+    def on_new_folders(self) -> None:
+        """Call when `folders` gives others. Thread-safe."""
+        self._changes.wake()
 
     def _rewind(self) -> None:
         """Supersede the metrics from after the checkpoint that this attempt resumed from."""
@@ -125,9 +132,12 @@ class Collector:
         with self._catch_errors():
             self._sources.save(final=False)
 
-    def _poll_interval_s(self, cost_s: float) -> float:
+    def _rest(self, cost_s: float) -> None:
+        """Sleep after a poll that took this much CPU time, and for as long as there is no work."""
         interval_s = max(_POLL_S, cost_s / _READING_SHARE)
-        return min(interval_s, _MAX_POLL_S, max(0.1, self._max_delay_s))
+        interval_s = min(interval_s, _MAX_POLL_S, max(0.1, self._max_delay_s))
+        longest_s = 0.0 if self._series.is_behind else self._search_due_s - time.monotonic()
+        self._changes.wait(self._sources.paths(), interval_s, longest_s)
 
     def _poll(self, *, final: bool) -> None:
         with self._catch_errors():

@@ -14,13 +14,13 @@ from guard.runs.lookup import all_runs
 from guard.runs.old_tables import USUAL_LOG_FOLDER
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
+from guard.watch.changes import file_version
 from guard.watch.open_files import open_for_writing
 from guard.watch.ownership import (
     ManifestOutline,
     Owner,
     Ownership,
     RunPlaces,
-    file_version,
     run_pids,
 )
 from guard.watch.walk import SkipList, Walk

@@ -52,6 +52,7 @@ class Sources:
         self._resumed_step, self._until_s = resumed_step, until_s
         self._followed: dict[str, Source] = {}
         self._reported: dict[str, Source] = {}
+        self._agent_dir = str(run.agent_dir(attempt.number))
         self._old_tables_seen: set[str] = set()
         self._old_states = jsonl.OldStates(self._since_s)
         self._bookmarks = self._load_bookmarks()
@@ -60,9 +61,16 @@ class Sources:
         self.disputed: list[str] = []  # logs that may be another run's, at the last search
 
     def best_first(self) -> list[Source]:
-        for path in report_files(self._run.agent_dir(self._attempt)).values():
+        for path in report_files(self._agent_dir).values():
             if path not in self._reported and len(self._reported) < _MAX_REPORTING:
                 self._reported[path] = jsonl.AgentReports(*self._with_bookmark(path))
+        return self._known()
+
+    def paths(self) -> list[str]:
+        """Each source's file, and the folder in which the agent would begin another."""
+        return [self._agent_dir, *(source.path for source in self._known())]
+
+    def _known(self) -> list[Source]:
         return [self._logged, *self._followed.values(), *self._reported.values(), self._stdout]
 
     def search(self, folders: list[str]) -> None:

@@ -19,6 +19,7 @@ _HISTORY_STEP_S = 600.0
 # faster growth overshoots by a share of all the room: one thread with huge pages grew 17.8 GiB/s.
 _FASTEST_GROWTH_BYTES_PER_S = 24 * GIB
 _ALLOWED_OVERSHOOT_BYTES = 48 * MIB
+_NEAR_BYTES = 2 * GIB
 
 
 class _Shares(NamedTuple):
@@ -117,6 +118,14 @@ def machine_short(limits: Limits, machine: MachineRam) -> Reason | None:
         f"the machine is using {machine.used_bytes / machine.total_bytes:.0%} of its "
         f"{format_size(machine.total_bytes)} of RAM (limit {limits.max_system_ram_fraction:.0%})",
     )
+
+
+def is_near_limit(limits: Limits, machine: MachineRam, ram_bytes: int) -> bool:
+    """Whether RAM is past a limit, or close enough that a decision may soon depend on it."""
+    if limits.max_ram_bytes and ram_bytes + _NEAR_BYTES > limits.max_ram_bytes:
+        return True
+    reserve = reserve_bytes(limits, machine.total_bytes)
+    return reserve is not None and machine.available_bytes < reserve + _NEAR_BYTES
 
 
 def safe_interval_s(limits: Limits, machine: MachineRam | None, ram_bytes: int | None) -> float:

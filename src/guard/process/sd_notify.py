@@ -26,6 +26,7 @@ class Notifier:
     def __init__(self, variables: Mapping[str, str]) -> None:
         address = variables.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
+        self.is_listening = bool(address)
         self._watchdog = ["WATCHDOG=1"] if "WATCHDOG_USEC" in variables else []
 
     def ready(self, status: str) -> None:
@@ -46,14 +47,14 @@ class Notifier:
                 self.stopping(status)
                 time.sleep(1)
 
-        if self._address:
+        if self.is_listening:
             threading.Thread(target=repeat, daemon=True).start()
 
     def _alive(self, status: str) -> list[str]:
         return [f"STATUS={printable(status)[:_MAX_STATUS_LENGTH]}", *self._watchdog]
 
     def _send(self, *lines: str) -> None:
-        if not self._address:
+        if not self.is_listening:
             return
         import socket
 

@@ -126,7 +126,7 @@ class TrainerProgress(Struct):
     done_fraction: float | None = None
 
 
-def report_files(folder: Path) -> dict[int, str]:
+def report_files(folder: Path | str) -> dict[int, str]:
     """By pid, the path of each file of reports in an attempt's agent folder."""
     with suppress(OSError):
         stems = {name.removesuffix(protocol.REPORTS_SUFFIX): name for name in os.listdir(folder)}

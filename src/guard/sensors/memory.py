@@ -7,13 +7,13 @@ neither, and knows no cgroups.
 
 import os
 import re
-import weakref
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from guard.core import procfs
 from guard.core.units import KIB
+from guard.sensors.polled_file import PolledFile
 
 
 class MemoryReading(NamedTuple):
@@ -27,12 +27,12 @@ class SystemMemory:
 
     def __init__(self, root: Path = Path("/")) -> None:
         meminfo = root / "proc/meminfo"
-        self._meminfo = _PolledFile(meminfo)
+        self._meminfo = PolledFile(meminfo)
         machine_bytes = procfs.fields(procfs.read(str(meminfo))).get("MemTotal", 0)
         limits = map(_CgroupLimit, memory_cgroups(root))
         self._limits = [limit for limit in limits if limit.is_below(machine_bytes)]
         arcstats = root / "proc/spl/kstat/zfs/arcstats"
-        self._arcstats = _PolledFile(arcstats) if os.path.exists(arcstats) else None
+        self._arcstats = PolledFile(arcstats) if os.path.exists(arcstats) else None
 
     def read(self) -> MemoryReading:
         """Raises OSError if the machine's own figures cannot be read."""
@@ -68,9 +68,9 @@ class _CgroupLimit:
 
     def __init__(self, cgroup: "MemoryCgroup") -> None:
         folder, v2 = cgroup.path, cgroup.version == 2
-        self._limit = _PolledFile(folder / ("memory.max" if v2 else "memory.limit_in_bytes"))
-        self._usage = _PolledFile(folder / ("memory.current" if v2 else "memory.usage_in_bytes"))
-        self._stat = _PolledFile(folder / "memory.stat")
+        self._limit = PolledFile(folder / ("memory.max" if v2 else "memory.limit_in_bytes"))
+        self._usage = PolledFile(folder / ("memory.current" if v2 else "memory.usage_in_bytes"))
+        self._stat = PolledFile(folder / "memory.stat")
         # Not `file` or `cache`: those include tmpfs and shared memory, which cannot be dropped.
         self._reclaimable = (
             (b"active_file ", b"inactive_file ", b"slab_reclaimable ")
@@ -96,21 +96,6 @@ class _CgroupLimit:
                 limit = min(limit, _number(stat, b"hierarchical_memory_limit "))
         used -= sum(_number(stat, name) for name in self._reclaimable)
         return limit, max(0, limit - max(0, used))
-
-
-class _PolledFile:
-    """A small file of /proc or /sys that stays open between reads."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._descriptor: int | None = None
-
-    def read(self) -> bytes:
-        """The contents, after a newline so that `_number` can find the first line too."""
-        if self._descriptor is None:
-            self._descriptor = os.open(self.path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor).atexit = False
-        return b"\n" + os.pread(self._descriptor, 16 * KIB, 0)
 
 
 def _number(data: bytes, name: bytes) -> int:

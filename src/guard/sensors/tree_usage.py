@@ -9,11 +9,13 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from guard.core import procfs
 from guard.core.units import MIB
 from guard.policy.readings import Ram
+from guard.sensors.polled_file import PolledFile
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _FULL_WALK_EVERY_S = 20.0
@@ -38,7 +40,7 @@ class TreeUsage:
         self._roots = roots
         self._lock = threading.Lock()
         self._members: dict[int, _Counters] = {}
-        self._newest_pid = b""
+        self._loadavg, self._newest_pid = PolledFile(Path("/proc/loadavg")), b""
         self._walked_at_s = -_FULL_WALK_EVERY_S
         self._estimate_bytes = self._measured_bytes = 0
         self._held_bytes = self._held_when_measured = machine_held_bytes or 0
@@ -71,7 +73,7 @@ class TreeUsage:
         A process that has used no CPU has neither grown nor forked, and nothing has forked while
         the machine's newest pid stays the same.
         """
-        newest_pid = procfs.read("/proc/loadavg").rpartition(b" ")[2]
+        newest_pid = self._loadavg.read().rpartition(b" ")[2]
         forked, self._newest_pid = newest_pid != self._newest_pid, newest_pid
         before, now_s = self._members, time.monotonic()
         if is_full_walk := now_s - self._walked_at_s >= _FULL_WALK_EVERY_S:

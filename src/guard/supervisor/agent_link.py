@@ -16,6 +16,7 @@ from guard.supervisor.reported_settings import ReportedSettings
 from guard.supervisor.snapshots import Snapshots
 from guard.supervisor.start import StartedAttempt
 from guard.supervisor.workers import Workers
+from guard.watch.changes import Changes
 
 _READ_EVERY_S = 1.0
 _READ_WHILE_RESUMING_S = 0.1  # after a refusal, a shell must not get far with its next command
@@ -41,7 +42,7 @@ class AgentLink:
         self.refusal: Reason | None = None
         self.is_retraining = False  # a finished training runs again, on the way to the resume
         self.has_read_all = False  # set by the loop, at `ReportsRead`
-        self._closing = threading.Event()
+        self._closing, self._changes = threading.Event(), Changes()
         threading.Thread(target=self._read_until_closed, daemon=True).start()
 
     @property
@@ -104,6 +105,7 @@ class AgentLink:
     def close(self) -> None:
         """The tree has ended. Its last reports go on the queue, and then `ReportsRead`."""
         self._closing.set()
+        self._changes.wake()
 
     def finish(self, *, completed: bool) -> None:
         """Call when the last reports have been handled."""
@@ -158,12 +160,24 @@ class AgentLink:
     def _read_until_closed(self) -> None:
         is_last = False
         while not is_last:
-            every_s = _READ_WHILE_RESUMING_S if self._is_resuming else _READ_EVERY_S
-            is_last = self._closing.wait(None if self._started.job.settings.no_agent else every_s)
+            self._await_reports()
+            is_last = self._closing.is_set()
             with self._errors.around("the reading of the agent's reports"):
                 self._reader.read()
                 self._read_progress()
+        self._changes.close()
         self._post(ReportsRead())
+
+    def _await_reports(self) -> None:
+        every_s = _READ_WHILE_RESUMING_S if self._is_resuming else _READ_EVERY_S
+        if self._started.job.settings.no_agent:
+            self._closing.wait()
+        elif self._last_stepped and self._last_stepped.is_live:  # no file tells of a crash
+            self._changes.close()
+            self._closing.wait(every_s)
+        else:
+            folder = str(self._reader.folder)
+            self._changes.wait([folder, *reports.report_files(folder).values()], every_s)
 
     def _read_progress(self) -> None:
         """That of the live trainer with the lowest rank, or else of the last one to begin."""

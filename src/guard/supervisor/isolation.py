@@ -1,7 +1,7 @@
 """Keeping an error in one part of the supervisor from reaching the other parts, or the run."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from guard.runs.messages import WarningMessage
 
@@ -16,13 +16,9 @@ class ErrorBoundary:
         self._post = post
         self._reported: set[str] = set()
 
-    @contextmanager
-    def around(self, part: str) -> Iterator[None]:
+    def around(self, part: str) -> AbstractContextManager[None]:
         """Catch any exception in the block. `part` names it for the user: "the GPU limits"."""
-        try:
-            yield
-        except Exception as error:
-            self.report(part, error)
+        return _Catcher(self, part)
 
     def report(self, part: str, error: Exception) -> None:
         import traceback  # 3 ms, which the child's start would wait for
@@ -32,3 +28,18 @@ class ErrorBoundary:
             self._reported.add(kind)
             text = f"guard met an error in {part} ({error!r}). The run and its other limits go on."
             self._post(WarningMessage(kind, text, "".join(traceback.format_exception(error))))
+
+
+class _Catcher:
+    """The loop enters some twenty each second, and `contextmanager` costs three times as much."""
+
+    def __init__(self, boundary: ErrorBoundary, part: str) -> None:
+        self._boundary, self._part = boundary, part
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self._boundary.report(self._part, error)
+        return isinstance(error, Exception)

@@ -7,7 +7,6 @@ boundary, so that a bug in one neither switches off a limit in another nor stall
 
 import time
 from collections import deque
-from contextlib import suppress
 from queue import Empty
 from typing import TYPE_CHECKING, assert_never
 
@@ -64,9 +63,11 @@ class Loop:
         usage = TreeUsage(started.keeper.tree.roots, started.held_bytes)
         if started.job.attachment:
             usage.read(None)  # so that the CPU time before now is not taken for the first second's
-        self._memory = MemorySampler(self._limits, started.system, usage, started.cgroup, post)
-        self._disks = DiskSampler(self._limits, str(started.folder.path), post)
-        self._heat = HeatSampler(self._limits, post)
+        self._routine_readings: deque[messages.LoopMessage] = deque()  # these do not wake the loop
+        posts = post, self._routine_readings.append
+        self._memory = MemorySampler(self._limits, started.system, usage, started.cgroup, *posts)
+        self._disks = DiskSampler(self._limits, str(started.folder.path), *posts)
+        self._heat = HeatSampler(self._limits, *posts)
         started.gpus.connect(usage, post)
         started.keeper.listen(lambda report: post(messages.from_keeper(report)))
         self.systemd = sd_notify.Notifier(sd_notify.own_variables())
@@ -85,24 +86,30 @@ class Loop:
     def run(self) -> None:
         """Supervise until the whole tree is gone."""
         self.systemd.ready(self._status_line())
+        self._observe()
         while not self.state.ended:
             self._receive()
             self._decide_and_act()
-            self._record.observe(self.readings)
             if self._record.publish_if_due():
                 self._each_second()
         for sampler in (self._memory, self._disks, self._heat, self._started.gpus, self.agent):
             sampler.close()
 
     def _receive(self) -> None:
-        """Handle the next message, if one comes before the status is due."""
+        """Handle the routine readings, and a message if one comes before the status is due."""
         wait_s = self._record.status_due_in_s + _READING_SLACK_S
         if self.state.terminal.lent:
             wait_s = min(wait_s, _MAX_WAIT_WITH_TERMINAL_LENT_S)
         if (holding := self._record.holding) and holding.resume_at_s:
             wait_s = min(wait_s, holding.resume_at_s - time.monotonic())
-        with suppress(Empty):
-            self.handle(self._inbox.get(timeout=max(wait_s, _MIN_WAIT_S)))
+        try:
+            message = self._inbox.get(timeout=max(wait_s, _MIN_WAIT_S))
+        except Empty:
+            message = None
+        while self._routine_readings:  # first, since they are older
+            self.handle(self._routine_readings.popleft())
+        if message is not None:
+            self.handle(message)
 
     def handle(self, message: messages.LoopMessage) -> None:
         with self._errors.around(f"the handling of {type(message).__name__}"):
@@ -113,11 +120,14 @@ class Loop:
         match message:
             case messages.GpuReading(cards):
                 readings.gpus, self._gpu_reading = cards, message
+                self._observe()
             case messages.RamReading(machine, ram, cpu_percent, pids):
                 readings.machine, readings.ram, readings.cpu_percent = machine, ram, cpu_percent
                 self._pids = pids
+                self._observe()
             case messages.RamMeasured(ram):
                 readings.ram = ram
+                self._observe()
             case messages.HeatReading(heat):
                 readings.heat = heat
             case messages.DiskReading(disks):
@@ -189,6 +199,10 @@ class Loop:
                 pass
             case _:
                 assert_never(message)
+
+    def _observe(self) -> None:
+        if not self.state.ended:
+            self._record.observe(self.readings)
 
     def _decide_and_act(self) -> None:
         self._update_times()
@@ -268,8 +282,9 @@ class Loop:
             self.agent.each_second(self.readings)
 
     def _notify_systemd(self) -> None:
-        notify = self.systemd.stopping if self.state.ending else self.systemd.alive
-        notify(self._status_line())
+        if self.systemd.is_listening:
+            notify = self.systemd.stopping if self.state.ending else self.systemd.alive
+            notify(self._status_line())
 
     def _status_line(self) -> str:
         manifest = self._record.manifest

@@ -247,7 +247,7 @@ class LiveRecord:
         self._child_pid, self._on_event = child_pid, on_event
         self._began_s = time.monotonic()
         self._status_at_s = self._history_at_s = float("-inf")
-        self._readings = Readings()
+        self._readings, self._now = Readings(), Peaks()
         self._recent_peaks = Peaks()  # since the last line of the history
         self._warned: set[str] = set()
         self._rank_checkpoints()
@@ -361,8 +361,8 @@ class LiveRecord:
     @_isolated
     def observe(self, readings: Readings) -> None:
         """Take readings for the next status, and for the peaks."""
-        self._readings = readings
-        self._recent_peaks = self._recent_peaks.merged(_as_peaks(readings))
+        self._readings, self._now = readings, _as_peaks(readings)
+        self._recent_peaks = self._recent_peaks.merged(self._now)
 
     def publish_if_due(self) -> bool:
         """Write the status if a second has passed, and return whether one has."""
@@ -410,7 +410,7 @@ class LiveRecord:
         return replace(self.manifest, peaks=self.manifest.peaks.merged(self._recent_peaks))
 
     def _status(self) -> Status:
-        manifest, readings, now = self.manifest, self._readings, _as_peaks(self._readings)
+        manifest, readings, now = self.manifest, self._readings, self._now
         heat = readings.heat or Heat()
         return Status(
             run_id=manifest.run_id,

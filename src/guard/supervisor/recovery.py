@@ -266,7 +266,7 @@ def _alive_until_s(run: RunFolder, supervisor: Supervisor, result: AttemptResult
     """The latest time at which a file can be taken for the run's, in epoch seconds."""
     import psutil
 
-    from guard.watch.ownership import file_version
+    from guard.watch.changes import file_version
 
     ended_s = clock.epoch_s(result.ended_at)
     if result.state != "lost":

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from guard.core.units import GIB
 from guard.policy.limits import least_free_bytes
-from guard.policy.memory import safe_interval_s
+from guard.policy.memory import is_near_limit, safe_interval_s
 from guard.policy.readings import Disk, MachineRam, Ram
 from guard.process.cgroup import JobCgroup
 from guard.runs.records import Gpu, Limits
@@ -25,6 +25,7 @@ from guard.supervisor.messages import (
     DiskReading,
     GpuReading,
     HeatReading,
+    LoopMessage,
     Post,
     RamMeasured,
     RamReading,
@@ -38,6 +39,22 @@ _GPU_HUNG_AFTER_S = 5.0
 _MIN_DISK_INTERVAL_S, _MAX_DISK_INTERVAL_S = 0.1, 3.0
 _FASTEST_WRITE_BYTES_PER_S = 4 * GIB
 _MAX_SHORT_FOLDERS = 100
+
+
+class ReadingSender:
+    """Gives one sampler's readings to the loop, without waking it for those far from any limit.
+
+    Those go by `post_later`, which the loop reads whenever it is awake. The first of them still
+    wakes it, since it may end a pause.
+    """
+
+    def __init__(self, post: Post, post_later: Post) -> None:
+        self._post, self._post_later = post, post_later
+        self._last_woke = True
+
+    def send(self, reading: LoopMessage, *, wakes: bool) -> None:
+        (self._post if wakes or self._last_woke else self._post_later)(reading)
+        self._last_woke = wakes
 
 
 class GpuSampler:
@@ -127,8 +144,9 @@ def _without_figures(cards: list[Gpu]) -> list[Gpu]:
 class HeatSampler:
     """Reads the CPU's and the board's temperatures: each second if there is a limit on them."""
 
-    def __init__(self, limits: Limits, post: Post) -> None:
-        self._interval_s = _INTERVAL_S if limits.cpu_pause_temp_c else _STATUS_ONLY_INTERVAL_S
+    def __init__(self, limits: Limits, post: Post, post_later: Post) -> None:
+        self._has_limit = bool(limits.cpu_pause_temp_c)
+        self._sender = ReadingSender(post, post_later)
         self._post, self._closed = post, False
         threading.Thread(target=self._sample_until_closed, daemon=True).start()
 
@@ -139,10 +157,10 @@ class HeatSampler:
         with ErrorBoundary(self._post).around("the CPU's temperature readings"):
             thermometers = Thermometers()
             while not self._closed:
-                self._post(HeatReading(thermometers.read()))
+                self._sender.send(HeatReading(thermometers.read()), wakes=self._has_limit)
                 if not thermometers.exist:
                     return
-                time.sleep(self._interval_s)
+                time.sleep(_INTERVAL_S if self._has_limit else _STATUS_ONLY_INTERVAL_S)
 
 
 class MemorySampler:
@@ -159,8 +177,10 @@ class MemorySampler:
         usage: TreeUsage,
         cgroup: JobCgroup | None,
         post: Post,
+        post_later: Post,
     ) -> None:
         self._limits, self._system, self._usage, self._cgroup = limits, system, usage, cgroup
+        self._sender = ReadingSender(post, post_later)
         self._post, self._errors = post, ErrorBoundary(post)
         self._closed = self._decisive = self._counted_by_kernel = False
         self._measurement_due = threading.Event()
@@ -180,14 +200,16 @@ class MemorySampler:
 
     def _sample_until_closed(self) -> None:
         while not self._closed:
-            reading, interval_s = RamReading(), _INTERVAL_S
-            with self._errors.around("the RAM readings"):
-                reading, interval_s = self._sample()
-            self._post(reading)
-            time.sleep(min(_INTERVAL_S, interval_s))
+            try:
+                interval_s = min(_INTERVAL_S, self._sample())
+            except Exception as error:
+                self._errors.report("the RAM readings", error)
+                self._sender.send(RamReading(), wakes=True)
+                interval_s = _INTERVAL_S
+            time.sleep(interval_s)
 
-    def _sample(self) -> tuple[RamReading, float]:
-        """A reading, and how long the next one can safely wait."""
+    def _sample(self) -> float:
+        """Send a reading, and return how long the next one can safely wait."""
         total_bytes, available_bytes, held_bytes = self._system.read()
         machine = MachineRam(total_bytes, available_bytes)
         ram, pids = self._usage.read(held_bytes), self._usage.pids
@@ -198,7 +220,10 @@ class MemorySampler:
         elif self._usage.measurement_due():
             self._measurement_due.set()
         interval_s = safe_interval_s(self._limits, machine, ram.at_most_bytes)
-        return RamReading(machine, ram, self._average_cpu(), pids), interval_s
+        # One that comes each second brings the status with it, while the CPU's caches are warm.
+        wakes = interval_s >= _INTERVAL_S or is_near_limit(self._limits, machine, ram.at_most_bytes)
+        self._sender.send(RamReading(machine, ram, self._average_cpu(), pids), wakes=wakes)
+        return interval_s
 
     def _average_cpu(self) -> float | None:
         """The tree's use of the CPU, in percent of a core, over about the last second."""
@@ -231,8 +256,9 @@ class MemorySampler:
 class DiskSampler:
     """Reads the free space where the run writes, more often the nearer it is to the limit."""
 
-    def __init__(self, limits: Limits, run_folder: str, post: Post) -> None:
-        self._limits, self._post, self._errors = limits, post, ErrorBoundary(post)
+    def __init__(self, limits: Limits, run_folder: str, post: Post, post_later: Post) -> None:
+        self._limits, self._errors = limits, ErrorBoundary(post)
+        self._sender = ReadingSender(post, post_later)
         self._folders = [run_folder]
         self._disks: list[Disk] = []
         self._due = threading.Event()
@@ -257,16 +283,16 @@ class DiskSampler:
             self._due.wait(interval_s)
 
     def _sample(self) -> float:
-        """Post a reading, and return how long the next one can safely wait."""
+        """Send a reading, and return how long the next one can safely wait."""
         # A disk that is short stays watched, or a pause could outlast the folder that began it.
         short = [disk.folder for disk in self._disks if disk.free_bytes < 2 * self._least(disk)]
         self._disks = read_disks(dict.fromkeys([*self._folders, *short[:_MAX_SHORT_FOLDERS]]))
-        self._post(DiskReading(self._disks))
         rooms = (disk.free_bytes - self._least(disk) for disk in self._disks)
         room_bytes = min(rooms, default=_FASTEST_WRITE_BYTES_PER_S)
+        interval_s = room_bytes / _FASTEST_WRITE_BYTES_PER_S
+        self._sender.send(DiskReading(self._disks), wakes=interval_s < _INTERVAL_S)
         if room_bytes < 0:
             return _INTERVAL_S / 2
-        interval_s = room_bytes / _FASTEST_WRITE_BYTES_PER_S
         return min(max(interval_s, _MIN_DISK_INTERVAL_S), _MAX_DISK_INTERVAL_S)
 
     def _least(self, disk: Disk) -> int:

@@ -78,6 +78,7 @@ def track_checkpoints_and_metrics(run: RunFolder, args: WorkerArgs) -> None:
     def notify(message: Message) -> None:
         if isinstance(message, OutputFolders):
             folders[:] = [folder for folder in message.folders if folder not in message.doubted]
+            collector.on_new_folders()
         if watcher:
             watcher.observe(message)
         _send(message)

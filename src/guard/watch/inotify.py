@@ -1,4 +1,4 @@
-"""File events from inotify, which the tracker takes as hints of where to look.
+"""File events from inotify, which guard takes as hints of where to look.
 
 It calls libc itself, so that events wait in the kernel, which merges repeats, until they are read.
 The watchdog package would take a thread for each folder, and about 2 MiB.
@@ -19,7 +19,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 # From <sys/inotify.h>.
 _IN_MODIFY, _IN_CLOSE_WRITE, _IN_MOVED_FROM, _IN_MOVED_TO = 0x2, 0x8, 0x40, 0x80
 _IN_CREATE, _IN_DELETE, _IN_DELETE_SELF, _IN_MOVE_SELF = 0x100, 0x200, 0x400, 0x800
-_IN_Q_OVERFLOW, _IN_IGNORED = 0x4000, 0x8000
+_IN_ATTRIB, _IN_Q_OVERFLOW, _IN_IGNORED = 0x4, 0x4000, 0x8000
 _IN_ONLYDIR, _IN_ISDIR, _IN_ONESHOT = 0x1000000, 0x40000000, 0x80000000
 
 # "arrived" and "left" are the two ends of a rename. "lost" means that the kernel dropped events.
@@ -54,6 +54,28 @@ class FileEvent(NamedTuple):
 def new_instance() -> int:
     """The descriptor of a new inotify instance, or -1 with the cause in `ctypes.get_errno()`."""
     return int(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+
+
+class ChangeWatch:
+    """Its `descriptor` becomes readable when a file changes or a folder gains one.
+
+    That is -1 if they cannot all be watched. Those that are missing are left out.
+    """
+
+    def __init__(self, paths: list[str]) -> None:
+        self.descriptor = new_instance() if len(paths) <= _MAX_TEMPORARY_WATCHES else -1
+        if self.descriptor >= 0 and not all(map(self._add, paths)):
+            self.close()
+
+    def close(self) -> None:
+        if self.descriptor >= 0:
+            os.close(self.descriptor)
+        self.descriptor = -1
+
+    def _add(self, path: str) -> bool:
+        mask = _IN_CREATE if os.path.isdir(path) else _IN_MODIFY | _IN_ATTRIB | _IN_MOVE_SELF
+        is_watched = _libc.inotify_add_watch(self.descriptor, os.fsencode(path), mask) >= 0
+        return is_watched or ctypes.get_errno() == errno.ENOENT
 
 
 class FileEvents:

@@ -15,6 +15,7 @@ from guard.core.clock import epoch_ns
 from guard.core.paths import within, without_numbers
 from guard.runs.records import Attempt, Evidence, Search
 from guard.runs.run import RecordError, RunFolder, attached_pid, liveness
+from guard.watch.changes import FileVersion, file_version
 from guard.watch.open_files import open_for_writing
 
 Owner = Literal["run", "unknown", "other"]
@@ -93,7 +94,7 @@ class Ownership:
         self._since_ns = since_ns
         self._named_by = named_by
         self._closeness = closeness
-        self._manifest_versions: dict[str, tuple[int, int]] = {}  # by run id
+        self._manifest_versions: dict[str, FileVersion] = {}  # by run id
         self.others: dict[str, OtherRun] = {}  # by run id
         self.open_elsewhere: dict[str, int] = {}  # inodes by path, of what the others are writing
 
@@ -192,12 +193,3 @@ def supervisor_pid(attempt: Attempt) -> int | None:
 def run_pids(attempt: Attempt) -> list[int]:
     """A live attempt's supervisor, and then guard's other processes and the tree."""
     return procfs.descendants(*filter(None, [supervisor_pid(attempt), attached_pid(attempt)]))
-
-
-def file_version(path: str) -> tuple[int, int]:
-    """A file's modification time in nanoseconds and its size; zeros if it is missing."""
-    try:
-        found = os.stat(path)
-    except OSError:
-        return 0, 0
-    return found.st_mtime_ns, found.st_size

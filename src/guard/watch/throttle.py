@@ -19,15 +19,15 @@ class Wakeup:
         os.eventfd_write(self._descriptor, 1)
 
     def wait(self, timeout_s: float, descriptor: int = -1) -> bool:
-        """Sleep until `wake`, the timeout, or `descriptor` is readable. True if it was `wake`."""
+        """Sleep until `wake`, the timeout, or `descriptor` is readable. False at the timeout."""
         poll = select.poll()
         poll.register(self._descriptor, select.POLLIN)
         if descriptor >= 0:
             poll.register(descriptor, select.POLLIN)
-        woken = self._descriptor in dict(poll.poll(timeout_s * 1000))
-        if woken:
+        ready = dict(poll.poll(timeout_s * 1000))
+        if self._descriptor in ready:
             os.eventfd_read(self._descriptor)
-        return woken
+        return bool(ready)
 
 
 class Throttle:
