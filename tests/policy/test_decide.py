@@ -6,8 +6,8 @@ from guard.core.errors import UsageError
 from guard.core.units import GIB, MIB
 from guard.policy.gpu import unenforceable
 from guard.policy.limits import reserve_bytes
-from guard.policy.memory import safe_interval_s
-from guard.policy.readings import Disk, MachineRam, Ram, Readings
+from guard.policy.memory import is_near_limit, safe_interval_s
+from guard.policy.readings import Decision, Disk, MachineRam, Ram, Readings
 from guard.runs.records import Gpu
 
 from support.policies import AllPolicies, story
@@ -127,3 +127,15 @@ def test_a_full_disk_pauses_until_a_reading_shows_room(limits):
 def test_ranks_are_stopped_before_their_collectives_time_out(limits, more, last):
     timeline = [(now_s, hot(83, **more)) for now_s in (0, 479, 480)]
     assert story(AllPolicies(limits()), timeline) == f"pause pause {last}"
+
+
+@given(st.integers(0, 16 * GIB), st.integers(0, 32 * GIB))
+def test_a_reading_that_is_near_no_ram_limit_calls_for_nothing(limits, held, available):
+    given_limits, machine = limits(max_ram="8G"), MachineRam(32 * GIB, available)
+    readings = Readings(machine=machine, ram=Ram(held, held // 2, held))
+    if AllPolicies(given_limits).decide(readings, 0) != Decision():
+        assert is_near_limit(given_limits, machine, held)
+
+
+def test_a_run_with_room_to_spare_is_near_no_ram_limit(limits):
+    assert not is_near_limit(limits(max_ram="8G"), MachineRam(32 * GIB, 20 * GIB), GIB)

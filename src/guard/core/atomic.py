@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from io import BufferedWriter
 from pathlib import Path
 
+from guard.core.descriptors import opened, write_all
+
 
 @contextmanager
 def replacing(path: Path, *, sync: bool = True, mode: int = 0o666) -> Iterator[BufferedWriter]:
@@ -24,8 +26,7 @@ def replacing(path: Path, *, sync: bool = True, mode: int = 0o666) -> Iterator[B
 def write_atomic(path: Path, data: bytes, *, sync: bool = True, mode: int = 0o666) -> None:
     """As `replacing`, without the cost of a file object."""
     with _new_version(path, sync, mode) as descriptor:
-        while data:
-            data = data[os.write(descriptor, data) :]
+        write_all(descriptor, data)
 
 
 @contextmanager
@@ -33,13 +34,10 @@ def _new_version(path: Path, sync: bool, mode: int) -> Iterator[int]:
     folder = os.path.dirname(path) or "."
     temporary = f"{folder}/.guard-{os.getpid()}-{get_ident():x}-{os.urandom(4).hex()}.tmp"
     try:
-        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-        try:
+        with opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode) as descriptor:
             yield descriptor
             if sync:
                 os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
         os.replace(temporary, path)
     except BaseException:
         with suppress(OSError):
@@ -58,8 +56,5 @@ def make_folder(folder: Path | str) -> None:
 
 def sync_folder(folder: Path | str) -> None:
     """Make the folder's new, renamed and removed entries durable."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with opened(folder, os.O_RDONLY | os.O_DIRECTORY) as descriptor:
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar, get_args
 
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from guard.core import jsonio, permissions
 from guard.core.atomic import make_folder, sync_folder, write_atomic
+from guard.core.descriptors import opened
 from guard.core.errors import UsageError
 from guard.core.hashing import Changed, hash_file
 from guard.core.paths import real_path
@@ -153,13 +154,8 @@ class Repository:
                 _poll_for_lock(stack.enter_context(self._open_lock("use")), mode, on_progress)
             yield
 
-    @contextmanager
-    def _open_lock(self, name: str) -> Iterator[int]:
-        descriptor = os.open(self.path / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
+    def _open_lock(self, name: str) -> AbstractContextManager[int]:
+        return opened(f"{self.path}/{name}.lock", os.O_RDWR | os.O_CREAT)
 
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free

@@ -12,11 +12,11 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from functools import partial
 from pathlib import Path
 
 from guard.core import permissions
 from guard.core.atomic import make_folder, sync_folder, write_atomic
+from guard.core.descriptors import opened, write_all
 from guard.core.units import MIB, format_size
 from guard.store import blocks
 from guard.store.errors import NoRoomError
@@ -35,7 +35,7 @@ class Transaction:
         self, repository: Repository, folder: Path, min_free_bytes: int, mode: int
     ) -> None:
         self.repository = repository
-        self._create = partial(os.open, mode=mode)
+        self._mode = mode
         self._written_bytes = 0
         self._folder = folder
         self._min_free_bytes = min_free_bytes
@@ -61,11 +61,11 @@ class Transaction:
 
     def put(self, id: bytes, block: blocks.Block) -> None:
         data = block.pack()
-        with self._room_for(len(data)), open(self._staged(id), "wb", opener=self._create) as file:
-            file.write(data)
-            file.flush()
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        with self._room_for(len(data)), opened(self._staged(id), flags, self._mode) as descriptor:
+            write_all(descriptor, data)
             # Starts writing it out now, so that there is little left to wait for at the end.
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
         with self._lock:
             self._unsynced.append(id)
             if len(self._unsynced) == _BLOCKS_PER_SYNC:
@@ -108,8 +108,8 @@ class Transaction:
 
     def _sync_each(self, ids: list[bytes]) -> None:
         for id in ids:
-            with open(self._staged(id), "rb", 0) as file:
-                os.fsync(file.fileno())
+            with opened(self._staged(id), os.O_RDONLY) as descriptor:
+                os.fsync(descriptor)
 
     def _move_all_in(self, ids: list[bytes]) -> None:
         folders = {os.path.dirname(self.repository.block_file(id)) for id in ids}
