@@ -121,9 +121,9 @@ def _sweep(
         fsck = line_in(repository.runs_dir, "store fsck")
         raise DamagedError(f"{error}. No block was deleted; see {fsck}") from None
     freed.size_bytes += _delete(Path(repository.block_file(id)) for id in ids)
-    for folder in listing(repository.staging_dir):  # left by writers that were killed
-        freed.size_bytes += _delete(listing(folder))
-        shutil.rmtree(folder, ignore_errors=True)
+    for path in listing(repository.staging_dir):  # left by writers that were killed
+        freed.size_bytes += _delete(listing(path) if path.is_dir() else [path])
+        shutil.rmtree(path, ignore_errors=True)  # release 0.1 gave each writer a folder
     freed.size_bytes += _delete(path for path in released if not pinned & _held_hashes(path))
     return freed
 

@@ -1,18 +1,15 @@
 """An atomic addition to the store: blocks are staged, synced to disk, and only then moved in.
 
 So a block in `blocks/` is never half-written, a base is always there before its differences, and
-cancelling an addition only takes deleting its staging folder.
+cancelling an addition only takes deleting its staged files.
 """
 
 import errno
 import os
-import shutil
-import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from pathlib import Path
+from contextlib import closing, contextmanager, suppress
 
 from guard.core import permissions
 from guard.core.atomic import make_folder, sync_folder, write_atomic
@@ -31,13 +28,11 @@ _SLACK_BYTES = MIB  # for folders, rounding to pages, and the small records that
 class Transaction:
     """Stages blocks from any number of threads, then publishes them. `staging` opens one."""
 
-    def __init__(
-        self, repository: Repository, folder: Path, min_free_bytes: int, mode: int
-    ) -> None:
+    def __init__(self, repository: Repository, min_free_bytes: int, mode: int) -> None:
         self.repository = repository
         self._mode = mode
         self._written_bytes = 0
-        self._folder = folder
+        self._prefix = f"{repository.staging_dir}/{os.urandom(8).hex()}-"
         self._min_free_bytes = min_free_bytes
         self._lock = threading.Lock()
         self._writing_bytes = 0
@@ -73,7 +68,11 @@ class Transaction:
                 self._unsynced = []
 
     def close(self) -> None:
+        """Discard the blocks that were not published."""
         self._disk.shutdown(cancel_futures=True)
+        for id in self._claimed:
+            with suppress(OSError):
+                os.unlink(self._staged(id))
 
     def publish(self, versions: list[Version]) -> int:
         """Store those versions that are new or damaged, blocks first. Returns bytes written."""
@@ -133,9 +132,10 @@ class Transaction:
         # base of its own could deepen that chain, or close a loop.
         if not blocks.is_intact(self.repository.block_file, id):
             os.replace(self._staged(id), self.repository.block_file(id))
+            self._claimed.remove(id)
 
     def _staged(self, id: bytes) -> str:
-        return f"{self._folder}/{id.hex()}"
+        return self._prefix + id.hex()
 
     @contextmanager
     def _room_for(self, size_bytes: int) -> Iterator[None]:
@@ -161,17 +161,14 @@ def staging(
 
     `modes` are the permissions of the files that it is for. Its blocks get the strictest.
     """
-    folder = Path(tempfile.mkdtemp(dir=repository.staging_dir))
     try:
         mode = permissions.strictest(modes)
-        with closing(Transaction(repository, folder, min_free_bytes, mode)) as transaction:
+        with closing(Transaction(repository, min_free_bytes, mode)) as transaction:
             yield transaction
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise no_room(repository, 0) from None
         raise
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def no_room(repository: Repository, min_free_bytes: int) -> NoRoomError:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from msgspec.structs import replace
 
@@ -221,6 +221,12 @@ def _isolated(
     return isolated
 
 
+class _Ranked(NamedTuple):
+    checkpoints: list[Checkpoint]
+    last_good: Checkpoint | None
+    protected: Checkpoint | None
+
+
 class LiveRecord:
     """The manifest, status and events of the attempt under way. Only the loop's thread calls it.
 
@@ -250,7 +256,7 @@ class LiveRecord:
         self._readings, self._now = Readings(), Peaks()
         self._recent_peaks = Peaks()  # since the last line of the history
         self._warned: set[str] = set()
-        self._rank_checkpoints()
+        self._ranked: _Ranked | None = None
         writer.put_manifest(manifest)
 
     @property
@@ -260,6 +266,10 @@ class LiveRecord:
     @property
     def active_s(self) -> float:
         return self.elapsed_s - self.paused_s
+
+    @property
+    def last_good(self) -> Checkpoint | None:
+        return self._ranking().last_good
 
     @property
     def status_due_in_s(self) -> float:
@@ -331,7 +341,6 @@ class LiveRecord:
         if older and (good := last_good(known, self.manifest.attempts)) in older:
             listed.insert(0, good)
         self.update(checkpoints=listed, artifact_hashes=artifact_hashes(listed))
-        self._rank_checkpoints()
 
     @_isolated
     def set_stored(self, numbers: list[int], skipped: list[int]) -> None:
@@ -339,7 +348,6 @@ class LiveRecord:
         held = set(numbers)
         listed = [replace(c, stored=c.number in held) for c in self.manifest.checkpoints]
         self.update(checkpoints=listed)
-        self._rank_checkpoints()
         if skipped:
             count = plural(len(skipped), "checkpoint")
             span = f"{skipped[0]} to {skipped[-1]}" if len(skipped) > 1 else skipped[0]
@@ -377,7 +385,6 @@ class LiveRecord:
         run, status = self.writer.run, None
         self.manifest = final_manifest(run, self._with_peaks(), result)
         with self.errors.around("the run's record"):
-            self._rank_checkpoints()
             status = replace(
                 self._status(),
                 elapsed_s=round(result.duration_s, 1),
@@ -401,10 +408,13 @@ class LiveRecord:
             self.manifest = self._with_peaks()
             self._history_at_s, self._recent_peaks = self._status_at_s, Peaks()
 
-    def _rank_checkpoints(self) -> None:
-        """Done when they change, and not for each second's status."""
-        self.last_good = last_good(self.manifest.checkpoints, self.manifest.attempts)
-        self._protected = protected_checkpoint(self.manifest)
+    def _ranking(self) -> _Ranked:
+        """Made again only if it is asked for and the checkpoints have changed."""
+        manifest = self.manifest
+        if self._ranked is None or self._ranked.checkpoints is not manifest.checkpoints:
+            good = last_good(manifest.checkpoints, manifest.attempts)
+            self._ranked = _Ranked(manifest.checkpoints, good, protected_checkpoint(manifest))
+        return self._ranked
 
     def _with_peaks(self) -> Manifest:
         return replace(self.manifest, peaks=self.manifest.peaks.merged(self._recent_peaks))
@@ -430,7 +440,7 @@ class LiveRecord:
             disk_free_bytes=min((disk.free_bytes for disk in readings.disks), default=None),
             gpus=readings.gpus,
             checkpoint=newest_checkpoint(manifest),
-            protected_checkpoint=self._protected,
+            protected_checkpoint=self._ranking().protected,
             snapshot=without_files(manifest.snapshot),
             step=manifest.attempts[-1].last_step,
             steps_per_s=self.pace.steps_per_s,
