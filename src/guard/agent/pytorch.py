@@ -54,7 +54,7 @@ def _answering_requests(real: Any) -> Any:
     """A loader's worker may be sent a `loops.workers.Request` in place of an index."""
 
     def fetch(self: Any, index: Any) -> Any:
-        is_request = hasattr(type(index), "_guard_answer")
+        is_request = "_guard_answer" in type(index).__dict__  # a failed `hasattr` is slow
         return index._guard_answer(self) if is_request else real(self, index)
 
     return fetch

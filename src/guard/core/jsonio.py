@@ -25,6 +25,9 @@ _ENCODERS = {
 
 def encode(value: object, *, pretty: bool = False) -> bytes:
     """`value` as JSON that ends in a newline. NaN and the infinities become strings."""
+    if pretty:  # the standard library indents in Python, with much time and memory
+        with suppress(UnicodeEncodeError):
+            return msgspec.json.format(msgspec.json.encode(to_plain(value)), indent=2) + b"\n"
     plain = _builtins(value)
     try:
         text = _ENCODERS[pretty].encode(plain)

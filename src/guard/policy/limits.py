@@ -1,9 +1,13 @@
 """Resolving the user's settings, with their shares and defaults, into a run's `Limits`."""
 
+from typing import TYPE_CHECKING
+
 from guard.core.errors import UsageError
 from guard.core.units import GIB, format_size
 from guard.runs.records import Limits
-from guard.runs.settings import Settings
+
+if TYPE_CHECKING:  # the tracker needs no settings
+    from guard.runs.settings import Settings
 
 _SYSTEM_RAM_RESERVE = 0.1
 _LARGEST_RESERVE_BYTES = 8 * GIB
@@ -13,7 +17,7 @@ RESUME_BELOW_PAUSE_C = 7
 SHARED_RESUME_BELOW_PAUSE_C = 2
 
 
-def limits_from(settings: Settings, ram_total_bytes: int, *, shares_gpu: bool = False) -> Limits:
+def limits_from(settings: "Settings", ram_total_bytes: int, *, shares_gpu: bool = False) -> Limits:
     """The limits for this machine. Raises UsageError for settings that contradict each other."""
     pause, resume, abort = (
         settings.gpu_pause_temp,
@@ -68,7 +72,7 @@ def least_free_bytes(limits: Limits, disk_total_bytes: int) -> int:
     return min(filter(None, (limits.min_disk_bytes, share_bytes)), default=0)
 
 
-def _system_ram_fraction(settings: Settings, total_bytes: int) -> float | None:
+def _system_ram_fraction(settings: "Settings", total_bytes: int) -> float | None:
     if "max-system-ram" not in settings.given:
         return 1 - min(_SYSTEM_RAM_RESERVE, _LARGEST_RESERVE_BYTES / total_bytes)
     share = settings.max_system_ram

@@ -6,14 +6,14 @@ whose parent exits goes to init, where no walk finds it.
 
 import select
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from guard.core import procfs
 from guard.process.output import Report, start_lasting
 from guard.process.tree import Tree, open_pidfd
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from guard.process.reaper import KeeperOrder
+    from guard.process.keeper_messages import KeeperOrder
 
 StartTicks = dict[int, int]  # by pid; together they name a process, even if its pid is reused
 

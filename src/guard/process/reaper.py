@@ -1,54 +1,23 @@
-"""Reaping a run's processes and relaying their output, and the messages that go with that.
+"""Reaping a run's processes and relaying their output.
 
 The keeper process (supervisor/keeper.py) does this work, and the supervisor takes it over if the
-keeper dies. The two exchange `marshal`led values, since msgspec would make the keeper larger. A
-process may outlive an upgrade, so these values must stay readable by later releases.
+keeper dies. A process may outlive an upgrade, so its reports must stay readable by later releases.
 """
+
+from __future__ import annotations
 
 import os
 import signal
 import threading
 from contextlib import suppress
-from typing import Literal, NotRequired, TypedDict
 
 from guard.process.output import Relay, Report, start_lasting
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from guard.process.keeper_messages import KeeperOrder, ReaperConfig
+
 _JOB_CONTROL = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
-
-_NamedOrder = Literal[
-    "hurry",  # stop waiting for a stalled reader of the output
-    "asked",  # the trainers have had the stop signal, and must not get it again
-    "drain",  # the tree has ended: relay the rest of its output
-    "bye",  # exit, because the record is finished
-]
-KeeperOrder = _NamedOrder | dict[int, int]  # or more of an attached tree: start ticks by pid
-
-
-class KeeperConfig(TypedDict):
-    """What the keeper must know to log a run's output, and to stop the run on its own."""
-
-    run: str  # the run folder
-    log: str
-    max_log_bytes: int | None
-    heartbeat: bool  # whether to report that there is output, for --stall-timeout
-    stop_signal: str
-    grace_s: float
-    patterns: list[str]
-    ignore: list[str]
-    snapshot_attempt: int | None  # the attempt's number, if its stop is to wait for a snapshot
-    hooks: list[tuple[str, str]]
-    notify: list[str]  # URLs
-    is_queued: bool
-    systemd: dict[str, str]  # sd_notify's environment variables
-    attached: NotRequired[tuple[int, int]]  # the pid and start ticks of a process that is no child
-
-
-class ReaperConfig(KeeperConfig):
-    """The keeper's configuration, with what is only known once the child starts."""
-
-    streams: list[tuple[int, int]]  # file descriptors: where to read, where to write
-    path: list[str]  # the supervisor's sys.path
-    child: int
 
 
 class Reaper:

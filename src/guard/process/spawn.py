@@ -21,7 +21,8 @@ from guard.process.terminal import Streams
 
 if TYPE_CHECKING:
     from guard.process.attached import ExitWatcher
-    from guard.process.reaper import KeeperConfig, KeeperOrder, Reaper
+    from guard.process.keeper_messages import KeeperConfig, KeeperOrder
+    from guard.process.reaper import Reaper
     from guard.process.tree import Tree
 
 _PR_SET_CHILD_SUBREAPER = 36

@@ -7,7 +7,6 @@ only until the machine is next started. The store takes it in by renaming it.
 import errno
 import fcntl
 import os
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -48,6 +47,8 @@ class Drafts:
         self.path(sha256).unlink(missing_ok=True)
 
     def discard_all(self) -> None:
+        import shutil  # not in the tracker, to which its compressors would add half a MiB
+
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def hash_and_copy(self, path: str | Path, on_bytes: Callable[[int], object]) -> str:
@@ -125,6 +126,6 @@ class _Copy:
                 os.close(descriptor)
 
     def _require_room(self) -> None:
-        free_bytes = shutil.disk_usage(self._path.parent).free
-        if free_bytes - self._left_bytes - MIB < self._min_free_bytes:
+        disk = os.statvfs(self._path.parent)
+        if disk.f_bavail * disk.f_frsize - self._left_bytes - MIB < self._min_free_bytes:
             raise OSError(errno.ENOSPC, "no room")

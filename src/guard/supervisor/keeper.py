@@ -13,13 +13,18 @@ import os
 import sys
 import threading
 from contextlib import suppress
-from typing import Any
 
 if __name__ == "__main__":  # -S leaves site-packages off the path
     sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
 
 from guard.process.attached import ExitWatcher
-from guard.process.reaper import Reaper, ReaperConfig
+from guard.process.reaper import Reaper
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from guard.process.keeper_messages import ReaperConfig
 
 Duties = Reaper  # a supervisor of release 0.1 imports it by this name; see guard/compat
 
@@ -28,7 +33,7 @@ def main(channel: int, child: int) -> None:
     """Obey the supervisor at the other end of socket `channel`, and end the run if it dies."""
     sending = threading.Lock()
 
-    def report(*message: Any) -> None:
+    def report(*message: "Any") -> None:
         with sending, suppress(OSError), open(channel, "wb", closefd=False) as file:
             marshal.dump(message, file)
 

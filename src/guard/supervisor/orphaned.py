@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from guard.agent.protocol import PROGRESS_SUFFIX
 from guard.core import procfs
-from guard.process.reaper import Reaper, ReaperConfig
+from guard.process.keeper_messages import ReaperConfig
+from guard.process.reaper import Reaper
 from guard.process.sd_notify import Notifier
 from guard.process.shutdown import stop_tree
 from guard.process.tree import Tree

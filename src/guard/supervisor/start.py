@@ -42,7 +42,7 @@ from guard.supervisor.job import Attachment, Job, recorded_options
 from guard.supervisor.samplers import GpuSampler
 
 if TYPE_CHECKING:
-    from guard.process.reaper import KeeperConfig
+    from guard.process.keeper_messages import KeeperConfig
 
 
 OnFolder = Callable[[RunFolder], None]

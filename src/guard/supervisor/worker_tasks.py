@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -47,6 +46,8 @@ def serve(name: str, task: Task) -> NoReturn:
         task(RunFolder(Path(args.run)), args)
         _send(Finished())
     except Exception as error:
+        import traceback
+
         text = f"guard's work on {name} failed ({error!r}). The run is not affected."
         _send(WarningMessage(f"helper:{name}", text, traceback.format_exc()))
     os._exit(0)
