@@ -282,6 +282,25 @@ def after_step(step):
     assert best.read_bytes() == others
 
 
+def test_a_lost_checkpoint_makes_only_the_next_resume_inexact(project):
+    set_up = """
+def after_step(step):
+    if os.path.exists("save-now"):
+        save("best.pt", step=step)
+        os.remove("save-now")
+"""
+    guard = train(project, "exec", "--keep=none", stepper(project, set_up), "--best", "best.pt")
+    save_own(project)
+    stop(project, guard)
+    (project.path / "best.pt").write_bytes(b"another's")
+    guard = train(project, "resume")
+    project.write("save-now")
+    wait_for(lambda: not (project.path / "save-now").exists())
+    stop(project, guard)
+    assert last_attempt(project)["inexact_because"] == ["best.pt has changed"]
+    assert "resumed exactly" in finish(project).stderr
+
+
 def test_the_last_checkpoint_is_put_back_if_it_was_deleted_since_the_stop(project):
     set_up = 'def after_step(step): step == 1 and save("best.pt", step=step)'
     stop(project, train(project, "exec", stepper(project, set_up)))

@@ -60,6 +60,16 @@ def test_a_script_that_overwrites_its_metrics_file_is_still_read(project):
     assert series(run) == [(1, 0.5), (2, 0.4)]
 
 
+@pytest.mark.parametrize("is_used", [True, False])
+def test_the_metrics_file_is_there_to_be_watched_and_stays_only_if_used(project, is_used):
+    run = start_run(project)
+    with collecting(run):
+        wait_for(run.logged_metrics_file(1).exists)
+        if is_used:
+            log(run, {"step": 1, "loss": 0.5})
+    assert run.logged_metrics_file(1).exists() == is_used
+
+
 def test_countless_names_are_bounded_and_the_loss_is_still_shown(project):
     run = start_run(project)
     log(run, {f"layer{n}": n for n in range(500)} | {"loss": 0.5})

@@ -344,7 +344,7 @@ def test_a_loop_of_links_is_an_ordinary_error(store, home, first):
 
 def test_what_a_killed_writer_staged_is_reclaimed_as_a_file_or_in_a_folder(store, first):
     (store.path / "staging/tmp1").mkdir()
-    for name in ("tmp1/00", "0123-00"):
+    for name in ("tmp1/00", ".guard-0123-00"):
         (store.path / "staging" / name).write_bytes(bytes(100))
     assert store.reclaim().size_bytes == 200
     assert list(store.path.glob("staging/*")) == []

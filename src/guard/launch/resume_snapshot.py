@@ -102,14 +102,14 @@ def with_own_checkpoints(
     that have been deleted, perhaps to make room, only the last of each series is put back.
     """
     newest = {checkpoint.path: checkpoint for checkpoint in recorded_checkpoints(run)}
-    lost: dict[str, str | None] = {}
+    lost = []
     final = final_checkpoints(run, run.read_manifest())
     for one in newest.values():
         is_needed = is_good(one) and (is_on_disk(run, one) or one in final)
         is_changed = is_needed and not is_untouched(run, one)
         if is_changed and not _put_back(session, run, one, on_progress):
-            lost[str(run.resolve(one.path))] = None
-    return replace(job, changed_inputs=job.changed_inputs | lost)
+            lost.append(str(run.resolve(one.path)))
+    return replace(job, lost_checkpoints=lost)
 
 
 def _put_back(session: Session, run: RunFolder, one: Checkpoint, on_progress: OnProgress) -> bool:

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from guard.core.progress import OnProgress, no_progress
 from guard.metrics import names
@@ -100,11 +100,11 @@ class Collector:
                 self._run, self._manifest, (start and start.step) or 0, self._until_s
             )
             self._rewind()
-            while not self._finished.is_set():
-                start_s = time.thread_time()
-                self._poll(final=False)
-                self._rest(time.thread_time() - start_s)
-            self._changes.close()
+            with self._sources.watchable(), closing(self._changes):
+                while not self._finished.is_set():
+                    start_s = time.thread_time()
+                    self._poll(final=False)
+                    self._rest(time.thread_time() - start_s)
             self._poll(final=True)
             if disputed := self._sources.disputed:
                 message = f"{disputed[0]} may be another run's, so its metrics were not read."

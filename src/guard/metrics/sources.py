@@ -6,7 +6,8 @@ in `_may_hold_metrics` and `Sources._follow`.
 
 import heapq
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from msgspec import Struct
 
@@ -65,6 +66,16 @@ class Sources:
             if path not in self._reported and len(self._reported) < _MAX_REPORTING:
                 self._reported[path] = jsonl.AgentReports(*self._with_bookmark(path))
         return self._known()
+
+    @contextmanager
+    def watchable(self) -> Iterator[None]:
+        """Make GUARD_METRICS_FILE, so that its first line raises an event; drop it if unused."""
+        with suppress(OSError):
+            open(self._logged.path, "ab").close()
+        yield
+        with suppress(OSError):
+            if not os.path.getsize(self._logged.path):
+                os.unlink(self._logged.path)
 
     def paths(self) -> list[str]:
         """Each source's file, and the folder in which the agent would begin another."""

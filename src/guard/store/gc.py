@@ -52,9 +52,7 @@ def _is_in_use(repository: Repository, run_id: str) -> bool:
 
 def reclaim(repository: Repository, on_progress: OnProgress) -> Freed:
     """Delete what only released holds needed. Lists no blocks, so it is cheap in a big store."""
-    if not repository.exists() or not (
-        listing(repository.released_dir) or listing(repository.staging_dir)
-    ):
+    if not repository.exists() or not (listing(repository.released_dir) or _staged(repository)):
         return Freed()
     with repository.delete_lock(on_progress):
         released = listing(repository.released_dir)
@@ -78,7 +76,7 @@ def reclaimable(repository: Repository, hold_files: set[Path]) -> list[Path]:
         return []
     return [
         *released,
-        *listing(repository.staging_dir),
+        *_staged(repository),
         *map(repository.version_file, hashes),
         *map(repository.plain_file, hashes),
         *(Path(repository.block_file(id)) for id in ids),
@@ -121,11 +119,16 @@ def _sweep(
         fsck = line_in(repository.runs_dir, "store fsck")
         raise DamagedError(f"{error}. No block was deleted; see {fsck}") from None
     freed.size_bytes += _delete(Path(repository.block_file(id)) for id in ids)
-    for path in listing(repository.staging_dir):  # left by writers that were killed
+    for path in _staged(repository):  # left by writers that were killed
         freed.size_bytes += _delete(listing(path) if path.is_dir() else [path])
-        shutil.rmtree(path, ignore_errors=True)  # release 0.1 gave each writer a folder
+        shutil.rmtree(path, ignore_errors=True)
     freed.size_bytes += _delete(path for path in released if not pinned & _held_hashes(path))
     return freed
+
+
+def _staged(repository: Repository) -> list[Path]:
+    """Hidden files of blocks, which release 0.1 passes over, and the folders that it stages in."""
+    return sorted(repository.staging_dir.glob("*"))
 
 
 def _delete_version(repository: Repository, sha256: str) -> int | None:

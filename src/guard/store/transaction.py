@@ -32,7 +32,7 @@ class Transaction:
         self.repository = repository
         self._mode = mode
         self._written_bytes = 0
-        self._prefix = f"{repository.staging_dir}/{os.urandom(8).hex()}-"
+        self._prefix = f"{repository.staging_dir}/.guard-{os.urandom(8).hex()}-"
         self._min_free_bytes = min_free_bytes
         self._lock = threading.Lock()
         self._writing_bytes = 0

@@ -47,14 +47,14 @@ def _furthest_step(job: Job, manifest: Manifest) -> int:
 
 
 def _changed_inputs(job: Job, manifest: Manifest) -> list[str]:
-    """The configs and data that are not as they were for the attempt that saved its state."""
+    """The configs, data and checkpoints that are not as they were when the state was saved."""
     start = job.snapshot or next(
         (c for c in manifest.checkpoints if c.number == job.resumed_from), None
     )
     saving = (a for a in manifest.attempts if start and a.number == start.attempt)
     then = next((attempt.changed_inputs for attempt in saving), {})
     paths = {path for path, _ in then.items() ^ job.changed_inputs.items()}
-    return sorted(map(shown, paths))
+    return sorted(map(shown, paths.union(job.lost_checkpoints if job.snapshot else ())))
 
 
 def with_agent(

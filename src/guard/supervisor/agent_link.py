@@ -160,7 +160,11 @@ class AgentLink:
     def _read_until_closed(self) -> None:
         is_last = False
         while not is_last:
-            self._await_reports()
+            try:
+                self._await_reports()
+            except Exception as error:
+                self._errors.report("the wait for the agent's reports", error)
+                self._closing.wait(_READ_EVERY_S)
             is_last = self._closing.is_set()
             with self._errors.around("the reading of the agent's reports"):
                 self._reader.read()

@@ -92,6 +92,7 @@ class Job(Struct, kw_only=True):
     agent_loads_checkpoint: bool = False  # or else the script is told of `checkpoint`
     added_arguments: list[str] = []  # those in `command` that `guard resume` was given
     changed_inputs: dict[str, str | None] = {}  # as in `Attempt`
+    lost_checkpoints: list[str] = []  # changed since the snapshot, and not put back
     replaced_arguments: dict[str, str] = {}  # by each word that names a saved config: the original
     hash_seed: int | None = None  # that of the run which this one repeats or branches from
     pin: Path | None = None  # the folder of its pinned code

@@ -100,6 +100,8 @@ class Loop:
         wait_s = self._record.status_due_in_s + _READING_SLACK_S
         if self.state.terminal.lent:
             wait_s = min(wait_s, _MAX_WAIT_WITH_TERMINAL_LENT_S)
+        if self.agent.refusal and not self.state.shutdown:  # no message tells of its sender's exit
+            wait_s = _MIN_WAIT_S
         if (holding := self._record.holding) and holding.resume_at_s:
             wait_s = min(wait_s, holding.resume_at_s - time.monotonic())
         try:
