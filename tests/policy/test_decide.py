@@ -107,7 +107,7 @@ def test_ram_that_may_be_shared_is_confirmed_before_it_stops_a_run(limits):
 @given(st.integers(0, 2 * GIB))
 def test_sampling_is_never_so_slow_that_the_fastest_growth_overshoots_by_64_mib(limits, held):
     interval_s = safe_interval_s(limits(max_ram="2G"), None, held)
-    assert held + interval_s * 17.8 * GIB < 2 * GIB + 64 * MIB
+    assert held + interval_s * 33.3 * GIB < 2 * GIB + 64 * MIB
 
 
 def test_a_full_disk_pauses_until_a_reading_shows_room(limits):

@@ -16,8 +16,10 @@ _RECENT_S = 2.0
 _HISTORY_STEP_S = 600.0
 
 # Sampling sleeps no longer than this growth would take to pass a limit. It needs a margin, since
-# faster growth overshoots by a share of all the room: one thread with huge pages grew 17.8 GiB/s.
-_FASTEST_GROWTH_BYTES_PER_S = 24 * GIB
+# faster growth overshoots by a share of all the room: one thread with huge pages grew 33 GiB/s.
+_RUN_GROWTH_BYTES_PER_S = 48 * GIB
+# Every run pays for this one, and a pause that comes late still has the reserve to use up.
+_MACHINE_GROWTH_BYTES_PER_S = 24 * GIB
 _ALLOWED_OVERSHOOT_BYTES = 48 * MIB
 _NEAR_BYTES = 2 * GIB
 
@@ -130,10 +132,12 @@ def is_near_limit(limits: Limits, machine: MachineRam, ram_bytes: int) -> bool:
 
 def safe_interval_s(limits: Limits, machine: MachineRam | None, ram_bytes: int | None) -> float:
     """How long the next reading can wait before the fastest growth could be well past a limit."""
-    rooms = [float("inf")]
+    intervals_s = [float("inf")]
     if limits.max_ram_bytes and ram_bytes is not None:
         ceiling = limits.max_ram_bytes * (ROOM_TO_SAVE if ram_bytes > limits.max_ram_bytes else 1)
-        rooms.append(max(0, ceiling - ram_bytes))
+        room_bytes = max(0, ceiling - ram_bytes)
+        intervals_s.append((room_bytes + _ALLOWED_OVERSHOOT_BYTES) / _RUN_GROWTH_BYTES_PER_S)
     if machine and (reserve := reserve_bytes(limits, machine.total_bytes)) is not None:
-        rooms.append(max(machine.available_bytes - reserve * 2 / 3, reserve / 6))
-    return (min(rooms) + _ALLOWED_OVERSHOOT_BYTES) / _FASTEST_GROWTH_BYTES_PER_S
+        room_bytes = max(machine.available_bytes - reserve * 2 / 3, reserve / 6)
+        intervals_s.append((room_bytes + _ALLOWED_OVERSHOOT_BYTES) / _MACHINE_GROWTH_BYTES_PER_S)
+    return min(intervals_s)
