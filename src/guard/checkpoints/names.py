@@ -9,6 +9,8 @@ import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from guard.core.descriptors import opened
+
 SUFFIXES = (
     *(".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".distcp"),
     *(".keras", ".h5", ".npz", ".onnx", ".gguf"),
@@ -63,11 +65,8 @@ def is_checkpoint_file(path: str, patterns: Sequence[str]) -> bool:
 
 def _is_stable_baselines_zip(path: str) -> bool:
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # it may be a FIFO
-        try:
+        with opened(path, os.O_RDONLY | os.O_NONBLOCK) as descriptor:  # it may be a FIFO
             return _STABLE_BASELINES_HEAD.match(os.pread(descriptor, 34, 0)) is not None
-        finally:
-            os.close(descriptor)
     except OSError:
         return False
 

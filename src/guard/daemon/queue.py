@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from guard.core import jsonio, procfs
 from guard.core.atomic import sync_folder, write_atomic
+from guard.core.descriptors import opened
 from guard.core.errors import GuardError
 from guard.runs.records import Limits, Process
 from guard.runs.run import RunFolder
@@ -134,12 +135,9 @@ class Queue:
         """The lock called `submit` only makes submissions take turns. It is taken first."""
         make_private(self.state)
         make_private(self.folder)
-        descriptor = os.open(self.state / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
-        try:
+        with opened(self.state / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600) as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield
-        finally:
-            os.close(descriptor)
 
     def entries(self) -> list[QueueEntry]:
         """All jobs: first those that have started, then the others in the order they will start."""

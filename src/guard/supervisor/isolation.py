@@ -31,7 +31,7 @@ class ErrorBoundary:
 
 
 class _Catcher:
-    """The loop enters some twenty each second, and `contextmanager` costs three times as much."""
+    """The block of `ErrorBoundary.around`, without a generator, since the loop enters many."""
 
     def __init__(self, boundary: ErrorBoundary, part: str) -> None:
         self._boundary, self._part = boundary, part

@@ -253,7 +253,7 @@ class LiveRecord:
         self._child_pid, self._on_event = child_pid, on_event
         self._began_s = time.monotonic()
         self._status_at_s = self._history_at_s = float("-inf")
-        self._readings, self._now = Readings(), Peaks()
+        self._readings, self._newest_figures = Readings(), Peaks()
         self._recent_peaks = Peaks()  # since the last line of the history
         self._warned: set[str] = set()
         self._ranked: _Ranked | None = None
@@ -369,8 +369,8 @@ class LiveRecord:
     @_isolated
     def observe(self, readings: Readings) -> None:
         """Take readings for the next status, and for the peaks."""
-        self._readings, self._now = readings, _as_peaks(readings)
-        self._recent_peaks = self._recent_peaks.merged(self._now)
+        self._readings, self._newest_figures = readings, _as_peaks(readings)
+        self._recent_peaks = self._recent_peaks.merged(self._newest_figures)
 
     def publish_if_due(self) -> bool:
         """Write the status if a second has passed, and return whether one has."""
@@ -420,7 +420,7 @@ class LiveRecord:
         return replace(self.manifest, peaks=self.manifest.peaks.merged(self._recent_peaks))
 
     def _status(self) -> Status:
-        manifest, readings, now = self.manifest, self._readings, self._now
+        manifest, readings, now = self.manifest, self._readings, self._newest_figures
         heat = readings.heat or Heat()
         return Status(
             run_id=manifest.run_id,

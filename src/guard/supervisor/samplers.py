@@ -50,11 +50,11 @@ class ReadingSender:
 
     def __init__(self, post: Post, post_later: Post) -> None:
         self._post, self._post_later = post, post_later
-        self._last_woke = True
+        self._last_had_to_wake = True
 
     def send(self, reading: LoopMessage, *, wakes: bool) -> None:
-        (self._post if wakes or self._last_woke else self._post_later)(reading)
-        self._last_woke = wakes
+        (self._post if wakes or self._last_had_to_wake else self._post_later)(reading)
+        self._last_had_to_wake = wakes
 
 
 class GpuSampler:
