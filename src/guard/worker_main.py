@@ -4,6 +4,7 @@ Each worker imports only its own module, so that it starts quickly and stays sma
 """
 
 import sys
+from types import ModuleType
 from typing import assert_never, cast
 
 from guard.process.worker import WorkerName
@@ -48,6 +49,10 @@ def main(name: WorkerName, *arguments: str) -> None:
 
 
 def _serve_supervisor(name: WorkerName) -> None:
+    if name == "checkpoints":
+        # It lasts as long as the run. msgspec, its one library, needs no other, yet imports
+        # this one if it is installed, which with its own imports takes 1.5 MiB.
+        sys.modules["typing_extensions"] = cast(ModuleType, None)
     from guard.supervisor import worker_tasks as tasks
 
     match name:

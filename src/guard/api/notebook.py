@@ -178,7 +178,7 @@ def _copy_manifest(recording: Recording, folder: Path) -> None:
         return
 
     def absolute(recorded: str | None) -> Any:
-        return recorded and str(run.resolve(recorded))
+        return recorded and run.absolute(recorded)
 
     copy.path.mkdir(parents=True, exist_ok=True)
     RunWriter(copy).write_manifest(

@@ -8,6 +8,8 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from guard.checkpoints import names, part_names, steps
 from guard.command.frameworks import HUGGING_FACE, SAVE_LAYOUTS, matching_names
 from guard.command.nodes import node_layout
@@ -33,7 +35,7 @@ _BARE_NUMBER = re.compile(r"[A-Za-z]+[-_]?(\d{1,6})(?=\.\w+$)")
 FilesByRank = dict[tuple[int, ...], list[str]]
 
 
-class CheckpointKey(NamedTuple):
+class CheckpointKey(Struct, frozen=True, gc=False):
     """Where a checkpoint is: a file, a folder, or a group of sibling files.
 
     Successive versions that overwrite each other have the same key.

@@ -6,13 +6,13 @@ Any other NaN may be meant, or harmless, and is only reported.
 
 import hashlib
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from itertools import compress
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -95,7 +95,7 @@ class HealthCheck:
 
     def check(self, paths: Iterable[str], saved_ns: int, under: str = "") -> Health:
         """Judge the save that these files make up, by its tensors `under` a key. Raises OSError."""
-        tensors = [tensor for path in paths for tensor in _tensors_in(Path(path), under)]
+        tensors = [tensor for path in paths for tensor in _tensors_in(path, under)]
         weights = [tensor for tensor in tensors if tensor.kind != "no weight"]
         finite_since_ns = self._remember(weights, saved_ns)
 
@@ -135,7 +135,7 @@ class HealthCheck:
         return known
 
 
-def _tensors_in(path: Path, under: str) -> list[_Tensor]:
+def _tensors_in(path: str, under: str) -> list[_Tensor]:
     """Where a file keeps its network under a key such as `model`, what lies beside is no weight."""
     tensors = [_describe(s, path) for s in sample_floats(path) if s.name.startswith(under)]
     parameters = [tensor.name for tensor in tensors if tensor.kind == "parameter"]
@@ -148,11 +148,12 @@ def _tensors_in(path: Path, under: str) -> list[_Tensor]:
     ]
 
 
-def _describe(sample: Sample, path: Path) -> _Tensor:
+def _describe(sample: Sample, path: str) -> _Tensor:
     name = sample.name[-_MAX_NAME_CHARACTERS:]
     label = f"{_WRAPPERS.sub('', name)}{sample.shape}".encode(errors="replace")
     if _NAMELESS.fullmatch(name):
-        name = f"{path.stem}.{name}".rstrip(".")
+        stem = os.path.splitext(os.path.basename(path))[0]
+        name = f"{stem}.{name}".rstrip(".")
     identity = hashlib.blake2b(label, digest_size=8).hexdigest()
     kind: Literal["parameter", "other weight", "no weight"]
     if not sample.shape or names_optimizer(name) or _IN_OPTIMIZER.search(name):

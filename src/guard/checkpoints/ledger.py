@@ -80,8 +80,8 @@ class LedgerWriter:
         """The key of each of its files by name, if they were saved side by side."""
         if not checkpoint.entry:
             return {}
-        folder = self._run.resolve(checkpoint.path)
-        return {f.path: CheckpointKey(str(folder / f.path)) for f in checkpoint.files or ()}
+        folder = self._run.absolute(checkpoint.path)
+        return {f.path: CheckpointKey(os.path.join(folder, f.path)) for f in checkpoint.files or ()}
 
     def close(self) -> None:
         if self._file:

@@ -77,7 +77,7 @@ class CheckpointOwners:
         self._tree_saves |= checkpoint.evidence in ("agent", "open", "bytes")
         if shows_series(checkpoint.owner, checkpoint.evidence):
             paths = checkpoints.loose_paths(checkpoint)
-            self.places.series.update(series_of(str(self._run.resolve(path))) for path in paths)
+            self.places.series.update(series_of(self._run.absolute(path)) for path in paths)
 
     def disown(self, on_disk: DiskState) -> None:
         """Remember a file that is not the run's, for a later tracker that lacks the evidence."""
@@ -212,4 +212,4 @@ def _closeness(path: str, places: RunPlaces) -> int:
 def _owned_paths(run: RunFolder, checkpoint: Checkpoint) -> list[str]:
     if not is_own(checkpoint):
         return []
-    return [os.path.join(run.path, path) for path in checkpoints.file_hashes(checkpoint)]
+    return [run.absolute(path) for path in checkpoints.file_hashes(checkpoint)]

@@ -96,10 +96,10 @@ class Series:
         self._suspects.clear()
 
     def _parts(self, line: Checkpoint, stale: Collection[str] = ()) -> Parts:
-        path = str(self._run.resolve(line.path))
+        path = self._run.absolute(line.path)
         folder, files = path, [file.path for file in line.files or ()]
         if line.entry or not files:
-            places = [part_names.split(str(self._run.resolve(p))) for p in loose_paths(line)]
+            places = [part_names.split(self._run.absolute(p)) for p in loose_paths(line)]
             folder, files = places[0][0], [name for _, name in places]
         above, name = os.path.split(folder)
         if names.is_checkpoint_folder(name) or steps.position_by_name(name) != steps.Position():

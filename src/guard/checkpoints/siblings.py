@@ -7,7 +7,6 @@ belongs to, whose ledger line is then replaced. A file that is written again sta
 import os
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property, reduce
 from itertools import combinations, pairwise
 from typing import get_args
@@ -36,8 +35,7 @@ _RANKS_APART_S = 2.0  # at most, where nothing else shows that folders are ranks
 _USUAL_MAX_RANKS = 8  # where their number is not known
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(Struct, frozen=True, dict=True):
     """One file that has been read. It is compared with every recent one, hence the caching."""
 
     key: CheckpointKey

@@ -433,7 +433,7 @@ class Tracker:
             )
 
     def _key_of_line(self, checkpoint: Checkpoint) -> CheckpointKey:
-        path = os.path.join(self._run.path, checkpoint.path)
+        path = self._run.absolute(checkpoint.path)
         if checkpoint.files and not self._grouping.is_checkpoint_folder(path):
             if group := self._grouping.group_of(path, [file.path for file in checkpoint.files]):
                 return group

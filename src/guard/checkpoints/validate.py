@@ -163,13 +163,13 @@ def hash_of_files(files: Iterable[CheckpointFile]) -> str:
 
 def _inspect(key: CheckpointKey, on_disk: DiskState) -> dict[str, Inspection]:
     """The result of checking each file, or each folder in a format that spans files, by name."""
-    paths = {name: Path(key.file_path(name)) for name in sorted(on_disk.files)}
+    paths = {name: key.file_path(name) for name in sorted(on_disk.files)}
     shards = {os.path.dirname(name) for name in paths if name.endswith(".distcp")}
     found = {folder: inspect_distcp(Path(key.path, folder)) for folder in shards}
     if orbax.MARKER in paths:
         found[""] = inspect_orbax(Path(key.path))
     for name, path in paths.items():
-        is_checked = not name or names.is_checkpoint_file(str(path), _ALSO_CHECKED)
+        is_checked = not name or names.is_checkpoint_file(path, _ALSO_CHECKED)
         if is_checked and not name.endswith(".distcp"):
             found[name] = inspect_file(path)
     if found:

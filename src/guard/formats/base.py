@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import BinaryIO, NamedTuple
+
+from msgspec import Struct
 
 # These limits bound the time and memory spent on one file. A file over any of them is unchecked.
 MAX_HEADER_BYTES = 16 * 1024 * 1024  # JSON, or a zip's directory: some 100,000 tensors
@@ -64,8 +65,7 @@ class Unchecked(Exception):
     """The file may be whole, but is past a limit or uses something that guard cannot read."""
 
 
-@dataclass(frozen=True, slots=True)
-class Tensor:
+class Tensor(Struct, frozen=True):
     """A view of the storage at `offset` in the file. Tied tensors share a storage.
 
     Element `(i, j)` is item `storage_offset + i * strides[0] + j * strides[1]` of that storage.
@@ -90,20 +90,18 @@ class Tensor:
         return (self.storage_offset + reach + 1) * self.item_bytes
 
 
-@dataclass
-class Contents:
+class Contents(Struct):
     """What a format's `check` found in an intact file."""
 
     format: str
-    tensors: list[Tensor] = field(default_factory=list)
+    tensors: list[Tensor] = []
     step: int | None = None
     has_optimizer: bool = False
     has_tensors: bool = False
     epoch: int | None = None
 
 
-@dataclass
-class SavedObject:
+class SavedObject(Struct):
     """One object that was saved to a file. A .distcp file holds several, other files one."""
 
     tensors: list[Tensor]

@@ -8,10 +8,11 @@ registry.
 
 import os
 import re
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
+
+from msgspec import Struct
 
 from guard.formats.base import (
     EPOCH_KEYS,
@@ -31,8 +32,7 @@ from guard.formats.zip import MAGIC, read_archives
 _RANK_FILE = re.compile(r"__(\d{1,9})(?:_\d+\.distcp|\.metadata)")
 
 
-@dataclass(slots=True)
-class _Item:
+class _Item(Struct):
     """One entry of `.metadata`: where a tensor's shard or another value is stored."""
 
     name: str

@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Literal
+
+from msgspec import Struct
 
 from guard.core.paths import without_waiting
 from guard.formats import distcp, orbax
@@ -13,8 +14,7 @@ from guard.formats.base import ByteRange, Contents, Tensor, Torn, Unchecked
 from guard.formats.registry import HEAD_BYTES, MAGICS, SUFFIXES_WITH_MAGIC, detect_format
 
 
-@dataclass(frozen=True)
-class Inspection:
+class Inspection(Struct, frozen=True):
     """The result of checking one file or folder."""
 
     state: Literal["intact", "torn", "unchecked"]
@@ -26,14 +26,14 @@ class Inspection:
     epoch: int | None = None
 
 
-def inspect_file(path: Path) -> Inspection:
+def inspect_file(path: str | Path) -> Inspection:
     """Check a file by its content, with its suffix as a hint. Raises only OSError."""
-    suffix = path.suffix.lower()
+    suffix = os.path.splitext(path)[1].lower()
     with open(path, "rb", opener=without_waiting) as file:
         source = ByteRange(file)
         head = os.pread(file.fileno(), HEAD_BYTES, 0)
         if suffix == ".distcp":
-            return _run_check("distcp", partial(distcp.check_shard, path, source))
+            return _run_check("distcp", partial(distcp.check_shard, Path(path), source))
         if format := detect_format(head, suffix):
             return _run_check(format.name, partial(format.check, source))
     if suffix in SUFFIXES_WITH_MAGIC | {".bin"} and any(m.startswith(head) for m in MAGICS):

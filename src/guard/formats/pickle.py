@@ -6,8 +6,9 @@ length in the file.
 
 import hashlib
 import struct
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from guard.formats.base import (
     MAX_PICKLE_OPCODES,
@@ -38,33 +39,29 @@ _TUPLE_SIZES = {ord(")"): 0, 0x85: 1, 0x86: 2, 0x87: 3}
 _STOP = ord(".")
 
 
-@dataclass(eq=False, slots=True)
-class Global:
+class Global(Struct, eq=False):
     """A name that the pickle would import."""
 
     module: str
     name: str
 
 
-@dataclass(eq=False, slots=True)
-class Instance:
+class Instance(Struct, eq=False):
     """A call of `maker` with `args`, and the state and items that would be set on its result."""
 
     maker: object
     args: object
     state: object = None
-    items: dict[object, object] = field(default_factory=dict)
+    items: dict[object, object] = {}
 
 
-@dataclass(eq=False, slots=True)
-class Persistent:
+class Persistent(Struct, eq=False):
     """A reference to something outside the pickle: for torch, a storage."""
 
     id: object
 
 
-@dataclass
-class Pickle:
+class Pickle(Struct):
     """A parsed pickle, with all of its persistent references and its length in the file."""
 
     root: object

@@ -1,7 +1,8 @@
 """The table of checkpoint formats, and detection of a file's format."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from guard.formats import hdf5, json, pickle, safetensors, torch_save, zip
 from guard.formats.base import ByteRange, Contents, SavedObject
@@ -17,8 +18,7 @@ SUFFIXES_WITH_MAGIC = _PICKLE_SUFFIXES | {".npz", ".keras", ".h5", ".hdf5", ".on
 MAGICS = (zip.MAGIC, b"\x80\x02" + torch_save.LEGACY_MAGIC, hdf5.MAGIC)
 
 
-@dataclass(frozen=True)
-class FileFormat:
+class FileFormat(Struct, frozen=True):
     """How to recognise and read one format. A file must match both `has_magic` and `suffixes`."""
 
     name: str

@@ -1,10 +1,12 @@
 """Read a sample of each floating-point tensor in a checkpoint file."""
 
+import os
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from guard.core.paths import without_waiting
 from guard.formats import distcp, hdf5_datasets, npz
@@ -21,22 +23,22 @@ _PIECE_BYTES = 4096
 _SAMPLE_BYTES = _PIECES * _PIECE_BYTES
 
 
-@dataclass(frozen=True, slots=True)
-class Sample:
+class Sample(Struct, frozen=True):
     name: str
     dtype: str  # one of FLOAT_BYTES
     shape: tuple[int, ...]  # of the whole tensor
     data: bytes  # one or more elements, little-endian
 
 
-def sample_floats(path: Path) -> Iterator[Sample]:
+def sample_floats(path: str | Path) -> Iterator[Sample]:
     """A sample of each float tensor that guard can locate. Raises only OSError."""
     with (
         open(path, "rb", opener=without_waiting) as file,
         suppress(Torn, Unchecked, zlib.error),
     ):
         source = ByteRange(file)
-        parts = distcp.items_of_shard(path, source) if path.suffix == ".distcp" else [("", source)]
+        is_shard = os.fspath(path).endswith(".distcp")
+        parts = distcp.items_of_shard(Path(path), source) if is_shard else [("", source)]
         for prefix, part in parts:
             for array in _arrays(part):
                 if array.dtype in FLOAT_BYTES and (data := _read_sample(array)):

@@ -1,7 +1,9 @@
 """The two formats of `torch.save`: a zip of a pickle and its storages, and the legacy stream."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from guard.formats import npz, stable_baselines
 from guard.formats.base import (
@@ -33,8 +35,7 @@ _MAX_NAME_CHARACTERS = 300
 _MAX_DIMENSIONS = 64
 
 
-@dataclass(slots=True)
-class _Storage:
+class _Storage(Struct):
     key: str
     dtype: str
     size_bytes: int

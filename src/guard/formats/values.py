@@ -3,8 +3,10 @@
 import hashlib
 import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from typing import BinaryIO
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from guard.formats.base import (
     MAX_NESTING,
@@ -25,12 +27,11 @@ class ArrayDigest(str):
     """A digest of numbers inside a pickle: a numpy array, or a quantized tensor's scale."""
 
 
-@dataclass
-class FileValues:
+class FileValues(Struct):
     """A file's tensors and its other values, each by dotted name."""
 
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    values: dict[str, object] = field(default_factory=dict)
+    tensors: dict[str, Tensor] = {}
+    values: dict[str, object] = {}
 
     def add(self, saved: SavedObject, prefix: str) -> None:
         for tensor in saved.tensors:

@@ -4,7 +4,8 @@
 """
 
 import struct
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from guard.core.paths import without_waiting
 from guard.formats.base import MAX_TENSORS, ByteRange, Torn, Unchecked
@@ -20,8 +21,7 @@ _LOCAL_CRC_AT = 14
 _IN_ZIP64 = 0xFFFFFFFF  # the real value is in the entry's zip64 extra field
 
 
-@dataclass(slots=True)
-class ZipMember:
+class ZipMember(Struct):
     name: str
     data: ByteRange
     compressed: bool

@@ -63,7 +63,7 @@ def call_that_saved(run: RunFolder, manifest: Manifest, checkpoint: Checkpoint) 
 
     That is each value that names a file, as a config does, or that shows in the checkpoint's path.
     """
-    cwd, path = os.path.realpath(manifest.cwd), str(run.resolve(named_path(checkpoint)))
+    cwd, path = os.path.realpath(manifest.cwd), run.absolute(named_path(checkpoint))
     whole, folder = call_of(manifest.command, cwd), os.path.dirname(path)
     inside = path.removeprefix(cwd)
     if re.search(_NEW_EACH_TIME, inside) or run.id in inside:

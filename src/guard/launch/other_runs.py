@@ -86,7 +86,7 @@ class _Places:
         return []
 
     def _has_path(self, other: RunFolder, checkpoint: Checkpoint) -> bool:
-        return any(str(other.resolve(path)) in self._paths for path in loose_paths(checkpoint))
+        return any(other.absolute(path) in self._paths for path in loose_paths(checkpoint))
 
     def _is_later(self, checkpoint: Checkpoint) -> bool:
         after_ns = self._resumed_after_ns

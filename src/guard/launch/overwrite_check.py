@@ -214,7 +214,7 @@ def _redirected(
             job = replace(job, command=with_options(job.command, job.cwd, options))
             chosen = given_values(job.command, options)
         places = [os.path.realpath(job.cwd / os.path.expanduser(v)) for v in chosen if v]
-        paths = [str(risk.run.resolve(c.path)) for risk in risks for c in risk.checkpoints]
+        paths = [risk.run.absolute(c.path) for risk in risks for c in risk.checkpoints]
         if any(within(path, place) for path in paths for place in places):
             return None
         where = "{output_dir}" if mentions(chosen or options, "output_dir") else " ".join(chosen)
@@ -239,7 +239,7 @@ def _redirection_may_fail(
         return False
     if not (given or _flags_for_output(job.command)):
         return False
-    paths = [str(risk.run.resolve(c.path)) for risk in risks for c in risk.checkpoints]
+    paths = [risk.run.absolute(c.path) for risk in risks for c in risk.checkpoints]
 
     def contains_checkpoints(words: list[str]) -> bool:
         places = named_places(["", *words], str(job.cwd), is_checkpoint_folder)

@@ -108,7 +108,7 @@ def with_own_checkpoints(
         is_needed = is_good(one) and (is_on_disk(run, one) or one in final)
         is_changed = is_needed and not is_untouched(run, one)
         if is_changed and not _put_back(session, run, one, on_progress):
-            lost.append(str(run.resolve(one.path)))
+            lost.append(run.absolute(one.path))
     return replace(job, lost_checkpoints=lost)
 
 

@@ -23,7 +23,7 @@ class SavePaths:
         series: dict[str, list[tuple[str, Checkpoint]]] = defaultdict(list)
         for checkpoint in checkpoints:
             for path in loose_paths(checkpoint):
-                series[without_numbers(path)].append((str(run.resolve(path)), checkpoint))
+                series[without_numbers(path)].append((run.absolute(path), checkpoint))
         self._patterns = [re.compile(_pattern(saves)) for saves in series.values()]
 
     def __contains__(self, path: str) -> bool:

@@ -121,7 +121,7 @@ class LogOwners:
 
 def _named_by(run: RunFolder, outline: ManifestOutline) -> Iterator[str]:
     mentioned = mentioned_paths(outline.attempts[-1].command, outline.cwd)
-    saves = [str(run.resolve(c.path)) for c in outline.checkpoints if c.owner == "run"]
+    saves = [run.absolute(c.path) for c in outline.checkpoints if c.owner == "run"]
     saved_in = {*map(os.path.dirname, saves), *filter(os.path.isdir, saves)}
     return filter(os.path.exists, {*mentioned, *outline.search.watch, *saved_in})
 

@@ -11,11 +11,11 @@ After a resume, the points that were logged after its checkpoint are marked as *
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from guard.core import clock, jsonio
@@ -59,8 +59,7 @@ def _put_last(last: dict[_Shape, Point], shape: _Shape, point: Point) -> None:
     last[shape] = point
 
 
-@dataclass
-class _Streak:
+class _Streak(Struct):
     """Points that come from one file, one after another, as nearly all do.
 
     Once a point has been recorded whole, so is the next of its shape. Only the last of each
@@ -69,8 +68,8 @@ class _Streak:
 
     source: str
     file: str
-    shapes: set[_Shape] = field(default_factory=set)
-    unsettled: dict[_Shape, Point] = field(default_factory=dict)  # oldest first
+    shapes: set[_Shape] = set()
+    unsettled: dict[_Shape, Point] = {}  # oldest first
 
 
 class Series:

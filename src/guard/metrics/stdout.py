@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from io import BufferedReader
+
+from msgspec import Struct
 
 from guard.core import write_times
 from guard.core.text import without_escapes
@@ -27,12 +28,11 @@ _BOX_ROW = re.compile(r"\| ( *+)(\S++) *+\| (\S*+) *+\|\s*")
 _TRAINING_SUMMARY = "***** train metrics *****"  # Hugging Face's, which repeats the run's means
 
 
-@dataclass
-class Context:
+class Context(Struct):
     """What earlier lines mean for later ones."""
 
-    printed: set[str] = field(default_factory=set)  # the names of results
-    box: Fields = field(default_factory=list)  # the rows of a box that is still open
+    printed: set[str] = set()  # the names of results
+    box: Fields = []  # the rows of a box that is still open
     section: str = ""  # in that box
     in_summary: bool = False
 

@@ -180,6 +180,10 @@ class RunFolder:
         """The absolute path of one that a record gives."""
         return self.path / recorded
 
+    def absolute(self, recorded: str) -> str:
+        """As `resolve`, as text. For every save of a live run, since pathlib interns each name."""
+        return os.path.join(self.path, recorded)
+
     def read_manifest(self) -> Manifest:
         return self.read_manifest_as(Manifest)
 

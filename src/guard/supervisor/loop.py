@@ -321,7 +321,7 @@ class Loop:
             return  # an update of an older one
         self._note_activity()
         if checkpoint.state not in ("torn", "missed") and checkpoint.role != "artifact":
-            path = str(self._started.folder.resolve(named_path(checkpoint)))
+            path = self._started.folder.absolute(named_path(checkpoint))
             self.readings.last_save = path, checkpoint.size_bytes or 0
             self._requests.on_whole_checkpoint(checkpoint)
             self.agent.snapshots.on_checkpoint(checkpoint)

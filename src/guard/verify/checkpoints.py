@@ -245,7 +245,8 @@ class _PairComparer:
                 self._skipped += 1
                 continue
             if name in a.tensors and name in b.tensors:
-                views = replace(a.tensors[name], name=""), replace(b.tensors[name], name="")
+                first, second = (structs.replace(side.tensors[name], name="") for side in (a, b))
+                views = first, second
                 if views not in tied:
                     tied[views] = compare_tensors(
                         a.tensors[name], stream_a, b.tensors[name], stream_b, advance

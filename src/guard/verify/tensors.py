@@ -5,11 +5,11 @@ Elements are equal when their bits are: a NaN equals the same NaN, and -0.0 is n
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cache
 from typing import Any, BinaryIO
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from guard.core.errors import GuardError

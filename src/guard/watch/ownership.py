@@ -165,7 +165,7 @@ class Ownership:
             return None
         outline.cwd = os.path.realpath(outline.cwd)
         saved = (c for c in outline.checkpoints if shows_series(c.owner, c.evidence))
-        series = {series_of(str(run.resolve(path))) for c in saved for path in c.paths}
+        series = {series_of(run.absolute(path)) for c in saved for path in c.paths}
         places = RunPlaces(outline.cwd, set(self._named_by(run, outline)), series)
         return OtherRun(places, spans_ns, supervisor_pid(last) if live == "alive" else None, last)
 
