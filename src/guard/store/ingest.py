@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from guard.formats.inspect import find_tensors
 from guard.store import codec
-from guard.store.blocks import MAX_DEPTH, block_id, cut, id_at, read_chain
+from guard.store.blocks import MAX_DEPTH, Piece, block_id, cut, id_at, read_chain
 from guard.store.codec import BaseBlock, Compression
 from guard.store.errors import ChangedError, DamagedError, StoreError
 from guard.store.parallel import in_order
@@ -51,6 +51,14 @@ class BlockTask:
     base_offset: int | None = None  # where that block lies in the previous version's file
 
 
+class _Item(NamedTuple):
+    """A piece of the file, on its way to a thread. A tensor's has yet to be read."""
+
+    piece: Piece
+    data: bytes
+    task: BlockTask | None  # for the block of the rest that it completes
+
+
 @dataclass
 class Ingest:
     """Turns one file into a version. With `verify`, each new block is decoded again."""
@@ -72,22 +80,21 @@ class Ingest:
         """Stage the file's blocks, as differences from those of `base` where that is smaller."""
         digest = hashlib.sha256()
         ids: dict[int | None, bytearray] = defaultdict(bytearray)  # by the extent's offset
+        earlier = {(e.name, e.dtype): e for e in base.extents} if base else {}
 
-        def take(length: int) -> bytes:
-            data = file.read(length)
-            if len(data) < length:
-                raise ChangedError(f"{file.name} shrank while it was read")
-            digest.update(data)
-            advance(length)
-            return data
+        def work(item: _Item) -> tuple[Extent | None, bytes, bytes]:
+            piece, data, task = item
+            if extent := piece.extent:  # read here, as the caller's thread has all to hash
+                data = _read_piece(file, piece)
+                task = _tensor_task(piece, data, earlier.get((extent.name, extent.dtype)))
+            return extent, data, self.store(task) if task else b""
 
-        file.seek(0)
         threads = self.threads if size_bytes > BLOCK_BYTES else 1
-        tasks = _tasks(take, extents, size_bytes, base)
-        with closing(
-            in_order(lambda task: (task.extent, self.store(task)), tasks, threads)
-        ) as done:
-            for extent, id in done:
+        items = _items(file, extents, size_bytes, base.rest if base else b"")
+        with closing(in_order(work, items, threads)) as done:
+            for extent, data, id in done:
+                digest.update(data)
+                advance(len(data))
                 ids[extent.offset if extent else None] += id
         for extent in extents:
             extent.blocks = bytes(ids[extent.offset])
@@ -133,25 +140,33 @@ class Ingest:
         return data if block_id(data) == task.base_id else None
 
 
-def _tasks(
-    take: Callable[[int], bytes], extents: list[Extent], size_bytes: int, base: Version | None
-) -> Iterator[BlockTask]:
-    """Cut a file, read through `take`, into blocks, each paired with its block in `base`."""
-    earlier = {(e.name, e.dtype): e for e in base.extents} if base else {}
-    earlier_rest = base.rest if base else b""
-    rest, rest_number = bytearray(), 0
+def _items(
+    file: BinaryIO, extents: list[Extent], size_bytes: int, earlier_rest: bytes
+) -> Iterator[_Item]:
+    """The file's pieces. Those outside every tensor are read, and gathered into blocks."""
+    rest, left_bytes = bytearray(), size_bytes - sum(extent.size_bytes for extent in extents)
     for piece in cut(extents, size_bytes):
-        data = take(piece.size_bytes)
-        if extent := piece.extent:
-            task = BlockTask(extent, data, b"")
-            if before := earlier.get((extent.name, extent.dtype)):
-                task.base_id = id_at(before.blocks, piece.number)
-                task.base_offset = before.offset + piece.number * BLOCK_BYTES
-            yield task
-            continue
+        data = b"" if piece.extent else _read_piece(file, piece)
         rest += data
-        if len(rest) == BLOCK_BYTES:
-            yield BlockTask(None, bytes(rest), id_at(earlier_rest, rest_number))
-            rest, rest_number = bytearray(), rest_number + 1
-    if rest:
-        yield BlockTask(None, bytes(rest), id_at(earlier_rest, rest_number))
+        left_bytes -= len(data)
+        task = None
+        if len(rest) == BLOCK_BYTES or (rest and not left_bytes):
+            block = data if len(data) == len(rest) else bytes(rest)  # which saves a copy
+            task = BlockTask(None, block, id_at(earlier_rest, piece.number))
+            rest.clear()
+        yield _Item(piece, data, task)
+
+
+def _tensor_task(piece: Piece, data: bytes, before: Extent | None) -> BlockTask:
+    """`before` is the same tensor in the previous version."""
+    if before is None:
+        return BlockTask(piece.extent, data, b"")
+    base_offset = before.offset + piece.number * BLOCK_BYTES
+    return BlockTask(piece.extent, data, id_at(before.blocks, piece.number), base_offset)
+
+
+def _read_piece(file: BinaryIO, piece: Piece) -> bytes:
+    data = os.pread(file.fileno(), piece.size_bytes, piece.offset)
+    if len(data) < piece.size_bytes:
+        raise ChangedError(f"{file.name} shrank while it was read")
+    return data
