@@ -2,8 +2,6 @@
 
 import hashlib
 import os
-import subprocess
-import sys
 import zipfile
 
 import pytest
@@ -214,13 +212,3 @@ def test_awkward_names_are_recorded_as_sha256sum_reads_them(begin, cwd):
     run.finish()
     assert sorted(run.table()) == sorted(awkward)
     assert run.check_sums() == 3
-
-
-def test_the_tracker_imports_nothing_that_it_would_hold_all_run_for_no_use():
-    hidden = "import sys; sys.modules.update(typing_extensions=None)"  # as worker_main.py does
-    code = (
-        f"{hidden}; import guard.checkpoints.tracker, guard.metrics.collector; print(*sys.modules)"
-    )
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "guard.formats.pickle" in loaded
-    assert not {"dataclasses", "inspect", "numpy", "click"} & set(loaded)

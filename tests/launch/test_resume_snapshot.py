@@ -266,6 +266,17 @@ def test_a_checkpoint_that_was_overwritten_since_the_stop_is_put_back(project, k
     assert ("best.pt has changed" in said) == (keep == "none")
 
 
+@pytest.mark.parametrize("keep", ["1", "none"])
+def test_a_deleted_last_checkpoint_is_put_back_or_the_resume_is_inexact(project, keep):
+    set_up = 'def after_step(step): step == 1 and save("best.pt", step=step)'
+    named = "--best", "best.pt"
+    stop(project, train(project, "exec", "--keep", keep, stepper(project, set_up), *named))
+    (best := project.path / "best.pt").unlink()
+    said = finish(project).stderr
+    assert (best.exists(), "resumed exactly" in said) == (keep == "1",) * 2
+    assert ("not exactly: best.pt has changed" in said) == (keep == "none")
+
+
 def test_an_overwritten_checkpoint_that_is_only_guessed_to_be_the_runs_makes_it_inexact(project):
     set_up = """
 def after_step(step):

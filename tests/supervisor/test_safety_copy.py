@@ -270,6 +270,19 @@ def test_work_after_the_scripts_end_can_be_cut_short_and_done_later(project, num
     assert (project.path / "given").read_text().endswith("step-2.pt")
 
 
+def test_status_says_that_the_last_saves_are_not_listed_and_show_records_them(project):
+    body = 'note("ready"); until("go"); save("step-2.pt", step=2)'
+    guard, _ = end_with_a_slow_tracker(project, body)
+    guard.terminate()
+    guard.communicate()
+    said = project.guard("status").stdout
+    assert "Not listed" in said
+    assert f"guard show {project.latest.name}" in said
+    assert "step-2.pt" in project.guard("show").stdout
+    said = project.guard("status").stdout
+    assert ("step-2.pt" in said, "Not listed" in said) == (True, False)
+
+
 def end_with_a_slow_tracker(project, body, *options):
     """Run the script to its end, with the tracker frozen from "ready" on. Returns both."""
     guard = start(project, body, *options, stderr=subprocess.PIPE, text=True)

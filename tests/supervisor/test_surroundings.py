@@ -164,3 +164,24 @@ def test_neither_a_suspend_nor_a_clock_set_back_counts_against_the_run(project, 
     assert len(days) == 3
     assert 0 < project.manifest()["duration_s"] < 3600
     assert good_steps(project) == [3]
+
+
+NOTES_THE_TRACKERS_IMPORTS = """
+import sys
+class Finder:
+    def find_spec(name, *_):
+        with open(LOG, "a") as log:
+            print(name, file=log)
+if sys.orig_argv[-1] == "checkpoints":
+    sys.meta_path.insert(0, Finder)
+"""
+
+
+def test_the_tracker_loads_no_large_module_that_it_can_do_without(project, tmp_path):
+    log = tmp_path / "imports"
+    project.write("site/sitecustomize.py", f"LOG = {str(log)!r}{NOTES_THE_TRACKERS_IMPORTS}")
+    project.env["PYTHONPATH"] = str(project.path / "site")
+    project.guard("exec", script(project, 'save("step-1.pt", step=1); print("loss=1")'))
+    loaded = set(log.read_text().split())
+    assert {"msgspec", "guard.formats.pickle"} <= loaded
+    assert not loaded & {"typing_extensions", "dataclasses", "inspect", "numpy", "click"}

@@ -131,7 +131,12 @@ def _rich_bar() -> Iterator[OnProgress]:
         redirect_stdout=False,
         redirect_stderr=False,
     ) as bar:
-        task = bar.add_task("")
-        yield lambda label, done, total: bar.update(
-            task, description=printable(label), completed=done, total=total
-        )
+        task = bar.add_task("", visible=False)
+
+        def draw(label: str, done_bytes: int, total_bytes: int) -> None:
+            # Once it has been full, a bar gives no time left until it is reset.
+            change = bar.reset if bar.finished and done_bytes < total_bytes else bar.update
+            text = printable(label)
+            change(task, description=text, completed=done_bytes, total=total_bytes, visible=True)
+
+        yield draw

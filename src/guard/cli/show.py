@@ -13,6 +13,7 @@ from guard.cli.common import (
     with_run_help,
 )
 from guard.runs.lookup import find_run
+from guard.supervisor.recovery import read_with_all_saves
 from guard.views.run_view import view_run
 from guard.views.show import show_json, show_lines
 
@@ -31,7 +32,9 @@ def show(reference: str | None, as_json: bool, runs_dir: Path) -> None:
     Example:
       guard show baseline
     """
-    view = view_run(find_run(runs_dir, reference))
+    run = find_run(runs_dir, reference)
+    read_with_all_saves(run)
+    view = view_run(run)
     if as_json:
         print_json(show_json(view))
     else:

@@ -87,12 +87,17 @@ def _call_of_unscanned(run: RunFolder, manifest: Manifest) -> Call:
     return Call(whole.script, [], [*whole.places, *sorted(folders)])
 
 
-def final_checkpoints(run: RunFolder, manifest: Manifest) -> list[Checkpoint]:
-    """Of each series of the run's saves, the one that RUN@last prefers, if it is on disk."""
+def final_checkpoints(
+    run: RunFolder, manifest: Manifest, *, as_left: bool = False
+) -> list[Checkpoint]:
+    """Of each series of the run's saves, the one that RUN@last prefers, if it is on disk.
+
+    With `as_left`, those that have been deleted since the run ended count too.
+    """
     from guard.runs.pick import rank
 
     def is_available(c: Checkpoint) -> bool:
-        return c.stored or is_on_disk(run, c)
+        return c.stored or (c.present if as_left else is_on_disk(run, c))
 
     ranked = rank(recorded_checkpoints(run, manifest), manifest.attempts, "last", is_available)
     models = [c for c in ranked if c.role != "artifact"] or ranked

@@ -103,7 +103,7 @@ def with_own_checkpoints(
     """
     newest = {checkpoint.path: checkpoint for checkpoint in recorded_checkpoints(run)}
     lost = []
-    final = final_checkpoints(run, run.read_manifest())
+    final = final_checkpoints(run, run.read_manifest(), as_left=True)
     for one in newest.values():
         is_needed = is_good(one) and (is_on_disk(run, one) or one in final)
         is_changed = is_needed and not is_untouched(run, one)

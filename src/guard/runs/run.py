@@ -126,7 +126,7 @@ class RunFolder:
         return self.path / ".metrics-read.json"
 
     def logged_metrics_file(self, attempt: int) -> Path:
-        """GUARD_METRICS_FILE, which only the script writes."""
+        """GUARD_METRICS_FILE, to which only the script adds lines."""
         return self.path / f"logged-{attempt}.jsonl"
 
     @property
@@ -181,7 +181,7 @@ class RunFolder:
         return self.path / recorded
 
     def absolute(self, recorded: str) -> str:
-        """As `resolve`, as text. For every save of a live run, since pathlib interns each name."""
+        """As `resolve`, but as text and not normalised. Unlike pathlib, it interns no names."""
         return os.path.join(self.path, recorded)
 
     def read_manifest(self) -> Manifest:

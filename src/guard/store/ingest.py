@@ -1,4 +1,4 @@
-"""Reading a file once, front to back, and staging its encoded blocks in a transaction."""
+"""Reading and hashing a file once, and staging its encoded blocks in a transaction."""
 
 import hashlib
 import os
@@ -52,11 +52,11 @@ class BlockTask:
 
 
 class _Item(NamedTuple):
-    """A piece of the file, on its way to a thread. A tensor's has yet to be read."""
+    """One thread's work on one piece of the file."""
 
     piece: Piece
-    data: bytes
-    task: BlockTask | None  # for the block of the rest that it completes
+    data: bytes  # empty for a tensor's piece, which that thread reads
+    task: BlockTask | None  # if it is the last piece of a block of bytes outside every tensor
 
 
 @dataclass
@@ -84,7 +84,7 @@ class Ingest:
 
         def work(item: _Item) -> tuple[Extent | None, bytes, bytes]:
             piece, data, task = item
-            if extent := piece.extent:  # read here, as the caller's thread has all to hash
+            if extent := piece.extent:  # read here, since the caller's thread is busy hashing
                 data = _read_piece(file, piece)
                 task = _tensor_task(piece, data, earlier.get((extent.name, extent.dtype)))
             return extent, data, self.store(task) if task else b""
@@ -144,13 +144,13 @@ def _items(
     file: BinaryIO, extents: list[Extent], size_bytes: int, earlier_rest: bytes
 ) -> Iterator[_Item]:
     """The file's pieces. Those outside every tensor are read, and gathered into blocks."""
-    rest, left_bytes = bytearray(), size_bytes - sum(extent.size_bytes for extent in extents)
+    rest = bytearray()
+    last = max((piece.offset for piece in cut(extents, size_bytes) if not piece.extent), default=-1)
     for piece in cut(extents, size_bytes):
         data = b"" if piece.extent else _read_piece(file, piece)
         rest += data
-        left_bytes -= len(data)
         task = None
-        if len(rest) == BLOCK_BYTES or (rest and not left_bytes):
+        if len(rest) == BLOCK_BYTES or piece.offset == last:
             block = data if len(data) == len(rest) else bytes(rest)  # which saves a copy
             task = BlockTask(None, block, id_at(earlier_rest, piece.number))
             rest.clear()

@@ -37,7 +37,7 @@ def show_lines(view: RunView) -> list[str]:
         *fields([wording.hang_fact(view), *facts.run_facts(view), facts.metrics_fact(view)]),
         *wording.nodes_section(nodes),
         *section("Inputs", _inputs(view.manifest)),
-        *section("Checkpoints", _checkpoints(view)),
+        *section("Checkpoints", _checkpoints(view) + fields([wording.unscanned_fact(view)])),
         *section("Events", _events(view)),
         *section("Warnings", list(warnings)),
         *section("Next", indented(styled(command, "cyan") for command in next_commands(view))),

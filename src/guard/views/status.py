@@ -49,7 +49,9 @@ def status_panel(view: RunView) -> list[str]:
     else:
         lines += field("Ended", wording.ended_ago(view))
         lines += field(*wording.peaks_fact(view.manifest.peaks))
-    lines += _checkpoints(view) + field(*wording.snapshot_fact(view))
+    lines += _checkpoints(view) + fields(
+        [wording.unscanned_fact(view), wording.snapshot_fact(view)]
+    )
     lines += field("Metrics", wording.metric_pairs(view.status.metrics))
     return lines + wording.nodes_section(view_nodes(view))
 

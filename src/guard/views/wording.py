@@ -161,7 +161,12 @@ def hang_fact(view: RunView) -> Fact:
 
 
 def no_checkpoint(view: RunView) -> str:
-    return "none yet" if view.live else "none"
+    return "none yet" if view.live or view.manifest.has_unscanned_saves else "none"
+
+
+def unscanned_fact(view: RunView) -> Fact:
+    text = f"its last saves, if it made any. Record them with: {line_for('show', view.run)}"
+    return Fact("Not listed", text if view.manifest.has_unscanned_saves else "")
 
 
 def checkpoint_phrases(run: RunFolder, checkpoint: Checkpoint) -> list[str]:

@@ -87,6 +87,7 @@ class Pages:
             headline=[
                 *wording.reason_facts(view),
                 wording.progress_fact(view),
+                wording.unscanned_fact(view),
                 facts.metrics_fact(view),
             ],
             commands=_next_commands(view),
