@@ -160,7 +160,8 @@ def test_a_pickle_is_never_run(inspect, tmp_path):
 
 
 def test_the_readers_import_nothing_heavy():
-    code = "import sys, guard.formats.inspect; print(*sys.modules)"
+    code = "import sys; old = {*sys.modules}; import guard.formats.inspect"
+    code += "; print(*sys.modules.keys() - old)"  # a .pth file may import anything
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"numpy", "torch", "pickle", "zipfile"} & set(loaded)
 

@@ -274,7 +274,23 @@ def test_a_deleted_last_checkpoint_is_put_back_or_the_resume_is_inexact(project,
     (best := project.path / "best.pt").unlink()
     said = finish(project).stderr
     assert (best.exists(), "resumed exactly" in said) == (keep == "1",) * 2
-    assert ("not exactly: best.pt has changed" in said) == (keep == "none")
+    assert ("not exactly: best.pt is gone" in said) == (keep == "none")
+
+
+@pytest.mark.parametrize("change", ["is gone", "has changed"])
+def test_a_lost_checkpoint_stays_lost_after_a_refusal_until_it_is_brought_back(project, change):
+    set_up = 'def after_step(step): step == 1 and save("best.pt", step=step)'
+    named = "--best", "best.pt"
+    stop(project, train(project, "exec", "--keep=none", stepper(project, set_up), *named))
+    best = project.path / "best.pt"
+    backup = best.rename(project.path.parent / "backup")
+    if change == "has changed":
+        best.write_bytes(b"another's")
+    project.write("end")
+    for _ in range(2):
+        assert f"best.pt {change}" in project.guard("resume", "--exact", expect=125).stderr
+    backup.replace(best)
+    assert "resumed exactly" in finish(project, "--exact").stderr
 
 
 def test_an_overwritten_checkpoint_that_is_only_guessed_to_be_the_runs_makes_it_inexact(project):

@@ -143,7 +143,7 @@ def has_finished() -> bool:
 def finish(part: dict[str, Any] | None, step: int, inexact_because: list[str]) -> None:
     """The state is back. With no `part`, a framework has loaded the script's own checkpoint."""
     global _pending_in
-    reasons = changes_in(plan["changed"]) + inexact_because
+    reasons = plan["changed"] + inexact_because
     if part is not None:
         reasons += part["inexact_because"]
         if part["has_new_arguments"]:

@@ -103,12 +103,16 @@ def with_own_checkpoints(
     """
     newest = {checkpoint.path: checkpoint for checkpoint in recorded_checkpoints(run)}
     lost = []
-    final = final_checkpoints(run, run.read_manifest(), as_left=True)
+    manifest = run.read_manifest()
+    final = final_checkpoints(run, manifest, as_left=True)
+    # An attempt that began from the same snapshot has since recorded those as gone.
+    since = (a for a in manifest.attempts if job.snapshot and a.number > job.snapshot.attempt)
+    lost_before = {number for attempt in since for number in attempt.lost_checkpoints}
     for one in newest.values():
         is_needed = is_good(one) and (is_on_disk(run, one) or one in final)
-        is_changed = is_needed and not is_untouched(run, one)
+        is_changed = one.number in lost_before or (is_needed and not is_untouched(run, one))
         if is_changed and not _put_back(session, run, one, on_progress):
-            lost.append(run.absolute(one.path))
+            lost.append(one)
     return replace(job, lost_checkpoints=lost)
 
 

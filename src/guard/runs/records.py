@@ -222,11 +222,12 @@ class Attempt(Struct, kw_only=True):
     from_snapshot: Checkpoint | None = None  # the one that it was given, without its files
     added_arguments: list[OsText] = []  # by `guard resume RUN -- ARGS`; later attempts keep them
     changed_inputs: dict[str, str | None] = {}  # the hashes of those that are not as in `inputs`
+    lost_checkpoints: list[int] = []  # by number: changed or deleted since `from_snapshot`
     resumed_step: int | None = None  # at which the agent put the state back
     exact: bool | None = None  # None if it did not resume, or did so by the script's own means
     inexact_because: list[str] = []
     last_step: int | None = None  # as the agent counts them
-    is_unscanned: bool = False  # guard was cut short before it had recorded the last saves
+    is_unscanned: bool = False  # its last saves have yet to be looked for
     hang: Hang | None = None  # dropped if steps go on
 
     @property
@@ -388,7 +389,7 @@ class Manifest(Struct, kw_only=True):
 
     @property
     def has_unscanned_saves(self) -> bool:
-        """Whether it has ended, and guard was cut short before it had recorded the last saves."""
+        """Whether it has ended, and guard has yet to look for its last saves."""
         return self.state not in LIVE_STATES and any(a.is_unscanned for a in self.attempts[-1:])
 
     @property

@@ -24,11 +24,12 @@ def create(job: Job, run: RunFolder, manifest: Manifest) -> Path:
     (folder / protocol.STACKS).touch(0o600)
     if job.snapshot or job.agent_loads_checkpoint:
         before = manifest.attempts[-2:][0]
+        changed = _changed_inputs(job, run, manifest)
         plan = {
             "snapshot": run.resolve(job.snapshot.path) if job.snapshot else None,
             "checkpoint": job.checkpoint if job.agent_loads_checkpoint else None,
             "exact": job.settings.exact,
-            "changed": _changed_inputs(job, manifest),
+            "changed": [f"{shown(path)} {_change_to(path)}" for path in changed],
             "has_added_arguments": bool(manifest.added_arguments),
             "replaced_arguments": job.replaced_arguments,
             "kept": run.kept_dir(attempt),
@@ -46,7 +47,7 @@ def _furthest_step(job: Job, manifest: Manifest) -> int:
     return max((attempt.last_step or 0 for attempt in since), default=0)
 
 
-def _changed_inputs(job: Job, manifest: Manifest) -> list[str]:
+def _changed_inputs(job: Job, run: RunFolder, manifest: Manifest) -> list[str]:
     """The configs, data and checkpoints that are not as they were when the state was saved."""
     start = job.snapshot or next(
         (c for c in manifest.checkpoints if c.number == job.resumed_from), None
@@ -54,7 +55,12 @@ def _changed_inputs(job: Job, manifest: Manifest) -> list[str]:
     saving = (a for a in manifest.attempts if start and a.number == start.attempt)
     then = next((attempt.changed_inputs for attempt in saving), {})
     paths = {path for path, _ in then.items() ^ job.changed_inputs.items()}
-    return sorted(map(shown, paths.union(job.lost_checkpoints if job.snapshot else ())))
+    lost = (run.absolute(c.path) for c in job.lost_checkpoints if job.snapshot)
+    return sorted(paths.union(lost))
+
+
+def _change_to(path: str) -> str:
+    return "has changed" if os.path.exists(path) else "is gone"
 
 
 def with_agent(

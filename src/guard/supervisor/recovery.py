@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from guard.core import clock, jsonio
 from guard.core.errors import GuardError
-from guard.runs.checkpoints import artifact_hashes, recorded_checkpoints
+from guard.core.paths import shown, without_numbers
+from guard.runs.checkpoints import artifact_hashes, named_path, recorded_checkpoints
 from guard.runs.lookup import all_runs
 from guard.runs.nodes import on_node, other_nodes, record_guard_death
 from guard.runs.records import (
@@ -90,8 +91,8 @@ def read_with_all_saves(run: RunFolder) -> Manifest:
     """
     manifest = read_or_recover(run)
     if manifest.has_unscanned_saves:
-        with suppress(GuardError, OSError):  # another command is at it, or the run is not ours
-            return _record_unscanned_saves(run)
+        with suppress(GuardError, OSError):  # left for a later command
+            return record_unscanned_saves(run)
     return manifest
 
 
@@ -103,11 +104,18 @@ def finish_all_lost(runs_dir: Path) -> None:
                     read_with_all_saves(folder)
 
 
-def _record_unscanned_saves(run: RunFolder) -> Manifest:
+def record_unscanned_saves(run: RunFolder) -> Manifest:
+    """Hash and store the saves that an ended run's guard did not get to record.
+
+    Raises GuardError or OSError if the run is busy or read-only, or the saves' folder is missing.
+    """
     with amending(run) as writer:
         manifest = run.read_manifest()
+        if folder := _missing_save_folder(run, manifest):
+            raise GuardError(f"{shown(folder)} is missing on this host")
         result = _result(run, manifest, _ALL_KILLED)
-        _record_last_checkpoints(run, manifest, result, clock.epoch_s(result.ended_at) + _UNSEEN_S)
+        _scan_for_saves(run, manifest, result, clock.epoch_s(result.ended_at) + _UNSEEN_S)
+        _store_saves(run, manifest, result)
         manifest.checkpoints = recorded_checkpoints(run, manifest)
         manifest.artifact_hashes = artifact_hashes(manifest.checkpoints)
         manifest.attempts[-1].is_unscanned = False
@@ -156,7 +164,11 @@ def finish_lost(run: RunFolder, *, by_keeper: bool) -> Manifest:
         pass  # the checkpoints and the metrics are node 0's to record
     elif supervisor.control:  # a notebook's run has only the files that it recorded itself
         alive_until_s = _alive_until_s(run, supervisor, result)
-        _record_last_checkpoints(run, manifest, result, alive_until_s)
+        if by_keeper or not _missing_save_folder(run, manifest):
+            _scan_for_saves(run, manifest, result, alive_until_s)
+        else:
+            manifest.attempts[-1].is_unscanned = True
+        _store_saves(run, manifest, result)
         manifest = replace(manifest, metrics=_last_metrics(run, manifest, alive_until_s))
         manifest = _with_agents_last_work(run, manifest, result, supervisor)
     elif status := _last_status(run, manifest):
@@ -278,11 +290,27 @@ def _alive_until_s(run: RunFolder, supervisor: Supervisor, result: AttemptResult
     return max(ended_s, max(touched_ns) / 1e9) + _UNSEEN_S
 
 
-def _record_last_checkpoints(
+def _missing_save_folder(run: RunFolder, manifest: Manifest) -> Path | None:
+    """A folder that the run saved in, if this host sees none of them.
+
+    Its disk may be unmounted, or on another host. A scan would record every checkpoint as deleted.
+    """
+    saves = (c for c in recorded_checkpoints(run, manifest) if c.present)
+    folders = {run.resolve(named_path(c)).parent for c in saves} or {Path(manifest.cwd)}
+    return None if any(map(_exists_or_was_rotated, folders)) else min(folders)
+
+
+def _exists_or_was_rotated(folder: Path) -> bool:
+    """A script may delete `epoch-1/` once it has made `epoch-2/`."""
+    if not (missing := [path for path in (folder, *folder.parents) if not os.path.isdir(path)]):
+        return True
+    siblings = missing[-1].parent.glob("*/")
+    return any(without_numbers(path.name) == without_numbers(missing[-1].name) for path in siblings)
+
+
+def _scan_for_saves(
     run: RunFolder, manifest: Manifest, result: AttemptResult, alive_until_s: float
 ) -> None:
-    from guard.checkpoints.retention import Retention
-    from guard.checkpoints.retention_rules import keep_setting
     from guard.checkpoints.tracker import Tracker
 
     tracker = Tracker(
@@ -295,6 +323,12 @@ def _record_last_checkpoints(
     )
     tracker.finish()
     tracker.run()
+
+
+def _store_saves(run: RunFolder, manifest: Manifest, result: AttemptResult) -> None:
+    from guard.checkpoints.retention import Retention
+    from guard.checkpoints.retention_rules import keep_setting
+
     if keep_setting(manifest) != "none":
         with suppress(GuardError, OSError):
             retention = Retention(run, manifest, notify=lambda _: None)

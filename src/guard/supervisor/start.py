@@ -261,6 +261,7 @@ def _record_attempt(
         from_snapshot=without_files(job.snapshot),
         added_arguments=redact_command(["", *job.added_arguments])[0][1:],
         changed_inputs=job.changed_inputs if manifest.attempts else {},
+        lost_checkpoints=[checkpoint.number for checkpoint in job.lost_checkpoints],
     )
     hash_seed = manifest.hash_seed or job.hash_seed or int.from_bytes(os.urandom(3)) + 1
     manifest = replace(

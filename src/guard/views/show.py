@@ -30,6 +30,7 @@ def show_json(view: RunView) -> dict[str, Any]:
 
 
 def show_lines(view: RunView) -> list[str]:
+    unscanned = wording.unscanned_fact(view, with_advice=False)
     nodes = view_nodes(view)
     warnings = (line for text in facts.all_warnings(view, nodes) for line in bullet(text))
     return [
@@ -37,7 +38,7 @@ def show_lines(view: RunView) -> list[str]:
         *fields([wording.hang_fact(view), *facts.run_facts(view), facts.metrics_fact(view)]),
         *wording.nodes_section(nodes),
         *section("Inputs", _inputs(view.manifest)),
-        *section("Checkpoints", _checkpoints(view) + fields([wording.unscanned_fact(view)])),
+        *section("Checkpoints", _checkpoints(view) + fields([unscanned])),
         *section("Events", _events(view)),
         *section("Warnings", list(warnings)),
         *section("Next", indented(styled(command, "cyan") for command in next_commands(view))),

@@ -164,8 +164,10 @@ def no_checkpoint(view: RunView) -> str:
     return "none yet" if view.live or view.manifest.has_unscanned_saves else "none"
 
 
-def unscanned_fact(view: RunView) -> Fact:
-    text = f"its last saves, if it made any. Record them with: {line_for('show', view.run)}"
+def unscanned_fact(view: RunView, *, with_advice: bool = True) -> Fact:
+    text = "its last saves, if it made any"
+    if with_advice:
+        text += f". Record them with: {line_for('show', view.run)}"
     return Fact("Not listed", text if view.manifest.has_unscanned_saves else "")
 
 
