@@ -293,6 +293,15 @@ def test_a_lost_checkpoint_stays_lost_after_a_refusal_until_it_is_brought_back(p
     assert "resumed exactly" in finish(project, "--exact").stderr
 
 
+def test_of_files_saved_together_the_one_that_is_gone_is_named(project):
+    saves = '[save(f"out/{name}.pt", step=step) for name in ("model", "optimizer")]'
+    trainer = stepper(project, f"def after_step(step): step == 1 and {saves}")
+    stop(project, train(project, "exec", "--keep=none", "--watch=out", trainer))
+    assert project.manifest()["checkpoints"][-1]["entry"]
+    (project.path / "out/optimizer.pt").unlink()
+    assert "not exactly: out/optimizer.pt is gone" in finish(project).stderr
+
+
 def test_an_overwritten_checkpoint_that_is_only_guessed_to_be_the_runs_makes_it_inexact(project):
     set_up = """
 def after_step(step):

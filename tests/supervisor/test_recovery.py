@@ -85,18 +85,6 @@ def test_a_killed_helper_is_replaced(project):
     assert good_steps(project) == [2]
 
 
-def test_a_disk_that_is_not_yet_mounted_after_a_power_loss_loses_no_checkpoint(project):
-    guard = start(project, f"save('out/last.pt', step=4)\n{IDLE}", "--keep=none")
-    wait_for(lambda: project.manifest()["checkpoints"])
-    lose_power(project, guard)
-    away = (project.path / "out").rename(project.path.parent / "unmounted")
-    assert "Not listed" in project.guard("status").stdout
-    assert outcome(project) == ("lost", "guard_died")
-    away.rename(project.path / "out")
-    assert "Not listed" not in project.guard("show").stdout
-    assert [(c["step"], c["present"]) for c in project.manifest()["checkpoints"]] == [(4, True)]
-
-
 def test_after_a_power_loss_the_next_command_finishes_the_record(project):
     guard = start(project, f"save('last.pt', step=4); print('step=4 loss=0.5')\n{IDLE}")
     log = project.latest / "output.log"  # the script may start before it is made

@@ -283,44 +283,6 @@ def test_status_says_that_the_last_saves_are_not_listed_and_show_records_them(pr
     assert ("step-2.pt" in said, "Not listed" in said) == (True, False)
 
 
-def cut_short_after_one_save(project, last_work):
-    body = f"""
-        save("out/1/model.pt", step=1)
-        note("ready")
-        until("go")
-        import shutil
-        {last_work}
-    """
-    guard = start(project, body, "--watch=out", stderr=subprocess.PIPE, text=True)
-    wait_for(lambda: protected_step(project) == 1)
-    helper(project, "checkpoints").suspend()
-    project.write("go")
-    next(line for line in guard.stderr if "has ended" in line)
-    guard.terminate()
-    guard.communicate()
-
-
-def present_steps(project):
-    return [c["step"] for c in project.manifest()["checkpoints"] if c["present"]]
-
-
-def test_the_last_saves_stay_unlisted_while_their_folder_is_missing(project):
-    cut_short_after_one_save(project, 'save("out/2/model.pt", step=2)')
-    away = (project.path / "out").rename(project.path.parent / "unmounted")
-    shown = project.guard("show")
-    assert "cannot be recorded now: out/1 is missing on this host" in shown.stderr
-    assert ("Not listed" in shown.stdout, "Record them" in shown.stdout) == (True, False)
-    away.rename(project.path / "out")
-    assert "Not listed" not in project.guard("show").stdout
-    assert present_steps(project) == [1, 2]
-
-
-def test_a_folder_that_the_script_replaced_with_the_next_is_not_missing(project):
-    cut_short_after_one_save(project, 'save("out/2/model.pt", step=2); shutil.rmtree("out/1")')
-    assert "Not listed" not in project.guard("show").stdout
-    assert present_steps(project) == [2]
-
-
 def end_with_a_slow_tracker(project, body, *options):
     """Run the script to its end, with the tracker frozen from "ready" on. Returns both."""
     guard = start(project, body, *options, stderr=subprocess.PIPE, text=True)

@@ -15,6 +15,7 @@ from guard.checkpoints.siblings import Part, Siblings
 from guard.checkpoints.steps import Position
 from guard.checkpoints.validate import ReadTask
 from guard.core.clock import stamp_of_ns
+from guard.core.paths import filesystem_id
 from guard.runs.good import is_guess, is_own
 from guard.runs.messages import Message, WarningMessage
 from guard.runs.records import Checkpoint, CheckpointFile, CheckpointState
@@ -207,6 +208,7 @@ class SaveRecorder:
             state=validation.state,
             finite=validation.finite,
             problem=validation.problem,
+            filesystem=filesystem_id(result.key.path),
             owner="run" if owner == "run" else "unknown",
             evidence=evidence,
             written_at=stamp_of_ns(result.on_disk.modified_ns),

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -31,6 +32,14 @@ def without_waiting(path: str, flags: int) -> int:
 def real_path(path: str | os.PathLike[str]) -> Path:
     """Unlike `Path.resolve`, leaves a loop of links to fail as an OSError where it is used."""
     return Path(os.path.realpath(path))
+
+
+def filesystem_id(path: str) -> str | None:
+    """The id of the filesystem that has `path`, or else its nearest folder that exists."""
+    with suppress(OSError):
+        return f"{os.statvfs(path).f_fsid:x}"
+    parent = os.path.dirname(path)
+    return filesystem_id(parent) if parent != path else None
 
 
 def repository_root(cwd: Path) -> Path | None:

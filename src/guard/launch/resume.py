@@ -58,7 +58,7 @@ from guard.runs.run import RecordError, RunFolder, attached_pid
 from guard.runs.settings import RawValue
 from guard.runs.snapshots import CTRL_C_UNSAVED, current_snapshot
 from guard.supervisor.job import Job
-from guard.supervisor.recovery import read_or_recover
+from guard.supervisor.recovery import missing_save_folder, read_or_recover
 from guard.supervisor.session import Session
 
 
@@ -132,6 +132,8 @@ def prepared_resume(
     with ExitStack() as stack:
         lock = stack.enter_context(ExitStack())
         lock.enter_context(locked_run(run, "resume"))
+        if run.read_manifest().has_unscanned_saves:
+            _warn_of_missing_disk(session, run)
         record_moved_checkpoints(run)
         restore_backup(session, run)
         snapshot = None if resume.without_snapshot else _unchanged_snapshot(session, run, job, pick)
@@ -311,6 +313,15 @@ def _refuse_if_none_seen(run: RunFolder, manifest: Manifest, job: Job, retry: Co
             f"guard saw no checkpoint of {run.id}, and knows no way to resume its script.\n"
             f"To start it afresh: {afresh}\n"
             f"If it finds its own: {retry.adding('--self-resuming')}"
+        )
+
+
+def _warn_of_missing_disk(session: Session, run: RunFolder) -> None:
+    """It is no reason to refuse: the disk may be gone for good, and the store has a copy."""
+    if folder := missing_save_folder(run, run.read_manifest()):
+        session.console.warn(
+            f"the disk with {shown(folder)} cannot be seen. It may hold later saves than those "
+            "that are recorded."
         )
 
 

@@ -99,6 +99,7 @@ class Checkpoint(Struct, kw_only=True):
     problem: str | None = None  # why it is torn, missed, unchecked or not finite
     suspect: bool = False  # all that is wrong is that it lacks a part which an earlier save had
     present: bool = True
+    filesystem: str | None = None  # its id, which tells a deleted file from an unmounted disk
     stored: bool = False
     pruned: bool = False  # `guard prune` deleted it. A pull may have brought it back since
     owner: Literal["run", "unknown"] = "run"
@@ -228,6 +229,7 @@ class Attempt(Struct, kw_only=True):
     inexact_because: list[str] = []
     last_step: int | None = None  # as the agent counts them
     is_unscanned: bool = False  # its last saves have yet to be looked for
+    alive_until: Stamp | None = None  # the latest that it can have saved, if lost and unscanned
     hang: Hang | None = None  # dropped if steps go on
 
     @property

@@ -8,6 +8,7 @@ from pathlib import Path
 from guard.agent import protocol
 from guard.core import clock, jsonio
 from guard.core.paths import shown
+from guard.runs.checkpoints import files_of
 from guard.runs.records import Manifest
 from guard.runs.run import RunFolder
 from guard.supervisor.job import Job
@@ -55,8 +56,10 @@ def _changed_inputs(job: Job, run: RunFolder, manifest: Manifest) -> list[str]:
     saving = (a for a in manifest.attempts if start and a.number == start.attempt)
     then = next((attempt.changed_inputs for attempt in saving), {})
     paths = {path for path, _ in then.items() ^ job.changed_inputs.items()}
-    lost = (run.absolute(c.path) for c in job.lost_checkpoints if job.snapshot)
-    return sorted(paths.union(lost))
+    for checkpoint in job.lost_checkpoints if job.snapshot else ():
+        gone = (str(file) for file in files_of(run, checkpoint) if not os.path.exists(file))
+        paths.add(next(gone, run.absolute(checkpoint.path)))
+    return sorted(paths)
 
 
 def _change_to(path: str) -> str:

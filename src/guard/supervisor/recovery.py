@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from guard.core import clock, jsonio
 from guard.core.errors import GuardError
-from guard.core.paths import shown, without_numbers
-from guard.runs.checkpoints import artifact_hashes, named_path, recorded_checkpoints
+from guard.core.paths import filesystem_id, shown
+from guard.runs.checkpoints import artifact_hashes, is_on_disk, named_path, recorded_checkpoints
 from guard.runs.lookup import all_runs
 from guard.runs.nodes import on_node, other_nodes, record_guard_death
 from guard.runs.records import (
@@ -107,14 +107,15 @@ def finish_all_lost(runs_dir: Path) -> None:
 def record_unscanned_saves(run: RunFolder) -> Manifest:
     """Hash and store the saves that an ended run's guard did not get to record.
 
-    Raises GuardError or OSError if the run is busy or read-only, or the saves' folder is missing.
+    Raises GuardError or OSError if the run is busy or read-only, or the saves' disk is missing.
     """
     with amending(run) as writer:
         manifest = run.read_manifest()
-        if folder := _missing_save_folder(run, manifest):
-            raise GuardError(f"{shown(folder)} is missing on this host")
+        if folder := missing_save_folder(run, manifest):
+            raise GuardError(f"the disk with {shown(folder)} cannot be seen")
         result = _result(run, manifest, _ALL_KILLED)
-        _scan_for_saves(run, manifest, result, clock.epoch_s(result.ended_at) + _UNSEEN_S)
+        alive_until = manifest.attempts[-1].alive_until or result.ended_at
+        _scan_for_saves(run, manifest, result, clock.epoch_s(alive_until) + _UNSEEN_S)
         _store_saves(run, manifest, result)
         manifest.checkpoints = recorded_checkpoints(run, manifest)
         manifest.artifact_hashes = artifact_hashes(manifest.checkpoints)
@@ -164,10 +165,11 @@ def finish_lost(run: RunFolder, *, by_keeper: bool) -> Manifest:
         pass  # the checkpoints and the metrics are node 0's to record
     elif supervisor.control:  # a notebook's run has only the files that it recorded itself
         alive_until_s = _alive_until_s(run, supervisor, result)
-        if by_keeper or not _missing_save_folder(run, manifest):
-            _scan_for_saves(run, manifest, result, alive_until_s)
+        if missing_save_folder(run, manifest):
+            attempt = manifest.attempts[-1]
+            attempt.is_unscanned, attempt.alive_until = True, clock.stamp(alive_until_s)
         else:
-            manifest.attempts[-1].is_unscanned = True
+            _scan_for_saves(run, manifest, result, alive_until_s)
         _store_saves(run, manifest, result)
         manifest = replace(manifest, metrics=_last_metrics(run, manifest, alive_until_s))
         manifest = _with_agents_last_work(run, manifest, result, supervisor)
@@ -290,22 +292,18 @@ def _alive_until_s(run: RunFolder, supervisor: Supervisor, result: AttemptResult
     return max(ended_s, max(touched_ns) / 1e9) + _UNSEEN_S
 
 
-def _missing_save_folder(run: RunFolder, manifest: Manifest) -> Path | None:
-    """A folder that the run saved in, if this host sees none of them.
+def missing_save_folder(run: RunFolder, manifest: Manifest) -> Path | None:
+    """A folder that the run saved in, if this host sees neither its disk nor any of the saves.
 
-    Its disk may be unmounted, or on another host. A scan would record every checkpoint as deleted.
+    A scan would then record every checkpoint as deleted, and miss the last ones.
     """
-    saves = (c for c in recorded_checkpoints(run, manifest) if c.present)
-    folders = {run.resolve(named_path(c)).parent for c in saves} or {Path(manifest.cwd)}
-    return None if any(map(_exists_or_was_rotated, folders)) else min(folders)
-
-
-def _exists_or_was_rotated(folder: Path) -> bool:
-    """A script may delete `epoch-1/` once it has made `epoch-2/`."""
-    if not (missing := [path for path in (folder, *folder.parents) if not os.path.isdir(path)]):
-        return True
-    siblings = missing[-1].parent.glob("*/")
-    return any(without_numbers(path.name) == without_numbers(missing[-1].name) for path in siblings)
+    saves = [c for c in recorded_checkpoints(run, manifest) if c.present]
+    if not saves:
+        return None if os.path.isdir(manifest.cwd) else Path(manifest.cwd)
+    if any(is_on_disk(run, c) for c in saves):
+        return None
+    away = (c for c in saves if c.filesystem not in (None, filesystem_id(run.absolute(c.path))))
+    return next((run.resolve(named_path(c)).parent for c in away), None)
 
 
 def _scan_for_saves(
