@@ -1,6 +1,7 @@
 """The store survives kills, full disks and races without loss, and detects corruption."""
 
 import itertools
+import os
 import resource
 import shutil
 import subprocess
@@ -178,6 +179,21 @@ def test_gc_waits_for_an_add_that_depends_on_garbage(store, home):
         (added,) = store.add(save(home / "n.pt", model_bytes(1)), on_progress=start_gc)
     assert sweeps[0].result().versions == 1
     assert stored_bytes(store, added.file.sha256) == model_bytes(1)
+
+
+def test_gc_finishes_though_a_runs_holds_are_removed_as_it_looks(store, first, monkeypatch):
+    removed, scandir = store.path / "holds/removed", os.scandir
+    removed.mkdir(parents=True)
+    left = [save(store.path / folder / ".guard-1.tmp", bytes(100)) for folder in ("", "holds/kept")]
+
+    def remove_first(folder):
+        if str(folder) == str(removed):
+            removed.rmdir()
+        return scandir(folder)
+
+    monkeypatch.setattr(os, "scandir", remove_first)
+    assert store.gc().size_bytes == 200
+    assert not any(path.exists() for path in (removed, *left))
 
 
 def test_several_adds_and_gcs_at_once_lose_nothing(store, home, first):

@@ -12,7 +12,7 @@ from support.checkpoint_files import torch_bytes
 from support.project import GUARD
 from support.small_disk import small_disk
 from support.trainers import IDLE, events, finish, helper, outcome, script, start, wait_warning
-from support.waiting import wait_for
+from support.waiting import paths_in, wait_for
 
 # Saves each step once the test lets it.
 STEPPED = """
@@ -179,7 +179,7 @@ LARGE = "from functools import partial\nsave = partial(save, size_bytes=9 << 20)
 
 
 def in_store(project, folder):
-    return [path for path in project.runs_dir.glob(f".store/{folder}/**/*") if path.is_file()]
+    return [path for path in paths_in(project.runs_dir / ".store" / folder) if path.is_file()]
 
 
 @pytest.mark.slow

@@ -1,4 +1,6 @@
+import os
 import time
+from pathlib import Path
 
 
 def wait_for(condition, timeout_s=60):
@@ -8,3 +10,8 @@ def wait_for(condition, timeout_s=60):
         assert time.monotonic() < deadline, f"never came true: {condition.__code__}"
         time.sleep(0.02)
     return result
+
+
+def paths_in(top):
+    """Everything under a folder that may be changing. `rglob` raises if a folder vanishes."""
+    return [Path(at, name) for at, folders, files in os.walk(top) for name in folders + files]

@@ -5,6 +5,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from support.waiting import paths_in
 from support.wandb_server import WandbServer
 
 
@@ -29,7 +30,7 @@ def serving(project):
 def leftovers(project):
     """Processes, temporary files and caches."""
     folders = (project.env[name] for name in ("TMPDIR", "HOME", "XDG_CACHE_HOME"))
-    files = [p for f in folders for p in Path(f).rglob("*") if "wandb" in str(p.relative_to(f))]
+    files = [p for f in folders for p in paths_in(f) if "wandb" in str(p.relative_to(f))]
     return project.processes() + files
 
 

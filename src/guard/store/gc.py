@@ -1,6 +1,7 @@
 """Garbage collection: `gc` deletes all unreferenced data, `reclaim` only what runs released."""
 
 import fcntl
+import glob
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -27,12 +28,10 @@ def gc(repository: Repository, on_progress: OnProgress) -> Freed:
         ids = {id for path in files if (id := _block_id(path))}
         hashes = set(repository.hashes())
         freed = _sweep(repository, hashes, ids, released, partial(_current_needs, repository))
-        temporary = [
-            *repository.path.glob(".guard-*"),
-            *repository.path.glob("*/.guard-*"),
-            *repository.holds_dir.glob("*/.guard-*"),
-        ]
-        freed.size_bytes += _delete(temporary)
+        # Not `Path.glob`, which raises if `guard rm` removes a run's folder of holds meanwhile.
+        for folder in (repository.path, *listing(repository.path), *listing(repository.holds_dir)):
+            temporary = glob.glob(".guard-*", root_dir=folder)
+            freed.size_bytes += _delete(folder / name for name in temporary)
         for folder in listing(repository.drafts_dir):
             if not _is_in_use(repository, folder.name):
                 freed.size_bytes += _delete(folder.iterdir())
