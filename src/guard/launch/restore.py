@@ -33,6 +33,7 @@ from guard.runs.records import Checkpoint
 from guard.runs.run import RunFolder
 from guard.runs.writer import amend_checkpoints
 from guard.store import Store
+from guard.store.files import stale_drafts
 
 SET_ASIDE = "set-aside"  # in a run's folder: what was in the way of its resume
 
@@ -92,7 +93,9 @@ def restore(run: RunFolder, checkpoint: Checkpoint, on_progress: OnProgress) -> 
     if differing := differing_files(run, checkpoint, on_progress):
         if not is_stored(run, checkpoint):
             raise UnavailableError(run, checkpoint)
-        _remove_temporary_files({path.parent for path in differing})
+        for folder in {path.parent for path in differing}:
+            for draft in stale_drafts(folder):
+                draft.unlink(missing_ok=True)
         if any(map(os.path.lexists, differing)):
             yield set_aside(run, checkpoint, on_progress)
         Store(run.runs_dir).restore(run, checkpoint, path_on_disk, on_progress=on_progress)
@@ -141,16 +144,6 @@ def date_as_written(path: Path, checkpoint: Checkpoint) -> None:
             os.utime(file, ns=(written_ns, written_ns))
         if file.is_file():
             mark_as_copy(file)
-
-
-def _remove_temporary_files(folders: set[Path]) -> None:
-    """Delete the temporary files of any guard that was killed while it restored a file."""
-    for temporary in (
-        temporary for folder in folders for temporary in folder.glob(".guard-[0-9]*-*-*.tmp")
-    ):
-        pid = temporary.name.split("-")[1]
-        if pid.isdecimal() and not procfs.running(int(pid)):
-            temporary.unlink(missing_ok=True)
 
 
 def _is_group(checkpoint: Checkpoint) -> bool:

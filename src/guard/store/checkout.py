@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
-from guard.core import clock, permissions, procfs
+from guard.core import clock, permissions
 from guard.core.atomic import replacing
 from guard.core.errors import UsageError
 from guard.core.paths import real_path, shown
@@ -26,7 +26,7 @@ from guard.runs.lookup import all_runs
 from guard.runs.records import LIVE_STATES
 from guard.runs.run import RecordError, RunFolder, liveness
 from guard.store.errors import ChangedError, DamagedError, NoRoomError, StoreError, UnsavedError
-from guard.store.files import DRAFTS, read_chunks, real_parent, sha256_of, signature
+from guard.store.files import read_chunks, real_parent, sha256_of, signature, stale_drafts
 from guard.store.read import verified_chunks
 from guard.store.records import Restored, StoredFile
 from guard.store.refs import Selection
@@ -65,7 +65,9 @@ class Checkout:
         if len(pending) > 1 and self.selection.in_store:
             self._require_intact(pending)
         for folder in {target.path.parent for target in pending}:
-            _remove_stale_drafts(folder)
+            for draft in stale_drafts(folder):
+                with suppress(OSError):
+                    draft.unlink()
         meter = Meter(self.on_progress, sum(target.file.size_bytes for target in pending))
         for target in pending:
             self._write(target, meter.counter(f"restoring {target.path.name}"))
@@ -208,14 +210,6 @@ def _write_and_sync(out: BinaryIO, chunks: Iterable[bytes], advance: Callable[[i
                 syncing, unsynced_bytes = disk.submit(os.fdatasync, out.fileno()), 0
         if syncing:
             syncing.result()
-
-
-def _remove_stale_drafts(folder: Path) -> None:
-    """Delete the temporary files of killed checkouts, which are as large as checkpoints."""
-    for draft in folder.glob(DRAFTS):
-        with suppress(ValueError, OSError):
-            if not procfs.running(int(draft.name.split("-")[1])):
-                draft.unlink()
 
 
 def _last_write_s(run: RunFolder) -> float:

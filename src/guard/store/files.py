@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from guard.core import procfs
 from guard.core.hashing import Changed, hash_file
 from guard.core.paths import real_path, without_waiting
 from guard.core.progress import Meter, OnProgress
@@ -17,6 +18,14 @@ DRAFTS = ".guard-[0-9]*-*-*.tmp"  # a checkout's temporary files; the first numb
 
 _TICK_S = 0.02  # file times come from a clock that moves every 1 to 10 ms
 _COARSE_TICK_S = 2.0  # on filesystems that keep whole seconds
+
+
+def stale_drafts(folder: Path) -> Iterator[Path]:
+    """The temporary files of killed checkouts, which are as large as checkpoints."""
+    for draft in folder.glob(DRAFTS):
+        pid = draft.name.split("-")[1]
+        if pid.isdecimal() and not procfs.running(int(pid)):
+            yield draft
 
 
 def open_regular(path: Path) -> BinaryIO:
